@@ -1,0 +1,1 @@
+//! KDA, MLA and grouped-query attention, with their state.

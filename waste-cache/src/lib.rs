@@ -1,0 +1,1 @@
+//! A bounded cache of expert records, with reads in flight.

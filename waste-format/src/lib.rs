@@ -1,0 +1,1 @@
+//! The WASTE container format: configs, validated views and the writer.

@@ -1,0 +1,1 @@
+//! Direct reads, aligned buffers, a reader pool, and RAM and CPU detection.

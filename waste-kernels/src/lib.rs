@@ -1,0 +1,1 @@
+//! SIMD arithmetic for quantized mixture-of-experts models.

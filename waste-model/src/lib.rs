@@ -1,0 +1,1 @@
+//! Runs mixture-of-experts models far larger than RAM.
