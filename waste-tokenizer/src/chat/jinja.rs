@@ -1,0 +1,132 @@
+//! Jinja chat templates, in the environment that `transformers` gives them.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use jiff::ZonedDateTime;
+use jiff::civil::Date;
+use jiff::tz::TimeZone;
+use minijinja::syntax::SyntaxConfig;
+use minijinja::value::Serde;
+use minijinja::{Environment, ErrorKind, Value};
+use serde_json::json;
+
+use super::seal::{Seal, random_digits};
+use super::{Message, Renderer, Segment, Turns, json, probe_options};
+use crate::encoder::{Encoder, Mode};
+use crate::load::Config;
+use crate::{Error, Result};
+
+const MAX_SOURCE_BYTES: usize = 1 << 20;
+/// The instructions that a template may run, and how many more for each message.
+const FUEL: u64 = 5_000_000;
+const FUEL_PER_MESSAGE: u64 = 10_000;
+
+pub(super) struct Template {
+    source: String,
+    /// `bos_token` and its like.
+    tokens: Vec<(&'static str, String)>,
+}
+
+impl Template {
+    pub fn new(path: &Path, source: &str, config: &Config, encoder: &Encoder) -> Result<Self> {
+        if source.len() > MAX_SOURCE_BYTES {
+            return Err(Error::unsupported(path, "a chat template over 1 MiB"));
+        }
+        // Python's Jinja reads every line ending as a line feed, inside literals too.
+        let source = source.replace("\r\n", "\n").replace('\r', "\n");
+        if let Err(error) = environment().template_from_str(&source)
+            && error.detail().is_some_and(|detail| detail.contains("unexpected end of"))
+        {
+            return Err(Error::damaged(path, format!("the chat template is cut short: {error}")));
+        }
+        let tokens = config.template_tokens().map(|(name, token)| (name, token.into())).collect();
+        let template = Self { source, tokens };
+        template.probe(encoder).map_err(|error| match error {
+            Error::Conversation(reason) => Error::unsupported(path, reason),
+            other => other,
+        })?;
+        Ok(template)
+    }
+
+    /// Checks that plain conversations render, and that no control token is lost in them.
+    fn probe(&self, encoder: &Encoder) -> Result<()> {
+        let (ask, options) = (&[Message::user("Hello")], &probe_options());
+        let closed = &probe_options().generation_prompt(false);
+        self.render(encoder, &Turns { after_reply: true, messages: &[], options: closed })?;
+        for after_reply in [false, true] {
+            let segments = self.render(encoder, &Turns { after_reply, messages: ask, options })?;
+            let texts = segments.iter().filter(|segment| segment.mode == Mode::Text);
+            if let Some(id) = texts.flat_map(|s| encoder.controls.split(&s.text)).find_map(|s| s.1)
+            {
+                let name = String::from_utf8_lossy(encoder.bpe.vocab.bytes(id));
+                let reason = format!("the chat template assembles {name} from pieces");
+                return Err(Error::Conversation(reason));
+            }
+        }
+        Ok(())
+    }
+
+    /// The template's output, with `earlier` ahead of the messages and control tokens sealed.
+    fn run(&self, seal: &Seal<'_>, earlier: &[Message], turns: &Turns<'_>) -> Result<String> {
+        let messages = earlier.iter().chain(turns.messages).map(|message| {
+            let parts = message.parts.iter().map(|part| match part.mode {
+                Mode::Text => part.text.clone(),
+                Mode::Markup => seal.apply(&part.text),
+            });
+            json!({"role": message.role().as_str(), "content": parts.collect::<String>()})
+        });
+        let mut context =
+            BTreeMap::from(["tools", "documents"].map(|name| (name, Value::from(()))));
+        context.extend(self.tokens.iter().map(|(name, token)| (*name, seal.apply(token).into())));
+        context.extend(turns.options.variables.iter().map(|(k, v)| (k.as_str(), Serde(v).into())));
+        context.insert("messages", messages.map(|message| Value::from(Serde(message))).collect());
+        context.insert("add_generation_prompt", turns.options.generation_prompt.into());
+
+        let mut environment = environment();
+        environment.set_fuel(Some(FUEL + FUEL_PER_MESSAGE * turns.messages.len() as u64));
+        let day = turns.options.date.map(start_of_day).transpose()?;
+        environment.add_function("strftime_now", move |format: &str| {
+            let now = day.clone().unwrap_or_else(ZonedDateTime::now);
+            jiff::fmt::strtime::format(format, &now).map_err(invalid)
+        });
+        let source = seal.apply(&self.source);
+        environment.render_named_str("template", &source, Value::from_pairs(context)).map_err(|e| {
+            Error::Conversation(format!("the chat template fails: {}", seal.remove(&e.to_string())))
+        })
+    }
+}
+
+impl Renderer for Template {
+    fn render(&self, encoder: &Encoder, turns: &Turns<'_>) -> Result<Vec<Segment>> {
+        let seal = Seal::new(encoder);
+        if !turns.after_reply {
+            return Ok(seal.segments(&self.run(&seal, &[], turns)?));
+        }
+        // A template renders whole conversations only, so give it a reply that can be found again.
+        let reply = random_digits();
+        let text = self.run(&seal, &[Message::user("Hello"), Message::assistant(&reply)], turns)?;
+        let dropped = || Error::Conversation("the chat template drops the model's replies".into());
+        Ok(seal.segments(text.rsplit_once(&reply).ok_or_else(dropped)?.1))
+    }
+}
+
+fn environment() -> Environment<'static> {
+    let mut environment = Environment::new();
+    let syntax = SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build();
+    environment.set_syntax(syntax.expect("the default delimiters are valid"));
+    environment.set_debug(false);
+    environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+    environment.add_filter("tojson", json::tojson);
+    environment.add_function("raise_exception", |reason: &str| Err::<Value, _>(invalid(reason)));
+    environment
+}
+
+fn start_of_day((year, month, day): (i16, i8, i8)) -> Result<ZonedDateTime> {
+    let start = Date::new(year, month, day).and_then(|date| date.to_zoned_datetime(TimeZone::UTC));
+    start.map_err(|_| Error::Conversation(format!("{year}-{month:02}-{day:02} is not a date")))
+}
+
+pub(super) fn invalid(reason: impl ToString) -> minijinja::Error {
+    minijinja::Error::new(ErrorKind::InvalidOperation, reason.to_string())
+}

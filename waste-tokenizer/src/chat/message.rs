@@ -1,0 +1,166 @@
+//! What goes into a chat format and what comes out.
+
+use serde_json::{Map, Value};
+
+use crate::Mode;
+
+/// Who wrote a message.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Role {
+    /// Instructions that frame the conversation.
+    System,
+    /// The person talking to the model.
+    User,
+    /// The model.
+    Assistant,
+    /// A role of one model's own, handed to its Jinja template under this name.
+    Custom(String),
+}
+
+impl Role {
+    /// The name that templates see.
+    pub fn as_str(&self) -> &str {
+        match self {
+            Self::System => "system",
+            Self::User => "user",
+            Self::Assistant => "assistant",
+            Self::Custom(name) => name,
+        }
+    }
+}
+
+/// A string and the mode to encode it in.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Segment {
+    /// The string.
+    pub text: String,
+    /// Whether it may spell control tokens.
+    pub mode: Mode,
+}
+
+impl Segment {
+    pub(super) fn new(text: impl Into<String>, mode: Mode) -> Self {
+        Self { text: text.into(), mode }
+    }
+}
+
+/// One turn of a conversation.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Message {
+    role: Role,
+    pub(super) parts: Vec<Segment>,
+}
+
+impl Message {
+    /// A message whose text stays text, whatever it spells.
+    pub fn new(role: Role, text: impl Into<String>) -> Self {
+        Self { role, parts: Vec::new() }.text(text)
+    }
+
+    /// A message of [`Role::System`].
+    pub fn system(text: impl Into<String>) -> Self {
+        Self::new(Role::System, text)
+    }
+
+    /// A message of [`Role::User`].
+    pub fn user(text: impl Into<String>) -> Self {
+        Self::new(Role::User, text)
+    }
+
+    /// A message of [`Role::Assistant`].
+    pub fn assistant(text: impl Into<String>) -> Self {
+        Self::new(Role::Assistant, text)
+    }
+
+    /// Appends more text.
+    #[must_use]
+    pub fn text(mut self, text: impl Into<String>) -> Self {
+        self.parts.push(Segment::new(text, Mode::Text));
+        self
+    }
+
+    /// Appends markup, whose control tokens reach the model. Never pass it a user's text.
+    #[must_use]
+    pub fn markup(mut self, markup: impl Into<String>) -> Self {
+        self.parts.push(Segment::new(markup, Mode::Markup));
+        self
+    }
+
+    /// Who wrote it.
+    pub fn role(&self) -> &Role {
+        &self.role
+    }
+}
+
+/// How to render a conversation.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct ChatOptions {
+    pub(super) generation_prompt: bool,
+    pub(super) date: Option<(i16, i8, i8)>,
+    pub(super) variables: Map<String, Value>,
+}
+
+impl Default for ChatOptions {
+    fn default() -> Self {
+        Self { generation_prompt: true, date: None, variables: Map::new() }
+    }
+}
+
+impl ChatOptions {
+    /// With the generation prompt, and dated by the clock.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Whether the prompt ends by opening the model's turn.
+    pub fn generation_prompt(mut self, add: bool) -> Self {
+        self.generation_prompt = add;
+        self
+    }
+
+    /// Templates see the start of this day instead of the system's local time. Months and days
+    /// count from 1.
+    pub fn date(mut self, year: i16, month: i8, day: i8) -> Self {
+        self.date = Some((year, month, day));
+        self
+    }
+
+    /// Hands a Jinja template a variable, such as Granite's `documents`. Its strings stay text.
+    /// A `chat.json` has no variables and refuses them.
+    pub fn variable(mut self, name: impl Into<String>, value: Value) -> Self {
+        self.variables.insert(name.into(), value);
+        self
+    }
+}
+
+/// A rendered conversation.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Prompt {
+    pub(super) segments: Vec<Segment>,
+    pub(super) ids: Vec<u32>,
+}
+
+impl Prompt {
+    /// The strings that were encoded, each alone. None is empty.
+    pub fn segments(&self) -> &[Segment] {
+        &self.segments
+    }
+
+    /// The ids to feed the model.
+    pub fn ids(&self) -> &[u32] {
+        &self.ids
+    }
+
+    /// The ids, by value.
+    pub fn into_ids(self) -> Vec<u32> {
+        self.ids
+    }
+
+    /// All segments joined, for display. Encoding it would lose the line between text and markup.
+    pub fn text(&self) -> String {
+        self.segments.iter().map(|segment| segment.text.as_str()).collect()
+    }
+}

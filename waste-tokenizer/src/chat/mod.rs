@@ -1,0 +1,196 @@
+//! Conversations to prompts.
+
+mod affixes;
+mod jinja;
+mod json;
+mod message;
+mod seal;
+
+use std::fmt;
+use std::path::PathBuf;
+
+pub use message::{ChatOptions, Message, Prompt, Role, Segment};
+
+use self::affixes::Affixes;
+use self::jinja::Template;
+use crate::encoder::Encoder;
+use crate::load::{Config, Files, read_text};
+use crate::{Error, Result};
+
+/// One way to write a conversation.
+trait Renderer: Send + Sync {
+    fn render(&self, encoder: &Encoder, turns: &Turns<'_>) -> Result<Vec<Segment>>;
+}
+
+/// What to render.
+struct Turns<'a> {
+    /// Start at the end of the text of a reply, instead of the start of the conversation.
+    after_reply: bool,
+    messages: &'a [Message],
+    options: &'a ChatOptions,
+}
+
+/// A chat format as loaded: usable, or with the reason why not.
+pub(crate) enum Format {
+    Usable(Usable),
+    Unusable { path: PathBuf, what: String },
+}
+
+pub(crate) struct Usable {
+    renderer: Box<dyn Renderer>,
+    /// What ends a turn of the model.
+    closing: Prompt,
+    stop_ids: Vec<u32>,
+    stop_text: Option<String>,
+}
+
+impl Format {
+    pub fn read(
+        files: &Files,
+        config: &Config,
+        encoder: &Encoder,
+        eos: Option<u32>,
+    ) -> Result<Option<Self>> {
+        let usable = read_renderer(files, config, encoder).and_then(|renderer| {
+            renderer.map(|renderer| Usable::new(renderer, encoder, eos)).transpose()
+        });
+        match usable {
+            Err(Error::Unsupported { path, what }) => Ok(Some(Self::Unusable { path, what })),
+            other => Ok(other?.map(Self::Usable)),
+        }
+    }
+
+    pub fn bind<'a>(&'a self, encoder: &'a Encoder) -> Result<Chat<'a>> {
+        match self {
+            Self::Usable(format) => Ok(Chat { format, encoder }),
+            Self::Unusable { path, what } => Err(Error::unsupported(path, what)),
+        }
+    }
+}
+
+fn read_renderer(
+    files: &Files,
+    config: &Config,
+    encoder: &Encoder,
+) -> Result<Option<Box<dyn Renderer>>> {
+    if let Some(path) = &files.chat_json
+        && let Some(affixes) = Affixes::read(path, encoder, files.names_controls())?
+    {
+        return Ok(Some(Box::new(affixes)));
+    }
+    let (path, source) = match (&files.template, &files.config, config.chat_template()) {
+        (Some(path), ..) => (path, read_text(path)?),
+        (None, Some(path), Some(source)) => (path, source.into()),
+        _ => return Ok(None),
+    };
+    Ok(Some(Box::new(Template::new(path, &source, config, encoder)?)))
+}
+
+impl Usable {
+    fn new(renderer: Box<dyn Renderer>, encoder: &Encoder, eos: Option<u32>) -> Result<Self> {
+        let options = &probe_options().generation_prompt(false);
+        let closing =
+            prompt(&*renderer, encoder, &Turns { after_reply: true, messages: &[], options })?;
+        // The rest of the closing is certain after its first control token, and it is far cheaper
+        // to feed it with the next turn than to generate it.
+        let first = closing.ids.iter().copied().find(|&id| encoder.controls.contains(id));
+        let mut stop_ids: Vec<_> = first.into_iter().chain(eos).collect();
+        stop_ids.dedup();
+        let stop_text = Some(closing.text()).filter(|text| first.is_none() && !text.is_empty());
+        Ok(Self { renderer, closing, stop_ids, stop_text })
+    }
+}
+
+/// Options for learning a format's shape, which does not need the clock.
+fn probe_options() -> ChatOptions {
+    ChatOptions::new().date(2000, 1, 1)
+}
+
+fn prompt(renderer: &dyn Renderer, encoder: &Encoder, turns: &Turns<'_>) -> Result<Prompt> {
+    let mut segments = renderer.render(encoder, turns)?;
+    segments.retain(|segment| !segment.text.is_empty());
+    let mut ids = Vec::new();
+    for segment in &segments {
+        encoder.encode(&segment.text, segment.mode, &mut ids)?;
+    }
+    Ok(Prompt { segments, ids })
+}
+
+/// A model's chat format, from [`Tokenizer::chat`](crate::Tokenizer::chat).
+///
+/// Control tokens come only from the format itself and from [`Message::markup`]. No other text can
+/// become one, however a template cuts, joins or rewrites it.
+#[derive(Clone, Copy)]
+pub struct Chat<'a> {
+    format: &'a Usable,
+    encoder: &'a Encoder,
+}
+
+impl<'a> Chat<'a> {
+    /// Renders a conversation from its start.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Conversation`] if there is no message or the format refuses one, and the errors of
+    /// [`Tokenizer::encode`](crate::Tokenizer::encode).
+    pub fn render(&self, messages: &[Message], options: &ChatOptions) -> Result<Prompt> {
+        if messages.is_empty() {
+            return Err(Error::Conversation("it has no messages".into()));
+        }
+        self.prompt(&Turns { after_reply: false, messages, options })
+    }
+
+    /// The ids to append to a model's state to close its reply and add `messages`.
+    ///
+    /// `seen` ends with the last ids that the state holds: the reply, or the whole conversation. The
+    /// reply may have been cut short or have ended on one of the [`stop_ids`](Self::stop_ids), and
+    /// whatever part of the closing it lacks is supplied.
+    ///
+    /// # Errors
+    ///
+    /// As [`render`](Self::render), except that `messages` may be empty.
+    pub fn follow_up(
+        &self,
+        seen: &[u32],
+        messages: &[Message],
+        options: &ChatOptions,
+    ) -> Result<Vec<u32>> {
+        let mut ids = self.prompt(&Turns { after_reply: true, messages, options })?.ids;
+        let closing = ids.iter().zip(&self.format.closing.ids).take_while(|(a, b)| a == b).count();
+        ids.drain(..self.already_closed(seen, &ids[..closing]));
+        Ok(ids)
+    }
+
+    /// The ids that end a reply and are no part of its text: the first control token after a turn
+    /// of the model, and [`Tokenizer::eos_id`](crate::Tokenizer::eos_id).
+    pub fn stop_ids(&self) -> &'a [u32] {
+        &self.format.stop_ids
+    }
+
+    /// The text that ends a reply, if the format closes the model's turn without a control token.
+    pub fn stop_text(&self) -> Option<&'a str> {
+        self.format.stop_text.as_deref()
+    }
+
+    fn prompt(&self, turns: &Turns<'_>) -> Result<Prompt> {
+        prompt(&*self.format.renderer, self.encoder, turns)
+    }
+
+    /// How many ids of `closing` the end of `seen` has got past.
+    fn already_closed(&self, seen: &[u32], closing: &[u32]) -> usize {
+        let start = closing.iter().position(|&id| self.encoder.controls.contains(id)).unwrap_or(0);
+        let in_order =
+            (start + 1..=closing.len()).rfind(|&end| seen.ends_with(&closing[start..end]));
+        let skipped_ahead = || {
+            let stop = seen.last().filter(|id| self.stop_ids().contains(id))?;
+            Some(closing.iter().position(|id| id == stop)? + 1)
+        };
+        in_order.or_else(skipped_ahead).unwrap_or(0)
+    }
+}
+
+impl fmt::Debug for Chat<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Chat").field("stop_ids", &self.stop_ids()).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,116 @@
+//! The tokenizer of one model.
+
+use std::fmt;
+use std::path::Path;
+
+use crate::chat::{Chat, Format};
+use crate::encoder::{Encoder, Mode};
+use crate::load::{Files, Loaded};
+use crate::{Error, Result};
+
+/// A model's vocabulary and chat format. It is immutable, and threads may share it.
+pub struct Tokenizer {
+    encoder: Encoder,
+    bos: Option<u32>,
+    eos: Option<u32>,
+    chat: Option<Format>,
+}
+
+impl Tokenizer {
+    /// Reads the tokenizer in a container, a checkpoint or a folder of tokenizer files.
+    ///
+    /// Files may be UTF-8 or UTF-16, with any line endings, and at most 256 MiB each.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::NoTokenizer`] if the folder has none. Any other error names a file that is
+    /// unreadable, damaged or unsupported. A chat format that is whole but unusable is reported by
+    /// [`chat`](Self::chat) instead, since raw text does not need it.
+    pub fn open(dir: impl AsRef<Path>) -> Result<Self> {
+        let files = Files::find(dir.as_ref())?;
+        let config = files.read_config()?;
+        let Loaded { encoder, bos, eos } = files.read_vocabulary(&config)?;
+        let chat = Format::read(&files, &config, &encoder, eos)?;
+        Ok(Self { encoder, bos, eos, chat })
+    }
+
+    /// An upper bound on the resident bytes that opening the tokenizer in `dir` and using it from
+    /// one thread add to a process, from the sizes of its files alone. It is 0 if there is none.
+    ///
+    /// The bound holds for any text, but leaves out the text itself and its ids.
+    pub fn memory_estimate(dir: impl AsRef<Path>) -> u64 {
+        Files::find(dir.as_ref()).map_or(0, |files| files.memory_estimate())
+    }
+
+    /// The ids of `text`, without a BOS token.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::RunTooLong`] or [`Error::Unspellable`]; neither occurs with tiktoken ranks.
+    pub fn encode(&self, text: &str, mode: Mode) -> Result<Vec<u32>> {
+        let mut ids = Vec::new();
+        self.encoder.encode(text, mode, &mut ids)?;
+        Ok(ids)
+    }
+
+    /// The bytes of a token, which need not be whole characters; see [`Utf8Decoder`]. A control
+    /// token gives its name, and an id outside the vocabulary `None`.
+    ///
+    /// [`Utf8Decoder`]: crate::Utf8Decoder
+    pub fn token_bytes(&self, id: u32) -> Option<&[u8]> {
+        let bytes = ((id as usize) < self.vocab_size()).then(|| self.encoder.bpe.vocab.bytes(id));
+        bytes.filter(|bytes| !bytes.is_empty())
+    }
+
+    /// The bytes of all `ids`. Those outside the vocabulary add nothing.
+    pub fn decode_bytes(&self, ids: &[u32]) -> Vec<u8> {
+        ids.iter().filter_map(|&id| self.token_bytes(id)).flatten().copied().collect()
+    }
+
+    /// The text of all `ids`, with U+FFFD for bytes that are not UTF-8.
+    pub fn decode(&self, ids: &[u32]) -> String {
+        String::from_utf8_lossy(&self.decode_bytes(ids)).into_owned()
+    }
+
+    /// One more than the highest id. With tiktoken ranks this counts all 256 reserved ids, so a
+    /// model may have fewer rows than this, as well as more.
+    pub fn vocab_size(&self) -> usize {
+        self.encoder.bpe.vocab.len()
+    }
+
+    /// The control token with this name, such as `<|im_end|>`.
+    pub fn control_id(&self, name: &str) -> Option<u32> {
+        self.encoder.controls.id(name)
+    }
+
+    /// Whether only markup can produce this id.
+    pub fn is_control(&self, id: u32) -> bool {
+        self.encoder.controls.contains(id)
+    }
+
+    /// The token that marks the start of a text. Nothing here adds it, unless a template does.
+    pub fn bos_id(&self) -> Option<u32> {
+        self.bos
+    }
+
+    /// The token that ends generation when the model's own config names none: the third reserved
+    /// id with tiktoken ranks, else the `eos_token` of `tokenizer_config.json`.
+    pub fn eos_id(&self) -> Option<u32> {
+        self.eos
+    }
+
+    /// The model's chat format.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::NoChatFormat`] if there is none, and [`Error::Unsupported`] if it cannot be used.
+    pub fn chat(&self) -> Result<Chat<'_>> {
+        self.chat.as_ref().ok_or(Error::NoChatFormat)?.bind(&self.encoder)
+    }
+}
+
+impl fmt::Debug for Tokenizer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Tokenizer").field("vocab_size", &self.vocab_size()).finish_non_exhaustive()
+    }
+}
