@@ -1,0 +1,101 @@
+//! Page-aligned memory straight from the system.
+#![allow(unsafe_code)]
+
+use std::ops::{Deref, DerefMut};
+use std::ptr::{self, NonNull};
+use std::sync::Arc;
+use std::{fmt, slice};
+
+use crate::{ALIGN, Error, sys};
+
+/// Zeroed bytes that start on a multiple of [`ALIGN`].
+///
+/// Pages become resident when first written, and never more of them than cover the length. On
+/// Linux, every whole 2 MiB asks for a transparent huge page.
+pub struct AlignedBuf {
+    start: NonNull<u8>,
+    len: usize,
+    /// Shared by the pieces of a split buffer. An empty buffer has none.
+    mapping: Option<Arc<sys::Mapping>>,
+}
+
+// SAFETY: no other buffer overlaps this one's bytes, so it owns them as a `Box<[u8]>` would.
+unsafe impl Send for AlignedBuf {}
+// SAFETY: a shared reference gives read access only.
+unsafe impl Sync for AlignedBuf {}
+
+impl AlignedBuf {
+    /// Reserves `len` zero bytes.
+    pub fn zeroed(len: usize) -> Result<Self, Error> {
+        if len == 0 {
+            return Ok(Self::default());
+        }
+        let mapping = match isize::try_from(len) {
+            Ok(_) => sys::Mapping::new(len),
+            Err(_) => Err(std::io::ErrorKind::OutOfMemory.into()),
+        };
+        let mapping = mapping.map_err(|cause| Error::Allocate { bytes: len, cause })?;
+        Ok(Self { start: mapping.start(), len, mapping: Some(Arc::new(mapping)) })
+    }
+
+    /// Makes every page resident and keeps it out of swap until the memory is freed. After a
+    /// failure the buffer is still usable.
+    pub fn lock(&self) -> Result<(), Error> {
+        let Some(mapping) = &self.mapping else { return Ok(()) };
+        mapping.lock(self.start, self.len).map_err(|cause| Error::Lock { bytes: self.len, cause })
+    }
+
+    /// Cuts the buffer into as many whole pieces of `len` bytes as fit, each starting on the next
+    /// multiple of [`ALIGN`]. The pieces can go to different threads, and the memory is freed with
+    /// the last of them.
+    ///
+    /// # Panics
+    /// If `len` is 0.
+    pub fn split(self, len: usize) -> impl ExactSizeIterator<Item = Self> {
+        assert!(len > 0, "pieces cannot be empty");
+        let stride = len.checked_next_multiple_of(ALIGN).unwrap_or(usize::MAX);
+        let count = self.len.checked_sub(len).map_or(0, |rest| rest / stride + 1);
+        (0..count).map(move |piece| Self {
+            // SAFETY: `count` keeps `piece * stride + len` within the buffer.
+            start: unsafe { self.start.add(piece * stride) },
+            len,
+            mapping: self.mapping.clone(),
+        })
+    }
+}
+
+impl Default for AlignedBuf {
+    /// An empty buffer, which allocates nothing.
+    fn default() -> Self {
+        let start = const { NonNull::new(ptr::without_provenance_mut(ALIGN)).unwrap() };
+        Self { start, len: 0, mapping: None }
+    }
+}
+
+impl Deref for AlignedBuf {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        // SAFETY: the range is empty, or initialised memory that `mapping` keeps alive.
+        unsafe { slice::from_raw_parts(self.start.as_ptr(), self.len) }
+    }
+}
+
+impl DerefMut for AlignedBuf {
+    fn deref_mut(&mut self) -> &mut [u8] {
+        // SAFETY: as in `deref`, and no other buffer overlaps the range.
+        unsafe { slice::from_raw_parts_mut(self.start.as_ptr(), self.len) }
+    }
+}
+
+impl AsRef<[u8]> for AlignedBuf {
+    fn as_ref(&self) -> &[u8] {
+        self
+    }
+}
+
+impl fmt::Debug for AlignedBuf {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "AlignedBuf({} bytes)", self.len)
+    }
+}

@@ -1,0 +1,82 @@
+#![allow(unsafe_code)]
+
+use std::ffi::CStr;
+use std::fs::File;
+use std::path::Path;
+use std::{io, mem, ptr};
+
+use rustix::fs::fcntl_nocache;
+
+use crate::{Access, Ram, Resident};
+
+pub fn open(path: &Path, access: Access) -> io::Result<File> {
+    use std::os::fd::AsRawFd;
+
+    let file = File::open(path)?;
+    if access == Access::Direct {
+        fcntl_nocache(&file, true)?;
+        // SAFETY: the descriptor is open, and this command takes an integer. It turns off
+        // read-ahead, which would fetch records that nobody asked for.
+        unsafe { libc::fcntl(file.as_raw_fd(), libc::F_RDAHEAD, 0) };
+    }
+    Ok(file)
+}
+
+pub fn reopen_buffered(file: &File) -> io::Result<File> {
+    // A file system that refused to set the flag may refuse to clear it as well.
+    let _ = fcntl_nocache(file, false);
+    file.try_clone()
+}
+
+/// macOS has no call for this.
+pub fn drop_cached(_: &File, _: u64, _: usize) {}
+
+/// An integer of 32 or 64 bits: on a little-endian machine either reads right from a zeroed `u64`.
+fn sysctl(name: &CStr) -> Option<u64> {
+    let (mut value, mut len) = (0u64, size_of::<u64>());
+    // SAFETY: `name` ends in NUL, and at most `len` bytes are written to `value`.
+    let status = unsafe {
+        libc::sysctlbyname(name.as_ptr(), (&raw mut value).cast(), &mut len, ptr::null_mut(), 0)
+    };
+    (status == 0).then_some(value)
+}
+
+pub fn ram() -> Ram {
+    let physical = sysctl(c"hw.memsize");
+    let reclaimable =
+        [c"vm.page_free_count", c"vm.page_pageable_external_count", c"vm.page_purgeable_count"];
+    let pages: Option<u64> = reclaimable.into_iter().map(sysctl).sum();
+    let available = pages.map(|pages| pages * rustix::param::page_size() as u64);
+    Ram { physical, usable: physical, available }
+}
+
+pub fn resident() -> Option<Resident> {
+    // SAFETY: both structures are plain integers, for which zero is valid.
+    let (mut task, mut usage): (libc::proc_taskinfo, libc::rusage) = unsafe { mem::zeroed() };
+    let size = size_of_val(&task) as i32;
+    // SAFETY: each call writes at most the structure it is given.
+    let known = unsafe {
+        let flavor = libc::PROC_PIDTASKINFO;
+        libc::proc_pidinfo(libc::getpid(), flavor, 0, (&raw mut task).cast(), size) == size
+            && libc::getrusage(libc::RUSAGE_SELF, &mut usage) == 0
+    };
+    // Unlike Linux, macOS counts `ru_maxrss` in bytes.
+    known.then_some(Resident { current: task.pti_resident_size, peak: usage.ru_maxrss as u64 })
+}
+
+fn no_affinity() -> io::Error {
+    io::Error::new(io::ErrorKind::Unsupported, "macOS cannot bind threads to CPUs")
+}
+
+pub fn affinity() -> io::Result<Vec<usize>> {
+    Err(no_affinity())
+}
+
+pub fn set_affinity(_: &[usize]) -> io::Result<()> {
+    Err(no_affinity())
+}
+
+pub fn performance_cores() -> Option<usize> {
+    let cores = sysctl(c"hw.perflevel0.physicalcpu").or_else(|| sysctl(c"hw.physicalcpu"))?;
+    cores.try_into().ok()
+}

@@ -1,0 +1,82 @@
+//! What Linux and macOS share.
+#![allow(unsafe_code)]
+
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::ptr::{self, NonNull};
+
+use rustix::io::Errno;
+use rustix::mm::{self, MapFlags, ProtFlags};
+
+const HUGE_PAGE: usize = 2 << 20;
+
+pub fn read_at(file: &File, buf: &mut [u8], offset: u64) -> io::Result<usize> {
+    file.read_at(buf, offset)
+}
+
+/// Whether the error is a file system's way of declining direct access.
+pub fn is_refusal(error: &io::Error) -> bool {
+    let refusals = [Errno::INVAL, Errno::NOTSUP, Errno::OPNOTSUPP, Errno::NOTTY];
+    Errno::from_io_error(error).is_some_and(|errno| refusals.contains(&errno))
+}
+
+/// Anonymous zeroed pages.
+pub struct Mapping {
+    start: NonNull<u8>,
+    len: usize,
+}
+
+// SAFETY: a mapping belongs to the process, and this type never touches its bytes.
+unsafe impl Send for Mapping {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Mapping {}
+
+impl Mapping {
+    /// `len` is between 1 and `isize::MAX`.
+    pub fn new(len: usize) -> io::Result<Self> {
+        let len = len.next_multiple_of(rustix::param::page_size());
+        let huge = cfg!(target_os = "linux") && len >= HUGE_PAGE;
+        let slack = if huge { HUGE_PAGE } else { 0 };
+        let access = ProtFlags::READ | ProtFlags::WRITE;
+        // SAFETY: the system chooses the address, so nothing is replaced.
+        let base =
+            unsafe { mm::mmap_anonymous(ptr::null_mut(), len + slack, access, MapFlags::PRIVATE) }?;
+        let head = if huge { base.addr().next_multiple_of(HUGE_PAGE) - base.addr() } else { 0 };
+        let start = base.wrapping_byte_add(head);
+        // A huge page never crosses the edge of a mapping. With the slack gone, the last partial
+        // 2 MiB therefore stays in small pages, and residency stays within `len`.
+        for (at, extra) in [(base, head), (start.wrapping_byte_add(len), slack - head)] {
+            if extra > 0 {
+                // SAFETY: these are whole pages of the new mapping, outside the part that is kept.
+                // A failure leaves only untouched address space behind.
+                let _ = unsafe { mm::munmap(at, extra) };
+            }
+        }
+        #[cfg(target_os = "linux")]
+        if huge {
+            // SAFETY: the advice changes no contents. A kernel without huge pages declines it.
+            let _ = unsafe { mm::madvise(start, len, mm::Advice::LinuxHugepage) };
+        }
+        Ok(Self { start: NonNull::new(start.cast()).ok_or(io::ErrorKind::OutOfMemory)?, len })
+    }
+
+    pub fn start(&self) -> NonNull<u8> {
+        self.start
+    }
+
+    pub fn lock(&self, start: NonNull<u8>, len: usize) -> io::Result<()> {
+        assert!(
+            start >= self.start && start.addr().get() + len <= self.start.addr().get() + self.len
+        );
+        // SAFETY: the range lies in this mapping, which is whole readable pages.
+        Ok(unsafe { mm::mlock(start.as_ptr().cast(), len) }?)
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // SAFETY: the range is this mapping, and every buffer in it has been dropped.
+        let _ = unsafe { mm::munmap(self.start.as_ptr().cast(), self.len) };
+    }
+}

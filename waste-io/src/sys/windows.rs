@@ -1,0 +1,214 @@
+#![allow(unsafe_code)]
+
+use std::fs::File;
+use std::io;
+use std::mem::offset_of;
+use std::os::windows::fs::OpenOptionsExt;
+use std::os::windows::io::{AsRawHandle, FromRawHandle, OwnedHandle};
+use std::path::Path;
+use std::ptr::{self, NonNull};
+
+use windows_sys::Win32::Foundation::{
+    ERROR_HANDLE_EOF, ERROR_INVALID_PARAMETER, ERROR_IO_PENDING, ERROR_NOT_SUPPORTED, GENERIC_READ,
+    INVALID_HANDLE_VALUE,
+};
+use windows_sys::Win32::Storage::FileSystem::{
+    FILE_FLAG_NO_BUFFERING, FILE_FLAG_OVERLAPPED, FILE_FLAG_RANDOM_ACCESS, FILE_SHARE_DELETE,
+    FILE_SHARE_READ, FILE_SHARE_WRITE, ReOpenFile, ReadFile,
+};
+use windows_sys::Win32::System::IO::{GetOverlappedResult, OVERLAPPED};
+use windows_sys::Win32::System::Memory::{
+    MEM_COMMIT, MEM_RELEASE, MEM_RESERVE, PAGE_READWRITE, VirtualAlloc, VirtualFree, VirtualLock,
+};
+use windows_sys::Win32::System::ProcessStatus::{K32GetProcessMemoryInfo, PROCESS_MEMORY_COUNTERS};
+use windows_sys::Win32::System::SystemInformation::{
+    GROUP_AFFINITY, GetLogicalProcessorInformationEx, GlobalMemoryStatusEx, MEMORYSTATUSEX,
+    PROCESSOR_RELATIONSHIP, RelationProcessorCore, SYSTEM_LOGICAL_PROCESSOR_INFORMATION_EX,
+};
+use windows_sys::Win32::System::Threading::{
+    CreateEventW, GetCurrentProcess, GetCurrentThread, GetProcessWorkingSetSize,
+    GetThreadGroupAffinity, SetProcessWorkingSetSize, SetThreadGroupAffinity,
+};
+
+use crate::{ALIGN, Access, Ram, Resident};
+
+const GROUP: usize = usize::BITS as usize;
+
+fn check(success: i32) -> io::Result<()> {
+    if success == 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
+}
+
+fn is(error: &io::Error, code: u32) -> bool {
+    error.raw_os_error() == Some(code.cast_signed())
+}
+
+/// The handle is overlapped because Windows runs the reads of an ordinary one in single file.
+pub fn open(path: &Path, access: Access) -> io::Result<File> {
+    let flags = if access == Access::Direct { FILE_FLAG_NO_BUFFERING } else { 0 };
+    File::options().read(true).custom_flags(flags | FILE_FLAG_OVERLAPPED).open(path)
+}
+
+pub fn reopen_buffered(file: &File) -> io::Result<File> {
+    let share = FILE_SHARE_READ | FILE_SHARE_WRITE | FILE_SHARE_DELETE;
+    let flags = FILE_FLAG_OVERLAPPED | FILE_FLAG_RANDOM_ACCESS;
+    // SAFETY: the handle is an open file.
+    let handle = unsafe { ReOpenFile(file.as_raw_handle(), GENERIC_READ, share, flags) };
+    check((handle != INVALID_HANDLE_VALUE).into())?;
+    // SAFETY: the handle is new and valid, and nothing else owns it.
+    Ok(unsafe { File::from_raw_handle(handle) })
+}
+
+/// Windows has no call for this.
+pub fn drop_cached(_: &File, _: u64, _: usize) {}
+
+/// Whether the error is a file system's way of declining direct access.
+pub fn is_refusal(error: &io::Error) -> bool {
+    is(error, ERROR_INVALID_PARAMETER) || is(error, ERROR_NOT_SUPPORTED)
+}
+
+pub fn read_at(file: &File, buf: &mut [u8], offset: u64) -> io::Result<usize> {
+    // SAFETY: null asks for default security and no name.
+    let event = unsafe { CreateEventW(ptr::null(), 1, 0, ptr::null()) };
+    check((!event.is_null()).into())?;
+    // SAFETY: the handle is new and valid, and nothing else owns it.
+    let event = unsafe { OwnedHandle::from_raw_handle(event) };
+
+    let mut request = OVERLAPPED { hEvent: event.as_raw_handle(), ..Default::default() };
+    request.Anonymous.Anonymous.Offset = offset as u32;
+    request.Anonymous.Anonymous.OffsetHigh = (offset >> 32) as u32;
+    let request = &raw mut request;
+    let (handle, len) = (file.as_raw_handle(), buf.len().try_into().unwrap_or(u32::MAX));
+    let mut got = 0;
+    // SAFETY: a read that starts is waited for, on its own event, before `buf`, `request` and the
+    // event go out of scope.
+    let result = unsafe {
+        match check(ReadFile(handle, buf.as_mut_ptr(), len, ptr::null_mut(), request)) {
+            Err(error) if !is(&error, ERROR_IO_PENDING) => Err(error),
+            _ => check(GetOverlappedResult(handle, request, &mut got, 1)),
+        }
+    };
+    match result {
+        Err(error) if is(&error, ERROR_HANDLE_EOF) => Ok(0),
+        result => result.map(|()| got as usize),
+    }
+}
+
+/// Zeroed pages, which join the working set when first touched.
+pub struct Mapping(NonNull<u8>);
+
+// SAFETY: a mapping belongs to the process, and this type never touches its bytes.
+unsafe impl Send for Mapping {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Mapping {}
+
+impl Mapping {
+    pub fn new(len: usize) -> io::Result<Self> {
+        // SAFETY: the system chooses the address, so nothing is replaced.
+        let start =
+            unsafe { VirtualAlloc(ptr::null(), len, MEM_RESERVE | MEM_COMMIT, PAGE_READWRITE) };
+        NonNull::new(start.cast()).map(Self).ok_or_else(io::Error::last_os_error)
+    }
+
+    pub fn start(&self) -> NonNull<u8> {
+        self.0
+    }
+
+    /// A process may lock no more than its minimum working set, so that is raised if need be.
+    pub fn lock(&self, start: NonNull<u8>, len: usize) -> io::Result<()> {
+        // SAFETY: locking changes no contents, and fails on a range that is not committed.
+        let lock = || check(unsafe { VirtualLock(start.as_ptr().cast(), len) });
+        lock().or_else(|_| {
+            let (mut min, mut max, more) = (0, 0, len + 64 * ALIGN);
+            // SAFETY: the process's own handle is always valid, and so are both pointers.
+            unsafe {
+                check(GetProcessWorkingSetSize(GetCurrentProcess(), &mut min, &mut max))?;
+                check(SetProcessWorkingSetSize(GetCurrentProcess(), min + more, max + more))?;
+            }
+            lock()
+        })
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // SAFETY: the address came from `VirtualAlloc`, and every buffer in it has been dropped.
+        unsafe { VirtualFree(self.0.as_ptr().cast(), 0, MEM_RELEASE) };
+    }
+}
+
+pub fn ram() -> Ram {
+    let dw_length = size_of::<MEMORYSTATUSEX>() as u32;
+    let mut status = MEMORYSTATUSEX { dwLength: dw_length, ..Default::default() };
+    // SAFETY: the structure states its own size.
+    let known = unsafe { GlobalMemoryStatusEx(&mut status) } != 0;
+    let physical = known.then_some(status.ullTotalPhys);
+    Ram { physical, usable: physical, available: known.then_some(status.ullAvailPhys) }
+}
+
+pub fn resident() -> Option<Resident> {
+    let mut counters = PROCESS_MEMORY_COUNTERS::default();
+    let size = size_of_val(&counters) as u32;
+    // SAFETY: at most `size` bytes are written to `counters`.
+    check(unsafe { K32GetProcessMemoryInfo(GetCurrentProcess(), &mut counters, size) }).ok()?;
+    let (current, peak) = (counters.WorkingSetSize, counters.PeakWorkingSetSize);
+    Some(Resident { current: current as u64, peak: peak as u64 })
+}
+
+fn group_affinity() -> io::Result<GROUP_AFFINITY> {
+    let mut set = GROUP_AFFINITY::default();
+    // SAFETY: the thread's own handle is always valid, and so is the pointer.
+    check(unsafe { GetThreadGroupAffinity(GetCurrentThread(), &mut set) })?;
+    Ok(set)
+}
+
+pub fn affinity() -> io::Result<Vec<usize>> {
+    let set = group_affinity()?;
+    let bits = (0..GROUP).filter(|bit| set.Mask >> bit & 1 == 1);
+    Ok(bits.map(|bit| usize::from(set.Group) * GROUP + bit).collect())
+}
+
+pub fn set_affinity(cpus: &[usize]) -> io::Result<()> {
+    let group = cpus.first().map_or(0, |cpu| cpu / GROUP);
+    if cpus.iter().any(|cpu| cpu / GROUP != group) {
+        return Err(io::Error::other("Windows binds a thread within one processor group"));
+    }
+    let mask = cpus.iter().fold(0, |mask, cpu| mask | 1 << (cpu % GROUP));
+    let set = GROUP_AFFINITY { Mask: mask, Group: group as u16, ..Default::default() };
+    // SAFETY: the thread's own handle is always valid, and the earlier mask is optional.
+    check(unsafe { SetThreadGroupAffinity(GetCurrentThread(), &set, ptr::null_mut()) })
+}
+
+pub fn performance_cores() -> Option<usize> {
+    type Entry = SYSTEM_LOGICAL_PROCESSOR_INFORMATION_EX;
+    const CORE: usize = offset_of!(Entry, Anonymous);
+    const SET: usize = CORE + offset_of!(PROCESSOR_RELATIONSHIP, GroupMask);
+    fn field<const N: usize>(entry: &[u8], at: usize) -> Option<[u8; N]> {
+        entry.get(at..)?.first_chunk().copied()
+    }
+
+    let mut len = 0;
+    // SAFETY: with no buffer, the call only reports the length it needs.
+    unsafe { GetLogicalProcessorInformationEx(RelationProcessorCore, ptr::null_mut(), &mut len) };
+    let mut table = crate::AlignedBuf::zeroed(len as usize).ok()?;
+    let start = table.as_mut_ptr().cast();
+    // SAFETY: the buffer is aligned and holds `len` bytes.
+    check(unsafe { GetLogicalProcessorInformationEx(RelationProcessorCore, start, &mut len) })
+        .ok()?;
+
+    let allowed = group_affinity().ok()?;
+    let (mut rest, mut classes) = (table.get(..len as usize)?, Vec::new());
+    while !rest.is_empty() {
+        let size = u32::from_ne_bytes(field(rest, offset_of!(Entry, Size))?);
+        let (entry, next) = rest.split_at_checked(size as usize)?;
+        let [class] = field(entry, CORE + offset_of!(PROCESSOR_RELATIONSHIP, EfficiencyClass))?;
+        let mask = usize::from_ne_bytes(field(entry, SET + offset_of!(GROUP_AFFINITY, Mask))?);
+        let group = u16::from_ne_bytes(field(entry, SET + offset_of!(GROUP_AFFINITY, Group))?);
+        if group == allowed.Group && mask & allowed.Mask != 0 {
+            classes.push(class);
+        }
+        rest = next;
+    }
+    // A higher class is a faster core.
+    let best = classes.iter().max()?;
+    Some(classes.iter().filter(|&class| class == best).count())
+}
