@@ -1,1 +1,56 @@
-//! A bounded cache of expert records, with reads in flight.
+//! A bounded cache of equal-sized expert records, with reads in flight.
+//!
+//! One consumer, the forward pass, asks for a layer's experts and takes them in waves as they
+//! arrive. Reader threads fetch the misses from a [`Source`], and use idle time on guesses about
+//! the next layer.
+//!
+//! ```
+//! use waste_cache::{Demand, ExpertCache, Kind, Options, Shape, Source};
+//!
+//! struct Bank;
+//!
+//! impl Source for Bank {
+//!     type Error = std::io::Error;
+//!
+//!     fn read(&self, _layer: usize, expert: u32, record: &mut [u8]) -> std::io::Result<()> {
+//!         record.fill(expert as u8);
+//!         Ok(())
+//!     }
+//! }
+//!
+//! let shape = Shape { layers: 2, experts: 64, record_bytes: 4096, slots: 8 };
+//! let mut cache = ExpertCache::new(Bank, shape, Options::default())?;
+//!
+//! cache.advance(1);
+//! let chosen = [Demand { expert: 7, tokens: 1 }, Demand { expert: 42, tokens: 1 }];
+//! let mut reads = cache.request(0, &chosen, Kind::Decode);
+//! reads.predict(1, &[3, 9]);
+//! while let Some(wave) = reads.next_wave(4)? {
+//!     for (index, record) in wave.iter() {
+//!         assert_eq!(u32::from(record[0]), chosen[index].expert);
+//!     }
+//! }
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+
+mod cache;
+mod error;
+mod history;
+mod hotlist;
+mod lookahead;
+mod options;
+mod reader;
+mod reads;
+mod slots;
+mod state;
+mod stats;
+mod sync;
+mod warm;
+
+pub use cache::ExpertCache;
+pub use error::{Fault, ReadError, SetupError};
+pub use hotlist::{HotEntry, Hotlist, HotlistError};
+pub use options::{Options, Policy, Shape};
+pub use reader::Source;
+pub use reads::{Demand, Kind, Reads, Wave};
+pub use stats::Stats;

@@ -1,0 +1,230 @@
+//! The consumer's handle.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use waste_io::{ALIGN, AlignedBuf};
+
+use crate::reader::{Locked, Shared};
+use crate::reads::Delivery;
+use crate::state::{PATIENCE, State};
+use crate::sync::{Condvar, Mutex, MutexGuard, ReaderPool};
+use crate::{Demand, Kind, Options, ReadError, Reads, SetupError, Shape, Source, Stats};
+
+/// Bounded slots for expert records, and the threads that fill them.
+///
+/// Once built, it allocates only to report a failure or to handle a hotlist. Slots become resident
+/// as they are first filled, on a reader thread. Naming a layer or expert outside the [`Shape`]
+/// panics.
+pub struct ExpertCache<S: Source> {
+    pub(crate) shared: Arc<Shared<S>>,
+    pub(crate) shape: Shape,
+    /// The records that the current wave shows.
+    pub(crate) wave: Vec<Delivery>,
+    /// Experts of the open request that have been neither delivered nor reported as failed.
+    pub(crate) owed: usize,
+    /// Taken when the cache is dropped.
+    pool: Option<ReaderPool>,
+    lookahead: usize,
+    timeout: Duration,
+    lock_error: Option<waste_io::Error>,
+}
+
+impl<S: Source> ExpertCache<S> {
+    /// Reserves the slots and starts the readers.
+    pub fn new(source: S, shape: Shape, options: Options) -> Result<Self, SetupError> {
+        options.check(&shape)?;
+        let bytes = shape.record_bytes.next_multiple_of(ALIGN).saturating_mul(shape.slots);
+        let memory = AlignedBuf::zeroed(bytes).map_err(SetupError::System)?;
+        let lock_error = if options.lock { memory.lock().err() } else { None };
+        let state = State::new(shape, &options, memory);
+        let readers = state.readers;
+        let (work, arrival) = (Condvar::new(), Condvar::new());
+        let shared = Arc::new(Shared { source, state: Mutex::new(state), work, arrival });
+        let mut pool = ReaderPool::new(shared.clone());
+        let started = (0..readers).try_for_each(|_| pool.spawn());
+        // Built even after a failure, so that dropping it ends the threads that did start.
+        let cache = Self {
+            shared,
+            shape,
+            wave: Vec::with_capacity(shape.experts),
+            owed: 0,
+            pool: Some(pool),
+            lookahead: if readers == 0 { 0 } else { options.lookahead },
+            timeout: options.timeout,
+            lock_error,
+        };
+        started.map(|()| cache).map_err(SetupError::System)
+    }
+
+    /// The source it reads from.
+    pub fn source(&self) -> &S {
+        &self.shared.source
+    }
+
+    /// Its dimensions.
+    pub fn shape(&self) -> Shape {
+        self.shape
+    }
+
+    /// Why the slots are not locked in RAM, if [`Options::lock`] asked for that.
+    pub fn lock_error(&self) -> Option<&waste_io::Error> {
+        self.lock_error.as_ref()
+    }
+
+    /// The totals so far.
+    pub fn stats(&self) -> Stats {
+        let state = self.shared.state.lock();
+        Stats { disk_busy: state.disk_busy(), ..state.stats }
+    }
+
+    /// Announces a forward pass over `tokens` tokens. Call it **before** that pass's requests: it
+    /// ages the history, and sets the batch size that their token counts are weighed against.
+    pub fn advance(&mut self, tokens: usize) {
+        let mut state = self.shared.state.lock();
+        state.advance(tokens);
+        // An expert that has just cooled may now give way to a waiting guess.
+        self.shared.dispatch(state);
+    }
+
+    /// Asks for distinct experts of one layer. Hits are pinned, then the misses start in the given
+    /// order, as far as slots allow. Any prediction or read-ahead ends here.
+    ///
+    /// # Panics
+    /// If an expert is named twice.
+    pub fn request(&mut self, layer: usize, experts: &[Demand], kind: Kind) -> Reads<'_, S> {
+        self.close();
+        self.owed = experts.len();
+        let reads = Reads::new(self);
+        let shared = &reads.cache.shared;
+        let mut state = shared.state.lock();
+        state.open(layer, experts, kind);
+        shared.dispatch(state);
+        reads
+    }
+
+    /// How many ranks of a prediction are considered; 0 if lookahead is off.
+    pub fn lookahead(&self) -> usize {
+        self.lookahead
+    }
+
+    /// False if predicting this layer is useless: lookahead is off, or all its experts are held.
+    pub fn wants_prediction(&self, layer: usize) -> bool {
+        self.lookahead > 0 && !self.shared.state.lock().is_complete(layer)
+    }
+
+    /// Guesses that the **next** request is for these experts of `layer`, likeliest first.
+    ///
+    /// Those already held are kept for it. The others are read while no miss is waiting, if their
+    /// rank has been right often enough for how busy the disk is, and if a slot can be had from an
+    /// expert that is less likely to be chosen. A later prediction replaces this one.
+    pub fn predict(&mut self, layer: usize, ranked: &[u32]) {
+        if self.lookahead > 0 {
+            let mut state = self.shared.state.lock();
+            state.predict(layer, &ranked[..ranked.len().min(self.lookahead)]);
+            self.shared.dispatch(state);
+        }
+    }
+
+    /// Announces that the **next** request needs nearly all of `layer`, and starts reading it.
+    ///
+    /// This takes only free slots, those of wrong guesses and one-off reads, and those of experts
+    /// chosen less than their layer's average. The request delivers these records first.
+    pub fn read_ahead(&mut self, layer: usize) {
+        let mut state = self.shared.state.lock();
+        state.read_ahead(layer);
+        self.shared.dispatch(state);
+    }
+
+    /// Waits until no read is running or can start, so that [`Self::stats`] stands still. A read
+    /// that times out meanwhile is given up.
+    pub fn settle(&mut self) {
+        self.close();
+        let (shared, mut strikes) = (&*self.shared, 0);
+        let mut state = shared.state.lock();
+        while state.is_reading() || state.can_speculate() {
+            wait(shared, &mut state, &mut self.pool, self.timeout, &mut strikes);
+        }
+    }
+
+    /// Fills `self.wave` with at least one record of the open request.
+    pub(crate) fn collect(&mut self, max: usize) -> Result<(), ReadError<S::Error>> {
+        let (shared, mut strikes) = (&*self.shared, 0);
+        let mut state = shared.state.lock();
+        loop {
+            state.deliver(max, &mut self.wave).inspect_err(|_| self.owed -= 1)?;
+            if !self.wave.is_empty() {
+                self.owed -= self.wave.len();
+                return Ok(());
+            }
+            let start = Instant::now();
+            if state.readers == 0
+                && let Some(mut job) = state.start()
+            {
+                let result = MutexGuard::unlocked(&mut state, || shared.read(&mut job));
+                state.finish(job, result);
+            } else {
+                wait(shared, &mut state, &mut self.pool, self.timeout, &mut strikes);
+            }
+            state.stats.waited += start.elapsed();
+        }
+    }
+
+    /// Unpins the current wave.
+    pub(crate) fn release(&mut self) {
+        if !self.wave.is_empty() {
+            let mut state = self.shared.state.lock();
+            state.release(&mut self.wave);
+            self.shared.dispatch(state);
+        }
+    }
+
+    /// Ends the open request, if any.
+    pub(crate) fn close(&mut self) {
+        self.release();
+        if std::mem::take(&mut self.owed) > 0 {
+            let mut state = self.shared.state.lock();
+            state.close();
+            self.shared.dispatch(state);
+        }
+    }
+}
+
+/// Waits for any read to end, or for a part of the timeout, and replaces readers that are stuck.
+fn wait<S: Source>(
+    shared: &Shared<S>,
+    state: &mut Locked<'_, S>,
+    pool: &mut Option<ReaderPool>,
+    timeout: Duration,
+    strikes: &mut u32,
+) {
+    if shared.arrival.wait_for(state, timeout / PATIENCE).timed_out() {
+        *strikes = strikes.saturating_add(1);
+        for _ in 0..state.strike(*strikes, timeout) {
+            // If no reader is left and none can start, the consumer reads for itself.
+            state.readers += usize::from(pool.as_mut().is_some_and(|pool| pool.spawn().is_ok()));
+        }
+    }
+}
+
+impl<S: Source> Drop for ExpertCache<S> {
+    /// Waits for the reads in flight, unless one has timed out. The slots and the source then live
+    /// until it returns.
+    fn drop(&mut self) {
+        let mut state = self.shared.state.lock();
+        state.closing = true;
+        let patience = if state.quarantined > 0 { Duration::ZERO } else { self.timeout };
+        drop(state);
+        self.shared.work.notify_all();
+        if let Some(pool) = self.pool.take() {
+            pool.join(patience);
+        }
+    }
+}
+
+impl<S: Source> fmt::Debug for ExpertCache<S> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ExpertCache").field("shape", &self.shape).finish_non_exhaustive()
+    }
+}

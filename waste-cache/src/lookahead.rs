@@ -1,0 +1,83 @@
+//! Learns which ranks of a prediction are worth a read.
+
+use std::time::Duration;
+
+use crate::options::MAX_LOOKAHEAD;
+
+/// The precision that a guess needs on an idle disk, where a wrong one costs only a little memory
+/// bandwidth and a cold slot.
+const NEEDED_IDLE: f64 = 0.3;
+/// The same on a saturated disk. A guess that is half read when the router speaks saves half a
+/// read if right and delays the real ones by as much if wrong, so even odds merely break even.
+const NEEDED_BUSY: f64 = 0.6;
+/// The number of recent outcomes that a precision reflects.
+const MEMORY: f64 = 64.0;
+/// The span over which the disk's load is averaged.
+const LOAD_SPAN: Duration = Duration::from_millis(100);
+
+#[derive(Clone, Copy)]
+struct Rank {
+    precision: f64,
+    outcomes: f64,
+}
+
+pub(crate) struct Lookahead {
+    ranks: [Rank; MAX_LOOKAHEAD],
+    /// The share of recent time in which a read was running.
+    load: f64,
+    /// The cache's age and the disk's busy time at the last sample.
+    sampled: (Duration, Duration),
+}
+
+impl Lookahead {
+    pub fn new() -> Self {
+        // Hopeful enough to try every rank, and light enough for a few outcomes to overturn.
+        let prior = Rank { precision: 0.75, outcomes: 2.0 };
+        Self { ranks: [prior; _], load: 0.0, sampled: Default::default() }
+    }
+
+    /// Records the outcome of a guess that was not resident, whether or not it was read. Resident
+    /// experts are the popular ones, and would flatter the precision of those that cost a read.
+    pub fn learn(&mut self, rank: usize, right: bool) {
+        let rank = &mut self.ranks[rank];
+        rank.outcomes = (rank.outcomes + 1.0).min(MEMORY);
+        rank.precision += (f64::from(u8::from(right)) - rank.precision) / rank.outcomes;
+    }
+
+    pub fn sample_load(&mut self, age: Duration, busy: Duration) {
+        let span = age.saturating_sub(self.sampled.0);
+        if span >= LOAD_SPAN {
+            let load = busy.saturating_sub(self.sampled.1).div_duration_f64(span).min(1.0);
+            self.load = self.load.midpoint(load);
+            self.sampled = (age, busy);
+        }
+    }
+
+    pub fn precision(&self, rank: usize) -> f64 {
+        self.ranks[rank].precision
+    }
+
+    pub fn pays(&self, rank: usize) -> bool {
+        self.precision(rank) >= NEEDED_IDLE + (NEEDED_BUSY - NEEDED_IDLE) * self.load
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_doubtful_rank_pays_only_while_the_disk_is_idle() {
+        let mut lookahead = Lookahead::new();
+        for turn in 0..500 {
+            lookahead.learn(0, turn % 10 != 0);
+            lookahead.learn(1, turn % 5 < 2);
+            lookahead.learn(2, turn % 10 == 0);
+        }
+        assert_eq!([0, 1, 2].map(|rank| lookahead.pays(rank)), [true, true, false]);
+        for second in (1..5).map(Duration::from_secs) {
+            lookahead.sample_load(second, second);
+        }
+        assert_eq!([0, 1, 2].map(|rank| lookahead.pays(rank)), [true, false, false]);
+    }
+}

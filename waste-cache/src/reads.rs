@@ -1,0 +1,118 @@
+//! A request in progress, and its waves.
+
+use waste_io::AlignedBuf;
+
+use crate::{ExpertCache, ReadError, Source};
+
+/// One expert of a request.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Demand {
+    /// Its number in the layer.
+    pub expert: u32,
+    /// How many tokens of the batch chose it.
+    pub tokens: u32,
+}
+
+/// What a request is for, which decides what its misses may evict.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Kind {
+    /// One token or a few. Every miss takes the policy's victim and stays.
+    Decode,
+    /// A long prompt. Once the cache is full, misses pass through a small ring of slots, and stay
+    /// only if they are clearly hotter than what they would replace.
+    Bulk,
+}
+
+pub(crate) struct Delivery {
+    pub index: usize,
+    pub slot: u32,
+    pub record: AlignedBuf,
+}
+
+/// An open request. Dropping it unpins everything and withdraws the reads that have not started.
+#[must_use = "dropping a request cancels it"]
+pub struct Reads<'a, S: Source> {
+    pub(crate) cache: &'a mut ExpertCache<S>,
+}
+
+impl<'a, S: Source> Reads<'a, S> {
+    pub(crate) fn new(cache: &'a mut ExpertCache<S>) -> Self {
+        Self { cache }
+    }
+
+    /// Waits until an expert is ready, and returns all that are, up to `max` (0 counts as 1).
+    /// `None` means that the request is complete.
+    ///
+    /// Each expert is delivered once or named by one error, in no fixed order. After an error the
+    /// others can still be taken.
+    pub fn next_wave(&mut self, max: usize) -> Result<Option<Wave<'_, S>>, ReadError<S::Error>> {
+        self.cache.release();
+        if self.cache.owed == 0 {
+            return Ok(None);
+        }
+        self.cache.collect(max.max(1))?;
+        Ok(Some(Wave { cache: self.cache }))
+    }
+
+    /// How many experts are still to come.
+    pub fn remaining(&self) -> usize {
+        self.cache.owed
+    }
+
+    /// See [`ExpertCache::wants_prediction`].
+    pub fn wants_prediction(&self, layer: usize) -> bool {
+        self.cache.wants_prediction(layer)
+    }
+
+    /// See [`ExpertCache::predict`]. The guesses start once all of this request's misses have.
+    pub fn predict(&mut self, layer: usize, ranked: &[u32]) {
+        self.cache.predict(layer, ranked);
+    }
+
+    /// See [`ExpertCache::read_ahead`]. It starts once all of this request's misses have.
+    pub fn read_ahead(&mut self, layer: usize) {
+        self.cache.read_ahead(layer);
+    }
+}
+
+impl<S: Source> Drop for Reads<'_, S> {
+    fn drop(&mut self) {
+        self.cache.close();
+    }
+}
+
+/// One or more pinned records, which any number of threads may read. Dropping it frees their slots
+/// for further reads.
+pub struct Wave<'a, S: Source> {
+    cache: &'a mut ExpertCache<S>,
+}
+
+impl<S: Source> Wave<'_, S> {
+    /// The number of records.
+    #[expect(clippy::len_without_is_empty, reason = "a wave is never empty")]
+    pub fn len(&self) -> usize {
+        self.cache.wave.len()
+    }
+
+    /// The `n`th record: its index in the request, and its bytes, which start on a multiple of
+    /// 4 KiB.
+    ///
+    /// # Panics
+    /// If `n` is not below [`Self::len`].
+    pub fn get(&self, n: usize) -> (usize, &[u8]) {
+        let delivery = &self.cache.wave[n];
+        (delivery.index, &delivery.record)
+    }
+
+    /// Every record, as [`Self::get`] gives it.
+    pub fn iter(&self) -> impl ExactSizeIterator<Item = (usize, &[u8])> + Clone {
+        (0..self.len()).map(|n| self.get(n))
+    }
+}
+
+impl<S: Source> Drop for Wave<'_, S> {
+    fn drop(&mut self) {
+        self.cache.release();
+    }
+}

@@ -1,0 +1,179 @@
+//! The slots, and the order in which they are given up.
+
+use std::cmp::Reverse;
+use std::collections::{BinaryHeap, VecDeque};
+use std::ops::{Index, IndexMut};
+
+use waste_io::AlignedBuf;
+
+use crate::history::{History, Key};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum Phase {
+    #[default]
+    Free,
+    Loading,
+    Ready,
+    /// Its read has timed out but may still write to it.
+    Quarantined,
+}
+
+/// Why a record was read before anyone requested it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Early {
+    Guess,
+    ReadAhead,
+}
+
+#[derive(Default)]
+pub(crate) struct Slot {
+    /// Moves to the reader that fills it and to the wave that shows it, and is empty meanwhile.
+    pub record: AlignedBuf,
+    pub key: Key,
+    pub phase: Phase,
+    /// The index in the open request that pins it.
+    pub pin: Option<u32>,
+    /// Kept for the next request, which is expected to want it.
+    pub reserved: bool,
+    /// Read for the open request, or early for the next.
+    pub fresh: bool,
+    pub early: Option<Early>,
+    /// A wrong guess, or a long prompt's one-off read: the first to go.
+    pub spare: bool,
+    in_ranking: bool,
+    in_spares: bool,
+}
+
+impl Slot {
+    fn is_idle(&self) -> bool {
+        self.phase == Phase::Ready && self.pin.is_none() && !self.reserved
+    }
+}
+
+/// A hit touches neither queue. Their entries may be out of date, and are corrected when they come
+/// to the front; since a priority only rises, the true minimum is never hidden.
+pub(crate) struct Slots {
+    slots: Vec<Slot>,
+    free: Vec<u32>,
+    spares: VecDeque<u32>,
+    ranking: BinaryHeap<Reverse<(u64, u32)>>,
+}
+
+impl Slots {
+    pub const BYTES_EACH: usize =
+        size_of::<Slot>() + 2 * size_of::<u32>() + size_of::<(u64, u32)>();
+
+    pub fn new(records: impl ExactSizeIterator<Item = AlignedBuf>) -> Self {
+        let count = records.len();
+        Self {
+            slots: records.map(|record| Slot { record, ..Slot::default() }).collect(),
+            // Used from the lowest address up, so that huge pages are committed one by one.
+            free: (0..count as u32).rev().collect(),
+            spares: VecDeque::with_capacity(count),
+            ranking: BinaryHeap::with_capacity(count),
+        }
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &Slot> {
+        self.slots.iter()
+    }
+
+    pub fn free_count(&self) -> usize {
+        self.free.len()
+    }
+
+    /// Returns an emptied slot.
+    pub fn free(&mut self, id: u32) {
+        self.reset(id, 0, Phase::Free);
+        self.free.push(id);
+    }
+
+    pub fn reset(&mut self, id: u32, key: Key, phase: Phase) {
+        let slot = &mut self[id];
+        (slot.key, slot.phase, slot.pin, slot.early) = (key, phase, None, None);
+        (slot.reserved, slot.fresh, slot.spare) = (false, false, false);
+    }
+
+    /// Makes a slot evictable, unless something still holds it.
+    pub fn offer(&mut self, id: u32, history: &History) {
+        let slot = &mut self.slots[id as usize];
+        if !slot.is_idle() {
+            return;
+        }
+        if slot.spare && !slot.in_spares {
+            slot.in_spares = true;
+            self.spares.push_back(id);
+        } else if !slot.spare && !slot.in_ranking {
+            slot.in_ranking = true;
+            self.ranking.push(Reverse((history.priority(slot.key), id)));
+        }
+    }
+
+    /// Whether a slot is free or spare.
+    pub fn has_unwanted(&mut self) -> bool {
+        while let Some(&id) = self.spares.front()
+            && !(self[id].spare && self[id].is_idle())
+        {
+            self[id].in_spares = false;
+            self.spares.pop_front();
+        }
+        !self.free.is_empty() || !self.spares.is_empty()
+    }
+
+    /// Takes a free slot, or else a spare one.
+    pub fn take_unwanted(&mut self) -> Option<u32> {
+        if !self.has_unwanted() {
+            return None;
+        }
+        self.free
+            .pop()
+            .or_else(|| self.spares.pop_front().inspect(|&id| self[id].in_spares = false))
+    }
+
+    /// The expert that the policy would evict, spares aside.
+    pub fn victim(&mut self, history: &History) -> Option<Key> {
+        loop {
+            let &Reverse((listed, id)) = self.ranking.peek()?;
+            let slot = &mut self.slots[id as usize];
+            let (evictable, priority) = (slot.is_idle() && !slot.spare, history.priority(slot.key));
+            if evictable && priority == listed {
+                return Some(slot.key);
+            }
+            self.ranking.pop();
+            slot.in_ranking = evictable;
+            if evictable {
+                self.ranking.push(Reverse((priority, id)));
+            }
+        }
+    }
+
+    pub fn take_victim(&mut self, history: &History) -> Option<u32> {
+        self.victim(history)?;
+        let Reverse((_, id)) = self.ranking.pop()?;
+        self[id].in_ranking = false;
+        Some(id)
+    }
+
+    /// Recomputes every priority, in place.
+    pub fn rerank(&mut self, history: &History) {
+        let mut entries = std::mem::take(&mut self.ranking).into_vec();
+        for Reverse((priority, id)) in &mut entries {
+            *priority = history.priority(self[*id].key);
+        }
+        self.ranking = entries.into();
+    }
+}
+
+impl Index<u32> for Slots {
+    type Output = Slot;
+
+    fn index(&self, id: u32) -> &Slot {
+        &self.slots[id as usize]
+    }
+}
+
+impl IndexMut<u32> for Slots {
+    fn index_mut(&mut self, id: u32) -> &mut Slot {
+        &mut self.slots[id as usize]
+    }
+}
