@@ -1,0 +1,122 @@
+//! AVX-512 with VBMI and VNNI: Ice Lake, Zen 4 and later.
+
+mod lanes;
+mod rvq;
+mod tile;
+
+use std::arch::x86_64::*;
+
+use bytemuck::cast;
+
+use crate::codebooks::Codebooks;
+use crate::isa::{Isa, Simd};
+use crate::matrix::{BLOCK, Grouped, Rvq};
+use crate::operand::{Group, Lanes, Line, Segment};
+use crate::product::Panel;
+
+/// Proof that this CPU has AVX-512 F, BW, VL, DQ, VBMI and VNNI.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Avx512(());
+
+impl Avx512 {
+    pub fn detect() -> Option<Self> {
+        let found = is_x86_feature_detected!("avx512f")
+            && is_x86_feature_detected!("avx512bw")
+            && is_x86_feature_detected!("avx512vl")
+            && is_x86_feature_detected!("avx512dq")
+            && is_x86_feature_detected!("avx512vbmi")
+            && is_x86_feature_detected!("avx512vnni");
+        found.then_some(Self(()))
+    }
+}
+
+#[target_feature(enable = "avx512vbmi,avx512vnni,avx512vl,avx512dq")]
+fn enabled<R>(work: impl FnOnce() -> R) -> R {
+    work()
+}
+
+/// Asks for the line `ahead` bytes past `at`, which need not exist.
+#[inline]
+#[target_feature(enable = "avx512vbmi,avx512vnni,avx512vl,avx512dq")]
+fn prefetch<T>(at: &T, ahead: usize) {
+    _mm_prefetch::<_MM_HINT_T0>(std::ptr::from_ref(at).cast::<i8>().wrapping_add(ahead));
+}
+
+impl Simd for Avx512 {
+    type V = __m512;
+    const WIDE: bool = true;
+
+    #[inline(always)]
+    fn run<R>(self, work: impl FnOnce() -> R) -> R {
+        // SAFETY: `self` proves the features.
+        unsafe { enabled(work) }
+    }
+
+    #[inline(always)]
+    fn splat(self, value: f32) -> __m512 {
+        // SAFETY: `self` proves the features.
+        unsafe { _mm512_set1_ps(value) }
+    }
+
+    #[inline(always)]
+    fn load(self, from: &[f32; 16]) -> __m512 {
+        cast(*from)
+    }
+
+    #[inline(always)]
+    fn store(self, value: __m512) -> [f32; 16] {
+        cast(value)
+    }
+
+    #[inline(always)]
+    fn mul(self, a: __m512, b: __m512) -> __m512 {
+        // SAFETY: `self` proves the features.
+        unsafe { _mm512_mul_ps(a, b) }
+    }
+
+    #[inline(always)]
+    fn mul_add(self, a: __m512, b: __m512, c: __m512) -> __m512 {
+        // SAFETY: `self` proves the features.
+        unsafe { _mm512_fmadd_ps(a, b, c) }
+    }
+
+    #[inline(always)]
+    fn sum(self, value: __m512) -> f32 {
+        // SAFETY: `self` proves the features.
+        unsafe { _mm512_reduce_add_ps(value) }
+    }
+}
+
+impl Isa for Avx512 {
+    const TABLES: bool = true;
+
+    fn lanes_product(self, m: &Grouped, x: &[Lanes], out: &mut [f32]) {
+        // SAFETY: `self` proves the features.
+        unsafe { lanes::product(m, x, out) }
+    }
+
+    fn build_table(self, books: &Codebooks, x: &[[i16; 8]], planes: &mut [Line]) {
+        // SAFETY: `self` proves the features.
+        unsafe { rvq::build(books, x, planes) }
+    }
+
+    fn table_product(self, m: &Rvq, segment: &Segment, sums: &mut [[f32; BLOCK]]) {
+        // SAFETY: `self` proves the features.
+        unsafe { rvq::product(m, segment, sums) }
+    }
+
+    fn pack_grouped(self, m: &Grouped, first: usize, panels: &mut [Panel]) {
+        // SAFETY: `self` proves the features.
+        unsafe { tile::pack(m, first, panels) }
+    }
+
+    fn pack_rvq(self, m: &Rvq, first: usize, panels: &mut [Panel]) {
+        // SAFETY: `self` proves the features.
+        unsafe { rvq::pack(m, first, panels) }
+    }
+
+    fn tile_product(self, panels: &[Panel], x: &[&[Group]], sums: &mut [[f32; BLOCK]]) {
+        // SAFETY: `self` proves the features.
+        unsafe { tile::product(panels, x, sums) }
+    }
+}

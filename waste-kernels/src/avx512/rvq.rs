@@ -1,0 +1,289 @@
+//! RVQ by byte permutes: 64 rows look up their entries in one instruction or two.
+
+use std::arch::x86_64::*;
+
+use bytemuck::{cast, cast_slice};
+
+use super::prefetch;
+use crate::codebooks::{Codebooks, by_layout};
+use crate::matrix::{BLOCK, GROUP, Rvq, VECTOR};
+use crate::operand::{Line, Segment};
+use crate::portable::table::start;
+use crate::product::Panel;
+
+/// The row that each byte of an index register stands for. Each order makes the shuffles that
+/// follow the lookups end with the rows in sequence.
+type Order = [u8; BLOCK];
+
+/// Bytes are split into even and odd words, then interleaved with the other plane's.
+const SUM_ORDER: Order = {
+    let (mut order, mut i) = ([0; BLOCK], 0);
+    while i < BLOCK {
+        let (quarter, word) = (i / 16, i % 16 / 2);
+        order[i] = ((i % 2 * 2 + word / 4) * 16 + quarter * 4 + word % 4) as u8;
+        i += 1;
+    }
+    order
+};
+
+/// Bytes of four columns are interleaved within each quarter of a register.
+const PANEL_ORDER: Order = {
+    let (mut order, mut i) = ([0; BLOCK], 0);
+    while i < BLOCK {
+        order[i] = (i % 16 / 4 * 16 + i / 16 * 4 + i % 4) as u8;
+        i += 1;
+    }
+    order
+};
+
+/// For each of a row's `bytes`, where the rows have it among a vector position's indices.
+const fn places(order: Order, bytes: u8) -> [[u8; BLOCK]; 3] {
+    let (mut places, mut i) = ([[0; BLOCK]; 3], 0);
+    while i < 3 * BLOCK {
+        places[i / BLOCK][i % BLOCK] = order[i % BLOCK] * bytes + (i / BLOCK) as u8;
+        i += 1;
+    }
+    places
+}
+
+/// Bits 0, 3, 6 and so on.
+const THIRDS: u64 = 0x9249_2492_4924_9249;
+
+/// Gathers byte 3 of 32 words into the low half of a register, and byte 2 into the high half.
+const TOP_BYTES: [u8; 64] = {
+    let (mut places, mut i) = ([0; 64], 0);
+    while i < 64 {
+        places[i] = (i % 32 * 4 + 3 - i / 32) as u8;
+        i += 1;
+    }
+    places
+};
+
+/// Each stage's indices for 64 rows. Six-bit indices keep stray high bits, which permutes ignore.
+#[inline]
+#[target_feature(enable = "avx512vbmi,avx512vnni,avx512vl,avx512dq")]
+fn indices<const B: usize, const S: usize>(
+    codes: &[[u8; 64]; B],
+    places: &[[u8; BLOCK]; 3],
+) -> [__m512i; S] {
+    let mut bytes = [_mm512_setzero_si512(); 3];
+    for b in 0..B {
+        let (first, second, last) = (cast(codes[0]), cast(codes[1]), cast(codes[B - 1]));
+        bytes[b] = if B == 2 {
+            _mm512_permutex2var_epi8(first, cast(places[b]), second)
+        } else {
+            // 64 is 1 modulo 3, so the three registers hold byte `b` in different places.
+            let two = _mm512_mask_blend_epi8(THIRDS << ((b + 2) % 3), first, second);
+            let all = _mm512_mask_blend_epi8(THIRDS << ((b + 1) % 3), two, last);
+            _mm512_permutexvar_epi8(cast(places[b]), all)
+        };
+    }
+    let mut stages = [bytes[0]; S];
+    if B == S {
+        stages.copy_from_slice(&bytes[..S]);
+    } else {
+        let [a, b, c] = bytes;
+        let second = join(3, _mm512_srli_epi16::<6>(a), _mm512_slli_epi16::<2>(b));
+        let third = join(15, _mm512_srli_epi16::<4>(b), _mm512_slli_epi16::<4>(c));
+        stages[1..].copy_from_slice(&[second, third, _mm512_srli_epi16::<2>(c)]);
+    }
+    stages
+}
+
+/// The bits of `low` under `mask`, and the others of `high`.
+#[inline]
+#[target_feature(enable = "avx512vbmi,avx512vnni,avx512vl,avx512dq")]
+fn join(mask: i8, low: __m512i, high: __m512i) -> __m512i {
+    _mm512_ternarylogic_epi32::<0xca>(_mm512_set1_epi8(mask), low, high)
+}
+
+/// `table[index]` for each byte, in a table of 64 or 256 entries.
+#[inline]
+#[target_feature(enable = "avx512vbmi,avx512vnni,avx512vl,avx512dq")]
+fn look_up(table: &[__m512i], index: __m512i) -> __m512i {
+    if let [only] = table {
+        return _mm512_permutexvar_epi8(index, *only);
+    }
+    let low = _mm512_permutex2var_epi8(table[0], index, table[1]);
+    let high = _mm512_permutex2var_epi8(table[2], index, table[3]);
+    _mm512_mask_blend_epi8(_mm512_movepi8_mask(index), low, high)
+}
+
+#[target_feature(enable = "avx512vbmi,avx512vnni,avx512vl,avx512dq")]
+pub(super) fn build(books: &Codebooks, x: &[[i16; VECTOR]], planes: &mut [Line]) {
+    let (runs, lines) = (books.runs(), books.pairs.len() * 2);
+    for (number, pairs) in books.pairs.iter().enumerate() {
+        let (stage, run) = (number / runs, number % runs);
+        let pairs: [[__m512i; 4]; 4] = cast(*pairs);
+        let start = _mm512_set1_epi32(start(books, stage));
+        let high = stage * 2 * runs + run;
+        for (x, planes) in x.iter().zip(planes.chunks_exact_mut(lines)) {
+            let x: [i32; 4] = cast(*x);
+            let mut sums = [start; 4];
+            for j in 0..4 {
+                for i in 0..4 {
+                    sums[i] = _mm512_dpwssd_epi32(sums[i], pairs[i][j], _mm512_set1_epi32(x[j]));
+                }
+            }
+            let first = _mm512_permutex2var_epi8(sums[0], cast(TOP_BYTES), sums[1]);
+            let second = _mm512_permutex2var_epi8(sums[2], cast(TOP_BYTES), sums[3]);
+            let low = _mm512_srli_epi16::<2>(_mm512_shuffle_i64x2::<0xee>(first, second));
+            planes[high] = cast(_mm512_shuffle_i64x2::<0x44>(first, second));
+            planes[high + runs] = cast(_mm512_and_si512(low, _mm512_set1_epi8(63)));
+        }
+    }
+}
+
+#[target_feature(enable = "avx512vbmi,avx512vnni,avx512vl,avx512dq")]
+pub(super) fn product(m: &Rvq, segment: &Segment, sums: &mut [[f32; BLOCK]]) {
+    by_layout!(m.books, all_blocks(m, segment, sums));
+}
+
+#[target_feature(enable = "avx512vbmi,avx512vnni,avx512vl,avx512dq")]
+fn all_blocks<const B: usize, const S: usize>(
+    m: &Rvq,
+    segment: &Segment,
+    sums: &mut [[f32; BLOCK]],
+) {
+    let (pairs, rest) = sums.as_chunks_mut::<2>();
+    let (count, stride) = (pairs.len(), m.vectors * B * BLOCK);
+    for (pair, sums) in pairs.iter_mut().enumerate() {
+        // The last pair is followed by the first one's next segment.
+        let ahead = match pair + 1 < count {
+            true => 2 * stride,
+            false => (segment.vectors.len() * B * BLOCK).wrapping_sub(pair * 2 * stride),
+        };
+        blocks::<B, S, 2>(m, segment, pair * 2, ahead, sums);
+    }
+    if let Some(sums) = rest.first_chunk_mut() {
+        blocks::<B, S, 1>(m, segment, count * 2, segment.vectors.len() * B * BLOCK, sums);
+    }
+}
+
+/// Adds a segment to `N` blocks of rows, which share each load of its tables.
+#[inline]
+#[target_feature(enable = "avx512vbmi,avx512vnni,avx512vl,avx512dq")]
+fn blocks<const B: usize, const S: usize, const N: usize>(
+    m: &Rvq,
+    segment: &Segment,
+    first: usize,
+    ahead: usize,
+    sums: &mut [[f32; BLOCK]; N],
+) {
+    let (runs, zero) = (if B == S { 4 } else { 1 }, _mm512_setzero_si512());
+    let places = const { places(SUM_ORDER, B as u8) };
+    let mut codes: [&[[[u8; 64]; B]]; N] = [&[]; N];
+    for n in 0..N {
+        codes[n] = m.block(first + n, segment.vectors.clone()).as_chunks().0.as_chunks().0;
+    }
+    // For each plane, the wrapping sum of whole words and the sum of their odd bytes.
+    let mut totals = [[[zero; 2]; 2]; N];
+    let tables = cast_slice::<Line, __m512i>(segment.planes).chunks_exact(S * 2 * runs);
+    for (vector, table) in tables.enumerate() {
+        let mut picks = [[zero; S]; N];
+        for n in 0..N {
+            for line in &codes[n][vector] {
+                prefetch(line, ahead);
+            }
+            picks[n] = indices::<B, S>(&codes[n][vector], &places);
+        }
+        for plane in 0..2 {
+            let mut bytes = [zero; N];
+            for stage in 0..S {
+                let table = &table[(stage * 2 + plane) * runs..][..runs];
+                for n in 0..N {
+                    bytes[n] = _mm512_add_epi8(bytes[n], look_up(table, picks[n][stage]));
+                }
+            }
+            for n in 0..N {
+                let [words, odd] = &mut totals[n][plane];
+                *words = _mm512_add_epi16(*words, bytes[n]);
+                *odd = _mm512_add_epi16(*odd, _mm512_srli_epi16::<8>(bytes[n]));
+            }
+        }
+    }
+    for n in 0..N {
+        add_totals(totals[n], segment, &mut sums[n]);
+    }
+}
+
+#[inline]
+#[target_feature(enable = "avx512vbmi,avx512vnni,avx512vl,avx512dq")]
+fn add_totals(totals: [[__m512i; 2]; 2], segment: &Segment, sums: &mut [f32; BLOCK]) {
+    let [[high, high_odd], [low, low_odd]] = totals;
+    let high_even = _mm512_sub_epi16(high, _mm512_slli_epi16::<8>(high_odd));
+    let low_even = _mm512_sub_epi16(low, _mm512_slli_epi16::<8>(low_odd));
+    let pairs = [
+        _mm512_unpacklo_epi16(low_even, high_even),
+        _mm512_unpackhi_epi16(low_even, high_even),
+        _mm512_unpacklo_epi16(low_odd, high_odd),
+        _mm512_unpackhi_epi16(low_odd, high_odd),
+    ];
+    let (bias, weights) = (_mm512_set1_epi32(-segment.bias), _mm512_set1_epi32(64 << 16 | 1));
+    for (sums, pairs) in sums.as_chunks_mut::<16>().0.iter_mut().zip(pairs) {
+        let total = _mm512_cvtepi32_ps(_mm512_dpwssd_epi32(bias, pairs, weights));
+        *sums = cast(_mm512_fmadd_ps(total, _mm512_set1_ps(segment.scale), cast(*sums)));
+    }
+}
+
+#[target_feature(enable = "avx512vbmi,avx512vnni,avx512vl,avx512dq")]
+pub(super) fn pack(m: &Rvq, first: usize, panels: &mut [Panel]) {
+    by_layout!(m.books, expand(m, first, panels));
+}
+
+#[target_feature(enable = "avx512vbmi,avx512vnni,avx512vl,avx512dq")]
+fn expand<const B: usize, const S: usize>(m: &Rvq, first: usize, panels: &mut [Panel]) {
+    let codes = m.block(0, first * GROUP / VECTOR..m.vectors).as_chunks().0.as_chunks().0;
+    for (panel, codes) in panels.iter_mut().zip(codes.chunks(GROUP / VECTOR)) {
+        let (pairs, rest) = codes.as_chunks::<2>();
+        for (codes, out) in pairs.iter().zip(panel.values.chunks_exact_mut(4)) {
+            vectors::<B, S, 2>(m.books, codes, out);
+        }
+        if let Some(codes) = rest.first_chunk() {
+            vectors::<B, S, 1>(m.books, codes, &mut panel.values[pairs.len() * 4..]);
+        }
+    }
+}
+
+/// Expands `N` vector positions, which share each load of the codebooks.
+#[inline]
+#[target_feature(enable = "avx512vbmi,avx512vnni,avx512vl,avx512dq")]
+fn vectors<const B: usize, const S: usize, const N: usize>(
+    books: &Codebooks,
+    codes: &[[[u8; 64]; B]; N],
+    out: &mut [[[u8; 4]; BLOCK]],
+) {
+    let (runs, zero) = (if B == S { 4 } else { 1 }, _mm512_setzero_si512());
+    let places = const { places(PANEL_ORDER, B as u8) };
+    let books = &books.bytes[..S];
+    let mut picks = [[zero; S]; N];
+    for n in 0..N {
+        for line in &codes[n] {
+            prefetch(line, 3072);
+        }
+        picks[n] = indices::<B, S>(&codes[n], &places);
+    }
+    for half in 0..2 {
+        let mut columns = [[zero; 4]; N];
+        for j in 0..4 {
+            for stage in 0..S {
+                let table: [__m512i; 4] = cast(books[stage].planes[half * 4 + j]);
+                for n in 0..N {
+                    let bytes = look_up(&table[..runs], picks[n][stage]);
+                    columns[n][j] = _mm512_add_epi8(columns[n][j], bytes);
+                }
+            }
+        }
+        for n in 0..N {
+            let [a, b, c, d] = columns[n];
+            let (ab_low, ab_high) = (_mm512_unpacklo_epi8(a, b), _mm512_unpackhi_epi8(a, b));
+            let (cd_low, cd_high) = (_mm512_unpacklo_epi8(c, d), _mm512_unpackhi_epi8(c, d));
+            out[n * 2 + half] = cast([
+                _mm512_unpacklo_epi16(ab_low, cd_low),
+                _mm512_unpackhi_epi16(ab_low, cd_low),
+                _mm512_unpacklo_epi16(ab_high, cd_high),
+                _mm512_unpackhi_epi16(ab_high, cd_high),
+            ]);
+        }
+    }
+}

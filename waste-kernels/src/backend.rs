@@ -1,0 +1,92 @@
+//! Choosing an instruction set at run time.
+
+#[cfg(target_arch = "x86_64")]
+use crate::{avx2::Avx2, avx512::Avx512};
+use crate::{isa::Simd, portable::Portable};
+
+/// An instruction set that this CPU has. Only detection can make one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Backend(pub(crate) Token);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Token {
+    Portable(Portable),
+    #[cfg(target_arch = "x86_64")]
+    Avx2(Avx2),
+    #[cfg(target_arch = "x86_64")]
+    Avx512(Avx512),
+}
+
+/// Evaluates `$body` with `$isa` bound to the back end's token and its instructions enabled.
+macro_rules! dispatch {
+    ($backend:expr, |$isa:ident| $body:expr) => {
+        match $backend.0 {
+            $crate::backend::Token::Portable($isa) => dispatch!(@run $isa, $body),
+            #[cfg(target_arch = "x86_64")]
+            $crate::backend::Token::Avx2($isa) => dispatch!(@run $isa, $body),
+            #[cfg(target_arch = "x86_64")]
+            $crate::backend::Token::Avx512($isa) => dispatch!(@run $isa, $body),
+        }
+    };
+    (@run $isa:ident, $body:expr) => {
+        $crate::isa::Simd::run($isa, #[inline(always)] || $body)
+    };
+}
+pub(crate) use dispatch;
+
+impl Backend {
+    /// Every back end that this CPU can run, fastest first.
+    pub fn available() -> Vec<Self> {
+        let tokens = [
+            #[cfg(target_arch = "x86_64")]
+            Avx512::detect().map(Token::Avx512),
+            #[cfg(target_arch = "x86_64")]
+            Avx2::detect().map(Token::Avx2),
+            Some(Token::Portable(Portable)),
+        ];
+        tokens.into_iter().flatten().map(Self).collect()
+    }
+
+    /// The fastest back end that this CPU can run.
+    pub fn best() -> Self {
+        Self::available()[0]
+    }
+
+    /// The plain Rust kernels, which every other back end is tested against.
+    pub fn portable() -> Self {
+        Self(Token::Portable(Portable))
+    }
+
+    /// The back end of this [name](Self::name), if the CPU has it. Letter case, `-` and `_` are
+    /// ignored, and `cpu` means `portable`.
+    pub fn named(name: &str) -> Option<Self> {
+        let plain = |name: &str| name.trim().replace(['-', '_'], "").to_ascii_lowercase();
+        let wanted = plain(name);
+        let wanted = if wanted == "cpu" { "portable" } else { &wanted };
+        Self::available().into_iter().find(|backend| plain(backend.name()) == wanted)
+    }
+
+    /// A short name, such as `avx512` or `portable`.
+    pub fn name(self) -> &'static str {
+        match self.0 {
+            Token::Portable(_) => "portable",
+            #[cfg(target_arch = "x86_64")]
+            Token::Avx2(_) => "avx2",
+            #[cfg(target_arch = "x86_64")]
+            Token::Avx512(_) => "avx512",
+        }
+    }
+
+    /// Calls `work` with this instruction set enabled, so that the compiler can vectorise its
+    /// loops. Mark the closure, and what it calls, `#[inline(always)]`.
+    #[inline(always)]
+    pub fn vectorize<R>(self, work: impl FnOnce() -> R) -> R {
+        match self.0 {
+            Token::Portable(isa) => isa.run(work),
+            #[cfg(target_arch = "x86_64")]
+            Token::Avx2(isa) => isa.run(work),
+            #[cfg(target_arch = "x86_64")]
+            Token::Avx512(isa) => isa.run(work),
+        }
+    }
+}

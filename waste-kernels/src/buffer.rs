@@ -1,0 +1,50 @@
+//! Buffers that start on a cache line.
+
+use std::ops::{Deref, DerefMut};
+
+/// Floats in one cache line.
+pub(crate) const LINE: usize = 16;
+
+/// A zeroed, fixed-length `f32` buffer that starts on a cache line.
+///
+/// The OS commits the pages of a large one only as they are written.
+#[derive(Debug, Default)]
+pub struct Floats {
+    data: Vec<f32>,
+    start: usize,
+    len: usize,
+}
+
+impl Floats {
+    /// Allocates `len` zeros.
+    pub fn zeros(len: usize) -> Self {
+        // An over-aligned allocation would be cleared by hand, which commits every page.
+        let data = vec![0.0; len + LINE - 1];
+        let start = data.as_ptr().addr().wrapping_neg() / 4 % LINE;
+        Self { data, start, len }
+    }
+}
+
+impl Clone for Floats {
+    fn clone(&self) -> Self {
+        let mut copy = Self::zeros(self.len);
+        copy.copy_from_slice(self);
+        copy
+    }
+}
+
+impl Deref for Floats {
+    type Target = [f32];
+
+    #[inline]
+    fn deref(&self) -> &[f32] {
+        &self.data[self.start..][..self.len]
+    }
+}
+
+impl DerefMut for Floats {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut [f32] {
+        &mut self.data[self.start..][..self.len]
+    }
+}

@@ -1,0 +1,78 @@
+//! What a back end provides. The defaults are the portable kernels, which define the results.
+
+use crate::codebooks::Codebooks;
+use crate::matrix::{BLOCK, Grouped, Rvq};
+use crate::operand::{Group, Lanes, Line, Segment};
+use crate::portable;
+use crate::product::Panel;
+
+/// The most tokens that one call of [`Isa::tile_product`] takes.
+pub(crate) const TILE_TOKENS: usize = 6;
+
+/// Sixteen floats at a time, however many registers that takes.
+///
+/// A value of the implementing type proves that the CPU has the instructions. Its methods are
+/// fast only when inlined into [`Simd::run`], so generic code over them is `#[inline(always)]`.
+pub(crate) trait Simd: Copy {
+    type V: Copy;
+    /// Whether the registers hold 32 such vectors, and not 8.
+    const WIDE: bool;
+
+    /// Calls `work` with the instruction set enabled.
+    fn run<R>(self, work: impl FnOnce() -> R) -> R;
+    fn splat(self, value: f32) -> Self::V;
+    fn load(self, from: &[f32; 16]) -> Self::V;
+    fn store(self, value: Self::V) -> [f32; 16];
+    fn mul(self, a: Self::V, b: Self::V) -> Self::V;
+    /// `a · b + c`
+    fn mul_add(self, a: Self::V, b: Self::V, c: Self::V) -> Self::V;
+    fn sum(self, value: Self::V) -> f32;
+}
+
+/// The integer and table kernels.
+pub(crate) trait Isa: Simd {
+    /// Whether looking up partial products beats [`Isa::direct_product`] for one token.
+    const TABLES: bool;
+
+    /// One token times Q4G, Q8G or MXFP4 rows.
+    fn lanes_product(self, m: &Grouped, x: &[Lanes], out: &mut [f32]) {
+        portable::lanes::product(m, x, out);
+    }
+
+    /// Fills one table segment's planes from its rounded input vectors.
+    fn build_table(self, books: &Codebooks, x: &[[i16; 8]], planes: &mut [Line]) {
+        portable::table::build(books, x, planes);
+    }
+
+    /// Adds one segment's share of each row's product, before row scales, to `sums`.
+    fn table_product(self, m: &Rvq, segment: &Segment, sums: &mut [[f32; BLOCK]]) {
+        portable::table::product(m, segment, sums);
+    }
+
+    /// One token times an RVQ matrix, before row scales, straight from the float codebooks.
+    fn direct_product(self, m: &Rvq, x: &[[f32; 8]], sums: &mut [[f32; BLOCK]]) {
+        portable::table::direct(m, x, sums);
+    }
+
+    /// Expands the first 64 rows from group `first` on. Missing rows may hold anything.
+    fn pack_grouped(self, m: &Grouped, first: usize, panels: &mut [Panel]) {
+        self.run(
+            #[inline(always)]
+            || portable::tile::pack_grouped(m, first, panels),
+        );
+    }
+
+    /// As [`Isa::pack_grouped`], leaving the scales to the caller. Missing columns may hold
+    /// anything.
+    fn pack_rvq(self, m: &Rvq, first: usize, panels: &mut [Panel]) {
+        self.run(
+            #[inline(always)]
+            || portable::tile::pack_rvq(m, first, panels),
+        );
+    }
+
+    /// Adds the products of the panels with each of up to [`TILE_TOKENS`] tokens to its sums.
+    fn tile_product(self, panels: &[Panel], x: &[&[Group]], sums: &mut [[f32; BLOCK]]) {
+        portable::tile::product(panels, x, sums);
+    }
+}

@@ -1,0 +1,230 @@
+//! One thread's matrix product: the blocking around each kind of kernel.
+
+use bytemuck::{Pod, Zeroable, cast_slice_mut};
+
+use crate::backend::{Backend, dispatch};
+use crate::buffer::Floats;
+use crate::decode::decode;
+use crate::float::dots;
+use crate::grid::GridMut;
+use crate::isa::{Isa, Simd, TILE_TOKENS};
+use crate::math::widen;
+use crate::matrix::{BLOCK, Data, GROUP, Matrix, Rvq, VECTOR};
+use crate::operand::{Kind, Tokens};
+
+/// Columns widened to floats at a time. It fixes the order of an exact product's sums.
+const DEPTH: usize = 1024;
+/// An odd number of cache lines, so that the rows of a tile do not evict each other.
+const PITCH: usize = DEPTH + 16;
+
+/// Sixty-four rows by 128 columns of weights, as bytes that are offset by 128.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C, align(64))]
+pub(crate) struct Panel {
+    /// By run of four columns, then row. Each eight columns are in tile order.
+    pub values: [[[u8; 4]; BLOCK]; GROUP / 4],
+    pub scale: [f32; BLOCK],
+}
+
+/// One thread's room for expanded weights.
+#[derive(Debug)]
+pub struct Tile(Floats);
+
+impl Tile {
+    /// The memory that a tile holds.
+    pub const BYTES: usize = BLOCK * PITCH * 4;
+
+    fn panels(&mut self, count: usize) -> &mut [Panel] {
+        cast_slice_mut(&mut self.0[..count * size_of::<Panel>() / 4])
+    }
+}
+
+impl Default for Tile {
+    fn default() -> Self {
+        Self(Floats::zeros(Self::BYTES / 4))
+    }
+}
+
+impl Backend {
+    /// Writes `matrix · x[t]` to row `t` of `out`, on this thread.
+    ///
+    /// `x` must have been prepared in a [`Form`](crate::Form) of this matrix and back end.
+    pub fn multiply(self, matrix: &Matrix, x: Tokens, mut out: GridMut, tile: &mut Tile) {
+        let (kind, cols) = x.shape();
+        assert_eq!((matrix.rows(), matrix.cols()), (out.cols(), cols));
+        let out = &mut out;
+        match (kind, &matrix.data) {
+            (Kind::Floats, _) => dispatch!(self, |isa| exact(isa, matrix, x, out, tile)),
+            (Kind::Groups, _) => dispatch!(self, |isa| tiled(isa, matrix, x, out, tile)),
+            (Kind::Lanes(code), Data::Grouped(m)) if m.code == code => {
+                dispatch!(self, |isa| by_lanes(isa, matrix, x, out));
+            }
+            (Kind::Table(_) | Kind::Direct, Data::Rvq(_)) => {
+                dispatch!(self, |isa| by_vectors(isa, matrix, x, out, tile));
+            }
+            _ => panic!("the operand was prepared for another format"),
+        }
+    }
+}
+
+#[inline(always)]
+fn exact<S: Simd>(s: S, m: &Matrix, x: Tokens, out: &mut GridMut, tile: &mut Tile) {
+    // A low tile stays in the nearest cache. A high one reads the tokens less often.
+    let height = if out.rows() < 4 { 4 } else { BLOCK };
+    for top in (0..m.rows()).step_by(height) {
+        let rows = height.min(m.rows() - top);
+        let mut out = out.reborrow().slice_cols(top..top + rows);
+        for first in (0..m.cols()).step_by(DEPTH) {
+            let depth = DEPTH.min(m.cols() - first);
+            for (row, floats) in tile.0.chunks_mut(PITCH).take(rows).enumerate() {
+                decode(m, top + row, first, &mut floats[..depth]);
+                floats[depth..depth.next_multiple_of(16)].fill(0.0);
+            }
+            let span = Span { weights: &tile.0, x, first, vectors: depth.div_ceil(16) };
+            let mut token = 0;
+            while S::WIDE && token + 4 <= out.rows() {
+                span.add::<S, 4, 4>(s, token, &mut out);
+                token += 4;
+            }
+            while !S::WIDE && token + 4 <= out.rows() {
+                span.add::<S, 1, 4>(s, token, &mut out);
+                token += 4;
+            }
+            for token in token..out.rows() {
+                span.add::<S, 4, 1>(s, token, &mut out);
+            }
+        }
+    }
+}
+
+/// A run of columns of widened weights, and the tokens that they multiply.
+struct Span<'a> {
+    weights: &'a [f32],
+    x: Tokens<'a>,
+    first: usize,
+    vectors: usize,
+}
+
+impl Span<'_> {
+    /// Adds the span's share for `T` tokens to `out`, `R` rows at a time.
+    #[inline(always)]
+    fn add<S: Simd, const R: usize, const T: usize>(&self, s: S, token: usize, out: &mut GridMut) {
+        let mut tokens: [&[[f32; 16]]; T] = [&[]; T];
+        for t in 0..T {
+            tokens[t] = &self.x.floats(token + t)[self.first..].as_chunks().0[..self.vectors];
+        }
+        let height = out.cols();
+        for top in (0..height).step_by(R) {
+            let mut rows: [&[[f32; 16]]; R] = [&[]; R];
+            for r in 0..R {
+                let start = (top + r).min(height - 1) * PITCH;
+                rows[r] = &self.weights[start..].as_chunks().0[..self.vectors];
+            }
+            for (t, sums) in dots(s, rows, tokens).into_iter().enumerate() {
+                for (out, sum) in out.row(token + t)[top..].iter_mut().zip(sums) {
+                    *out = if self.first == 0 { sum } else { *out + sum };
+                }
+            }
+        }
+    }
+}
+
+#[inline(always)]
+fn by_lanes<I: Isa>(isa: I, m: &Matrix, x: Tokens, out: &mut GridMut) {
+    // Later tokens find a few rows still in cache.
+    let height = if out.rows() == 1 { m.rows() } else { 16 };
+    for top in (0..m.rows()).step_by(height) {
+        let rows = top..m.rows().min(top + height);
+        let Data::Grouped(part) = m.slice_rows(rows.clone()).data else { unreachable!() };
+        for token in 0..out.rows() {
+            let lanes = x.get(token, m.cols().div_ceil(GROUP));
+            isa.lanes_product(&part, lanes, &mut out.row(token)[rows.clone()]);
+        }
+    }
+}
+
+#[inline(always)]
+fn by_vectors<I: Isa>(isa: I, m: &Matrix, x: Tokens, out: &mut GridMut, tile: &mut Tile) {
+    const HEIGHT: usize = 64 * BLOCK;
+    for top in (0..m.rows()).step_by(HEIGHT) {
+        let rows = top..m.rows().min(top + HEIGHT);
+        let Data::Rvq(part) = m.slice_rows(rows.clone()).data else { unreachable!() };
+        let sums = &mut tile.0.as_chunks_mut().0[..rows.len().div_ceil(BLOCK)];
+        for token in 0..out.rows() {
+            sums.as_flattened_mut().fill(0.0);
+            if let (Kind::Table(lines), _) = x.shape() {
+                for segment in x.segments(token, lines) {
+                    isa.table_product(&part, &segment, sums);
+                }
+            } else {
+                isa.direct_product(&part, x.get(token, m.cols() / VECTOR), sums);
+            }
+            let scaled = sums.as_flattened().iter().zip(part.scales);
+            for (out, (sum, &scale)) in out.row(token)[rows.clone()].iter_mut().zip(scaled) {
+                *out = sum * widen(scale);
+            }
+        }
+    }
+}
+
+#[inline(always)]
+fn tiled<I: Isa>(isa: I, m: &Matrix, x: Tokens, out: &mut GridMut, tile: &mut Tile) {
+    let groups = m.cols().div_ceil(GROUP);
+    let depth = groups.div_ceil(groups.div_ceil(if out.rows() <= 12 { 4 } else { 28 }));
+    for top in (0..m.rows()).step_by(BLOCK) {
+        let rows = top..m.rows().min(top + BLOCK);
+        let block = m.slice_rows(rows.clone());
+        let mut out = out.reborrow().slice_cols(rows);
+        for first in (0..groups).step_by(depth) {
+            let panels = tile.panels(depth.min(groups - first));
+            match &block.data {
+                Data::Grouped(block) => isa.pack_grouped(block, first, panels),
+                Data::Rvq(block) => {
+                    isa.pack_rvq(block, first, panels);
+                    scale_rows(block, panels);
+                }
+                _ => panic!("the operand was prepared for another format"),
+            }
+            add_panels(isa, panels, first, x, &mut out);
+        }
+    }
+}
+
+#[inline(always)]
+fn scale_rows(m: &Rvq, panels: &mut [Panel]) {
+    let mut scales = [0.0; BLOCK];
+    for (scale, &half) in scales.iter_mut().zip(m.scales) {
+        *scale = widen(half) * m.books.byte_step;
+    }
+    for panel in panels {
+        panel.scale = scales;
+    }
+}
+
+/// Adds the panels, which start at group `first`, times every token to `out`.
+#[inline(always)]
+fn add_panels<I: Isa>(isa: I, panels: &[Panel], first: usize, x: Tokens, out: &mut GridMut) {
+    let (mut token, height) = (0, out.cols());
+    let mut sums = crate::codebooks::Aligned([[0.0; BLOCK]; TILE_TOKENS]);
+    // Even shares, since a last tile of one token would run at a fraction of the speed.
+    for left in (1..=out.rows().div_ceil(TILE_TOKENS)).rev() {
+        let count = (out.rows() - token).div_ceil(left);
+        let mut tokens = [&[][..]; TILE_TOKENS];
+        for t in 0..count {
+            tokens[t] = &x.get(token + t, first + panels.len())[first..];
+            match (first, out.row(token + t).as_array()) {
+                (0, _) => sums.0[t] = [0.0; BLOCK],
+                (_, Some(whole)) => sums.0[t] = *whole,
+                (_, None) => sums.0[t][..height].copy_from_slice(out.row(token + t)),
+            }
+        }
+        isa.tile_product(panels, &tokens[..count], &mut sums.0[..count]);
+        for t in 0..count {
+            match out.row(token + t).as_mut_array() {
+                Some(whole) => *whole = sums.0[t],
+                None => out.row(token + t).copy_from_slice(&sums.0[t][..height]),
+            }
+        }
+        token += count;
+    }
+}

@@ -1,0 +1,198 @@
+//! Every format, method and back end against the definition of a matrix product.
+
+mod support;
+
+use proptest::prelude::*;
+use proptest::sample::select;
+use proptest::test_runner::RngSeed;
+use support::{Format, Q4G, Q8G, Random, Stored, VQ2R, VQ3R, VQ4P};
+use waste_kernels::{Backend, Engine, Matrix, Method, Sizes};
+
+const METHODS: [Method; 3] = [Method::Exact, Method::Vector, Method::Tile];
+const FORMATS: [Format; 13] = [
+    Format::F32,
+    Format::Bf16,
+    Format::Mxfp4,
+    Format::Grouped { bits: 3, group: 128 },
+    Format::Grouped { bits: 4, group: 6 },
+    Format::Grouped { bits: 8, group: 96 },
+    Format::Rvq { stages: 6, entries: 16, bits: 8 },
+    Format::Rvq { stages: 3, entries: 128, bits: 8 },
+    Q4G,
+    Q8G,
+    VQ2R,
+    VQ3R,
+    VQ4P,
+];
+
+fn product(backend: Backend, threads: usize, method: Method, m: Matrix, x: &[f32]) -> Vec<f32> {
+    let mut engine = Engine::new(backend, threads, Sizes::for_columns(m.cols()), |_| {}).unwrap();
+    let mut out = vec![f32::NAN; x.len() / m.cols() * m.rows()];
+    engine.matmul(method, x, [(m, &mut out)]);
+    out
+}
+
+/// Each output in f64, with the size that a sum of its terms typically has.
+fn definition(stored: &Stored, x: &[f32]) -> Vec<(f64, f64)> {
+    let (rows, cols) = (stored.matrix().rows(), stored.matrix().cols());
+    let weights: Vec<f64> = (0..rows * cols).map(|i| stored.weight(i / cols, i % cols)).collect();
+    let output = |x: &[f32], row: &[f64]| {
+        let dot = row.iter().zip(x).map(|(w, &x)| w * f64::from(x)).sum();
+        let energy = row.iter().map(|w| w * w).sum::<f64>() / cols as f64;
+        (dot, (energy * x.iter().map(|&x| f64::from(x * x)).sum::<f64>()).sqrt())
+    };
+    x.chunks(cols).flat_map(|x| weights.chunks(cols).map(move |row| output(x, row))).collect()
+}
+
+fn check(stored: &Stored, format: Format, x: &[f32]) {
+    let expected = definition(stored, x);
+    let is_rvq = matches!(format, Format::Rvq { .. });
+    for method in METHODS {
+        let portable = product(Backend::portable(), 1, method, stored.matrix(), x);
+        let tolerance = match method {
+            Method::Exact => 1e-5,
+            Method::Vector if is_rvq => 0.01,
+            Method::Vector => 0.03,
+            _ => 0.2,
+        };
+        for backend in Backend::available() {
+            // A back end without tables multiplies RVQ vectors exactly.
+            let rounding = if is_rvq && method == Method::Vector { tolerance } else { 1e-5 };
+            let got = product(backend, 1, method, stored.matrix(), x);
+            for (i, (want, size)) in expected.iter().enumerate() {
+                let what = (backend.name(), format, method, i, got[i]);
+                assert!((f64::from(got[i]) - want).abs() <= tolerance * size, "{what:?}: {want}");
+                let apart = f64::from(got[i] - portable[i]).abs();
+                assert!(apart <= rounding * size, "{what:?}: portable has {}", portable[i]);
+            }
+        }
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig {
+        cases: 96, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default()
+    })]
+
+    #[test]
+    fn products_match_the_definition_and_the_portable_kernels(
+        format in select(&FORMATS[..]), rows in 1..200usize, cols in 17..700usize,
+        tokens in 1..15usize, seed: u64,
+    ) {
+        let mut random = Random(seed);
+        let stored = Stored::random(format, rows, cols, &mut random);
+        check(&stored, format, &random.floats(tokens * stored.matrix().cols()));
+    }
+
+    #[test]
+    fn threads_and_other_tokens_change_no_bit(
+        format in select(&FORMATS[..]), method in select(&METHODS[..]),
+        backend in select(Backend::available()), rows in 1..400usize, cols in 1..1300usize,
+        tokens in 2..15usize, seed: u64,
+    ) {
+        let mut random = Random(seed);
+        let stored = Stored::random(format, rows, cols, &mut random);
+        let (m, cols) = (stored.matrix(), stored.matrix().cols());
+        let x = random.floats(tokens * cols);
+        let alone: Vec<f32> = x.chunks(cols).flat_map(|x| product(backend, 1, method, m, x)).collect();
+        prop_assert_eq!(product(backend, 3, method, m, &x), alone);
+    }
+}
+
+#[test]
+fn long_rows_and_tall_matrices_are_summed_whole() {
+    let mut random = Random(2);
+    for format in FORMATS {
+        for (rows, cols, tokens) in [(3, 4200, 13), (4200, 136, 1)] {
+            let stored = Stored::random(format, rows, cols, &mut random);
+            check(&stored, format, &random.floats(tokens * stored.matrix().cols()));
+        }
+    }
+}
+
+#[test]
+fn decoded_rows_are_the_stored_weights() {
+    for format in FORMATS {
+        let stored = Stored::random(format, 67, 203, &mut Random(3));
+        let mut row = vec![0.0; stored.matrix().cols()];
+        for backend in Backend::available() {
+            backend.decode_row(&stored.matrix(), 66, &mut row);
+            for (col, &got) in row.iter().enumerate() {
+                let want = stored.weight(66, col);
+                assert!((f64::from(got) - want).abs() < 1e-6 * want.abs().max(1.0), "{format:?}");
+            }
+        }
+    }
+}
+
+#[test]
+fn every_finite_half_is_an_exact_scale_in_every_kernel() {
+    let halves: Vec<half::f16> =
+        (0..=u16::MAX).map(half::f16::from_bits).filter(|h| h.is_finite()).collect();
+    for format in [Q4G, Q8G, VQ3R] {
+        let mut stored = Stored::random(format, halves.len(), 8, &mut Random(4));
+        let x = Random(5).floats(8);
+        for backend in Backend::available() {
+            for method in METHODS {
+                stored.scales = half::f16::ONE.to_le_bytes().repeat(halves.len());
+                let unit = product(backend, 1, method, stored.matrix(), &x);
+                stored.scales = halves.iter().flat_map(|h| h.to_le_bytes()).collect();
+                let scaled = product(backend, 1, method, stored.matrix(), &x);
+                for ((half, unit), scaled) in halves.iter().zip(unit).zip(scaled) {
+                    let slack = 2e-4 * half.to_f32().abs();
+                    assert!((scaled - unit * half.to_f32()).abs() <= slack, "{format:?} {half}");
+                }
+            }
+        }
+    }
+}
+
+#[test]
+fn an_input_that_is_not_finite_spoils_the_output() {
+    for format in FORMATS {
+        let stored = Stored::random(format, 5, 256, &mut Random(6));
+        for bad in [f32::NAN, f32::INFINITY] {
+            let mut x = Random(7).floats(256);
+            x[100] = bad;
+            for backend in Backend::available() {
+                for method in METHODS {
+                    let out = product(backend, 1, method, stored.matrix(), &x);
+                    assert!(out.iter().all(|y| !y.is_finite()), "{format:?} {method:?} {bad}");
+                }
+            }
+        }
+    }
+}
+
+#[test]
+fn inputs_along_the_longest_entries_do_not_overflow_a_table() {
+    let entries = [[1.0f32; 8], [-1.0; 8]].concat().repeat(3);
+    let books = waste_kernels::Codebooks::new(3, 8, &entries);
+    let indices = [[0u8; 3], [1; 3]].concat().repeat(32 * 32);
+    let scales = half::f16::ONE.to_le_bytes().repeat(2);
+    let m = Matrix::rvq([2, 256], &books, &indices, &scales);
+    for backend in Backend::available() {
+        for method in METHODS {
+            let out = product(backend, 1, method, m, &[1.0; 256]);
+            assert!((out[0] - 768.0).abs() < 0.2 && (out[1] + 768.0).abs() < 0.2, "{out:?}");
+        }
+    }
+}
+
+#[test]
+fn matrices_of_different_formats_share_one_call() {
+    let mut random = Random(8);
+    let [a, b, c] = [Q4G, Format::F32, Q4G].map(|f| Stored::random(f, 130, 256, &mut random));
+    let x = random.floats(600 * 256);
+    let mut engine = Engine::new(Backend::best(), 2, Sizes::for_columns(256), |_| {}).unwrap();
+    let [mut p, mut q, mut r] = [0; 3].map(|_| vec![0.0; 600 * 130]);
+    engine.matmul(
+        Method::Tile,
+        &x,
+        [(a.matrix(), &mut p), (b.matrix(), &mut q), (c.matrix(), &mut r)],
+    );
+    for (stored, out) in [(a, p), (b, q), (c, r)] {
+        let alone = |x| product(Backend::best(), 1, Method::Tile, stored.matrix(), x);
+        assert_eq!(out, x.chunks(100 * 256).flat_map(alone).collect::<Vec<_>>());
+    }
+}
