@@ -37,7 +37,8 @@ impl Tokenizer {
     /// An upper bound on the resident bytes that opening the tokenizer in `dir` and using it from
     /// one thread add to a process, from the sizes of its files alone. It is 0 if there is none.
     ///
-    /// The bound holds for any text, but leaves out the text itself and its ids.
+    /// The bound holds for any text, but leaves out the text itself, the few copies that
+    /// rendering makes of it, and its ids.
     pub fn memory_estimate(dir: impl AsRef<Path>) -> u64 {
         Files::find(dir.as_ref()).map_or(0, |files| files.memory_estimate())
     }

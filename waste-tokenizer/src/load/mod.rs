@@ -17,7 +17,7 @@ use crate::split::RUN;
 use crate::{Error, Result};
 
 /// Code, automata and their caches, the template engine and the time zone.
-const FIXED_BYTES: u64 = 10 << 20;
+const FIXED_BYTES: u64 = 8 << 20;
 
 pub(crate) struct Loaded {
     pub encoder: Encoder,

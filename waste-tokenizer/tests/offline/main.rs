@@ -1,0 +1,7 @@
+//! Tests on small vocabularies that they build themselves.
+
+mod chat_json;
+mod damage;
+mod encoding;
+mod jinja;
+mod support;

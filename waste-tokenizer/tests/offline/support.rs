@@ -1,0 +1,127 @@
+//! One small vocabulary in both file formats.
+
+use std::fs;
+
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use proptest::test_runner::{Config, RngSeed};
+use serde_json::{Map, Value, json};
+use tempfile::TempDir;
+use waste_tokenizer::{Result, Tokenizer};
+
+pub const CONTROLS: [&str; 6] = ["[BOS]", "[EOS]", "<|end|>", "<|open|>", "<|close|>", "<|sep|>"];
+
+/// Words whose prefixes are tokens, one merge each.
+const WORDS: [&str; 17] = [
+    "aaaa",
+    "ab",
+    "bab",
+    "    ",
+    " the",
+    "\n\n",
+    " \n",
+    "'s",
+    "'LL",
+    "1234",
+    "aB",
+    "Ab",
+    "漢字",
+    " 漢",
+    "é!\n",
+    "\u{a0}\u{a0}",
+    "٣٣",
+];
+
+pub fn seeded() -> Config {
+    Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
+}
+
+/// The ordinary tokens, by id.
+pub fn tokens() -> Vec<Vec<u8>> {
+    let mut tokens: Vec<_> = (0..=255).rev().map(|byte| vec![byte]).collect();
+    for word in WORDS.map(str::as_bytes) {
+        for prefix in (2..=word.len()).map(|len| word[..len].to_vec()) {
+            if !tokens.contains(&prefix) {
+                tokens.push(prefix);
+            }
+        }
+    }
+    tokens
+}
+
+/// The id of a name in [`CONTROLS`].
+pub fn control(name: &str) -> u32 {
+    (tokens().len() + CONTROLS.iter().position(|&other| other == name).unwrap()) as u32
+}
+
+pub fn ranks() -> String {
+    let line = |(rank, token)| format!("{} {rank}\n", STANDARD.encode(token));
+    tokens().into_iter().enumerate().map(line).collect()
+}
+
+pub fn specials() -> String {
+    json!(CONTROLS.map(|name| json!({"id": control(name), "text": name}))).to_string()
+}
+
+pub fn tokenizer_json() -> Value {
+    let printable = |byte: &u8| matches!(byte, b'!'..=b'~' | 0xa1..=0xac | 0xae..);
+    let letter = |&byte: &u8| match printable(&byte) {
+        true => char::from(byte),
+        false => char::from_u32(256 + (0..byte).filter(|b| !printable(b)).count() as u32).unwrap(),
+    };
+    let spell = |bytes: &[u8]| bytes.iter().map(letter).collect::<String>();
+    let tokens = tokens();
+    let vocab: Map<_, _> = tokens.iter().zip(0..).map(|(t, id)| (spell(t), json!(id))).collect();
+    let merge = |t: &Vec<u8>| [spell(&t[..t.len() - 1]), spell(&t[t.len() - 1..])];
+    let added = CONTROLS.map(|name| {
+        json!({"id": control(name), "content": name, "special": true, "normalized": false,
+               "single_word": false, "lstrip": false, "rstrip": false})
+    });
+    let merges: Vec<_> = tokens[256..].iter().map(merge).collect();
+    json!({"version": "1.0", "added_tokens": added, "pre_tokenizer": byte_level(true),
+           "decoder": byte_level(true), "model": {"type": "BPE", "vocab": vocab, "merges": merges}})
+}
+
+pub fn byte_level(use_regex: bool) -> Value {
+    json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": true, "use_regex": use_regex})
+}
+
+pub const CHAT_JSON: &str = r#"{
+ "user": ["<|open|>user<|sep|>", "<|end|>"],
+ "assistant": ["<|open|>model<|sep|>", "<|close|>model<|sep|><|end|>"],
+ "open": "<|open|>model<|sep|>"
+}"#;
+
+pub const TEMPLATE: &str = "{{ bos_token }}{% for m in messages %}
+<|open|>{{ m.role }}<|sep|>{{ m.content + eos_token + '
+' }}{% endfor %}
+{% if add_generation_prompt %}<|open|>assistant<|sep|>{% endif %}";
+
+/// A temporary folder of tokenizer files.
+pub struct Folder(pub TempDir);
+
+impl Folder {
+    pub fn empty() -> Self {
+        Self(tempfile::tempdir().unwrap())
+    }
+
+    pub fn tiktoken() -> Self {
+        Self::empty().with("tokenizer.model", ranks()).with("specials.json", specials())
+    }
+
+    pub fn hugging_face() -> Self {
+        let config = json!({"bos_token": "[BOS]", "eos_token": {"content": "<|end|>"}});
+        Self::empty()
+            .with("tokenizer.json", tokenizer_json().to_string())
+            .with("tokenizer_config.json", config.to_string())
+    }
+
+    pub fn with(self, name: &str, contents: impl AsRef<[u8]>) -> Self {
+        fs::write(self.0.path().join(name), contents).unwrap();
+        self
+    }
+
+    pub fn open(&self) -> Result<Tokenizer> {
+        Tokenizer::open(self.0.path())
+    }
+}
