@@ -1,0 +1,87 @@
+//! Candidates in order of falling logit, then id, found by selection instead of sorting.
+
+use std::cmp::Ordering;
+
+use super::weights::{LANES, Scale, any, locate};
+
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Candidate {
+    id: u32,
+    logit: f32,
+    weight: f32,
+}
+
+impl Candidate {
+    pub fn new(id: usize, logit: f32, weight: f32) -> Self {
+        // Adding zero turns −0 into +0, with which it ties.
+        Self { id: id as u32, logit: logit + 0.0, weight }
+    }
+
+    pub fn weigh(&mut self, scale: Scale) {
+        self.weight = scale.weight(self.logit);
+    }
+
+    fn order(&self, other: &Self) -> Ordering {
+        other.logit.total_cmp(&self.logit).then(self.id.cmp(&other.id))
+    }
+}
+
+/// How many candidates [`top_k`] needs room for, where `k < vocab`.
+pub(super) fn room(k: usize, vocab: usize) -> usize {
+    k.saturating_mul(2).max(256).min(vocab)
+}
+
+/// The `k` first candidates, unordered and unweighted, leaving out −∞ and NaN.
+pub(super) fn top_k<'a>(
+    logits: &[f32],
+    k: usize,
+    room: &'a mut [Candidate],
+) -> &'a mut [Candidate] {
+    let (mut len, mut floor) = (0, f32::NEG_INFINITY);
+    for (block, start) in logits.chunks(LANES).zip((0..).step_by(LANES)) {
+        if !any(block, |logit| logit > floor) {
+            continue;
+        }
+        for (&logit, id) in block.iter().zip(start..) {
+            // A later id loses a tie, so a logit equal to the floor is out.
+            if logit > floor {
+                room[len] = Candidate::new(id, logit, 0.0);
+                len += 1;
+                if len == room.len() {
+                    (len, floor) =
+                        (k, room.select_nth_unstable_by(k - 1, Candidate::order).1.logit);
+                }
+            }
+        }
+    }
+    if len > k {
+        room[..len].select_nth_unstable_by(k - 1, Candidate::order);
+    }
+    &mut room[..len.min(k)]
+}
+
+pub(super) fn mass(candidates: &[Candidate]) -> f64 {
+    candidates.iter().map(|candidate| f64::from(candidate.weight)).sum()
+}
+
+/// The first candidate whose running weight reaches `target`, and that weight. One must have weight.
+pub(super) fn reach(mut candidates: &mut [Candidate], target: f64) -> (u32, f64) {
+    // Equal logits arrive in order, and may be the whole vocabulary.
+    if candidates.is_sorted_by(|a, b| a.order(b).is_le()) {
+        let (index, before) = locate(candidates.iter().map(|c| f64::from(c.weight)), target);
+        return (candidates[index].id, before + f64::from(candidates[index].weight));
+    }
+    let mut before = 0.0;
+    while candidates.len() > 1 {
+        let middle = candidates.len() / 2;
+        candidates.select_nth_unstable_by(middle, Candidate::order);
+        let (earlier, later) = candidates.split_at_mut(middle);
+        let through_earlier = before + mass(earlier);
+        if through_earlier >= target || later[0].weight == 0.0 {
+            candidates = earlier;
+        } else {
+            (candidates, before) = (later, through_earlier);
+        }
+    }
+    (candidates[0].id, before + mass(candidates))
+}

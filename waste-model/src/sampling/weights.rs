@@ -1,0 +1,117 @@
+//! Passes over the whole vocabulary, written so that the compiler vectorises them.
+
+use std::f32::consts::{LN_2, LOG2_E};
+
+/// The elements that a pass handles at once.
+pub(super) const LANES: usize = 32;
+
+/// The weights that are summed in single precision, eight to a lane, before going on in double.
+const BLOCK: usize = 8 * LANES;
+
+/// A token this many halvings below the likeliest weighs nothing. Even a million of them hold less
+/// than 2⁻⁴⁴ of the total, far below the rounding of the weights themselves.
+const MAX_DEPTH: f32 = 64.0;
+
+/// Adding this to a small number rounds it to an integer, left in the low bits of the sum.
+pub(super) const ROUNDER: f32 = (1 << 23) as f32;
+
+/// Turns logits into weights, of which the highest is 1.
+#[derive(Clone, Copy)]
+pub(super) struct Scale {
+    max: f32,
+    halvings_per_logit: f32,
+}
+
+impl Scale {
+    pub fn new(max: f32, temperature: f32) -> Self {
+        Self { max, halvings_per_logit: (LOG2_E / temperature).min(f32::MAX) }
+    }
+
+    /// `−log₂ weight`, which never falls as the logit does.
+    #[inline]
+    pub fn depth(self, logit: f32) -> f32 {
+        let depth = (self.max - logit) * self.halvings_per_logit;
+        if depth < MAX_DEPTH { depth } else { MAX_DEPTH }
+    }
+
+    /// Within 3e-7 of `2^−depth`. Unlike `f32::exp`, it vectorises, and is the same on every system.
+    #[inline]
+    pub fn weight(self, logit: f32) -> f32 {
+        let depth = self.depth(logit);
+        let rounded = depth + ROUNDER;
+        let power = f32::from_bits(127u32.wrapping_sub(rounded.to_bits()) << 23);
+        let x = (rounded - ROUNDER - depth) * LN_2;
+        let tail = 1.0 / 24.0 + x * (1.0 / 120.0 + x * (1.0 / 720.0));
+        let series = 1.0 + x * (1.0 + x * (0.5 + x * (1.0 / 6.0 + x * tail)));
+        if depth < MAX_DEPTH { power * series } else { 0.0 }
+    }
+
+    pub fn fill(self, logits: &[f32], weights: &mut [f32]) {
+        for (weight, &logit) in weights.iter_mut().zip(logits) {
+            *weight = self.weight(logit);
+        }
+    }
+}
+
+/// The highest logit that is not NaN, or −∞.
+pub(super) fn max(logits: &[f32]) -> f32 {
+    let higher = |best: f32, logit: f32| if logit > best { logit } else { best };
+    let (blocks, rest) = logits.as_chunks::<LANES>();
+    let mut lanes = [f32::NEG_INFINITY; LANES];
+    for block in blocks {
+        for (lane, &logit) in lanes.iter_mut().zip(block) {
+            *lane = higher(*lane, logit);
+        }
+    }
+    lanes.iter().chain(rest).copied().fold(f32::NEG_INFINITY, higher)
+}
+
+/// Whether any value passes, without the early exit that keeps `Iterator::any` scalar.
+#[inline]
+pub(super) fn any<T: Copy>(values: &[T], test: impl Fn(T) -> bool) -> bool {
+    values.iter().fold(false, |found, &value| found | test(value))
+}
+
+/// The first id that has this logit.
+pub(super) fn position(logits: &[f32], logit: f32) -> u32 {
+    let block = logits.chunks(4 * LANES).position(|block| any(block, |other| other == logit));
+    let start = block.unwrap_or(0) * 4 * LANES;
+    (start + logits[start..].iter().position(|&other| other == logit).unwrap_or(0)) as u32
+}
+
+/// The first id whose running weight reaches `share` of the total.
+pub(super) fn pick_in_order(weights: &[f32], share: f64) -> u32 {
+    let target = share * total(weights);
+    let (block, before) = locate(weights.chunks(BLOCK).map(sum), target);
+    let within = weights[block * BLOCK..].iter().take(BLOCK).map(|&weight| f64::from(weight));
+    (block * BLOCK + locate(within, target - before).0) as u32
+}
+
+/// The first of `masses` whose running sum reaches `target`, and the sum before it. An empty one is
+/// never chosen, and the last that has mass stands in when rounding leaves the sum short.
+pub(super) fn locate(masses: impl Iterator<Item = f64>, target: f64) -> (usize, f64) {
+    let (mut found, mut running) = ((0, 0.0), 0.0);
+    for (index, mass) in masses.enumerate().filter(|&(_, mass)| mass > 0.0) {
+        found = (index, running);
+        running += mass;
+        if running >= target {
+            break;
+        }
+    }
+    found
+}
+
+pub(super) fn total(weights: &[f32]) -> f64 {
+    weights.chunks(BLOCK).map(sum).sum()
+}
+
+fn sum(weights: &[f32]) -> f64 {
+    let (blocks, rest) = weights.as_chunks::<LANES>();
+    let mut lanes = [0.0; LANES];
+    for block in blocks {
+        for (lane, &weight) in lanes.iter_mut().zip(block) {
+            *lane += weight;
+        }
+    }
+    lanes.iter().chain(rest).map(|&weight| f64::from(weight)).sum()
+}
