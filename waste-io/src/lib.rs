@@ -38,3 +38,6 @@ pub use topology::default_threads;
 
 /// The multiple that a direct read's address, offset and length are kept to.
 pub const ALIGN: usize = 4096;
+
+/// The size of a transparent huge page where ordinary pages are 4 KiB.
+const HUGE_PAGE: usize = 2 << 20;

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 use std::{panic, thread};
 
-use crate::{Access, AlignedBuf, DirectFile, Error};
+use crate::{ALIGN, Access, AlignedBuf, DirectFile, Error, HUGE_PAGE};
 
 /// The result of [`measure_disk`].
 #[derive(Clone, Copy, Debug)]
@@ -51,8 +51,13 @@ pub fn measure_disk(
     let random = RandomState::new();
     records.sort_by_cached_key(|(file, offset)| random.hash_one((file.path(), offset)));
 
-    let buffers = (0..readers.max(1)).map(|_| AlignedBuf::zeroed(record_bytes));
-    let mut buffers = buffers.collect::<Result<Vec<_>, _>>()?;
+    // Whole huge pages, as in a cache's slots: a read into small pages is cut into many segments
+    // and measures up to a third slower.
+    let readers = readers.max(1);
+    let bytes = record_bytes.checked_next_multiple_of(ALIGN).and_then(|n| n.checked_mul(readers));
+    let bytes = bytes.and_then(|n| n.checked_next_multiple_of(HUGE_PAGE)).unwrap_or(usize::MAX);
+    let mut buffers: Vec<_> =
+        AlignedBuf::zeroed(bytes)?.split(record_bytes).take(readers).collect();
     // Page faults are not the disk's time.
     buffers.iter_mut().for_each(|buffer| buffer.fill(1));
 

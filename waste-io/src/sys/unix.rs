@@ -9,7 +9,7 @@ use std::ptr::{self, NonNull};
 use rustix::io::Errno;
 use rustix::mm::{self, MapFlags, ProtFlags};
 
-const HUGE_PAGE: usize = 2 << 20;
+use crate::HUGE_PAGE;
 
 pub fn read_at(file: &File, buf: &mut [u8], offset: u64) -> io::Result<usize> {
     file.read_at(buf, offset)
