@@ -113,9 +113,9 @@ impl History {
         self.uses[key as usize].heat / (self.unit * FULL_HEAT)
     }
 
-    /// Whether it is chosen less than the average expert of its layer.
-    pub fn is_cold(&self, key: Key) -> bool {
-        let heat = self.uses[key as usize].heat;
-        heat * (self.experts as f64) < 0.99 * self.layer_heat[self.name(key).0]
+    /// Its heat as a multiple of the average in its layer.
+    pub fn standing(&self, key: Key) -> f64 {
+        let layer_heat = self.layer_heat[self.name(key).0].max(f64::MIN_POSITIVE);
+        self.uses[key as usize].heat * self.experts as f64 / layer_heat
     }
 }

@@ -82,6 +82,11 @@ impl Slots {
         self.free.len()
     }
 
+    /// May include a few that have been hit since.
+    pub fn spare_count(&self) -> usize {
+        self.spares.len()
+    }
+
     /// Returns an emptied slot.
     pub fn free(&mut self, id: u32) {
         self.reset(id, 0, Phase::Free);

@@ -8,6 +8,10 @@ use crate::history::Key;
 use crate::options::MAX_LOOKAHEAD;
 use crate::slots::{Early, Phase};
 
+/// Read-ahead evicts experts below this multiple of their layer's average heat. It is short of 1
+/// so that rounding does not make equals cold.
+const COLD: f64 = 0.99;
+
 struct Guess {
     key: Key,
     rank: usize,
@@ -149,7 +153,7 @@ impl<E> State<E> {
             && (self.slots.has_unwanted()
                 || self.slots.victim(&self.history).is_some_and(|victim| match rank {
                     Some(rank) => self.history.rate(victim) < self.lookahead.precision(rank.into()),
-                    None => self.history.is_cold(victim),
+                    None => self.history.standing(victim) < COLD,
                 }))
     }
 

@@ -136,14 +136,20 @@ impl<E> State<E> {
         if mem::take(&mut self.slots[id].fresh) {
             self.request.fresh -= 1;
             if self.request.kind == Kind::Bulk && self.slots.free_count() == 0 {
-                let rate = self.history.rate(self.slots[id].key);
-                let victim = self.slots.victim(&self.history);
-                self.slots[id].spare =
-                    victim.is_some_and(|victim| rate <= ADMISSION * self.history.rate(victim));
+                self.slots[id].spare = !self.admits(self.slots[id].key);
             }
         }
         self.slots[id].pin = None;
         self.slots.offer(id, &self.history);
+    }
+
+    /// Whether an expert that a long prompt has read leaves the ring and stays. The ring makes up
+    /// for the slot by evicting the victim, unless read-ahead has given it slots to spare.
+    fn admits(&mut self, key: Key) -> bool {
+        let surplus = self.slots.spare_count() + self.request.fresh >= self.ring;
+        let (victim, history) = (self.slots.victim(&self.history), &self.history);
+        surplus && history.standing(key) > ADMISSION
+            || victim.is_none_or(|victim| history.rate(key) > ADMISSION * history.rate(victim))
     }
 
     pub(super) fn fail(&mut self, key: Key, fault: Fault<E>) {

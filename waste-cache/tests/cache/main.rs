@@ -1,0 +1,9 @@
+//! The cache against a scripted disk.
+
+mod faults;
+mod hotlist;
+mod lookahead;
+mod model;
+mod policy;
+mod requests;
+mod support;
