@@ -1,1 +1,45 @@
 //! Converts Hugging Face checkpoints to WASTE containers.
+//!
+//! [`convert`] streams a checkpoint from a folder or a hub, and keeps no copy of it. The output
+//! does not depend on the thread count or on interruptions: calling it again resumes. A [`Store`]
+//! gives each hub model a folder where it is found again with no network.
+//!
+//! ```no_run
+//! use std::ops::ControlFlow;
+//! use waste_convert::{HubId, Options, Source, Store, convert};
+//!
+//! let id: HubId = "ibm-granite/granite-3.1-1b-a400m-instruct".parse()?;
+//! let store = Store::new("models");
+//! if store.find(&id).is_none() {
+//!     convert(&Source::Hub(id.clone()), store.path(&id), &Options::default(), |progress| {
+//!         eprintln!("{}: {} of {} bytes", progress.stage, progress.done, progress.total);
+//!         ControlFlow::Continue(())
+//!     })?;
+//! }
+//! # Ok::<(), waste_convert::Error>(())
+//! ```
+
+mod checkpoint;
+mod codebooks;
+mod error;
+mod experts;
+mod hub;
+mod job;
+mod options;
+mod output;
+mod prefetch;
+mod progress;
+mod side_files;
+mod source;
+mod store;
+mod trunk;
+
+pub use error::Error;
+pub use hub::{HubId, HubOptions};
+pub use job::{Estimate, convert, estimate};
+pub use options::{Effort, Experts, Options, TrunkBits};
+pub use progress::{Progress, Stage};
+pub use source::Source;
+pub use store::Store;
+
+type Result<T> = std::result::Result<T, Error>;

@@ -50,3 +50,5 @@ pub use matrix::Matrix;
 pub use operand::{Form, Method, Operand, Tokens};
 pub use product::Tile;
 pub use vector::Activation;
+
+pub mod encode;

@@ -1,0 +1,108 @@
+//! Models on a Hugging Face hub.
+
+mod repository;
+mod transport;
+
+use std::fmt;
+use std::str::FromStr;
+use std::time::Duration;
+
+use crate::Error;
+pub(crate) use repository::Repository;
+
+/// `owner/name`, optionally followed by `@revision`. Every part is safe in a path and an address.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct HubId {
+    owner: String,
+    name: String,
+    revision: Option<String>,
+}
+
+impl HubId {
+    /// The user or organisation.
+    pub fn owner(&self) -> &str {
+        &self.owner
+    }
+
+    /// The model's name.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// The branch, tag or commit, unless it is `main`.
+    pub fn revision(&self) -> Option<&str> {
+        self.revision.as_deref()
+    }
+}
+
+impl FromStr for HubId {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        let sound = |part: &str| {
+            (1..=96).contains(&part.len())
+                && part.bytes().all(|b| b.is_ascii_alphanumeric() || b"-_.".contains(&b))
+                && !part.starts_with(['.', '-'])
+                && !part.ends_with('.')
+        };
+        let (repository, revision) = text.split_once('@').unwrap_or((text, "main"));
+        match repository.split_once('/') {
+            Some((owner, name))
+                if sound(owner) && sound(name) && revision.split('/').all(sound) =>
+            {
+                let revision = (revision != "main").then(|| revision.to_owned());
+                Ok(Self { owner: owner.to_owned(), name: name.to_owned(), revision })
+            }
+            _ => Err(Error::Usage(format!("{text:?} is not a hub id: owner/name[@revision]"))),
+        }
+    }
+}
+
+impl fmt::Display for HubId {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{}/{}", self.owner, self.name)?;
+        self.revision.iter().try_for_each(|revision| write!(f, "@{revision}"))
+    }
+}
+
+/// How to reach the hub. The HTTP client also honours the system's proxy and certificate settings.
+#[derive(Clone)]
+#[non_exhaustive]
+pub struct HubOptions {
+    /// The hub's address; `https://huggingface.co` by default.
+    pub endpoint: String,
+    /// The access token. It goes to the endpoint only, never to where that redirects.
+    pub token: Option<String>,
+    /// The requests in flight; 8 by default.
+    pub connections: usize,
+    /// The retries in a row that may bring no byte before a read fails; 10 by default. Until the
+    /// hub has answered once, at most 2.
+    pub retries: u32,
+    /// The first pause before a retry, 1 s by default. It doubles up to a minute.
+    pub retry_pause: Duration,
+    /// How long a connection may be silent before it is retried; 30 s by default.
+    pub stall_timeout: Duration,
+}
+
+impl Default for HubOptions {
+    fn default() -> Self {
+        Self {
+            endpoint: "https://huggingface.co".to_owned(),
+            token: None,
+            connections: 8,
+            retries: 10,
+            retry_pause: Duration::from_secs(1),
+            stall_timeout: Duration::from_secs(30),
+        }
+    }
+}
+
+impl fmt::Debug for HubOptions {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.debug_struct("HubOptions")
+            .field("endpoint", &self.endpoint)
+            .field("has_token", &self.token.is_some())
+            .field("connections", &self.connections)
+            .finish_non_exhaustive()
+    }
+}

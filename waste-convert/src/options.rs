@@ -1,0 +1,118 @@
+//! The choices of a conversion.
+
+use std::str::FromStr;
+
+use waste_format::{ExpertFormat, Settings, Storage, Vq};
+
+use crate::{Error, HubOptions};
+
+/// How routed experts are stored.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Experts {
+    /// 3 bits a weight, in three stages.
+    #[default]
+    Vq3r,
+    /// 2 bits a weight, at nearly twice the error.
+    Vq2r,
+    /// 3 bits a weight, in four small stages.
+    Vq4p,
+    /// The release's own MXFP4 or bfloat16 bytes.
+    Native,
+}
+
+/// The width of the bulk of the trunk.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum TrunkBits {
+    /// Q3G, which costs much quality.
+    Three,
+    /// Q4G.
+    Four,
+    /// Q8G.
+    Eight,
+    /// bfloat16.
+    Sixteen,
+}
+
+/// How hard the expert encoder works.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Effort {
+    /// The nearest entry, stage by stage.
+    Fast,
+    /// A beam search.
+    #[default]
+    Normal,
+}
+
+/// Gives a choice its command-line names, read in any letter case.
+macro_rules! named {
+    ($type:ty, $what:literal, $($variant:ident = $name:literal),+) => {
+        impl $type {
+            /// Its name on a command line.
+            pub fn name(self) -> &'static str {
+                match self { $(Self::$variant => $name),+ }
+            }
+        }
+
+        impl FromStr for $type {
+            type Err = Error;
+
+            fn from_str(text: &str) -> Result<Self, Error> {
+                match text.to_ascii_lowercase().as_str() {
+                    $($name => Ok(Self::$variant),)+
+                    _ => {
+                        let names = [$($name),+].join(", ");
+                        Err(Error::Usage(format!("{text:?} is not {}; use one of {names}", $what)))
+                    }
+                }
+            }
+        }
+    };
+}
+
+named!(Experts, "an expert format", Vq3r = "vq3r", Vq2r = "vq2r", Vq4p = "vq4p", Native = "native");
+named!(TrunkBits, "a trunk width", Three = "3", Four = "4", Eight = "8", Sixteen = "16");
+named!(Effort, "an effort", Fast = "fast", Normal = "normal");
+
+/// The choices of a conversion. Start from the default and set fields.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Options {
+    /// How routed experts are stored.
+    pub experts: Experts,
+    /// The width of the trunk. By default 8 bits where that is under 4 GiB, else 4.
+    pub trunk_bits: Option<TrunkBits>,
+    /// Keeps every weight exactly as released. It overrides `experts` and `trunk_bits`.
+    pub lossless: bool,
+    /// How hard the expert encoder works.
+    pub effort: Effort,
+    /// The threads that encode; 0 for one per CPU.
+    pub threads: usize,
+    /// Discards another container or conversion in the output folder, instead of refusing.
+    pub replace: bool,
+    /// How to reach the hub.
+    pub hub: HubOptions,
+}
+
+impl Options {
+    /// The storage that these options choose, for a release whose experts are `released`.
+    pub fn settings(&self, released: ExpertFormat) -> Settings {
+        let settings = Settings::default().with_experts(match self.experts {
+            _ if self.lossless => released,
+            Experts::Vq3r => ExpertFormat::Vq(Vq::VQ3R),
+            Experts::Vq2r => ExpertFormat::Vq(Vq::VQ2R),
+            Experts::Vq4p => ExpertFormat::Vq(Vq::VQ4P),
+            Experts::Native => released,
+        });
+        match self.trunk_bits {
+            _ if self.lossless => settings.with_trunk(Storage::Bf16),
+            None => settings,
+            Some(TrunkBits::Three) => settings.with_trunk(Storage::Q3G),
+            Some(TrunkBits::Four) => settings.with_trunk(Storage::Q4G),
+            Some(TrunkBits::Eight) => settings.with_trunk(Storage::Q8G),
+            Some(TrunkBits::Sixteen) => settings.with_trunk(Storage::Bf16),
+        }
+    }
+}

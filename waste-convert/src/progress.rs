@@ -1,0 +1,71 @@
+//! Reports to the caller, which are also its chances to cancel.
+
+use std::fmt;
+use std::ops::ControlFlow;
+
+use crate::{Error, Result};
+
+/// What a conversion is doing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Stage {
+    /// Reading the checkpoint's headers and side files.
+    Inspecting,
+    /// Writing the trunk.
+    Trunk,
+    /// Fitting codebooks to a layer and encoding its experts.
+    Experts {
+        /// The layer's number, from 0.
+        layer: usize,
+        /// The number of layers in the model.
+        layers: usize,
+    },
+    /// The container is complete.
+    Done,
+}
+
+impl fmt::Display for Stage {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Inspecting => f.write_str("reading headers"),
+            Self::Trunk => f.write_str("trunk"),
+            Self::Experts { layer, layers } => write!(f, "layer {} of {layers}", layer + 1),
+            Self::Done => f.write_str("done"),
+        }
+    }
+}
+
+/// How far a conversion is, in bytes of the source's weights.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Progress {
+    /// What it is doing.
+    pub stage: Stage,
+    /// The bytes converted, including `resumed`.
+    pub done: u64,
+    /// The bytes that an earlier run converted, which a rate should leave out.
+    pub resumed: u64,
+    /// The bytes in all; 0 while inspecting.
+    pub total: u64,
+}
+
+pub(crate) struct Reporter<'a> {
+    pub progress: Progress,
+    callback: &'a mut dyn FnMut(&Progress) -> ControlFlow<()>,
+}
+
+impl<'a> Reporter<'a> {
+    pub fn new(callback: &'a mut dyn FnMut(&Progress) -> ControlFlow<()>) -> Self {
+        let progress = Progress { stage: Stage::Inspecting, done: 0, resumed: 0, total: 0 };
+        Self { progress, callback }
+    }
+
+    pub fn report(&mut self) -> Result<()> {
+        (self.callback)(&self.progress).continue_value().ok_or(Error::Cancelled)
+    }
+
+    pub fn advance(&mut self, bytes: u64) -> Result<()> {
+        self.progress.done += bytes;
+        self.report()
+    }
+}

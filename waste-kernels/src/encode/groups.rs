@@ -1,0 +1,93 @@
+//! Trunk rows to Q8G, Q4G and Q3G.
+
+use half::f16;
+
+use super::{Isa, round, round_to_int};
+
+/// The weights that share a scale.
+pub const GROUP: usize = 128;
+
+const LANES: usize = 16;
+/// The divisors tried, a quarter apart.
+const CANDIDATES: usize = 24;
+
+/// Encodes one row of finite weights at 3, 4 or 8 `bits`. `values` takes whole groups (and Q3G's
+/// final zero byte), and `scales` a little-endian f16 per group. A group too large for f16 gets a
+/// scale that is not finite.
+///
+/// Below 8 bits the scale is searched for, and may be negative.
+///
+/// # Panics
+/// For another number of bits, or if the lengths disagree.
+pub fn quantize_row(isa: Isa, bits: usize, row: &[f32], values: &mut [u8], scales: &mut [u8]) {
+    let (low, high, offset) = match bits {
+        8 => (-127.0, 127.0, 0),
+        4 => (-8.0, 7.0, 8),
+        3 => (-4.0, 3.0, 4),
+        _ => panic!("no trunk format has {bits} bits"),
+    };
+    let (groups, group_bytes) = (row.len().div_ceil(GROUP), GROUP * bits / 8);
+    assert_eq!(values.len(), groups * group_bytes + usize::from(bits == 3));
+    assert_eq!(scales.len(), 2 * groups);
+    values[groups * group_bytes..].fill(0);
+    let outputs = values.chunks_mut(group_bytes).zip(scales.as_chunks_mut().0);
+    for (group, (values, stored)) in row.chunks(GROUP).zip(outputs) {
+        let mut weights = [0.0; GROUP];
+        weights[..group.len()].copy_from_slice(group);
+        let ideal = isa.best_scale(&weights, bits);
+        let mut scale = f16::from_f32(ideal);
+        if !scale.is_normal() && scale.to_f32().abs() < ideal.abs() {
+            // Subnormals are far apart, and rounding down would clip the largest weights.
+            scale = f16::from_bits(scale.to_bits() + 1);
+        }
+        *stored = scale.to_le_bytes();
+        let inverse = if ideal == 0.0 { 0.0 } else { scale.to_f32().recip() };
+        let levels = weights.map(|w| (round_to_int((w * inverse).clamp(low, high)) + offset) as u8);
+        if bits == 8 {
+            values.copy_from_slice(&levels);
+            continue;
+        }
+        for (bytes, levels) in values.chunks_exact_mut(bits).zip(levels.as_chunks::<8>().0) {
+            let packed = levels.iter().rev().fold(0, |packed, &q| packed << bits | u32::from(q));
+            bytes.iter_mut().zip(packed.to_le_bytes()).for_each(|(byte, value)| *byte = value);
+        }
+    }
+}
+
+/// The scale of one group. The levels reach one further below zero than above, so the largest
+/// weight is sent to the negative side. Each candidate divisor of that weight gives levels, and the
+/// levels that leave the least error under their own least-squares scale win.
+#[inline(always)]
+pub(super) fn best_scale(weights: &[f32; GROUP], bits: usize) -> f32 {
+    let chunks = weights.as_chunks::<LANES>().0;
+    let (mut least, mut most) = ([0f32; LANES], [0f32; LANES]);
+    for chunk in chunks {
+        for lane in 0..LANES {
+            least[lane] = if chunk[lane] < least[lane] { chunk[lane] } else { least[lane] };
+            most[lane] = if chunk[lane] > most[lane] { chunk[lane] } else { most[lane] };
+        }
+    }
+    let (least, most) =
+        (least.into_iter().fold(0.0, f32::min), most.into_iter().fold(0.0, f32::max));
+    let peak = if most > -least { most } else { least };
+    if bits == 8 || peak.abs() < 1e-20 {
+        return peak.abs() / 127.0;
+    }
+    let (low, high, first) = if bits == 4 { (-8.0, 7.0, 6.5) } else { (-4.0, 3.0, 3.0) };
+
+    // One candidate per lane, so that no sum crosses lanes.
+    let divisors: [f32; CANDIDATES] = std::array::from_fn(|i| first + 0.25 * i as f32);
+    let (mut overlap, mut energy) = ([0f32; CANDIDATES], [0f32; CANDIDATES]);
+    let inverse = -peak.recip();
+    for weight in weights {
+        let x = weight * inverse;
+        for i in 0..CANDIDATES {
+            let level = round((x * divisors[i]).clamp(low, high));
+            overlap[i] += x * level;
+            energy[i] += level * level;
+        }
+    }
+    let gain = |i: usize| overlap[i] * overlap[i] / energy[i];
+    let best = (1..CANDIDATES).fold(0, |best, i| if gain(i) > gain(best) { i } else { best });
+    -peak * overlap[best] / energy[best]
+}
