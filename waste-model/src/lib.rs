@@ -1,5 +1,49 @@
 //! Runs mixture-of-experts models far larger than RAM.
+//!
+//! A [`Model`] keeps a container's trunk in memory and streams its experts from disk, within a RAM
+//! budget. A [`Session`] is the state of one sequence of tokens.
+//!
+//! ```
+//! use waste_model::{Model, Options, format::synth};
+//!
+//! # let dir = tempfile::tempdir()?;
+//! # let (dir, shape) = (dir.path(), synth::Shape::Tiny);
+//! # synth::write(dir, &shape.config(), &shape.settings(), 1)?;
+//! let model = Model::open(dir, &Options::default().budget(1 << 30))?;
+//! let mut session = model.session();
+//! let logits = model.eval(&mut session, &[72, 105], &mut ())?;
+//! assert_eq!(logits.len(), model.manifest().model().vocab);
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+//!
+//! The library never prints or reads the environment. Warnings go to [`tracing`].
 
+mod banks;
+mod batch;
+mod error;
+mod layers;
+mod model;
+mod network;
+mod observer;
+mod options;
+mod plan;
+mod profile;
 mod sampling;
+mod scratch;
+mod session;
+mod trunk;
 
+pub use error::{Error, Result};
+pub use model::Model;
+pub use observer::{Observer, Progress, Route, Stage};
+pub use options::{Options, Precision};
+pub use plan::Plan;
+pub use profile::{Phase, Profile, Work};
 pub use sampling::{Sampler, Sampling, SamplingError};
+pub use session::{Logits, Segment, Session};
+pub use waste_cache::{Policy as CachePolicy, Stats};
+pub use waste_io::CpuList;
+pub use waste_kernels::Backend;
+pub use {waste_format as format, waste_io as io, waste_tokenizer as tokenizer};
+
+const _: () = assert!(cfg!(target_endian = "little"), "stored floats are used in place");

@@ -1,0 +1,253 @@
+//! Kimi Delta Attention: short convolutions, then a gated linear recurrence for each head.
+
+use waste_kernels::math::{exp, sigmoid, silu, softplus};
+use waste_kernels::{Backend, Engine, Floats, GridMut};
+
+/// Added to the sum of squares when queries and keys are scaled to length one.
+const LENGTH_EPSILON: f32 = 1e-6;
+
+/// The dimensions of a KDA layer.
+#[derive(Clone, Copy, Debug)]
+pub struct KdaShape {
+    /// The number of heads.
+    pub heads: usize,
+    /// The width of a head's keys and of its values.
+    pub head_dim: usize,
+    /// The taps of each convolution.
+    pub taps: usize,
+}
+
+impl KdaShape {
+    /// The floats that a [`KdaState`] holds: the committed state and the tentative one.
+    pub fn state_floats(&self) -> usize {
+        2 * self.heads * self.head_floats()
+    }
+
+    /// The floats that each worker of the engine needs.
+    pub fn worker_floats(&self) -> usize {
+        5 * self.head_dim
+    }
+
+    /// A head's matrix, then the earlier inputs of its three convolutions, oldest first.
+    fn head_floats(&self) -> usize {
+        self.head_dim * (self.head_dim + 3 * (self.taps - 1))
+    }
+}
+
+/// The weights of a KDA layer other than its projections. `C` is `heads · head_dim`.
+#[derive(Clone, Debug)]
+pub struct KdaWeights {
+    /// For queries, keys and values, `[C, taps]`. The last tap is the current token's.
+    pub convolutions: [Vec<f32>; 3],
+    /// The bias of the decay, `[C]`.
+    pub decay_bias: Vec<f32>,
+    /// The logarithm of each head's decay rate `A`.
+    pub log_rates: Vec<f32>,
+    /// `λ` of the bounded log decay `λ · σ(A · z)`. Without it that is `−A · softplus(z)`.
+    pub lower_bound: Option<f32>,
+    /// The weight of the norm of each head's output, `[head_dim]`.
+    pub norm: Vec<f32>,
+    /// That norm's epsilon.
+    pub epsilon: f32,
+}
+
+/// The projections of some tokens.
+#[derive(Clone, Copy, Debug)]
+pub struct KdaInputs<'a> {
+    /// Queries, keys and values before their convolutions, each `[tokens, C]`.
+    pub qkv: [&'a [f32]; 3],
+    /// The decay before its bias, `[tokens, C]`.
+    pub decay: &'a [f32],
+    /// The update strength before its sigmoid, `[tokens, heads]`.
+    pub beta: &'a [f32],
+}
+
+/// All that a KDA layer remembers. Its size does not depend on the number of tokens.
+///
+/// The recurrence cannot be undone, so tentative tokens write to a second copy.
+#[derive(Debug)]
+pub struct KdaState {
+    committed: Floats,
+    tentative: Floats,
+    changed: bool,
+}
+
+impl KdaState {
+    /// Keeps the tokens added so far.
+    pub fn commit(&mut self) {
+        if std::mem::take(&mut self.changed) {
+            std::mem::swap(&mut self.committed, &mut self.tentative);
+        }
+    }
+
+    /// Forgets the tokens added since the last commit.
+    pub fn roll_back(&mut self) {
+        self.changed = false;
+    }
+
+    /// Forgets every token.
+    pub fn clear(&mut self) {
+        self.committed.fill(0.0);
+        self.changed = false;
+    }
+}
+
+impl Clone for KdaState {
+    /// Leaves a second copy that is not in use untouched, so that it takes no memory.
+    fn clone(&self) -> Self {
+        let unused = || Floats::zeros(self.tentative.len());
+        let tentative = if self.changed { self.tentative.clone() } else { unused() };
+        Self { committed: self.committed.clone(), tentative, changed: self.changed }
+    }
+}
+
+/// A KDA layer.
+#[derive(Clone, Debug)]
+pub struct Kda {
+    shape: KdaShape,
+    /// With the convolutions transposed to `[taps, C]`.
+    weights: KdaWeights,
+}
+
+impl Kda {
+    /// Panics if a length does not fit `shape`.
+    pub fn new(shape: KdaShape, mut weights: KdaWeights) -> Self {
+        let channels = shape.heads * shape.head_dim;
+        assert!(weights.decay_bias.len() == channels && weights.norm.len() == shape.head_dim);
+        assert!(weights.log_rates.len() >= shape.heads);
+        for taps in &mut weights.convolutions {
+            assert_eq!(taps.len(), channels * shape.taps);
+            *taps =
+                (0..taps.len()).map(|i| taps[i % channels * shape.taps + i / channels]).collect();
+        }
+        Self { shape, weights }
+    }
+
+    /// The state before the first token.
+    pub fn state(&self) -> KdaState {
+        let zeros = || Floats::zeros(self.shape.heads * self.shape.head_floats());
+        KdaState { committed: zeros(), tentative: zeros(), changed: false }
+    }
+
+    /// Advances `state` by the tokens. `gate` comes in as the output gate before its sigmoid,
+    /// `[tokens, C]`, and leaves as the gated output.
+    pub fn forward(
+        &self,
+        engine: &mut Engine,
+        state: &mut KdaState,
+        inputs: KdaInputs,
+        gate: &mut [f32],
+    ) {
+        if gate.is_empty() {
+            return;
+        }
+        let (backend, d, size) = (engine.backend(), self.shape.head_dim, self.shape.head_floats());
+        let in_place = std::mem::replace(&mut state.changed, true);
+        let states = state.committed.chunks(size).zip(state.tentative.chunks_mut(size));
+        let heads = states.zip(GridMut::new(gate, self.shape.heads * d).split_cols(d)).enumerate();
+        engine.for_each(heads, |worker, (number, ((committed, state), (_, gate)))| {
+            let head = Head { layer: self, backend, number, inputs };
+            head.run((!in_place).then_some(committed), state, &mut worker.floats, gate);
+        });
+    }
+}
+
+struct Head<'a> {
+    layer: &'a Kda,
+    backend: Backend,
+    number: usize,
+    inputs: KdaInputs<'a>,
+}
+
+impl Head<'_> {
+    fn run(
+        &self,
+        start: Option<&[f32]>,
+        state: &mut [f32],
+        mut room: &mut [f32],
+        mut gate: GridMut,
+    ) {
+        let (Kda { shape, weights }, backend) = (self.layer, self.backend);
+        let d = shape.head_dim;
+        let (matrix, windows) = state.split_at_mut(d * d);
+        let mut start = start.map(|start| {
+            windows.copy_from_slice(&start[d * d..]);
+            &start[..d * d]
+        });
+        let [q, k, v, decay, out] =
+            [d; 5].map(|len| room.split_off_mut(..len).expect("counted by `worker_floats`"));
+        for token in 0..gate.rows() {
+            backend.vectorize(
+                #[inline(always)]
+                || {
+                    for (which, out) in [&mut *q, &mut *k, &mut *v].into_iter().enumerate() {
+                        let size = windows.len() / 3;
+                        self.convolve(token, which, &mut windows[which * size..][..size], out);
+                    }
+                    self.decay(token, decay);
+                },
+            );
+            backend.scale(q, ((backend.dot(q, q) + LENGTH_EPSILON) * d as f32).sqrt().recip());
+            backend.scale(k, (backend.dot(k, k) + LENGTH_EPSILON).sqrt().recip());
+            let beta = sigmoid(self.inputs.beta[token * shape.heads + self.number]);
+            backend.delta_rule(start.take(), matrix, [q, k, v, decay], beta, out);
+            backend.rms_norm(out, &weights.norm, weights.epsilon);
+            backend.sigmoid_gate(out, gate.row(token));
+            gate.row(token).copy_from_slice(out);
+        }
+    }
+
+    /// This head's channels in one row of a `[rows, C]` array.
+    #[inline(always)]
+    fn channels<'a>(&self, all: &'a [f32], row: usize) -> &'a [f32] {
+        let KdaShape { heads, head_dim, .. } = self.layer.shape;
+        &all[(row * heads + self.number) * head_dim..][..head_dim]
+    }
+
+    /// Convolves the token with the `window` of earlier inputs, and moves the window on.
+    #[inline(always)]
+    fn convolve(&self, token: usize, which: usize, window: &mut [f32], out: &mut [f32]) {
+        let (taps, d) = (&self.layer.weights.convolutions[which], out.len());
+        let input = self.channels(self.inputs.qkv[which], token);
+        let last = self.layer.shape.taps - 1;
+        for ((out, weight), input) in out.iter_mut().zip(self.channels(taps, last)).zip(input) {
+            *out = weight * input;
+        }
+        for (tap, earlier) in window.chunks_exact(d).enumerate() {
+            for ((out, weight), input) in out.iter_mut().zip(self.channels(taps, tap)).zip(earlier)
+            {
+                *out += weight * input;
+            }
+        }
+        for out in out {
+            *out = silu(*out);
+        }
+        if last > 0 {
+            window.copy_within(d.., 0);
+            window[(last - 1) * d..].copy_from_slice(input);
+        }
+    }
+
+    /// The factor by which each key channel's memory fades at this token.
+    #[inline(always)]
+    fn decay(&self, token: usize, out: &mut [f32]) {
+        let weights = &self.layer.weights;
+        let rate = exp(weights.log_rates[self.number]);
+        let z = self
+            .channels(self.inputs.decay, token)
+            .iter()
+            .zip(self.channels(&weights.decay_bias, 0));
+        match weights.lower_bound {
+            Some(bound) => {
+                for (out, (z, bias)) in out.iter_mut().zip(z) {
+                    *out = exp(bound * sigmoid(rate * (z + bias)));
+                }
+            }
+            None => {
+                for (out, (z, bias)) in out.iter_mut().zip(z) {
+                    *out = exp(-rate * softplus(z + bias));
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,101 @@
+//! The routed experts: where their records come from, and how a record becomes matrices.
+
+use waste_cache::{Fault, ReadError, Source};
+use waste_format::{Container, ExpertFormat, ExpertRecord, Part, RecordLayout};
+use waste_io::{Access, DirectFile};
+use waste_kernels::{Codebooks, Matrix};
+
+use crate::{Error, Result};
+
+/// The open bank of each layer that has one.
+pub(crate) struct Banks {
+    files: Vec<Option<DirectFile>>,
+    layout: RecordLayout,
+    verify: bool,
+}
+
+impl Banks {
+    pub fn open(container: &Container, access: Access, verify: bool) -> Result<Self> {
+        let open = |layer| container.bank_path(layer).map(|path| DirectFile::open(path, access));
+        let files = (0..container.model().layers.len()).map(|layer| open(layer).transpose());
+        let layout = container.manifest().record_layout().clone();
+        Ok(Self { files: files.collect::<Result<_, _>>()?, layout, verify })
+    }
+
+    pub fn files(&self) -> impl Iterator<Item = &DirectFile> {
+        self.files.iter().flatten()
+    }
+
+    fn file(&self, layer: usize) -> Result<&DirectFile, String> {
+        self.files[layer].as_ref().ok_or_else(|| "the layer has no experts".to_owned())
+    }
+
+    /// Adds the file to a failure of the cache.
+    pub fn explain(&self, error: ReadError<String>) -> Error {
+        let ReadError { layer, expert, .. } = error;
+        let path = self.file(layer).map(|file| file.path().to_owned()).unwrap_or_default();
+        let reason = match error.fault {
+            Fault::Source(reason) => reason,
+            fault => fault.to_string(),
+        };
+        Error::Expert { path, layer, expert, reason }
+    }
+}
+
+impl Source for Banks {
+    type Error = String;
+
+    fn read(&self, layer: usize, expert: u32, record: &mut [u8]) -> Result<(), String> {
+        let offset = u64::from(expert) * self.layout.record_bytes() as u64;
+        self.file(layer)?.read_exact_at(record, offset).map_err(|error| match error {
+            waste_io::Error::Read { cause, .. } => cause.to_string(),
+            waste_io::Error::Short { .. } => "short read; the bank has been cut".to_owned(),
+            other => other.to_string(),
+        })?;
+        ExpertRecord::parse(record, layer, expert as usize, &self.layout)
+            .and_then(|record| if self.verify { record.verify_crc() } else { Ok(()) })
+            .map_err(|error| error.to_string())
+    }
+}
+
+/// What it takes to read one layer's records as matrices.
+pub(crate) struct Decoder {
+    format: ExpertFormat,
+    parts: [PartLayout; 3],
+}
+
+struct PartLayout {
+    shape: [usize; 2],
+    values: std::ops::Range<usize>,
+    scales: std::ops::Range<usize>,
+    books: Option<Codebooks>,
+}
+
+impl Decoder {
+    pub fn new(container: &Container, layer: usize) -> Self {
+        let layout = container.manifest().record_layout();
+        let parts = Part::ALL.map(|part| {
+            let books = layout.format().vq().map(|vq| {
+                let halves = container.codebooks().stages(layout.codebook_base(layer), part);
+                let widen = |&bits: &u16| half::f16::from_bits(bits).to_f32();
+                let floats: Vec<f32> = halves.as_flattened().iter().map(widen).collect();
+                Codebooks::new(vq.stages, vq.index_bits as u32, &floats)
+            });
+            let (values, scales) = (layout.values(part), layout.scales(part));
+            PartLayout { shape: layout.shape(part).into(), values, scales, books }
+        });
+        Self { format: layout.format(), parts }
+    }
+
+    /// One matrix of a record that [`Banks`] has read.
+    pub fn matrix<'a>(&'a self, record: &'a [u8], part: Part) -> Matrix<'a> {
+        let PartLayout { shape, values, scales, books } = &self.parts[part as usize];
+        let (values, scales) = (&record[values.clone()], &record[scales.clone()]);
+        match (self.format, books) {
+            (ExpertFormat::Vq(_), Some(books)) => Matrix::rvq(*shape, books, values, scales),
+            (ExpertFormat::Vq(_), None) => unreachable!("a quantizer has codebooks"),
+            (ExpertFormat::Bf16, _) => Matrix::bf16(shape[0], shape[1], values),
+            (ExpertFormat::Mxfp4, _) => Matrix::mxfp4(shape[0], shape[1], values, scales),
+        }
+    }
+}

@@ -1,0 +1,100 @@
+//! Kimi Delta Attention between its projections.
+
+use waste_attn::{KdaInputs, KdaShape, KdaWeights};
+use waste_format::model as spec;
+
+use super::{State, span};
+use crate::Result;
+use crate::batch::{Batch, Context};
+use crate::profile::Phase;
+use crate::scratch::{Arena, Needs};
+use crate::trunk::{Binder, Weight};
+
+pub(crate) struct Kda {
+    pub(super) core: waste_attn::Kda,
+    shape: KdaShape,
+    qkv: [Weight; 3],
+    decay: [Weight; 2],
+    beta: Weight,
+    /// The first factor of the output gate, if that has two.
+    gate_a: Option<Weight>,
+    gate: Weight,
+    out: Weight,
+}
+
+pub(super) fn shape(kda: &spec::Kda) -> KdaShape {
+    KdaShape { heads: kda.heads, head_dim: kda.head_dim, taps: kda.conv_kernel }
+}
+
+fn buffers(shape: KdaShape, tokens: usize) -> [usize; 8] {
+    let (all, one) = (shape.heads * shape.head_dim, shape.head_dim);
+    [all, all, all, all, all, one, one, shape.heads].map(|width| tokens * width)
+}
+
+pub(super) fn needs(kda: &spec::Kda, needs: &mut Needs) {
+    needs.arena(buffers(shape(kda), needs.tokens));
+    needs.worker(shape(kda).worker_floats(), 0);
+}
+
+impl Kda {
+    pub(super) fn bind(kda: &spec::Kda, epsilon: f32, binder: &mut Binder) -> Result<Self> {
+        let [q, k, v] = [&kda.q_conv, &kda.k_conv, &kda.v_conv].map(|taps| binder.vector(taps));
+        let weights = KdaWeights {
+            convolutions: [q?, k?, v?],
+            decay_bias: binder.vector(&kda.dt_bias)?,
+            log_rates: binder.vector(&kda.a_log)?,
+            lower_bound: kda.gate_lower_bound,
+            norm: binder.vector(&kda.out_norm)?,
+            epsilon,
+        };
+        Ok(Self {
+            core: waste_attn::Kda::new(shape(kda), weights),
+            shape: shape(kda),
+            qkv: [&kda.q, &kda.k, &kda.v].map(|tensor| binder.matrix(tensor)),
+            decay: [&kda.decay_a, &kda.decay_b].map(|tensor| binder.matrix(tensor)),
+            beta: binder.matrix(&kda.beta),
+            gate_a: kda.gate_a.as_ref().map(|tensor| binder.matrix(tensor)),
+            gate: binder.matrix(&kda.gate),
+            out: binder.matrix(&kda.out),
+        })
+    }
+
+    pub(super) fn forward(
+        &self,
+        cx: &mut Context,
+        batch: &mut Batch,
+        layer: usize,
+        x: &[f32],
+        arena: &mut Arena,
+        out: &mut [f32],
+    ) {
+        let [q, k, v, decay, gate, decay_low, gate_low, beta] =
+            arena.take(buffers(self.shape, cx.tokens));
+        let first_gate = match &self.gate_a {
+            Some(gate_a) => (gate_a, &mut *gate_low),
+            None => (&self.gate, &mut *gate),
+        };
+        let ([to_q, to_k, to_v], [to_low, to_decay]) = (&self.qkv, &self.decay);
+        cx.project(
+            x,
+            [(to_q, q), (to_k, k), (to_v, v), first_gate, (to_low, decay_low), (&self.beta, beta)],
+        );
+        cx.project(decay_low, [(to_decay, decay)]);
+        if self.gate_a.is_some() {
+            cx.project(gate_low, [(&self.gate, gate)]);
+        }
+
+        let KdaShape { heads, head_dim, .. } = self.shape;
+        batch.for_states(layer, |rows, state| {
+            let State::Recurrent(state) = state else { unreachable!("this layer made the state") };
+            let all = || span(&rows, heads * head_dim);
+            let qkv = [&q[all()], &k[all()], &v[all()]];
+            let inputs = KdaInputs { qkv, decay: &decay[all()], beta: &beta[span(&rows, heads)] };
+            self.core.forward(cx.engine, state, inputs, &mut gate[all()]);
+            let multiply_adds = 4 * all().len() * head_dim;
+            cx.clock.count(Phase::Attention, 4 * self.shape.state_floats(), multiply_adds);
+        });
+        cx.clock.lap(Phase::Attention);
+        cx.project(gate, [(&self.out, out)]);
+    }
+}

@@ -1,0 +1,119 @@
+//! Each kind of attention between its projections.
+
+mod gqa;
+mod kda;
+mod mla;
+
+use std::ops::Range;
+
+use waste_attn::{History, KdaState};
+use waste_format::model as spec;
+
+use crate::Result;
+use crate::batch::{Batch, Context};
+use crate::scratch::{Arena, Needs};
+use crate::trunk::Binder;
+
+pub(crate) enum Attention {
+    Kda(Box<kda::Kda>),
+    Mla(Box<mla::Mla>),
+    Gqa(Box<gqa::Gqa>),
+}
+
+impl Attention {
+    pub fn needs(attention: &spec::Attention, needs: &mut Needs) {
+        match attention {
+            spec::Attention::Kda(kda) => kda::needs(kda, needs),
+            spec::Attention::Mla(mla) => mla::needs(mla, needs),
+            spec::Attention::Gqa(gqa) => gqa::needs(gqa, needs),
+        }
+    }
+
+    /// The size of a session's state with `context` positions.
+    pub fn state_floats(attention: &spec::Attention, context: usize) -> u64 {
+        let floats = match attention {
+            spec::Attention::Kda(kda) => kda::shape(kda).state_floats(),
+            spec::Attention::Mla(mla) => mla::core(mla).position_floats() * context,
+            spec::Attention::Gqa(gqa) => gqa::core(gqa).position_floats() * context,
+        };
+        floats as u64
+    }
+
+    pub fn bind(
+        model: &spec::Model,
+        attention: &spec::Attention,
+        binder: &mut Binder,
+    ) -> Result<Self> {
+        Ok(match attention {
+            spec::Attention::Kda(kda) => {
+                Self::Kda(Box::new(kda::Kda::bind(kda, model.eps, binder)?))
+            }
+            spec::Attention::Mla(mla) => Self::Mla(Box::new(mla::Mla::bind(mla, binder)?)),
+            spec::Attention::Gqa(gqa) => Self::Gqa(Box::new(gqa::Gqa::bind(gqa, binder))),
+        })
+    }
+
+    pub fn state(&self, context: usize) -> State {
+        match self {
+            Self::Kda(kda) => State::Recurrent(kda.core.state()),
+            Self::Mla(mla) => State::History(mla.core.history(context)),
+            Self::Gqa(gqa) => State::History(gqa.core.history(context)),
+        }
+    }
+
+    pub fn forward(
+        &self,
+        cx: &mut Context,
+        batch: &mut Batch,
+        layer: usize,
+        x: &[f32],
+        arena: &mut Arena,
+        out: &mut [f32],
+    ) {
+        match self {
+            Self::Kda(kda) => kda.forward(cx, batch, layer, x, arena, out),
+            Self::Mla(mla) => mla.forward(cx, batch, layer, x, arena, out),
+            Self::Gqa(gqa) => gqa.forward(cx, batch, layer, x, arena, out),
+        }
+    }
+}
+
+/// What a session holds for one layer.
+#[derive(Clone)]
+pub(crate) enum State {
+    Recurrent(KdaState),
+    History(History),
+}
+
+impl State {
+    pub fn commit(&mut self) {
+        match self {
+            Self::Recurrent(state) => state.commit(),
+            Self::History(history) => history.commit(),
+        }
+    }
+
+    pub fn roll_back(&mut self) {
+        match self {
+            Self::Recurrent(state) => state.roll_back(),
+            Self::History(history) => history.roll_back(),
+        }
+    }
+
+    pub fn clear(&mut self) {
+        match self {
+            Self::Recurrent(state) => state.clear(),
+            Self::History(history) => history.clear(),
+        }
+    }
+}
+
+/// The floats of `rows` in an array with rows of `width`.
+fn span(rows: &Range<usize>, width: usize) -> Range<usize> {
+    rows.start * width..rows.end * width
+}
+
+/// The pairs of a query and a key that it sees, when `tokens` end a history of `positions`.
+fn pairs(tokens: usize, positions: usize) -> usize {
+    tokens * positions - tokens * (tokens - 1) / 2
+}

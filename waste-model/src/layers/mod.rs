@@ -1,0 +1,126 @@
+//! The layers of a model, bound to their weights.
+
+mod attention;
+mod embedding;
+mod experts;
+mod mlp;
+mod moe;
+mod residual;
+mod router;
+
+pub(crate) use attention::{Attention, State};
+pub(crate) use embedding::Embedding;
+pub(crate) use moe::MoeScratch;
+pub(crate) use residual::{Stream, Tap};
+
+use waste_cache::ExpertCache;
+use waste_format::{Container, model as spec};
+
+use self::mlp::Mlp;
+use self::moe::Moe;
+use crate::banks::Banks;
+use crate::batch::{Batch, Context};
+use crate::scratch::{Needs, Scratch};
+use crate::trunk::Binder;
+use crate::{Observer, Result};
+
+pub(crate) struct Layer {
+    number: usize,
+    /// The residual blocks before this layer, and whether it starts another.
+    blocks: usize,
+    starts_block: bool,
+    residual_multiplier: f32,
+    attention_input: Tap,
+    pub attention: Attention,
+    feed_forward_input: Tap,
+    feed_forward: FeedForward,
+}
+
+enum FeedForward {
+    Dense(Box<Mlp>),
+    Moe(Box<Moe>),
+}
+
+impl Layer {
+    pub fn needs(layer: &spec::Layer, needs: &mut Needs) {
+        Attention::needs(&layer.attention, needs);
+        match &layer.feed_forward {
+            spec::FeedForward::Dense(mlp) => Mlp::needs(mlp, needs),
+            spec::FeedForward::Moe(moe) => Moe::needs(moe, needs),
+        }
+    }
+
+    pub fn bind(container: &Container, number: usize, binder: &mut Binder) -> Result<Self> {
+        let model = container.model();
+        let layer = &model.layers[number];
+        Ok(Self {
+            number,
+            blocks: model.attn_res_block.map_or(0, |size| number.div_ceil(size)),
+            starts_block: model.attn_res_block.is_some_and(|size| number.is_multiple_of(size)),
+            residual_multiplier: model.residual_multiplier,
+            attention_input: Tap::bind(
+                model,
+                &layer.attention_mixer,
+                &layer.attention_norm,
+                binder,
+            )?,
+            attention: Attention::bind(model, &layer.attention, binder)?,
+            feed_forward_input: Tap::bind(
+                model,
+                &layer.feed_forward_mixer,
+                &layer.feed_forward_norm,
+                binder,
+            )?,
+            feed_forward: match &layer.feed_forward {
+                spec::FeedForward::Dense(mlp) => {
+                    FeedForward::Dense(Box::new(Mlp::bind(model, mlp, binder)))
+                }
+                spec::FeedForward::Moe(moe) => {
+                    FeedForward::Moe(Box::new(Moe::bind(container, number, moe, binder)?))
+                }
+            },
+        })
+    }
+
+    /// `x += attention(tap(x))`, then `x += feed_forward(tap(x))`.
+    pub fn forward(
+        &self,
+        cx: &mut Context,
+        batch: &mut Batch,
+        cache: &mut ExpertCache<Banks>,
+        s: &mut Scratch,
+        observer: &mut dyn Observer,
+    ) -> Result<()> {
+        let size = cx.tokens * self.attention_input.width();
+        let (input, output) = (&mut s.input[..size], &mut s.output[..size]);
+
+        let stream = Stream { x: &s.x, blocks: &s.blocks[..self.blocks] };
+        if let FeedForward::Moe(moe) = &self.feed_forward
+            && moe.reads_ahead_by_guess(cx, cache, &mut s.moe)
+        {
+            // Attention changes the stream too little to change most of the router's choice.
+            self.feed_forward_input.read(cx, stream, input);
+            moe.guess(cx, input, cache, &mut s.arena, &mut s.moe);
+        }
+
+        self.attention_input.read(cx, stream, input);
+        if self.starts_block {
+            std::mem::swap(&mut s.x, &mut s.blocks[self.blocks]);
+            s.x[..size].fill(0.0);
+        }
+        self.attention.forward(cx, batch, self.number, input, &mut s.arena, output);
+        cx.add(&mut s.x[..size], self.residual_multiplier, output);
+
+        let blocks = &s.blocks[..self.blocks + usize::from(self.starts_block)];
+        self.feed_forward_input.read(cx, Stream { x: &s.x, blocks }, input);
+        match &self.feed_forward {
+            FeedForward::Dense(mlp) => mlp.forward(cx, input, &mut s.arena, output),
+            FeedForward::Moe(moe) => {
+                moe.forward(cx, input, cache, &mut s.arena, &mut s.moe, output)?;
+                s.moe.report(self.number, batch, observer);
+            }
+        }
+        cx.add(&mut s.x[..size], self.residual_multiplier, output);
+        Ok(())
+    }
+}

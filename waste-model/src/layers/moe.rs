@@ -1,0 +1,243 @@
+//! A mixture of experts: routing a batch, and summing what its experts return.
+
+use waste_cache::{Demand, ExpertCache, Kind};
+use waste_format::{Container, model as spec};
+use waste_kernels::Method;
+
+use super::experts::{Assignments, Experts, Pipeline};
+use super::mlp::{Mlp, activation};
+use super::router::{Router, best};
+use crate::banks::{Banks, Decoder};
+use crate::batch::{Batch, Context};
+use crate::profile::Phase;
+use crate::scratch::{Arena, FEW, Needs};
+use crate::trunk::{Binder, Weight};
+use crate::{Observer, Result, Route};
+
+/// With this many choices for each expert, a batch leaves out so few that all are read ahead.
+const DENSE_CHOICES: usize = 4;
+
+pub(super) struct Moe {
+    layer: usize,
+    width: usize,
+    logits: Weight,
+    router: Router,
+    shared: Option<Mlp>,
+    latent: Option<Latent>,
+    experts: Experts,
+}
+
+/// The projections around experts that are narrower than the model.
+struct Latent {
+    down: Weight,
+    norm: Option<Vec<f32>>,
+    epsilon: f32,
+    up: Weight,
+}
+
+/// The routes of a batch, and room to run them.
+pub(crate) struct MoeScratch {
+    top_k: usize,
+    /// For each token, its experts and their weights.
+    chosen: Vec<u32>,
+    weights: Vec<f32>,
+    guesses: Vec<u32>,
+    ratings: Vec<f32>,
+    assignments: Assignments,
+    pipeline: Pipeline,
+}
+
+impl MoeScratch {
+    pub fn bytes(moe: &spec::Moe, tokens: usize) -> usize {
+        let lists = 16 * tokens * moe.top_k + (32 + size_of::<Demand>()) * moe.experts;
+        lists + Pipeline::bytes(moe, tokens)
+    }
+
+    pub fn new(moe: &spec::Moe, tokens: usize) -> Self {
+        Self {
+            top_k: moe.top_k,
+            chosen: vec![0; tokens * moe.top_k],
+            weights: vec![0.0; tokens * moe.top_k],
+            guesses: Vec::with_capacity(moe.experts),
+            ratings: vec![0.0; moe.experts + Router::room(moe.experts)],
+            assignments: Assignments::new(moe, tokens),
+            pipeline: Pipeline::new(moe, tokens),
+        }
+    }
+
+    /// Tells `observer` the routes of the layer that ran last.
+    pub fn report(&self, layer: usize, batch: &Batch, observer: &mut dyn Observer) {
+        let routes = self.chosen.chunks(self.top_k).zip(self.weights.chunks(self.top_k));
+        for ((segment, token), (experts, weights)) in batch.rows().zip(routes) {
+            let (position, predicted) = (batch.position(segment, token), &self.guesses);
+            observer.route(&Route { segment, position, layer, experts, weights, predicted });
+        }
+    }
+}
+
+/// The latent or the sum of the experts, and each expert's output for each of its tokens.
+fn buffers(width: usize, top_k: usize, tokens: usize) -> [usize; 2] {
+    [tokens * width, tokens * top_k * width]
+}
+
+impl Moe {
+    pub fn needs(moe: &spec::Moe, needs: &mut Needs) {
+        let (tokens, hidden) = (needs.tokens, moe.router.weight.cols());
+        needs.arena([tokens * moe.experts]);
+        needs.arena(buffers(moe.width, moe.top_k, tokens));
+        needs.arena([tokens * moe.width, tokens * hidden]);
+        needs.worker(Router::room(moe.experts), 0);
+        moe.shared.iter().for_each(|shared| Mlp::needs(shared, needs));
+        Pipeline::needs(moe, needs);
+    }
+
+    pub fn bind(
+        container: &Container,
+        layer: usize,
+        moe: &spec::Moe,
+        binder: &mut Binder,
+    ) -> Result<Self> {
+        let model = container.model();
+        let bias = moe.router.bias.as_ref().map(|bias| binder.vector(bias)).transpose()?;
+        Ok(Self {
+            layer,
+            width: moe.width,
+            logits: binder.matrix(&moe.router.weight),
+            router: Router::new(&moe.router, bias),
+            shared: moe.shared.as_ref().map(|shared| Mlp::bind(model, shared, binder)),
+            latent: match &moe.latent {
+                Some(latent) => Some(Latent {
+                    down: binder.matrix(&latent.down),
+                    norm: latent.norm.as_ref().map(|norm| binder.vector(norm)).transpose()?,
+                    epsilon: model.eps,
+                    up: binder.matrix(&latent.up),
+                }),
+                None => None,
+            },
+            experts: Experts::new(Decoder::new(container, layer), moe, activation(model)),
+        })
+    }
+
+    /// `out = shared(x) + up(norm(Σ wₑ · expertₑ(down(x))))`
+    pub fn forward(
+        &self,
+        cx: &mut Context,
+        x: &[f32],
+        cache: &mut ExpertCache<Banks>,
+        arena: &mut Arena,
+        s: &mut MoeScratch,
+        out: &mut [f32],
+    ) -> Result<()> {
+        self.route(cx, x, arena, s);
+        // Waves free their slots as a whole, so large ones would leave the readers without any.
+        let (kind, wave) = match cx.tokens {
+            ..=FEW => (Kind::Decode, cache.shape().slots / 2),
+            _ => (Kind::Bulk, cache.shape().slots / 4),
+        };
+        let mut reads = cache.request(self.layer, s.assignments.demands(), kind);
+
+        // Neither needs a routed expert, so both run while the reads are in flight.
+        match &self.shared {
+            Some(shared) => shared.forward(cx, x, arena, out),
+            None => out.fill(0.0),
+        }
+        let [narrow, outputs] = arena.take(buffers(self.width, s.top_k, cx.tokens));
+        if let Some(latent) = &self.latent {
+            cx.project(x, [(&latent.down, narrow)]);
+        }
+        let input = if self.latent.is_some() { &*narrow } else { x };
+
+        let run = self.experts.run(
+            cx,
+            input,
+            (&mut reads, wave),
+            &mut s.assignments,
+            &mut s.pipeline,
+            outputs,
+        );
+        drop(reads);
+        run.map_err(|error| cache.source().explain(error))?;
+
+        // Routing order, not arrival order: the timing of the disk must not reach the logits.
+        let backend = cx.engine.backend();
+        let MoeScratch { top_k, chosen, weights, assignments, .. } = &*s;
+        cx.engine.for_rows(narrow, self.width, |token, sum| {
+            sum.fill(0.0);
+            for choice in token * top_k..(token + 1) * top_k {
+                let row = assignments.output_row(choice, chosen[choice]);
+                backend.add_scaled(
+                    sum,
+                    weights[choice],
+                    &outputs[row * self.width..][..self.width],
+                );
+            }
+        });
+
+        let [sum, widened] = arena.take([cx.tokens * self.width, out.len()]);
+        let Some(latent) = &self.latent else {
+            cx.add(out, 1.0, sum);
+            return Ok(());
+        };
+        latent.norm.iter().for_each(|norm| cx.normalize(sum, norm, latent.epsilon));
+        cx.project(sum, [(&latent.up, widened)]);
+        cx.add(out, 1.0, widened);
+        Ok(())
+    }
+
+    fn route(&self, cx: &mut Context, x: &[f32], arena: &mut Arena, s: &mut MoeScratch) {
+        let (backend, experts) = (cx.engine.backend(), self.logits.rows());
+        let [logits] = arena.take([cx.tokens * experts]);
+        // A near tie decides which weights run at all, so this product is never rounded.
+        cx.multiply(Phase::Routing, Method::Exact, x, [(&self.logits, logits)]);
+        let routes = s.chosen.chunks_mut(s.top_k).zip(s.weights.chunks_mut(s.top_k));
+        cx.engine.for_each(logits.chunks_mut(experts).zip(routes), |worker, (scores, route)| {
+            let (chosen, weights) = route;
+            best(self.router.rate(backend, scores, &mut worker.floats), chosen);
+            self.router.weigh(backend, scores, chosen, weights);
+        });
+        s.assignments.group(&s.chosen[..cx.tokens * s.top_k], s.top_k);
+        cx.clock.lap(Phase::Routing);
+    }
+
+    /// Puts the disk to work before this layer's attention, where the batch will need nearly every
+    /// expert. Returns true if it is [`guess`](Self::guess) that can do so instead.
+    pub fn reads_ahead_by_guess(
+        &self,
+        cx: &Context,
+        cache: &mut ExpertCache<Banks>,
+        s: &mut MoeScratch,
+    ) -> bool {
+        s.guesses.clear();
+        let wanted = cache.wants_prediction(self.layer);
+        if wanted && cx.tokens > FEW && cx.tokens * s.top_k >= DENSE_CHOICES * self.logits.rows() {
+            cache.read_ahead(self.layer);
+        }
+        wanted && cx.tokens <= FEW
+    }
+
+    /// Tells the cache which experts the router prefers for `x`, an early view of its input.
+    pub fn guess(
+        &self,
+        cx: &mut Context,
+        x: &[f32],
+        cache: &mut ExpertCache<Banks>,
+        arena: &mut Arena,
+        s: &mut MoeScratch,
+    ) {
+        let (backend, experts) = (cx.engine.backend(), self.logits.rows());
+        let [logits] = arena.take([cx.tokens * experts]);
+        cx.multiply(Phase::Routing, Method::Vector, x, [(&self.logits, logits)]);
+        let (highest, room) = s.ratings.split_at_mut(experts);
+        highest.fill(f32::NEG_INFINITY);
+        for scores in logits.chunks_mut(experts) {
+            for (highest, rating) in highest.iter_mut().zip(self.router.rate(backend, scores, room))
+            {
+                *highest = highest.max(*rating);
+            }
+        }
+        s.guesses.resize(cache.lookahead().min(cx.tokens * s.top_k).min(experts), 0);
+        best(highest, &mut s.guesses);
+        cache.predict(self.layer, &s.guesses);
+        cx.clock.lap(Phase::Routing);
+    }
+}

@@ -1,0 +1,278 @@
+//! An open model.
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use waste_cache::{ExpertCache, Hotlist, SetupError, Stats};
+use waste_format::{Container, Manifest};
+use waste_io::{Access, CpuList, Ram};
+use waste_kernels::{Backend, Engine};
+use waste_tokenizer::Tokenizer;
+
+use crate::banks::Banks;
+use crate::network::{Network, Runtime};
+use crate::observer::{Progress, Stage};
+use crate::profile::Clock;
+use crate::scratch::{Needs, Scratch};
+use crate::{Error, Observer, Options, Plan, Profile, Result, Segment, Session};
+
+/// A container's weights, with the threads and the memory to run them.
+///
+/// The weights never change, and the state of each sequence is in its [`Session`]. Threads may
+/// share a model; their forward passes take turns.
+pub struct Model {
+    container: Container,
+    tokenizer: Option<Tokenizer>,
+    plan: Plan,
+    backend: Backend,
+    cpus: Option<CpuList>,
+    hotlist: PathBuf,
+    identity: Arc<()>,
+    network: Network,
+    runtime: Mutex<Runtime>,
+    /// Warns of the page cache once, since some file systems refuse direct I/O only at a read.
+    fallback: std::sync::Once,
+}
+
+impl Model {
+    /// Opens the container in `dir`, and reads its trunk.
+    pub fn open(dir: impl AsRef<Path>, options: &Options) -> Result<Self> {
+        Self::open_with(dir, options, &mut ())
+    }
+
+    /// As [`open`](Self::open), with an observer that sees the progress and may cancel.
+    pub fn open_with(
+        dir: impl AsRef<Path>,
+        options: &Options,
+        observer: &mut dyn Observer,
+    ) -> Result<Self> {
+        let (dir, ram) = (dir.as_ref(), Ram::detect());
+        let container = Container::open(dir)?;
+        let plan = Plan::new(container.manifest(), Tokenizer::memory_estimate(dir), options, ram)?;
+        let slots = plan.admit(options, ram)?;
+        let tokenizer = match Tokenizer::open(dir) {
+            Err(waste_tokenizer::Error::NoTokenizer { .. }) => None,
+            other => Some(other?),
+        };
+        let access = if options.buffered { Access::Buffered } else { Access::Direct };
+        let banks = Banks::open(&container, access, options.verify)?;
+        let mut runtime = start(&container, banks, slots, &plan, options)?;
+
+        let network = Network::load(&container, access, observer)?;
+        if options.lock_trunk
+            && let Err(error) = network.trunk.lock()
+        {
+            tracing::warn!("the trunk is not locked in RAM: {error}");
+        }
+        let hotlist = options.hotlist.clone().unwrap_or_else(|| dir.join(Hotlist::FILE_NAME));
+        warm(&mut runtime.cache, &hotlist, observer)?;
+
+        let model = Self {
+            container,
+            tokenizer,
+            plan,
+            backend: runtime.engine.backend(),
+            cpus: options.cpus.clone(),
+            hotlist,
+            identity: Arc::new(()),
+            network,
+            runtime: Mutex::new(runtime),
+            fallback: std::sync::Once::new(),
+        };
+        model.warn_of_fallback(&model.runtime.lock());
+        Ok(model)
+    }
+
+    /// An empty session. The budget covers one; see [`Plan::state_bytes`].
+    pub fn session(&self) -> Session {
+        let (context, vocab) = (self.plan.ctx, self.container.model().vocab);
+        Session::new(self.identity.clone(), self.network.states(context), context, vocab)
+    }
+
+    /// Appends `tokens` to `session`, and returns the logits after the last.
+    ///
+    /// On failure the session is as it was.
+    pub fn eval<'s>(
+        &self,
+        session: &'s mut Session,
+        tokens: &[u32],
+        observer: &mut dyn Observer,
+    ) -> Result<&'s [f32]> {
+        self.forward(&mut [Segment::new(session, tokens)], observer)?;
+        Ok(session.logits().expect("a segment keeps its last logits by default"))
+    }
+
+    /// Appends each segment's tokens to its session, in batches that read each weight once.
+    ///
+    /// On failure every session is as it was. A pass allocates nothing.
+    pub fn forward(&self, segments: &mut [Segment], observer: &mut dyn Observer) -> Result<()> {
+        segments.iter().try_for_each(|segment| self.admit(segment))?;
+        if segments.is_empty() {
+            return Ok(());
+        }
+        let _bound = self.cpus.as_ref().map(CpuList::bind_scoped).transpose()?;
+        let mut runtime = self.runtime.lock();
+        // Undoing a failed pass here, and not as it fails, covers an observer's panic too.
+        segments.iter_mut().for_each(|segment| segment.session.roll_back());
+        self.network.forward(&mut runtime, segments, observer)?;
+        segments.iter_mut().for_each(Segment::commit);
+        self.warn_of_fallback(&runtime);
+        Ok(())
+    }
+
+    fn admit(&self, Segment { session, tokens, .. }: &Segment) -> Result<()> {
+        let vocab = self.container.model().vocab;
+        if !Arc::ptr_eq(&session.model, &self.identity) {
+            Err(Error::ForeignSession)
+        } else if tokens.is_empty() {
+            Err(Error::EmptyPrompt)
+        } else if tokens.len() > session.room() {
+            Err(Error::ContextFull {
+                needed: tokens.len(),
+                room: session.room(),
+                context: self.plan.ctx,
+            })
+        } else if let Some(&id) = tokens.iter().find(|&&id| id as usize >= vocab) {
+            Err(Error::UnknownToken { id, vocab })
+        } else {
+            Ok(())
+        }
+    }
+
+    fn warn_of_fallback(&self, runtime: &Runtime) {
+        let mut files = runtime.cache.source().files();
+        if let Some((file, cause)) = files.find_map(|file| Some((file, file.fallback()?))) {
+            self.fallback.call_once(|| {
+                let path = file.path().display();
+                tracing::warn!(
+                    "{path}: direct I/O was refused ({cause}); reading through the page cache"
+                );
+            });
+        }
+    }
+
+    /// The container's tokenizer, or an error if it has none.
+    pub fn tokenizer(&self) -> Result<&Tokenizer> {
+        let missing = || waste_tokenizer::Error::NoTokenizer { dir: self.dir().to_owned() }.into();
+        self.tokenizer.as_ref().ok_or_else(missing)
+    }
+
+    /// The container's folder.
+    pub fn dir(&self) -> &Path {
+        self.container.dir()
+    }
+
+    /// What the container holds.
+    pub fn manifest(&self) -> &Manifest {
+        self.container.manifest()
+    }
+
+    /// The memory plan in force.
+    pub fn plan(&self) -> &Plan {
+        &self.plan
+    }
+
+    /// The kernels in use.
+    pub fn backend(&self) -> Backend {
+        self.backend
+    }
+
+    /// The number of compute threads.
+    pub fn threads(&self) -> usize {
+        self.plan.threads
+    }
+
+    /// Whether every expert is read past the page cache.
+    pub fn direct_io(&self) -> bool {
+        self.runtime.lock().cache.source().files().all(|file| file.is_direct())
+    }
+
+    /// The expert cache's totals since the model was opened.
+    pub fn stats(&self) -> Stats {
+        self.runtime.lock().cache.stats()
+    }
+
+    /// Where the time of all forward passes has gone.
+    pub fn profile(&self) -> Profile {
+        self.runtime.lock().clock.profile.clone()
+    }
+
+    /// Saves which experts are hot, so that the next open starts with them cached.
+    pub fn save_hotlist(&self) -> Result<()> {
+        Ok(self.runtime.lock().cache.hotlist().save(&self.hotlist)?)
+    }
+}
+
+impl fmt::Debug for Model {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Model")
+            .field("dir", &self.dir())
+            .field("plan", &self.plan)
+            .finish_non_exhaustive()
+    }
+}
+
+/// Starts the threads and reserves the memory. None of it is resident yet.
+fn start(
+    container: &Container,
+    banks: Banks,
+    slots: usize,
+    plan: &Plan,
+    options: &Options,
+) -> Result<Runtime> {
+    let model = container.model();
+    let (layers, experts) = (model.layers.len(), model.moe().experts);
+    let shape =
+        waste_cache::Shape { layers, experts, record_bytes: plan.record_bytes as usize, slots };
+    let cache =
+        ExpertCache::new(banks, shape, options.cache.clone()).map_err(|error| match error {
+            SetupError::System(error) => Error::Io(error),
+            other => Error::Option { name: "expert cache", reason: other.to_string() },
+        })?;
+    if let Some(error) = cache.lock_error() {
+        tracing::warn!("the expert cache is not locked in RAM: {error}");
+    }
+
+    // Binding this thread for a moment shows that the others can be bound.
+    drop(options.cpus.as_ref().map(CpuList::bind_scoped).transpose()?);
+    let cpus = options.cpus.clone();
+    let bind = move |_| {
+        if let Some(Err(error)) = cpus.as_ref().map(CpuList::bind) {
+            tracing::warn!("a compute thread is not bound: {error}");
+        }
+    };
+    let needs = Needs::of(container.manifest(), plan.batch_tokens);
+    let backend = options.backend.unwrap_or_else(Backend::best);
+    Ok(Runtime {
+        engine: Engine::new(backend, plan.threads, needs.engine, bind)
+            .map_err(|cause| waste_io::Error::Spawn { cause })?,
+        cache,
+        scratch: Scratch::new(model, &needs),
+        pieces: Vec::with_capacity(plan.batch_tokens),
+        clock: Clock::new(),
+        precision: options.precision,
+        batch_tokens: plan.batch_tokens,
+    })
+}
+
+/// A hotlist changes only the speed, so a bad one is passed over.
+fn warm(cache: &mut ExpertCache<Banks>, path: &Path, observer: &mut dyn Observer) -> Result<()> {
+    let hotlist = Hotlist::load(path).unwrap_or_else(|error| {
+        if error.cause.kind() != std::io::ErrorKind::NotFound {
+            tracing::warn!("{error}; starting with an empty cache");
+        }
+        Hotlist::default()
+    });
+    let mut flow = std::ops::ControlFlow::Continue(());
+    cache.warm(&hotlist, |done, total| {
+        flow = observer.progress(Progress {
+            stage: Stage::Warming,
+            done: done as u64,
+            total: total as u64,
+        });
+        flow
+    });
+    flow.continue_value().ok_or(Error::Cancelled)
+}

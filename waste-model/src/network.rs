@@ -1,0 +1,164 @@
+//! The weights of a model, and the one forward pass over them.
+
+use std::path::PathBuf;
+
+use waste_cache::ExpertCache;
+use waste_format::Container;
+use waste_io::{Access, DirectFile};
+use waste_kernels::{Engine, Method};
+
+use crate::banks::Banks;
+use crate::batch::{Arithmetic, Batch, Context, Piece, next_batch};
+use crate::layers::{Embedding, Layer, State, Stream, Tap};
+use crate::observer::{Stage, report};
+use crate::profile::{Clock, Phase};
+use crate::scratch::{HEAD_ROWS, Scratch};
+use crate::trunk::{Binder, Trunk, Weight};
+use crate::{Error, Logits, Observer, Precision, Result, Segment};
+
+/// Everything that a pass changes, other than sessions.
+pub(crate) struct Runtime {
+    pub engine: Engine,
+    pub cache: ExpertCache<Banks>,
+    pub scratch: Scratch,
+    pub pieces: Vec<Piece>,
+    pub clock: Clock,
+    pub precision: Precision,
+    /// The most tokens that the scratch memory holds.
+    pub batch_tokens: usize,
+}
+
+pub(crate) struct Network {
+    dir: PathBuf,
+    pub trunk: Trunk,
+    embedding: Embedding,
+    layers: Vec<Layer>,
+    head_input: Tap,
+    head: Weight,
+    logit_multiplier: f32,
+}
+
+impl Network {
+    pub fn load(
+        container: &Container,
+        access: Access,
+        observer: &mut dyn Observer,
+    ) -> Result<Self> {
+        let model = container.model();
+        let file = DirectFile::open(container.trunk_path(), access)?;
+        let mut binder = Binder::new(container.manifest(), &file);
+        let layers =
+            (0..model.layers.len()).map(|layer| Layer::bind(container, layer, &mut binder));
+        let layers = layers.collect::<Result<_>>()?;
+        let head = binder.matrix(model.head.as_ref().unwrap_or(&model.embedding));
+        Ok(Self {
+            dir: container.dir().to_owned(),
+            embedding: Embedding::bind(container, &head)?,
+            layers,
+            head_input: Tap::bind(model, &model.output_mixer, &model.final_norm, &binder)?,
+            head,
+            logit_multiplier: model.logit_multiplier,
+            trunk: binder.read(observer)?,
+        })
+    }
+
+    pub fn states(&self, context: usize) -> Vec<State> {
+        self.layers.iter().map(|layer| layer.attention.state(context)).collect()
+    }
+
+    /// Runs every token of `segments`, and leaves the results in their sessions uncommitted.
+    pub fn forward(
+        &self,
+        runtime: &mut Runtime,
+        segments: &mut [Segment],
+        observer: &mut dyn Observer,
+    ) -> Result<()> {
+        let Runtime { engine, cache, scratch, pieces, clock, precision, batch_tokens } = runtime;
+        let total: usize = segments.iter().map(|segment| segment.tokens.len()).sum();
+        let wanted: usize = segments.iter().map(|segment| segment.wanted().len()).sum();
+        let wanted = wanted.min(*batch_tokens);
+        let head_method = Arithmetic::new(*precision, wanted).method(wanted);
+        let arithmetic = Arithmetic::new(*precision, total.min(*batch_tokens));
+        // Every batch reads its experts anew, so none should be much smaller than the others.
+        let limit = total.div_ceil(total.div_ceil(*batch_tokens));
+        let (mut done, work) = (0, total * self.layers.len());
+
+        pieces.clear();
+        clock.restart();
+        while next_batch(pieces, segments, limit) {
+            let mut batch = Batch { segments, pieces };
+            let tokens = batch.tokens();
+            let cx = &mut Context { engine, clock, trunk: &self.trunk, arithmetic, tokens };
+            let size = tokens * self.head.cols();
+            cache.advance(tokens);
+
+            let ids = batch.rows().map(|(segment, token)| batch.segments[segment].tokens[token]);
+            self.embedding.forward(cx, ids, &mut scratch.x[..size])?;
+            for (number, layer) in self.layers.iter().enumerate() {
+                report(observer, Stage::Forward, done, work)?;
+                layer.forward(cx, &mut batch, cache, scratch, observer)?;
+                self.check(&scratch.x[..size], number)?;
+                done += tokens;
+            }
+            self.head(cx, head_method, &mut batch, scratch, observer)?;
+            clock.lap(Phase::Other);
+        }
+        // The work is done, so a request to stop comes too late to save any.
+        let _ = report(observer, Stage::Forward, work, work);
+        Ok(())
+    }
+
+    /// Computes the logits that the batch's segments want, a few positions at a time.
+    fn head(
+        &self,
+        cx: &mut Context,
+        method: Method,
+        batch: &mut Batch,
+        s: &mut Scratch,
+        observer: &mut dyn Observer,
+    ) -> Result<()> {
+        let (backend, width, vocab) = (cx.engine.backend(), self.head.cols(), self.head.rows());
+        let stream = Stream { x: &s.x, blocks: &s.blocks };
+        let mut rows = batch.rows().enumerate().peekable();
+        while rows.peek().is_some() {
+            let (mut places, mut count) = ([(0, 0); HEAD_ROWS], 0);
+            let wanted = |(_, (segment, token)): &(usize, (usize, usize))| {
+                batch.segments[*segment].wanted().contains(token)
+            };
+            for (row, place) in rows.by_ref().filter(wanted).take(HEAD_ROWS) {
+                self.head_input.read_row(
+                    backend,
+                    stream,
+                    row,
+                    &mut s.input[count * width..][..width],
+                );
+                places[count] = place;
+                count += 1;
+            }
+            let [logits] = s.arena.take([count * vocab]);
+            cx.multiply(Phase::Head, method, &s.input[..count * width], [(&self.head, logits)]);
+            backend.scale(logits, self.logit_multiplier);
+            self.check(logits, self.layers.len())?;
+
+            for (logits, (number, token)) in logits.chunks(vocab).zip(places) {
+                let position = batch.position(number, token);
+                let segment = &mut batch.segments[number];
+                if segment.logits == Logits::All {
+                    observer.logits(number, position, logits);
+                }
+                if token + 1 == segment.tokens.len() {
+                    segment.session.next_logits.copy_from_slice(logits);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn check(&self, values: &[f32], layer: usize) -> Result<()> {
+        // Without an early exit, the loop compiles to vector code.
+        match values.iter().fold(true, |all, value| all & value.is_finite()) {
+            true => Ok(()),
+            false => Err(Error::NotFinite { path: self.dir.clone(), layer }),
+        }
+    }
+}

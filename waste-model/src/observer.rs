@@ -1,0 +1,84 @@
+//! Watching and stopping long work.
+
+use std::ops::ControlFlow;
+
+use crate::{Error, Result};
+
+/// Hears about work as it happens, on the calling thread. `()` ignores everything.
+///
+/// The model is busy while it calls an observer, which must not call the model back.
+pub trait Observer {
+    /// Called at least once per layer. Breaking makes the work fail with [`Error::Cancelled`].
+    fn progress(&mut self, progress: Progress) -> ControlFlow<()> {
+        let _ = progress;
+        ControlFlow::Continue(())
+    }
+
+    /// The logits after each token of a segment that asks for [`Logits::All`](crate::Logits::All),
+    /// in order. `position` counts from the start of the session.
+    fn logits(&mut self, segment: usize, position: usize, logits: &[f32]) {
+        let _ = (segment, position, logits);
+    }
+
+    /// The experts that one position chose in one layer.
+    fn route(&mut self, route: &Route) {
+        let _ = route;
+    }
+}
+
+impl Observer for () {}
+
+/// How far one stage of work has come.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Progress {
+    /// The work, which gives the unit.
+    pub stage: Stage,
+    /// The units done.
+    pub done: u64,
+    /// The units in all.
+    pub total: u64,
+}
+
+/// A kind of long work.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Stage {
+    /// Reading the trunk, in bytes.
+    Trunk,
+    /// Reading the hotlist's experts, in experts.
+    Warming,
+    /// A forward pass, in tokens times layers.
+    Forward,
+}
+
+/// What a router chose.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Route<'a> {
+    /// The segment of the pass.
+    pub segment: usize,
+    /// The position in that segment's session.
+    pub position: usize,
+    /// The layer, from 0.
+    pub layer: usize,
+    /// The experts, best first.
+    pub experts: &'a [u32],
+    /// The weight of each.
+    pub weights: &'a [f32],
+    /// What lookahead guessed for this layer, best first. Empty if it made no guess.
+    pub predicted: &'a [u32],
+}
+
+/// Tells `observer`, and fails if it asks to stop.
+pub(crate) fn report(
+    observer: &mut dyn Observer,
+    stage: Stage,
+    done: usize,
+    total: usize,
+) -> Result<()> {
+    match observer.progress(Progress { stage, done: done as u64, total: total as u64 }) {
+        ControlFlow::Continue(()) => Ok(()),
+        ControlFlow::Break(()) => Err(Error::Cancelled),
+    }
+}

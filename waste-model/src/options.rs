@@ -1,0 +1,128 @@
+//! How a model is opened.
+
+use std::path::PathBuf;
+
+use waste_cache::Policy;
+use waste_io::CpuList;
+use waste_kernels::Backend;
+
+/// How much rounding the kernels may do.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Precision {
+    /// Activations and tables are rounded to integers, which costs far less accuracy than storing
+    /// the weights in a few bits does.
+    #[default]
+    Fast,
+    /// Everything is computed in `f32`.
+    Exact,
+}
+
+/// How a model is opened.
+///
+/// Only [`precision`](Self::precision), [`backend`](Self::backend) and [`chunk`](Self::chunk) can
+/// change a logit, and only by rounding. The others leave every bit as it is.
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct Options {
+    pub(crate) budget: u64,
+    pub(crate) context: usize,
+    pub(crate) threads: usize,
+    pub(crate) cpus: Option<CpuList>,
+    pub(crate) backend: Option<Backend>,
+    pub(crate) precision: Precision,
+    pub(crate) chunk: usize,
+    pub(crate) buffered: bool,
+    pub(crate) verify: bool,
+    pub(crate) cache: waste_cache::Options,
+    pub(crate) lock_trunk: bool,
+    pub(crate) hotlist: Option<PathBuf>,
+}
+
+impl Options {
+    /// The ceiling on the process's resident memory, in bytes, with one session.
+    ///
+    /// The default, 0, takes what the model can use, within three quarters of the usable RAM and
+    /// within what is free.
+    pub fn budget(self, bytes: u64) -> Self {
+        Self { budget: bytes, ..self }
+    }
+
+    /// The positions that a session holds, prompt and output together. The default, 0, is 4,096,
+    /// or the model's limit if that is lower.
+    pub fn context(self, positions: usize) -> Self {
+        Self { context: positions, ..self }
+    }
+
+    /// Compute threads, up to 1,024. The default, 0, is one for each of [`cpus`](Self::cpus), or
+    /// else for each physical performance core.
+    pub fn threads(self, threads: usize) -> Self {
+        Self { threads, ..self }
+    }
+
+    /// Binds the compute threads to these CPUs, and the calling thread too during a forward pass.
+    pub fn cpus(self, cpus: CpuList) -> Self {
+        Self { cpus: Some(cpus), ..self }
+    }
+
+    /// The kernels to use; by default the fastest that the CPU has.
+    pub fn backend(self, backend: Backend) -> Self {
+        Self { backend: Some(backend), ..self }
+    }
+
+    /// How much the kernels may round.
+    pub fn precision(self, precision: Precision) -> Self {
+        Self { precision, ..self }
+    }
+
+    /// The most positions in one batch. The default, 0, is as many as the budget allows.
+    pub fn chunk(self, positions: usize) -> Self {
+        Self { chunk: positions, ..self }
+    }
+
+    /// Whether reads bypass the page cache where they can; on by default.
+    pub fn direct_io(self, direct: bool) -> Self {
+        Self { buffered: !direct, ..self }
+    }
+
+    /// Whether each expert's checksum is verified as it is read; off by default.
+    pub fn verify(self, verify: bool) -> Self {
+        Self { verify, ..self }
+    }
+
+    /// Which expert gives up its slot in the cache.
+    pub fn cache_policy(self, policy: Policy) -> Self {
+        Self { cache: self.cache.policy(policy), ..self }
+    }
+
+    /// The most experts of the next layer that may be read on a guess, up to 64. 0 is off.
+    pub fn lookahead(self, experts: usize) -> Self {
+        Self { cache: self.cache.lookahead(experts), ..self }
+    }
+
+    /// Threads that read experts, up to 256. With 0, reads are synchronous.
+    pub fn io_threads(self, threads: usize) -> Self {
+        Self { cache: self.cache.readers(threads), ..self }
+    }
+
+    /// The most reads in flight; at least the number of reading threads.
+    pub fn io_depth(self, reads: usize) -> Self {
+        Self { cache: self.cache.depth(reads), ..self }
+    }
+
+    /// Keeps the trunk out of swap. A refusal is a warning.
+    pub fn lock_trunk(self, lock: bool) -> Self {
+        Self { lock_trunk: lock, ..self }
+    }
+
+    /// Keeps the expert cache out of swap. A refusal is a warning.
+    pub fn lock_cache(self, lock: bool) -> Self {
+        Self { cache: self.cache.lock(lock), ..self }
+    }
+
+    /// The hotlist to warm the cache from and to save to; by default `usage.waste` in the
+    /// container.
+    pub fn hotlist(self, path: impl Into<PathBuf>) -> Self {
+        Self { hotlist: Some(path.into()), ..self }
+    }
+}

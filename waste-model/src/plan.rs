@@ -1,0 +1,275 @@
+//! Dividing a RAM budget between the trunk, the state, scratch memory and the expert cache.
+
+use std::path::Path;
+
+use waste_format::{Manifest, model as spec};
+use waste_io::Ram;
+use waste_kernels::Codebooks;
+use waste_tokenizer::Tokenizer;
+
+use crate::layers::Attention;
+use crate::scratch::Needs;
+use crate::{Error, Options, Result, Sampler};
+
+const DEFAULT_CONTEXT: usize = 4096;
+/// Positions are exact in an `f32` up to here.
+const MAX_CONTEXT: usize = 1 << 24;
+const MAX_THREADS: usize = 1024;
+/// The batch that the floor includes, and the largest that is chosen unasked.
+const BATCHES: (usize, usize) = (64, 2048);
+/// Larger batches may take one part in this many of the budget above the floor.
+const BATCH_SHARE: u64 = 5;
+/// The program's code, its stacks and the allocator's slack.
+const PROCESS_BYTES: u64 = 20 << 20;
+
+/// How a model's memory is spent. Making one reads no weights and allocates nothing large.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Plan {
+    /// The positions that a session holds.
+    pub ctx: usize,
+    /// The resident weights. An embedding table that is not also the head stays on disk.
+    pub trunk_bytes: u64,
+    /// One session with a full context. Each further session adds as much to the budget.
+    pub state_bytes: u64,
+    /// Working buffers for a small batch, codebooks, the tokenizer and the program itself.
+    pub scratch_bytes: u64,
+    /// The smallest expert cache: the experts of one token in two layers.
+    pub min_expert_cache: u64,
+    /// The sum of those four, which is the least budget.
+    pub floor_bytes: u64,
+    /// The floor plus three working sets, or plus all experts if that is less.
+    pub recommended_bytes: u64,
+    /// The experts of one token, counted for every layer.
+    pub working_set_bytes: u64,
+    /// The size of one expert.
+    pub record_bytes: u64,
+    /// The machine's RAM, or 0 if unknown.
+    pub physical_ram_bytes: u64,
+    /// That RAM within the limits set on this process, or 0 if unknown.
+    pub usable_ram_bytes: u64,
+    /// The budget given, or the one chosen.
+    pub budget_bytes: u64,
+    /// The expert cache under that budget. `None` if the budget is below the floor.
+    pub expert_cache_bytes: Option<u64>,
+    /// The most positions in one batch under that budget.
+    pub batch_tokens: usize,
+    /// The compute threads.
+    pub threads: usize,
+}
+
+impl Plan {
+    /// The plan for the container in `dir`, from its manifest and the sizes of its tokenizer files.
+    pub fn for_container(dir: impl AsRef<Path>, options: &Options) -> Result<Self> {
+        let tokenizer = Tokenizer::memory_estimate(&dir);
+        Self::new(&Manifest::load(dir)?, tokenizer, options, Ram::detect())
+    }
+
+    /// The plan for a container that need not exist yet, with a typical tokenizer.
+    pub fn for_manifest(manifest: &Manifest, options: &Options) -> Result<Self> {
+        let tokenizer = (16 << 20) + 512 * manifest.model().vocab as u64;
+        Self::new(manifest, tokenizer, options, Ram::detect())
+    }
+
+    pub(crate) fn new(
+        manifest: &Manifest,
+        tokenizer_bytes: u64,
+        options: &Options,
+        ram: Ram,
+    ) -> Result<Self> {
+        let (model, moe) = (manifest.model(), manifest.model().moe());
+        let (ctx, threads) = (context(model, options)?, threads(options)?);
+        let record_bytes = manifest.record_layout().record_bytes() as u64;
+        let records = |count: usize| record_bytes.saturating_mul(count as u64);
+        let all_experts = records(model.moe_layers().count() * moe.experts);
+
+        let resident = model.tensors().into_iter().skip(usize::from(model.head.is_some()));
+        let trunk_bytes = resident.map(|tensor| manifest.entry(tensor).bytes()).sum();
+        let states =
+            model.layers.iter().map(|layer| Attention::state_floats(&layer.attention, ctx));
+        let state_bytes =
+            states.fold((ctx + 2 * model.vocab) as u64, u64::saturating_add).saturating_mul(4);
+
+        let largest = ctx.min(if options.chunk > 0 { options.chunk } else { BATCHES.1 });
+        let smallest = largest.min(BATCHES.0);
+        let batch_bytes = |tokens| Needs::of(manifest, tokens).bytes(model, threads) as u64;
+        let scratch_bytes = batch_bytes(smallest) + tokenizer_bytes + overhead(manifest, options);
+        let min_expert_cache = records(2 * moe.top_k).min(all_experts);
+        let floor_bytes = sum([trunk_bytes, state_bytes, scratch_bytes, min_expert_cache]);
+        let working_set_bytes = records(moe.top_k * model.layers.len());
+        let useful =
+            working_set_bytes.saturating_mul(3).min(records(moe.experts * model.layers.len()));
+
+        let growth = |tokens| batch_bytes(tokens) - batch_bytes(smallest);
+        let uncached = all_experts - min_expert_cache;
+        let budget_bytes = match options.budget {
+            0 => automatic(ram, floor_bytes, useful, sum([floor_bytes, uncached, growth(largest)])),
+            given => given,
+        };
+        let spare = budget_bytes.checked_sub(floor_bytes);
+        let for_batches = spare.map_or(0, |spare| match options.chunk {
+            0 => (spare / BATCH_SHARE).max(spare.saturating_sub(uncached)),
+            _ => spare,
+        });
+        let batch_tokens = last_that(smallest, largest, |tokens| growth(tokens) <= for_batches);
+        let expert_cache_bytes = spare.map(|spare| {
+            let extra = (spare - growth(batch_tokens)).min(uncached);
+            min_expert_cache + extra / record_bytes * record_bytes
+        });
+        Ok(Self {
+            ctx,
+            trunk_bytes,
+            state_bytes,
+            scratch_bytes,
+            min_expert_cache,
+            floor_bytes,
+            recommended_bytes: floor_bytes.saturating_add(useful),
+            working_set_bytes,
+            record_bytes,
+            physical_ram_bytes: ram.physical.unwrap_or(0),
+            usable_ram_bytes: ram.usable.unwrap_or(0),
+            budget_bytes,
+            expert_cache_bytes,
+            batch_tokens,
+            threads,
+        })
+    }
+
+    /// The slots of the expert cache, or why the plan cannot be carried out.
+    pub(crate) fn admit(&self, options: &Options, ram: Ram) -> Result<usize> {
+        let (budget, floor, context) = (self.budget_bytes, self.floor_bytes, self.ctx);
+        let cache = self.expert_cache_bytes.ok_or(Error::Budget { budget, floor, context })?;
+        if let Some(available) = ram.available.filter(|&free| options.budget == 0 && free < floor) {
+            return Err(Error::NotEnoughRam { available, floor, context });
+        }
+        if let Some(usable) = ram.usable.filter(|&usable| budget > cap(usable)) {
+            tracing::warn!(
+                "a budget of {} is over three quarters of the {} of usable RAM; if the system \
+                 pages the cache out, a smaller budget is much faster",
+                crate::error::size(budget),
+                crate::error::size(usable),
+            );
+        }
+        Ok((cache / self.record_bytes) as usize)
+    }
+}
+
+fn sum<const N: usize>(parts: [u64; N]) -> u64 {
+    parts.into_iter().fold(0, u64::saturating_add)
+}
+
+fn cap(usable: u64) -> u64 {
+    usable / 4 * 3
+}
+
+/// All that the model can use, within the cap and with a tenth of the free RAM left over.
+fn automatic(ram: Ram, floor: u64, useful: u64, everything: u64) -> u64 {
+    let limits = [ram.usable.map(cap), ram.available.map(|free| free / 10 * 9)];
+    let limit = limits.into_iter().flatten().min().unwrap_or(floor.saturating_add(useful));
+    everything.min(limit).max(floor)
+}
+
+/// The largest number from `low` to `high` that `fits`, which holds for `low` and up to some point.
+fn last_that(mut low: usize, mut high: usize, fits: impl Fn(usize) -> bool) -> usize {
+    while low < high {
+        let middle = (low + high).div_ceil(2);
+        (low, high) = if fits(middle) { (middle, high) } else { (low, middle - 1) };
+    }
+    low
+}
+
+/// What is resident besides weights, state, the tokenizer and the buffers of a batch.
+fn overhead(manifest: &Manifest, options: &Options) -> u64 {
+    let (model, layout) = (manifest.model(), manifest.record_layout());
+    let (layers, experts) = (model.layers.len(), model.moe().experts);
+    let books = layout.format().vq().map_or(0, |vq| 3 * Codebooks::memory(vq.stages));
+    let descriptions = manifest.trunk().len() * 2048;
+
+    let record_bytes = layout.record_bytes();
+    let cache = waste_cache::Shape { layers, experts, record_bytes, slots: layers * experts };
+    PROCESS_BYTES
+        + (layers * books + descriptions) as u64
+        + Sampler::memory_estimate(model.vocab)
+        + manifest.codebook_bytes()
+        + cache.bookkeeping_bytes()
+        + options.cache.stack_bytes(record_bytes)
+}
+
+fn context(model: &spec::Model, options: &Options) -> Result<usize> {
+    let limit = model.max_context.unwrap_or(MAX_CONTEXT).min(MAX_CONTEXT);
+    match options.context {
+        0 => Ok(DEFAULT_CONTEXT.min(limit)),
+        given if given <= limit => Ok(given),
+        given => Err(Error::Option {
+            name: "context",
+            reason: format!("{given} positions are more than this model's limit of {limit}"),
+        }),
+    }
+}
+
+fn threads(options: &Options) -> Result<usize> {
+    match (options.threads, &options.cpus) {
+        (0, Some(cpus)) => Ok(cpus.cpus().len()),
+        (0, None) => Ok(waste_io::default_threads()),
+        (given @ ..=MAX_THREADS, _) => Ok(given),
+        (given, _) => Err(Error::Option {
+            name: "threads",
+            reason: format!("{given} is more than the limit of {MAX_THREADS}"),
+        }),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use waste_format::synth::Shape;
+
+    use super::*;
+
+    const GIB: u64 = 1 << 30;
+
+    fn ram(usable: u64, available: u64) -> Ram {
+        let mut ram = Ram::detect();
+        (ram.physical, ram.usable, ram.available) = (Some(64 * GIB), Some(usable), Some(available));
+        ram
+    }
+
+    fn plan(options: &Options, ram: Ram) -> Plan {
+        let model = spec::Model::from_config(&Shape::K3Slice.config()).unwrap();
+        let manifest = Manifest::predict(&model, &Shape::K3Slice.settings()).unwrap();
+        Plan::new(&manifest, 0, &options.clone().threads(2), ram).unwrap()
+    }
+
+    #[test]
+    fn the_automatic_budget_obeys_the_cap_and_what_is_free() {
+        let options = Options::default();
+        assert_eq!(plan(&options, ram(4 * GIB, 4 * GIB)).budget_bytes, 3 * GIB);
+        let crowded = plan(&options, ram(64 * GIB, 3 * GIB));
+        assert!((crowded.floor_bytes + 1..3 * GIB).contains(&crowded.budget_bytes));
+    }
+
+    #[test]
+    fn with_ram_to_spare_every_expert_is_cached_and_no_more_is_taken() {
+        let plan = plan(&Options::default(), ram(64 * GIB, 60 * GIB));
+        assert_eq!(plan.expert_cache_bytes, Some(4 * 128 * 12_406_784));
+        assert_eq!(plan.batch_tokens, BATCHES.1);
+        assert!(plan.budget_bytes < 10 * GIB);
+    }
+
+    #[test]
+    fn too_little_free_ram_is_refused_unless_a_budget_is_given() {
+        let (ram, options) = (ram(64 * GIB, GIB), Options::default());
+        let refusal = plan(&options, ram).admit(&options, ram);
+        assert!(matches!(refusal, Err(Error::NotEnoughRam { available: GIB, .. })));
+        let options = options.budget(3 * GIB);
+        assert!(plan(&options, ram).admit(&options, ram).unwrap() > 32);
+    }
+
+    #[test]
+    fn the_floor_is_the_least_budget() {
+        let ram = ram(64 * GIB, 60 * GIB);
+        let floor = plan(&Options::default(), ram).floor_bytes;
+        let (at, below) = (Options::default().budget(floor), Options::default().budget(floor - 1));
+        assert_eq!(plan(&at, ram).admit(&at, ram).unwrap(), 32);
+        assert!(matches!(plan(&below, ram).admit(&below, ram), Err(Error::Budget { .. })));
+    }
+}

@@ -1,0 +1,138 @@
+//! The state of one sequence, and the requests that advance it.
+
+use std::fmt;
+use std::sync::Arc;
+
+use crate::layers::State;
+
+/// What a model remembers of one sequence of tokens. It is plain data: a clone continues on its
+/// own.
+pub struct Session {
+    /// Identifies the model that made it.
+    pub(crate) model: Arc<()>,
+    pub(crate) states: Vec<State>,
+    tokens: Vec<u32>,
+    context: usize,
+    logits: Vec<f32>,
+    /// Filled by a pass, and swapped in if that pass succeeds.
+    pub(crate) next_logits: Vec<f32>,
+    has_logits: bool,
+}
+
+impl Session {
+    pub(crate) fn new(model: Arc<()>, states: Vec<State>, context: usize, vocab: usize) -> Self {
+        let (tokens, logits) = (Vec::with_capacity(context), vec![0.0; vocab]);
+        Self {
+            model,
+            states,
+            tokens,
+            context,
+            next_logits: vec![0.0; vocab],
+            logits,
+            has_logits: false,
+        }
+    }
+
+    /// Every token so far.
+    pub fn tokens(&self) -> &[u32] {
+        &self.tokens
+    }
+
+    /// How many more tokens fit.
+    pub fn room(&self) -> usize {
+        self.context - self.tokens.len()
+    }
+
+    /// The logits after the last token, unless there is none or [`Logits::None`] skipped them.
+    pub fn logits(&self) -> Option<&[f32]> {
+        self.has_logits.then_some(&self.logits)
+    }
+
+    /// Forgets every token.
+    pub fn reset(&mut self) {
+        self.states.iter_mut().for_each(State::clear);
+        self.tokens.clear();
+        self.has_logits = false;
+    }
+
+    /// Drops what a failed pass left.
+    pub(crate) fn roll_back(&mut self) {
+        self.states.iter_mut().for_each(State::roll_back);
+    }
+
+    fn commit(&mut self, tokens: &[u32], logits: Logits) {
+        self.states.iter_mut().for_each(State::commit);
+        self.tokens.extend_from_slice(tokens);
+        self.has_logits = logits != Logits::None;
+        std::mem::swap(&mut self.logits, &mut self.next_logits);
+    }
+}
+
+impl Clone for Session {
+    fn clone(&self) -> Self {
+        let mut copy =
+            Self::new(self.model.clone(), self.states.clone(), self.context, self.logits.len());
+        copy.tokens.extend_from_slice(&self.tokens);
+        copy.logits.copy_from_slice(&self.logits);
+        copy.has_logits = self.has_logits;
+        copy
+    }
+}
+
+impl fmt::Debug for Session {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut fields = f.debug_struct("Session");
+        fields
+            .field("tokens", &self.tokens.len())
+            .field("context", &self.context)
+            .finish_non_exhaustive()
+    }
+}
+
+/// Which tokens of a [`Segment`] need logits.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Logits {
+    /// None of them.
+    None,
+    /// The last, which [`Session::logits`] then returns.
+    #[default]
+    Last,
+    /// All, which go to [`Observer::logits`](crate::Observer::logits). The session keeps the last.
+    All,
+}
+
+/// New tokens for one session, as part of a [forward pass](crate::Model::forward).
+#[derive(Debug)]
+#[must_use]
+pub struct Segment<'a> {
+    pub(crate) session: &'a mut Session,
+    pub(crate) tokens: &'a [u32],
+    pub(crate) logits: Logits,
+}
+
+impl<'a> Segment<'a> {
+    /// Appends `tokens` to `session`, with logits for the last.
+    pub fn new(session: &'a mut Session, tokens: &'a [u32]) -> Self {
+        Self { session, tokens, logits: Logits::Last }
+    }
+
+    /// Chooses which tokens get logits.
+    pub fn logits(self, logits: Logits) -> Self {
+        Self { logits, ..self }
+    }
+
+    /// The tokens that get logits.
+    pub(crate) fn wanted(&self) -> std::ops::Range<usize> {
+        let end = self.tokens.len();
+        match self.logits {
+            Logits::None => end..end,
+            Logits::Last => end - 1..end,
+            Logits::All => 0..end,
+        }
+    }
+
+    pub(crate) fn commit(&mut self) {
+        self.session.commit(self.tokens, self.logits);
+    }
+}
