@@ -1,0 +1,38 @@
+//! The budget as a ceiling on this whole process, which therefore runs only one test.
+
+use stats_alloc::{INSTRUMENTED_SYSTEM, Region, StatsAlloc};
+use waste_model::format::synth::{self, Shape};
+use waste_model::io::Resident;
+use waste_model::{Model, Options, Plan};
+
+#[global_allocator]
+static ALLOCATOR: &StatsAlloc<std::alloc::System> = &INSTRUMENTED_SYSTEM;
+
+#[test]
+fn a_full_context_and_many_requests_stay_in_the_budget_without_allocating() {
+    let dir = tempfile::tempdir().unwrap();
+    let mut config = Shape::Tiny.config();
+    // Enough experts that caching them all would break the budget.
+    let text = config.pointer_mut("/text_config").is_some().then_some("/text_config");
+    config.pointer_mut(text.unwrap_or("")).unwrap()["num_experts"] = 4096.into();
+    synth::write(dir.path(), &config, &Shape::Tiny.settings(), 1).unwrap();
+
+    let options = Options::default().context(300).threads(2);
+    let budget = Plan::for_container(&dir, &options).unwrap().floor_bytes + (2 << 20);
+    let model = Model::open(&dir, &options.budget(budget)).unwrap();
+    assert!(model.manifest().disk_bytes() > budget);
+    let ids: Vec<u32> = (0..300).map(|i| i * 7 % 256).collect();
+    let mut session = model.session();
+    model.eval(&mut session, &ids, &mut ()).unwrap();
+    assert_eq!(session.room(), 0);
+
+    let region = Region::new(ALLOCATOR);
+    for request in 0..200 {
+        session.reset();
+        model.eval(&mut session, &ids[request..request + 2], &mut ()).unwrap();
+        model.eval(&mut session, &ids[request + 2..request + 3], &mut ()).unwrap();
+    }
+    let change = region.change();
+    assert_eq!((change.allocations, change.reallocations), (0, 0));
+    assert!(Resident::detect().unwrap().peak <= budget);
+}

@@ -1,0 +1,86 @@
+//! The forward pass against the outputs of the models' own reference code.
+
+mod support;
+
+use std::ops::ControlFlow;
+use std::path::{Path, PathBuf};
+
+use support::{distance, record};
+use waste_model::format::{self, Manifest, Settings};
+use waste_model::{Backend, Model, Options, Plan, Precision};
+
+fn fixtures() -> PathBuf {
+    std::env::var_os("WASTE_FIXTURES").expect("WASTE_FIXTURES names the fixtures folder").into()
+}
+
+fn numbers<T: std::str::FromStr>(line: &str) -> Vec<T> {
+    line.split_whitespace().map(|word| word.parse().ok().expect("a number")).collect()
+}
+
+/// Holds `container` to the expected outputs of `model`'s set of `weights`.
+fn check(model: &str, weights: &str, container: &Path) {
+    let dir = fixtures().join("generated").join(model);
+    let text = |name: &str| std::fs::read_to_string(dir.join(name)).unwrap();
+    let ids: Vec<u32> = numbers(&text("ids.txt"));
+    let mut routes: Vec<Vec<usize>> =
+        text(&format!("routes-{weights}.txt")).lines().map(numbers).collect();
+    routes.sort_unstable();
+    let bytes = std::fs::read(dir.join(format!("logits-{weights}.f32"))).unwrap();
+    let logits: Vec<f32> = bytes.as_chunks().0.iter().map(|&b| f32::from_le_bytes(b)).collect();
+
+    for backend in Backend::available() {
+        for chunk in [1, 7, 80] {
+            let options =
+                Options::default().precision(Precision::Exact).backend(backend).chunk(chunk);
+            let engine = Model::open(container, &options).unwrap();
+            let got = record(&engine, &mut engine.session(), &ids);
+            let case = format!("{model} {weights} on {} in chunks of {chunk}", backend.name());
+            assert!(got.routes == routes, "{case}: other routes");
+            let error = distance(&got.logits, &logits);
+            println!("{case}: {error:e}");
+            assert!(error <= 5e-4, "{case}: off by {error}");
+        }
+    }
+}
+
+#[test]
+fn the_c_engines_containers_give_the_expected_logits() {
+    let cases = [
+        ("tiny-k3", "vq3r"),
+        ("tiny-linear", "vq3r"),
+        ("tiny-linear", "vq2r"),
+        ("tiny-linear", "vq4p"),
+    ];
+    for (model, format) in cases {
+        let weights = format!("container-{format}");
+        check(model, &weights, &fixtures().join("generated").join(model).join(&weights));
+    }
+}
+
+#[test]
+fn lossless_conversions_give_the_checkpoints_logits() {
+    for model in ["tiny-k3", "tiny-linear", "tiny-granite"] {
+        let source = waste_convert::Source::resolve(
+            fixtures().join("generated").join(model).join("checkpoint"),
+        );
+        let (out, mut options) = (tempfile::tempdir().unwrap(), waste_convert::Options::default());
+        options.lossless = true;
+        waste_convert::convert(&source.unwrap(), out.path(), &options, |_| {
+            ControlFlow::Continue(())
+        })
+        .unwrap();
+        check(model, "checkpoint", out.path());
+    }
+}
+
+#[test]
+fn kimi_k3_fits_in_30_gib() {
+    let config = format::read_json(&fixtures().join("public/kimi-k3/config.json")).unwrap();
+    let model = format::Model::from_config(&config).unwrap();
+    let manifest = Manifest::predict(&model, &Settings::default()).unwrap();
+    let plan = Plan::for_manifest(&manifest, &Options::default().threads(16)).unwrap();
+    println!("{plan:#?}");
+    assert_eq!((plan.ctx, plan.record_bytes), (4096, 12_406_784));
+    assert_eq!(plan.working_set_bytes >> 30, 17);
+    assert!(plan.floor_bytes < 30 << 30);
+}
