@@ -13,8 +13,10 @@ use crate::matrix::{Code, Data, GROUP, Matrix, VECTOR};
 
 /// Vector positions whose table entries share a scale. Their tables fit a 32 KiB cache.
 pub(crate) const SEGMENT: usize = 16;
-/// Parts of a [`Group`] that have their own scale.
-pub(crate) const PARTS: usize = 1;
+/// Runs of four columns in a [`Group`] that may exceed the range of the others.
+pub(crate) const OUTLIERS: usize = 2;
+/// An outlier's high byte counts `1 << HIGH_SHIFT` times as much as its low one.
+pub(crate) const HIGH_SHIFT: u32 = 7;
 
 /// The arithmetic of a product.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -47,13 +49,20 @@ pub(crate) struct Lanes {
 }
 
 /// 128 activations for [`Method::Tile`], each eight of them in [`TILE_ORDER`].
+///
+/// A few activations are many times larger than the rest, and a scale that fitted them would blur
+/// the others. So the largest runs get a second, high byte, which costs far less than finer scales.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
 pub(crate) struct Group {
+    /// By run of four columns.
     pub values: [[i8; 4]; GROUP / 4],
-    pub scale: [f32; PARTS],
-    /// Cancels the offset of a panel's weights: `−128 · Σx` for each part.
-    pub bias: [i32; PARTS],
+    /// The numbers of the largest runs, and their high bytes.
+    pub outliers: [u32; OUTLIERS],
+    pub high: [[i8; 4]; OUTLIERS],
+    pub scale: f32,
+    /// Cancels the offset of a panel's weights: `−128 · Σx`.
+    pub bias: i32,
 }
 
 /// The products of up to [`SEGMENT`] input vectors with every codebook entry.
@@ -320,20 +329,50 @@ fn to_lanes(code: Code, x: &[f32; GROUP], out: &mut Lanes) {
 
 #[inline(always)]
 fn to_group(x: &[f32; GROUP], out: &mut Group) {
-    const WIDTH: usize = GROUP / PARTS;
-    let mut rounded = [0; GROUP];
-    for part in 0..PARTS {
-        let (scale, inverse) = step(peak(&x[part * WIDTH..][..WIDTH]), 127.0);
-        let mut sum = 0;
-        for column in part * WIDTH..(part + 1) * WIDTH {
-            rounded[column] = round(x[column] * inverse) as i8;
-            sum += i32::from(rounded[column]);
+    const RUNS: usize = GROUP / 4;
+    // Each run's peak, with its number in the lowest bits. Odd runs follow even ones here.
+    let mut keys = [0; RUNS];
+    for half in 0..2 {
+        for vector in 0..RUNS / 2 {
+            let mut bits = 0;
+            for i in 0..4 {
+                bits = bits.max(x[vector * VECTOR + i * 2 + half].abs().to_bits());
+            }
+            keys[half * RUNS / 2 + vector] =
+                bits / RUNS as u32 * RUNS as u32 + (vector * 2 + half) as u32;
         }
-        (out.scale[part], out.bias[part]) = (scale, -128 * sum);
     }
-    for (column, value) in out.values.as_flattened_mut().iter_mut().enumerate() {
-        *value = rounded[column / VECTOR * VECTOR + TILE_ORDER[column % VECTOR]];
+    let mut largest = [0; OUTLIERS + 1];
+    let mut limit = u32::MAX;
+    for largest in &mut largest {
+        for key in keys {
+            *largest = (*largest).max(if key < limit { key } else { 0 });
+        }
+        limit = *largest;
     }
+    let [top, rest] = [largest[0], largest[OUTLIERS]].map(|key| f32::from_bits(key | 31));
+    let (scale, inverse) = step(peak(&[rest, top / 127.0]), 127.0);
+
+    let (mut rounded, mut sum) = ([0; GROUP], 0i32);
+    for column in 0..GROUP {
+        rounded[column] = round(x[column] * inverse);
+        sum = sum.wrapping_add(rounded[column]);
+    }
+    for (vector, out) in out.values.as_chunks_mut::<2>().0.iter_mut().enumerate() {
+        for (place, out) in out.as_flattened_mut().iter_mut().enumerate() {
+            *out = rounded[vector * VECTOR + TILE_ORDER[place]] as i8;
+        }
+    }
+    for outlier in 0..OUTLIERS {
+        let run = largest[outlier] as usize % RUNS;
+        out.outliers[outlier] = run as u32;
+        for i in 0..4 {
+            let whole = rounded[run / 2 * VECTOR + i * 2 + run % 2];
+            out.high[outlier][i] = (whole >> HIGH_SHIFT) as i8;
+            out.values[run][i] = (whole & ((1 << HIGH_SHIFT) - 1)) as i8;
+        }
+    }
+    (out.scale, out.bias) = (scale, sum.wrapping_mul(-128));
 }
 
 #[inline(always)]

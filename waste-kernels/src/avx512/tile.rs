@@ -7,7 +7,7 @@ use bytemuck::cast;
 use super::lanes::nibbles;
 use super::prefetch;
 use crate::matrix::{BLOCK, Code, GROUP, Grouped};
-use crate::operand::{Group, PARTS};
+use crate::operand::{Group, HIGH_SHIFT, OUTLIERS};
 use crate::portable::tile::{self, mx_group};
 use crate::product::Panel;
 
@@ -155,38 +155,46 @@ pub(super) fn product(panels: &[Panel], x: &[&[Group]], sums: &mut [[f32; BLOCK]
 #[inline(never)]
 #[target_feature(enable = "avx512vbmi,avx512vnni,avx512vl,avx512dq")]
 fn tokens<const T: usize>(panels: &[Panel], x: &[&[Group]], sums: &mut [[f32; BLOCK]]) {
-    const RUNS: usize = GROUP / 4 / PARTS;
     let (x, sums) = (&x[..T], &mut sums[..T]);
     for (number, panel) in panels.iter().enumerate() {
         let mut groups = [&x[0][number]; T];
+        let mut dots = [[_mm512_setzero_si512(); 4]; T];
         for t in 0..T {
             groups[t] = &x[t][number];
-        }
-        for part in 0..PARTS {
-            let mut dots = [[_mm512_setzero_si512(); 4]; T];
-            for t in 0..T {
-                dots[t] = [_mm512_set1_epi32(groups[t].bias[part]); 4];
+            for outlier in 0..OUTLIERS {
+                let run = groups[t].outliers[outlier] as usize % (GROUP / 4);
+                add_run(&mut dots[t], cast(panel.values[run]), groups[t].high[outlier]);
             }
-            for run in part * RUNS..(part + 1) * RUNS {
-                let weights: [__m512i; 4] = cast(panel.values[run]);
-                for t in 0..T {
-                    let four = _mm512_set1_epi32(cast(groups[t].values[run]));
-                    for i in 0..4 {
-                        dots[t][i] = _mm512_dpbusd_epi32(dots[t][i], weights[i], four);
-                    }
-                }
-            }
-            let scales: [__m512; 4] = cast(panel.scale);
-            for t in 0..T {
-                let scale = _mm512_set1_ps(groups[t].scale[part]);
-                let sums = sums[t].as_chunks_mut::<16>().0;
-                for i in 0..4 {
-                    let (dot, scale) =
-                        (_mm512_cvtepi32_ps(dots[t][i]), _mm512_mul_ps(scales[i], scale));
-                    sums[i] = cast(_mm512_fmadd_ps(dot, scale, cast(sums[i])));
-                }
+            let bias = _mm512_set1_epi32(groups[t].bias);
+            for i in 0..4 {
+                dots[t][i] = _mm512_add_epi32(_mm512_slli_epi32::<HIGH_SHIFT>(dots[t][i]), bias);
             }
         }
+        for run in 0..GROUP / 4 {
+            let weights = cast(panel.values[run]);
+            for t in 0..T {
+                add_run(&mut dots[t], weights, groups[t].values[run]);
+            }
+        }
+        let scales: [__m512; 4] = cast(panel.scale);
+        for t in 0..T {
+            let sums = sums[t].as_chunks_mut::<16>().0;
+            for i in 0..4 {
+                let scale = _mm512_mul_ps(scales[i], _mm512_set1_ps(groups[t].scale));
+                sums[i] =
+                    cast(_mm512_fmadd_ps(_mm512_cvtepi32_ps(dots[t][i]), scale, cast(sums[i])));
+            }
+        }
+    }
+}
+
+/// Adds four columns of one token to the sums of 64 rows.
+#[inline]
+#[target_feature(enable = "avx512vbmi,avx512vnni,avx512vl,avx512dq")]
+fn add_run(dots: &mut [__m512i; 4], weights: [__m512i; 4], x: [i8; 4]) {
+    let x = _mm512_set1_epi32(cast(x));
+    for i in 0..4 {
+        dots[i] = _mm512_dpbusd_epi32(dots[i], weights[i], x);
     }
 }
 

@@ -4,7 +4,7 @@ use crate::codebooks::{TILE_ORDER, by_layout, indices};
 use crate::decode::integer;
 use crate::math::{power_of_two, widen};
 use crate::matrix::{BLOCK, Code, GROUP, Grouped, MX_GROUP, Rvq, VECTOR};
-use crate::operand::{Group, PARTS};
+use crate::operand::{Group, HIGH_SHIFT};
 use crate::product::Panel;
 
 /// The panel byte of each MXFP4 code, by how many powers of two its scale lies below the largest
@@ -81,22 +81,28 @@ fn expand<const B: usize, const S: usize>(m: &Rvq, first: usize, panels: &mut [P
 }
 
 pub(crate) fn product(panels: &[Panel], x: &[&[Group]], sums: &mut [[f32; BLOCK]]) {
-    const RUNS: usize = GROUP / 4 / PARTS;
     for (x, sums) in x.iter().zip(sums) {
         for (panel, x) in panels.iter().zip(*x) {
-            for part in 0..PARTS {
-                let mut dots = [x.bias[part]; BLOCK];
-                for run in part * RUNS..(part + 1) * RUNS {
-                    for (dot, weights) in dots.iter_mut().zip(&panel.values[run]) {
-                        for i in 0..4 {
-                            *dot += i32::from(i16::from(weights[i]) * i16::from(x.values[run][i]));
-                        }
-                    }
-                }
-                for row in 0..BLOCK {
-                    sums[row] += dots[row] as f32 * (panel.scale[row] * x.scale[part]);
-                }
+            let mut dots = [0; BLOCK];
+            for (&run, high) in x.outliers.iter().zip(x.high) {
+                add_run(&mut dots, &panel.values[run as usize], high);
             }
+            dots = dots.map(|dot| dot << HIGH_SHIFT);
+            for (weights, low) in panel.values.iter().zip(x.values) {
+                add_run(&mut dots, weights, low);
+            }
+            for row in 0..BLOCK {
+                sums[row] += dots[row].wrapping_add(x.bias) as f32 * (panel.scale[row] * x.scale);
+            }
+        }
+    }
+}
+
+#[inline(always)]
+fn add_run(dots: &mut [i32; BLOCK], weights: &[[u8; 4]; BLOCK], x: [i8; 4]) {
+    for (dot, weights) in dots.iter_mut().zip(weights) {
+        for i in 0..4 {
+            *dot += i32::from(i16::from(weights[i]) * i16::from(x[i]));
         }
     }
 }
