@@ -18,7 +18,7 @@ pub enum Shape {
     /// Four layers of Kimi K3 at true width, with 128 experts each: 7.6 GB. A token costs 4/92 of
     /// a K3 token.
     K3Slice,
-    /// Four layers of Kimi-Linear at true width: 3.0 GB. A token costs 4/26 of a Kimi-Linear token.
+    /// Four layers of Kimi-Linear at true width: 2.9 GB. A token costs 4/26 of a Kimi-Linear token.
     LinearSlice,
 }
 

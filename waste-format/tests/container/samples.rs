@@ -1,0 +1,26 @@
+//! Stored containers of each format version, which every release must go on reading. Never rewrite
+//! them.
+
+use std::fs;
+use std::path::Path;
+
+use waste_format::{Container, ExpertRecord, Part};
+
+#[test]
+fn a_sample_of_every_version_opens_and_verifies() {
+    for (name, version, summary, down_bytes) in [
+        ("v0-vq4p", 0, "experts VQ4P, trunk Q4G/Q8G/F32", (768, 64)),
+        ("v1-mxfp4", 1, "experts MXFP4, trunk BF16/F32", (512, 32)),
+        ("v1-bf16", 1, "experts BF16, trunk Q3G/Q8G/F32", (2048, 0)),
+    ] {
+        let dir = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/samples").join(name);
+        let container = Container::open(dir).unwrap();
+        let manifest = container.manifest();
+        assert_eq!((manifest.format_version(), &*manifest.quantization()), (version, summary));
+        let bank = fs::read(container.bank_path(0).unwrap()).unwrap();
+        let record = ExpertRecord::parse(&bank, 0, 0, manifest.record_layout()).unwrap();
+        record.verify_crc().unwrap();
+        let down = record.matrix(Part::Down);
+        assert_eq!((down.values.len(), down.scales.len()), down_bytes);
+    }
+}
