@@ -9,6 +9,7 @@ use waste_kernels::encode::{BLOCK_ROWS, Beam, Rvq};
 use crate::Result;
 use crate::checkpoint::{Encoding, Weights};
 use crate::codebooks::Fitter;
+use crate::importance::of_neurons;
 use crate::job::Workshop;
 use crate::output::{Output, codebooks_part};
 
@@ -53,7 +54,7 @@ pub(crate) fn write(
         shop.pool.install(|| {
             sections(layout, &mut record).into_par_iter().try_for_each(|section| {
                 let part = section.part as usize;
-                section.fill(layout, &expert[part], quantizers.get(part), beam)
+                section.fill(layout, &expert, quantizers.get(part), beam)
             })
         })?;
         layout.seal(&mut record, bank.layer, number);
@@ -87,21 +88,32 @@ impl Section<'_> {
     fn fill(
         self,
         layout: &RecordLayout,
-        weights: &Weights,
+        expert: &Expert,
         quantizer: Option<&Rvq>,
         beam: Beam,
     ) -> Result<()> {
         let Self { part, values, scales } = self;
-        let (rows, cols) = layout.shape(part);
+        let (weights, (rows, cols)) = (&expert[part as usize], layout.shape(part));
         match layout.format() {
             ExpertFormat::Vq(vq) => {
                 let quantizer = quantizer.expect("a VQ layer has been fitted");
+                let importance = match part {
+                    Part::Down => of_neurons(&expert[0], &expert[1], layout.width())?,
+                    Part::Gate | Part::Up => vec![1.0; cols],
+                };
                 let blocks = values.par_chunks_mut(values.len() / rows.div_ceil(BLOCK_ROWS));
                 let blocks = blocks.zip(scales.par_chunks_mut(2 * BLOCK_ROWS)).enumerate();
                 blocks.try_for_each(|(block, (indices, scales))| {
                     let rows =
                         weights.decode(block * BLOCK_ROWS * cols, scales.len() / 2 * cols)?;
-                    quantizer.encode_block(beam, &rows, cols, vq.index_bits, indices, scales);
+                    quantizer.encode_block(
+                        beam,
+                        &rows,
+                        &importance,
+                        vq.index_bits,
+                        indices,
+                        scales,
+                    );
                     weights.check_scales(scales)
                 })
             }

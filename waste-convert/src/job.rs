@@ -60,8 +60,8 @@ pub fn convert(
         Source::Hub(id) => Some(id.to_string()),
         Source::Folder(dir) => {
             if dir.canonicalize().is_ok_and(|dir| out.canonicalize().is_ok_and(|out| out == dir)) {
-                let what = "the checkpoint itself".to_owned();
-                return Err(Error::Usage(format!("{}: cannot convert into {what}", out.display())));
+                let reason = "is the checkpoint itself; choose another output folder";
+                return Err(Error::Usage(format!("{}: {reason}", out.display())));
             }
             None
         }

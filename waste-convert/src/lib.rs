@@ -24,6 +24,7 @@ mod codebooks;
 mod error;
 mod experts;
 mod hub;
+mod importance;
 mod job;
 mod options;
 mod output;

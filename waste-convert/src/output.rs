@@ -104,10 +104,13 @@ impl Output {
     pub fn begin(&mut self, side_files: &SideFiles) -> Result<()> {
         self.record_trunk(self.journal.trunk_tensors)?;
         self.remove(MANIFEST_FILE)?;
+        for (name, _) in side_files.iter().filter(|(name, _)| *name != CHAT_FILE) {
+            self.remove(name)?;
+        }
         self.write_side_files(side_files)
     }
 
-    /// Writes those that are missing. The others are this recipe's, or the user's own edits.
+    /// Writes those that are missing. The others may hold the user's edits.
     pub fn write_side_files(&self, side_files: &SideFiles) -> Result<()> {
         for (name, bytes) in side_files.iter().filter(|(name, _)| !self.path(name).exists()) {
             write_atomic(&self.path(name), bytes)?;

@@ -36,6 +36,8 @@ pub(crate) fn write(
     manifest: &Manifest,
     first: usize,
 ) -> Result<()> {
+    // The journal may vouch for more than a cut or deleted file still holds.
+    output.record_trunk(first)?;
     let path = output.path(PARTIAL_TRUNK_FILE);
     let file = File::options().create(true).write(true).truncate(first == 0).open(&path);
     let mut file = file.map_err(Error::io(&path))?;

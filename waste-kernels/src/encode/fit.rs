@@ -79,7 +79,7 @@ impl Fit {
         let snap = |book: &Vec<Vector>| {
             book.iter().map(|entry| entry.map(|x| round(x / step) as i16)).collect()
         };
-        Rvq::new(isa, step, self.books.iter().map(snap).collect())
+        Rvq::new(isa, step, self.books.iter().map(snap).collect(), [1.0; 8])
     }
 
     fn residuals(&self, samples: &[Vector], codes: &[Code]) -> Vec<Vector> {

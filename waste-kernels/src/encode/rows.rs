@@ -27,9 +27,12 @@ pub fn row_scale(row: &[Vector]) -> f32 {
 }
 
 impl Rvq {
-    /// Encodes one block: up to 64 rows of `cols` finite weights. `indices` takes the whole block
-    /// at `index_bits` (6 or 8) a stage, and `scales` a little-endian f16 per row. A row too large
-    /// for f16 gets a scale that is not finite.
+    /// Encodes one block: up to 64 rows of finite weights. `indices` takes the whole block at
+    /// `index_bits` (6 or 8) a stage, and `scales` a little-endian f16 per row. A row too large for
+    /// f16 gets a scale that is not finite.
+    ///
+    /// `importance` has a positive number per column: the weight of its squared error against the
+    /// other columns of its vector. Vectors in which it varies take a second search.
     ///
     /// # Panics
     /// If the lengths disagree.
@@ -37,27 +40,44 @@ impl Rvq {
         &self,
         beam: Beam,
         weights: &[f32],
-        cols: usize,
+        importance: &[f32],
         index_bits: usize,
         indices: &mut [u8],
         scales: &mut [u8],
     ) {
+        let cols = importance.len();
         let (vectors, bytes) = (cols / 8, self.books.len() * index_bits / 8);
         assert!(cols.is_multiple_of(8) && self.books[0].len() <= 1 << index_bits);
         assert!(scales.len() <= 2 * BLOCK_ROWS && weights.len() == scales.len() / 2 * cols);
         assert_eq!(indices.len(), BLOCK_ROWS * vectors * bytes);
         indices.fill(0);
-        let mut codes = vec![Code::default(); vectors];
-        let rows = weights.as_chunks().0.chunks(vectors);
-        for (number, (row, scale)) in rows.zip(scales.as_chunks_mut().0).enumerate() {
-            *scale = f16::from_f32(self.encode_row(beam, row, &mut codes)).to_le_bytes();
-            for (position, code) in indices.chunks_exact_mut(BLOCK_ROWS * bytes).zip(&codes) {
-                let stages = code[..self.books.len()].iter().rev();
-                let packed = stages.fold(0, |packed, &k| packed << index_bits | u64::from(k));
-                for (i, byte) in position[number * bytes..][..bytes].iter_mut().enumerate() {
-                    *byte = (packed >> (8 * i)) as u8;
-                }
+        let mut store = |row: usize, position: usize, code: &Code| {
+            let stages = code[..self.books.len()].iter().rev();
+            let packed = stages.fold(0, |packed, &k| packed << index_bits | u64::from(k));
+            let stored = &mut indices[(position * BLOCK_ROWS + row) * bytes..][..bytes];
+            for (i, byte) in stored.iter_mut().enumerate() {
+                *byte = (packed >> (8 * i)) as u8;
             }
+        };
+
+        let (rows, scales) = (weights.as_chunks().0.chunks(vectors), scales.as_chunks_mut().0);
+        let mut codes = vec![Code::default(); vectors];
+        for (number, (row, scale)) in rows.clone().zip(&mut *scales).enumerate() {
+            *scale = f16::from_f32(self.encode_row(beam, row, &mut codes)).to_le_bytes();
+            codes.iter().enumerate().for_each(|(position, code)| store(number, position, code));
+        }
+
+        // Against the stored scales, so that nothing moves an important weight afterwards.
+        codes.resize(scales.len(), Code::default());
+        let uneven = |(_, w): &(usize, &Vector)| w.iter().any(|&other| other != w[0]);
+        for (position, importance) in importance.as_chunks().0.iter().enumerate().filter(uneven) {
+            let target = |(row, &scale): (&[Vector], &[u8; 2])| {
+                let scale = f16::from_le_bytes(scale).to_f32() * STORED_STEP / self.step;
+                if scale.is_normal() { row[position].map(|w| w / scale) } else { [0.0; 8] }
+            };
+            let targets: Vec<Vector> = rows.clone().zip(&*scales).map(target).collect();
+            self.weighted(importance).search(Beam::Wide, &targets, &mut codes);
+            codes.iter().enumerate().for_each(|(row, code)| store(row, position, code));
         }
     }
 

@@ -18,13 +18,19 @@ pub(super) const REACH: i32 = 127;
 /// The stored size of a grid step. A power of two keeps every entry exact in f16; the true step
 /// goes into the row scales.
 pub(super) const STORED_STEP: f32 = 1.0 / 32.0;
-const FINE: i16 = 16;
+
+/// Steps to sixteenths of a step, rounded to a multiple of four. A product of two such numbers and
+/// 16 is a multiple of 256, which leaves a key's low byte to the index.
+fn to_fine(steps: f32) -> i16 {
+    (round_to_int(4.0 * steps) << 2) as i16
+}
 
 /// One residual per lane, as four planes of pairs of dimensions.
 pub(super) type Residuals = [[[i16; 2]; LANES]; 4];
 pub(super) type Keys = [i32; LANES];
 
-/// An entry `c` at index `k`, such that `bias + factors · r + 8|r|² = 8|r − 16c|² + k`.
+/// An entry `c` at index `k`, such that `bias + factors · r + 8|r|² = 8|r − c|² + k`, to a
+/// multiple of 256.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Entry {
     pub bias: i32,
@@ -56,18 +62,32 @@ pub enum Beam {
 pub struct Rvq {
     pub(super) step: f32,
     pub(super) books: Vec<Vec<[i16; 8]>>,
+    /// The factor of each dimension's error, at most 1.
+    emphasis: Vector,
+    /// The entries as the search sees them: emphasized, and in sixteenths of a step.
+    fine: Vec<Vec<[i16; 8]>>,
     tables: Vec<Vec<Entry>>,
     isa: Isa,
 }
 
 impl Rvq {
-    pub(super) fn new(isa: Isa, step: f32, books: Vec<Vec<[i16; 8]>>) -> Self {
+    pub(super) fn new(isa: Isa, step: f32, books: Vec<Vec<[i16; 8]>>, emphasis: Vector) -> Self {
+        let refine = |c: &[i16; 8]| from_fn(|j| to_fine(f32::from(c[j]) * emphasis[j]));
+        let fine: Vec<Vec<_>> =
+            books.iter().map(|book| book.iter().map(refine).collect()).collect();
         let entry = |(index, c): (usize, &[i16; 8])| Entry {
-            bias: 2048 * c.iter().map(|&c| i32::from(c).pow(2)).sum::<i32>() + index as i32,
-            factors: bytemuck::cast(c.map(|c| -256 * c)),
+            bias: ((8 * c.iter().map(|&c| i32::from(c).pow(2)).sum::<i32>()) & !0xFF)
+                + index as i32,
+            factors: bytemuck::cast(c.map(|c| -16 * c)),
         };
-        let tables = books.iter().map(|book| book.iter().enumerate().map(entry).collect());
-        Self { step, tables: tables.collect(), books, isa }
+        let tables = fine.iter().map(|book| book.iter().enumerate().map(entry).collect()).collect();
+        Self { step, books, emphasis, fine, tables, isa }
+    }
+
+    /// The same codebooks, searched for the least `Σ importance[j] · error[j]²`.
+    pub(super) fn weighted(&self, importance: &Vector) -> Self {
+        let most = importance.iter().copied().fold(0.0, f32::max);
+        Self::new(self.isa, self.step, self.books.clone(), importance.map(|w| (w / most).sqrt()))
     }
 
     /// The entries as a container stores them, stage by stage, as f16 bits.
@@ -103,12 +123,14 @@ impl Rvq {
         codes: &mut [Code],
     ) {
         assert_eq!(vectors.len(), codes.len());
-        let factor = (f32::from(FINE) / self.step / scale).min(f32::MAX);
-        let limit = REACH as f32 * f32::from(FINE);
+        let factor = (self.step.recip() / scale).min(f32::MAX);
+        let limit = REACH as f32;
         for (vectors, codes) in vectors.chunks(LANES).zip(codes.chunks_mut(LANES)) {
             let mut targets = [[0; 8]; LANES];
             for (target, vector) in targets.iter_mut().zip(vectors) {
-                *target = vector.map(|x| round_to_int((x * factor).clamp(-limit, limit)) as i16);
+                *target = from_fn(|j| {
+                    to_fine((vector[j] * factor).clamp(-limit, limit) * self.emphasis[j])
+                });
             }
             // The first stage offers one candidate per run, which must fill the beam.
             let found = match (beam, self.books[0].len() / RUN) {
@@ -134,8 +156,8 @@ impl Rvq {
             for (rank, keys) in keys.iter().enumerate() {
                 for (lane, &key) in keys.iter().enumerate() {
                     let (parent, index) = ((key & mask) as usize >> 8, key as u8);
-                    let (r, c) = (&parents[parent][lane], &self.books[stage][usize::from(index)]);
-                    residuals[rank][lane] = from_fn(|j| r[j].wrapping_sub(c[j].wrapping_mul(FINE)));
+                    let (r, c) = (&parents[parent][lane], &self.fine[stage][usize::from(index)]);
+                    residuals[rank][lane] = from_fn(|j| r[j].wrapping_sub(c[j]));
                     codes[rank][lane] =
                         parent_codes[parent][lane] | u64::from(index) << (8 * stage);
                 }

@@ -1,0 +1,242 @@
+use std::fs;
+use std::path::PathBuf;
+
+use safetensors::Dtype;
+use serde_json::json;
+use tempfile::TempDir;
+use waste_convert::{Experts, HubId, Source, Store, TrunkBits, estimate};
+use waste_format::synth::Shape;
+use waste_format::{Container, Part, Storage, read_json};
+
+use crate::release::Release;
+use crate::support::{expert_error, experts, options, relative_error, run, tensor};
+use crate::{assert_refused, fast, snapshot};
+
+fn assert_exact(release: &Release, container: &Container) {
+    let trunk = fs::read(container.trunk_path()).unwrap();
+    for wanted in container.model().tensors() {
+        assert!(
+            tensor(container, &trunk, wanted) == release.values[&wanted.name],
+            "{}",
+            wanted.name
+        );
+    }
+    for (layer, moe) in container.model().moe_layers() {
+        for (number, matrix) in experts(container, layer).into_iter().enumerate() {
+            let source = moe.source(number / 3, Part::ALL[number % 3]);
+            let first = source.first_row * source.shape.last().unwrap();
+            assert!(matrix == release.values[&source.name][first..][..matrix.len()], "{source:?}");
+        }
+    }
+}
+
+#[test]
+fn lossless_keeps_every_weight() {
+    let mut wide = Shape::TinyGranite.config();
+    // An embedding table that takes more than one read.
+    wide["vocab_size"] = 22_001.into();
+    for (config, trunk, experts, shards, summary) in [
+        (wide, Dtype::BF16, Dtype::BF16, 1, "experts BF16, trunk BF16/F32"),
+        (Shape::Tiny.config(), Dtype::F32, Dtype::U8, 3, "experts MXFP4, trunk F32"),
+        (Shape::TinyLinear.config(), Dtype::F16, Dtype::BF16, 2, "experts BF16, trunk F32"),
+    ] {
+        let (release, out) = (Release::new(config, trunk, experts), TempDir::new().unwrap());
+        let container = run(release.write(shards), &out, &options(|o| o.lossless = true)).unwrap();
+        assert_eq!(container.manifest().quantization(), summary);
+        assert_exact(&release, &container);
+    }
+    let (release, out) = (
+        Release::new(Shape::TinyGranite.config(), Dtype::F32, Dtype::F32),
+        TempDir::new().unwrap(),
+    );
+    assert_refused(
+        run(release.write(1), &out, &options(|o| o.lossless = true)),
+        "bfloat16 cannot keep",
+    );
+}
+
+#[test]
+fn deepseek_names_are_understood() {
+    let mut release = Release::new(Shape::TinyLinear.config(), Dtype::BF16, Dtype::BF16);
+    let rename = |name: String| {
+        name.replace("block_sparse_moe", "mlp")
+            .replace("w3", "up_proj")
+            .replace("w1", "gate_proj")
+            .replace("w2", "down_proj")
+    };
+    release.tensors = release.tensors.into_iter().map(|(name, t)| (rename(name), t)).collect();
+    let out = TempDir::new().unwrap();
+    assert_exact(&release, &run(release.write(1), &out, &options(|o| o.lossless = true)).unwrap());
+}
+
+#[test]
+fn every_format_has_its_expected_error_and_its_estimated_size() {
+    let mut config = Shape::TinyGranite.config();
+    (config["num_hidden_layers"], config["hidden_size"]) = (1.into(), 264.into());
+    let release = Release::new(config, Dtype::BF16, Dtype::BF16);
+    let (source, out) = (release.write(1), TempDir::new().unwrap());
+    let exact = run(&source, out.path().join("exact"), &options(|o| o.lossless = true)).unwrap();
+    for (format, expert_bound, bits, storage, trunk_bound) in [
+        (Experts::Vq3r, 0.165, TrunkBits::Eight, Storage::Q8G, 0.007),
+        (Experts::Vq4p, 0.175, TrunkBits::Four, Storage::Q4G, 0.1),
+        (Experts::Vq2r, 0.33, TrunkBits::Three, Storage::Q3G, 0.2),
+        (Experts::Native, 0.0, TrunkBits::Sixteen, Storage::Bf16, 0.0),
+    ] {
+        let options = options(|o| (o.experts, o.trunk_bits) = (format, Some(bits)));
+        let container = run(&source, out.path().join(format.name()), &options).unwrap();
+        let error = expert_error(&exact, &container, 0..1);
+        assert!(error <= expert_bound, "{format:?}: {error}");
+
+        let query = container.model().layers[0].attention.tensors()[0];
+        assert_eq!(container.manifest().entry(query).storage, storage);
+        let decoded = tensor(&container, &fs::read(container.trunk_path()).unwrap(), query);
+        assert!(relative_error(&release.values[&query.name], &decoded) <= trunk_bound, "{bits:?}");
+
+        let estimate = estimate(&Source::resolve(&source).unwrap(), &options).unwrap();
+        let files = snapshot(container.dir());
+        let weights = files.iter().filter(|(name, _)| name.ends_with(".bin"));
+        assert_eq!(
+            estimate.manifest.disk_bytes(),
+            weights.map(|(_, b)| b.len() as u64).sum::<u64>()
+        );
+        assert_eq!(
+            estimate.download_bytes,
+            release.tensors.values().map(|t| t.2.len() as u64).sum::<u64>()
+        );
+    }
+}
+
+#[test]
+fn experts_of_zeros_stay_zero() {
+    let (mut release, out) = (Release::granite(), TempDir::new().unwrap());
+    release.tensors.values_mut().for_each(|(_, _, bytes)| bytes.fill(0));
+    let container = run(release.write(1), &out, &fast()).unwrap();
+    assert!(experts(&container, 1).concat().iter().all(|&weight| weight == 0.0));
+}
+
+#[test]
+fn a_weight_that_is_no_number_or_too_large_is_named() {
+    let (norm, expert) =
+        ("model.norm.weight", "model.layers.0.block_sparse_moe.output_linear.weight");
+    let lossless = options(|o| o.lossless = true);
+    for (name, bits, options, words) in [
+        (norm, 0x7FC0u16, &fast(), "NaN or infinite"),
+        (expert, 0xFF80, &fast(), "NaN or infinite"),
+        (expert, 0x7FC0, &lossless, "NaN or infinite"),
+        (expert, 0x5000, &fast(), "too large"),
+        (expert, 0x7F00, &fast(), "too large"),
+    ] {
+        let (mut release, out) = (Release::granite(), TempDir::new().unwrap());
+        release.tensors.get_mut(name).unwrap().2[90..92].copy_from_slice(&bits.to_le_bytes());
+        assert_refused(
+            run(release.write(1), &out, options),
+            &format!("{name} holds a weight that is {words}"),
+        );
+        assert!(Container::open(&out).is_err());
+    }
+    let mut release = Release::new(Shape::Tiny.config(), Dtype::BF16, Dtype::U8);
+    let name = "model.layers.1.block_sparse_moe.experts.3.w2.weight";
+    release.tensors.get_mut(&format!("{name}_scale")).unwrap().2[4] = 255;
+    assert_refused(run(release.write(1), TempDir::new().unwrap(), &lossless), name);
+}
+
+#[test]
+fn a_faulty_checkpoint_is_refused_before_anything_is_written() {
+    let parent = TempDir::new().unwrap();
+    let out = parent.path().join("out");
+    let query = "model.layers.2.self_attn.q_proj";
+    let faulty = |change: &dyn Fn(&mut Release), words: &str| {
+        let mut release = Release::granite();
+        change(&mut release);
+        assert_refused(run(release.write(2), &out, &fast()), words);
+    };
+    faulty(&|r| drop(r.tensors.remove("model.norm.weight")), "has no tensor model.norm.weight");
+    faulty(&|r| r.add(&format!("{query}.weight"), &[48, 192], Dtype::BF16), "calls for [96, 96]");
+    faulty(&|r| r.add(&format!("{query}.bias"), &[96], Dtype::BF16), "q_proj.bias");
+    faulty(&|r| r.tensors.get_mut("model.norm.weight").unwrap().0 = Dtype::I16, "is I16");
+    faulty(
+        &|r| r.config["rope_scaling"] = json!({ "type": "yarn" }),
+        "config.json: `rope_scaling`",
+    );
+
+    let source = Release::granite().write(2);
+    let shard = source.path().join("part-1.safetensors");
+    let sound = fs::read(&shard).unwrap();
+    for (bytes, words) in [
+        (&sound[..sound.len() - 1], "cut short"),
+        (&sound[..100], "cut short"),
+        (&[][..], "cut short"),
+        (&sound[3..], "not a safetensors file"),
+        (b"version https://git-lfs.github.com/spec/v1", "a Git LFS pointer"),
+    ] {
+        fs::write(&shard, bytes).unwrap();
+        assert_refused(run(&source, &out, &fast()), &format!("part-1.safetensors: {words}"));
+    }
+    fs::remove_file(&shard).unwrap();
+    assert_refused(run(&source, &out, &fast()), "part-1.safetensors: missing");
+    let index = json!({ "weight_map": { "a": "../elsewhere" } }).to_string();
+    fs::write(source.path().join("model.safetensors.index.json"), index).unwrap();
+    assert_refused(run(&source, &out, &fast()), "not a bare file name");
+    assert_refused(run(&source, &source, &fast()), "the checkpoint itself");
+    assert_refused(run(&parent, &out, &fast()), "not a checkpoint folder");
+    assert!(!out.exists());
+}
+
+#[test]
+fn side_files_follow_the_kind_of_tokenizer() {
+    let (source, out) = (Release::granite().write(1), TempDir::new().unwrap());
+    let write = |name: &str, text: &str| fs::write(source.path().join(name), text).unwrap();
+    let mut settings = json!({ "chat_template": [{ "name": "default", "template": "{{ x }}" }] });
+    for (id, name) in
+        [(12, "im_end"), (3, "im_user"), (4, "im_assistant"), (5, "im_system"), (6, "im_middle")]
+    {
+        settings["added_tokens_decoder"][id.to_string()] =
+            json!({ "content": format!("<|{name}|>") });
+    }
+    write("tokenizer_config.json", &settings.to_string());
+    write("tokenizer.json", "{ }");
+    write("tokenizer.model", "SentencePiece");
+    let lossless = options(|o| o.lossless = true);
+    let files = snapshot(run(&source, out.path().join("json"), &lossless).unwrap().dir());
+    assert_eq!(files["tokenizer.json"], b"{ }");
+    assert_eq!(files["chat_template.jinja"], b"{{ x }}");
+    assert!(files.contains_key("tokenizer_config.json") && !files.contains_key("tokenizer.model"));
+
+    write("tiktoken.model", "AA== 0\n");
+    let dir = out.path().join("ranks");
+    run(&source, &dir, &lossless).unwrap();
+    assert_eq!(snapshot(&dir)["tokenizer.model"], b"AA== 0\n");
+    assert_eq!(
+        read_json(&dir.join("specials.json")).unwrap()[4],
+        json!({ "id": 12, "text": "<|im_end|>" })
+    );
+    assert_eq!(
+        read_json(&dir.join("chat.json")).unwrap()["open"],
+        "<|im_assistant|>assistant<|im_middle|>"
+    );
+    fs::write(dir.join("chat.json"), "mine").unwrap();
+    run(&source, &dir, &options(|o| (o.effort, o.replace) = (fast().effort, true))).unwrap();
+    assert_eq!(snapshot(&dir)["chat.json"], b"mine");
+}
+
+#[test]
+fn hub_ids_stay_inside_the_store() {
+    let store = Store::new("root");
+    let path = |id: &str| id.parse::<HubId>().map(|id| store.path(&id));
+    assert_eq!(path("IBM/Granite-3.1@main").unwrap(), PathBuf::from("root/ibm/granite-3.1"));
+    assert_eq!(path("a/b@refs/pr/1").unwrap(), PathBuf::from("root/a/b@refs%2Fpr%2F1"));
+    for id in ["", "a", "a/", "/a", "../a", "a/..", "a/b/c", "a/b@", "a/b@../c", "a/b?x", "C:\\a/b"]
+    {
+        assert_refused(path(id), "not a hub id");
+    }
+    let root = |os, set: &[(&str, &str)]| {
+        Store::default_root(os, |name| set.iter().find(|(n, _)| *n == name).map(|(_, v)| v.into()))
+    };
+    assert_eq!(root("linux", &[("HOME", "/h"), ("XDG_CACHE_HOME", "/x")]), Some("/x/waste".into()));
+    assert_eq!(
+        root("linux", &[("HOME", "/h"), ("XDG_CACHE_HOME", "")]),
+        Some("/h/.cache/waste".into())
+    );
+    assert_eq!(root("macos", &[("HOME", "/h")]), Some("/h/Library/Caches/waste".into()));
+    assert_eq!(root("windows", &[("HOME", "/h")]), None);
+}

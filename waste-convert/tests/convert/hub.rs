@@ -1,0 +1,133 @@
+use std::ops::ControlFlow;
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::time::Duration;
+
+use tempfile::TempDir;
+use waste_convert::{Error, HubId, Options, Source, Stage, Store, convert, estimate};
+use waste_format::Container;
+
+use crate::mock::{Behaviour, COMMIT, Hub};
+use crate::release::Release;
+use crate::support::run;
+use crate::{assert_refused, fast, snapshot};
+
+fn id() -> HubId {
+    "owner/model".parse().unwrap()
+}
+
+fn through(hub: &Hub) -> Options {
+    let mut options = fast();
+    options.hub.endpoint = format!("{}/", hub.endpoint);
+    options.hub.token = Some("mock-token\n".into());
+    options.hub.retry_pause = Duration::from_micros(10);
+    options.hub.retries = 30;
+    options
+}
+
+fn fetch(out: &Path, options: &Options) -> Result<Container, Error> {
+    convert(&Source::Hub(id()), out, options, |_| ControlFlow::Continue(()))
+}
+
+fn assert_same_as_local(source: &TempDir, out: &Path) {
+    let local = TempDir::new().unwrap();
+    run(source, &local, &fast()).unwrap();
+    let [mut local, mut fetched] = [local.path(), out].map(snapshot);
+    // The manifests differ in naming the source.
+    assert!(local.remove("manifest.json").is_some() && fetched.remove("manifest.json").is_some());
+    assert!(local == fetched);
+}
+
+#[test]
+fn a_model_is_read_once_at_one_commit_and_found_in_the_store() {
+    let (source, root) = (Release::granite().write(3), TempDir::new().unwrap());
+    let (hub, store) =
+        (Hub::start(source.path(), |_, _| Behaviour::Serve), Store::new(root.path()));
+    let download = estimate(&Source::Hub(id()), &through(&hub)).unwrap().download_bytes as usize;
+    assert_eq!(hub.take_log().len(), 1);
+    assert_eq!(store.find(&id()), None);
+
+    fetch(&store.path(&id()), &through(&hub)).unwrap();
+    assert_same_as_local(&source, &store.find(&id()).unwrap());
+    let log = hub.take_log();
+    assert_eq!(log[0].path, "/owner/model/resolve/main/config.json");
+    assert!(log[1..].iter().all(|request| !request.at_hub || request.path.contains(COMMIT)));
+    let token = |at_hub: bool| at_hub.then_some("Bearer mock-token");
+    assert!(log.iter().all(|request| request.authorization.as_deref() == token(request.at_hub)));
+    assert!(log.iter().filter(|request| request.at_hub).count() < 15, "redirects are remembered");
+    let ranges = log.iter().filter(|request| !request.at_hub).filter_map(|request| request.range);
+    let sent: usize = ranges.map(|(first, last)| last + 1 - first).sum();
+    assert!((download..download + 3 * 70_000).contains(&sent));
+}
+
+#[test]
+fn an_unreliable_hub_gives_the_same_bytes() {
+    let (source, out) = (Release::granite().write(2), TempDir::new().unwrap());
+    let hub = Hub::start(source.path(), |number, request| match number % 23 {
+        _ if number == 40 || number == 41 => Behaviour::Stall,
+        1 => Behaviour::Status(429),
+        4 => Behaviour::HangUp,
+        7 | 8 => Behaviour::Truncate,
+        12 => Behaviour::Status(503),
+        15 | 16 if !request.at_hub => Behaviour::Status(403),
+        19 => Behaviour::IgnoreRange,
+        _ => Behaviour::Serve,
+    });
+    let mut options = through(&hub);
+    options.hub.stall_timeout = Duration::from_millis(500);
+    fetch(out.path(), &options).unwrap();
+    assert_same_as_local(&source, out.path());
+}
+
+#[test]
+fn an_outage_is_reported_and_the_next_run_keeps_the_commit() {
+    let (source, out) = (Release::granite().write(1), TempDir::new().unwrap());
+    let hub = Hub::start(source.path(), |number, _| {
+        if number < 80 { Behaviour::Serve } else { Behaviour::Status(502) }
+    });
+    assert_refused(
+        fetch(out.path(), &through(&hub)),
+        "model.safetensors: 502 Bad Gateway (tried 31 times)",
+    );
+    assert!(Container::open(&out).is_err() && out.path().join("trunk.bin").exists());
+
+    let hub = Hub::start(source.path(), |_, _| Behaviour::Serve);
+    fetch(out.path(), &through(&hub)).unwrap();
+    assert!(hub.take_log()[0].path.contains(COMMIT));
+    assert_same_as_local(&source, out.path());
+}
+
+#[test]
+fn a_refusal_says_what_to_do_and_is_not_retried() {
+    let (empty, out) = (TempDir::new().unwrap(), TempDir::new().unwrap());
+    for (behaviour, words, requests) in [
+        (Behaviour::Status(401), "HF_TOKEN", 1),
+        (Behaviour::Serve, "check the model's name", 1),
+        (Behaviour::HangUp, "tried 3 times", 3),
+    ] {
+        let hub = Hub::start(empty.path(), move |_, _| behaviour);
+        let options = through(&hub);
+        assert_refused(fetch(out.path(), &options), words);
+        assert_eq!(hub.take_log().len(), requests);
+        assert!(!format!("{options:?}").contains("mock-token"));
+    }
+}
+
+#[test]
+fn a_silent_connection_does_not_delay_cancelling() {
+    let (source, out) = (Release::granite().write(1), TempDir::new().unwrap());
+    let stalled = Arc::new(AtomicBool::new(false));
+    let flag = stalled.clone();
+    let hub = Hub::start(source.path(), move |_, _| {
+        flag.store(true, SeqCst);
+        Behaviour::Stall
+    });
+    let mut options = through(&hub);
+    options.hub.stall_timeout = Duration::from_secs(86_400);
+    let result = convert(&Source::Hub(id()), &out, &options, |progress| {
+        assert_eq!(progress.stage, Stage::Inspecting);
+        if stalled.load(SeqCst) { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+    });
+    assert!(matches!(result, Err(Error::Cancelled)));
+}

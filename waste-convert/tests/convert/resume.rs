@@ -1,0 +1,112 @@
+use std::fs;
+use std::ops::ControlFlow;
+use std::path::Path;
+
+use safetensors::Dtype;
+use tempfile::TempDir;
+use waste_convert::{Error, Experts, Options, Progress, Source, Stage, convert};
+use waste_format::Container;
+use waste_format::synth::Shape;
+
+use crate::release::Release;
+use crate::support::{options, run};
+use crate::{assert_refused, fast, snapshot};
+
+/// Converts until `stop` says so, and returns the last report.
+fn run_until(
+    source: &TempDir,
+    out: &Path,
+    options: &Options,
+    stop: impl Fn(&Progress) -> bool,
+) -> Progress {
+    let mut last = None;
+    let result = convert(&Source::resolve(source).unwrap(), out, options, |progress| {
+        last = Some(*progress);
+        if stop(progress) { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+    });
+    let last = last.unwrap();
+    assert_eq!(matches!(result, Err(Error::Cancelled)), last.stage != Stage::Done);
+    assert_eq!(Container::open(out).is_ok(), last.stage == Stage::Done);
+    last
+}
+
+#[test]
+fn any_interruptions_and_thread_counts_give_the_same_bytes() {
+    let (source, whole, out) =
+        (Release::granite().write(2), TempDir::new().unwrap(), TempDir::new().unwrap());
+    run(&source, &whole, &fast()).unwrap();
+    let mut resumed = Vec::new();
+    for (percent, threads) in [(5, 1), (30, 3), (60, 5), (90, 1), (100, 2), (101, 4), (101, 1)] {
+        let mut options = fast();
+        options.threads = threads;
+        let stop = |p: &Progress| p.total > 0 && 100 * p.done >= percent * p.total;
+        let last = run_until(&source, out.path(), &options, stop);
+        resumed.push(100 * last.resumed / last.total);
+    }
+    assert!(snapshot(&whole) == snapshot(&out));
+    // The trunk is a sixth of this model and each layer 27%. Only the one in progress is redone.
+    assert_eq!(resumed, [0, 0, 19, 46, 73, 73, 100]);
+    assert!(!snapshot(&out).keys().any(|name| name.contains("tmp") || name.contains("codebooks-")));
+}
+
+#[test]
+fn a_large_trunk_resumes_in_the_middle() {
+    let mut config = Shape::TinyGranite.config();
+    config["num_hidden_layers"] = 1.into();
+    let mut release = Release::new(config, Dtype::BF16, Dtype::BF16);
+    release.config["vocab_size"] = 175_000.into();
+    let table = (Dtype::F32, vec![175_000, 96], 0.5f32.to_le_bytes().repeat(175_000 * 96));
+    release.tensors.insert("model.embed_tokens.weight".into(), table);
+    let (source, whole, out) = (release.write(1), TempDir::new().unwrap(), TempDir::new().unwrap());
+    run(&source, &whole, &fast()).unwrap();
+    run_until(&source, out.path(), &fast(), |progress| progress.done > 67_200_000);
+    assert_eq!(run_until(&source, out.path(), &fast(), |_| false).resumed, 67_200_000);
+    assert!(snapshot(&whole) == snapshot(&out));
+}
+
+#[test]
+fn a_failed_write_or_a_lost_file_costs_only_that_file() {
+    let (source, out) = (Release::granite().write(1), TempDir::new().unwrap());
+    run_until(&source, out.path(), &fast(), |progress| progress.done > 0);
+    let obstacle = out.path().join("experts-L2.bin.tmp");
+    fs::create_dir(&obstacle).unwrap();
+    assert_refused(run(&source, &out, &fast()), "experts-L2.bin");
+    fs::remove_dir(obstacle).unwrap();
+    let last = run_until(&source, out.path(), &fast(), |_| false);
+    let whole = snapshot(&out);
+
+    fs::write(out.path().join("experts-L0.bin"), "cut").unwrap();
+    assert_eq!(run_until(&source, out.path(), &fast(), |_| false).resumed, last.resumed);
+    assert!(last.resumed > last.total / 2 && snapshot(&out) == whole);
+}
+
+#[test]
+fn other_work_in_the_folder_is_never_mixed_in_or_lost() {
+    let (mut release, out) = (Release::granite(), TempDir::new().unwrap());
+    let source = release.write(1);
+    run_until(&source, out.path(), &fast(), |p| matches!(p.stage, Stage::Experts { layer: 1, .. }));
+    let before = snapshot(&out);
+    assert_refused(run(&source, &out, &Options::default()), "unfinished conversion of other");
+    release.tensors.values_mut().for_each(|(_, _, bytes)| bytes[2..].rotate_left(2));
+    assert_refused(run(release.write(1), &out, &fast()), "unfinished conversion of other");
+    assert!(snapshot(&out) == before);
+
+    run(&source, &out, &fast()).unwrap();
+    let mut native = options(|o| o.experts = Experts::Native);
+    assert_refused(run(&source, &out, &native), "another container (experts VQ3R");
+    native.replace = true;
+    run(&source, &out, &native).unwrap();
+    assert!(!out.path().join("codebooks.bin").exists());
+
+    fs::remove_file(out.path().join("manifest.json")).unwrap();
+    assert_refused(run(&source, &out, &fast()), "experts-L0.bin of an unknown conversion");
+}
+
+#[test]
+fn a_second_conversion_into_the_folder_is_turned_away() {
+    let (source, out) = (Release::granite().write(1), TempDir::new().unwrap());
+    let last = run_until(&source, out.path(), &fast(), |progress| {
+        progress.done > 0 && matches!(run(&source, &out, &fast()), Err(Error::Busy(_)))
+    });
+    assert_eq!(last.stage, Stage::Trunk);
+}

@@ -1,0 +1,80 @@
+//! Released checkpoints, and the C engine's conversions of them.
+
+mod support;
+
+use std::fs;
+use std::path::PathBuf;
+
+use support::{expert_error, options, relative_error, run, tensor};
+use tempfile::TempDir;
+use waste_convert::{Experts, TrunkBits};
+use waste_format::{Container, Storage, read_json};
+
+fn folder(variable: &str) -> PathBuf {
+    std::env::var_os(variable).unwrap_or_else(|| panic!("{variable} is not set")).into()
+}
+
+#[test]
+fn conversions_match_the_c_engines_with_less_error() {
+    for (model, experts, bits) in [
+        ("tiny-k3", Experts::Vq3r, TrunkBits::Four),
+        ("tiny-linear", Experts::Vq3r, TrunkBits::Four),
+        ("tiny-linear", Experts::Vq4p, TrunkBits::Four),
+        ("tiny-linear", Experts::Vq2r, TrunkBits::Three),
+    ] {
+        let (root, out) =
+            (folder("WASTE_FIXTURES").join("generated").join(model), TempDir::new().unwrap());
+        let (source, case) = (root.join("checkpoint"), format!("container-{}", experts.name()));
+        let exact =
+            run(&source, out.path().join("exact"), &options(|o| o.lossless = true)).unwrap();
+        let lossy = options(|o| (o.experts, o.trunk_bits) = (experts, Some(bits)));
+        let ours = run(&source, out.path().join("ours"), &lossy).unwrap();
+        let theirs = Container::open(root.join(&case)).unwrap();
+        assert_eq!(ours.model(), theirs.model());
+        assert_eq!(ours.manifest().format_version(), 0);
+
+        // Finding the published error in their container proves our lossless one and the decoder.
+        let layers = || ours.manifest().banks().iter().map(|bank| bank.layer);
+        let expected = read_json(&root.join("expected.json")).unwrap();
+        let published = expected["cases"][&case]["expert_weight_rel_error"].as_f64().unwrap();
+        assert!((expert_error(&exact, &theirs, layers()) - published).abs() < 1e-4);
+        let error = expert_error(&exact, &ours, layers());
+        println!("{model} {case}: {error:.4} against {published}");
+        assert!(error < published, "{model} {case}: {error} against {published}");
+
+        let all = [&exact, &ours, &theirs].map(|c| (c, fs::read(c.trunk_path()).unwrap()));
+        for wanted in ours.model().tensors().into_iter().chain(&ours.model().vision) {
+            let [exact, mine, other] = all.each_ref().map(|(c, trunk)| tensor(c, trunk, wanted));
+            let slack =
+                if theirs.manifest().entry(wanted).storage == Storage::Q8G { 1.1 } else { 1.0 };
+            let (mine, other) = (relative_error(&exact, &mine), relative_error(&exact, &other));
+            assert!(mine <= slack * other && other < 0.5, "{}: {mine} {other}", wanted.name);
+        }
+        for name in ["specials.json", "chat.json", "vision.json"] {
+            let [mine, other] = [&ours, &theirs].map(|c| read_json(&c.dir().join(name)).ok());
+            assert_eq!(mine, other, "{name}");
+        }
+        let [mine, other] =
+            [&ours, &theirs].map(|c| fs::read(c.dir().join("tokenizer.model")).unwrap());
+        assert_eq!(mine, other);
+    }
+}
+
+/// Real weights have dead rows and outliers that random ones lack. Layer 5 has the largest.
+#[test]
+fn granites_experts_have_under_seventeen_percent_error() {
+    let (granite, dir) = (folder("WASTE_GRANITE"), TempDir::new().unwrap());
+    let mut config = read_json(&granite.join("config.json")).unwrap();
+    config["num_hidden_layers"] = 6.into();
+    fs::write(dir.path().join("config.json"), config.to_string()).unwrap();
+    for name in ["model.safetensors", "tokenizer.json", "tokenizer_config.json"] {
+        let (from, to) = (granite.join(name), dir.path().join(name));
+        fs::hard_link(&from, &to).or_else(|_| fs::copy(&from, &to).map(drop)).unwrap();
+    }
+    let exact = run(&dir, dir.path().join("exact"), &options(|o| o.lossless = true)).unwrap();
+    let ours = run(&dir, dir.path().join("ours"), &options(|_| ())).unwrap();
+    let error = expert_error(&exact, &ours, 5..6);
+    assert!(error < 0.17, "{error}");
+    let template = fs::read_to_string(ours.dir().join("chat_template.jinja")).unwrap();
+    assert!(template.contains("<|start_of_role|>"));
+}
