@@ -107,6 +107,25 @@ pub enum Error {
     /// An observer asked to stop.
     #[error("cancelled")]
     Cancelled,
+    /// A setting of sampling is out of range.
+    #[error(transparent)]
+    Sampling(#[from] crate::SamplingError),
+    /// A text to score does not fill one window.
+    #[error("the text has {tokens} tokens, fewer than one window of {window}")]
+    TextTooShort {
+        /// The tokens of the text.
+        tokens: usize,
+        /// The tokens of a window.
+        window: usize,
+    },
+    /// Two models cannot be compared, since their tokens differ.
+    #[error("{} has another vocabulary than {}", base.display(), model.display())]
+    OtherVocabulary {
+        /// The container that is measured.
+        model: PathBuf,
+        /// The container that it is measured against.
+        base: PathBuf,
+    },
 }
 
 /// The result of this crate's operations.

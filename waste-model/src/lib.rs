@@ -20,12 +20,16 @@
 
 mod banks;
 mod batch;
+mod conversation;
+mod distribution;
 mod error;
+mod generate;
 mod layers;
 mod model;
 mod network;
 mod observer;
 mod options;
+mod perplexity;
 mod plan;
 mod profile;
 mod sampling;
@@ -33,10 +37,14 @@ mod scratch;
 mod session;
 mod trunk;
 
+pub use conversation::Conversation;
+pub use distribution::Distribution;
 pub use error::{Error, Result};
+pub use generate::{Finish, Generation, Generator, Piece, Reply, Timing};
 pub use model::Model;
 pub use observer::{Observer, Progress, Route, Stage};
 pub use options::{Options, Precision};
+pub use perplexity::{Comparison, Perplexity, Score};
 pub use plan::Plan;
 pub use profile::{Phase, Profile, Work};
 pub use sampling::{Sampler, Sampling, SamplingError};

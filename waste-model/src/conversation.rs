@@ -1,0 +1,123 @@
+//! Taking turns with a model.
+
+use std::ops::ControlFlow;
+
+use waste_tokenizer::{Chat, ChatOptions, Message, Mode, Tokenizer};
+
+use crate::{Error, Generation, Generator, Model, Observer, Piece, Reply, Result};
+
+/// A user's turns and a model's replies, on one session. Each turn computes only its new tokens.
+///
+/// ```
+/// use std::ops::ControlFlow;
+/// use waste_model::{Conversation, Generation, Model, Options, format::synth};
+///
+/// # let dir = tempfile::tempdir()?;
+/// # let (dir, shape) = (dir.path(), synth::Shape::Tiny);
+/// # synth::write(dir, &shape.config(), &shape.settings(), 1)?;
+/// let model = Model::open(dir, &Options::default())?;
+/// let mut conversation = Conversation::new(&model)?.system("Be brief.");
+/// let generation = Generation::new().max_tokens(4);
+/// for question in ["Why is the sky blue?", "And at sunset?"] {
+///     let reply = conversation.say(question, &generation, &mut (), |_| ControlFlow::Continue(()))?;
+///     assert!(conversation.tokens().ends_with(&reply.tokens));
+/// }
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[derive(Debug)]
+pub struct Conversation<'m> {
+    generator: Generator<'m>,
+    tokenizer: &'m Tokenizer,
+    chat: Option<Chat<'m>>,
+    system: Option<Message>,
+    options: ChatOptions,
+}
+
+impl<'m> Conversation<'m> {
+    /// A conversation in the model's chat format. What the user says stays text, whatever control
+    /// tokens it spells.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Tokenizer`] if the model has no tokenizer or no usable chat format.
+    pub fn new(model: &'m Model) -> Result<Self> {
+        let chat = Some(model.tokenizer()?.chat()?);
+        Ok(Self { chat, ..Self::raw(model)? })
+    }
+
+    /// A conversation with no format: each turn is appended as markup, and the model continues it.
+    pub fn raw(model: &'m Model) -> Result<Self> {
+        let (tokenizer, options) = (model.tokenizer()?, ChatOptions::new());
+        Ok(Self { generator: Generator::new(model), tokenizer, chat: None, system: None, options })
+    }
+
+    /// Sets the system turn, which goes before the first message, also after a
+    /// [`reset`](Self::reset). A [raw](Self::raw) conversation has no such turn.
+    #[must_use]
+    pub fn system(self, text: impl Into<String>) -> Self {
+        Self { system: Some(Message::system(text)), ..self }
+    }
+
+    /// Sets the date and the variables that a chat template sees.
+    #[must_use]
+    pub fn options(self, options: ChatOptions) -> Self {
+        Self { options: options.generation_prompt(true), ..self }
+    }
+
+    /// Adds a turn of the user, and generates the reply as [`Generator::generate`] does.
+    ///
+    /// A reply that is stopped or cut short is kept, and the next turn closes it.
+    ///
+    /// # Errors
+    ///
+    /// After any error, a cancelled prompt included, the conversation is as it was.
+    pub fn say(
+        &mut self,
+        text: &str,
+        generation: &Generation,
+        observer: &mut dyn Observer,
+        on_piece: impl FnMut(Piece) -> ControlFlow<()>,
+    ) -> Result<Reply> {
+        if text.is_empty() {
+            return Err(Error::EmptyPrompt);
+        }
+        let mut generation = generation.clone();
+        if let Some(chat) = self.chat {
+            generation = generation.stop_ids(chat.stop_ids());
+            generation = generation.stop_text(chat.stop_text().unwrap_or_default());
+        }
+        self.generator.generate(&self.prompt(text)?, &generation, observer, on_piece)
+    }
+
+    fn prompt(&self, text: &str) -> Result<Vec<u32>> {
+        let user = Message::user(text);
+        Ok(match (self.chat, self.tokens()) {
+            (None, _) => self.tokenizer.encode(text, Mode::Markup)?,
+            (Some(chat), []) => {
+                let messages: Vec<_> = self.system.iter().cloned().chain([user]).collect();
+                chat.render(&messages, &self.options)?.into_ids()
+            }
+            (Some(chat), seen) => chat.follow_up(seen, &[user], &self.options)?,
+        })
+    }
+
+    /// Whether it has no chat format.
+    pub fn is_raw(&self) -> bool {
+        self.chat.is_none()
+    }
+
+    /// Every token so far.
+    pub fn tokens(&self) -> &[u32] {
+        self.generator.tokens()
+    }
+
+    /// How many more tokens fit.
+    pub fn room(&self) -> usize {
+        self.generator.room()
+    }
+
+    /// Forgets every turn, and keeps the system text.
+    pub fn reset(&mut self) {
+        self.generator.reset();
+    }
+}

@@ -1,0 +1,263 @@
+//! Continuing a sequence of tokens.
+
+mod sequence;
+mod stream;
+#[cfg(test)]
+mod tests;
+
+use std::fmt;
+use std::ops::ControlFlow;
+use std::time::Duration;
+
+use waste_tokenizer::Tokenizer;
+
+use self::sequence::{Predictor, Sequence};
+use crate::{Model, Observer, Result, Sampling, Session};
+
+/// How a reply is chosen and where it ends. By default it is greedy, and runs until the model ends
+/// it or the context is full.
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct Generation {
+    sampling: Sampling,
+    max_tokens: Option<usize>,
+    stop_ids: Vec<u32>,
+    stop_texts: Vec<String>,
+    ignore_eos: bool,
+}
+
+impl Generation {
+    /// The defaults.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// How tokens are chosen. Each reply starts again from the seed.
+    pub fn sampling(self, sampling: Sampling) -> Self {
+        Self { sampling, ..self }
+    }
+
+    /// The most tokens in a reply, from 1.
+    pub fn max_tokens(self, tokens: usize) -> Self {
+        Self { max_tokens: Some(tokens), ..self }
+    }
+
+    /// Adds tokens that end the reply, as the model's own end-of-text tokens do.
+    pub fn stop_ids(mut self, ids: &[u32]) -> Self {
+        self.stop_ids.extend_from_slice(ids);
+        self
+    }
+
+    /// Adds a text that ends the reply, even across tokens. An empty one never matches.
+    pub fn stop_text(mut self, text: impl Into<String>) -> Self {
+        self.stop_texts.extend(Some(text.into()).filter(|text| !text.is_empty()));
+        self
+    }
+
+    /// Goes on past the model's own end-of-text tokens, as a benchmark must.
+    pub fn ignore_eos(self, ignore: bool) -> Self {
+        Self { ignore_eos: ignore, ..self }
+    }
+}
+
+/// The next part of a reply.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Piece<'a> {
+    /// The token just chosen. `None` only for a last piece, with text that was held back.
+    pub token: Option<u32>,
+    /// Whole characters, or nothing while a character or a stop text may be under way. The pieces
+    /// add up to [`Reply::text`].
+    pub text: &'a str,
+}
+
+/// Why a reply ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Finish {
+    /// The model chose an end-of-text token or one of the [stop ids](Generation::stop_ids).
+    StopId,
+    /// The text reached a [stop text](Generation::stop_text).
+    StopText,
+    /// The reply has its [most tokens](Generation::max_tokens).
+    MaxTokens,
+    /// The context has no room for another token.
+    ContextFull,
+    /// The callback or the observer asked to stop.
+    Stopped,
+}
+
+impl Finish {
+    /// Its name in reports.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::StopId => "stop_id",
+            Self::StopText => "stop_text",
+            Self::MaxTokens => "max_tokens",
+            Self::ContextFull => "context_full",
+            Self::Stopped => "stopped",
+        }
+    }
+}
+
+/// Tokens that passed through a model, and the time they took.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Timing {
+    /// The number of tokens.
+    pub tokens: usize,
+    /// The time of their passes and of sampling, without the time spent on each piece's callback.
+    pub time: Duration,
+}
+
+impl Timing {
+    /// Tokens per second, or 0 without tokens.
+    pub fn rate(&self) -> f64 {
+        if self.time.is_zero() { 0.0 } else { self.tokens as f64 / self.time.as_secs_f64() }
+    }
+}
+
+impl std::ops::AddAssign for Timing {
+    fn add_assign(&mut self, other: Self) {
+        self.tokens += other.tokens;
+        self.time += other.time;
+    }
+}
+
+/// What a model has generated.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Reply {
+    /// The text, without the stop id or stop text that ended it. Empty without a tokenizer.
+    pub text: String,
+    /// Every token chosen, those of a stop included. There is at least one.
+    pub tokens: Vec<u32>,
+    /// Why it ended.
+    pub finish: Finish,
+    /// The pass over the prompt, which gives the first token.
+    pub prefill: Timing,
+    /// The passes that give the other tokens.
+    pub decode: Timing,
+}
+
+/// A sequence of tokens that a model continues, call after call.
+///
+/// The last token of a reply belongs to the sequence at once, but passes through the model only
+/// with the next prompt. A reply of `n` tokens thus costs its prompt and `n − 1` passes.
+///
+/// ```
+/// use std::ops::ControlFlow;
+/// use waste_model::{Generation, Generator, Model, Options, format::synth};
+///
+/// # let dir = tempfile::tempdir()?;
+/// # let (dir, shape) = (dir.path(), synth::Shape::Tiny);
+/// # synth::write(dir, &shape.config(), &shape.settings(), 1)?;
+/// let model = Model::open(dir, &Options::default())?;
+/// let mut generator = Generator::new(&model);
+/// let generation = Generation::new().max_tokens(3).ignore_eos(true);
+/// let reply = generator.generate(&[72, 105], &generation, &mut (), |piece| {
+///     print!("{}", piece.text);
+///     ControlFlow::Continue(())
+/// })?;
+/// assert_eq!(generator.tokens()[2..], reply.tokens);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+pub struct Generator<'m>(Sequence<Running<'m>>);
+
+impl<'m> Generator<'m> {
+    /// An empty sequence, with a [session](Model::session) of its own.
+    pub fn new(model: &'m Model) -> Self {
+        Self::resume(model, model.session())
+    }
+
+    /// Continues a session that `model` made.
+    pub fn resume(model: &'m Model, session: Session) -> Self {
+        Self(Sequence::new(Running { model, tokenizer: model.tokenizer().ok(), session }))
+    }
+
+    /// Appends `prompt` and then a reply, which `on_piece` receives as it grows. Either callback
+    /// may stop the reply, which is kept. Nothing is allocated per token.
+    ///
+    /// An empty `prompt` continues the last reply.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`Model::eval`]. The prompt must leave room for one token, and
+    /// [`Error::Cancelled`](crate::Error::Cancelled) means a stop before the first. After any error
+    /// the sequence is as it was. If a pass failed in mid-reply, the next call rebuilds the state,
+    /// which cannot rewind.
+    pub fn generate(
+        &mut self,
+        prompt: &[u32],
+        generation: &Generation,
+        observer: &mut dyn Observer,
+        mut on_piece: impl FnMut(Piece) -> ControlFlow<()>,
+    ) -> Result<Reply> {
+        self.0.generate(prompt, generation, observer, &mut on_piece)
+    }
+
+    /// Every prompt and reply so far.
+    pub fn tokens(&self) -> &[u32] {
+        self.0.tokens()
+    }
+
+    /// How many more tokens fit.
+    pub fn room(&self) -> usize {
+        self.0.room()
+    }
+
+    /// The session, after a pass over any token that it has not seen yet.
+    pub fn session(&mut self, observer: &mut dyn Observer) -> Result<&Session> {
+        Ok(&self.0.catch_up(observer)?.session)
+    }
+
+    /// Forgets every token.
+    pub fn reset(&mut self) {
+        self.0.truncate(0);
+    }
+}
+
+impl fmt::Debug for Generator<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Generator").field("tokens", &self.tokens().len()).finish_non_exhaustive()
+    }
+}
+
+struct Running<'m> {
+    model: &'m Model,
+    tokenizer: Option<&'m Tokenizer>,
+    session: Session,
+}
+
+impl Predictor for Running<'_> {
+    fn vocab(&self) -> usize {
+        self.model.manifest().model().vocab
+    }
+
+    fn context(&self) -> usize {
+        self.session.tokens().len() + self.session.room()
+    }
+
+    fn seen(&self) -> &[u32] {
+        self.session.tokens()
+    }
+
+    fn predict(&mut self, tokens: &[u32], observer: &mut dyn Observer) -> Result<&[f32]> {
+        self.model.eval(&mut self.session, tokens, observer)
+    }
+
+    fn forget(&mut self) {
+        self.session.reset();
+    }
+
+    fn spell(&self, id: u32) -> &[u8] {
+        self.tokenizer.and_then(|tokenizer| tokenizer.token_bytes(id)).unwrap_or_default()
+    }
+
+    fn is_eos(&self, id: u32) -> bool {
+        match &self.model.manifest().model().eos_ids[..] {
+            [] => self.tokenizer.and_then(Tokenizer::eos_id) == Some(id),
+            named => named.contains(&id),
+        }
+    }
+}

@@ -1,0 +1,146 @@
+//! The generation loop.
+
+use std::ops::ControlFlow;
+use std::time::Instant;
+
+use super::stream::TextStream;
+use super::{Finish, Generation, Piece, Reply, Timing};
+use crate::{Error, Observer, Result, Sampler};
+
+/// All that generation needs of a model and its state.
+pub(super) trait Predictor {
+    fn vocab(&self) -> usize;
+    fn context(&self) -> usize;
+    /// The tokens in the state.
+    fn seen(&self) -> &[u32];
+    /// Appends `tokens` and gives the logits after them, or fails and changes nothing.
+    fn predict(&mut self, tokens: &[u32], observer: &mut dyn Observer) -> Result<&[f32]>;
+    fn forget(&mut self);
+    fn spell(&self, id: u32) -> &[u8];
+    fn is_eos(&self, id: u32) -> bool;
+}
+
+/// Tokens, of which the predictor has seen a prefix.
+pub(super) struct Sequence<P> {
+    predictor: P,
+    tokens: Vec<u32>,
+}
+
+impl<P: Predictor> Sequence<P> {
+    pub fn new(predictor: P) -> Self {
+        let mut tokens = Vec::with_capacity(predictor.context());
+        tokens.extend_from_slice(predictor.seen());
+        Self { predictor, tokens }
+    }
+
+    pub fn tokens(&self) -> &[u32] {
+        &self.tokens
+    }
+
+    pub fn room(&self) -> usize {
+        self.predictor.context() - self.tokens.len()
+    }
+
+    /// A recurrent state cannot rewind, and a copy to return to would not fit the budget. So one
+    /// that is past `len` starts over.
+    pub fn truncate(&mut self, len: usize) {
+        self.tokens.truncate(len);
+        if self.predictor.seen().len() > len {
+            self.predictor.forget();
+        }
+    }
+
+    pub fn catch_up(&mut self, observer: &mut dyn Observer) -> Result<&P> {
+        let unseen = &self.tokens[self.predictor.seen().len()..];
+        if !unseen.is_empty() {
+            self.predictor.predict(unseen, observer)?;
+        }
+        Ok(&self.predictor)
+    }
+
+    pub fn generate(
+        &mut self,
+        prompt: &[u32],
+        generation: &Generation,
+        observer: &mut dyn Observer,
+        on_piece: &mut dyn FnMut(Piece) -> ControlFlow<()>,
+    ) -> Result<Reply> {
+        let sampler = Sampler::new(&generation.sampling, self.predictor.vocab())?;
+        if generation.max_tokens == Some(0) {
+            return Err(Error::Option { name: "max_tokens", reason: "must be above 0".into() });
+        }
+        if prompt.len() >= self.room() {
+            let context = self.predictor.context();
+            let (needed, room) = (prompt.len() + 1, self.room());
+            return Err(Error::ContextFull { needed, room, context });
+        }
+        let before = self.tokens.len();
+        self.tokens.extend_from_slice(prompt);
+        self.reply(sampler, generation, observer, on_piece).inspect_err(|_| self.truncate(before))
+    }
+
+    fn reply(
+        &mut self,
+        mut sampler: Sampler,
+        generation: &Generation,
+        observer: &mut dyn Observer,
+        on_piece: &mut dyn FnMut(Piece) -> ControlFlow<()>,
+    ) -> Result<Reply> {
+        let start = self.tokens.len();
+        let mut stream = TextStream::new(&generation.stop_texts);
+        let (mut prefill, mut decode) = (Timing::default(), Timing::default());
+        let mut token = self.advance(&mut sampler, &mut prefill, observer)?;
+        let finish = loop {
+            let is_stop = generation.stop_ids.contains(&token)
+                || (!generation.ignore_eos && self.predictor.is_eos(token));
+            let text = if is_stop { "" } else { stream.push(self.predictor.spell(token)) };
+            let flow = on_piece(Piece { token: Some(token), text });
+            if is_stop {
+                break Finish::StopId;
+            } else if stream.stopped() {
+                break Finish::StopText;
+            } else if Some(self.tokens.len() - start) == generation.max_tokens {
+                break Finish::MaxTokens;
+            } else if self.room() == 0 {
+                break Finish::ContextFull;
+            } else if flow.is_break() {
+                break Finish::Stopped;
+            }
+            token = match self.advance(&mut sampler, &mut decode, observer) {
+                Err(Error::Cancelled) => break Finish::Stopped,
+                other => other?,
+            };
+        };
+        let text = stream.finish();
+        if !text.is_empty() {
+            // Nothing is left to stop.
+            let _ = on_piece(Piece { token: None, text });
+        }
+        let tokens = self.tokens[start..].to_vec();
+        let spoken = &tokens[..tokens.len() - usize::from(finish == Finish::StopId)];
+        Ok(Reply { text: self.text(spoken, stream.released()), tokens, finish, prefill, decode })
+    }
+
+    /// Feeds what the predictor has not seen, and appends the token that follows.
+    fn advance(
+        &mut self,
+        sampler: &mut Sampler,
+        timing: &mut Timing,
+        observer: &mut dyn Observer,
+    ) -> Result<u32> {
+        let (started, unseen) = (Instant::now(), &self.tokens[self.predictor.seen().len()..]);
+        let token = sampler.sample(self.predictor.predict(unseen, observer)?);
+        *timing += Timing { tokens: unseen.len(), time: started.elapsed() };
+        self.tokens.push(token);
+        Ok(token)
+    }
+
+    /// Spelling the reply again at its end keeps a growing string out of the loop.
+    fn text(&self, tokens: &[u32], len: usize) -> String {
+        let bytes: Vec<u8> =
+            tokens.iter().flat_map(|&id| self.predictor.spell(id)).copied().collect();
+        let mut text = String::from_utf8_lossy(&bytes).into_owned();
+        text.truncate(len);
+        text
+    }
+}
