@@ -1,0 +1,111 @@
+//! The options of `convert`, with the C converter's spellings.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use clap::Args;
+use waste_convert::{Effort, Experts, Options, TrunkBits};
+
+use crate::environment;
+use crate::failure::usage;
+
+#[derive(Debug, Args)]
+pub struct Convert {
+    /// A checkpoint folder, or a Hugging Face id: owner/name or owner/name@revision
+    source: Option<PathBuf>,
+    /// The container folder to write; running again resumes
+    #[arg(value_name = "OUT")]
+    target: Option<PathBuf>,
+    /// vq3r (3 bits), vq2r (2 bits), vq4p (3 bits) or native (as released) [default: vq3r]
+    #[arg(long, value_name = "FORMAT", conflicts_with_all = ["stages", "entries", "index_bits"])]
+    expert_format: Option<Experts>,
+    /// 3, 4, 8 or 16 [default: 8 if that trunk is under 4 GB, else 4]
+    #[arg(long, value_name = "BITS")]
+    trunk_bits: Option<TrunkBits>,
+    /// Keep every weight exactly as released
+    #[arg(long, conflicts_with_all = ["expert_format", "trunk_bits", "trunk8"])]
+    #[arg(conflicts_with_all = ["stages", "entries", "index_bits"])]
+    lossless: bool,
+    /// fast encodes experts greedily; normal searches
+    #[arg(long, default_value = "normal")]
+    effort: Effort,
+    /// Threads that encode; 0 is one per CPU
+    #[arg(long, alias = "jobs", value_name = "N", default_value_t = 0)]
+    threads: usize,
+    /// Discard another container or conversion in OUT
+    #[arg(long)]
+    replace: bool,
+    /// Download more than 20 GB without asking
+    #[arg(short, long)]
+    pub yes: bool,
+    /// Print only JSON
+    #[arg(long)]
+    pub json: bool,
+    /// Show no progress
+    #[arg(short, long)]
+    pub quiet: bool,
+
+    #[arg(long, hide = true)]
+    src: Option<PathBuf>,
+    #[arg(long, hide = true)]
+    out: Option<PathBuf>,
+    #[arg(long, hide = true)]
+    stages: Option<usize>,
+    #[arg(long, hide = true)]
+    entries: Option<usize>,
+    #[arg(long, hide = true)]
+    index_bits: Option<usize>,
+    #[arg(long, hide = true)]
+    trunk8: bool,
+    #[arg(long, hide = true, default_value = "cpu")]
+    device: String,
+    #[arg(long, hide = true, default_value = "off")]
+    reclaim: String,
+}
+
+impl Convert {
+    /// The source and the output folder.
+    pub fn paths(&self) -> Result<(&Path, &Path)> {
+        let mut positionals = self.source.iter().chain(&self.target);
+        let source = self.src.as_ref().or_else(|| positionals.next());
+        let out = self.out.as_ref().or_else(|| positionals.next());
+        match (source, out, positionals.next()) {
+            (Some(source), Some(out), None) => Ok((source, out)),
+            _ => Err(usage("give one source and one output folder: waste convert SOURCE OUT")),
+        }
+    }
+
+    pub fn options(&self) -> Result<Options> {
+        for (flag, value, only) in
+            [("device", &self.device, "cpu"), ("reclaim", &self.reclaim, "off")]
+        {
+            if value != only {
+                return Err(usage(format_args!(
+                    "this version does not support `--{flag} {value}`"
+                )));
+            }
+        }
+        let mut options = Options::default();
+        options.experts = self.expert_format.map_or_else(|| self.quantizer(), Ok)?;
+        options.trunk_bits = if self.trunk8 { Some(TrunkBits::Eight) } else { self.trunk_bits };
+        options.lossless = self.lossless;
+        options.effort = self.effort;
+        options.threads = environment::threads(self.threads)?;
+        options.replace = self.replace;
+        options.hub = environment::hub();
+        Ok(options)
+    }
+
+    fn quantizer(&self) -> Result<Experts> {
+        match (self.stages.unwrap_or(3), self.entries.unwrap_or(256), self.index_bits.unwrap_or(8))
+        {
+            (3, 256, 8) => Ok(Experts::Vq3r),
+            (2, 256, 8) => Ok(Experts::Vq2r),
+            (4, 64, 6) => Ok(Experts::Vq4p),
+            (stages, entries, bits) => Err(usage(format_args!(
+                "this version does not support `--stages {stages} --entries {entries} \
+                 --index-bits {bits}`; see --expert-format"
+            ))),
+        }
+    }
+}

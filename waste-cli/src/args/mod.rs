@@ -1,0 +1,180 @@
+//! The command line.
+
+mod convert;
+mod shared;
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use clap::error::{ContextKind, ErrorKind};
+use clap::{Args, CommandFactory, FromArgMatches, Parser};
+use waste_model::format::synth::Shape;
+
+pub use self::convert::Convert;
+pub use self::shared::{Engine, Shared};
+use self::shared::{hide_unused, positive};
+use crate::failure::usage;
+
+/// Commands and options of the C engine and its tools that this version lacks.
+const UNSUPPORTED: &[&str] = &[
+    "serve",
+    "verify",
+    "list",
+    "remove",
+    "download",
+    "render",
+    "--image",
+    "--max-patches",
+    "--session",
+    "--exclusive-open",
+    "--stream-trunk",
+    "--mirror",
+    "--experts-per-token",
+    "--measure",
+    "--calibrate",
+    "--layers",
+    "--skip-trunk",
+    "--cb-sample",
+    "--experts",
+];
+
+/// Runs mixture-of-experts models far larger than RAM, streaming their experts from disk.
+#[derive(Debug, Parser)]
+#[command(name = "waste", version, args_override_self = true, arg_required_else_help = true)]
+pub enum Command {
+    /// Answer one prompt
+    Run(WithText),
+    /// Hold a conversation, one turn per line
+    Chat(Plain),
+    /// Show the likeliest tokens after a raw prompt
+    Eval(Eval),
+    /// Turn text into token ids
+    Tokenize(Tokenize),
+    /// Turn token ids into text
+    Detokenize(Detokenize),
+    /// Show the memory that a container, a hub id or a config.json needs
+    Plan(Plain),
+    /// Describe a model
+    Info(Plain),
+    /// Measure the speed of prefill and decode
+    Bench(Bench),
+    /// Score a text, alone or against a base model
+    Perplexity(Perplexity),
+    /// Write a container with random weights, for tests and benchmarks
+    Synth(Synth),
+    /// Turn a checkpoint folder or a hub id into a container
+    Convert(Convert),
+    /// Show the version and the kernels in use
+    Version(Version),
+}
+
+#[derive(Debug, Args)]
+pub struct Plain {
+    #[command(flatten)]
+    pub shared: Shared,
+}
+
+#[derive(Debug, Args)]
+pub struct WithText {
+    #[command(flatten)]
+    pub shared: Shared,
+    /// The text; `-` or none reads standard input
+    pub text: Option<String>,
+}
+
+#[derive(Debug, Args)]
+pub struct Eval {
+    #[command(flatten)]
+    pub prompt: WithText,
+    /// The prompt as token ids, which needs no tokenizer
+    #[arg(long, value_name = "IDS", conflicts_with_all = ["text", "file"])]
+    pub ids: Option<String>,
+    /// Write the logits after every position, as little-endian f32
+    #[arg(long, value_name = "FILE")]
+    pub dump_logits: Option<PathBuf>,
+}
+
+#[derive(Debug, Args)]
+pub struct Tokenize {
+    #[command(flatten)]
+    pub input: WithText,
+    /// Keep the names of control tokens as text
+    #[arg(long)]
+    pub plain: bool,
+}
+
+#[derive(Debug, Args)]
+pub struct Detokenize {
+    #[command(flatten)]
+    pub shared: Shared,
+    /// Ids, separated by blanks or commas; `-` or none reads standard input
+    pub ids: Option<String>,
+}
+
+#[derive(Debug, Args)]
+pub struct Bench {
+    #[command(flatten)]
+    pub shared: Shared,
+    /// Repeat or cut the fixed prompt to this many tokens
+    #[arg(long, value_name = "N", value_parser = positive)]
+    pub prompt_tokens: Option<usize>,
+}
+
+#[derive(Debug, Args)]
+pub struct Perplexity {
+    #[command(flatten)]
+    pub shared: Shared,
+    /// The most windows to score [default: all]
+    #[arg(long, value_name = "N", value_parser = positive)]
+    pub chunks: Option<usize>,
+    /// Compare with this model, run at exact precision
+    #[arg(long, value_name = "MODEL")]
+    pub base: Option<PathBuf>,
+}
+
+#[derive(Debug, Args)]
+pub struct Synth {
+    /// The kind and size of model
+    #[arg(ignore_case = true, value_parser = shapes())]
+    pub shape: Shape,
+    /// A folder that is new, empty or holds random weights
+    pub out: PathBuf,
+    /// The same seed gives the same weights
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    pub seed: u64,
+    /// Print only JSON
+    #[arg(long)]
+    pub json: bool,
+    /// Show no progress
+    #[arg(short, long)]
+    pub quiet: bool,
+}
+
+#[derive(Debug, Args)]
+pub struct Version {
+    /// Print only JSON
+    #[arg(long)]
+    pub json: bool,
+}
+
+fn shapes() -> impl TypedValueParser<Value = Shape> {
+    let names = PossibleValuesParser::new(Shape::ALL.iter().map(|shape| shape.name()));
+    names.try_map(|name| Shape::from_name(&name).ok_or("not a shape"))
+}
+
+/// The command to run. Help and ordinary mistakes are printed here, and end the process.
+pub fn parse() -> Result<Command> {
+    let matches = Command::command().mut_subcommands(hide_unused).try_get_matches();
+    matches.and_then(|matches| Command::from_arg_matches(&matches)).map_err(|error| {
+        let word = match error.kind() {
+            ErrorKind::UnknownArgument => error.get(ContextKind::InvalidArg),
+            ErrorKind::InvalidSubcommand => error.get(ContextKind::InvalidSubcommand),
+            _ => None,
+        };
+        match word.map(ToString::to_string).filter(|word| UNSUPPORTED.contains(&word.as_str())) {
+            Some(word) => usage(format_args!("this version does not support `{word}`")),
+            None => error.exit(),
+        }
+    })
+}

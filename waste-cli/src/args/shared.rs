@@ -1,0 +1,187 @@
+//! The options that every command with a model accepts, as the C engine's commands do.
+
+use std::path::PathBuf;
+
+use clap::{Arg, Args, ValueEnum};
+use waste_model::{CachePolicy, Sampling};
+
+use crate::units::parse_size;
+
+const ENGINE: &str = "Engine";
+const REPLY: &str = "Reply";
+
+#[derive(Debug, Args)]
+pub struct Shared {
+    /// A container folder, or a Hugging Face id: owner/name or owner/name@revision
+    pub model: PathBuf,
+    /// Read the text from a file; `-` is standard input
+    #[arg(long, value_name = "FILE")]
+    pub file: Option<PathBuf>,
+    /// Print only JSON
+    #[arg(long)]
+    pub json: bool,
+    /// Show no progress, notices, statistics or generated text
+    #[arg(short, long)]
+    pub quiet: bool,
+    /// Download more than 20 GB without asking
+    #[arg(short, long)]
+    pub yes: bool,
+    #[command(flatten)]
+    pub reply: Reply,
+    #[command(flatten)]
+    pub engine: Engine,
+}
+
+#[derive(Debug, Args)]
+pub struct Reply {
+    /// The most tokens in a reply [default: no limit; 128 after a raw prompt; 64 in bench]
+    #[arg(short = 'n', long, value_name = "N", value_parser = positive, help_heading = REPLY)]
+    pub max_tokens: Option<usize>,
+    /// The temperature; 0 takes the likeliest token
+    #[arg(long, value_name = "F", default_value = "0", value_parser = temperature)]
+    #[arg(allow_negative_numbers = true, help_heading = REPLY)]
+    pub temp: f32,
+    /// Sample from the fewest tokens whose probability reaches F
+    #[arg(long, value_name = "F", default_value = "1", value_parser = top_p)]
+    #[arg(allow_negative_numbers = true, help_heading = REPLY)]
+    pub top_p: f32,
+    /// Sample from the N likeliest tokens; 0 is all
+    #[arg(long, value_name = "N", default_value_t = 0, help_heading = REPLY)]
+    pub top_k: usize,
+    /// Make sampling repeatable [default: random]
+    #[arg(long, value_name = "N", help_heading = REPLY)]
+    pub seed: Option<u64>,
+    /// End a reply at this text, without printing it
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true, help_heading = REPLY)]
+    pub stop: Option<String>,
+    /// The system turn
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true, help_heading = REPLY)]
+    pub system: Option<String>,
+    /// Continue the text as it is, with no chat format
+    #[arg(long, help_heading = REPLY)]
+    pub raw: bool,
+}
+
+impl Reply {
+    pub fn sampling(&self) -> Sampling {
+        let mut sampling = Sampling::new().temperature(self.temp);
+        sampling.seed = self.seed;
+        sampling.top_p(self.top_p).top_k(self.top_k)
+    }
+}
+
+#[derive(Debug, Args)]
+pub struct Engine {
+    /// The ceiling on RAM, such as 700M or 46G; 0 chooses one
+    #[arg(long, value_name = "SIZE", default_value = "0", value_parser = parse_size)]
+    #[arg(allow_hyphen_values = true, help_heading = ENGINE)]
+    pub budget: u64,
+    /// Positions for prompt and output together [default: 4096]
+    #[arg(long, value_name = "N", value_parser = positive, help_heading = ENGINE)]
+    pub ctx: Option<usize>,
+    /// Compute threads; 0 is one per core, or per CPU of --cpus
+    #[arg(long, value_name = "N", default_value_t = 0, help_heading = ENGINE)]
+    pub threads: usize,
+    /// Bind the compute threads to these CPUs, such as 0-2,6-8
+    #[arg(long, value_name = "LIST", help_heading = ENGINE)]
+    pub cpus: Option<String>,
+    /// The most prompt positions in one batch [default: as the budget allows]
+    #[arg(long, value_name = "N", value_parser = positive, help_heading = ENGINE)]
+    pub chunk: Option<usize>,
+    /// Whether the kernels may round activations
+    #[arg(long, default_value = "fast", ignore_case = true, help_heading = ENGINE)]
+    pub precision: Precision,
+    /// Which expert leaves the cache: the least frequent or the least recent
+    #[arg(long, value_name = "POLICY", default_value = "lfru", ignore_case = true)]
+    #[arg(help_heading = ENGINE)]
+    pub cache: Policy,
+    /// Read through the page cache
+    #[arg(long, help_heading = ENGINE)]
+    pub no_direct_io: bool,
+    /// Check each expert's checksum as it is read
+    #[arg(long, help_heading = ENGINE)]
+    pub verify: bool,
+    /// Save which experts are hot, so that the next start has them cached
+    #[arg(long, help_heading = ENGINE)]
+    pub learn: bool,
+    /// The file of hot experts [default: usage.waste in the container]
+    #[arg(long, value_name = "FILE", help_heading = ENGINE)]
+    pub usage: Option<PathBuf>,
+}
+
+#[derive(Clone, Copy, Debug, ValueEnum)]
+pub enum Precision {
+    Fast,
+    Exact,
+}
+
+impl From<Precision> for waste_model::Precision {
+    fn from(precision: Precision) -> Self {
+        match precision {
+            Precision::Fast => Self::Fast,
+            Precision::Exact => Self::Exact,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, ValueEnum)]
+pub enum Policy {
+    Lfru,
+    Lru,
+}
+
+impl From<Policy> for CachePolicy {
+    fn from(policy: Policy) -> Self {
+        match policy {
+            Policy::Lfru => Self::Frequency,
+            Policy::Lru => Self::Lru,
+        }
+    }
+}
+
+pub fn positive(text: &str) -> Result<usize, &'static str> {
+    text.parse().ok().filter(|&number| number > 0).ok_or("expected a whole number above 0")
+}
+
+fn temperature(text: &str) -> anyhow::Result<f32> {
+    let value = text.parse()?;
+    Sampling::new().temperature(value).validate()?;
+    Ok(value)
+}
+
+fn top_p(text: &str) -> anyhow::Result<f32> {
+    let value = text.parse()?;
+    Sampling::new().top_p(value).validate()?;
+    Ok(value)
+}
+
+/// Keeps the options that `command` has no use for out of its help.
+pub fn hide_unused(command: clap::Command) -> clap::Command {
+    let name = command.get_name().to_owned();
+    if !command.get_arguments().any(|arg| arg.get_id() == "model") {
+        return command;
+    }
+    command.mut_args(|arg| match (name.as_str(), arg.get_id().as_str()) {
+        ("eval", "top_k") => arg.help("The number of rows; 0 gives 10").help_heading(None),
+        ("perplexity", "ctx") => arg.help("The tokens in a window [default: 512]"),
+        _ => {
+            let used = uses(&name, &arg);
+            arg.hide(!used)
+        }
+    })
+}
+
+fn uses(command: &str, arg: &Arg) -> bool {
+    let talks = matches!(command, "run" | "chat");
+    let describes = matches!(command, "plan" | "info");
+    let runs = talks || matches!(command, "eval" | "bench" | "perplexity");
+    match (arg.get_id().as_str(), arg.get_help_heading()) {
+        ("file", _) => !describes && !matches!(command, "chat" | "bench"),
+        ("quiet" | "yes", _) => !describes,
+        ("stop" | "system" | "raw" | "learn", _) => talks,
+        ("budget" | "ctx" | "threads" | "chunk", _) => runs || describes,
+        (_, Some(REPLY)) => talks || command == "bench",
+        (_, Some(ENGINE)) => runs,
+        _ => true,
+    }
+}

@@ -1,0 +1,137 @@
+//! `waste bench`.
+
+use anyhow::Result;
+use serde_json::json;
+use waste_model::io::Resident;
+use waste_model::tokenizer::Mode;
+use waste_model::{Error, Finish, Generation, Generator, Model, Options, Plan, Reply, Stats};
+
+use crate::args::Bench;
+use crate::units::{percent, rounded, size};
+use crate::watcher::{Watcher, report_profile};
+use crate::{environment, interrupt, models, output};
+
+/// The C engine's, so that figures compare.
+const PROMPT: &str =
+    "Write a C function that parses a JSON array of integers and explain its edge cases.";
+const DEFAULT_TOKENS: usize = 64;
+
+struct Measurement {
+    reply: Reply,
+    /// The expert cache during prefill and decode, without what warmed it.
+    whole: Stats,
+    decode: Stats,
+}
+
+pub fn bench(args: &Bench) -> Result<()> {
+    let flags = &args.shared;
+    let tokens = flags.reply.max_tokens.unwrap_or(DEFAULT_TOKENS);
+    let mut options = environment::options(&flags.engine)?;
+    let dir = models::container(&flags.model, flags)?;
+    let needed = args.prompt_tokens.unwrap_or(PROMPT.len()).saturating_add(tokens);
+    if flags.engine.ctx.is_none() && needed > Plan::for_container(&dir, &Options::default())?.ctx {
+        options = options.context(needed);
+    }
+    let mut watcher = Watcher::new(flags.quiet)?;
+    let model = watcher.open(&dir, &options)?;
+
+    let prompt = prompt(&model, args.prompt_tokens, tokens)?;
+    let generation =
+        Generation::new().sampling(flags.reply.sampling()).max_tokens(tokens).ignore_eos(true);
+    let measurement = watcher.watch(|watcher| measure(&model, &prompt, &generation, watcher))?;
+    report_profile(&model);
+    if flags.json { print_json(&model, &measurement) } else { print(&model, &measurement) }
+}
+
+/// The fixed prompt, repeated or cut to `length`, if it leaves room for `tokens`.
+fn prompt(model: &Model, length: Option<usize>, tokens: usize) -> Result<Vec<u32>> {
+    let ids = match model.tokenizer() {
+        Ok(tokenizer) => tokenizer.encode(PROMPT, Mode::Markup)?,
+        Err(_) => {
+            let vocab = model.manifest().model().vocab;
+            PROMPT.bytes().map(|byte| (usize::from(byte) % vocab) as u32).collect()
+        }
+    };
+    let (length, context) = (length.unwrap_or(ids.len()), model.plan().ctx);
+    anyhow::ensure!(
+        length.saturating_add(tokens) <= context,
+        "a prompt of {length} tokens and a reply of {tokens} do not fit a context of {context}"
+    );
+    Ok(ids.into_iter().cycle().take(length).collect())
+}
+
+fn measure(
+    model: &Model,
+    prompt: &[u32],
+    generation: &Generation,
+    watcher: &mut Watcher,
+) -> waste_model::Result<Measurement> {
+    let (start, mut after_prefill) = (model.stats(), None);
+    let reply = Generator::new(model).generate(prompt, generation, watcher, |_| {
+        after_prefill.get_or_insert_with(|| model.stats());
+        interrupt::check()
+    })?;
+    if reply.finish == Finish::Stopped {
+        return Err(Error::Cancelled);
+    }
+    let end = model.stats();
+    let decode = end.since(&after_prefill.unwrap_or(end));
+    Ok(Measurement { reply, whole: end.since(&start), decode })
+}
+
+impl Measurement {
+    /// Generated tokens over the time of prefill and decode.
+    fn overall_rate(&self) -> f64 {
+        let mut all = self.reply.prefill;
+        all += self.reply.decode;
+        all.tokens = self.reply.tokens.len();
+        all.rate()
+    }
+
+    fn decode_bytes_per_token(&self) -> u64 {
+        self.decode.bytes_read.checked_div(self.reply.decode.tokens as u64).unwrap_or(0)
+    }
+}
+
+fn peak_resident() -> u64 {
+    Resident::detect().map_or(0, |resident| resident.peak)
+}
+
+fn print_json(model: &Model, measurement: &Measurement) -> Result<()> {
+    let Measurement { reply, whole, .. } = measurement;
+    output::line(json!({
+        "tokens": reply.tokens.len(),
+        "tok_per_s": rounded(measurement.overall_rate(), 4),
+        "experts_hit": whole.hits,
+        "experts_missed": whole.misses,
+        "bytes_read": whole.bytes_read,
+        "direct_io": model.direct_io(),
+        "kernels": model.backend().name(),
+        "threads": model.threads(),
+        "prompt_tokens": reply.prefill.tokens,
+        "prefill_tok_per_s": rounded(reply.prefill.rate(), 4),
+        "decode_tok_per_s": rounded(reply.decode.rate(), 4),
+        "decode_bytes_per_token": measurement.decode_bytes_per_token(),
+        "lookahead_precision": rounded(whole.lookahead_precision().unwrap_or(0.0), 4),
+        "peak_rss_bytes": peak_resident(),
+    }))
+}
+
+fn print(model: &Model, measurement: &Measurement) -> Result<()> {
+    let Measurement { reply, whole, decode } = measurement;
+    let speed = |tokens: usize, rate: f64| format!("{tokens} tokens at {rate:.2} tok/s");
+    let access = if model.direct_io() { "direct I/O" } else { "page cache" };
+    let (rate, decode_rate) = (percent(whole.hit_rate()), percent(decode.hit_rate()));
+    let budget = size(model.plan().budget_bytes);
+    output::table(&[
+        ("kernels", format!("{}, {} threads", model.backend().name(), model.threads())),
+        ("prefill", speed(reply.prefill.tokens, reply.prefill.rate())),
+        ("decode", speed(reply.decode.tokens, reply.decode.rate())),
+        ("overall", speed(reply.tokens.len(), measurement.overall_rate())),
+        ("hit rate", format!("{rate}, {decode_rate} in decode")),
+        ("read", format!("{} ({access})", size(whole.bytes_read))),
+        ("read per token", format!("{} in decode", size(measurement.decode_bytes_per_token()))),
+        ("lookahead used", percent(whole.lookahead_precision())),
+        ("peak memory", format!("{} of a budget of {budget}", size(peak_resident()))),
+    ])
+}

@@ -1,0 +1,155 @@
+//! `waste chat`.
+
+use std::io::{self, IsTerminal};
+
+use anyhow::{Context, Result};
+use rustyline::config::Behavior;
+use rustyline::error::ReadlineError;
+use rustyline::{Config, DefaultEditor};
+use waste_model::{Error, Model, Timing};
+
+use super::talk::{self, Talk};
+use crate::args::Shared;
+use crate::failure::is_cancelled;
+use crate::input::Lines;
+use crate::output::{self, notice};
+
+const PROMPT: &str = "> ";
+const HELP: &str = "\
+/reset  forget the conversation
+/stats  tokens, speed and reads since the start
+/help   this list
+/exit   leave, as Ctrl-D does
+Ctrl-C stops a reply. To send a line that starts with /, start it with //.";
+
+#[derive(Default)]
+struct Totals {
+    prefill: Timing,
+    decode: Timing,
+    generated: usize,
+}
+
+pub fn chat(flags: &Shared) -> Result<()> {
+    let (model, watcher) = talk::open(flags)?;
+    let mut talk = Talk::new(&model, watcher, flags)?;
+    let show = |text: &str| {
+        if !flags.json {
+            return output::line(text);
+        }
+        notice(text);
+        Ok(())
+    };
+    let raw = if talk.conversation.is_raw() { ", no chat format" } else { "" };
+    let (arch, context) = (&model.manifest().model().arch, model.plan().ctx);
+    show(&format!("{arch}, context {context}{raw}. /help lists the commands."))?;
+
+    let (mut reader, mut totals) = (Reader::new(flags.json)?, Totals::default());
+    while let Some(line) = reader.line()? {
+        let command = line.split_whitespace().next().unwrap_or_default().to_lowercase();
+        match command.as_str() {
+            "" => {}
+            "/exit" | "/quit" => break,
+            "/help" => show(HELP)?,
+            "/stats" => show(&statistics(&model, &talk, &totals))?,
+            "/reset" => {
+                talk.conversation.reset();
+                notice("the conversation is forgotten");
+            }
+            "/save" | "/load" | "/image" => {
+                notice(format_args!("this version does not support `{command}`"));
+            }
+            _ if line.starts_with("//") => turn(&mut talk, &line[1..], &mut totals)?,
+            _ if line.starts_with('/') => {
+                notice(format_args!("unknown command `{command}`; /help lists them"));
+            }
+            _ => turn(&mut talk, &line, &mut totals)?,
+        }
+    }
+    talk.close()
+}
+
+/// Only a failure to print ends the chat.
+fn turn(talk: &mut Talk, text: &str, totals: &mut Totals) -> Result<()> {
+    match talk.turn(text, "") {
+        Ok(reply) => {
+            totals.prefill += reply.prefill;
+            totals.decode += reply.decode;
+            totals.generated += reply.tokens.len();
+        }
+        Err(error) if is_cancelled(&error) => notice("stopped; that message is dropped"),
+        Err(error) => match error.downcast::<Error>()? {
+            error @ Error::ContextFull { .. } => {
+                notice(format_args!("error: {error}; /reset empties it, and --ctx sets it"));
+            }
+            error => notice(format_args!("error: {error}; that message is dropped")),
+        },
+    }
+    Ok(())
+}
+
+fn statistics(model: &Model, talk: &Talk, totals: &Totals) -> String {
+    let stats = model.stats();
+    format!(
+        "{}\n{} hits, {} misses; {} of {} positions in use",
+        talk::summary(totals.prefill, totals.decode, totals.generated, &stats),
+        stats.hits,
+        stats.misses,
+        talk.conversation.tokens().len(),
+        model.plan().ctx,
+    )
+}
+
+enum Reader {
+    Terminal(Box<DefaultEditor>),
+    /// `lines` starts after the first prompt, since it waits for input to learn its encoding.
+    Pipe {
+        lines: Option<Lines>,
+        prompt: &'static str,
+    },
+}
+
+impl Reader {
+    fn new(json: bool) -> Result<Self> {
+        if !io::stdin().is_terminal() {
+            return Ok(Self::Pipe { lines: None, prompt: if json { "" } else { PROMPT } });
+        }
+        // Editing stays on the terminal even when the replies go to a file.
+        let config = Config::builder().behavior(Behavior::PreferTerm).auto_add_history(true);
+        Ok(Self::Terminal(DefaultEditor::with_config(config.build())?.into()))
+    }
+
+    /// The next line, which is empty if it was abandoned or unreadable.
+    fn line(&mut self) -> Result<Option<String>> {
+        let line = match self {
+            Self::Terminal(editor) => match editor.readline(PROMPT) {
+                Ok(line) => Ok(Some(line)),
+                Err(ReadlineError::Eof) => Ok(None),
+                Err(ReadlineError::Interrupted) => {
+                    notice("Ctrl-D or /exit leaves");
+                    Ok(Some(String::new()))
+                }
+                Err(ReadlineError::Io(error)) => Err(error),
+                Err(error) => Err(io::Error::other(error)),
+            },
+            Self::Pipe { lines, prompt } => {
+                output::write(*prompt)?;
+                let lines = match lines {
+                    Some(lines) => lines,
+                    None => lines.insert(Lines::new().context("standard input")?),
+                };
+                let line = lines.next();
+                if matches!(line, Ok(None)) && !prompt.is_empty() {
+                    output::write("\n")?;
+                }
+                line
+            }
+        };
+        match line {
+            Err(error) if error.kind() == io::ErrorKind::InvalidData => {
+                notice(format_args!("error: {error}; that line is dropped"));
+                Ok(Some(String::new()))
+            }
+            other => other.context("standard input"),
+        }
+    }
+}

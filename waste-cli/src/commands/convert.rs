@@ -1,0 +1,45 @@
+//! `waste convert` and `waste synth`, which write containers.
+
+use anyhow::Result;
+use serde_json::json;
+use waste_convert::Source;
+use waste_model::format::{self, Container, Manifest, synth};
+
+use crate::args::{Convert, Synth};
+use crate::progress::{self, Unit};
+use crate::units::size;
+use crate::{interrupt, models, output};
+
+pub fn convert(args: &Convert) -> Result<()> {
+    let ((source, out), options) = (args.paths()?, args.options()?);
+    let source = models::hub_id(source).map_or_else(|| Source::Folder(source.into()), Source::Hub);
+    report(&models::convert(&source, out, &options, args.yes, args.quiet)?, args.json)
+}
+
+pub fn synth(args: &Synth) -> Result<()> {
+    let model = format::Model::from_config(&args.shape.config())?;
+    let manifest = Manifest::predict(&model, &args.shape.settings())?;
+    let show = |done, total| {
+        if !args.quiet {
+            progress::show("writing", Unit::Bytes, done, total);
+        }
+        interrupt::check()
+    };
+    let container =
+        interrupt::allow(|| synth::write_manifest(&args.out, manifest, args.seed, show));
+    report(&container?, args.json)
+}
+
+fn report(container: &Container, json: bool) -> Result<()> {
+    let (path, manifest) = (container.dir().to_string_lossy(), container.manifest());
+    let (arch, quantization) = (&manifest.model().arch, manifest.quantization());
+    if json {
+        return output::line(json!({
+            "path": path,
+            "arch": arch,
+            "quantization": quantization,
+            "disk_bytes": manifest.disk_bytes(),
+        }));
+    }
+    output::line(format_args!("{path}: {arch}, {quantization}, {}", size(manifest.disk_bytes())))
+}

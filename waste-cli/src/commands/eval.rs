@@ -1,0 +1,111 @@
+//! `waste eval`.
+
+use std::ops::ControlFlow;
+use std::path::Path;
+
+use anyhow::{Result, bail};
+use serde_json::json;
+use waste_model::format::{self, AtomicFile};
+use waste_model::tokenizer::Mode;
+use waste_model::{Distribution, Logits, Model, Observer, Progress, Route, Segment, Session};
+
+use crate::args::{Eval, Shared, WithText};
+use crate::input::{self, Newlines};
+use crate::units::rounded;
+use crate::watcher::{Watcher, report_profile};
+use crate::{environment, models, output};
+
+const DEFAULT_ROWS: usize = 10;
+
+enum Prompt {
+    Ids(Vec<u32>),
+    Text(String),
+}
+
+pub fn eval(args: &Eval) -> Result<()> {
+    let WithText { shared: flags, text } = &args.prompt;
+    let prompt = match &args.ids {
+        Some(ids) => Prompt::Ids(input::ids(ids)?),
+        None => {
+            let (text, file) = (text.as_deref(), flags.file.as_deref());
+            Prompt::Text(input::argument("prompt", text, file, Newlines::Unix)?)
+        }
+    };
+    let options = environment::options(&flags.engine)?;
+    let file = args.dump_logits.as_deref().map(create).transpose()?;
+    let mut watcher = Watcher::new(flags.quiet)?;
+    let model = watcher.open(&models::container(&flags.model, flags)?, &options)?;
+    let ids = match prompt {
+        Prompt::Ids(ids) => ids,
+        Prompt::Text(text) => model.tokenizer()?.encode(&text, Mode::Markup)?,
+    };
+
+    let mut session = model.session();
+    watcher.watch(|watcher| match file {
+        Some(file) => dump(&model, &mut session, &ids, Dump { watcher, file: Ok(file) }),
+        None => model.eval(&mut session, &ids, watcher).map(drop),
+    })?;
+    report_profile(&model);
+    print(&model, &session, flags)
+}
+
+fn print(model: &Model, session: &Session, flags: &Shared) -> Result<()> {
+    let logits = session.logits().expect("the pass asks for logits");
+    let distribution = Distribution::new(logits);
+    let count = if flags.reply.top_k == 0 { DEFAULT_ROWS } else { flags.reply.top_k };
+    let mut rows = (distribution.likeliest(count).into_iter())
+        .map(|id| (id, logits[id], distribution.log_probability(id).exp()));
+    if flags.json {
+        let row = |(id, logit, prob): (usize, f32, f64)| json!({ "id": id, "logit": rounded(logit, 4), "prob": rounded(prob, 6) });
+        let (tokens, top) = (session.tokens().len(), rows.map(row).collect::<Vec<_>>());
+        return output::line(json!({ "prompt_tokens": tokens, "vocab": logits.len(), "top": top }));
+    }
+    rows.try_for_each(|(id, logit, prob)| {
+        let text = model.tokenizer().map(|t| format!("  {:?}", t.decode(&[id as u32])));
+        output::line(format_args!("{id:7} {logit:9.4} {prob:9.6}{}", text.unwrap_or_default()))
+    })
+}
+
+fn create(path: &Path) -> Result<AtomicFile> {
+    // The file arrives by a rename, which would replace a device or a pipe.
+    if path.symlink_metadata().is_ok_and(|found| !found.is_file()) {
+        bail!("{}: not a regular file", path.display());
+    }
+    Ok(AtomicFile::create(path)?)
+}
+
+fn dump(
+    model: &Model,
+    session: &mut Session,
+    ids: &[u32],
+    mut dump: Dump,
+) -> waste_model::Result<()> {
+    let pass = model.forward(&mut [Segment::new(session, ids).logits(Logits::All)], &mut dump);
+    let file = dump.file?;
+    pass?;
+    Ok(file.commit()?)
+}
+
+struct Dump<'a> {
+    watcher: &'a mut Watcher,
+    file: Result<AtomicFile, format::Error>,
+}
+
+impl Observer for Dump<'_> {
+    fn progress(&mut self, progress: Progress) -> ControlFlow<()> {
+        if self.file.is_ok() { self.watcher.progress(progress) } else { ControlFlow::Break(()) }
+    }
+
+    fn logits(&mut self, _: usize, _: usize, logits: &[f32]) {
+        let bytes: Vec<u8> = logits.iter().flat_map(|logit| logit.to_le_bytes()).collect();
+        if let Ok(file) = &mut self.file
+            && let Err(error) = file.append(&bytes)
+        {
+            self.file = Err(error);
+        }
+    }
+
+    fn route(&mut self, route: &Route) {
+        self.watcher.route(route);
+    }
+}

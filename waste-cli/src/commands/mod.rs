@@ -1,0 +1,34 @@
+//! One module per command.
+
+mod bench;
+mod chat;
+mod convert;
+mod eval;
+mod info;
+mod perplexity;
+mod plan;
+mod run;
+mod talk;
+mod tokens;
+mod version;
+
+use anyhow::Result;
+
+use crate::args::Command;
+
+pub fn dispatch(command: Command) -> Result<()> {
+    match command {
+        Command::Run(args) => run::run(&args),
+        Command::Chat(args) => chat::chat(&args.shared),
+        Command::Eval(args) => eval::eval(&args),
+        Command::Tokenize(args) => tokens::tokenize(&args),
+        Command::Detokenize(args) => tokens::detokenize(&args),
+        Command::Plan(args) => plan::plan(&args.shared),
+        Command::Info(args) => info::info(&args.shared),
+        Command::Bench(args) => bench::bench(&args),
+        Command::Perplexity(args) => perplexity::perplexity(&args),
+        Command::Synth(args) => convert::synth(&args),
+        Command::Convert(args) => convert::convert(&args),
+        Command::Version(args) => version::version(&args),
+    }
+}

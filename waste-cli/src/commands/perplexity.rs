@@ -1,0 +1,72 @@
+//! `waste perplexity`.
+
+use anyhow::Result;
+use serde_json::json;
+use waste_model::{Perplexity, Score};
+
+use crate::failure::usage;
+use crate::input::{self, Newlines};
+use crate::units::{percent, rounded};
+use crate::watcher::{Watcher, report_profile};
+use crate::{args, environment, models, output};
+
+const DEFAULT_WINDOW: usize = 512;
+
+pub fn perplexity(args: &args::Perplexity) -> Result<()> {
+    let flags = &args.shared;
+    let window = flags.engine.ctx.unwrap_or(DEFAULT_WINDOW);
+    if window < 3 {
+        return Err(usage("--ctx must be at least 3, or no token is scored"));
+    }
+    let text = input::argument("text", None, flags.file.as_deref(), Newlines::Unix)?;
+    let options = environment::options(&flags.engine)?.context(window);
+    let measure = Perplexity::new().window(window).max_windows(args.chunks.unwrap_or(usize::MAX));
+
+    let mut watcher = Watcher::new(flags.quiet)?;
+    let dir = models::container(&flags.model, flags)?;
+    let (model, base) = match &args.base {
+        None => (watcher.open(&dir, &options)?, None),
+        Some(base) => {
+            let base = models::container(base, flags)?;
+            let [ours, theirs] = measure.share(&dir, &base, &options)?;
+            (watcher.open(&dir, &ours)?, Some(watcher.open(&base, &theirs)?))
+        }
+    };
+    let so_far = |score: &Score| {
+        if !flags.quiet {
+            let Score { windows, total_windows, perplexity, .. } = score;
+            let kl = score.base.map(|base| format!(", KL {:.4}", base.kl)).unwrap_or_default();
+            output::notice(format_args!(
+                "{windows}/{total_windows}: perplexity {perplexity:.4}{kl}"
+            ));
+        }
+    };
+    let score = watcher.watch(|w| measure.measure(&model, base.as_ref(), &text, w, so_far))?;
+    report_profile(&model);
+    if flags.json { print_json(&score) } else { print(&score) }
+}
+
+fn print_json(score: &Score) -> Result<()> {
+    let mut object = json!({ "tokens": score.tokens, "perplexity": rounded(score.perplexity, 6) });
+    if let Some(base) = score.base {
+        object["base_perplexity"] = rounded(base.perplexity, 6).into();
+        object["kl"] = rounded(base.kl, 8).into();
+        object["top1"] = rounded(base.top1, 6).into();
+    }
+    output::line(object)
+}
+
+fn print(score: &Score) -> Result<()> {
+    let mut rows = vec![
+        ("tokens scored", score.tokens.to_string()),
+        ("perplexity", format!("{:.4}", score.perplexity)),
+    ];
+    if let Some(base) = score.base {
+        rows.extend([
+            ("base perplexity", format!("{:.4}", base.perplexity)),
+            ("KL from base", format!("{:.6}", base.kl)),
+            ("same top token", percent(Some(base.top1))),
+        ]);
+    }
+    output::table(&rows)
+}

@@ -1,0 +1,100 @@
+//! `waste plan`.
+
+use anyhow::Result;
+use serde_json::{Value, json};
+use waste_model::format::Manifest;
+use waste_model::{Error, Plan};
+
+use crate::args::Shared;
+use crate::models::{self, Description};
+use crate::units::{percent, size};
+use crate::{environment, output};
+
+pub fn plan(flags: &Shared) -> Result<()> {
+    let options = environment::options(&flags.engine)?;
+    let (plan, download, manifest) = match models::describe(&flags.model)? {
+        Description::Container(dir) => {
+            (Plan::for_container(&dir, &options)?, None, Manifest::load(&dir)?)
+        }
+        Description::Predicted(manifest) => {
+            let download = Some(manifest.model().source_bytes());
+            (Plan::for_manifest(&manifest, &options)?, download, *manifest)
+        }
+    };
+    if flags.json {
+        output::line(to_json(&plan, &manifest, download, flags.engine.budget > 0))?;
+    } else {
+        print(&plan, &manifest, download, flags.engine.budget > 0)?;
+    }
+    expert_cache(&plan).map(drop)
+}
+
+/// The size of the expert cache, or the error of a budget below the floor.
+pub fn expert_cache(plan: &Plan) -> Result<u64> {
+    let (budget, floor, context) = (plan.budget_bytes, plan.floor_bytes, plan.ctx);
+    Ok(plan.expert_cache_bytes.ok_or(Error::Budget { budget, floor, context })?)
+}
+
+/// The experts that one token uses. Unlike the working set, it leaves dense layers out.
+fn token_bytes(plan: &Plan, manifest: &Manifest) -> u64 {
+    plan.record_bytes * (manifest.banks().len() * manifest.model().moe().top_k) as u64
+}
+
+fn to_json(plan: &Plan, manifest: &Manifest, download: Option<u64>, has_budget: bool) -> Value {
+    let mut object = json!({
+        "ctx": plan.ctx,
+        "trunk_bytes": plan.trunk_bytes,
+        "state_bytes": plan.state_bytes,
+        "scratch_bytes": plan.scratch_bytes,
+        "min_expert_cache": plan.min_expert_cache,
+        "floor_bytes": plan.floor_bytes,
+        "recommended_bytes": plan.recommended_bytes,
+        "working_set_bytes": plan.working_set_bytes,
+        "physical_ram_bytes": plan.physical_ram_bytes,
+        "usable_ram_bytes": plan.usable_ram_bytes,
+    });
+    if has_budget {
+        object["budget_bytes"] = plan.budget_bytes.into();
+        object["expert_cache_bytes"] = plan.expert_cache_bytes.map_or(json!(-1), Value::from);
+    }
+    object["record_bytes"] = plan.record_bytes.into();
+    object["expert_bytes_per_token"] = token_bytes(plan, manifest).into();
+    object["batch_tokens"] = plan.batch_tokens.into();
+    object["disk_bytes"] = manifest.disk_bytes().into();
+    if let Some(bytes) = download {
+        object["download_bytes"] = bytes.into();
+    }
+    object
+}
+
+fn print(plan: &Plan, manifest: &Manifest, download: Option<u64>, has_budget: bool) -> Result<()> {
+    let mut rows =
+        vec![("model", format!("{}, {}", manifest.model().arch, manifest.quantization()))];
+    rows.extend(download.map(|bytes| ("download", size(bytes))));
+    rows.extend([
+        ("on disk", size(manifest.disk_bytes())),
+        ("expert record", format!("{} bytes", plan.record_bytes)),
+        ("experts per token", size(token_bytes(plan, manifest))),
+        ("trunk", size(plan.trunk_bytes)),
+        ("state", format!("{} at a context of {}", size(plan.state_bytes), plan.ctx)),
+        ("scratch", size(plan.scratch_bytes)),
+        ("minimum cache", size(plan.min_expert_cache)),
+        ("floor", size(plan.floor_bytes)),
+        ("recommended", size(plan.recommended_bytes)),
+    ]);
+    if plan.usable_ram_bytes > 0 {
+        rows.push(("usable RAM", size(plan.usable_ram_bytes)));
+    }
+    if !has_budget && (1..plan.floor_bytes).contains(&plan.usable_ram_bytes) {
+        rows.push(("budget", "none: the floor is above this machine's RAM".to_owned()));
+    } else if let Some(cache) = plan.expert_cache_bytes {
+        let all: u64 = manifest.banks().iter().map(|bank| bank.bytes).sum();
+        let share = percent(Some(cache as f64 / all as f64));
+        rows.extend([
+            (if has_budget { "budget" } else { "automatic budget" }, size(plan.budget_bytes)),
+            ("expert cache", format!("{}, {share} of the experts", size(cache))),
+            ("prefill batch", format!("{} tokens", plan.batch_tokens)),
+        ]);
+    }
+    output::table(&rows)
+}

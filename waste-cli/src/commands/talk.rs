@@ -1,0 +1,145 @@
+//! What `run` and `chat` share: a conversation whose replies are printed.
+
+use std::ops::ControlFlow;
+
+use anyhow::Result;
+use serde_json::json;
+use waste_model::{
+    Conversation, Error, Finish, Generation, Model, Piece, Reply, Stats, Timing, tokenizer,
+};
+
+use crate::args::Shared;
+use crate::output::{self, notice};
+use crate::units::{percent, rounded, size};
+use crate::watcher::{Watcher, report_profile};
+use crate::{environment, interrupt, models};
+
+/// Raw text seldom ends by itself.
+const RAW_TOKENS: usize = 128;
+
+pub fn open(flags: &Shared) -> Result<(Model, Watcher)> {
+    let options = environment::options(&flags.engine)?;
+    let mut watcher = Watcher::new(flags.quiet)?;
+    let model = watcher.open(&models::container(&flags.model, flags)?, &options)?;
+    if flags.engine.budget == 0 && !flags.quiet {
+        let plan = model.plan();
+        let all: u64 = model.manifest().banks().iter().map(|bank| bank.bytes).sum();
+        notice(format_args!(
+            "RAM budget {}, which caches {} of the experts; --budget sets another",
+            size(plan.budget_bytes),
+            percent(plan.expert_cache_bytes.map(|cache| cache as f64 / all as f64)),
+        ));
+    }
+    Ok((model, watcher))
+}
+
+pub struct Talk<'a> {
+    pub conversation: Conversation<'a>,
+    model: &'a Model,
+    watcher: Watcher,
+    flags: &'a Shared,
+    generation: Generation,
+}
+
+impl<'a> Talk<'a> {
+    pub fn new(model: &'a Model, watcher: Watcher, flags: &'a Shared) -> Result<Self> {
+        let reply = &flags.reply;
+        let mut conversation = match Conversation::new(model) {
+            _ if reply.raw => Conversation::raw(model)?,
+            Err(Error::Tokenizer(tokenizer::Error::NoChatFormat)) => Conversation::raw(model)?,
+            Err(Error::Tokenizer(error @ tokenizer::Error::Unsupported { .. })) => {
+                notice(format_args!("warning: {error}; going on with no chat format"));
+                Conversation::raw(model)?
+            }
+            other => other?,
+        };
+        match &reply.system {
+            Some(_) if conversation.is_raw() => {
+                notice("warning: --system has no effect without a chat format");
+            }
+            Some(system) => conversation = conversation.system(system),
+            None => {}
+        }
+        let limit = reply.max_tokens.or(conversation.is_raw().then_some(RAW_TOKENS));
+        let generation = Generation::new()
+            .sampling(reply.sampling())
+            .max_tokens(limit.unwrap_or(usize::MAX))
+            .stop_text(reply.stop.clone().unwrap_or_default());
+        Ok(Self { conversation, model, watcher, flags, generation })
+    }
+
+    /// Prints the reply to `text` as it grows, after `echo`, and then its statistics.
+    pub fn turn(&mut self, text: &str, echo: &str) -> Result<Reply> {
+        let (before, streams) = (self.model.stats(), !self.flags.quiet && !self.flags.json);
+        let (mut started, mut written) = (false, Ok(()));
+        let print = |piece: Piece| {
+            if streams && written.is_ok() {
+                // The echo waits for the first token, since the progress bar needs its line.
+                let echo = if std::mem::replace(&mut started, true) { "" } else { echo };
+                written = output::write(echo).and_then(|()| output::write(piece.text));
+            }
+            if written.is_ok() { interrupt::check() } else { ControlFlow::Break(()) }
+        };
+        let reply = self.watcher.watch(|w| self.conversation.say(text, &self.generation, w, print));
+        written?;
+        if started {
+            output::write("\n")?;
+        }
+        let reply = reply?;
+        self.report(&reply, &self.model.stats().since(&before))?;
+        Ok(reply)
+    }
+
+    fn report(&self, reply: &Reply, stats: &Stats) -> Result<()> {
+        if self.flags.json {
+            output::line(json!({
+                "text": reply.text,
+                "ids": reply.tokens,
+                "finish": reply.finish.name(),
+                "prompt_tokens": reply.prefill.tokens,
+                "prefill_tok_per_s": rounded(reply.prefill.rate(), 4),
+                "decode_tok_per_s": rounded(reply.decode.rate(), 4),
+                "experts_hit": stats.hits,
+                "experts_missed": stats.misses,
+                "bytes_read": stats.bytes_read,
+            }))?;
+        }
+        if reply.finish == Finish::ContextFull {
+            notice(format_args!("the context of {} is full; --ctx sets it", self.model.plan().ctx));
+        }
+        if !self.flags.quiet {
+            let ending = match reply.finish {
+                Finish::MaxTokens => " (cut by -n)",
+                Finish::Stopped => " (stopped)",
+                _ => "",
+            };
+            let line = summary(reply.prefill, reply.decode, reply.tokens.len(), stats);
+            notice(format_args!("{line}{ending}"));
+        }
+        Ok(())
+    }
+
+    /// Reports and saves what was asked for at the end.
+    pub fn close(self) -> Result<()> {
+        report_profile(self.model);
+        if self.flags.engine.learn && self.model.stats().hit_rate().is_some() {
+            self.model.save_hotlist()?;
+        }
+        Ok(())
+    }
+}
+
+pub fn summary(prefill: Timing, decode: Timing, generated: usize, stats: &Stats) -> String {
+    let speed = |timing: Timing| match timing.tokens {
+        0 => String::new(),
+        _ => format!(" at {:.2} tok/s", timing.rate()),
+    };
+    format!(
+        "prefill {} tokens{}, decode {generated} tokens{}, hit rate {}, read {}",
+        prefill.tokens,
+        speed(prefill),
+        speed(decode),
+        percent(stats.hit_rate()),
+        size(stats.bytes_read),
+    )
+}

@@ -1,0 +1,30 @@
+//! `waste version`.
+
+use std::env::consts::ARCH;
+
+use anyhow::Result;
+use serde_json::json;
+
+use crate::args::Version;
+use crate::{environment, output};
+
+pub const NUMBER: &str = env!("CARGO_PKG_VERSION");
+/// The newest container format that opens.
+const CONTAINER: u32 = 1;
+
+pub fn line() -> Result<String> {
+    let kernels = environment::backend()?.name();
+    Ok(format!(
+        "WASTE {NUMBER} (container v{CONTAINER}, backend {kernels}, crc32 crc32fast, {ARCH})"
+    ))
+}
+
+pub fn version(args: &Version) -> Result<()> {
+    if !args.json {
+        return output::line(line()?);
+    }
+    let kernels = environment::backend()?.name();
+    output::line(
+        json!({ "engine": NUMBER, "container": CONTAINER, "kernels": kernels, "cpu": ARCH }),
+    )
+}

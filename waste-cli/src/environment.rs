@@ -1,0 +1,110 @@
+//! Flags and environment variables to the libraries' options. An empty variable counts as unset.
+
+use std::env;
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, anyhow};
+use waste_convert::{HubOptions, Store};
+use waste_model::{Backend, Options};
+
+use crate::args::Engine;
+use crate::failure::usage;
+
+pub fn options(flags: &Engine) -> Result<Options> {
+    let (lock_trunk, lock_cache) = locks()?;
+    let mut options = Options::default()
+        .budget(flags.budget)
+        .context(flags.ctx.unwrap_or(0))
+        .chunk(flags.chunk.unwrap_or(0))
+        .threads(threads(flags.threads)?)
+        .backend(backend()?)
+        .precision(flags.precision.into())
+        .cache_policy(flags.cache.into())
+        .verify(flags.verify || switch("WASTE_VERIFY") == Some(true))
+        .direct_io(!flags.no_direct_io && switch("WASTE_DIRECT") != Some(false))
+        .lock_trunk(lock_trunk)
+        .lock_cache(lock_cache);
+    let variable = || text("WASTE_CPUS").map(|list| ("WASTE_CPUS", list));
+    if let Some((name, list)) = flags.cpus.clone().map(|list| ("--cpus", list)).or_else(variable) {
+        options = options.cpus(list.parse().context(name)?);
+    }
+    if let Some(path) = &flags.usage {
+        options = options.hotlist(path);
+    }
+    if let Some(threads) = number("WASTE_IO_THREADS", 256)? {
+        options = options.io_threads(threads);
+    }
+    if let Some(reads) = number("WASTE_IO_DEPTH", 1 << 16)? {
+        options = options.io_depth(reads);
+    }
+    if let Some(experts) = number("WASTE_LOOKAHEAD", 64)? {
+        options = options.lookahead(experts);
+    }
+    Ok(options)
+}
+
+pub fn threads(flag: usize) -> Result<usize> {
+    Ok(if flag > 0 { flag } else { number("WASTE_THREADS", 1024)?.unwrap_or(0) })
+}
+
+pub fn backend() -> Result<Backend> {
+    let Some(name) = text("WASTE_BACKEND") else { return Ok(Backend::best()) };
+    Backend::named(&name).ok_or_else(|| {
+        let names: Vec<_> = Backend::available().into_iter().map(Backend::name).collect();
+        usage(format_args!("WASTE_BACKEND is {name:?}; this CPU has {}", names.join(", ")))
+    })
+}
+
+pub fn profile() -> bool {
+    switch("WASTE_PROFILE") == Some(true)
+}
+
+pub fn route_file() -> Option<PathBuf> {
+    value("WASTE_DUMP_ROUTE").map(PathBuf::from)
+}
+
+pub fn store() -> Result<Store> {
+    let root = value("WASTE_HOME").map(PathBuf::from);
+    let root = root.or_else(|| Store::default_root(env::consts::OS, value));
+    root.map(Store::new).ok_or_else(|| anyhow!("no folder to keep models in; set WASTE_HOME"))
+}
+
+pub fn hub() -> HubOptions {
+    let mut hub = HubOptions::default();
+    hub.endpoint = text("HF_ENDPOINT").unwrap_or(hub.endpoint);
+    hub.token = text("HF_TOKEN");
+    hub
+}
+
+fn locks() -> Result<(bool, bool)> {
+    match text("WASTE_MLOCK").map(|text| text.to_ascii_lowercase()).as_deref() {
+        None | Some("0" | "off") => Ok((false, false)),
+        Some("trunk") => Ok((true, false)),
+        Some("cache") => Ok((false, true)),
+        Some("1" | "all" | "both") => Ok((true, true)),
+        Some(other) => {
+            Err(usage(format_args!("WASTE_MLOCK is {other:?}; use trunk, cache, all or 0")))
+        }
+    }
+}
+
+fn value(name: &str) -> Option<OsString> {
+    env::var_os(name).filter(|value| !value.is_empty())
+}
+
+fn text(name: &str) -> Option<String> {
+    Some(value(name)?.to_string_lossy().trim().to_owned()).filter(|text| !text.is_empty())
+}
+
+fn switch(name: &str) -> Option<bool> {
+    text(name).map(|text| !text.starts_with('0'))
+}
+
+fn number(name: &str, max: usize) -> Result<Option<usize>> {
+    let parse = |text: String| {
+        let wrong = || usage(format_args!("{name} is {text:?}; use a number from 0 to {max}"));
+        text.parse().ok().filter(|&number| number <= max).ok_or_else(wrong)
+    };
+    text(name).map(parse).transpose()
+}

@@ -1,0 +1,157 @@
+//! From a `MODEL` argument to a container, converting a hub id if need be.
+
+use std::io::{self, IsTerminal};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail};
+use waste_convert::{HubId, Source, Stage};
+use waste_model::format::{self, Container, MANIFEST_FILE, Manifest, Settings};
+
+use crate::args::Shared;
+use crate::failure::usage;
+use crate::output::notice;
+use crate::progress::{self, Unit};
+use crate::units::size;
+use crate::{environment, interrupt};
+
+const CONFIG_FILE: &str = "config.json";
+/// A larger download needs consent.
+const LARGE_DOWNLOAD: u64 = 20 << 30;
+
+enum Place {
+    Local(PathBuf),
+    /// A model that is not in the store yet.
+    Hub(HubId),
+}
+
+/// The hub id that `name` stands for, unless it is or looks like a path.
+pub fn hub_id(name: &Path) -> Option<HubId> {
+    let is_file_name = name.extension().is_some_and(|end| end == "waste" || end == "json");
+    name.to_str().filter(|_| !is_file_name && !name.exists())?.parse().ok()
+}
+
+fn locate(name: &Path) -> Result<Place> {
+    match hub_id(name) {
+        Some(id) => Ok(environment::store()?.find(&id).map_or(Place::Hub(id), Place::Local)),
+        None if name.ends_with(MANIFEST_FILE) && name.is_file() => {
+            Ok(Place::Local(Path::new(".").join(name).with_file_name("")))
+        }
+        None => Ok(Place::Local(name.to_owned())),
+    }
+}
+
+fn is_checkpoint(dir: &Path) -> bool {
+    !dir.join(MANIFEST_FILE).exists() && dir.join(CONFIG_FILE).exists()
+}
+
+fn default_conversion() -> waste_convert::Options {
+    let mut options = waste_convert::Options::default();
+    options.hub = environment::hub();
+    options
+}
+
+fn taken_for_id(id: &HubId) -> String {
+    format!("{id} is not a folder, so it is taken for a hub id")
+}
+
+/// The folder of a model, which need not hold weights.
+pub fn folder(name: &Path, flags: &Shared) -> Result<PathBuf> {
+    let id = match locate(name)? {
+        Place::Local(dir) => return Ok(dir),
+        Place::Hub(id) => id,
+    };
+    let (dir, mut options) = (environment::store()?.path(&id), default_conversion());
+    options.threads = environment::threads(flags.engine.threads)?;
+    convert(&Source::Hub(id), &dir, &options, flags.yes, flags.quiet)?;
+    Ok(dir)
+}
+
+/// The folder of a model that is to run.
+pub fn container(name: &Path, flags: &Shared) -> Result<PathBuf> {
+    let dir = folder(name, flags)?;
+    if is_checkpoint(&dir) {
+        let dir = dir.display();
+        bail!("{dir}: a checkpoint with no {MANIFEST_FILE}; `waste convert {dir} OUT` converts it");
+    }
+    Ok(dir)
+}
+
+/// A container, or the one that a default conversion would give.
+pub enum Description {
+    Container(PathBuf),
+    Predicted(Box<Manifest>),
+}
+
+/// Reads at most a config, and converts nothing.
+pub fn describe(name: &Path) -> Result<Description> {
+    let manifest = match locate(name)? {
+        Place::Hub(id) => {
+            let estimate = waste_convert::estimate(&Source::Hub(id.clone()), &default_conversion());
+            estimate.with_context(|| taken_for_id(&id))?.manifest
+        }
+        Place::Local(path) if path.is_file() => predict(&path)?,
+        Place::Local(dir) if is_checkpoint(&dir) => predict(&dir.join(CONFIG_FILE))?,
+        Place::Local(dir) => return Ok(Description::Container(dir)),
+    };
+    Ok(Description::Predicted(manifest.into()))
+}
+
+fn predict(config: &Path) -> Result<Manifest> {
+    let model = format::Model::from_config(&format::read_json(config)?);
+    let manifest = model.and_then(|model| Manifest::predict(&model, &Settings::default()));
+    Ok(manifest.map_err(|fault| fault.in_file(config))?)
+}
+
+/// Converts with progress, after asking about a large download.
+pub fn convert(
+    source: &Source,
+    out: &Path,
+    options: &waste_convert::Options,
+    yes: bool,
+    quiet: bool,
+) -> Result<Container> {
+    if let Source::Hub(id) = source {
+        let estimate =
+            waste_convert::estimate(source, options).with_context(|| taken_for_id(id))?;
+        let must_ask = estimate.download_bytes > LARGE_DOWNLOAD && !yes;
+        if must_ask || !quiet {
+            notice(format_args!(
+                "converting {id}: {} to download, {} on disk in {}",
+                size(estimate.download_bytes),
+                size(estimate.manifest.disk_bytes()),
+                out.display(),
+            ));
+        }
+        if must_ask {
+            ask()?;
+        }
+    }
+    let mut shown = None;
+    let show = |now: &waste_convert::Progress| {
+        let is_new = shown.replace(now.stage) != Some(now.stage);
+        match now.stage {
+            Stage::Done => progress::clear(),
+            _ if quiet => {}
+            stage if *progress::VISIBLE && now.total > 0 => {
+                progress::show(&stage.to_string(), Unit::Bytes, now.done, now.total);
+            }
+            stage if is_new => notice(stage),
+            _ => {}
+        }
+        interrupt::check()
+    };
+    Ok(interrupt::allow(|| waste_convert::convert(source, out, options, show))?)
+}
+
+fn ask() -> Result<()> {
+    if !io::stdin().is_terminal() {
+        return Err(usage(format_args!("a download above {} needs --yes", size(LARGE_DOWNLOAD))));
+    }
+    notice("Go on? [y/N]");
+    let mut answer = String::new();
+    io::stdin().read_line(&mut answer).context("standard input")?;
+    if !matches!(answer.trim().to_ascii_lowercase().as_str(), "y" | "yes") {
+        bail!("nothing was downloaded");
+    }
+    Ok(())
+}

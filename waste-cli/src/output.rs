@@ -1,0 +1,90 @@
+//! Results on standard output, and notices on standard error.
+
+use std::borrow::Cow;
+use std::fmt::Display;
+use std::io::{self, IsTerminal, Write};
+use std::sync::LazyLock;
+
+use anyhow::{Result, anyhow};
+
+use crate::failure::Ending;
+use crate::progress;
+
+static TO_TERMINAL: LazyLock<bool> = LazyLock::new(|| io::stdout().is_terminal());
+
+/// Writes at once. A file or a pipe gets the exact bytes, and a terminal only harmless ones.
+pub fn write(bytes: impl AsRef<[u8]>) -> Result<()> {
+    progress::clear();
+    let mut out = io::stdout().lock();
+    let written = if *TO_TERMINAL {
+        out.write_all(harmless(&String::from_utf8_lossy(bytes.as_ref())).as_bytes())
+    } else {
+        out.write_all(bytes.as_ref())
+    };
+    written.and_then(|()| out.flush()).map_err(|cause| match cause.kind() {
+        io::ErrorKind::BrokenPipe => Ending::ClosedPipe.into(),
+        _ => anyhow!("cannot write to standard output: {cause}"),
+    })
+}
+
+pub fn line(text: impl Display) -> Result<()> {
+    write(format!("{text}\n"))
+}
+
+/// Lines of a name and a value, aligned.
+pub fn table(rows: &[(&str, String)]) -> Result<()> {
+    let width = rows.iter().map(|(name, _)| name.len()).max().unwrap_or(0);
+    let lines = rows.iter().map(|(name, value)| format!("{name:width$}  {value}\n"));
+    write(lines.collect::<String>())
+}
+
+pub fn notice(text: impl Display) {
+    progress::clear();
+    // There is nowhere left to report that standard error is closed.
+    let _ = writeln!(io::stderr(), "{}", harmless(&text.to_string()));
+}
+
+/// Prints the libraries' warnings as notices.
+pub fn show_warnings() {
+    let format = tracing_subscriber::fmt().without_time().with_level(false).with_target(false);
+    format.with_max_level(tracing::Level::WARN).with_writer(|| Warning).init();
+}
+
+/// Receives one whole event in each write.
+struct Warning;
+
+impl Write for Warning {
+    fn write(&mut self, event: &[u8]) -> io::Result<usize> {
+        notice(format_args!("warning: {}", String::from_utf8_lossy(event).trim()));
+        Ok(event.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+/// `text` with no character that a terminal obeys, other than line feeds and tabs.
+fn harmless(text: &str) -> Cow<'_, str> {
+    let obeyed = |c: char| c.is_control() && !matches!(c, '\n' | '\t');
+    if !text.contains(obeyed) {
+        return text.into();
+    }
+    let picture = |c: char| match c {
+        '\r' => None,
+        _ if !obeyed(c) => Some(c),
+        ..' ' => char::from_u32(u32::from('␀') + u32::from(c)),
+        _ => Some(char::REPLACEMENT_CHARACTER),
+    };
+    text.chars().filter_map(picture).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn control_characters_become_pictures() {
+        assert_eq!(harmless("a\x1b[2J\x07\r\n\té\u{9b}\x7f"), "a␛[2J␇\n\té\u{fffd}\u{fffd}");
+    }
+}

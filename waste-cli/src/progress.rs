@@ -1,0 +1,51 @@
+//! The one progress bar, on standard error if that is a terminal.
+
+use std::io::{self, IsTerminal};
+use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
+
+use indicatif::{ProgressBar, ProgressStyle};
+
+pub static VISIBLE: LazyLock<bool> = LazyLock::new(|| io::stderr().is_terminal());
+static BAR: Mutex<Option<ProgressBar>> = Mutex::new(None);
+
+/// What the numbers of a bar count.
+#[derive(Clone, Copy)]
+pub enum Unit {
+    Bytes,
+    Steps,
+}
+
+/// Draws or moves the bar. Its rate counts from the first `done`, which earlier runs may have done.
+pub fn show(label: &str, unit: Unit, done: u64, total: u64) {
+    if !*VISIBLE {
+        return;
+    }
+    let mut current = bar();
+    if let Some(stale) = current.take_if(|bar| bar.length() != Some(total)) {
+        stale.finish_and_clear();
+    }
+    let bar = current.get_or_insert_with(|| {
+        let template = match unit {
+            Unit::Bytes => "{msg} [{wide_bar}] {bytes}/{total_bytes}, {bytes_per_sec}, {eta} left",
+            Unit::Steps => "{msg} [{wide_bar}] {percent}%, {eta} left",
+        };
+        let style = ProgressStyle::with_template(template).expect("a valid template");
+        let bar = ProgressBar::new(total).with_style(style.progress_chars("=> "));
+        let bar = bar.with_position(done);
+        bar.reset_eta();
+        bar
+    });
+    bar.set_position(done);
+    bar.set_message(label.to_owned());
+}
+
+/// Makes way for other output.
+pub fn clear() {
+    if let Some(bar) = bar().take() {
+        bar.finish_and_clear();
+    }
+}
+
+fn bar() -> MutexGuard<'static, Option<ProgressBar>> {
+    BAR.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,0 +1,86 @@
+//! The observer of every load and pass: progress, Ctrl-C and the route dump.
+
+use std::ops::ControlFlow;
+use std::path::Path;
+
+use anyhow::Result;
+use waste_model::{Model, Observer, Options, Phase, Progress, Route, Stage};
+
+use crate::output::notice;
+use crate::progress::{self, Unit};
+use crate::routes::RouteDump;
+use crate::{environment, interrupt, units};
+
+pub struct Watcher {
+    quiet: bool,
+    /// The units of a pass over one token, which gets no bar.
+    layers: u64,
+    routes: Option<RouteDump>,
+}
+
+impl Watcher {
+    pub fn new(quiet: bool) -> Result<Self> {
+        let routes = environment::route_file().map(RouteDump::open).transpose()?;
+        Ok(Self { quiet, layers: 0, routes })
+    }
+
+    pub fn open(&mut self, dir: &Path, options: &Options) -> Result<Model> {
+        let model = self.watch(|watcher| Model::open_with(dir, options, watcher))?;
+        self.layers = model.manifest().model().layers.len() as u64;
+        Ok(model)
+    }
+
+    /// Runs `work`, which Ctrl-C can stop.
+    pub fn watch<T>(
+        &mut self,
+        work: impl FnOnce(&mut Self) -> waste_model::Result<T>,
+    ) -> Result<T> {
+        let result = interrupt::allow(|| work(self));
+        progress::clear();
+        // A dump that cannot be written is no reason to lose a reply.
+        if let Some(Err(error)) = self.routes.as_mut().map(RouteDump::flush) {
+            notice(format_args!("warning: {error:#}"));
+        }
+        Ok(result?)
+    }
+}
+
+impl Observer for Watcher {
+    fn progress(&mut self, Progress { stage, done, total, .. }: Progress) -> ControlFlow<()> {
+        match stage {
+            _ if done == total => {
+                progress::clear();
+                self.routes.iter_mut().for_each(RouteDump::end_pass);
+            }
+            _ if self.quiet => {}
+            Stage::Trunk => progress::show("loading", Unit::Bytes, done, total),
+            Stage::Warming => progress::show("warming the cache", Unit::Steps, done, total),
+            _ if total > self.layers => progress::show("prefill", Unit::Steps, done, total),
+            _ => {}
+        }
+        interrupt::check()
+    }
+
+    fn route(&mut self, route: &Route) {
+        self.routes.iter_mut().for_each(|routes| routes.add(route));
+    }
+}
+
+/// Prints the time of each phase, if `WASTE_PROFILE` asks.
+pub fn report_profile(model: &Model) {
+    if !environment::profile() {
+        return;
+    }
+    let profile = model.profile();
+    for &phase in Phase::ALL {
+        let (work, total) = (profile.get(phase), profile.time());
+        let share = (!total.is_zero()).then(|| work.time.div_duration_f64(total));
+        notice(format_args!(
+            "{:10} {:10.1} ms {:>7} {:>11}",
+            phase.name(),
+            work.time.as_secs_f64() * 1e3,
+            units::percent(share),
+            units::size(work.bytes),
+        ));
+    }
+}
