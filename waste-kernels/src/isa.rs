@@ -27,6 +27,23 @@ pub(crate) trait Simd: Copy {
     /// `a · b + c`
     fn mul_add(self, a: Self::V, b: Self::V, c: Self::V) -> Self::V;
     fn sum(self, value: Self::V) -> f32;
+
+    /// Loads each half from its own place.
+    #[inline(always)]
+    fn join(self, low: &[f32; 8], high: &[f32; 8]) -> Self::V {
+        self.load(&bytemuck::cast([*low, *high]))
+    }
+
+    /// The even and the odd elements of `a` followed by `b`.
+    #[inline(always)]
+    fn unzip(self, a: Self::V, b: Self::V) -> [Self::V; 2] {
+        let pairs: [[f32; 2]; 16] = bytemuck::cast([self.store(a), self.store(b)]);
+        let (mut even, mut odd) = ([0.0; 16], [0.0; 16]);
+        for i in 0..16 {
+            [even[i], odd[i]] = pairs[i];
+        }
+        [self.load(&even), self.load(&odd)]
+    }
 }
 
 /// The integer and table kernels.

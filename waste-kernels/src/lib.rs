@@ -38,6 +38,7 @@ mod matrix;
 mod operand;
 mod portable;
 mod product;
+mod quantize;
 mod team;
 mod vector;
 

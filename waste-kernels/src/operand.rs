@@ -6,10 +6,10 @@ use bytemuck::{Pod, Zeroable, cast_slice, cast_slice_mut};
 
 use crate::backend::{Backend, dispatch};
 use crate::buffer::{Floats, LINE};
-use crate::codebooks::{Codebooks, INPUT_NORM, TABLE_SHIFT, TILE_ORDER};
+use crate::codebooks::Codebooks;
 use crate::isa::Isa;
-use crate::math::{peak, round, step};
 use crate::matrix::{Code, Data, GROUP, Matrix, VECTOR};
+use crate::quantize::{padded, to_group, to_lanes, to_segment};
 
 /// Vector positions whose table entries share a scale. Their tables fit a 32 KiB cache.
 pub(crate) const SEGMENT: usize = 16;
@@ -48,7 +48,7 @@ pub(crate) struct Lanes {
     pub bias: [i32; 16],
 }
 
-/// 128 activations for [`Method::Tile`], each eight of them in [`TILE_ORDER`].
+/// 128 activations for [`Method::Tile`], each eight of them in [tile order](crate::codebooks::TILE_ORDER).
 ///
 /// A few activations are many times larger than the rest, and a scale that fitted them would blur
 /// the others. So the largest runs get a second, high byte, which costs far less than finer scales.
@@ -265,6 +265,7 @@ impl<'a> Tokens<'a> {
 
 /// Writes the prepared form of `x`, which is a token or a run of its table segments.
 pub(crate) fn prepare(backend: Backend, form: &Form, x: &[f32], out: &mut [f32]) {
+    let room = &mut [0.0; GROUP];
     dispatch!(backend, |isa| match form.kind {
         Kind::Floats | Kind::Direct => {
             out[..x.len()].copy_from_slice(x);
@@ -272,127 +273,21 @@ pub(crate) fn prepare(backend: Backend, form: &Form, x: &[f32], out: &mut [f32])
         }
         Kind::Lanes(code) => {
             for (x, lanes) in x.chunks(GROUP).zip(cast_slice_mut(out)) {
-                to_lanes(code, &padded(x), lanes);
+                to_lanes(isa, code, padded(x, room), lanes);
             }
         }
         Kind::Groups => {
             let floats = x.len().div_ceil(GROUP) * size_of::<Group>() / 4;
             for (x, group) in x.chunks(GROUP).zip(cast_slice_mut(&mut out[..floats])) {
-                to_group(&padded(x), group);
+                to_group(isa, padded(x, room), group);
             }
         }
         Kind::Table(lines) => {
             let books = form.books.expect("a table's form holds its codebooks");
             let segments = out.chunks_mut((1 + SEGMENT * lines) * LINE);
             for (x, out) in x.chunks(SEGMENT * VECTOR).zip(segments) {
-                to_segment(isa, books, x, out);
+                to_segment(isa, books, padded(x, room), x.len() / VECTOR, out);
             }
         }
     });
-}
-
-#[inline(always)]
-fn padded(x: &[f32]) -> [f32; GROUP] {
-    if let Ok(&whole) = x.try_into() {
-        return whole;
-    }
-    let mut padded = [0.0; GROUP];
-    padded[..x.len()].copy_from_slice(x);
-    padded
-}
-
-#[inline(always)]
-fn to_lanes(code: Code, x: &[f32; GROUP], out: &mut Lanes) {
-    let offset = match code {
-        Code::Q8 => 128,
-        Code::Mx => 12,
-        Code::Q3 | Code::Q4 => 8,
-    };
-    for lane in 0..16 {
-        let mut values = [0.0; 8];
-        for (place, value) in values.iter_mut().enumerate() {
-            *value = match code {
-                Code::Q8 => x[place / 4 * 64 + lane * 4 + place % 4],
-                _ => x[lane * 8 + TILE_ORDER[place]],
-            };
-        }
-        let (scale, inverse) = step(peak(&values), 127.0);
-        let mut sum = 0;
-        for (place, value) in values.into_iter().enumerate() {
-            let rounded = round(value * inverse) as i8;
-            out.halves[place / 4][lane * 4 + place % 4] = rounded;
-            sum += i32::from(rounded);
-        }
-        (out.scale[lane], out.bias[lane]) = (scale, -offset * sum);
-    }
-}
-
-#[inline(always)]
-fn to_group(x: &[f32; GROUP], out: &mut Group) {
-    const RUNS: usize = GROUP / 4;
-    // Each run's peak, with its number in the lowest bits. Odd runs follow even ones here.
-    let mut keys = [0; RUNS];
-    for half in 0..2 {
-        for vector in 0..RUNS / 2 {
-            let mut bits = 0;
-            for i in 0..4 {
-                bits = bits.max(x[vector * VECTOR + i * 2 + half].abs().to_bits());
-            }
-            keys[half * RUNS / 2 + vector] =
-                bits / RUNS as u32 * RUNS as u32 + (vector * 2 + half) as u32;
-        }
-    }
-    let mut largest = [0; OUTLIERS + 1];
-    let mut limit = u32::MAX;
-    for largest in &mut largest {
-        for key in keys {
-            *largest = (*largest).max(if key < limit { key } else { 0 });
-        }
-        limit = *largest;
-    }
-    let [top, rest] = [largest[0], largest[OUTLIERS]].map(|key| f32::from_bits(key | 31));
-    let (scale, inverse) = step(peak(&[rest, top / 127.0]), 127.0);
-
-    let (mut rounded, mut sum) = ([0; GROUP], 0i32);
-    for column in 0..GROUP {
-        rounded[column] = round(x[column] * inverse);
-        sum = sum.wrapping_add(rounded[column]);
-    }
-    for (vector, out) in out.values.as_chunks_mut::<2>().0.iter_mut().enumerate() {
-        for (place, out) in out.as_flattened_mut().iter_mut().enumerate() {
-            *out = rounded[vector * VECTOR + TILE_ORDER[place]] as i8;
-        }
-    }
-    for outlier in 0..OUTLIERS {
-        let run = largest[outlier] as usize % RUNS;
-        out.outliers[outlier] = run as u32;
-        for i in 0..4 {
-            let whole = rounded[run / 2 * VECTOR + i * 2 + run % 2];
-            out.high[outlier][i] = (whole >> HIGH_SHIFT) as i8;
-            out.values[run][i] = (whole & ((1 << HIGH_SHIFT) - 1)) as i8;
-        }
-    }
-    (out.scale, out.bias) = (scale, sum.wrapping_mul(-128));
-}
-
-#[inline(always)]
-fn to_segment<I: Isa>(isa: I, books: &Codebooks, x: &[f32], out: &mut [f32]) {
-    let vectors = x.len() / VECTOR;
-    let x = padded(x);
-    let mut squares = [0.0; SEGMENT];
-    for j in 0..VECTOR {
-        for (v, square) in squares.iter_mut().enumerate() {
-            *square += x[v * VECTOR + j] * x[v * VECTOR + j];
-        }
-    }
-    // Squares of tiny values lose their precision, and would let a vector exceed its bound.
-    let longest = peak(&squares);
-    let (scale, inverse) = step(if longest < 1e-30 { 1e-15 } else { longest.sqrt() }, INPUT_NORM);
-    let mut rounded = [[0; VECTOR]; SEGMENT];
-    for (rounded, value) in rounded.as_flattened_mut().iter_mut().zip(x) {
-        *rounded = round(value * inverse) as i16;
-    }
-    out[0] = scale * books.pair_step * (1 << TABLE_SHIFT) as f32;
-    out[1] = (books.table_bias.iter().sum::<u32>() as usize * vectors) as f32;
-    isa.build_table(books, &rounded[..vectors], cast_slice_mut(&mut out[LINE..]));
 }

@@ -3,19 +3,22 @@
 use bytemuck::{Pod, Zeroable, cast_slice_mut};
 
 use crate::backend::{Backend, dispatch};
-use crate::buffer::Floats;
-use crate::decode::decode;
+use crate::buffer::{Floats, prefetch};
+use crate::decode::{DEPTH, decode};
 use crate::float::dots;
 use crate::grid::GridMut;
 use crate::isa::{Isa, Simd, TILE_TOKENS};
 use crate::math::widen;
 use crate::matrix::{BLOCK, Data, GROUP, Matrix, Rvq, VECTOR};
-use crate::operand::{Kind, Tokens};
+use crate::operand::{Group, Kind, Tokens};
 
-/// Columns widened to floats at a time. It fixes the order of an exact product's sums.
-const DEPTH: usize = 1024;
 /// An odd number of cache lines, so that the rows of a tile do not evict each other.
 const PITCH: usize = DEPTH + 16;
+
+/// Panels expanded at a time, which stay in the nearest cache while every token passes.
+const PANELS: usize = 4;
+/// Tokens that one expansion serves at most.
+const TOKENS: usize = 512;
 
 /// Sixty-four rows by 128 columns of weights, as bytes that are offset by 128.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
@@ -34,8 +37,10 @@ impl Tile {
     /// The memory that a tile holds.
     pub const BYTES: usize = BLOCK * PITCH * 4;
 
-    fn panels(&mut self, count: usize) -> &mut [Panel] {
-        cast_slice_mut(&mut self.0[..count * size_of::<Panel>() / 4])
+    /// Room for [`PANELS`] panels, and for one block of sums for each of [`TOKENS`] tokens.
+    fn panels(&mut self) -> (&mut [Panel], &mut [[f32; BLOCK]]) {
+        let (panels, sums) = self.0.split_at_mut(PANELS * size_of::<Panel>() / 4);
+        (cast_slice_mut(panels), &mut sums.as_chunks_mut().0[..TOKENS])
     }
 }
 
@@ -70,14 +75,14 @@ impl Backend {
 #[inline(always)]
 fn exact<S: Simd>(s: S, m: &Matrix, x: Tokens, out: &mut GridMut, tile: &mut Tile) {
     // A low tile stays in the nearest cache. A high one reads the tokens less often.
-    let height = if out.rows() < 4 { 4 } else { BLOCK };
+    let (height, room) = (if out.rows() < 4 { 4 } else { BLOCK }, &mut [0; DEPTH]);
     for top in (0..m.rows()).step_by(height) {
         let rows = height.min(m.rows() - top);
         let mut out = out.reborrow().slice_cols(top..top + rows);
         for first in (0..m.cols()).step_by(DEPTH) {
             let depth = DEPTH.min(m.cols() - first);
             for (row, floats) in tile.0.chunks_mut(PITCH).take(rows).enumerate() {
-                decode(m, top + row, first, &mut floats[..depth]);
+                decode(s, m, top + row, first, room, &mut floats[..depth]);
                 floats[depth..depth.next_multiple_of(16)].fill(0.0);
             }
             let span = Span { weights: &tile.0, x, first, vectors: depth.div_ceil(16) };
@@ -170,22 +175,32 @@ fn by_vectors<I: Isa>(isa: I, m: &Matrix, x: Tokens, out: &mut GridMut, tile: &m
 #[inline(always)]
 fn tiled<I: Isa>(isa: I, m: &Matrix, x: Tokens, out: &mut GridMut, tile: &mut Tile) {
     let groups = m.cols().div_ceil(GROUP);
-    let depth = groups.div_ceil(groups.div_ceil(if out.rows() <= 12 { 4 } else { 28 }));
-    for top in (0..m.rows()).step_by(BLOCK) {
-        let rows = top..m.rows().min(top + BLOCK);
-        let block = m.slice_rows(rows.clone());
-        let mut out = out.reborrow().slice_cols(rows);
-        for first in (0..groups).step_by(depth) {
-            let panels = tile.panels(depth.min(groups - first));
-            match &block.data {
-                Data::Grouped(block) => isa.pack_grouped(block, first, panels),
-                Data::Rvq(block) => {
-                    isa.pack_rvq(block, first, panels);
-                    scale_rows(block, panels);
-                }
-                _ => panic!("the operand was prepared for another format"),
+    let (panels, sums) = tile.panels();
+    for (token, mut out) in out.reborrow().split_rows(TOKENS) {
+        let sums = &mut sums[..out.rows()];
+        for top in (0..m.rows()).step_by(BLOCK) {
+            let rows = top..m.rows().min(top + BLOCK);
+            let block = m.slice_rows(rows.clone());
+            sums.fill([0.0; BLOCK]);
+            if let Data::Rvq(block) = &block.data {
+                scale_rows(block, panels);
             }
-            add_panels(isa, panels, first, x, &mut out);
+            for first in (0..groups).step_by(PANELS) {
+                let panels = &mut panels[..PANELS.min(groups - first)];
+                match &block.data {
+                    Data::Grouped(block) => isa.pack_grouped(block, first, panels),
+                    Data::Rvq(block) => isa.pack_rvq(block, first, panels),
+                    _ => panic!("the operand was prepared for another format"),
+                }
+                add_panels(isa, panels, first, x, token, sums);
+            }
+            for (token, sums) in sums.iter().enumerate() {
+                let out = &mut out.row(token)[rows.clone()];
+                match out.as_mut_array() {
+                    Some(whole) => *whole = *sums,
+                    None => out.copy_from_slice(&sums[..rows.len()]),
+                }
+            }
         }
     }
 }
@@ -201,30 +216,30 @@ fn scale_rows(m: &Rvq, panels: &mut [Panel]) {
     }
 }
 
-/// Adds the panels, which start at group `first`, times every token to `out`.
+/// Adds the panels, which start at group `first`, times the tokens from `token` on to their sums.
 #[inline(always)]
-fn add_panels<I: Isa>(isa: I, panels: &[Panel], first: usize, x: Tokens, out: &mut GridMut) {
-    let (mut token, height) = (0, out.cols());
-    let mut sums = crate::codebooks::Aligned([[0.0; BLOCK]; TILE_TOKENS]);
+fn add_panels<I: Isa>(
+    isa: I,
+    panels: &[Panel],
+    first: usize,
+    x: Tokens,
+    mut token: usize,
+    mut sums: &mut [[f32; BLOCK]],
+) {
     // Even shares, since a last tile of one token would run at a fraction of the speed.
-    for left in (1..=out.rows().div_ceil(TILE_TOKENS)).rev() {
-        let count = (out.rows() - token).div_ceil(left);
+    let tiles = sums.len().div_ceil(TILE_TOKENS);
+    let (least, longer) = (sums.len() / tiles, sums.len() % tiles);
+    for tile in 0..tiles {
+        let count = least + usize::from(tile < longer);
         let mut tokens = [&[][..]; TILE_TOKENS];
         for t in 0..count {
             tokens[t] = &x.get(token + t, first + panels.len())[first..];
-            match (first, out.row(token + t).as_array()) {
-                (0, _) => sums.0[t] = [0.0; BLOCK],
-                (_, Some(whole)) => sums.0[t] = *whole,
-                (_, None) => sums.0[t][..height].copy_from_slice(out.row(token + t)),
-            }
         }
-        isa.tile_product(panels, &tokens[..count], &mut sums.0[..count]);
-        for t in 0..count {
-            match out.row(token + t).as_mut_array() {
-                Some(whole) => *whole = sums.0[t],
-                None => out.row(token + t).copy_from_slice(&sums.0[t][..height]),
-            }
+        let (these, rest) = sums.split_at_mut(count);
+        for next in 0..rest.len().min(TILE_TOKENS) {
+            prefetch(&x.get::<Group>(token + count + next, first + panels.len())[first..]);
         }
-        token += count;
+        isa.tile_product(panels, &tokens[..count], these);
+        (token, sums) = (token + count, rest);
     }
 }

@@ -85,6 +85,20 @@ impl Simd for Avx512 {
         // SAFETY: `self` proves the features.
         unsafe { _mm512_reduce_add_ps(value) }
     }
+
+    #[inline(always)]
+    fn join(self, low: &[f32; 8], high: &[f32; 8]) -> __m512 {
+        // SAFETY: `self` proves the features.
+        unsafe { _mm512_insertf32x8::<1>(_mm512_castps256_ps512(cast(*low)), cast(*high)) }
+    }
+
+    #[inline(always)]
+    fn unzip(self, a: __m512, b: __m512) -> [__m512; 2] {
+        let even = cast([0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30]);
+        let odd = cast([1, 3, 5, 7, 9, 11, 13, 15, 17, 19, 21, 23, 25, 27, 29, 31]);
+        // SAFETY: `self` proves the features.
+        unsafe { [_mm512_permutex2var_ps(a, even, b), _mm512_permutex2var_ps(a, odd, b)] }
+    }
 }
 
 impl Isa for Avx512 {

@@ -2,7 +2,7 @@
 
 use std::arch::x86_64::*;
 
-use bytemuck::{cast, cast_slice};
+use bytemuck::{bytes_of_mut, cast, cast_slice, from_bytes_mut};
 
 use super::prefetch;
 use crate::codebooks::{Codebooks, by_layout};
@@ -45,6 +45,9 @@ const fn places(order: Order, bytes: u8) -> [[u8; BLOCK]; 3] {
     }
     places
 }
+
+/// How far ahead of an expansion its indices are requested.
+const PACK_AHEAD: usize = 6144;
 
 /// Bits 0, 3, 6 and so on.
 const THIRDS: u64 = 0x9249_2492_4924_9249;
@@ -234,56 +237,59 @@ pub(super) fn pack(m: &Rvq, first: usize, panels: &mut [Panel]) {
 #[target_feature(enable = "avx512vbmi,avx512vnni,avx512vl,avx512dq")]
 fn expand<const B: usize, const S: usize>(m: &Rvq, first: usize, panels: &mut [Panel]) {
     let codes = m.block(0, first * GROUP / VECTOR..m.vectors).as_chunks().0.as_chunks().0;
+    let places = const { places(PANEL_ORDER, B as u8) };
+    let mut picks = [[_mm512_setzero_si512(); S]; GROUP / VECTOR];
     for (panel, codes) in panels.iter_mut().zip(codes.chunks(GROUP / VECTOR)) {
-        let (pairs, rest) = codes.as_chunks::<2>();
-        for (codes, out) in pairs.iter().zip(panel.values.chunks_exact_mut(4)) {
-            vectors::<B, S, 2>(m.books, codes, out);
+        for (picks, codes) in picks.iter_mut().zip(codes) {
+            for line in codes {
+                prefetch(line, PACK_AHEAD);
+            }
+            *picks = indices::<B, S>(codes, &places);
         }
-        if let Some(codes) = rest.first_chunk() {
-            vectors::<B, S, 1>(m.books, codes, &mut panel.values[pairs.len() * 4..]);
+        let (picks, out) = (&picks[..codes.len()], from_bytes_mut(bytes_of_mut(&mut panel.values)));
+        for half in 0..2 {
+            two_columns::<B, S, false>(m.books, picks, half, out);
+            two_columns::<B, S, true>(m.books, picks, half, out);
         }
     }
 }
 
-/// Expands `N` vector positions, which share each load of the codebooks.
-#[inline]
+/// Expands two of the four columns in one `half` of each vector, whose codebooks fill the
+/// registers. The first two wait in the panel until the `LAST` two are interleaved with them.
+#[inline(never)]
 #[target_feature(enable = "avx512vbmi,avx512vnni,avx512vl,avx512dq")]
-fn vectors<const B: usize, const S: usize, const N: usize>(
+fn two_columns<const B: usize, const S: usize, const LAST: bool>(
     books: &Codebooks,
-    codes: &[[[u8; 64]; B]; N],
-    out: &mut [[[u8; 4]; BLOCK]],
+    picks: &[[__m512i; S]],
+    half: usize,
+    out: &mut [[[__m512i; 4]; 2]; GROUP / VECTOR],
 ) {
     let (runs, zero) = (if B == S { 4 } else { 1 }, _mm512_setzero_si512());
-    let places = const { places(PANEL_ORDER, B as u8) };
-    let books = &books.bytes[..S];
-    let mut picks = [[zero; S]; N];
-    for n in 0..N {
-        for line in &codes[n] {
-            prefetch(line, 3072);
-        }
-        picks[n] = indices::<B, S>(&codes[n], &places);
+    let mut tables = [[[zero; 4]; 2]; S];
+    for stage in 0..S {
+        tables[stage] =
+            cast(books.bytes[stage].planes.as_chunks::<2>().0[half * 2 + usize::from(LAST)]);
     }
-    for half in 0..2 {
-        let mut columns = [[zero; 4]; N];
-        for j in 0..4 {
-            for stage in 0..S {
-                let table: [__m512i; 4] = cast(books[stage].planes[half * 4 + j]);
-                for n in 0..N {
-                    let bytes = look_up(&table[..runs], picks[n][stage]);
-                    columns[n][j] = _mm512_add_epi8(columns[n][j], bytes);
-                }
+    for (picks, out) in picks.iter().zip(out) {
+        let mut columns = [zero; 2];
+        for stage in 0..S {
+            for j in 0..2 {
+                columns[j] =
+                    _mm512_add_epi8(columns[j], look_up(&tables[stage][j][..runs], picks[stage]));
             }
         }
-        for n in 0..N {
-            let [a, b, c, d] = columns[n];
-            let (ab_low, ab_high) = (_mm512_unpacklo_epi8(a, b), _mm512_unpackhi_epi8(a, b));
-            let (cd_low, cd_high) = (_mm512_unpacklo_epi8(c, d), _mm512_unpackhi_epi8(c, d));
-            out[n * 2 + half] = cast([
-                _mm512_unpacklo_epi16(ab_low, cd_low),
-                _mm512_unpackhi_epi16(ab_low, cd_low),
-                _mm512_unpacklo_epi16(ab_high, cd_high),
-                _mm512_unpackhi_epi16(ab_high, cd_high),
-            ]);
+        let low = _mm512_unpacklo_epi8(columns[0], columns[1]);
+        let high = _mm512_unpackhi_epi8(columns[0], columns[1]);
+        let out = &mut out[half];
+        if LAST {
+            *out = [
+                _mm512_unpacklo_epi16(out[0], low),
+                _mm512_unpackhi_epi16(out[0], low),
+                _mm512_unpacklo_epi16(out[1], high),
+                _mm512_unpackhi_epi16(out[1], high),
+            ];
+        } else {
+            (out[0], out[1]) = (low, high);
         }
     }
 }
