@@ -1,0 +1,71 @@
+//! One layer of each attention on one thread, at the sizes of Kimi-Linear and Granite.
+#![allow(missing_docs)]
+
+use criterion::{Criterion, Throughput, criterion_group, criterion_main};
+use waste_attn::{Gqa, Kda, KdaInputs, KdaShape, KdaWeights, Mla};
+use waste_kernels::{Backend, Engine, Matrix, Method, Sizes};
+
+const CONTEXT: usize = 2048;
+
+fn wave(len: usize) -> Vec<f32> {
+    (0..len).map(|i| (i as f32 * 0.37).sin() * 0.1).collect()
+}
+
+fn attention(criterion: &mut Criterion) {
+    let shape = KdaShape { heads: 32, head_dim: 128, taps: 4 };
+    let weights = KdaWeights {
+        convolutions: [4096 * 4; 3].map(wave),
+        decay_bias: wave(4096),
+        log_rates: wave(32),
+        lower_bound: None,
+        norm: wave(128),
+        epsilon: 1e-5,
+    };
+    let kda = Kda::new(shape, weights);
+    let mla = Mla { heads: 32, rank: 512, own_dim: 128, shared_dim: 64, value_dim: 128 };
+    let gqa = Gqa::new(16, 8, 64, 1.5e6, 0.125);
+
+    let mut sizes = Sizes::default();
+    (sizes.worker_floats, sizes.worker_operand_bytes) =
+        (mla.worker_floats(), mla.worker_operand_bytes());
+    let engine = &mut Engine::new(Backend::best(), 1, sizes, |_| {}).unwrap();
+    let (x, mut out, mut keys) = (wave(CONTEXT * 6144), wave(CONTEXT * 4096), wave(CONTEXT * 512));
+    let (codes, scales) = (vec![0x97; 8192 * 256], vec![0x20; 8192 * 8]);
+    let projection = (Matrix::grouped([8192, 512], 4, 128, &codes, &scales), Method::Tile);
+    let mut scratch = vec![0.0; mla.scratch_floats(CONTEXT)];
+    let (mut state, mut latents, mut history) =
+        (kda.state(), mla.history(2 * CONTEXT), gqa.history(2 * CONTEXT));
+
+    let mut run = |kind: &str, tokens: usize, keep: bool| {
+        let out = &mut out[..tokens * 4096];
+        match kind {
+            "kda" => kda.forward(
+                engine,
+                &mut state,
+                KdaInputs { qkv: [&x; 3], decay: &x, beta: &x },
+                out,
+            ),
+            "mla" => {
+                let inputs = [&x[..tokens * 6144], &x[..tokens * 576]];
+                mla.forward(engine, &mut latents, projection, inputs, &mut scratch, out);
+            }
+            _ => gqa.forward(engine, &mut history, &mut out[..tokens * 1024], &mut keys, &x),
+        }
+        for history in [&mut latents, &mut history] {
+            if keep { history.commit() } else { history.roll_back() }
+        }
+    };
+    let mut group = criterion.benchmark_group(Backend::best().name());
+    for kind in ["kda", "mla", "gqa"] {
+        run(kind, CONTEXT, true);
+        for tokens in [1, 96] {
+            group.throughput(Throughput::Elements(tokens as u64));
+            group.bench_function(format!("{kind}/{tokens}"), |b| {
+                b.iter(|| run(kind, tokens, false))
+            });
+        }
+    }
+}
+
+criterion_group!(benches, attention);
+criterion_main!(benches);

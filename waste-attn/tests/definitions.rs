@@ -1,0 +1,193 @@
+//! Each attention against its equations in f64, with the tokens cut into calls at random.
+
+use proptest::prelude::*;
+use proptest::sample::select;
+use proptest::test_runner::RngSeed;
+use waste_attn::{Gqa, Kda, KdaInputs, KdaShape, KdaWeights, Mla};
+use waste_kernels::{Backend, Engine, Matrix, Method, Sizes};
+
+fn noise(len: usize, seed: &mut u64) -> Vec<f32> {
+    let mut next = || {
+        *seed = seed.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
+        (*seed >> 40) as f32 / (1 << 23) as f32 - 1.0
+    };
+    (0..len).map(|_| next()).collect()
+}
+
+fn engine(backend: Backend, worker_floats: usize, worker_operand_bytes: usize) -> Engine {
+    let mut sizes = Sizes::default();
+    (sizes.worker_floats, sizes.worker_operand_bytes) = (worker_floats, worker_operand_bytes);
+    Engine::new(backend, 2, sizes, |_| {}).unwrap()
+}
+
+fn wide(x: &[f32]) -> Vec<f64> {
+    x.iter().map(|&x| x.into()).collect()
+}
+
+fn dot(a: &[f64], b: &[f64]) -> f64 {
+    a.iter().zip(b).map(|(a, b)| a * b).sum()
+}
+
+fn sigmoid(x: f64) -> f64 {
+    1.0 / (1.0 + (-x).exp())
+}
+
+/// The values' mean under the softmax of the scores.
+fn attend(scores: &[f64], values: &[Vec<f64>]) -> Vec<f64> {
+    let total: f64 = scores.iter().map(|s| s.exp()).sum();
+    let channel = |c: usize| scores.iter().zip(values).map(|(s, v)| s.exp() / total * v[c]).sum();
+    (0..values[0].len()).map(channel).collect()
+}
+
+/// Checks that `run` gives `expected` in one call, and the same bits in calls of `step` tokens.
+fn check(expected: &[f64], step: usize, mut run: impl FnMut(usize) -> Vec<f32>) {
+    let whole = run(usize::MAX >> 32);
+    assert_eq!(whole.len(), expected.len());
+    for (i, (&got, want)) in whole.iter().zip(expected).enumerate() {
+        assert!((f64::from(got) - want).abs() < 2e-4, "output {i}: {got}, not {want}");
+    }
+    assert!(run(step) == whole);
+}
+
+fn kda_definition(shape: KdaShape, w: &KdaWeights, x: KdaInputs, gate: &[f32]) -> Vec<f64> {
+    let (d, width) = (shape.head_dim, shape.heads * shape.head_dim);
+    let (mut states, mut out) = (vec![vec![vec![0.0; d]; d]; shape.heads], Vec::new());
+    for (t, head) in (0..gate.len() / d).map(|i| (i / shape.heads, i % shape.heads)) {
+        let channels = || head * d..(head + 1) * d;
+        let [q, k, v] = [0, 1, 2].map(|p| {
+            let tap = |c: usize, back: usize| {
+                w.convolutions[p][(c + 1) * shape.taps - 1 - back]
+                    * x.qkv[p][(t - back) * width + c]
+            };
+            let sum = |c| (0..shape.taps.min(t + 1)).map(|back| f64::from(tap(c, back))).sum();
+            channels().map(sum).map(|x: f64| x * sigmoid(x)).collect::<Vec<_>>()
+        });
+        let [q_length, k_length] = [&q, &k].map(|x| (dot(x, x) + 1e-6).sqrt());
+        let (rate, beta) = (f64::from(w.log_rates[head]).exp(), x.beta[t * shape.heads + head]);
+        let fade =
+            |c: usize| match (f64::from(x.decay[t * width + c] + w.decay_bias[c]), w.lower_bound) {
+                (z, Some(bound)) => (f64::from(bound) * sigmoid(rate * z)).exp(),
+                (z, None) => (-rate * z.exp().ln_1p()).exp(),
+            };
+        let (fades, mut o): (Vec<f64>, Vec<f64>) = (channels().map(fade).collect(), Vec::new());
+        for (column, v) in states[head].iter_mut().zip(v) {
+            column.iter_mut().zip(&fades).for_each(|(s, fade)| *s *= fade);
+            let change = sigmoid(beta.into()) * (v - dot(column, &k) / k_length);
+            column.iter_mut().zip(&k).for_each(|(s, k)| *s += k / k_length * change);
+            o.push(dot(column, &q) / q_length / (d as f64).sqrt());
+        }
+        let rms = (dot(&o, &o) / d as f64 + f64::from(w.epsilon)).sqrt();
+        let gated = |(i, c): (usize, usize)| {
+            f64::from(w.norm[i]) * o[i] / rms * sigmoid(gate[t * width + c].into())
+        };
+        out.extend(channels().enumerate().map(gated));
+    }
+    out
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig {
+        cases: 24, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default()
+    })]
+
+    #[test]
+    fn kda_is_the_gated_delta_rule(
+        backend in select(Backend::available()), heads in 1..4usize, taps in 1..5usize,
+        head_dim in select(vec![5, 48, 128, 170]), bounded: bool, tokens in 1..9usize,
+        step in 1..4usize, mut seed: u64,
+    ) {
+        let (shape, width, seed) = (KdaShape { heads, head_dim, taps }, heads * head_dim, &mut seed);
+        let weights = KdaWeights {
+            convolutions: [width * taps; 3].map(|len| noise(len, seed)),
+            decay_bias: noise(width, seed),
+            log_rates: noise(heads, seed),
+            lower_bound: bounded.then_some(-5.0),
+            norm: noise(head_dim, seed),
+            epsilon: 1e-5,
+        };
+        let [q, k, v, decay, gate] = [tokens * width; 5].map(|len| noise(len, seed));
+        let beta = noise(tokens * heads, seed);
+        let from = |t: usize| KdaInputs {
+            qkv: [&q, &k, &v].map(|x| &x[t * width..]), decay: &decay[t * width..], beta: &beta[t * heads..],
+        };
+        let (kda, mut engine) = (Kda::new(shape, weights.clone()), engine(backend, shape.worker_floats(), 0));
+        check(&kda_definition(shape, &weights, from(0), &gate), step, |step| {
+            let (mut state, mut out) = (kda.state(), gate.clone());
+            for (call, out) in out.chunks_mut(step * width).enumerate() {
+                if call % 2 == 0 {
+                    state.commit();
+                    kda.forward(&mut engine, &mut state, from(0), &mut out.to_vec());
+                    state.roll_back();
+                }
+                kda.forward(&mut engine, &mut state, from(call * step), out);
+            }
+            out
+        });
+    }
+
+    #[test]
+    fn mla_equals_attention_over_expanded_keys(
+        backend in select(Backend::available()), heads in select(vec![1, 3, 18]), rank in 1..90usize,
+        own_dim in 1..20usize, shared_dim in 0..5usize, value_dim in 1..9usize, tokens in 1..110usize,
+        step in 1..60usize, mut seed: u64,
+    ) {
+        let mla = Mla { heads, rank, own_dim, shared_dim, value_dim };
+        let (key_dim, width, rows) = (own_dim + shared_dim, rank + shared_dim, own_dim + value_dim);
+        let [w, q, latents] = [heads * rows * rank, tokens * heads * key_dim, tokens * width].map(|len| noise(len, &mut seed));
+        let (mut keys, mut values, mut expected) = (vec![vec![]; heads], vec![vec![]; heads], vec![]);
+        for (i, query) in wide(&q).chunks(key_dim).enumerate() {
+            let (head, latent) = (i % heads, wide(&latents[i / heads * width..][..width]));
+            let own = wide(&w[head * rows * rank..][..rows * rank]);
+            let own: Vec<f64> = own.chunks(rank).map(|row| dot(row, &latent)).collect();
+            keys[head].push([&own[..own_dim], &latent[rank..]].concat());
+            values[head].push(own[own_dim..].to_vec());
+            let scores: Vec<f64> = keys[head].iter().map(|k| dot(k, query) / (key_dim as f64).sqrt()).collect();
+            expected.extend(attend(&scores, &values[head]));
+        }
+        let mut engine = engine(backend, mla.worker_floats(), mla.worker_operand_bytes());
+        let projection = (Matrix::f32(heads * rows, rank, &w), Method::Exact);
+        check(&expected, step, |step| {
+            let (mut history, mut scratch) = (mla.history(tokens), vec![0.0; mla.scratch_floats(tokens)]);
+            let mut out = vec![0.0; expected.len()];
+            let inputs = q.chunks(step * heads * key_dim).zip(latents.chunks(step * width));
+            for (inputs, out) in inputs.zip(out.chunks_mut(step * heads * value_dim)) {
+                mla.forward(&mut engine, &mut history, projection, inputs.into(), &mut scratch, out);
+            }
+            out
+        });
+    }
+
+    #[test]
+    fn gqa_is_causal_attention_with_rotary_positions(
+        backend in select(Backend::available()), kv_heads in 1..3usize, group in select(vec![1, 2, 3, 70]),
+        d in select(vec![2, 16, 64, 70]), tokens in 1..110usize, step in 1..60usize, mut seed: u64,
+    ) {
+        let (heads, tokens) = (kv_heads * group, if group > 64 { tokens % 8 + 1 } else { tokens });
+        let gqa = Gqa::new(heads, kv_heads, d, 1e4, 0.3);
+        let [q, k, v] = [heads, kv_heads, kv_heads].map(|heads| noise(tokens * heads * d, &mut seed));
+        let rotated = |x: &[f32], t: usize| -> Vec<f64> {
+            let channel = |i: usize| {
+                let (sin, cos) = (t as f64 * 1e4f64.powf(-2.0 * (i % (d / 2)) as f64 / d as f64)).sin_cos();
+                let other = if i < d / 2 { -x[i + d / 2] } else { x[i - d / 2] };
+                f64::from(x[i]) * cos + f64::from(other) * sin
+            };
+            (0..d).map(channel).collect()
+        };
+        let keys: Vec<_> = k.chunks(d).enumerate().map(|(i, k)| rotated(k, i / kv_heads)).collect();
+        let mut expected = Vec::new();
+        for (i, query) in q.chunks(d).enumerate() {
+            let (query, seen) = (rotated(query, i / heads), (0..=i / heads).map(|s| s * kv_heads + i % heads / group));
+            let scores: Vec<f64> = seen.clone().map(|s| 0.3 * dot(&keys[s], &query)).collect();
+            expected.extend(attend(&scores, &seen.map(|s| wide(&v[s * d..][..d])).collect::<Vec<_>>()));
+        }
+        let mut engine = engine(backend, gqa.worker_floats(), 0);
+        check(&expected, step, |step| {
+            let (mut history, mut q, mut k) = (gqa.history(tokens), q.clone(), k.clone());
+            let kv = k.chunks_mut(step * kv_heads * d).zip(v.chunks(step * kv_heads * d));
+            for (q, (k, v)) in q.chunks_mut(step * heads * d).zip(kv) {
+                gqa.forward(&mut engine, &mut history, q, k, v);
+            }
+            q
+        });
+    }
+}
