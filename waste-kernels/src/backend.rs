@@ -41,7 +41,9 @@ impl Backend {
             #[cfg(target_arch = "x86_64")]
             Avx512::detect().map(Token::Avx512),
             #[cfg(target_arch = "x86_64")]
-            Avx2::detect().map(Token::Avx2),
+            Avx2::detect(true).map(Token::Avx2),
+            #[cfg(target_arch = "x86_64")]
+            Avx2::detect(false).map(Token::Avx2),
             Some(Token::Portable(Portable)),
         ];
         tokens.into_iter().flatten().map(Self).collect()
@@ -71,7 +73,7 @@ impl Backend {
         match self.0 {
             Token::Portable(_) => "portable",
             #[cfg(target_arch = "x86_64")]
-            Token::Avx2(_) => "avx2",
+            Token::Avx2(isa) => isa.name(),
             #[cfg(target_arch = "x86_64")]
             Token::Avx512(_) => "avx512",
         }

@@ -92,4 +92,9 @@ pub(crate) trait Isa: Simd {
     fn tile_product(self, panels: &[Panel], x: &[&[Group]], sums: &mut [[f32; BLOCK]]) {
         portable::tile::product(panels, x, sums);
     }
+
+    /// As [`Isa::tile_product`], for panels of Q4G, whose products may be summed in fewer bits.
+    fn q4_tile_product(self, panels: &[Panel], x: &[&[Group]], sums: &mut [[f32; BLOCK]]) {
+        self.tile_product(panels, x, sums);
+    }
 }

@@ -9,7 +9,7 @@ use crate::float::dots;
 use crate::grid::GridMut;
 use crate::isa::{Isa, Simd, TILE_TOKENS};
 use crate::math::widen;
-use crate::matrix::{BLOCK, Data, GROUP, Matrix, Rvq, VECTOR};
+use crate::matrix::{BLOCK, Code, Data, GROUP, Matrix, Rvq, VECTOR};
 use crate::operand::{Group, Kind, Tokens};
 
 /// An odd number of cache lines, so that the rows of a tile do not evict each other.
@@ -175,6 +175,7 @@ fn by_vectors<I: Isa>(isa: I, m: &Matrix, x: Tokens, out: &mut GridMut, tile: &m
 #[inline(always)]
 fn tiled<I: Isa>(isa: I, m: &Matrix, x: Tokens, out: &mut GridMut, tile: &mut Tile) {
     let groups = m.cols().div_ceil(GROUP);
+    let q4 = matches!(m.data, Data::Grouped(m) if m.code == Code::Q4);
     let (panels, sums) = tile.panels();
     for (token, mut out) in out.reborrow().split_rows(TOKENS) {
         let sums = &mut sums[..out.rows()];
@@ -192,7 +193,7 @@ fn tiled<I: Isa>(isa: I, m: &Matrix, x: Tokens, out: &mut GridMut, tile: &mut Ti
                     Data::Rvq(block) => isa.pack_rvq(block, first, panels),
                     _ => panic!("the operand was prepared for another format"),
                 }
-                add_panels(isa, panels, first, x, token, sums);
+                add_panels(isa, q4, panels, first, x, token, sums);
             }
             for (token, sums) in sums.iter().enumerate() {
                 let out = &mut out.row(token)[rows.clone()];
@@ -220,6 +221,7 @@ fn scale_rows(m: &Rvq, panels: &mut [Panel]) {
 #[inline(always)]
 fn add_panels<I: Isa>(
     isa: I,
+    q4: bool,
     panels: &[Panel],
     first: usize,
     x: Tokens,
@@ -239,7 +241,10 @@ fn add_panels<I: Isa>(
         for next in 0..rest.len().min(TILE_TOKENS) {
             prefetch(&x.get::<Group>(token + count + next, first + panels.len())[first..]);
         }
-        isa.tile_product(panels, &tokens[..count], these);
+        match q4 {
+            true => isa.q4_tile_product(panels, &tokens[..count], these),
+            false => isa.tile_product(panels, &tokens[..count], these),
+        }
         (token, sums) = (token + count, rest);
     }
 }

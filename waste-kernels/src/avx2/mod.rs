@@ -1,22 +1,90 @@
-//! AVX2 with FMA and F16C: Haswell, Zen and later.
+//! AVX2 with FMA and F16C: Haswell, Zen and later. AVX-VNNI joins in on Alder Lake and later.
 
+mod lanes;
+mod pack;
+mod rvq;
+mod tile;
+
+use std::arch::asm;
 use std::arch::x86_64::*;
 
 use bytemuck::cast;
 
 use crate::isa::{Isa, Simd};
+use crate::matrix::{BLOCK, Grouped, Rvq};
+use crate::operand::{Group, Lanes};
+use crate::product::Panel;
 
-/// Proof that this CPU has AVX2, FMA and F16C.
+/// Proof that this CPU has AVX2, FMA and F16C, and AVX-VNNI if `vnni` is set.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Avx2(());
+pub(crate) struct Avx2 {
+    vnni: bool,
+}
 
 impl Avx2 {
-    pub fn detect() -> Option<Self> {
+    pub fn detect(vnni: bool) -> Option<Self> {
         let found = is_x86_feature_detected!("avx2")
             && is_x86_feature_detected!("fma")
-            && is_x86_feature_detected!("f16c");
-        found.then_some(Self(()))
+            && is_x86_feature_detected!("f16c")
+            && (!vnni || is_x86_feature_detected!("avxvnni"));
+        found.then_some(Self { vnni })
     }
+
+    pub fn name(self) -> &'static str {
+        if self.vnni { "avxvnni" } else { "avx2" }
+    }
+}
+
+/// How bytes are multiplied. A `Dot<true>` proves that the CPU has AVX-VNNI.
+#[derive(Clone, Copy)]
+struct Dot<const VNNI: bool>(());
+
+impl<const VNNI: bool> Dot<VNNI> {
+    /// Adds to each word of `sums` the four products of its bytes in `weights` and `x`.
+    ///
+    /// With VNNI the weights are unsigned. Without, they are signed and `x` holds no −128: a pair
+    /// of products is formed in 16 bits, which only magnitudes up to 128 and 127 always fit.
+    #[inline]
+    #[target_feature(enable = "avx2,fma,f16c")]
+    fn add(self, mut sums: __m256i, weights: __m256i, x: __m256i) -> __m256i {
+        if !VNNI {
+            let pairs =
+                _mm256_maddubs_epi16(_mm256_abs_epi8(weights), _mm256_sign_epi8(x, weights));
+            return add_pairs(sums, pairs);
+        }
+        // The intrinsic would need a copy of every caller with other target features.
+        // SAFETY: `self` proves the instruction, which touches only these registers.
+        unsafe {
+            asm!(
+                "{{vex}} vpdpbusd {}, {}, {}",
+                inout(ymm_reg) sums, in(ymm_reg) weights, in(ymm_reg) x,
+                options(pure, nomem, nostack, preserves_flags),
+            );
+        }
+        sums
+    }
+}
+
+/// Adds to each word of `sums` both of its halves in `pairs`.
+#[inline]
+#[target_feature(enable = "avx2,fma,f16c")]
+fn add_pairs(sums: __m256i, pairs: __m256i) -> __m256i {
+    _mm256_add_epi32(sums, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)))
+}
+
+/// The low and the high half of each byte.
+#[inline]
+#[target_feature(enable = "avx2,fma,f16c")]
+fn nibbles(codes: __m256i) -> [__m256i; 2] {
+    let mask = _mm256_set1_epi8(15);
+    [_mm256_and_si256(codes, mask), _mm256_and_si256(_mm256_srli_epi16::<4>(codes), mask)]
+}
+
+/// Asks for the line `ahead` bytes past `at`, which need not exist.
+#[inline]
+#[target_feature(enable = "avx2,fma,f16c")]
+fn prefetch<T>(at: &T, ahead: usize) {
+    _mm_prefetch::<_MM_HINT_T0>(std::ptr::from_ref(at).cast::<i8>().wrapping_add(ahead));
 }
 
 #[target_feature(enable = "avx2,fma,f16c")]
@@ -75,5 +143,49 @@ impl Simd for Avx2 {
 }
 
 impl Isa for Avx2 {
+    // Sixteen-entry shuffles are too narrow for a table, and a gather is no faster than the loads.
     const TABLES: bool = false;
+
+    fn lanes_product(self, m: &Grouped, x: &[Lanes], out: &mut [f32]) {
+        // SAFETY: `self` proves the features.
+        unsafe {
+            match self.vnni {
+                true => lanes::product(Dot::<true>(()), m, x, out),
+                false => lanes::product(Dot::<false>(()), m, x, out),
+            }
+        }
+    }
+
+    fn direct_product(self, m: &Rvq, x: &[[f32; 8]], sums: &mut [[f32; BLOCK]]) {
+        // SAFETY: `self` proves the features.
+        unsafe { rvq::product(m, x, sums) }
+    }
+
+    fn pack_grouped(self, m: &Grouped, first: usize, panels: &mut [Panel]) {
+        // SAFETY: `self` proves the features.
+        unsafe { pack::grouped(self.vnni, m, first, panels) }
+    }
+
+    fn pack_rvq(self, m: &Rvq, first: usize, panels: &mut [Panel]) {
+        // SAFETY: `self` proves the features.
+        unsafe { pack::rvq(self.vnni, m, first, panels) }
+    }
+
+    fn tile_product(self, panels: &[Panel], x: &[&[Group]], sums: &mut [[f32; BLOCK]]) {
+        // SAFETY: `self` proves the features.
+        unsafe {
+            match self.vnni {
+                true => tile::product::<true, false>(Dot(()), panels, x, sums),
+                false => tile::product::<false, false>(Dot(()), panels, x, sums),
+            }
+        }
+    }
+
+    fn q4_tile_product(self, panels: &[Panel], x: &[&[Group]], sums: &mut [[f32; BLOCK]]) {
+        match self.vnni {
+            true => self.tile_product(panels, x, sums),
+            // SAFETY: `self` proves the features.
+            false => unsafe { tile::product::<false, true>(Dot(()), panels, x, sums) },
+        }
+    }
 }
