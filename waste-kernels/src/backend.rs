@@ -1,5 +1,7 @@
 //! Choosing an instruction set at run time.
 
+#[cfg(target_arch = "aarch64")]
+use crate::neon::{Level, Neon};
 #[cfg(target_arch = "x86_64")]
 use crate::{avx2::Avx2, avx512::Avx512};
 use crate::{isa::Simd, portable::Portable};
@@ -15,6 +17,8 @@ pub(crate) enum Token {
     Avx2(Avx2),
     #[cfg(target_arch = "x86_64")]
     Avx512(Avx512),
+    #[cfg(target_arch = "aarch64")]
+    Neon(Neon),
 }
 
 /// Evaluates `$body` with `$isa` bound to the back end's token and its instructions enabled.
@@ -26,6 +30,8 @@ macro_rules! dispatch {
             $crate::backend::Token::Avx2($isa) => dispatch!(@run $isa, $body),
             #[cfg(target_arch = "x86_64")]
             $crate::backend::Token::Avx512($isa) => dispatch!(@run $isa, $body),
+            #[cfg(target_arch = "aarch64")]
+            $crate::backend::Token::Neon($isa) => dispatch!(@run $isa, $body),
         }
     };
     (@run $isa:ident, $body:expr) => {
@@ -44,6 +50,12 @@ impl Backend {
             Avx2::detect(true).map(Token::Avx2),
             #[cfg(target_arch = "x86_64")]
             Avx2::detect(false).map(Token::Avx2),
+            #[cfg(target_arch = "aarch64")]
+            Neon::detect(Level::I8mm).map(Token::Neon),
+            #[cfg(target_arch = "aarch64")]
+            Neon::detect(Level::Dotprod).map(Token::Neon),
+            #[cfg(target_arch = "aarch64")]
+            Neon::detect(Level::Plain).map(Token::Neon),
             Some(Token::Portable(Portable)),
         ];
         tokens.into_iter().flatten().map(Self).collect()
@@ -68,7 +80,7 @@ impl Backend {
         Self::available().into_iter().find(|backend| plain(backend.name()) == wanted)
     }
 
-    /// A short name, such as `avx512` or `portable`.
+    /// One of `avx512`, `avxvnni`, `avx2`, `neon-i8mm`, `neon-dotprod`, `neon` and `portable`.
     pub fn name(self) -> &'static str {
         match self.0 {
             Token::Portable(_) => "portable",
@@ -76,6 +88,8 @@ impl Backend {
             Token::Avx2(isa) => isa.name(),
             #[cfg(target_arch = "x86_64")]
             Token::Avx512(_) => "avx512",
+            #[cfg(target_arch = "aarch64")]
+            Token::Neon(isa) => isa.name(),
         }
     }
 
@@ -89,6 +103,8 @@ impl Backend {
             Token::Avx2(isa) => isa.run(work),
             #[cfg(target_arch = "x86_64")]
             Token::Avx512(isa) => isa.run(work),
+            #[cfg(target_arch = "aarch64")]
+            Token::Neon(isa) => isa.run(work),
         }
     }
 }

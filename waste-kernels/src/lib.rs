@@ -35,6 +35,8 @@ mod grid;
 mod isa;
 pub mod math;
 mod matrix;
+#[cfg(target_arch = "aarch64")]
+mod neon;
 mod operand;
 mod portable;
 mod product;

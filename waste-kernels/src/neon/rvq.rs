@@ -1,0 +1,171 @@
+//! RVQ by table lookups: 16 rows search 64 entries in one instruction.
+
+use std::arch::aarch64::*;
+
+use bytemuck::cast;
+
+use super::prefetch;
+use crate::codebooks::{Codebooks, TABLE_SHIFT, by_layout};
+use crate::matrix::{BLOCK, Rvq, VECTOR};
+use crate::operand::{Line, Segment};
+use crate::portable::table::start;
+
+#[target_feature(enable = "neon")]
+pub(super) fn build(books: &Codebooks, x: &[[i16; VECTOR]], planes: &mut [Line]) {
+    let (runs, lines) = (books.runs(), books.pairs.len() * 2);
+    for (number, pairs) in books.pairs.iter().enumerate() {
+        let (stage, run) = (number / runs, number % runs);
+        let start = vdupq_n_s32(start(books, stage));
+        for quarter in 0..4 {
+            // Each column of 16 entries, which stay in registers for all the vectors.
+            let mut columns = [[vdupq_n_s16(0); 2]; VECTOR];
+            for j in 0..VECTOR / 2 {
+                let pairs: [[int16x8_t; 2]; 2] = cast(pairs.0[quarter][j]);
+                for (half, [a, b]) in pairs.into_iter().enumerate() {
+                    columns[j * 2][half] = vuzp1q_s16(a, b);
+                    columns[j * 2 + 1][half] = vuzp2q_s16(a, b);
+                }
+            }
+            for (&x, planes) in x.iter().zip(planes.chunks_exact_mut(lines)) {
+                let [high, low] = products(start, &columns, cast(x));
+                planes[stage * 2 * runs + run].0.as_chunks_mut::<16>().0[quarter] = cast(high);
+                planes[(stage * 2 + 1) * runs + run].0.as_chunks_mut::<16>().0[quarter] = cast(low);
+            }
+        }
+    }
+}
+
+/// The high and the low bytes of the products of 16 entries with `x`.
+#[inline]
+#[target_feature(enable = "neon")]
+fn products(start: int32x4_t, columns: &[[int16x8_t; 2]; VECTOR], x: int16x8_t) -> [uint8x16_t; 2] {
+    let mut sums = [[start; 2]; 2];
+    add_column::<0>(&mut sums, columns[0], x);
+    add_column::<1>(&mut sums, columns[1], x);
+    add_column::<2>(&mut sums, columns[2], x);
+    add_column::<3>(&mut sums, columns[3], x);
+    add_column::<4>(&mut sums, columns[4], x);
+    add_column::<5>(&mut sums, columns[5], x);
+    add_column::<6>(&mut sums, columns[6], x);
+    add_column::<7>(&mut sums, columns[7], x);
+    let [a, b, c, d]: [uint16x8_t; 4] = cast(sums);
+    let [first, second]: [uint8x16_t; 2] = cast([vuzp2q_u16(a, b), vuzp2q_u16(c, d)]);
+    let low = vshrq_n_u8::<{ TABLE_SHIFT as i32 - 16 }>(vuzp1q_u8(first, second));
+    [vuzp2q_u8(first, second), low]
+}
+
+#[inline]
+#[target_feature(enable = "neon")]
+fn add_column<const J: i32>(sums: &mut [[int32x4_t; 2]; 2], column: [int16x8_t; 2], x: int16x8_t) {
+    for half in 0..2 {
+        sums[half][0] = vmlal_laneq_s16::<J>(sums[half][0], vget_low_s16(column[half]), x);
+        sums[half][1] = vmlal_high_laneq_s16::<J>(sums[half][1], column[half], x);
+    }
+}
+
+#[target_feature(enable = "neon")]
+pub(super) fn product(m: &Rvq, segment: &Segment, sums: &mut [[f32; BLOCK]]) {
+    by_layout!(m.books, look_up(m, segment, sums));
+}
+
+/// Takes 32 rows at a time, whose indices and sums leave registers for a line of the table.
+#[inline(never)]
+#[target_feature(enable = "neon")]
+fn look_up<const B: usize, const S: usize>(m: &Rvq, segment: &Segment, sums: &mut [[f32; BLOCK]]) {
+    let (runs, stride, blocks) = (if B == S { 4 } else { 1 }, m.vectors * B * BLOCK, sums.len());
+    for (block, sums) in sums.iter_mut().enumerate() {
+        // The last block is followed by the first one's next segment.
+        let ahead = match block + 1 < blocks {
+            true => stride,
+            false => (segment.vectors.len() * B * BLOCK).wrapping_sub(block * stride),
+        };
+        let codes = m.block(block, segment.vectors.clone()).as_chunks::<B>().0.as_chunks::<16>().0;
+        for (half, sums) in sums.as_chunks_mut::<32>().0.iter_mut().enumerate() {
+            // By 16 rows, then plane, then eight rows.
+            let mut totals = [[[vdupq_n_u16(0); 2]; 2]; 2];
+            let tables = segment.planes.chunks_exact(S * 2 * runs);
+            for (codes, table) in codes.as_chunks::<4>().0.iter().zip(tables) {
+                let codes = [&codes[half * 2], &codes[half * 2 + 1]];
+                prefetch(codes[0], ahead);
+                prefetch(codes[1], ahead);
+                let bytes = sum_stages(table, runs, [indices::<B, S>(codes[0]), indices(codes[1])]);
+                for n in 0..2 {
+                    for plane in 0..2 {
+                        let [first, second] = &mut totals[n][plane];
+                        *first = vaddw_u8(*first, vget_low_u8(bytes[n][plane]));
+                        *second = vaddw_high_u8(*second, bytes[n][plane]);
+                    }
+                }
+            }
+            for (i, sums) in sums.as_chunks_mut::<8>().0.iter_mut().enumerate() {
+                let [high, low] = totals[i / 2];
+                add_totals(high[i % 2], low[i % 2], segment, sums);
+            }
+        }
+    }
+}
+
+/// Each stage's indices for 16 rows.
+#[inline]
+#[target_feature(enable = "neon")]
+fn indices<const B: usize, const S: usize>(codes: &[[u8; B]; 16]) -> [uint8x16_t; S] {
+    let mut stages = [vdupq_n_u8(0); S];
+    if B == 2 {
+        // SAFETY: `codes` has 32 bytes.
+        let uint8x16x2_t(a, b) = unsafe { vld2q_u8(codes.as_ptr().cast()) };
+        stages.copy_from_slice(&[a, b]);
+        return stages;
+    }
+    assert_eq!(B, 3);
+    // SAFETY: `codes` has 48 bytes.
+    let uint8x16x3_t(a, b, c) = unsafe { vld3q_u8(codes.as_ptr().cast()) };
+    if B == S {
+        stages.copy_from_slice(&[a, b, c]);
+    } else {
+        let mask = vdupq_n_u8(63);
+        let second = vandq_u8(vsliq_n_u8::<2>(vshrq_n_u8::<6>(a), b), mask);
+        let third = vandq_u8(vsliq_n_u8::<4>(vshrq_n_u8::<4>(b), c), mask);
+        stages.copy_from_slice(&[vandq_u8(a, mask), second, third, vshrq_n_u8::<2>(c)]);
+    }
+    stages
+}
+
+/// Both planes of one vector's table, summed over the stages, for twice 16 rows.
+#[inline]
+#[target_feature(enable = "neon")]
+fn sum_stages<const S: usize>(
+    table: &[Line],
+    runs: usize,
+    picks: [[uint8x16_t; S]; 2],
+) -> [[uint8x16_t; 2]; 2] {
+    let mut bytes = [[vdupq_n_u8(0); 2]; 2];
+    for stage in 0..S {
+        for run in 0..runs {
+            for plane in 0..2 {
+                // SAFETY: a line has 64 bytes.
+                let line =
+                    unsafe { vld1q_u8_x4(table[(stage * 2 + plane) * runs + run].0.as_ptr()) };
+                for n in 0..2 {
+                    // An index into another run finds zero. Unlike `tbx`, lookups need not wait
+                    // for each other.
+                    let index = veorq_u8(picks[n][stage], vdupq_n_u8(run as u8 * 64));
+                    bytes[n][plane] = vaddq_u8(bytes[n][plane], vqtbl4q_u8(line, index));
+                }
+            }
+        }
+    }
+    bytes
+}
+
+#[inline]
+#[target_feature(enable = "neon")]
+fn add_totals(high: uint16x8_t, low: uint16x8_t, segment: &Segment, sums: &mut [f32; 8]) {
+    let totals: [int32x4_t; 2] = cast([
+        vaddw_u16(vshll_n_u16::<6>(vget_low_u16(high)), vget_low_u16(low)),
+        vaddw_high_u16(vshll_high_n_u16::<6>(high), low),
+    ]);
+    for (sums, total) in sums.as_chunks_mut::<4>().0.iter_mut().zip(totals) {
+        let total = vcvtq_f32_s32(vsubq_s32(total, vdupq_n_s32(segment.bias)));
+        *sums = cast(vfmaq_n_f32(cast(*sums), total, segment.scale));
+    }
+}
