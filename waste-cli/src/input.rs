@@ -14,7 +14,7 @@ const MAX_BYTES: u64 = 64 << 20;
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Newlines {
     Exact,
-    /// CRLF becomes LF, so that a prompt means the same from any editor.
+    /// CRLF and CR become LF, so that a prompt means the same from any editor.
     Unix,
 }
 
@@ -50,7 +50,10 @@ fn read(path: &Path, newlines: Newlines) -> Result<String> {
     let text = bytes.and_then(|bytes| decode(&bytes));
     let text = text.map_err(|cause| usage(format_args!("{}: {cause}", name(path))))?;
     let text = text.trim_end_matches(['\r', '\n']);
-    Ok(if newlines == Newlines::Unix { text.replace("\r\n", "\n") } else { text.to_owned() })
+    Ok(match newlines {
+        Newlines::Exact => text.to_owned(),
+        Newlines::Unix => text.replace("\r\n", "\n").replace('\r', "\n"),
+    })
 }
 
 fn all(reader: impl Read) -> io::Result<Vec<u8>> {

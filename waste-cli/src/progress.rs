@@ -31,7 +31,7 @@ pub fn show(label: &str, unit: Unit, done: u64, total: u64) {
         };
         let style = ProgressStyle::with_template(template).expect("a valid template");
         let bar = ProgressBar::new(total).with_style(style.progress_chars("=> "));
-        let bar = bar.with_position(done);
+        let bar = bar.with_message(label.to_owned()).with_position(done);
         bar.reset_eta();
         bar
     });

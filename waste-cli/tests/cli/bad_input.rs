@@ -1,0 +1,121 @@
+//! Exit codes, and messages that name the fault.
+
+use std::fs;
+
+use crate::support::{Desk, Outcome};
+
+fn check(desk: &Desk, code: i32, cases: &[(&str, &str)]) {
+    for (line, naming) in cases {
+        desk.waste(&line.split_whitespace().collect::<Vec<_>>()).fails(code, naming);
+    }
+}
+
+#[test]
+fn bad_usage_exits_2() {
+    let cases = [
+        ("", "Usage"),
+        ("walk m", "walk"),
+        ("run", "<MODEL>"),
+        ("run m", "no prompt"),
+        ("run m a b", "'b'"),
+        ("run m a --colour", "--colour"),
+        ("run m a --budget", "--budget"),
+        ("run m a --budget -1", "--budget"),
+        ("run m a --budget 4X", "--budget"),
+        ("run m a --ctx 0", "--ctx"),
+        ("run m a -n 0", "above 0"),
+        ("run m a --temp -1", "--temp"),
+        ("run m a --temp nan", "--temp"),
+        ("run m a --top-p 0", "--top-p"),
+        ("run m --file absent", "absent"),
+        ("eval m a --ids 1", "--ids"),
+        ("detokenize m 1,x", "\"x\" is not a token id"),
+        ("perplexity m --ctx 2", "--ctx"),
+        ("synth huge out", "k3-slice"),
+        ("convert m", "SOURCE OUT"),
+        ("convert m out --trunk-bits 5", "--trunk-bits"),
+        ("convert m out --lossless --trunk-bits 4", "--lossless"),
+    ];
+    check(&Desk::new(), 2, &cases);
+}
+
+#[test]
+fn what_this_version_lacks_is_refused_by_name() {
+    let cases = [
+        ("serve m", "support `serve`"),
+        ("run m a --image a.png", "support `--image`"),
+        ("chat m --session=s", "support `--session`"),
+        ("info m --exclusive-open", "support `--exclusive-open`"),
+        ("convert --src m --out o --layers 1,2", "support `--layers`"),
+        ("convert --src m --out o --reclaim on", "support `--reclaim on`"),
+        ("convert --src m --out o --stages 6", "support `--stages 6"),
+    ];
+    check(&Desk::new(), 2, &cases);
+}
+
+#[test]
+fn a_failure_of_the_engine_exits_1() {
+    let cases = [
+        ("run absent a", "absent"),
+        ("run m a --budget 1M", "floor"),
+        ("plan m --budget 1M", "floor"),
+        ("run m a --cpus 3-1", "--cpus"),
+        ("run m abcdef --raw --ctx 6", "context of 6"),
+        ("run m a --ctx 99999999999", "context"),
+        ("eval m --ids 320", "320"),
+        ("eval m a --dump-logits absent/out", "absent"),
+        ("eval m a --dump-logits m", "not a regular file"),
+        ("bench m --ctx 90 -n 20", "context of 90"),
+        ("perplexity m --file m/chat.json", "fewer than one window"),
+        ("plan m/chat.json", "chat.json"),
+        ("convert m out", "config.json"),
+        ("synth tiny .", "not empty"),
+    ];
+    check(&Desk::new(), 1, &cases);
+}
+
+#[test]
+fn a_bad_variable_is_named() {
+    let desk = Desk::new();
+    for name in ["THREADS", "BACKEND", "MLOCK", "IO_THREADS", "IO_DEPTH", "LOOKAHEAD"] {
+        let name = format!("WASTE_{name}");
+        desk.waste(&["run", "m", "a"]).env(&name, "many").fails(2, &name);
+    }
+    desk.waste(&["run", "m", "a"]).env("WASTE_CPUS", "many").fails(1, "WASTE_CPUS");
+    desk.waste(&["run", "m", "a"]).env("WASTE_DUMP_ROUTE", "m").fails(1, "WASTE_DUMP_ROUTE");
+}
+
+#[test]
+fn a_cut_or_missing_file_is_named() {
+    let desk = Desk::new();
+    for name in ["manifest.json", "trunk.bin", "codebooks.bin", "experts-L1.bin", "tokenizer.model"]
+    {
+        let path = desk.path("m").join(name);
+        let whole = fs::read(&path).unwrap();
+        fs::write(&path, &whole[..whole.len() / 2]).unwrap();
+        desk.waste(&["run", "m", "a", "-n", "1"]).fails(1, name);
+        fs::remove_file(&path).unwrap();
+        desk.waste(&["run", "m", "a", "-n", "1"]).fails(1, name);
+        fs::write(&path, whole).unwrap();
+    }
+}
+
+#[test]
+fn verifying_finds_a_flipped_bit() {
+    let desk = Desk::new();
+    let path = desk.path("m/experts-L1.bin");
+    let mut bank = fs::read(&path).unwrap();
+    let record = bank.len() / 16;
+    bank.chunks_mut(record).for_each(|record| record[1000] ^= 1);
+    fs::write(&path, bank).unwrap();
+    desk.waste(&["eval", "m", "a"]).exits(0);
+    desk.waste(&["eval", "m", "a", "--verify"]).fails(1, "of layer 1");
+    desk.waste(&["eval", "m", "a"]).env("WASTE_VERIFY", "yes").fails(1, "experts-L1.bin");
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn a_failed_write_is_an_error() {
+    let full = fs::File::options().write(true).open("/dev/full").unwrap();
+    Desk::new().waste(&["run", "m", "a", "-n", "2"]).stdout(full).fails(1, "standard output");
+}

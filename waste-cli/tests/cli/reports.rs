@@ -1,0 +1,153 @@
+//! The commands that scripts read.
+
+use std::fs;
+
+use serde_json::Value;
+use waste_model::format::synth::Shape;
+
+use crate::support::{Desk, Hub, Outcome};
+
+fn keys(object: &Value) -> String {
+    object.as_object().unwrap().keys().cloned().collect::<Vec<_>>().join(" ")
+}
+
+#[test]
+fn plan_and_info_keep_the_keys_of_the_c_engine() {
+    let desk = Desk::new();
+    let plan = desk.waste(&["plan", "m", "--json", "--budget", "1.5 gb", "--ctx", "99"]).json();
+    assert!(keys(&plan).starts_with(
+        "ctx trunk_bytes state_bytes scratch_bytes min_expert_cache floor_bytes recommended_bytes \
+         working_set_bytes physical_ram_bytes usable_ram_bytes budget_bytes expert_cache_bytes"
+    ));
+    assert_eq!((&plan["ctx"], &plan["budget_bytes"]), (&99.into(), &(3 << 29).into()));
+    let short = desk.waste(&["plan", "m", "--json", "--budget", "1K"]).exits(1).stdout;
+    assert_eq!(serde_json::from_slice::<Value>(&short).unwrap()["expert_cache_bytes"], -1);
+
+    let info = desk.waste(&["info", "m", "--json", "--temp", "1"]).json();
+    assert_eq!(
+        keys(&info),
+        "engine arch layers experts top_k hidden params_total params_active quantization \
+         expert_cache_bytes"
+    );
+    assert_eq!((&info["arch"], &info["experts"]), (&"kimi-k3".into(), &16.into()));
+}
+
+#[test]
+fn a_config_alone_predicts_the_container() {
+    let desk = Desk::new();
+    fs::write(desk.path("config.json"), Shape::Tiny.config().to_string()).unwrap();
+    let hub = Hub::serve(desk.path(""));
+    let real = desk.waste(&["plan", "m/manifest.json", "--json"]).json();
+    for name in ["config.json", ".", "some/model"] {
+        let plan = desk.waste(&["plan", name, "--json"]).env("HF_ENDPOINT", &hub.endpoint).json();
+        for key in ["record_bytes", "state_bytes", "expert_bytes_per_token"] {
+            assert_eq!(plan[key], real[key]);
+        }
+        assert!(plan["download_bytes"].is_u64());
+    }
+    assert!(!desk.path("store").exists());
+}
+
+#[test]
+fn a_stored_model_starts_without_the_hub() {
+    let desk = Desk::new();
+    let hub = Hub::serve(desk.path("nothing"));
+    desk.waste(&["synth", "tiny", "store/some/model"]).succeeds();
+    desk.waste(&["run", "Some/Model", "Hi", "-n", "1"]).env("HF_ENDPOINT", &hub.endpoint).exits(0);
+    desk.waste(&["run", "typo/m.waste", "Hi"]).env("HF_ENDPOINT", &hub.endpoint).fails(1, "typo");
+    assert_eq!(hub.requests(), 0);
+    desk.waste(&["run", "other/model", "Hi"]).env("HF_ENDPOINT", &hub.endpoint).fails(1, "hub id");
+}
+
+#[test]
+fn a_large_download_needs_consent() {
+    let desk = Desk::new();
+    let config = Shape::K3Slice.config().to_string();
+    let config = config.replace(r#""num_experts":128"#, r#""num_experts":896"#);
+    fs::write(desk.path("config.json"), config).unwrap();
+    let hub = Hub::serve(desk.path(""));
+    let mut run = desk.waste(&["run", "some/model", "Hi"]);
+    run.env("HF_ENDPOINT", &hub.endpoint).fails(2, "needs --yes");
+    run.arg("--yes").fails(1, "safetensors");
+}
+
+#[test]
+fn eval_ranks_the_logits_that_it_dumps() {
+    let desk = Desk::new();
+    let args = ["eval", "m", "--ids", "72,105 33", "--dump-logits", "out", "--top-k", "999"];
+    let eval = desk.waste(&args).arg("--json").json();
+    assert_eq!(keys(&eval), "prompt_tokens vocab top");
+    let bytes = fs::read(desk.path("out")).unwrap();
+    let logits: Vec<_> = bytes.as_chunks().0.iter().map(|&b| f32::from_le_bytes(b)).collect();
+    assert_eq!(logits.len(), 3 * 320);
+
+    let top = eval["top"].as_array().unwrap();
+    let field = |row: &Value, key| row[key].as_f64().unwrap();
+    for row in top {
+        let dumped = f64::from(logits[2 * 320 + field(row, "id") as usize]);
+        assert!((dumped - field(row, "logit")).abs() < 1e-4);
+    }
+    assert!(top.is_sorted_by(|a, b| field(a, "logit") >= field(b, "logit")));
+    assert!((top.iter().map(|row| field(row, "prob")).sum::<f64>() - 1.0).abs() < 1e-3);
+    assert_eq!(desk.waste(&["eval", "m", "Hi!"]).succeeds().lines().count(), 10);
+}
+
+#[test]
+fn bench_generates_what_it_is_asked_even_if_every_token_ends_a_text() {
+    let desk = Desk::new();
+    let path = desk.path("m/manifest.json");
+    let mut manifest: Value = serde_json::from_slice(&fs::read(&path).unwrap()).unwrap();
+    manifest["config"]["eos_token_id"] = (1..320).collect();
+    fs::write(&path, manifest.to_string()).unwrap();
+    assert_eq!(desk.waste(&["run", "m", "Hi", "--json"]).json()["finish"], "stop_id");
+
+    let mut bench = desk.waste(&["bench", "m", "-n", "5", "--prompt-tokens", "90", "--json"]);
+    let bench = bench.env("WASTE_BACKEND", "cpu").env("WASTE_DIRECT", "0").json();
+    assert_eq!(
+        keys(&bench),
+        "tokens tok_per_s experts_hit experts_missed bytes_read direct_io kernels threads \
+         prompt_tokens prefill_tok_per_s decode_tok_per_s decode_bytes_per_token \
+         lookahead_precision peak_rss_bytes"
+    );
+    let shown = ["tokens", "prompt_tokens", "direct_io", "kernels", "threads"].map(|k| &bench[k]);
+    assert_eq!(serde_json::to_string(&shown).unwrap(), r#"[5,90,false,"portable",1]"#);
+}
+
+#[test]
+fn a_model_is_at_no_distance_from_itself() {
+    let desk = Desk::new();
+    fs::write(desk.path("text"), "The tide comes in twice a day. ".repeat(3)).unwrap();
+    let args = ["perplexity", "m", "--file", "text", "--ctx", "16", "--chunks", "2", "--json"];
+    let score = desk.waste(&args).args(["--base", "m", "--precision", "exact"]).json();
+    assert_eq!(keys(&score), "tokens perplexity base_perplexity kl top1");
+    assert_eq!(["tokens", "kl", "top1"].map(|key| score[key].as_f64().unwrap()), [14.0, 0.0, 1.0]);
+    assert_eq!(score["perplexity"], score["base_perplexity"]);
+    assert_eq!(keys(&desk.waste(&args).json()), "tokens perplexity");
+}
+
+#[test]
+fn variables_ask_for_routes_and_a_profile() {
+    let desk = Desk::new();
+    let mut run = desk.waste(&["run", "m", "ab", "--raw", "-n", "2"]);
+    run.env("WASTE_DUMP_ROUTE", "routes").env("WASTE_PROFILE", "1").fails(0, "attention");
+    let routes = fs::read_to_string(desk.path("routes")).unwrap();
+    let layers = desk.waste(&["info", "m", "--json"]).json()["layers"].as_u64().unwrap() as usize;
+    assert_eq!(routes.lines().count(), 3 * (layers - 1));
+    assert!(routes.lines().all(|line| line.split(' ').count() == 2 + 3 * 4), "{routes}");
+    let last = routes.lines().last().unwrap();
+    assert!(last.starts_with(&format!("2 {} ", layers - 1)) && last.ends_with(" -1 -1 -1 -1"));
+}
+
+#[test]
+fn version_names_the_kernels() {
+    let version = Desk::new().waste(&["version"]).env("WASTE_BACKEND", "cpu").succeeds();
+    assert!(version.starts_with("WASTE ") && version.contains("backend portable"), "{version}");
+}
+
+#[test]
+fn help_lists_only_what_a_command_uses() {
+    let desk = Desk::new();
+    let [run, plan] = ["run", "plan"].map(|command| desk.waste(&[command, "--help"]).succeeds());
+    assert!(run.contains("--temp") && !run.contains("--image"));
+    assert!(plan.contains("--budget") && !plan.contains("--temp"));
+}

@@ -1,0 +1,144 @@
+//! `run` and `chat`.
+
+use std::fs;
+use std::process::Stdio;
+
+use serde_json::Value;
+
+use crate::support::{Desk, Outcome};
+
+/// The objects that `chat --json` prints for `input`, and its notices.
+fn chat(desk: &Desk, input: &[u8], options: &[&str]) -> (Vec<Value>, String) {
+    let mut command = desk.waste(&["chat", "m", "--json", "-n", "3"]);
+    command.args(options);
+    let assert = assert_cmd::Command::from_std(command).write_stdin(input).assert().success();
+    let output = assert.get_output();
+    let lines = str::from_utf8(&output.stdout).unwrap().lines();
+    let turns = lines.map(|line| serde_json::from_str(line).unwrap()).collect();
+    (turns, String::from_utf8(output.stderr.clone()).unwrap())
+}
+
+#[test]
+fn run_prints_the_reply_and_echoes_only_a_raw_prompt() {
+    let desk = Desk::new();
+    for (options, echo) in [(&[][..], ""), (&["--raw"], "Hi")] {
+        let run = || {
+            let mut command = desk.waste(&["run", "-n", "9", "m", "Hi", "-n=5"]);
+            command.args(options);
+            command
+        };
+        let reply = run().arg("--json").json();
+        assert_eq!(reply["ids"].as_array().unwrap().len(), 5);
+        let output = run().exits(0);
+        assert_eq!(
+            output.stdout,
+            format!("{echo}{}\n", reply["text"].as_str().unwrap()).as_bytes()
+        );
+        let notices = String::from_utf8(output.stderr).unwrap();
+        for part in ["RAM budget", "prefill", "decode 5 tokens", "hit rate", "read"] {
+            assert!(notices.contains(part), "{notices}");
+        }
+    }
+    let quiet = desk.waste(&["run", "m", "Hi", "-n", "2", "-q", "--no-direct-io"]).exits(0);
+    assert_eq!((quiet.stdout, quiet.stderr), (vec![], vec![]));
+}
+
+#[test]
+fn a_seed_repeats_a_reply_and_a_stop_text_cuts_it() {
+    let desk = Desk::new();
+    let run = |options: &[&str]| {
+        let fixed =
+            ["run", "m", "a", "--raw", "-n", "20", "--temp", "1", "--budget", "1G", "--json"];
+        desk.waste(&fixed).args(options).json()
+    };
+    let whole = run(&["--seed", "1"]);
+    assert_eq!(whole["ids"], run(&["--seed", "1"])["ids"]);
+    assert_ne!(run(&[])["ids"], run(&[])["ids"]);
+
+    let text = whole["text"].as_str().unwrap();
+    let stop = text.chars().rfind(char::is_ascii_graphic).unwrap().to_string();
+    let cut = run(&["--seed", "1", "--stop", &stop]);
+    assert_eq!(cut["text"].as_str(), text.split(&stop).next());
+    assert_eq!(cut["finish"], "stop_text");
+}
+
+#[test]
+fn a_full_context_ends_a_reply_with_a_note() {
+    Desk::new().waste(&["run", "m", "abc", "--raw", "--ctx", "6"]).fails(0, "context of 6 is full");
+}
+
+#[test]
+fn a_model_with_no_chat_format_continues_the_text() {
+    let desk = Desk::new();
+    fs::remove_file(desk.path("m/chat.json")).unwrap();
+    assert!(desk.waste(&["run", "m", "Once", "-n", "2"]).succeeds().starts_with("Once"));
+}
+
+#[test]
+fn learning_writes_a_hotlist_that_spares_the_next_run_its_misses() {
+    let desk = Desk::new();
+    let run = || desk.waste(&["run", "m", "Hi", "-n", "2", "--json", "--learn"]).json();
+    assert!(run()["experts_missed"].as_u64() > Some(0));
+    assert!(desk.path("m/usage.waste").is_file());
+    assert_eq!(run()["experts_missed"], 0);
+}
+
+#[test]
+fn chat_keeps_its_state_until_a_reset_and_its_system_turn_after() {
+    let input = b"A\r\n\n/stats\nA\n/reset\nA\n/exit\nA\n";
+    let (turns, notices) = chat(&Desk::new(), input, &["--system", "Be brief."]);
+    assert_eq!(turns.len(), 3);
+    assert_eq!(turns[0]["ids"], turns[2]["ids"]);
+    assert_eq!(turns[0]["prompt_tokens"], turns[2]["prompt_tokens"]);
+    assert!(turns[1]["prompt_tokens"].as_u64() < turns[0]["prompt_tokens"].as_u64());
+    assert!(notices.contains("misses"), "{notices}");
+}
+
+#[test]
+fn chat_outlives_bad_lines_and_sends_none_to_the_model() {
+    let desk = Desk::new();
+    let long = "x".repeat(99);
+    let input = [&b"A\n/save f\n/nope\n\xff\n"[..], long.as_bytes(), b"\nB"].concat();
+    let (turns, notices) = chat(&desk, &input, &["--ctx", "99"]);
+    let utf16: Vec<_> = "\u{feff}A\r\nB\r\n".encode_utf16().flat_map(u16::to_le_bytes).collect();
+    let (clean, _) = chat(&desk, &utf16, &["--ctx", "99"]);
+    assert_eq!((turns.len(), &turns[1]["ids"]), (2, &clean[1]["ids"]));
+    for part in ["support `/save`", "unknown command `/nope`", "not UTF-8", "context of 99"] {
+        assert!(notices.contains(part), "{notices}");
+    }
+}
+
+#[test]
+fn a_closed_pipe_is_a_clean_exit() {
+    let desk = Desk::new();
+    for args in [&["run", "m", "Hi", "--budget", "1G", "--no-direct-io"][..], &["plan", "m"]] {
+        let (reader, writer) = std::io::pipe().unwrap();
+        drop(reader);
+        assert_eq!(desk.waste(args).stdout(writer).stdin(Stdio::null()).exits(0).stderr, b"");
+    }
+}
+
+#[cfg(unix)]
+#[test]
+fn ctrl_c_stops_a_reply_and_keeps_the_chat() {
+    use std::io::{BufRead, BufReader, Read, Write};
+
+    let desk = Desk::new();
+    let mut chat = desk.waste(&["chat", "m", "--raw", "-n", "9999", "--ctx", "20000"]);
+    chat.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+    let mut child = chat.spawn().unwrap();
+    child.stdin.take().unwrap().write_all(b"Hi\n/stats\n").unwrap();
+    let mut stdout = BufReader::new(child.stdout.take().unwrap());
+    stdout.read_line(&mut String::new()).unwrap();
+    // The prompt, then the first byte of the reply.
+    stdout.read_exact(&mut [0; 3]).unwrap();
+    let signal = format!("kill -INT {}", child.id());
+    std::process::Command::new("sh").args(["-c", &signal]).exits(0);
+
+    let mut rest = Vec::new();
+    stdout.read_to_end(&mut rest).unwrap();
+    let output = child.wait_with_output().unwrap();
+    assert!(output.status.success());
+    assert!(String::from_utf8_lossy(&output.stderr).contains("(stopped)"));
+    assert!(String::from_utf8_lossy(&rest).contains("prefill 2 tokens"));
+}

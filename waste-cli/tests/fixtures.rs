@@ -1,0 +1,77 @@
+//! The binary against reference logits, Kimi K3's config and its vocabulary.
+
+mod support;
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use serde_json::Value;
+use support::{Desk, Hub, Outcome};
+
+fn fixture(path: &str) -> PathBuf {
+    Path::new(&std::env::var_os("WASTE_FIXTURES").expect("WASTE_FIXTURES is not set")).join(path)
+}
+
+fn floats(path: &Path) -> Vec<f32> {
+    fs::read(path).unwrap().as_chunks().0.iter().map(|&bytes| f32::from_le_bytes(bytes)).collect()
+}
+
+/// Holds `model` to one of the expected files of the tiny K3.
+fn check_logits(desk: &Desk, model: &Path, expected: &str) {
+    let dir = fixture("generated/tiny-k3");
+    let ids = fs::read_to_string(dir.join("ids.txt")).unwrap();
+    let args = ["eval", "--precision", "exact", "--ids", &ids, "--dump-logits", "logits"];
+    desk.waste(&args).arg(model).succeeds();
+    let (found, expected) = (floats(&desk.path("logits")), floats(&dir.join(expected)));
+    assert_eq!(found.len(), expected.len());
+    assert!(found.iter().zip(expected).all(|(found, expected)| (found - expected).abs() < 5e-4));
+}
+
+#[test]
+fn exact_logits_match_the_reference() {
+    let container = fixture("generated/tiny-k3/container-vq3r");
+    check_logits(&Desk::new(), &container, "logits-container-vq3r.f32");
+}
+
+#[test]
+fn a_lossless_conversion_matches_its_checkpoint() {
+    let (desk, checkpoint) = (Desk::new(), fixture("generated/tiny-k3/checkpoint"));
+    desk.waste(&["run"]).arg(&checkpoint).arg("Hi").fails(1, "waste convert");
+    desk.waste(&["convert", "--lossless", "--out", "out", "--src"]).arg(&checkpoint).succeeds();
+    check_logits(&desk, &desk.path("out"), "logits-checkpoint.f32");
+}
+
+#[test]
+fn a_hub_id_is_converted_once() {
+    let (desk, hub) = (Desk::new(), Hub::serve(fixture("generated/tiny-granite/checkpoint")));
+    let eval = || {
+        let mut eval = desk.waste(&["eval", "some/model", "--ids", "1 2", "--json"]);
+        (eval.env("HF_ENDPOINT", &hub.endpoint).json(), hub.requests())
+    };
+    let first = eval();
+    assert!(first.1 > 0 && desk.path("store/some/model/manifest.json").is_file());
+    assert_eq!(eval(), first);
+}
+
+#[test]
+fn kimi_k3_is_planned_from_its_config() {
+    let config = fixture("public/kimi-k3/config.json");
+    let plan = Desk::new().waste(&["plan", "--json"]).arg(config).json();
+    let gib = |key: &str| plan[key].as_f64().unwrap() / f64::from(1 << 30);
+    assert_eq!((&plan["ctx"], &plan["record_bytes"]), (&4096.into(), &12_406_784.into()));
+    assert!((gib("expert_bytes_per_token") - 17.0).abs() < 0.1);
+    assert!(gib("floor_bytes") < 30.0, "{plan}");
+}
+
+#[test]
+fn the_kimi_vocabulary_gives_the_reference_ids() {
+    let (desk, dir) = (Desk::new(), fixture("public/kimi-tokenizer"));
+    let cases: Vec<Value> =
+        serde_json::from_slice(&fs::read(dir.join("tokens.json")).unwrap()).unwrap();
+    let case = cases.iter().find(|case| case.get("markup_ids").is_some()).unwrap();
+    for (mode, key) in [(&["--plain"][..], "ids"), (&[], "markup_ids")] {
+        let mut tokenize = desk.waste(&["tokenize", "--json"]);
+        tokenize.args(mode).arg(&dir).args(["--", case["text"].as_str().unwrap()]);
+        assert_eq!(tokenize.json()["ids"], case[key]);
+    }
+}

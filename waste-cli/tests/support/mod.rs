@@ -1,0 +1,115 @@
+//! Running the binary in a folder of its own, and a hub to run it against.
+
+use std::io::{BufRead, BufReader, Write};
+use std::net::{TcpListener, TcpStream};
+use std::path::{Path, PathBuf};
+use std::process::{Command, Output};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::{fs, io, thread};
+
+use serde_json::Value;
+use tempfile::TempDir;
+
+/// A working directory that holds the random container `m`, and the store.
+pub struct Desk(TempDir);
+
+impl Desk {
+    pub fn new() -> Self {
+        let desk = Self(tempfile::tempdir().unwrap());
+        desk.waste(&["synth", "tiny", "m"]).succeeds();
+        desk
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.0.path().join(name)
+    }
+
+    pub fn waste(&self, args: &[&str]) -> Command {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_waste"));
+        // Windows cannot open a socket without this variable.
+        command.env_clear().envs(std::env::var_os("SystemRoot").map(|root| ("SystemRoot", root)));
+        command.env("WASTE_HOME", self.path("store")).env("WASTE_THREADS", "1");
+        command.current_dir(&self.0).args(args);
+        command
+    }
+}
+
+pub trait Outcome {
+    /// The output of a run that ends with `code`.
+    fn exits(&mut self, code: i32) -> Output;
+
+    fn succeeds(&mut self) -> String {
+        String::from_utf8(self.exits(0).stdout).unwrap()
+    }
+
+    fn json(&mut self) -> Value {
+        let text = self.succeeds();
+        assert_eq!(text.lines().count(), 1, "{text}");
+        serde_json::from_str(&text).unwrap()
+    }
+
+    fn fails(&mut self, code: i32, naming: &str) {
+        let message = String::from_utf8(self.exits(code).stderr).unwrap();
+        assert!(message.contains(naming), "{naming:?} is not in {message:?}");
+    }
+}
+
+impl Outcome for Command {
+    fn exits(&mut self, code: i32) -> Output {
+        let output = self.output().unwrap();
+        let message = String::from_utf8_lossy(&output.stderr);
+        assert_eq!(output.status.code(), Some(code), "{self:?}: {message}");
+        output
+    }
+}
+
+/// Serves the files of one folder as every model.
+pub struct Hub {
+    pub endpoint: String,
+    requests: Arc<AtomicUsize>,
+}
+
+impl Hub {
+    pub fn serve(dir: PathBuf) -> Self {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let endpoint = format!("http://{}", listener.local_addr().unwrap());
+        let hub = Self { endpoint, requests: Arc::default() };
+        let requests = hub.requests.clone();
+        thread::spawn(move || {
+            for stream in listener.incoming().flatten() {
+                requests.fetch_add(1, SeqCst);
+                // A client may leave early.
+                let _ = answer(&stream, &dir);
+            }
+        });
+        hub
+    }
+
+    pub fn requests(&self) -> usize {
+        self.requests.load(SeqCst)
+    }
+}
+
+fn answer(mut stream: &TcpStream, dir: &Path) -> io::Result<()> {
+    let lines = BufReader::new(stream).lines().map_while(Result::ok);
+    let head: Vec<_> = lines.take_while(|line| !line.is_empty()).collect();
+    let target = head.first().and_then(|line| line.split(' ').nth(1)).unwrap_or_default();
+    let range = head.iter().find_map(|line| {
+        let line = line.to_lowercase();
+        let (first, last) = line.strip_prefix("range: bytes=")?.split_once('-')?;
+        Some((first.parse::<usize>().ok()?, last.parse().unwrap_or(usize::MAX)))
+    });
+    let (status, body) = match (fs::read(dir.join(target.rsplit('/').next().unwrap())), range) {
+        (Err(_), _) => ("404 Not Found".to_owned(), Vec::new()),
+        (Ok(file), None) => ("200 OK".to_owned(), file),
+        (Ok(file), Some((first, last))) => {
+            let (last, size) = (last.min(file.len() - 1), file.len());
+            let status = format!("206 Partial\r\nContent-Range: bytes {first}-{last}/{size}");
+            (status, file[first..=last].to_vec())
+        }
+    };
+    let length = body.len();
+    write!(stream, "HTTP/1.1 {status}\r\nContent-Length: {length}\r\nConnection: close\r\n\r\n")?;
+    stream.write_all(&body)
+}
