@@ -21,6 +21,9 @@ use crate::{Effort, Error, Options, Progress, Result, Source, Stage, experts, si
 const CONFIG_FILE: &str = "config.json";
 /// How far reading runs ahead of encoding.
 const READ_AHEAD_BYTES: u64 = 256 << 20;
+/// Spans are fetched together up to this size, or less so that a small model has `MIN_BATCHES`.
+const BATCH_BYTES: u64 = 24 << 20;
+const MIN_BATCHES: u64 = 64;
 const MAX_THREADS: usize = 1024;
 
 /// What a conversion would read and write.
@@ -81,13 +84,19 @@ pub(crate) struct Workshop<'a> {
     pub isa: Isa,
     pub beam: Beam,
     pub reporter: Reporter<'a>,
-    reads: Prefetch<Weights>,
+    reads: Prefetch<Vec<Weights>>,
+    batch: std::vec::IntoIter<Weights>,
 }
 
 impl Workshop<'_> {
     /// The next piece of the trunk, or the next matrix of an expert.
     pub fn next(&mut self) -> Result<Weights> {
-        self.reads.next(&mut self.reporter)
+        loop {
+            match self.batch.next() {
+                Some(weights) => return Ok(weights),
+                None => self.batch = self.reads.next(&mut self.reporter)?.into_iter(),
+            }
+        }
     }
 }
 
@@ -214,9 +223,10 @@ impl Plan {
             tensors.flat_map(|(entry, span)| trunk::pieces(entry, span)).collect();
         reads.extend(banks.iter().flat_map(|(_, spans)| spans.iter().cloned()));
 
-        reporter.progress.resumed -= reads.iter().map(Span::bytes).sum::<u64>();
+        reporter.progress.resumed -= bytes(&reads);
         reporter.progress.done = reporter.progress.resumed;
-        let ahead = READ_AHEAD_BYTES / reads.iter().map(Span::bytes).max().unwrap_or(1);
+        let batches = batch(reads);
+        let ahead = READ_AHEAD_BYTES / batches.iter().map(|batch| bytes(batch)).max().unwrap_or(1);
         let threads = match options.threads {
             0 => std::thread::available_parallelism().map_or(1, usize::from),
             threads => threads.min(MAX_THREADS),
@@ -227,7 +237,10 @@ impl Plan {
             isa: Isa::detect(),
             beam: if options.effort == Effort::Fast { Beam::Greedy } else { Beam::Wide },
             reporter,
-            reads: Prefetch::start(files, reads, ahead.min(1024) as usize, Span::read)?,
+            reads: Prefetch::start(files, batches, ahead.min(1024) as usize, |files, batch| {
+                Span::read_all(files, batch)
+            })?,
+            batch: Vec::new().into_iter(),
         };
 
         if first < manifest.trunk().len() {
@@ -241,4 +254,25 @@ impl Plan {
         }
         Ok(shop.reporter)
     }
+}
+
+fn bytes(spans: &[Span]) -> u64 {
+    spans.iter().map(Span::bytes).sum()
+}
+
+/// Cuts a list of reads into runs that are fetched together.
+fn batch(reads: Vec<Span>) -> Vec<Vec<Span>> {
+    let limit = BATCH_BYTES.min(bytes(&reads) / MIN_BATCHES);
+    let (mut batches, mut filled) = (Vec::<Vec<Span>>::new(), 0);
+    for span in reads {
+        filled += span.bytes();
+        match batches.last_mut() {
+            Some(batch) if filled <= limit => batch.push(span),
+            _ => {
+                filled = span.bytes();
+                batches.push(vec![span]);
+            }
+        }
+    }
+    batches
 }

@@ -1,5 +1,6 @@
 //! Runs of source weights: where they are, and their values once read.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use half::{bf16, f16};
@@ -68,21 +69,41 @@ impl Span {
         (self.encoding.bytes(self.elements) + scales) as u64
     }
 
-    pub fn read(files: &Files, span: &Self) -> Result<Weights> {
-        let read = |(file, offset): &(Arc<str>, u64), bytes: usize| {
-            files.read_range(file, *offset..offset + bytes as u64).map(|(bytes, _)| bytes)
-        };
-        Ok(Weights {
-            values: read(&span.values, span.encoding.bytes(span.elements))?,
-            scales: span
-                .scales
-                .as_ref()
-                .map_or(Ok(Vec::new()), |s| read(s, span.elements / MX_BLOCK))?,
-            location: files.locate(&span.values.0),
-            span: span.clone(),
-        })
+    /// Where its values lie, then its scales if it has any.
+    fn extents(&self) -> impl Iterator<Item = Extent<'_>> {
+        let values = (&self.values, self.encoding.bytes(self.elements));
+        let scales = self.scales.iter().map(|place| (place, self.elements / MX_BLOCK));
+        let all = std::iter::once(values).chain(scales);
+        all.map(|((file, start), bytes)| (&**file, *start, start + bytes as u64))
+    }
+
+    /// Reads spans with one request for each run of neighbours in a file, since a hub charges more
+    /// time for a request than for a megabyte.
+    pub fn read_all(files: &Files, spans: &[Self]) -> Result<Vec<Weights>> {
+        let mut extents: Vec<Extent> = spans.iter().flat_map(Self::extents).collect();
+        extents.sort_unstable();
+        let mut pieces = HashMap::new();
+        for run in extents.chunk_by(|a, b| (a.0, a.2) == (b.0, b.1)) {
+            let (file, start, _) = run[0];
+            let (mut bytes, _) = files.read_range(file, start..run[run.len() - 1].2)?;
+            for &extent in run[1..].iter().rev() {
+                pieces.insert(extent, bytes.split_off((extent.1 - start) as usize));
+            }
+            bytes.shrink_to_fit();
+            pieces.insert(run[0], bytes);
+        }
+        let weights = spans.iter().map(|span| {
+            let mut parts = span.extents().map(|at| pieces.remove(&at).expect("spans are apart"));
+            let (values, scales) =
+                (parts.next().unwrap_or_default(), parts.next().unwrap_or_default());
+            Weights { span: span.clone(), values, scales, location: files.locate(&span.values.0) }
+        });
+        Ok(weights.collect())
     }
 }
+
+/// A file, and the start and end of some of its bytes.
+type Extent<'a> = (&'a str, u64, u64);
 
 /// The bytes of a span.
 pub(crate) struct Weights {
