@@ -140,6 +140,21 @@ impl Simd for Avx2 {
             _mm_cvtss_f32(_mm_add_ss(two, _mm_movehdup_ps(two)))
         }
     }
+
+    #[inline(always)]
+    fn unzip(self, a: Self::V, b: Self::V) -> [Self::V; 2] {
+        let (mut even, mut odd) = (a, b);
+        for (i, [low, high]) in [a, b].into_iter().enumerate() {
+            // SAFETY: `self` proves the features.
+            unsafe {
+                even[i] =
+                    cast(_mm256_permute4x64_pd::<0xd8>(cast(_mm256_shuffle_ps::<0x88>(low, high))));
+                odd[i] =
+                    cast(_mm256_permute4x64_pd::<0xd8>(cast(_mm256_shuffle_ps::<0xdd>(low, high))));
+            }
+        }
+        [even, odd]
+    }
 }
 
 impl Isa for Avx2 {

@@ -5,10 +5,11 @@
 
 use std::arch::x86_64::*;
 
-use bytemuck::{cast, cast_mut};
+use bytemuck::{cast, cast_mut, cast_slice};
 
+use super::rvq::locate;
 use super::{nibbles, prefetch};
-use crate::codebooks::{TILE_ORDER, by_layout, indices};
+use crate::codebooks::{TILE_ORDER, by_layout};
 use crate::decode::integer;
 use crate::matrix::{BLOCK, Code, GROUP, Grouped, Rvq, VECTOR};
 use crate::portable::tile::mx_group;
@@ -172,17 +173,24 @@ fn expand<const B: usize, const S: usize>(vnni: bool, m: &Rvq, first: usize, pan
     let (books, offset) = (&m.books.bytes[..S], _mm256_set1_epi8(if vnni { 0 } else { i8::MIN }));
     let codes = m.block(0, first * GROUP / VECTOR..m.vectors).as_chunks::<B>().0.as_chunks::<8>().0;
     let codes = codes.as_chunks::<{ BLOCK / 8 }>().0;
+    let mut places = [[_mm_setzero_si128(); S]; BLOCK / 8];
     for (panel, codes) in panels.iter_mut().zip(codes.chunks(GROUP / VECTOR)) {
         let strips: &mut Strips = cast_mut(&mut panel.values);
         for (vector, codes) in (0..GROUP / VECTOR).zip(codes) {
-            for (strip, codes) in strips.iter_mut().zip(codes) {
+            if B != S {
+                locate::<B, S, 0>(codes, &mut places);
+            }
+            for ((strip, codes), places) in strips.iter_mut().zip(codes).zip(&places) {
                 prefetch(codes, 3072);
                 let mut words = [0; 8];
                 for r in 0..8 {
-                    let picks = indices::<B, S>(&codes[r]);
                     // No byte carries, so one addition serves all eight columns.
                     for stage in 0..S {
-                        words[r] += u64::from_ne_bytes(books[stage].entries[picks[stage]]);
+                        let pick = match B == S {
+                            true => codes[r][stage],
+                            false => cast_slice::<_, u8>(places)[(r * S + stage) * 2],
+                        };
+                        words[r] += u64::from_ne_bytes(books[stage].entries[usize::from(pick)]);
                     }
                 }
                 let [a, b, c, d, e, f, g, h] = words;

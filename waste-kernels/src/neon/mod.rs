@@ -137,10 +137,10 @@ fn widen(halves: uint16x4_t) -> float32x4_t {
 /// Asks for the line `ahead` bytes past `at`, which need not exist.
 #[inline(always)]
 fn prefetch<T>(at: &T, ahead: usize) {
-    let address = std::ptr::from_ref(at).addr().wrapping_add(ahead);
+    let line = std::ptr::from_ref(at).cast::<u8>().wrapping_add(ahead);
     // SAFETY: a prefetch is a hint, which neither faults nor changes any value.
     unsafe {
-        asm!("prfm pldl1keep, [{}]", in(reg) address, options(nomem, nostack, preserves_flags))
+        asm!("prfm pldl1keep, [{}]", in(reg) line, options(readonly, nostack, preserves_flags))
     }
 }
 
@@ -191,6 +191,17 @@ impl Simd for Neon {
     fn sum(self, [a, b, c, d]: Self::V) -> f32 {
         // SAFETY: `self` proves the features.
         unsafe { vaddvq_f32(vaddq_f32(vaddq_f32(a, c), vaddq_f32(b, d))) }
+    }
+
+    #[inline(always)]
+    fn unzip(self, a: Self::V, b: Self::V) -> [Self::V; 2] {
+        let pairs: [[float32x4_t; 2]; 4] = cast([a, b]);
+        let (mut even, mut odd) = (a, b);
+        for (i, [a, b]) in pairs.into_iter().enumerate() {
+            // SAFETY: `self` proves the features.
+            (even[i], odd[i]) = unsafe { (vuzp1q_f32(a, b), vuzp2q_f32(a, b)) };
+        }
+        [even, odd]
     }
 }
 

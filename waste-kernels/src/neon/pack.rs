@@ -26,7 +26,10 @@ type Columns = [[int8x16_t; 2]; 4];
 pub(super) fn grouped<const PAIRED: bool>(m: &Grouped, first: usize, panels: &mut [Panel]) {
     let last = m.rows() - 1;
     for strip in 0..=last.min(BLOCK - 1) / 4 {
-        let rows = [0, 1, 2, 3].map(|r| m.row(last.min(strip * 4 + r)));
+        let mut rows = [m.row(last); 4];
+        for r in 0..4 {
+            rows[r] = m.row(last.min(strip * 4 + r));
+        }
         // Short streams defeat the hardware, so each row asks for the one eight below.
         let ahead = 8 * m.row_bytes;
         for (panel, group) in panels.iter_mut().zip(first..) {

@@ -1,6 +1,7 @@
 //! RVQ by table lookups: 16 rows search 64 entries in one instruction.
 
 use std::arch::aarch64::*;
+use std::arch::asm;
 
 use bytemuck::cast;
 
@@ -16,30 +17,30 @@ pub(super) fn build(books: &Codebooks, x: &[[i16; VECTOR]], planes: &mut [Line])
     for (number, pairs) in books.pairs.iter().enumerate() {
         let (stage, run) = (number / runs, number % runs);
         let start = vdupq_n_s32(start(books, stage));
-        for quarter in 0..4 {
-            // Each column of 16 entries, which stay in registers for all the vectors.
-            let mut columns = [[vdupq_n_s16(0); 2]; VECTOR];
+        let (high, low) = (stage * 2 * runs + run, (stage * 2 + 1) * runs + run);
+        assert!(high < lines && low < lines);
+        for eighth in 0..8 {
+            // Each column of eight entries, which stay in registers for all the vectors.
+            let mut columns = [vdupq_n_s16(0); VECTOR];
             for j in 0..VECTOR / 2 {
-                let pairs: [[int16x8_t; 2]; 2] = cast(pairs.0[quarter][j]);
-                for (half, [a, b]) in pairs.into_iter().enumerate() {
-                    columns[j * 2][half] = vuzp1q_s16(a, b);
-                    columns[j * 2 + 1][half] = vuzp2q_s16(a, b);
-                }
+                let [a, b] = cast(pairs.0[eighth / 2][j].as_chunks::<8>().0[eighth % 2]);
+                (columns[j * 2], columns[j * 2 + 1]) = (vuzp1q_s16(a, b), vuzp2q_s16(a, b));
             }
             for (&x, planes) in x.iter().zip(planes.chunks_exact_mut(lines)) {
-                let [high, low] = products(start, &columns, cast(x));
-                planes[stage * 2 * runs + run].0.as_chunks_mut::<16>().0[quarter] = cast(high);
-                planes[(stage * 2 + 1) * runs + run].0.as_chunks_mut::<16>().0[quarter] = cast(low);
+                let tops = products(start, &columns, cast(x));
+                let rest = vshr_n_u8::<{ TABLE_SHIFT as i32 - 16 }>(vmovn_u16(tops));
+                planes[high].0.as_chunks_mut::<8>().0[eighth] = cast(vshrn_n_u16::<8>(tops));
+                planes[low].0.as_chunks_mut::<8>().0[eighth] = cast(rest);
             }
         }
     }
 }
 
-/// The high and the low bytes of the products of 16 entries with `x`.
+/// The top 16 bits of the products of eight entries with `x`.
 #[inline]
 #[target_feature(enable = "neon")]
-fn products(start: int32x4_t, columns: &[[int16x8_t; 2]; VECTOR], x: int16x8_t) -> [uint8x16_t; 2] {
-    let mut sums = [[start; 2]; 2];
+fn products(start: int32x4_t, columns: &[int16x8_t; VECTOR], x: int16x8_t) -> uint16x8_t {
+    let mut sums = [start; 2];
     add_column::<0>(&mut sums, columns[0], x);
     add_column::<1>(&mut sums, columns[1], x);
     add_column::<2>(&mut sums, columns[2], x);
@@ -48,19 +49,14 @@ fn products(start: int32x4_t, columns: &[[int16x8_t; 2]; VECTOR], x: int16x8_t) 
     add_column::<5>(&mut sums, columns[5], x);
     add_column::<6>(&mut sums, columns[6], x);
     add_column::<7>(&mut sums, columns[7], x);
-    let [a, b, c, d]: [uint16x8_t; 4] = cast(sums);
-    let [first, second]: [uint8x16_t; 2] = cast([vuzp2q_u16(a, b), vuzp2q_u16(c, d)]);
-    let low = vshrq_n_u8::<{ TABLE_SHIFT as i32 - 16 }>(vuzp1q_u8(first, second));
-    [vuzp2q_u8(first, second), low]
+    vuzp2q_u16(cast(sums[0]), cast(sums[1]))
 }
 
 #[inline]
 #[target_feature(enable = "neon")]
-fn add_column<const J: i32>(sums: &mut [[int32x4_t; 2]; 2], column: [int16x8_t; 2], x: int16x8_t) {
-    for half in 0..2 {
-        sums[half][0] = vmlal_laneq_s16::<J>(sums[half][0], vget_low_s16(column[half]), x);
-        sums[half][1] = vmlal_high_laneq_s16::<J>(sums[half][1], column[half], x);
-    }
+fn add_column<const J: i32>(sums: &mut [int32x4_t; 2], column: int16x8_t, x: int16x8_t) {
+    sums[0] = vmlal_laneq_s16::<J>(sums[0], vget_low_s16(column), x);
+    sums[1] = vmlal_high_laneq_s16::<J>(sums[1], column, x);
 }
 
 #[target_feature(enable = "neon")]
@@ -141,20 +137,43 @@ fn sum_stages<const S: usize>(
     let mut bytes = [[vdupq_n_u8(0); 2]; 2];
     for stage in 0..S {
         for run in 0..runs {
+            // An index into another run finds zero, so the runs add up.
+            let base = vdupq_n_u8(run as u8 * 64);
+            let picks = [veorq_u8(picks[0][stage], base), veorq_u8(picks[1][stage], base)];
             for plane in 0..2 {
-                // SAFETY: a line has 64 bytes.
-                let line =
-                    unsafe { vld1q_u8_x4(table[(stage * 2 + plane) * runs + run].0.as_ptr()) };
-                for n in 0..2 {
-                    // An index into another run finds zero. Unlike `tbx`, lookups need not wait
-                    // for each other.
-                    let index = veorq_u8(picks[n][stage], vdupq_n_u8(run as u8 * 64));
-                    bytes[n][plane] = vaddq_u8(bytes[n][plane], vqtbl4q_u8(line, index));
-                }
+                let line = &table[(stage * 2 + plane) * runs + run];
+                [bytes[0][plane], bytes[1][plane]] =
+                    add_line([bytes[0][plane], bytes[1][plane]], line, picks);
             }
         }
     }
     bytes
+}
+
+/// Adds `line[pick]`, or zero past its end, to each byte of `sums`.
+///
+/// Lookups by `tbl` need not wait for each other, as those by `tbx` do. Given intrinsics, the
+/// compiler loads many lines ahead and spills them.
+#[inline(always)]
+fn add_line(mut sums: [uint8x16_t; 2], line: &Line, picks: [uint8x16_t; 2]) -> [uint8x16_t; 2] {
+    // SAFETY: this reads the 64 bytes of `line`, and writes only the registers that it names.
+    unsafe {
+        asm!(
+            "ld1 {{v28.16b-v31.16b}}, [{line}]",
+            "tbl v26.16b, {{v28.16b-v31.16b}}, {first_pick:v}.16b",
+            "tbl v27.16b, {{v28.16b-v31.16b}}, {second_pick:v}.16b",
+            "add {first:v}.16b, {first:v}.16b, v26.16b",
+            "add {second:v}.16b, {second:v}.16b, v27.16b",
+            line = in(reg) line,
+            first_pick = in(vreg) picks[0],
+            second_pick = in(vreg) picks[1],
+            first = inout(vreg) sums[0],
+            second = inout(vreg) sums[1],
+            out("v26") _, out("v27") _, out("v28") _, out("v29") _, out("v30") _, out("v31") _,
+            options(readonly, nostack, preserves_flags),
+        );
+    }
+    sums
 }
 
 #[inline]

@@ -183,25 +183,18 @@ fn by_squares<const R: usize, const T: usize>(
     strips: &[Strip; R],
     x: [&Group; T],
 ) -> [[int32x4_t; R]; T] {
-    // Only the first half is used: by pair of tokens, strip, and pair of rows.
-    let mut squares = [[[vdupq_n_s32(0); 2]; R]; T];
-    for t in 0..T {
-        for outlier in 0..OUTLIERS {
-            // Zeros stand for the vector's other run, and for the other token.
-            let run = x[t].outliers[outlier] as usize % RUNS;
-            let vector = u64::from(cast::<_, u32>(x[t].high[outlier])) << (run % 2 * 32);
-            let high = cast(if t % 2 == 0 { [vector, 0] } else { [0, vector] });
-            for r in 0..R {
-                for half in 0..2 {
-                    let square = &mut squares[t / 2][r][half];
-                    *square = mm.add(*square, high, strips[r][run / 2][half]);
-                }
-            }
-        }
-    }
+    // By pair of tokens, strip, and pair of rows. Only the first half of the array is used.
+    let mut highs = [[[vdupq_n_s32(0); 2]; R]; T];
     for pair in 0..T.div_ceil(2) {
-        for square in squares[pair].as_flattened_mut() {
-            *square = vshlq_n_s32::<SHIFT>(*square);
+        highs[pair] = high_squares(mm, strips, [x[pair * 2], x[(pair * 2 + 1).min(T - 1)]]);
+    }
+    // A second array stays in registers even when the loop above is not unrolled.
+    let mut squares = [[[vdupq_n_s32(0); 2]; R]; T];
+    for pair in 0..T.div_ceil(2) {
+        for r in 0..R {
+            for half in 0..2 {
+                squares[pair][r][half] = vshlq_n_s32::<SHIFT>(highs[pair][r][half]);
+            }
         }
     }
     for vector in 0..GROUP / VECTOR {
@@ -226,4 +219,29 @@ fn by_squares<const R: usize, const T: usize>(
         }
     }
     dots
+}
+
+/// The products of two tokens' high bytes.
+#[inline]
+#[target_feature(enable = "neon")]
+fn high_squares<const R: usize>(
+    mm: I8mm,
+    strips: &[Strip; R],
+    x: [&Group; 2],
+) -> [[int32x4_t; 2]; R] {
+    let mut squares = [[vdupq_n_s32(0); 2]; R];
+    for t in 0..2 {
+        for outlier in 0..OUTLIERS {
+            // Zeros stand for the vector's other run, and for the other token.
+            let (run, mut high) = (x[t].outliers[outlier] as usize % RUNS, [0; 2]);
+            high[t] = u64::from(cast::<_, u32>(x[t].high[outlier])) << (run % 2 * 32);
+            for r in 0..R {
+                for half in 0..2 {
+                    squares[r][half] =
+                        mm.add(squares[r][half], cast(high), strips[r][run / 2][half]);
+                }
+            }
+        }
+    }
+    squares
 }
