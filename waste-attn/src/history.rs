@@ -2,7 +2,13 @@
 
 use waste_kernels::{Floats, Grid};
 
-/// One row for each position, in one or more planes. Memory becomes resident as it fills.
+/// Positions in a block of a transposed plane.
+pub(crate) const BLOCK: usize = 64;
+
+/// A vector for each position, in one or more planes. Memory becomes resident as it fills.
+///
+/// A plane holds either a row for each position, or transposed blocks: a row for each channel,
+/// with a block's positions side by side.
 #[derive(Debug)]
 pub struct History {
     planes: Vec<Floats>,
@@ -12,9 +18,14 @@ pub struct History {
 }
 
 impl History {
-    pub(crate) fn new(planes: usize, width: usize, capacity: usize) -> Self {
-        let planes = (0..planes).map(|_| Floats::zeros(width * capacity)).collect();
+    pub(crate) fn new(planes: usize, width: usize, context: usize) -> Self {
+        let planes = (0..planes).map(|_| Floats::zeros(Self::floats(width, context))).collect();
         Self { planes, width, len: 0, committed: 0 }
+    }
+
+    /// The floats that hold this many positions of `width`.
+    pub fn floats(width: usize, positions: usize) -> usize {
+        width * positions.next_multiple_of(BLOCK)
     }
 
     /// The number of positions, tentative ones included.
@@ -37,22 +48,26 @@ impl History {
         (self.len, self.committed) = (0, 0);
     }
 
-    /// Adds a position, and gives its row in each plane to be filled.
-    pub(crate) fn push(&mut self) -> impl Iterator<Item = &mut [f32]> {
-        let row = self.len * self.width..(self.len + 1) * self.width;
-        self.len += 1;
-        self.planes.iter_mut().map(move |plane| &mut plane[row.clone()])
+    /// Adds positions, and gives the planes in which to fill them.
+    pub(crate) fn grow(&mut self, positions: usize) -> &mut [Floats] {
+        self.len += positions;
+        &mut self.planes
     }
 
-    pub(crate) fn plane(&self, plane: usize) -> Grid<'_> {
+    pub(crate) fn rows(&self, plane: usize) -> Grid<'_> {
         Grid::new(&self.planes[plane][..self.len * self.width], self.width)
+    }
+
+    /// The block of a transposed plane that starts at position `first`.
+    pub(crate) fn block(&self, plane: usize, first: usize) -> Grid<'_> {
+        Grid::new(&self.planes[plane][first * self.width..][..BLOCK * self.width], BLOCK)
     }
 }
 
 impl Clone for History {
     /// Copies only the positions in use, so the rest of the copy takes no memory.
     fn clone(&self) -> Self {
-        let used = self.len * self.width;
+        let used = Self::floats(self.width, self.len);
         let copy = |plane: &Floats| {
             let mut copy = Floats::zeros(plane.len());
             copy[..used].copy_from_slice(&plane[..used]);

@@ -10,8 +10,9 @@
 mod gqa;
 mod history;
 mod kda;
+mod latent;
 mod mla;
-mod softmax;
+mod span;
 
 pub use gqa::Gqa;
 pub use history::History;

@@ -3,10 +3,11 @@
 use waste_kernels::{Engine, Form, Grid, GridMut, Matrix, Method};
 
 use crate::History;
-use crate::softmax::{LANES, QUERIES, Tile};
+use crate::latent::{self, LANES, QUERIES};
+use crate::span::{self, SPAN, partial_floats};
 
 /// Tokens whose absorbed queries are held at once.
-const TOKENS: usize = 48;
+const TOKENS: usize = 24;
 /// Rows of a key projection that are widened to floats at once.
 const ROWS: usize = 16;
 
@@ -41,7 +42,7 @@ impl Mla {
 
     /// The floats that each worker of the engine needs.
     pub fn worker_floats(&self) -> usize {
-        Tile::floats(QUERIES, self.position_floats(), self.rank).max(ROWS * self.rank)
+        latent::floats(self.position_floats()).max(ROWS * self.rank)
     }
 
     /// The operand bytes that each worker of the engine needs.
@@ -51,7 +52,14 @@ impl Mla {
 
     /// The scratch floats that [`forward`](Self::forward) needs for this many tokens.
     pub fn scratch_floats(&self, tokens: usize) -> usize {
-        tokens.min(TOKENS) * self.heads * self.position_floats()
+        self.scratch(tokens.min(TOKENS)).iter().sum()
+    }
+
+    /// The floats of the queries' totals, of some spans' partials, and of the absorbed queries.
+    fn scratch(&self, tokens: usize) -> [usize; 3] {
+        let partial = partial_floats(self.rank);
+        [tokens * partial, TOKENS * partial, tokens * self.position_floats()]
+            .map(|n| n * self.heads)
     }
 
     /// Adds the tokens to `history`, and writes each head's output to `out`.
@@ -69,17 +77,24 @@ impl Mla {
         out: &mut [f32],
     ) {
         let past = history.positions();
-        for latent in latents.chunks(self.position_floats()) {
-            history.push().for_each(|row| row.copy_from_slice(latent));
-        }
+        let plane = &mut history.grow(latents.len() / self.position_floats())[0];
+        plane[past * self.position_floats()..][..latents.len()].copy_from_slice(latents);
         let q = q.chunks(TOKENS * self.heads * (self.own_dim + self.shared_dim));
         let out = out.chunks_mut(TOKENS * self.heads * self.value_dim);
         for (first, (q, out)) in (past..).step_by(TOKENS).zip(q.zip(out)) {
-            let absorbed =
-                &mut scratch[..self.scratch_floats(out.len() / self.heads / self.value_dim)];
+            let (tokens, mut room) = (out.len() / self.heads / self.value_dim, &mut *scratch);
+            let [totals, partials, absorbed] = self
+                .scratch(tokens)
+                .map(|len| room.split_off_mut(..len).expect("counted by `scratch_floats`"));
             self.absorb(engine, projection, q, absorbed);
-            self.attend(engine, history, first, absorbed);
-            self.project(engine, projection, method, absorbed, out);
+            self.attend(
+                engine,
+                history.rows(0).slice_rows(0..first + tokens),
+                absorbed,
+                partials,
+                totals,
+            );
+            self.project(engine, projection, method, totals, out);
         }
     }
 
@@ -109,27 +124,64 @@ impl Mla {
         });
     }
 
-    /// Replaces the start of each absorbed query by its weighted mean of the latents.
-    fn attend(&self, engine: &mut Engine, history: &History, first: usize, absorbed: &mut [f32]) {
-        let (backend, width) = (engine.backend(), self.position_floats());
+    /// Writes each query's partial over all keys, the last of which are the queries' own tokens.
+    ///
+    /// Threads share out spans as well as queries, so one token with a long context keeps them busy.
+    fn attend(
+        &self,
+        engine: &mut Engine,
+        keys: Grid,
+        absorbed: &[f32],
+        partials: &mut [f32],
+        totals: &mut [f32],
+    ) {
+        let (backend, size) = (engine.backend(), partial_floats(self.rank));
+        let queries = Grid::new(absorbed, self.position_floats());
+        let (first, spans) =
+            (keys.rows() - queries.rows() / self.heads, keys.rows().div_ceil(SPAN));
         let scale = ((self.own_dim + self.shared_dim) as f32).sqrt().recip();
-        let share = (absorbed.len() / width).div_ceil(engine.threads());
-        let count = share.next_multiple_of(LANES).min(QUERIES);
-        let keys = history.plane(0);
-        engine.for_each(
-            absorbed.chunks_mut(count * width).enumerate(),
-            |worker, (run, queries)| {
-                let dims = [width, self.rank];
-                let mut tile = Tile::new(backend, &mut worker.floats, queries.len() / width, dims);
-                for (lane, query) in queries.chunks(width).enumerate() {
-                    tile.set(lane, query, scale, first + (run * count + lane) / self.heads);
+        // Wide tiles multiply fastest, so they are cut only as far as the threads need.
+        let tiles = queries
+            .rows()
+            .div_ceil(QUERIES)
+            .max(engine.threads().div_ceil((keys.rows() / SPAN).max(1)));
+        let count = queries.rows().div_ceil(tiles).next_multiple_of(LANES);
+
+        let (at_once, floats) = (partials.len() / totals.len(), totals.len());
+        for round in (0..spans).step_by(at_once) {
+            let partials = &mut partials[..at_once.min(spans - round) * floats];
+            let tasks = partials.chunks_mut(floats).zip(round..).flat_map(|(partials, span)| {
+                partials
+                    .chunks_mut(count * size)
+                    .zip((0..).step_by(count))
+                    .map(move |tile| (span, tile))
+            });
+            engine.for_each(tasks, |worker, (span, (out, query))| {
+                let keys = keys.slice_rows(span * SPAN..keys.rows().min((span + 1) * SPAN));
+                let tile = latent::Tile {
+                    queries: queries.slice_rows(query..query + out.len() / size),
+                    keys,
+                    values: keys.slice_cols(0..self.rank),
+                    scale,
+                };
+                let seen = |lane: usize| {
+                    (first + (query + lane) / self.heads + 1).saturating_sub(span * SPAN)
+                };
+                tile.attend(backend, seen, &mut worker.floats, out);
+            });
+            engine.for_rows(totals, size, |query, total| {
+                for (partials, span) in partials.chunks(floats).zip(round..) {
+                    let partial = &partials[query * size..][..size];
+                    match span {
+                        0 => total.copy_from_slice(partial),
+                        _ => span::merge(backend, total, partial),
+                    }
                 }
-                let means = tile.attend(keys, keys.slice_cols(0..self.rank));
-                for (query, mean) in queries.chunks_mut(width).zip(means) {
-                    query[..self.rank].copy_from_slice(mean);
+                if round + at_once >= spans {
+                    span::finish(backend, total, self.rank);
                 }
-            },
-        );
+            });
+        }
     }
 
     /// `out = Wv · mean` for each head.
@@ -141,7 +193,7 @@ impl Mla {
         means: &[f32],
         out: &mut [f32],
     ) {
-        let (backend, width) = (engine.backend(), self.position_floats());
+        let (backend, width) = (engine.backend(), partial_floats(self.rank));
         let (means, form) =
             (Grid::new(means, self.heads * width), Form::new(backend, method, &projection));
         let heads = GridMut::new(out, self.heads * self.value_dim).split_cols(self.value_dim);

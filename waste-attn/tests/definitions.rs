@@ -6,6 +6,9 @@ use proptest::test_runner::RngSeed;
 use waste_attn::{Gqa, Kda, KdaInputs, KdaShape, KdaWeights, Mla};
 use waste_kernels::{Backend, Engine, Matrix, Method, Sizes};
 
+/// Tokens that reach the third span of keys.
+const LONG: usize = 1000;
+
 fn noise(len: usize, seed: &mut u64) -> Vec<f32> {
     let mut next = || {
         *seed = seed.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
@@ -129,8 +132,9 @@ proptest! {
     fn mla_equals_attention_over_expanded_keys(
         backend in select(Backend::available()), heads in select(vec![1, 3, 18]), rank in 1..90usize,
         own_dim in 1..20usize, shared_dim in 0..5usize, value_dim in 1..9usize, tokens in 1..110usize,
-        step in 1..60usize, mut seed: u64,
+        step in 1..60usize, long in prop::bool::weighted(0.2), mut seed: u64,
     ) {
+        let (heads, tokens) = if long { (heads.min(2), tokens + LONG) } else { (heads, tokens) };
         let mla = Mla { heads, rank, own_dim, shared_dim, value_dim };
         let (key_dim, width, rows) = (own_dim + shared_dim, rank + shared_dim, own_dim + value_dim);
         let [w, q, latents] = [heads * rows * rank, tokens * heads * key_dim, tokens * width].map(|len| noise(len, &mut seed));
@@ -160,9 +164,10 @@ proptest! {
     #[test]
     fn gqa_is_causal_attention_with_rotary_positions(
         backend in select(Backend::available()), kv_heads in 1..3usize, group in select(vec![1, 2, 3, 70]),
-        d in select(vec![2, 16, 64, 70]), tokens in 1..110usize, step in 1..60usize, mut seed: u64,
+        d in select(vec![2, 16, 64, 70]), tokens in 1..110usize, step in 1..60usize, long in prop::bool::weighted(0.2), mut seed: u64,
     ) {
         let (heads, tokens) = (kv_heads * group, if group > 64 { tokens % 8 + 1 } else { tokens });
+        let (d, tokens) = if long && group < 3 { (d.min(16), tokens + LONG) } else { (d, tokens) };
         let gqa = Gqa::new(heads, kv_heads, d, 1e4, 0.3);
         let [q, k, v] = [heads, kv_heads, kv_heads].map(|heads| noise(tokens * heads * d, &mut seed));
         let rotated = |x: &[f32], t: usize| -> Vec<f64> {

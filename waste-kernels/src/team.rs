@@ -75,6 +75,9 @@ impl Team {
         items: I,
         work: impl Fn(&mut S, I::Item) + Sync,
     ) {
+        if items.size_hint().1.is_some_and(|most| most <= 1) {
+            return items.for_each(|item| work(&mut states[0], item));
+        }
         let queues = Mutex::new((states.iter_mut(), items.fuse()));
         self.run(&|| {
             let Some(state) = queues.lock().0.next() else { return };

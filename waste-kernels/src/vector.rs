@@ -71,15 +71,34 @@ impl Backend {
         });
     }
 
+    /// Replaces each score by `exp(score − top)`, and returns the top score and the new sum.
+    pub fn exponentials(self, x: &mut [f32]) -> (f32, f32) {
+        // Floats in this form order as integers, whose maximum the compiler may reorder.
+        let ordered = |bits: i32| bits ^ (bits >> 31 & i32::MAX);
+        dispatch!(self, |isa| {
+            let mut top = i32::MIN;
+            for x in x.iter() {
+                top = top.max(ordered(x.to_bits() as i32));
+            }
+            let top = f32::from_bits(ordered(top) as u32);
+            let ((runs, rest), mut last) = (x.as_chunks_mut::<16>(), [f32::NEG_INFINITY; 16]);
+            last[..rest.len()].copy_from_slice(rest);
+            let mut sums = isa.splat(0.0);
+            for run in runs.iter_mut().chain([&mut last]) {
+                for x in run.iter_mut() {
+                    *x = exp(*x - top);
+                }
+                sums = isa.mul_add(isa.load(run), isa.splat(1.0), sums);
+            }
+            rest.copy_from_slice(&last[..rest.len()]);
+            (top, if x.is_empty() { 0.0 } else { isa.sum(sums) })
+        })
+    }
+
     /// Turns scores into probabilities.
     pub fn softmax(self, x: &mut [f32]) {
-        let top = x.iter().copied().fold(f32::NEG_INFINITY, f32::max);
-        dispatch!(self, |_isa| {
-            for x in x.iter_mut() {
-                *x = exp(*x - top);
-            }
-        });
-        self.scale(x, 1.0 / x.iter().sum::<f32>());
+        let (_, sum) = self.exponentials(x);
+        self.scale(x, sum.recip());
     }
 
     /// `gate = activation(gate, up)`

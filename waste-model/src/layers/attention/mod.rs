@@ -33,8 +33,8 @@ impl Attention {
     pub fn state_floats(attention: &spec::Attention, context: usize) -> u64 {
         let floats = match attention {
             spec::Attention::Kda(kda) => kda::shape(kda).state_floats(),
-            spec::Attention::Mla(mla) => mla::core(mla).position_floats() * context,
-            spec::Attention::Gqa(gqa) => gqa::core(gqa).position_floats() * context,
+            spec::Attention::Mla(mla) => History::floats(mla::core(mla).position_floats(), context),
+            spec::Attention::Gqa(gqa) => History::floats(gqa::core(gqa).position_floats(), context),
         };
         floats as u64
     }
