@@ -1,0 +1,62 @@
+//! Quality and memory on a real model, granite-3.1-1b-a400m-instruct. Run it with `--release`.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use serde_json::Value;
+
+fn folder(variable: &str) -> PathBuf {
+    std::env::var_os(variable).unwrap_or_else(|| panic!("{variable} is not set")).into()
+}
+
+/// Runs a command whose arguments hold no spaces, then `last`.
+fn waste(dir: &Path, arguments: &str, last: impl AsRef<std::ffi::OsStr>) -> String {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_waste"));
+    let output = command.current_dir(dir).args(arguments.split(' ')).arg(last).output().unwrap();
+    assert!(output.status.success(), "{arguments}: {}", String::from_utf8_lossy(&output.stderr));
+    let text = String::from_utf8(output.stdout).unwrap();
+    println!("{arguments}: {text}");
+    text
+}
+
+fn numbers(json: &str) -> impl Fn(&str) -> f64 + use<> {
+    let json: Value = serde_json::from_str(json).unwrap();
+    move |key| json[key].as_f64().unwrap()
+}
+
+/// One test, because the conversion that all its parts need takes minutes.
+#[test]
+fn granite_converts_and_answers_within_its_bounds() {
+    let dir = tempfile::tempdir().unwrap();
+    let dir = dir.path();
+    waste(dir, "convert --lossless --out lossless --src", folder("WASTE_GRANITE"));
+    waste(dir, "convert --out model --src", folder("WASTE_GRANITE"));
+    let text = folder("WASTE_FIXTURES").join("public/wikitext-2/test-head.txt");
+    let score = |how| {
+        numbers(&waste(dir, &format!("perplexity model --chunks 8 --json {how} --file"), &text))
+    };
+
+    // The perplexity is that of the bf16 checkpoint under transformers.
+    let default = score("--base lossless");
+    assert!((default("base_perplexity") - 9.65).abs() <= 0.05);
+    assert!(default("kl") <= 0.19);
+    for how in ["--base model", "--base model --chunk 1"] {
+        let fast = score(how);
+        assert!(fast("kl") <= 0.005, "{how}");
+        assert!((fast("perplexity") / fast("base_perplexity") - 1.0).abs() <= 0.005, "{how}");
+    }
+
+    let plan = numbers(&waste(dir, "plan --json --ctx 256", "model"));
+    let all_experts = plan("working_set_bytes") * 4.0;
+    let budget = plan("floor_bytes") + all_experts / 5.0;
+    let tight = format!("--ctx 256 --budget {budget:.0}");
+    let plan = numbers(&waste(dir, &format!("plan --json {tight}"), "model"));
+    assert!(plan("expert_cache_bytes") < all_experts / 4.0);
+    let question = "What is the capital of France?";
+    let answer = waste(dir, &format!("run model -n 40 {tight}"), question);
+    assert!(answer.contains("Paris"));
+    assert_eq!(answer, waste(dir, "run model -n 40", question));
+    let full =
+        numbers(&waste(dir, &format!("bench --json --prompt-tokens 192 -n 64 {tight}"), "model"));
+    assert!(full("peak_rss_bytes") <= budget);
+}
