@@ -45,7 +45,7 @@ pub use container::Container;
 pub use error::{Error, FieldError};
 pub use experts::{ExpertFormat, INDEX_BLOCK, Part, VECTOR, Vq};
 pub use files::{AtomicFile, parse_json, read_json, write_atomic};
-pub use manifest::{Bank, Manifest};
+pub use manifest::{Bank, Manifest, NEWEST_VERSION};
 pub use model::{Model, Role, Tensor};
 pub use predict::Settings;
 pub use record::{ExpertMatrix, ExpertRecord, PAGE, RecordError, RecordLayout};

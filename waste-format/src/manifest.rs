@@ -11,7 +11,8 @@ use crate::{
     Tensor, TrunkEntry, read_json,
 };
 
-const NEWEST_VERSION: usize = 1;
+/// The newest format version that opens. Every earlier one does too.
+pub const NEWEST_VERSION: usize = 1;
 const KEYS: [&str; 7] =
     ["format_version", "arch", "tensor_prefix", "config", "expert_quant", "layers", "trunk"];
 

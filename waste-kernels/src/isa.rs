@@ -1,7 +1,11 @@
 //! What a back end provides. The defaults are the portable kernels, which define the results.
 
+use std::hint::black_box;
+
+use bytemuck::Zeroable;
+
 use crate::codebooks::Codebooks;
-use crate::matrix::{BLOCK, Grouped, Rvq};
+use crate::matrix::{BLOCK, GROUP, Grouped, Rvq};
 use crate::operand::{Group, Lanes, Line, Segment};
 use crate::portable;
 use crate::product::Panel;
@@ -96,5 +100,20 @@ pub(crate) trait Isa: Simd {
     /// As [`Isa::tile_product`], for panels of Q4G, whose products may be summed in fewer bits.
     fn q4_tile_product(self, panels: &[Panel], x: &[&[Group]], sums: &mut [[f32; BLOCK]]) {
         self.tile_product(panels, x, sums);
+    }
+
+    /// Keeps the int8 multipliers as busy as this back end can, for about `rounds` steps, and
+    /// returns the multiply-adds done. By default that is the tile kernel on data in cache.
+    fn multiply_idly(self, rounds: usize) -> usize {
+        let (panels, groups) = ([Panel::zeroed(); 2], [Group::zeroed(); 2]);
+        let (calls, mut sums) = (rounds.div_ceil(256), [[0.0; BLOCK]; TILE_TOKENS]);
+        for _ in 0..calls {
+            self.tile_product(
+                black_box(&panels),
+                &[&groups[..]; TILE_TOKENS],
+                black_box(&mut sums),
+            );
+        }
+        calls * panels.len() * GROUP * BLOCK * TILE_TOKENS
     }
 }

@@ -33,6 +33,7 @@ mod engine;
 mod float;
 mod grid;
 mod isa;
+mod limits;
 pub mod math;
 mod matrix;
 #[cfg(target_arch = "aarch64")]
@@ -49,6 +50,7 @@ pub use buffer::Floats;
 pub use codebooks::Codebooks;
 pub use engine::{Engine, Sizes, Worker};
 pub use grid::{Grid, GridMut};
+pub use limits::Limits;
 pub use matrix::Matrix;
 pub use operand::{Form, Method, Operand, Tokens};
 pub use product::Tile;

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use waste_cache::{ExpertCache, Hotlist, SetupError, Stats};
 use waste_format::{Container, Manifest};
-use waste_io::{Access, CpuList, Ram};
+use waste_io::{Access, AffinityGuard, CpuList, Ram};
 use waste_kernels::{Backend, Engine};
 use waste_tokenizer::Tokenizer;
 
@@ -30,8 +30,8 @@ pub struct Model {
     cpus: Option<CpuList>,
     hotlist: PathBuf,
     identity: Arc<()>,
-    network: Network,
-    runtime: Mutex<Runtime>,
+    pub(crate) network: Network,
+    pub(crate) runtime: Mutex<Runtime>,
     /// Warns of the page cache once, since some file systems refuse direct I/O only at a read.
     fallback: std::sync::Once,
 }
@@ -112,7 +112,7 @@ impl Model {
         if segments.is_empty() {
             return Ok(());
         }
-        let _bound = self.cpus.as_ref().map(CpuList::bind_scoped).transpose()?;
+        let _bound = self.bind()?;
         let mut runtime = self.runtime.lock();
         // Undoing a failed pass here, and not as it fails, covers an observer's panic too.
         segments.iter_mut().for_each(|segment| segment.session.roll_back());
@@ -120,6 +120,11 @@ impl Model {
         segments.iter_mut().for_each(Segment::commit);
         self.warn_of_fallback(&runtime);
         Ok(())
+    }
+
+    /// Keeps the calling thread on the compute threads' CPUs while the result lives.
+    pub(crate) fn bind(&self) -> Result<Option<AffinityGuard>> {
+        Ok(self.cpus.as_ref().map(CpuList::bind_scoped).transpose()?)
     }
 
     fn admit(&self, Segment { session, tokens, .. }: &Segment) -> Result<()> {

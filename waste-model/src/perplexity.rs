@@ -99,8 +99,7 @@ impl Perplexity {
                     return Err(Error::NotEnoughRam { available, floor, context });
                 }
                 // The limits of one automatic budget hold for the two together.
-                let limits = [ram.usable.map(|all| all / 4 * 3), ram.available.map(|f| f / 10 * 9)];
-                let limit = limits.into_iter().flatten().min().unwrap_or(u64::MAX);
+                let limit = crate::plan::automatic_limit(ram).unwrap_or(u64::MAX);
                 limit.saturating_sub(floor).min(wants[0] + wants[1])
             }
             budget => budget.checked_sub(floor).ok_or(Error::Budget { budget, floor, context })?,

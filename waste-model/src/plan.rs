@@ -162,11 +162,14 @@ fn cap(usable: u64) -> u64 {
     usable / 4 * 3
 }
 
-/// All that the model can use, within the cap and with a tenth of the free RAM left over.
+/// The most that is taken unasked: within the cap, and with a tenth of the free RAM left over.
+pub(crate) fn automatic_limit(ram: Ram) -> Option<u64> {
+    [ram.usable.map(cap), ram.available.map(|free| free / 10 * 9)].into_iter().flatten().min()
+}
+
+/// All that the model can use, as far as the machine allows.
 fn automatic(ram: Ram, floor: u64, useful: u64, everything: u64) -> u64 {
-    let limits = [ram.usable.map(cap), ram.available.map(|free| free / 10 * 9)];
-    let limit = limits.into_iter().flatten().min().unwrap_or(floor.saturating_add(useful));
-    everything.min(limit).max(floor)
+    everything.min(automatic_limit(ram).unwrap_or(floor.saturating_add(useful))).max(floor)
 }
 
 /// The largest number from `low` to `high` that `fits`, which holds for `low` and up to some point.

@@ -62,6 +62,10 @@ impl Trunk {
         view(weight.storage, weight.shape, weight.group, values, scales)
     }
 
+    pub fn bytes(&self) -> &[u8] {
+        &self.0
+    }
+
     pub fn lock(&self) -> Result<(), waste_io::Error> {
         self.0.lock()
     }

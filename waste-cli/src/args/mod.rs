@@ -119,6 +119,9 @@ pub struct Bench {
     /// Repeat or cut the fixed prompt to this many tokens
     #[arg(long, value_name = "N", value_parser = positive)]
     pub prompt_tokens: Option<usize>,
+    /// Also time each phase, and compare it with this machine's measured limits
+    #[arg(long)]
+    pub profile: bool,
 }
 
 #[derive(Debug, Args)]

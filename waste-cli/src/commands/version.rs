@@ -4,13 +4,12 @@ use std::env::consts::ARCH;
 
 use anyhow::Result;
 use serde_json::json;
+use waste_model::format::NEWEST_VERSION as CONTAINER;
 
 use crate::args::Version;
 use crate::{environment, output};
 
 pub const NUMBER: &str = env!("CARGO_PKG_VERSION");
-/// The newest container format that opens.
-const CONTAINER: u32 = 1;
 
 pub fn line() -> Result<String> {
     let kernels = environment::backend()?.name();

@@ -114,6 +114,23 @@ fn bench_generates_what_it_is_asked_even_if_every_token_ends_a_text() {
 }
 
 #[test]
+fn a_profile_holds_every_phase_against_a_limit() {
+    let desk = Desk::new();
+    let report = desk.waste(&["bench", "m", "-n", "3", "--profile", "--json"]).json();
+    assert_eq!(
+        keys(&report["limits"]),
+        "disk_gb_per_s memory_gb_per_s int8_gop_per_s f32_gflop_per_s"
+    );
+    for part in ["prefill", "decode"] {
+        let phases = &report[part]["phases"];
+        assert_eq!(keys(phases), "embedding trunk attention routing experts waiting head other");
+        assert!(phases["experts"]["share"].is_number() && phases["waiting"]["share"].is_null());
+    }
+    let text = desk.waste(&["bench", "m", "-n", "1", "--profile"]).succeeds();
+    assert_eq!(text.matches("of disk").count(), 1, "no token was decoded: {text}");
+}
+
+#[test]
 fn a_model_is_at_no_distance_from_itself() {
     let desk = Desk::new();
     fs::write(desk.path("text"), "The tide comes in twice a day. ".repeat(3)).unwrap();

@@ -133,4 +133,9 @@ impl Isa for Avx512 {
         // SAFETY: `self` proves the features.
         unsafe { tile::product(panels, x, sums) }
     }
+
+    fn multiply_idly(self, rounds: usize) -> usize {
+        // SAFETY: `self` proves the features.
+        unsafe { tile::multiply_idly(rounds) }
+    }
 }

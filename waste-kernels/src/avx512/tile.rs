@@ -1,6 +1,7 @@
 //! Transposing row-major weights into panels, and the VNNI matrix product on panels.
 
 use std::arch::x86_64::*;
+use std::hint::black_box;
 
 use bytemuck::cast;
 
@@ -196,6 +197,17 @@ fn add_run(dots: &mut [__m512i; 4], weights: [__m512i; 4], x: [i8; 4]) {
     for i in 0..4 {
         dots[i] = _mm512_dpbusd_epi32(dots[i], weights[i], x);
     }
+}
+
+#[target_feature(enable = "avx512vbmi,avx512vnni,avx512vl,avx512dq")]
+pub(super) fn multiply_idly(rounds: usize) -> usize {
+    let (factor, mut sums) = black_box((_mm512_set1_epi8(3), [_mm512_setzero_si512(); 12]));
+    for _ in 0..rounds {
+        for sum in &mut sums {
+            *sum = _mm512_dpbusd_epi32(*sum, factor, factor);
+        }
+    }
+    rounds * black_box(sums).len() * 64
 }
 
 /// The codes and scales of sixteen rows.

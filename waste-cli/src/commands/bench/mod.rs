@@ -1,10 +1,14 @@
 //! `waste bench`.
 
+mod profile;
+
 use anyhow::Result;
-use serde_json::json;
+use serde_json::{Value, json};
 use waste_model::io::Resident;
 use waste_model::tokenizer::Mode;
-use waste_model::{Error, Finish, Generation, Generator, Model, Options, Plan, Reply, Stats};
+use waste_model::{
+    Error, Finish, Generation, Generator, Model, Options, Plan, Profile, Reply, Stats,
+};
 
 use crate::args::Bench;
 use crate::units::{percent, rounded, size};
@@ -21,6 +25,9 @@ struct Measurement {
     /// The expert cache during prefill and decode, without what warmed it.
     whole: Stats,
     decode: Stats,
+    /// Of prefill, and of decode.
+    profiles: [Profile; 2],
+    peak_resident: u64,
 }
 
 pub fn bench(args: &Bench) -> Result<()> {
@@ -40,7 +47,16 @@ pub fn bench(args: &Bench) -> Result<()> {
         Generation::new().sampling(flags.reply.sampling()).max_tokens(tokens).ignore_eos(true);
     let measurement = watcher.watch(|watcher| measure(&model, &prompt, &generation, watcher))?;
     report_profile(&model);
-    if flags.json { print_json(&model, &measurement) } else { print(&model, &measurement) }
+    let limits = args.profile.then(|| model.measure_limits()).transpose()?;
+    if flags.json {
+        let mut report = to_json(&model, &measurement);
+        limits
+            .iter()
+            .for_each(|limits| profile::add_json(&mut report, limits, &measurement.parts()));
+        return output::line(report);
+    }
+    print(&model, &measurement)?;
+    limits.map_or(Ok(()), |limits| profile::print(&limits, &measurement.parts()))
 }
 
 /// The fixed prompt, repeated or cut to `length`, if it leaves room for `tokens`.
@@ -68,18 +84,40 @@ fn measure(
 ) -> waste_model::Result<Measurement> {
     let (start, mut after_prefill) = (model.stats(), None);
     let reply = Generator::new(model).generate(prompt, generation, watcher, |_| {
-        after_prefill.get_or_insert_with(|| model.stats());
+        after_prefill.get_or_insert_with(|| (model.stats(), model.profile()));
         interrupt::check()
     })?;
     if reply.finish == Finish::Stopped {
         return Err(Error::Cancelled);
     }
     let end = model.stats();
-    let decode = end.since(&after_prefill.unwrap_or(end));
-    Ok(Measurement { reply, whole: end.since(&start), decode })
+    let (middle, prefill) = after_prefill.unwrap_or_else(|| (end, model.profile()));
+    let decode = model.profile().since(&prefill);
+    Ok(Measurement {
+        reply,
+        whole: end.since(&start),
+        decode: end.since(&middle),
+        profiles: [prefill, decode],
+        peak_resident: Resident::detect().map_or(0, |resident| resident.peak),
+    })
 }
 
 impl Measurement {
+    fn parts(&self) -> [profile::Part<'_>; 2] {
+        let Self { reply, whole, decode, profiles, .. } = self;
+        let part =
+            |name, tokens, profile, bytes_read| profile::Part { name, tokens, profile, bytes_read };
+        [
+            part(
+                "prefill",
+                reply.prefill.tokens,
+                &profiles[0],
+                whole.bytes_read - decode.bytes_read,
+            ),
+            part("decode", reply.decode.tokens, &profiles[1], decode.bytes_read),
+        ]
+    }
+
     /// Generated tokens over the time of prefill and decode.
     fn overall_rate(&self) -> f64 {
         let mut all = self.reply.prefill;
@@ -93,13 +131,9 @@ impl Measurement {
     }
 }
 
-fn peak_resident() -> u64 {
-    Resident::detect().map_or(0, |resident| resident.peak)
-}
-
-fn print_json(model: &Model, measurement: &Measurement) -> Result<()> {
+fn to_json(model: &Model, measurement: &Measurement) -> Value {
     let Measurement { reply, whole, .. } = measurement;
-    output::line(json!({
+    json!({
         "tokens": reply.tokens.len(),
         "tok_per_s": rounded(measurement.overall_rate(), 4),
         "experts_hit": whole.hits,
@@ -113,12 +147,12 @@ fn print_json(model: &Model, measurement: &Measurement) -> Result<()> {
         "decode_tok_per_s": rounded(reply.decode.rate(), 4),
         "decode_bytes_per_token": measurement.decode_bytes_per_token(),
         "lookahead_precision": rounded(whole.lookahead_precision().unwrap_or(0.0), 4),
-        "peak_rss_bytes": peak_resident(),
-    }))
+        "peak_rss_bytes": measurement.peak_resident,
+    })
 }
 
 fn print(model: &Model, measurement: &Measurement) -> Result<()> {
-    let Measurement { reply, whole, decode } = measurement;
+    let Measurement { reply, whole, decode, .. } = measurement;
     let speed = |tokens: usize, rate: f64| format!("{tokens} tokens at {rate:.2} tok/s");
     let access = if model.direct_io() { "direct I/O" } else { "page cache" };
     let (rate, decode_rate) = (percent(whole.hit_rate()), percent(decode.hit_rate()));
@@ -132,6 +166,6 @@ fn print(model: &Model, measurement: &Measurement) -> Result<()> {
         ("read", format!("{} ({access})", size(whole.bytes_read))),
         ("read per token", format!("{} in decode", size(measurement.decode_bytes_per_token()))),
         ("lookahead used", percent(whole.lookahead_precision())),
-        ("peak memory", format!("{} of a budget of {budget}", size(peak_resident()))),
+        ("peak memory", format!("{} of a budget of {budget}", size(measurement.peak_resident))),
     ])
 }

@@ -1,0 +1,81 @@
+//! `waste bench --profile`: each phase against the limit that holds it back.
+
+use anyhow::Result;
+use serde_json::{Map, Value, json};
+use waste_model::{Limits, Phase, Profile};
+
+use crate::output;
+use crate::units::{percent, rounded};
+
+/// Prefill or decode.
+pub struct Part<'a> {
+    pub name: &'static str,
+    pub tokens: usize,
+    pub profile: &'a Profile,
+    pub bytes_read: u64,
+}
+
+impl Part<'_> {
+    /// Each phase's milliseconds a token, its limit and its share of that.
+    fn phases(
+        &self,
+        limits: &Limits,
+    ) -> impl Iterator<Item = (Phase, f64, Option<(&'static str, f64)>)> {
+        Phase::ALL.iter().map(|&phase| {
+            let work = self.profile.get(phase);
+            (phase, work.time.as_secs_f64() * 1e3 / self.tokens as f64, limits.share(phase, work))
+        })
+    }
+
+    /// The disk works beside every phase, so its share is of the whole time.
+    fn disk_share(&self, limits: &Limits) -> f64 {
+        self.bytes_read as f64 / self.profile.time().as_secs_f64() / limits.disk
+    }
+}
+
+/// Adds `limits`, and the phases of each part that ran, to a report.
+pub fn add_json(report: &mut Value, limits: &Limits, parts: &[Part]) {
+    report["limits"] = json!({
+        "disk_gb_per_s": rounded(limits.disk / 1e9, 2),
+        "memory_gb_per_s": rounded(limits.memory / 1e9, 1),
+        "int8_gop_per_s": rounded(2.0 * limits.int8 / 1e9, 0),
+        "f32_gflop_per_s": rounded(2.0 * limits.float / 1e9, 0),
+    });
+    for part in parts.iter().filter(|part| part.tokens > 0) {
+        let phase = |(phase, time, share): (Phase, f64, Option<(&str, f64)>)| {
+            let (limit, share) = share.map(|(limit, share)| (limit, rounded(share, 3))).unzip();
+            let fields =
+                json!({ "ms_per_token": rounded(time, 4), "limit": limit, "share": share });
+            (phase.name().to_owned(), fields)
+        };
+        let phases: Map<_, _> = part.phases(limits).map(phase).collect();
+        report[part.name] =
+            json!({ "phases": phases, "disk_share": rounded(part.disk_share(limits), 3) });
+    }
+}
+
+pub fn print(limits: &Limits, parts: &[Part]) -> Result<()> {
+    output::line(format_args!(
+        "\nlimits: disk {:.2} GB/s, memory {:.1} GB/s, int8 {:.0} GOP/s, f32 {:.0} GFLOP/s",
+        limits.disk / 1e9,
+        limits.memory / 1e9,
+        2.0 * limits.int8 / 1e9,
+        2.0 * limits.float / 1e9,
+    ))?;
+    for part in parts.iter().filter(|part| part.tokens > 0) {
+        output::line(format_args!("\n{:10} {:>10}  share of the limit", part.name, "ms/token"))?;
+        for (phase, time, share) in part.phases(limits) {
+            let share =
+                share.map(|(limit, share)| format!("  {:>6} of {limit}", percent(Some(share))));
+            output::line(format_args!(
+                "{:10} {time:10.3}{}",
+                phase.name(),
+                share.unwrap_or_default()
+            ))?;
+        }
+        let time = part.profile.time().as_secs_f64() * 1e3 / part.tokens as f64;
+        let share = percent(Some(part.disk_share(limits)));
+        output::line(format_args!("{:10} {time:10.3}  {share:>6} of disk", "all"))?;
+    }
+    Ok(())
+}

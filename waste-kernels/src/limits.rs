@@ -1,0 +1,88 @@
+//! What this machine's memory bus and multipliers can do, as yardsticks for the kernels.
+
+use std::hint::black_box;
+use std::time::Instant;
+
+use crate::backend::dispatch;
+use crate::buffer::prefetch;
+use crate::engine::Engine;
+use crate::isa::{Isa, Simd};
+
+/// Each figure is the best of this many tries, since other work can only slow one down.
+const TRIES: usize = 7;
+
+/// Rates that an engine's threads reach together when nothing else holds them back.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Limits {
+    /// Bytes read from memory in a second.
+    pub memory: f64,
+    /// Int8 multiply-adds in a second.
+    pub int8: f64,
+    /// `f32` multiply-adds in a second.
+    pub float: f64,
+}
+
+impl Engine {
+    /// Measures the limits in under a second. `memory` must have been written, and should be
+    /// several times the size of the CPU's caches.
+    pub fn measure_limits(&mut self, memory: &[u8]) -> Limits {
+        const ROUNDS: usize = 50_000;
+        let (backend, tasks) = (self.backend(), 32 * self.threads());
+        let pieces = memory.chunks(memory.len().div_ceil(tasks).max(1));
+        Limits {
+            memory: self.best_rate(pieces, |piece| dispatch!(backend, |_isa| read(piece))),
+            int8: self.best_rate(0..tasks, |_| dispatch!(backend, |isa| isa.multiply_idly(ROUNDS))),
+            float: self.best_rate(0..tasks, |_| dispatch!(backend, |isa| floats(isa, ROUNDS))),
+        }
+    }
+
+    /// The units of work in a second, where `work` returns how many it did.
+    fn best_rate<I: Iterator + Clone + Send>(
+        &mut self,
+        items: I,
+        work: impl Fn(I::Item) -> usize + Sync,
+    ) -> f64 {
+        let rate = |_| {
+            let (units, start) = (parking_lot::Mutex::new(0), Instant::now());
+            self.for_each(items.clone(), |_, item| {
+                let done = work(item);
+                *units.lock() += done;
+            });
+            units.into_inner() as f64 / start.elapsed().as_secs_f64()
+        };
+        (0..TRIES).map(rate).fold(0.0, f64::max)
+    }
+}
+
+#[inline(always)]
+fn read(bytes: &[u8]) -> usize {
+    const AHEAD: usize = 8;
+    let (runs, mut sum) = (bytes.as_chunks::<256>().0, [0u8; 256]);
+    for (number, run) in runs.iter().enumerate() {
+        prefetch(runs.get(number + AHEAD).unwrap_or(run));
+        for i in 0..256 {
+            sum[i] ^= run[i];
+        }
+    }
+    black_box(sum);
+    size_of_val(runs)
+}
+
+#[inline(always)]
+fn floats<S: Simd>(s: S, rounds: usize) -> usize {
+    if S::WIDE { chains::<S, 12>(s, rounds) } else { chains::<S, 6>(s, rounds) }
+}
+
+/// Enough independent sums to hide the multiplier's latency.
+#[inline(always)]
+fn chains<S: Simd, const N: usize>(s: S, rounds: usize) -> usize {
+    let (factor, mut sums) = (s.splat(black_box(0.5)), black_box([s.splat(1.0); N]));
+    for _ in 0..rounds {
+        for sum in &mut sums {
+            *sum = s.mul_add(*sum, factor, factor);
+        }
+    }
+    black_box(sums);
+    rounds * N * 16
+}
