@@ -13,6 +13,7 @@ pub enum Error {
     Format(#[from] waste_format::Error),
     /// The checkpoint is incomplete, damaged or of a kind that is not supported.
     #[error("{file}: {reason}")]
+    #[non_exhaustive]
     Checkpoint {
         /// The path or address of the file.
         file: String,
@@ -21,6 +22,7 @@ pub enum Error {
     },
     /// The hub refuses a request, or keeps failing.
     #[error("{url}: {reason}")]
+    #[non_exhaustive]
     Hub {
         /// The address asked for.
         url: String,
@@ -35,6 +37,7 @@ pub enum Error {
     Busy(PathBuf),
     /// The folder holds other work, and [`Options::replace`](crate::Options::replace) is off.
     #[error("{}: holds {what}; remove it or choose another folder", dir.display())]
+    #[non_exhaustive]
     Occupied {
         /// The output folder.
         dir: PathBuf,
@@ -51,7 +54,7 @@ pub enum Error {
 
 impl Error {
     pub(crate) fn io(path: &Path) -> impl FnOnce(io::Error) -> Self {
-        move |cause| waste_format::Error::Io { path: path.to_owned(), cause }.into()
+        move |cause| waste_format::Error::io(path)(cause).into()
     }
 
     pub(crate) fn checkpoint(file: impl Display, reason: impl Display) -> Self {

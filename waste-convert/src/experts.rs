@@ -129,6 +129,7 @@ impl Section<'_> {
                 Ok(())
             }
             ExpertFormat::Mxfp4 => Err(weights.fault("is not MXFP4, unlike the first expert")),
+            other => Err(weights.fault(&format!("cannot be encoded as {}", other.name()))),
         }
     }
 }

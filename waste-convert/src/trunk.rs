@@ -97,6 +97,7 @@ fn encode(isa: Isa, entry: &TrunkEntry, weights: &Weights) -> Result<(Vec<u8>, V
                 weights.check_scales(scales)
             })?;
         }
+        other => return Err(weights.fault(&format!("cannot be encoded as {}", other.name()))),
     }
     Ok((values, scales))
 }

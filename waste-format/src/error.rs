@@ -10,6 +10,7 @@ use std::path::{Path, PathBuf};
 pub enum Error {
     /// The operating system refused.
     #[error("{}: {cause}", path.display())]
+    #[non_exhaustive]
     Io {
         /// The file or folder.
         path: PathBuf,
@@ -18,6 +19,7 @@ pub enum Error {
     },
     /// A file's content is damaged or contradicts the manifest.
     #[error("{}: {reason}", path.display())]
+    #[non_exhaustive]
     Invalid {
         /// The file or folder.
         path: PathBuf,
@@ -26,6 +28,7 @@ pub enum Error {
     },
     /// A field of a JSON file is missing, impossible or not supported.
     #[error("{}: {cause}", path.display())]
+    #[non_exhaustive]
     Field {
         /// The JSON file.
         path: PathBuf,
@@ -38,7 +41,8 @@ pub enum Error {
 }
 
 impl Error {
-    pub(crate) fn io(path: &Path) -> impl FnOnce(io::Error) -> Self {
+    /// Names `path` in an error of the system; made for [`Result::map_err`].
+    pub fn io(path: &Path) -> impl FnOnce(io::Error) -> Self {
         move |cause| Self::Io { path: path.to_owned(), cause }
     }
 
@@ -53,12 +57,14 @@ impl Error {
 pub enum FieldError {
     /// A required field is absent or null.
     #[error("`{field}` is missing")]
+    #[non_exhaustive]
     Missing {
         /// The path of the field.
         field: String,
     },
     /// A field has an impossible value.
     #[error("`{field}` {reason}")]
+    #[non_exhaustive]
     Invalid {
         /// The path of the field.
         field: String,
@@ -67,6 +73,7 @@ pub enum FieldError {
     },
     /// A field asks for something that changes the result and is not implemented.
     #[error("`{field}` is {value}, which this version does not support")]
+    #[non_exhaustive]
     Unsupported {
         /// The path of the field.
         field: String,

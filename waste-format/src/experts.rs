@@ -69,8 +69,9 @@ impl Vq {
     }
 }
 
-/// The encoding of a container's experts. Exhaustive, like [`Storage`](crate::Storage).
+/// The encoding of a container's experts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum ExpertFormat {
     /// Codebook indices in blocks of 64 rows, and an f16 scale per row.
     Vq(Vq),

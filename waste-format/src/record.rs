@@ -42,6 +42,7 @@ impl Header {
 pub enum RecordError {
     /// Fewer bytes than a record has.
     #[error("only {found} of the record's {expected} bytes are there; the bank is cut short")]
+    #[non_exhaustive]
     Short {
         /// The size of a record.
         expected: usize,
@@ -53,6 +54,7 @@ pub enum RecordError {
     NoHeader,
     /// The record of another expert.
     #[error("this is expert {expert} of layer {layer}; the bank is swapped or out of order")]
+    #[non_exhaustive]
     WrongExpert {
         /// The layer in the header.
         layer: usize,
@@ -61,6 +63,7 @@ pub enum RecordError {
     },
     /// A field of the header contradicts the manifest.
     #[error("the header's {field} is {found} where {expected} belongs")]
+    #[non_exhaustive]
     Header {
         /// The field.
         field: &'static str,
@@ -77,6 +80,7 @@ pub enum RecordError {
     IndexOutOfRange(Part),
     /// The content is not what was written.
     #[error("the checksum is {computed:08x}, not the stored {stored:08x}; the record is damaged")]
+    #[non_exhaustive]
     Checksum {
         /// The CRC in the header.
         stored: u32,

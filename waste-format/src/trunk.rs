@@ -14,8 +14,9 @@ pub const GROUP: usize = 128;
 const MAX_ELEMENTS: usize = 1 << 44;
 const MAX_OFFSET: usize = 1 << 62;
 
-/// The encoding of a trunk tensor. Exhaustive, so that no reader mistakes a new one for an old one.
+/// The encoding of a trunk tensor.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 pub enum Storage {
     /// Three bits a weight, least significant first, offset by 4, and a zero byte after each row.
     Q3G,

@@ -5,6 +5,7 @@ use waste_format::{Container, ExpertFormat, ExpertRecord, Part, RecordLayout};
 use waste_io::{Access, DirectFile};
 use waste_kernels::{Codebooks, Matrix};
 
+use crate::supported::refused;
 use crate::{Error, Result};
 
 /// The open bank of each layer that has one.
@@ -96,6 +97,7 @@ impl Decoder {
             (ExpertFormat::Vq(_), None) => unreachable!("a quantizer has codebooks"),
             (ExpertFormat::Bf16, _) => Matrix::bf16(shape[0], shape[1], values),
             (ExpertFormat::Mxfp4, _) => Matrix::mxfp4(shape[0], shape[1], values, scales),
+            (other, _) => refused(&other),
         }
     }
 }

@@ -18,6 +18,15 @@ pub enum Error {
     /// The hotlist could not be saved.
     #[error(transparent)]
     Hotlist(#[from] waste_cache::HotlistError),
+    /// The model has a kind of layer or storage that the format describes and this engine lacks.
+    #[error("this version cannot run the model's {part}, {kind}")]
+    #[non_exhaustive]
+    Unsupported {
+        /// The part of the model.
+        part: &'static str,
+        /// The name of its kind.
+        kind: String,
+    },
     /// An option is out of range.
     #[error("{name}: {reason}")]
     Option {

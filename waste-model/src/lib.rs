@@ -36,6 +36,7 @@ mod profile;
 mod sampling;
 mod scratch;
 mod session;
+mod supported;
 mod trunk;
 
 pub use conversation::Conversation;

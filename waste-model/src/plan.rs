@@ -77,6 +77,7 @@ impl Plan {
         options: &Options,
         ram: Ram,
     ) -> Result<Self> {
+        crate::supported::check(manifest)?;
         let (model, moe) = (manifest.model(), manifest.model().moe());
         let (ctx, threads) = (context(model, options)?, threads(options)?);
         let record_bytes = manifest.record_layout().record_bytes() as u64;

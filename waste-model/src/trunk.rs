@@ -8,6 +8,7 @@ use waste_io::{AlignedBuf, DirectFile};
 use waste_kernels::Matrix;
 
 use crate::observer::{Observer, Stage, report};
+use crate::supported::refused;
 use crate::{Error, Result};
 
 /// Threads that read the trunk, each through a buffer of one piece.
@@ -50,6 +51,7 @@ pub(crate) fn view<'a>(
         Storage::Q3G | Storage::Q4G | Storage::Q8G => {
             Matrix::grouped([rows, cols], storage.bits() as u32, group, values, scales)
         }
+        other => refused(&other),
     }
 }
 
@@ -111,6 +113,7 @@ impl<'a> Binder<'a> {
             Storage::F32 => Some((4, 0x7f80)),
             Storage::Bf16 => Some((2, 0x7f80)),
             Storage::Q3G | Storage::Q4G | Storage::Q8G => None,
+            other => refused(&other),
         };
         Weight {
             storage: entry.storage,

@@ -58,6 +58,7 @@ pub fn tensor(container: &Container, trunk: &[u8], tensor: &Tensor) -> Vec<f32> 
             Storage::Q4G | Storage::Q3G => {
                 field(values, col * bits, bits) as f32 - (1 << (bits - 1)) as f32
             }
+            other => panic!("no decoder for {other:?}"),
         };
         let group = row * entry.groups_per_row() + col / entry.group;
         level * f16::from_le_bytes(pair(&trunk[entry.scales.start as usize..], group)).to_f32()
@@ -89,6 +90,7 @@ pub fn experts(container: &Container, layer: usize) -> Vec<Vec<f32>> {
                     f16::from_le_bytes(pair(m.scales, row)).to_f32()
                         * (0..vq.stages).map(entry).sum::<f32>()
                 }
+                other => panic!("no decoder for {other:?}"),
             };
             matrices.push((0..m.rows * m.cols).map(weight).collect());
         }

@@ -2,8 +2,9 @@
 
 use super::Tensor;
 
-/// A layer's attention. Exhaustive, so that no engine runs a new kind as an old one.
+/// A layer's attention.
 #[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
 pub enum Attention {
     /// Kimi Delta Attention: a gated linear recurrence.
     Kda(Box<Kda>),

@@ -5,6 +5,7 @@ use crate::Part;
 
 /// A layer's feed-forward block.
 #[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
 pub enum FeedForward {
     /// One MLP.
     Dense(Box<Mlp>),
@@ -14,6 +15,7 @@ pub enum FeedForward {
 
 /// How an MLP combines its gate `g` and its up projection `p`.
 #[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
 pub enum Activation {
     /// `g · σ(g) · p`
     Silu,
@@ -81,6 +83,7 @@ pub struct Router {
 
 /// How a router's logits become scores.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum RouterKind {
     /// A sigmoid of each.
     Sigmoid,
@@ -92,6 +95,7 @@ pub enum RouterKind {
 
 /// Grouped routing: runs of consecutive experts are rated by their two best biased scores.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Groups {
     /// The number of runs. Each has the same size, at least 2.
     pub count: usize,

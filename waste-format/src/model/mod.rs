@@ -3,6 +3,9 @@
 //! Each family has one module that fills in this description. Nothing else knows a family or spells
 //! a tensor's name.
 //!
+//! The enums gain variants as families are added. Code that runs a model must refuse a variant that
+//! it does not know, and never treat it as another.
+//!
 //! Every dimension is bounded, so that sizes computed from them fit in 64 bits: at most 1,024
 //! layers, 65,536 experts, 2²⁰ for a width in the config and 2²² for a side of a tensor.
 

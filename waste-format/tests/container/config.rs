@@ -65,7 +65,7 @@ fn groups_appear_only_where_they_exclude_experts() {
         let changes = [("num_expert_group", json!(count)), ("topk_group", json!(keep))];
         with(Shape::Tiny, &changes).map(|model| model.moe().router.groups)
     };
-    assert_eq!(groups(4, 2), Ok(Some(Groups { count: 4, keep: 2 })));
+    assert!(matches!(groups(4, 2), Ok(Some(Groups { count: 4, keep: 2, .. }))));
     assert_eq!(groups(4, 4), Ok(None));
     assert_refused(groups(3, 1), "num_expert_group");
     assert_refused(groups(8, 1), "topk_group");

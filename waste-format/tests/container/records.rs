@@ -29,7 +29,7 @@ fn every_meaningful_byte_of_the_header_is_checked() {
             assert!(fault(&bytes, &layout).is_some(), "{format:?}, byte {at}");
         }
         let misplaced = ExpertRecord::parse(&sound, 2, 0, &layout).unwrap_err();
-        assert_eq!(misplaced, RecordError::WrongExpert { layer: 2, expert: 1 });
+        assert!(matches!(misplaced, RecordError::WrongExpert { layer: 2, expert: 1, .. }));
         for at in [36, 48, layout.scales(Part::Down).end - 2] {
             let mut bytes = sound.clone();
             bytes[at] ^= 1;

@@ -31,6 +31,7 @@ fn matrices_are_centred_and_keep_the_variance_in_every_storage() {
                 Storage::Bf16 => bf16::from_bits(field as u16).to_f32(),
                 Storage::Q8G => f32::from(field as i8) * scale(),
                 Storage::Q4G | Storage::Q3G => (field as i32 - (1 << (bits - 1))) as f32 * scale(),
+                other => panic!("no decoder for {other:?}"),
             }
         };
         let weights = || (0..entry.elements()).map(|i| weight(i / 136, i % 136));

@@ -5,6 +5,7 @@ use waste_kernels::Activation;
 
 use crate::batch::Context;
 use crate::scratch::{Arena, Needs};
+use crate::supported::refused;
 use crate::trunk::{Binder, Weight};
 
 pub(super) struct Mlp {
@@ -20,6 +21,7 @@ pub(super) fn activation(model: &spec::Model) -> Activation {
         spec::Activation::Situ { beta, linear_beta } => {
             Activation::Situ { gate_bound: beta, up_bound: linear_beta }
         }
+        other => refused(&other),
     }
 }
 

@@ -21,6 +21,7 @@ use self::moe::Moe;
 use crate::banks::Banks;
 use crate::batch::{Batch, Context};
 use crate::scratch::{Needs, Scratch};
+use crate::supported::refused;
 use crate::trunk::Binder;
 use crate::{Observer, Result};
 
@@ -47,6 +48,7 @@ impl Layer {
         match &layer.feed_forward {
             spec::FeedForward::Dense(mlp) => Mlp::needs(mlp, needs),
             spec::FeedForward::Moe(moe) => Moe::needs(moe, needs),
+            other => refused(other),
         }
     }
 
@@ -78,6 +80,7 @@ impl Layer {
                 spec::FeedForward::Moe(moe) => {
                     FeedForward::Moe(Box::new(Moe::bind(container, number, moe, binder)?))
                 }
+                other => refused(other),
             },
         })
     }

@@ -1,7 +1,16 @@
 //! Choosing and weighing a token's experts.
 
-use waste_format::model::{self as spec, Groups, RouterKind};
+use waste_format::model::{self as spec, RouterKind};
 use waste_kernels::{Backend, math::sigmoid};
+
+use crate::supported::refused;
+
+/// The runs of consecutive experts, and how many of them stay eligible.
+#[derive(Clone, Copy)]
+struct Groups {
+    count: usize,
+    keep: usize,
+}
 
 /// How router logits become a choice of experts.
 pub(super) struct Router {
@@ -15,6 +24,7 @@ pub(super) struct Router {
 impl Router {
     pub fn new(router: &spec::Router, bias: Option<Vec<f32>>) -> Self {
         let spec::Router { kind, groups, renormalize, scale, .. } = *router;
+        let groups = groups.map(|spec::Groups { count, keep, .. }| Groups { count, keep });
         Self { kind, bias, groups, renormalize, scale }
     }
 
@@ -42,6 +52,7 @@ impl Router {
             ),
             RouterKind::Softmax => backend.softmax(logits),
             RouterKind::TopKSoftmax => {}
+            other => refused(&other),
         }
         let (ratings, room) = room.split_at_mut(logits.len());
         ratings.copy_from_slice(logits);

@@ -12,6 +12,7 @@ use waste_format::model as spec;
 use crate::Result;
 use crate::batch::{Batch, Context};
 use crate::scratch::{Arena, Needs};
+use crate::supported::refused;
 use crate::trunk::Binder;
 
 pub(crate) enum Attention {
@@ -26,6 +27,7 @@ impl Attention {
             spec::Attention::Kda(kda) => kda::needs(kda, needs),
             spec::Attention::Mla(mla) => mla::needs(mla, needs),
             spec::Attention::Gqa(gqa) => gqa::needs(gqa, needs),
+            other => refused(other),
         }
     }
 
@@ -35,6 +37,7 @@ impl Attention {
             spec::Attention::Kda(kda) => kda::shape(kda).state_floats(),
             spec::Attention::Mla(mla) => History::floats(mla::core(mla).position_floats(), context),
             spec::Attention::Gqa(gqa) => History::floats(gqa::core(gqa).position_floats(), context),
+            other => refused(other),
         };
         floats as u64
     }
@@ -50,6 +53,7 @@ impl Attention {
             }
             spec::Attention::Mla(mla) => Self::Mla(Box::new(mla::Mla::bind(mla, binder)?)),
             spec::Attention::Gqa(gqa) => Self::Gqa(Box::new(gqa::Gqa::bind(gqa, binder))),
+            other => refused(other),
         })
     }
 
