@@ -49,9 +49,11 @@ pub fn estimate(source: &Source, options: &Options) -> Result<Estimate> {
 
 /// Converts `source` into the folder `out`, which does not open as a container until it is whole.
 ///
-/// Work that the same conversion left in `out` is kept, so a second call resumes, or returns at once
-/// if the container is finished. `progress` is called on this thread, several times a second even
-/// while the network is silent, and may cancel.
+/// Work that the same conversion left in `out` is kept, so a second call resumes, or redoes the
+/// files of a finished container that [`Manifest::damaged_files`] names.
+///
+/// `progress` is called on this thread, several times a second even while the network is silent,
+/// and may cancel.
 pub fn convert(
     source: &Source,
     out: impl AsRef<Path>,
@@ -126,13 +128,14 @@ fn run(
     let recipe = plan.recipe(options, hub_id, files.commit());
     let mut output = Output::claim(out, recipe, options.replace)?;
     let total = plan.trunk.iter().chain(plan.banks.iter().flatten()).map(Span::bytes).sum();
+    let finished = output.finished(&side_files, &mut reporter)?;
     reporter.progress = Progress { stage: Stage::Trunk, done: total, resumed: total, total };
-    let container = match Container::open(out) {
-        Ok(finished) => output.write_side_files(&side_files).map(|()| finished)?,
-        Err(_) => {
+    let container = match finished {
+        Some(finished) => finished,
+        None => {
             output.begin(&side_files)?;
             reporter = plan.write(files, &mut output, options, reporter)?;
-            output.publish(plan.manifest)?
+            output.publish(plan.manifest, &mut reporter)?
         }
     };
     output.tidy(container.manifest())?;
@@ -169,7 +172,7 @@ impl Plan {
             let spans = matrices.map(|(expert, part)| source.bind_expert(moe, expert, part));
             banks.push(spans.collect::<Result<Vec<_>>>()?);
         }
-        source.check_leftovers()?;
+        source.check_leftovers(model)?;
 
         let packed = banks[0][0].encoding == Encoding::Mxfp4;
         let settings =

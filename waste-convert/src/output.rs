@@ -9,6 +9,7 @@ use waste_format::{
     Bank, CODEBOOKS_FILE, Container, MANIFEST_FILE, Manifest, TRUNK_FILE, read_json, write_atomic,
 };
 
+use crate::progress::Reporter;
 use crate::side_files::{self, CHAT_FILE, SideFiles};
 use crate::{Error, Result};
 
@@ -100,6 +101,24 @@ impl Output {
         Ok(output)
     }
 
+    /// The finished container, if it is sound once its missing side files are back.
+    ///
+    /// Files that contradict its checksums are removed while the manifest can still tell them, or
+    /// the next manifest would vouch for them.
+    pub fn finished(
+        &self,
+        side_files: &SideFiles,
+        reporter: &mut Reporter,
+    ) -> Result<Option<Container>> {
+        let Ok(manifest) = Manifest::load(&self.dir) else { return Ok(None) };
+        for path in reporter.during(|progress| manifest.damaged_files(&self.dir, progress))? {
+            tracing::warn!("{} is damaged or from another container; redoing it", path.display());
+            fs::remove_file(&path).map_err(Error::io(&path))?;
+        }
+        self.write_side_files(side_files)?;
+        Ok(Container::open(&self.dir).ok())
+    }
+
     /// Records the recipe, and makes sure that the folder does not open while it is written.
     pub fn begin(&mut self, side_files: &SideFiles) -> Result<()> {
         self.record_trunk(self.journal.trunk_tensors)?;
@@ -111,7 +130,7 @@ impl Output {
     }
 
     /// Writes those that are missing. The others may hold the user's edits.
-    pub fn write_side_files(&self, side_files: &SideFiles) -> Result<()> {
+    fn write_side_files(&self, side_files: &SideFiles) -> Result<()> {
         for (name, bytes) in side_files.iter().filter(|(name, _)| !self.path(name).exists()) {
             write_atomic(&self.path(name), bytes)?;
         }
@@ -151,8 +170,9 @@ impl Output {
             && (self.size(&codebooks_part(bank)) == share || self.size(CODEBOOKS_FILE) == all)
     }
 
-    /// Joins the codebooks and writes the manifest.
-    pub fn publish(&self, mut manifest: Manifest) -> Result<Container> {
+    /// Joins the codebooks and writes the manifest. The checksums are taken from the files, so they
+    /// are the same however many runs wrote those.
+    pub fn publish(&self, mut manifest: Manifest, reporter: &mut Reporter) -> Result<Container> {
         if self.size(CODEBOOKS_FILE) != manifest.codebook_bytes() {
             let mut joined = Vec::new();
             for path in manifest.banks().iter().map(|bank| self.path(&codebooks_part(bank))) {
@@ -160,6 +180,7 @@ impl Output {
             }
             write_atomic(&self.path(CODEBOOKS_FILE), &joined)?;
         }
+        reporter.during(|progress| manifest.record_checksums(&self.dir, progress))?;
         let recipe = serde_json::to_value(&self.journal.recipe).expect("a recipe is plain data");
         manifest.set_extra(MANIFEST_KEY, recipe);
         Ok(Container::publish(&self.dir, manifest)?)

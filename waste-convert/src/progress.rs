@@ -64,6 +64,19 @@ impl<'a> Reporter<'a> {
         (self.callback)(&self.progress).continue_value().ok_or(Error::Cancelled)
     }
 
+    /// Runs a scan of the output, which may be cancelled whenever it calls back.
+    pub fn during<T>(
+        &mut self,
+        scan: impl FnOnce(
+            &mut dyn FnMut() -> ControlFlow<()>,
+        ) -> std::result::Result<T, waste_format::Error>,
+    ) -> Result<T> {
+        scan(&mut || (self.callback)(&self.progress)).map_err(|error| match error {
+            waste_format::Error::Cancelled => Error::Cancelled,
+            other => other.into(),
+        })
+    }
+
     pub fn advance(&mut self, bytes: u64) -> Result<()> {
         self.progress.done += bytes;
         self.report()

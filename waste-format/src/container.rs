@@ -21,13 +21,16 @@ pub struct Container {
 
 impl Container {
     /// Opens the container in `dir`. It reads the manifest, the codebooks and the first header of
-    /// each bank, and none of the trunk.
+    /// each bank. Where the manifest has checksums, it checks the codebooks, the vocabulary, both
+    /// ends of each bank and a sample of the embedding table. The rest of the trunk is left to its
+    /// reader: see [`TrunkEntry::check_crc`](crate::TrunkEntry::check_crc).
     pub fn open(dir: impl AsRef<Path>) -> Result<Self, Error> {
         Self::check(dir.as_ref(), Manifest::load(&dir)?)
     }
 
     /// Finishes a container whose other files are in `dir`: checks them as [`open`](Self::open)
-    /// does, and only then writes the manifest.
+    /// does, and only then writes the manifest, which should have been through
+    /// [`Manifest::record_checksums`].
     pub fn publish(dir: impl AsRef<Path>, manifest: Manifest) -> Result<Self, Error> {
         let container = Self::check(dir.as_ref(), manifest)?;
         let text = format!("{:#}\n", container.manifest.to_json());
@@ -55,6 +58,7 @@ impl Container {
                 manifest.layout.codebook_bases[layer] = base;
             }
         }
+        manifest.check_quickly(dir)?;
         Ok(Self { dir: dir.to_owned(), manifest, codebooks })
     }
 

@@ -102,6 +102,10 @@ impl<'a> Fields<'a> {
         self.typed(key, wanted, |value| int_in(value, &range))
     }
 
+    pub fn crc(&self, key: &str) -> Result<Option<u32>> {
+        Ok(self.int(key, 0..=u32::MAX as usize)?.map(|crc| crc as u32))
+    }
+
     pub fn required_int(&self, key: &str, range: RangeInclusive<usize>) -> Result<usize> {
         self.required(key, self.int(key, range)?)
     }

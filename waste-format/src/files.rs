@@ -1,5 +1,6 @@
 //! Reading JSON as people save it, and writing files that appear whole or not at all.
 
+use std::borrow::Cow;
 use std::fs::{self, File};
 use std::io::{BufWriter, Write};
 use std::path::{Path, PathBuf};
@@ -27,23 +28,29 @@ pub fn read_json(path: &Path) -> Result<Value, Error> {
 
 /// Parses JSON in UTF-8 or UTF-16, with or without a byte order mark. `origin` names it in errors.
 pub fn parse_json(bytes: &[u8], origin: &Path) -> Result<Value, Error> {
+    let parsed = serde_json::from_slice(&decode_text(bytes, origin)?);
+    parsed.map_err(|error| Error::invalid(origin, format!("not valid JSON: {error}")))
+}
+
+/// Drops a byte order mark, and turns UTF-16 into UTF-8. Other bytes pass unchecked and uncopied.
+/// `origin` names them in errors.
+pub fn decode_text<'a>(bytes: &'a [u8], origin: &Path) -> Result<Cow<'a, [u8]>, Error> {
     let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
         let (pairs, rest) = bytes.as_chunks();
         let text: Result<String, _> = char::decode_utf16(pairs.iter().copied().map(unit)).collect();
         match text {
-            Ok(text) if rest.is_empty() => Ok(serde_json::from_str(&text)),
+            Ok(text) if rest.is_empty() => Ok(text.into_bytes().into()),
             _ => Err(Error::invalid(origin, "not valid UTF-16")),
         }
     };
-    let parsed = match bytes {
-        [0xEF, 0xBB, 0xBF, rest @ ..] => serde_json::from_slice(rest),
-        [0xFF, 0xFE, rest @ ..] => utf16(rest, u16::from_le_bytes)?,
-        [0xFE, 0xFF, rest @ ..] => utf16(rest, u16::from_be_bytes)?,
-        [1..=255, 0, ..] => utf16(bytes, u16::from_le_bytes)?,
-        [0, 1..=255, ..] => utf16(bytes, u16::from_be_bytes)?,
-        _ => serde_json::from_slice(bytes),
-    };
-    parsed.map_err(|error| Error::invalid(origin, format!("not valid JSON: {error}")))
+    match bytes {
+        [0xEF, 0xBB, 0xBF, rest @ ..] => Ok(rest.into()),
+        [0xFF, 0xFE, rest @ ..] => utf16(rest, u16::from_le_bytes),
+        [0xFE, 0xFF, rest @ ..] => utf16(rest, u16::from_be_bytes),
+        [1..=255, 0, ..] => utf16(bytes, u16::from_le_bytes),
+        [0, 1..=255, ..] => utf16(bytes, u16::from_be_bytes),
+        _ => Ok(bytes.into()),
+    }
 }
 
 /// A file written under a temporary name, which takes its real name on [`commit`](Self::commit).

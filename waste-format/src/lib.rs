@@ -27,6 +27,7 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+mod checksums;
 mod codebooks;
 mod container;
 mod error;
@@ -44,7 +45,7 @@ pub use codebooks::Codebooks;
 pub use container::Container;
 pub use error::{Error, FieldError};
 pub use experts::{ExpertFormat, INDEX_BLOCK, Part, VECTOR, Vq};
-pub use files::{AtomicFile, parse_json, read_json, write_atomic};
+pub use files::{AtomicFile, decode_text, parse_json, read_json, write_atomic};
 pub use manifest::{Bank, Manifest, NEWEST_VERSION};
 pub use model::{Model, Role, Tensor};
 pub use predict::Settings;

@@ -5,6 +5,7 @@ use std::path::Path;
 
 use serde_json::{Map, Value, json};
 
+use crate::checksums::{Checksums, set_crc};
 use crate::fields::Fields;
 use crate::{
     Codebooks, Error, ExpertFormat, FieldError, MANIFEST_FILE, Model, RecordLayout, Storage,
@@ -13,8 +14,16 @@ use crate::{
 
 /// The newest format version that opens. Every earlier one does too.
 pub const NEWEST_VERSION: usize = 1;
-const KEYS: [&str; 7] =
-    ["format_version", "arch", "tensor_prefix", "config", "expert_quant", "layers", "trunk"];
+const KEYS: [&str; 8] = [
+    "format_version",
+    "arch",
+    "tensor_prefix",
+    "config",
+    "expert_quant",
+    "layers",
+    "trunk",
+    "checksums",
+];
 
 /// The file with one layer's routed experts.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -28,6 +37,8 @@ pub struct Bank {
     pub experts: usize,
     /// The size of the file.
     pub bytes: u64,
+    pub(crate) ends_crc: Option<u32>,
+    pub(crate) headers_crc: Option<u32>,
 }
 
 /// A model and the place of all its weights, consistent in itself. [`Container`](crate::Container)
@@ -36,8 +47,9 @@ pub struct Bank {
 pub struct Manifest {
     model: Model,
     pub(crate) layout: RecordLayout,
-    banks: Vec<Bank>,
-    trunk: Vec<TrunkEntry>,
+    pub(crate) banks: Vec<Bank>,
+    pub(crate) trunk: Vec<TrunkEntry>,
+    pub(crate) checksums: Checksums,
     by_name: HashMap<String, usize>,
     extras: Map<String, Value>,
 }
@@ -76,6 +88,7 @@ impl Manifest {
         let entries = top.required("trunk", top.array("trunk")?)?.iter().enumerate();
         let trunk = entries.map(|(index, entry)| TrunkEntry::parse(entry, index, version));
         let mut manifest = Self::new(model, layout, banks, trunk.collect::<Result<_, _>>()?)?;
+        manifest.checksums = Checksums::parse(&top)?;
         let extras = top.map().iter().filter(|(key, _)| !KEYS.contains(&key.as_str()));
         manifest.extras = extras.map(|(key, value)| (key.clone(), value.clone())).collect();
         Ok(manifest)
@@ -108,16 +121,26 @@ impl Manifest {
         if let Some([first, second]) = ranges.array_windows().find(|[a, b]| b.0 < a.1) {
             return Err(FieldError::invalid(field(second.2), format!("overlaps {}", first.2)));
         }
-        Ok(Self { model, layout, banks, trunk, by_name, extras: Map::new() })
+        Ok(Self {
+            model,
+            layout,
+            banks,
+            trunk,
+            checksums: Checksums::default(),
+            by_name,
+            extras: Map::new(),
+        })
     }
 
     /// The content of `manifest.json`.
     pub fn to_json(&self) -> Value {
         let bank = |bank: &Bank| {
-            let entry = json!({
+            let mut entry = json!({
                 "file": bank.file, "experts": bank.experts, "bytes": bank.bytes,
                 "codebook_base": self.layout.codebook_base(bank.layer),
             });
+            set_crc(&mut entry, "ends_crc32", bank.ends_crc);
+            set_crc(&mut entry, "headers_crc32", bank.headers_crc);
             (bank.layer.to_string(), entry)
         };
         let values: [Value; KEYS.len()] = [
@@ -128,8 +151,10 @@ impl Manifest {
             self.layout.format().to_json(),
             self.banks.iter().map(bank).collect(),
             self.trunk.iter().map(TrunkEntry::to_json).collect(),
+            self.checksums.to_json().into(),
         ];
-        KEYS.map(String::from).into_iter().zip(values).chain(self.extras.clone()).collect()
+        let known = KEYS.map(String::from).into_iter().zip(values);
+        known.filter(|(_, value)| !value.is_null()).chain(self.extras.clone()).collect()
     }
 
     /// The lowest format version that can express it, which is the one written.
@@ -256,6 +281,8 @@ fn parse_banks(
             file: file.to_owned(),
             experts: moe.experts,
             bytes: bytes as u64,
+            ends_crc: bank.crc("ends_crc32")?,
+            headers_crc: bank.crc("headers_crc32")?,
         });
     }
     match layers.map().keys().find(|&key| banks.iter().all(|b| b.layer.to_string() != *key)) {

@@ -88,6 +88,8 @@ impl Manifest {
             file: format!("experts-L{layer}.bin"),
             experts: moe.experts,
             bytes: (moe.experts * layout.record_bytes()) as u64,
+            ends_crc: None,
+            headers_crc: None,
         });
         let banks = banks.collect();
         let mut offset = 0;

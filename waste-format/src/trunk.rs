@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use serde_json::{Value, json};
 
+use crate::checksums::set_crc;
 use crate::fields::{Fields, MAX_DIM, Result};
 use crate::{FieldError, Role, Tensor};
 
@@ -80,6 +81,8 @@ pub struct TrunkEntry {
     pub values: Range<u64>,
     /// The f16 scales, row by row; empty unless quantized.
     pub scales: Range<u64>,
+    /// The CRC-32 of the values followed by the scales, if the manifest records it.
+    pub crc: Option<u32>,
 }
 
 impl TrunkEntry {
@@ -100,7 +103,7 @@ impl TrunkEntry {
         let values = offset..offset + (rows * row_bytes) as u64;
         let scales = values.end..values.end + (2 * rows * groups) as u64;
         let (name, shape) = (name.to_owned(), shape.to_vec());
-        Self { name, storage, shape, rows, cols, group, row_bytes, values, scales }
+        Self { name, storage, shape, rows, cols, group, row_bytes, values, scales, crc: None }
     }
 
     /// The number of weights.
@@ -155,6 +158,7 @@ impl TrunkEntry {
             let start = fields.required_int("scale_off", 0..=MAX_OFFSET)? as u64;
             entry.scales = start..start + (entry.scales.end - entry.scales.start);
         }
+        entry.crc = fields.crc("crc32")?;
         match fields.int("bytes", 0..=MAX_OFFSET)? {
             Some(bytes) if bytes as u64 != entry.bytes() => {
                 let reason = format!("is {bytes}, but its shape and format take {}", entry.bytes());
@@ -190,6 +194,7 @@ impl TrunkEntry {
             entry["group"] = self.group.into();
             entry["scale_off"] = self.scales.start.into();
         }
+        set_crc(&mut entry, "crc32", self.crc);
         entry
     }
 }

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use crc32fast::Hasher;
 use rayon::prelude::*;
 use waste_format::{Manifest, Storage, Tensor, TrunkEntry};
 use waste_io::{AlignedBuf, DirectFile};
@@ -82,6 +83,14 @@ struct Section<'a> {
     floats: Option<(usize, u16)>,
 }
 
+/// The part of a section that one thread reads and checks at a time.
+struct Piece<'a> {
+    section: usize,
+    offset: u64,
+    bytes: &'a mut [u8],
+    crc: Hasher,
+}
+
 /// Gives each tensor its place, then reads them all.
 pub(crate) struct Binder<'a> {
     manifest: &'a Manifest,
@@ -97,9 +106,13 @@ impl<'a> Binder<'a> {
 
     /// Reads a small F32 tensor at once.
     pub fn vector(&self, tensor: &Tensor) -> Result<Vec<f32>> {
-        let mut values = vec![0.0f32; tensor.elements()];
         let entry = self.manifest.entry(tensor);
-        self.file.read_exact_at(bytemuck::cast_slice_mut(&mut values), entry.values.start)?;
+        // The checksum also covers any values beyond those that the model uses.
+        let mut values = vec![0.0f32; entry.crc.map_or(tensor.elements(), |_| entry.elements())];
+        let bytes = bytemuck::cast_slice_mut(&mut values);
+        self.file.read_exact_at(bytes, entry.values.start)?;
+        entry.check_crc(self.file.path(), crc32fast::hash(bytes))?;
+        values.truncate(tensor.elements());
         match values.iter().all(|value| value.is_finite()) {
             true => Ok(values),
             false => Err(not_finite(self.file, entry)),
@@ -140,31 +153,51 @@ impl<'a> Binder<'a> {
     pub fn read(self, observer: &mut dyn Observer) -> Result<Trunk> {
         let mut memory = AlignedBuf::zeroed(self.end)?;
         let (mut rest, mut pieces) = (&mut memory[..], Vec::new());
-        for section in self.sections.iter().rev() {
+        for (number, section) in self.sections.iter().enumerate().rev() {
             let bytes = rest.split_off_mut(section.start..).expect("sections lie in order");
             let bytes = &mut bytes[..(section.file.end - section.file.start) as usize];
-            let offsets = (section.file.start..).step_by(PIECE);
-            pieces.extend(bytes.chunks_mut(PIECE).zip(offsets).map(|piece| (section, piece)));
+            let parts = bytes.chunks_mut(PIECE).zip((section.file.start..).step_by(PIECE));
+            let piece =
+                |(bytes, offset)| Piece { section: number, offset, bytes, crc: Hasher::new() };
+            pieces.extend(parts.map(piece));
         }
-        pieces.sort_unstable_by_key(|(_, (_, offset))| *offset);
+        pieces.sort_unstable_by_key(|piece| piece.offset);
 
         let pool = rayon::ThreadPoolBuilder::new().num_threads(READERS).build();
         let pool = pool.map_err(|e| waste_io::Error::Spawn { cause: std::io::Error::other(e) })?;
-        let (mut done, total) = (0, pieces.iter().map(|(_, (bytes, _))| bytes.len()).sum());
+        let (mut done, total) = (0, pieces.iter().map(|piece| piece.bytes.len()).sum());
         for round in pieces.chunks_mut(ROUND) {
             report(observer, Stage::Trunk, done, total)?;
-            let read = |(section, (bytes, offset)): &mut (&Section, (&mut [u8], u64))| {
-                self.file.read_exact_at(bytes, *offset)?;
-                match section.floats.is_none_or(|(size, exponent)| finite(bytes, size, exponent)) {
-                    true => Ok(()),
-                    false => Err(not_finite(self.file, section.entry)),
-                }
-            };
+            let read = |piece: &mut Piece| self.read_piece(piece);
             pool.install(|| round.par_iter_mut().with_max_len(1).try_for_each(read))?;
-            done += round.iter().map(|(_, (bytes, _))| bytes.len()).sum::<usize>();
+            done += round.iter().map(|piece| piece.bytes.len()).sum::<usize>();
         }
+        self.check_crcs(pieces)?;
         report(observer, Stage::Trunk, total, total)?;
         Ok(Trunk(memory))
+    }
+
+    fn read_piece(&self, piece: &mut Piece) -> Result<()> {
+        let Section { entry, floats, .. } = self.sections[piece.section];
+        self.file.read_exact_at(piece.bytes, piece.offset)?;
+        if entry.crc.is_some() {
+            piece.crc.update(piece.bytes);
+        }
+        match floats.is_none_or(|(size, exponent)| finite(piece.bytes, size, exponent)) {
+            true => Ok(()),
+            false => Err(not_finite(self.file, entry)),
+        }
+    }
+
+    /// Joins the CRCs of each matrix's pieces. Its two sections are neighbours, values first.
+    fn check_crcs(&self, mut pieces: Vec<Piece>) -> Result<()> {
+        pieces.sort_unstable_by_key(|piece| (piece.section, piece.offset));
+        for matrix in pieces.chunk_by(|a, b| a.section / 2 == b.section / 2) {
+            let mut crc = Hasher::new();
+            matrix.iter().for_each(|piece| crc.combine(&piece.crc));
+            self.sections[matrix[0].section].entry.check_crc(self.file.path(), crc.finalize())?;
+        }
+        Ok(())
     }
 }
 

@@ -1,6 +1,7 @@
 //! The tensors of a safetensors checkpoint, bound by name and shape.
 
 mod shard;
+mod stacks;
 mod weights;
 
 use std::borrow::Cow;
@@ -12,13 +13,14 @@ use safetensors::Dtype;
 use serde::Deserialize;
 use sha2::{Digest, Sha256};
 use waste_format::model::Moe;
-use waste_format::{Part, Role, Tensor, parse_json};
+use waste_format::{Model, Part, Role, Tensor, decode_text};
 
 use crate::prefetch::Prefetch;
 use crate::progress::Reporter;
 use crate::source::Files;
 use crate::{Error, Result};
 use shard::Stored;
+use stacks::Stacks;
 pub(crate) use weights::{Encoding, Span, Weights};
 
 const INDEX_FILE: &str = "model.safetensors.index.json";
@@ -55,11 +57,9 @@ impl Checkpoint {
     /// Reads and checks the header of every shard, so that a missing or short one fails now.
     pub fn open(files: &Arc<Files>, reporter: &mut Reporter) -> Result<Self> {
         let index_at = files.locate(INDEX_FILE);
-        let mut text = Prefetch::one(files, |files| files.read(INDEX_FILE), reporter)?;
-        if let Some(bytes) = text.as_mut().filter(|bytes| !matches!(bytes[..], [b'{', 1..=255, ..]))
-        {
-            *bytes = parse_json(bytes, Path::new(&index_at))?.to_string().into_bytes();
-        }
+        let bytes = Prefetch::one(files, |files| files.read(INDEX_FILE), reporter)?;
+        let text = bytes.as_deref().map(|bytes| decode_text(bytes, Path::new(&index_at)));
+        let text = text.transpose()?;
         let index: Option<Index> = (text.as_deref().map(serde_json::from_slice).transpose())
             .map_err(|cause| Error::checkpoint(&index_at, format!("not a valid index: {cause}")))?;
         let shards: BTreeSet<&str> = match &index {
@@ -72,7 +72,9 @@ impl Checkpoint {
 
         let names = shards.iter().map(|&name| Arc::<str>::from(name)).collect();
         let mut headers = Prefetch::start(files, names, 1, shard::read)?;
-        let (mut tensors, mut digest) = (HashMap::new(), Sha256::new());
+        // A table that grows is in memory twice while it moves.
+        let count = index.as_ref().map_or(0, |index| index.weight_map.len());
+        let (mut tensors, mut digest) = (HashMap::with_capacity(count), Sha256::new());
         for _ in &shards {
             let shard = headers.next(reporter)?;
             digest.update(shard.digest);
@@ -116,13 +118,14 @@ impl Checkpoint {
     }
 
     /// Refuses tensors that would change the result of those that were bound, and mentions the rest.
-    pub fn check_leftovers(&self) -> Result<()> {
+    pub fn check_leftovers(&self, model: &Model) -> Result<()> {
         let unused = || self.tensors.iter().filter(|(_, (_, used))| !used).map(|(name, _)| &**name);
         let modifies = |name: &&str| {
             let sibling = name.rsplit_once('.').map(|(module, _)| format!("{module}.weight"));
             sibling.and_then(|name| self.tensors.get(&*name)).is_some_and(|(_, used)| *used)
         };
-        if let Some(name) = unused().filter(modifies).min() {
+        let stacks = Stacks::of(model);
+        if let Some(name) = unused().filter(|name| stacks.needs(name) || modifies(name)).min() {
             let reason = format!("has {name}, which the config does not call for");
             return Err(Error::checkpoint(&self.location, reason));
         }

@@ -183,6 +183,24 @@ fn a_faulty_checkpoint_is_refused_before_anything_is_written() {
 }
 
 #[test]
+fn a_config_may_leave_out_only_its_declared_prediction_layers() {
+    let convert = |layers: usize, predictors: usize, extra: &str| {
+        let (mut release, out) = (Release::granite(), TempDir::new().unwrap());
+        release.config["num_hidden_layers"] = layers.into();
+        release.config["num_nextn_predict_layers"] = predictors.into();
+        release.add(extra, &[8], Dtype::BF16);
+        run(release.write(2), &out, &options(|o| o.lossless = true))
+    };
+    let buffer = "model.layers.0.self_attn.rotary_emb.inv_freq";
+    assert_refused(convert(2, 0, buffer), "has model.layers.2.");
+    assert_refused(convert(1, 1, buffer), "has model.layers.2.");
+    assert_refused(convert(3, 1, "model.layers.1.self_attn.q_norm.weight"), "q_norm.weight");
+    assert_eq!(convert(3, 1, "model.layers.3.enorm.weight").unwrap().model().layers.len(), 3);
+    convert(3, 0, buffer).unwrap();
+    convert(3, 0, "audio.layers.7.weight").unwrap();
+}
+
+#[test]
 fn side_files_follow_the_kind_of_tokenizer() {
     let (source, out) = (Release::granite().write(1), TempDir::new().unwrap());
     let write = |name: &str, text: &str| fs::write(source.path().join(name), text).unwrap();

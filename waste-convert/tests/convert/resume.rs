@@ -81,6 +81,23 @@ fn a_failed_write_or_a_lost_file_costs_only_that_file() {
 }
 
 #[test]
+fn converting_again_redoes_a_damaged_file_and_never_vouches_for_it() {
+    let (source, out) = (Release::granite().write(1), TempDir::new().unwrap());
+    fs::write(source.path().join("tokenizer.json"), "{ \"model\": 1 }").unwrap();
+    run(&source, &out, &fast()).unwrap();
+    let whole = snapshot(&out);
+    for names in [&["trunk.bin", "experts-L1.bin"][..], &["codebooks.bin"], &["tokenizer.json"]] {
+        for &name in names {
+            let mut bytes = whole[name].clone();
+            bytes[whole[name].len() * 3 / 4..].fill(0);
+            fs::write(out.path().join(name), bytes).unwrap();
+        }
+        run(&source, &out, &fast()).unwrap();
+        assert!(snapshot(&out) == whole, "{names:?}");
+    }
+}
+
+#[test]
 fn other_work_in_the_folder_is_never_mixed_in_or_lost() {
     let (mut release, out) = (Release::granite(), TempDir::new().unwrap());
     let source = release.write(1);

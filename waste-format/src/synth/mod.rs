@@ -50,7 +50,7 @@ pub fn write_manifest(
     let (dir, model) = (dir.as_ref(), manifest.model());
     // A manifest that was read from a container may have its tensors in any order.
     let storage = |t: &Tensor| manifest.find(&t.name).map_or(crate::Storage::F32, |e| e.storage);
-    let manifest = Manifest::lay_out(model, manifest.record_layout().format(), storage)
+    let mut manifest = Manifest::lay_out(model, manifest.record_layout().format(), storage)
         .map_err(|fault| fault.in_file(dir.join(MANIFEST_FILE)))?;
     claim(dir)?;
     let (mut done, total) = (0, manifest.disk_bytes());
@@ -62,6 +62,7 @@ pub fn write_manifest(
     write_trunk(dir, &manifest, &mut random, &mut advance)?;
     write_experts(dir, &manifest, &mut random, &mut advance)?;
     vocabulary::write(dir, model.vocab)?;
+    manifest.record_checksums(dir, || progress(total, total))?;
     Container::publish(dir, manifest)
 }
 

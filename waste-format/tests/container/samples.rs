@@ -2,9 +2,10 @@
 //! them.
 
 use std::fs;
+use std::ops::ControlFlow;
 use std::path::Path;
 
-use waste_format::{Container, ExpertRecord, Part};
+use waste_format::{Container, ExpertRecord, Part, read_json};
 
 #[test]
 fn a_sample_of_every_version_opens_and_verifies() {
@@ -22,5 +23,18 @@ fn a_sample_of_every_version_opens_and_verifies() {
         record.verify_crc().unwrap();
         let down = record.matrix(Part::Down);
         assert_eq!((down.values.len(), down.scales.len()), down_bytes);
+    }
+}
+
+/// The samples' checksums come from zlib, by the rules of `docs/format.md`.
+#[test]
+fn a_sample_of_every_version_keeps_its_checksums() {
+    for (name, version) in [("v0-checksums", 0), ("v1-checksums", 1)] {
+        let dir = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/samples").join(name);
+        let stored = read_json(&dir.join("manifest.json")).unwrap();
+        let mut manifest = Container::open(&dir).unwrap().manifest().clone();
+        assert_eq!((manifest.format_version(), manifest.to_json()), (version, stored.clone()));
+        manifest.record_checksums(&dir, || ControlFlow::Continue(())).unwrap();
+        assert_eq!(manifest.to_json(), stored);
     }
 }
