@@ -60,6 +60,17 @@ pub(crate) trait Isa: Simd {
         portable::lanes::product(m, x, out);
     }
 
+    /// As [`Isa::lanes_product`] for two tokens, taking the weights from memory once.
+    fn lanes_pair_product(self, m: &Grouped, x: [&[Lanes]; 2], mut out: [&mut [f32]; 2]) {
+        let height = 8192usize.div_ceil(m.row_bytes);
+        for top in (0..m.rows()).step_by(height) {
+            let rows = top..m.rows().min(top + height);
+            for (x, out) in x.iter().zip(&mut out) {
+                self.lanes_product(&m.slice_rows(rows.clone()), x, &mut out[rows.clone()]);
+            }
+        }
+    }
+
     /// Fills one table segment's planes from its rounded input vectors.
     fn build_table(self, books: &Codebooks, x: &[[i16; 8]], planes: &mut [Line]) {
         portable::table::build(books, x, planes);

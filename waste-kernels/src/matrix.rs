@@ -62,6 +62,16 @@ impl<'a> Grouped<'a> {
     }
 
     #[inline(always)]
+    pub fn slice_rows(&self, rows: Range<usize>) -> Self {
+        let cut = |width: usize| rows.start * width..rows.end * width;
+        Self {
+            values: &self.values[cut(self.row_bytes)],
+            scales: &self.scales[cut(self.scale_bytes)],
+            ..*self
+        }
+    }
+
+    #[inline(always)]
     pub fn rows(&self) -> usize {
         self.scales.len() / self.scale_bytes
     }
@@ -181,11 +191,7 @@ impl<'a> Matrix<'a> {
         let data = match self.data {
             Data::F32(values) => Data::F32(&values[cut(self.cols)]),
             Data::Bf16(values) => Data::Bf16(&values[cut(self.cols * 2)]),
-            Data::Grouped(m) => Data::Grouped(Grouped {
-                values: &m.values[cut(m.row_bytes)],
-                scales: &m.scales[cut(m.scale_bytes)],
-                ..m
-            }),
+            Data::Grouped(m) => Data::Grouped(m.slice_rows(rows.clone())),
             Data::Rvq(m) => {
                 assert!(rows.start.is_multiple_of(BLOCK));
                 let width = m.vectors * m.books.index_bytes();

@@ -9,7 +9,7 @@ use crate::float::dots;
 use crate::grid::GridMut;
 use crate::isa::{Isa, Simd, TILE_TOKENS};
 use crate::math::widen;
-use crate::matrix::{BLOCK, Code, Data, GROUP, Matrix, Rvq, VECTOR};
+use crate::matrix::{BLOCK, Code, Data, GROUP, Grouped, Matrix, Rvq, VECTOR};
 use crate::operand::{Group, Kind, Tokens};
 
 /// An odd number of cache lines, so that the rows of a tile do not evict each other.
@@ -62,7 +62,7 @@ impl Backend {
             (Kind::Floats, _) => dispatch!(self, |isa| exact(isa, matrix, x, out, tile)),
             (Kind::Groups, _) => dispatch!(self, |isa| tiled(isa, matrix, x, out, tile)),
             (Kind::Lanes(code), Data::Grouped(m)) if m.code == code => {
-                dispatch!(self, |isa| by_lanes(isa, matrix, x, out));
+                dispatch!(self, |isa| by_lanes(isa, m, x, out));
             }
             (Kind::Table(_) | Kind::Direct, Data::Rvq(_)) => {
                 dispatch!(self, |isa| by_vectors(isa, matrix, x, out, tile));
@@ -135,15 +135,16 @@ impl Span<'_> {
 }
 
 #[inline(always)]
-fn by_lanes<I: Isa>(isa: I, m: &Matrix, x: Tokens, out: &mut GridMut) {
-    // Later tokens find a few rows still in cache.
-    let height = if out.rows() == 1 { m.rows() } else { 16 };
-    for top in (0..m.rows()).step_by(height) {
-        let rows = top..m.rows().min(top + height);
-        let Data::Grouped(part) = m.slice_rows(rows.clone()).data else { unreachable!() };
-        for token in 0..out.rows() {
-            let lanes = x.get(token, m.cols().div_ceil(GROUP));
-            isa.lanes_product(&part, lanes, &mut out.row(token)[rows.clone()]);
+fn by_lanes<I: Isa>(isa: I, m: &Grouped, x: Tokens, out: &mut GridMut) {
+    let lanes = |token| x.get(token, x.shape().1.div_ceil(GROUP));
+    for (token, out) in out.reborrow().split_rows(2) {
+        let mut rows = out.split_rows(1).map(|(_, row)| row);
+        match (rows.next(), rows.next()) {
+            (Some(mut a), Some(mut b)) => {
+                isa.lanes_pair_product(m, [lanes(token), lanes(token + 1)], [a.row(0), b.row(0)]);
+            }
+            (Some(mut a), None) => isa.lanes_product(m, lanes(token), a.row(0)),
+            (None, _) => {}
         }
     }
 }

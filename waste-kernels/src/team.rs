@@ -162,7 +162,8 @@ impl Shared {
 
     fn attempt(&self, job: &Job<'_>) {
         if let Err(payload) = catch_unwind(AssertUnwindSafe(job)) {
-            *self.panic.lock() = Some(payload);
+            // Dropping a payload can itself panic, which must not happen while the gate is open.
+            std::mem::forget(self.panic.lock().replace(payload));
         }
     }
 }

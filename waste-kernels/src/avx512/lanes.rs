@@ -1,4 +1,4 @@
-//! One token times rows of Q4G, Q8G or MXFP4, at the speed of memory.
+//! A token or two times rows of Q4G, Q8G or MXFP4, at the speed of memory.
 
 use std::arch::x86_64::*;
 
@@ -13,61 +13,83 @@ use crate::portable::lanes::MX_LEVELS;
 const AHEAD: usize = 2048;
 
 #[target_feature(enable = "avx512vbmi,avx512vnni,avx512vl,avx512dq")]
-pub(super) fn product(m: &Grouped, x: &[Lanes], out: &mut [f32]) {
-    for (row, out) in out.iter_mut().enumerate() {
+pub(super) fn product<const T: usize>(m: &Grouped, x: [&[Lanes]; T], out: [&mut [f32]; T]) {
+    let groups = x[0].len();
+    assert!(x.iter().all(|x| x.len() == groups));
+    for row in 0..out[0].len() {
         let (values, scales) = m.row(row);
         prefetch(&scales[0], 256);
-        *out = _mm512_reduce_add_ps(match m.code {
-            Code::Q8 => q8(values, scales, x),
-            Code::Mx => mxfp4(values, scales, x),
-            Code::Q3 | Code::Q4 => q4(values, scales, x),
-        });
+        let mut sums = Sums { x, sums: [_mm512_setzero_ps(); T] };
+        match m.code {
+            Code::Q8 => q8(values, &scales.as_chunks().0[..groups], &mut sums),
+            Code::Mx => mxfp4(values, &scales.as_chunks().0[..groups], &mut sums),
+            Code::Q3 | Code::Q4 => q4(values, &scales.as_chunks().0[..groups], &mut sums),
+        }
+        // MXFP4's levels are doubled to make them whole.
+        let factor = if m.code == Code::Mx { 0.5 } else { 1.0 };
+        for t in 0..T {
+            out[t][row] = factor * _mm512_reduce_add_ps(sums.sums[t]);
+        }
+    }
+}
+
+/// One row's products with each token, so far.
+struct Sums<'a, const T: usize> {
+    x: [&'a [Lanes]; T],
+    sums: [__m512; T],
+}
+
+impl<const T: usize> Sums<'_, T> {
+    #[inline]
+    #[target_feature(enable = "avx512vbmi,avx512vnni,avx512vl,avx512dq")]
+    fn add(&mut self, group: usize, weights: [__m512i; 2], scale: __m512) {
+        for t in 0..T {
+            let x = &self.x[t][group];
+            let first = _mm512_dpbusd_epi32(cast(x.bias), weights[0], cast(x.halves[0]));
+            let both = _mm512_dpbusd_epi32(first, weights[1], cast(x.halves[1]));
+            let dots = _mm512_mul_ps(_mm512_cvtepi32_ps(both), cast(x.scale));
+            self.sums[t] = _mm512_fmadd_ps(dots, scale, self.sums[t]);
+        }
     }
 }
 
 #[inline]
 #[target_feature(enable = "avx512vbmi,avx512vnni,avx512vl,avx512dq")]
-fn q8(values: &[u8], scales: &[u8], x: &[Lanes]) -> __m512 {
-    let (mut sum, offset) = (_mm512_setzero_ps(), _mm512_set1_epi8(i8::MIN));
-    let groups = values.as_chunks::<64>().0.as_chunks::<2>().0.iter().zip(scales.as_chunks().0);
-    for (([first, second], &scale), x) in groups.zip(x) {
+fn q8<const T: usize>(values: &[u8], scales: &[[u8; 2]], sums: &mut Sums<T>) {
+    let (pairs, offset) =
+        (values.as_chunks::<64>().0.as_chunks::<2>().0, _mm512_set1_epi8(i8::MIN));
+    for (group, ([first, second], &scale)) in pairs.iter().zip(scales).enumerate() {
         prefetch(first, AHEAD);
         prefetch(second, AHEAD);
         let weights =
             [_mm512_xor_si512(cast(*first), offset), _mm512_xor_si512(cast(*second), offset)];
-        sum = _mm512_fmadd_ps(dot(weights, x), spread(scale), sum);
+        sums.add(group, weights, spread(scale));
     }
-    sum
 }
 
 #[inline]
 #[target_feature(enable = "avx512vbmi,avx512vnni,avx512vl,avx512dq")]
-fn q4(values: &[u8], scales: &[u8], x: &[Lanes]) -> __m512 {
-    let mut sum = _mm512_setzero_ps();
-    for ((codes, &scale), x) in values.as_chunks().0.iter().zip(scales.as_chunks().0).zip(x) {
+fn q4<const T: usize>(values: &[u8], scales: &[[u8; 2]], sums: &mut Sums<T>) {
+    for (group, (codes, &scale)) in values.as_chunks().0.iter().zip(scales).enumerate() {
         prefetch(codes, AHEAD);
-        sum = _mm512_fmadd_ps(dot(nibbles(codes), x), spread(scale), sum);
+        sums.add(group, nibbles(codes), spread(scale));
     }
-    sum
 }
 
 #[inline]
 #[target_feature(enable = "avx512vbmi,avx512vnni,avx512vl,avx512dq")]
-fn mxfp4(values: &[u8], scales: &[u8], x: &[Lanes]) -> __m512 {
+fn mxfp4<const T: usize>(values: &[u8], scales: &[[u8; 4]], sums: &mut Sums<T>) {
     let levels: __m512i = cast([MX_LEVELS; 4]);
     let turns: __m512i = cast([[23; 4], [15; 4], [7; 4], [31; 4]]);
-    let mut sum = _mm512_setzero_ps();
-    for ((codes, &scale), x) in values.as_chunks().0.iter().zip(scales.as_chunks().0).zip(x) {
+    for (group, (codes, &scale)) in values.as_chunks().0.iter().zip(scales).enumerate() {
         prefetch(codes, AHEAD);
         let [low, high] = nibbles(codes);
         let weights = [_mm512_shuffle_epi8(levels, low), _mm512_shuffle_epi8(levels, high)];
         // Each quarter rotates its own scale byte into the exponent.
         let bytes = _mm512_set1_epi32(i32::from_le_bytes(scale));
         let power = _mm512_and_si512(_mm512_rolv_epi32(bytes, turns), _mm512_set1_epi32(255 << 23));
-        let power = _mm512_max_epu32(power, _mm512_set1_epi32(1 << 22));
-        sum = _mm512_fmadd_ps(dot(weights, x), cast(power), sum);
+        sums.add(group, weights, cast(_mm512_max_epu32(power, _mm512_set1_epi32(1 << 22))));
     }
-    _mm512_mul_ps(sum, _mm512_set1_ps(0.5))
 }
 
 #[inline]
@@ -81,13 +103,4 @@ pub(super) fn nibbles(codes: &[u8; 64]) -> [__m512i; 2] {
 #[target_feature(enable = "avx512vbmi,avx512vnni,avx512vl,avx512dq")]
 fn spread(half: [u8; 2]) -> __m512 {
     _mm512_cvtph_ps(_mm256_set1_epi16(i16::from_le_bytes(half)))
-}
-
-/// Each lane's product, without the weights' scale.
-#[inline]
-#[target_feature(enable = "avx512vbmi,avx512vnni,avx512vl,avx512dq")]
-fn dot(weights: [__m512i; 2], x: &Lanes) -> __m512 {
-    let first = _mm512_dpbusd_epi32(cast(x.bias), weights[0], cast(x.halves[0]));
-    let both = _mm512_dpbusd_epi32(first, weights[1], cast(x.halves[1]));
-    _mm512_mul_ps(_mm512_cvtepi32_ps(both), cast(x.scale))
 }

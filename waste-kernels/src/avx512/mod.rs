@@ -106,6 +106,11 @@ impl Isa for Avx512 {
 
     fn lanes_product(self, m: &Grouped, x: &[Lanes], out: &mut [f32]) {
         // SAFETY: `self` proves the features.
+        unsafe { lanes::product(m, [x], [out]) }
+    }
+
+    fn lanes_pair_product(self, m: &Grouped, x: [&[Lanes]; 2], out: [&mut [f32]; 2]) {
+        // SAFETY: `self` proves the features.
         unsafe { lanes::product(m, x, out) }
     }
 

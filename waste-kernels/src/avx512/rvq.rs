@@ -7,7 +7,7 @@ use bytemuck::{bytes_of_mut, cast, cast_slice, from_bytes_mut};
 use super::prefetch;
 use crate::codebooks::{Codebooks, by_layout};
 use crate::matrix::{BLOCK, GROUP, Rvq, VECTOR};
-use crate::operand::{Line, SEGMENT, Segment};
+use crate::operand::{Line, Segment};
 use crate::portable::table::start;
 use crate::product::Panel;
 
@@ -46,8 +46,6 @@ const fn places(order: Order, bytes: u8) -> [[u8; BLOCK]; 3] {
     places
 }
 
-/// How many pairs of blocks ahead of a lookup its indices are requested.
-const LEAD: usize = 1;
 /// How far ahead of an expansion its indices are requested.
 const PACK_AHEAD: usize = 6144;
 
@@ -151,25 +149,25 @@ fn all_blocks<const B: usize, const S: usize>(
     sums: &mut [[f32; BLOCK]],
 ) {
     let (count, stride) = (sums.len().div_ceil(2), m.vectors * B * BLOCK);
-    let (mut later, mut further) = (LEAD % count, LEAD / count);
+    let is_last = segment.vectors.end == m.vectors;
     for (pair, sums) in sums.chunks_mut(2).enumerate() {
         // After the last pair of blocks comes the first one's next segment, and after the last
         // segment the next matrix of the record.
-        let mut ahead = (later.wrapping_sub(pair))
-            .wrapping_mul(2 * stride)
-            .wrapping_add(further * SEGMENT * B * BLOCK);
-        if segment.vectors.start + further * SEGMENT >= m.vectors {
-            ahead = ahead.wrapping_add(m.indices.len() - stride);
-        }
+        let back = (segment.vectors.len() * B * BLOCK).wrapping_sub(pair * 2 * stride);
+        let ahead = match (pair + 1 == count, is_last) {
+            (false, _) => 2 * stride,
+            (true, false) => back,
+            (true, true) => back.wrapping_add(m.indices.len() - stride),
+        };
         match sums.as_mut_array() {
             Some(both) => blocks::<B, S, 2>(m, segment, pair * 2, ahead, both),
             None => {
                 blocks::<B, S, 1>(m, segment, pair * 2, ahead, std::array::from_mut(&mut sums[0]))
             }
         }
-        (later, further) = if later + 1 == count { (0, further + 1) } else { (later + 1, further) };
     }
 }
+
 /// Adds a segment to `N` blocks of rows, which share each load of its tables.
 #[inline]
 #[target_feature(enable = "avx512vbmi,avx512vnni,avx512vl,avx512dq")]
