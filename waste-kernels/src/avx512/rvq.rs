@@ -107,9 +107,10 @@ fn look_up(table: &[__m512i], index: __m512i) -> __m512i {
     if let [only] = table {
         return _mm512_permutexvar_epi8(index, *only);
     }
-    let low = _mm512_permutex2var_epi8(table[0], index, table[1]);
-    let high = _mm512_permutex2var_epi8(table[2], index, table[3]);
-    _mm512_mask_blend_epi8(_mm512_movepi8_mask(index), low, high)
+    // Each permute replaces the indices of its own half of the table, and keeps the other bytes.
+    let high = _mm512_movepi8_mask(index);
+    let half_done = _mm512_mask2_permutex2var_epi8(table[2], index, high, table[3]);
+    _mm512_mask2_permutex2var_epi8(table[0], half_done, _knot_mask64(high), table[1])
 }
 
 #[target_feature(enable = "avx512vbmi,avx512vnni,avx512vl,avx512dq")]
