@@ -10,6 +10,8 @@ const NEEDED_IDLE: f64 = 0.3;
 /// The same on a saturated disk. A guess that is half read when the router speaks saves half a
 /// read if right and delays the real ones by as much if wrong, so even odds merely break even.
 const NEEDED_BUSY: f64 = 0.6;
+/// The load from which a disk counts as having no idle time to fill.
+const SATURATED: f64 = 0.9;
 /// The number of recent outcomes that a precision reflects.
 const MEMORY: f64 = 64.0;
 /// The span over which the disk's load is averaged.
@@ -53,6 +55,10 @@ impl Lookahead {
         }
     }
 
+    pub fn has_idle_time(&self) -> bool {
+        self.load < SATURATED
+    }
+
     pub fn precision(&self, rank: usize) -> f64 {
         self.ranks[rank].precision
     }
@@ -75,9 +81,11 @@ mod tests {
             lookahead.learn(2, turn % 10 == 0);
         }
         assert_eq!([0, 1, 2].map(|rank| lookahead.pays(rank)), [true, true, false]);
+        assert!(lookahead.has_idle_time());
         for second in (1..5).map(Duration::from_secs) {
             lookahead.sample_load(second, second);
         }
         assert_eq!([0, 1, 2].map(|rank| lookahead.pays(rank)), [true, false, false]);
+        assert!(!lookahead.has_idle_time());
     }
 }

@@ -65,6 +65,12 @@ impl<'a, S: Source> Reads<'a, S> {
         self.cache.wants_prediction(layer)
     }
 
+    /// Whether a rough guess about `layer` is worth making now, with a better one to follow: that
+    /// is so while the disk has idle time, in which wrong guesses cost little.
+    pub fn wants_early_prediction(&self, layer: usize) -> bool {
+        self.wants_prediction(layer) && self.cache.shared.state.lock().has_idle_time()
+    }
+
     /// See [`ExpertCache::predict`]. The guesses start once all of this request's misses have.
     pub fn predict(&mut self, layer: usize, ranked: &[u32]) {
         self.cache.predict(layer, ranked);

@@ -20,7 +20,7 @@ pub struct Stats {
     pub waited: Duration,
     /// How long at least one read was running.
     pub disk_busy: Duration,
-    /// Experts named by predictions, within the lookahead limit.
+    /// Experts named by the last prediction before each request, within the lookahead limit.
     pub guesses_made: u64,
     /// Of those made, how many the router then chose.
     pub guesses_made_right: u64,

@@ -96,7 +96,14 @@ impl Network {
             self.embedding.forward(cx, ids, &mut scratch.x[..size])?;
             for (number, layer) in self.layers.iter().enumerate() {
                 report(observer, Stage::Forward, done, work)?;
-                layer.forward(cx, &mut batch, cache, scratch, observer)?;
+                layer.forward(
+                    self.layers.get(number + 1),
+                    cx,
+                    &mut batch,
+                    cache,
+                    scratch,
+                    observer,
+                )?;
                 self.check(&scratch.x[..size], number)?;
                 done += tokens;
             }

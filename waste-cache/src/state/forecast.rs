@@ -50,7 +50,6 @@ impl<E> State<E> {
             let slot = self.history.slot(key);
             let absent = slot.is_none_or(|id| self.slots[id].early.is_some());
             self.forecast.guesses.push(Guess { key, rank, absent });
-            self.stats.guesses_made += 1;
             match slot {
                 Some(id) => self.reserve(id),
                 None if self.lookahead.pays(rank) => {
@@ -105,6 +104,7 @@ impl<E> State<E> {
         if let Some((_, start)) = request.filter(|&(layer, _)| layer == self.forecast.layer) {
             for guess in &self.forecast.guesses {
                 let right = self.history.uses[guess.key as usize].seen > start;
+                self.stats.guesses_made += 1;
                 self.stats.guesses_made_right += u64::from(right);
                 if guess.absent {
                     self.lookahead.learn(guess.rank, right);

@@ -82,6 +82,10 @@ impl<E> State<E> {
         !self.request.misses.is_empty() || self.can_speculate()
     }
 
+    pub fn has_idle_time(&self) -> bool {
+        self.lookahead.has_idle_time()
+    }
+
     pub fn is_reading(&self) -> bool {
         !self.flights.is_empty()
     }

@@ -77,6 +77,15 @@ impl Assignments {
     }
 }
 
+/// A layer's experts, on their way.
+pub(super) struct Request<'c> {
+    pub reads: Reads<'c, Banks>,
+    /// The most experts to take at a time.
+    pub wave: usize,
+    /// The most experts to guess for the next layer.
+    pub lookahead: usize,
+}
+
 /// Some tokens of one expert of a wave.
 struct Job {
     record: usize,
@@ -137,12 +146,12 @@ impl Experts {
         Self { decoder, activation, width: moe.width, inner: moe.inner }
     }
 
-    /// Writes each expert's output for each of its tokens, taking up to `wave` experts at a time.
+    /// Writes each expert's output for each of its tokens.
     pub fn run(
         &self,
         cx: &mut Context,
         x: &[f32],
-        (reads, wave): (&mut Reads<Banks>, usize),
+        Request { mut reads, wave, .. }: Request,
         assignments: &mut Assignments,
         pipeline: &mut Pipeline,
         mut outputs: &mut [f32],

@@ -3,6 +3,7 @@
 mod attention;
 mod embedding;
 mod experts;
+mod lookahead;
 mod mlp;
 mod moe;
 mod residual;
@@ -86,8 +87,11 @@ impl Layer {
     }
 
     /// `x += attention(tap(x))`, then `x += feed_forward(tap(x))`.
+    ///
+    /// `next` is the following layer, whose experts the disk may start on.
     pub fn forward(
         &self,
+        next: Option<&Self>,
         cx: &mut Context,
         batch: &mut Batch,
         cache: &mut ExpertCache<Banks>,
@@ -95,18 +99,10 @@ impl Layer {
         observer: &mut dyn Observer,
     ) -> Result<()> {
         let size = cx.tokens * self.attention_input.width();
+        self.look_ahead(cx, cache, s);
+
         let (input, output) = (&mut s.input[..size], &mut s.output[..size]);
-
-        let stream = Stream { x: &s.x, blocks: &s.blocks[..self.blocks] };
-        if let FeedForward::Moe(moe) = &self.feed_forward
-            && moe.reads_ahead_by_guess(cx, cache, &mut s.moe)
-        {
-            // Attention changes the stream too little to change most of the router's choice.
-            self.feed_forward_input.read(cx, stream, input);
-            moe.guess(cx, input, cache, &mut s.arena, &mut s.moe);
-        }
-
-        self.attention_input.read(cx, stream, input);
+        self.attention_input.read(cx, Stream { x: &s.x, blocks: &s.blocks[..self.blocks] }, input);
         if self.starts_block {
             std::mem::swap(&mut s.x, &mut s.blocks[self.blocks]);
             s.x[..size].fill(0.0);
@@ -119,11 +115,15 @@ impl Layer {
         match &self.feed_forward {
             FeedForward::Dense(mlp) => mlp.forward(cx, input, &mut s.arena, output),
             FeedForward::Moe(moe) => {
-                moe.forward(cx, input, cache, &mut s.arena, &mut s.moe, output)?;
+                let mut reads = moe.request(cx, input, cache, &mut s.arena, &mut s.moe);
                 s.moe.report(self.number, batch, observer);
+                next.inspect(|next| next.look_far_ahead(cx, &mut reads, s));
+                let (input, output) = (&s.input[..size], &mut s.output[..size]);
+                let result = moe.forward(cx, input, reads, &mut s.arena, &mut s.moe, output);
+                result.map_err(|error| cache.source().explain(error))?;
             }
         }
-        cx.add(&mut s.x[..size], self.residual_multiplier, output);
+        cx.add(&mut s.x[..size], self.residual_multiplier, &s.output[..size]);
         Ok(())
     }
 }

@@ -1,10 +1,10 @@
 //! A mixture of experts: routing a batch, and summing what its experts return.
 
-use waste_cache::{Demand, ExpertCache, Kind};
+use waste_cache::{Demand, ExpertCache, Kind, ReadError};
 use waste_format::{Container, model as spec};
 use waste_kernels::Method;
 
-use super::experts::{Assignments, Experts, Pipeline};
+use super::experts::{Assignments, Experts, Pipeline, Request};
 use super::mlp::{Mlp, activation};
 use super::router::{Router, best};
 use crate::banks::{Banks, Decoder};
@@ -14,12 +14,10 @@ use crate::scratch::{Arena, FEW, Needs};
 use crate::trunk::{Binder, Weight};
 use crate::{Observer, Result, Route};
 
-/// With this many choices for each expert, a batch leaves out so few that all are read ahead.
-const DENSE_CHOICES: usize = 4;
-
 pub(super) struct Moe {
     layer: usize,
     width: usize,
+    top_k: usize,
     logits: Weight,
     router: Router,
     shared: Option<Mlp>,
@@ -65,6 +63,10 @@ impl MoeScratch {
         }
     }
 
+    pub fn forget_guesses(&mut self) {
+        self.guesses.clear();
+    }
+
     /// Tells `observer` the routes of the layer that ran last.
     pub fn report(&self, layer: usize, batch: &Batch, observer: &mut dyn Observer) {
         let routes = self.chosen.chunks(self.top_k).zip(self.weights.chunks(self.top_k));
@@ -102,6 +104,7 @@ impl Moe {
         Ok(Self {
             layer,
             width: moe.width,
+            top_k: moe.top_k,
             logits: binder.matrix(&moe.router.weight),
             router: Router::new(&moe.router, bias),
             shared: moe.shared.as_ref().map(|shared| Mlp::bind(model, shared, binder)),
@@ -118,24 +121,35 @@ impl Moe {
         })
     }
 
-    /// `out = shared(x) + up(norm(Σ wₑ · expertₑ(down(x))))`
-    pub fn forward(
+    /// Routes every token of `x`, and starts reading the experts that are missing.
+    pub fn request<'c>(
         &self,
         cx: &mut Context,
         x: &[f32],
-        cache: &mut ExpertCache<Banks>,
+        cache: &'c mut ExpertCache<Banks>,
         arena: &mut Arena,
         s: &mut MoeScratch,
-        out: &mut [f32],
-    ) -> Result<()> {
+    ) -> Request<'c> {
         self.route(cx, x, arena, s);
         // Waves free their slots as a whole, so large ones would leave the readers without any.
         let (kind, wave) = match cx.tokens {
             ..=FEW => (Kind::Decode, cache.shape().slots / 2),
             _ => (Kind::Bulk, cache.shape().slots / 4),
         };
-        let mut reads = cache.request(self.layer, s.assignments.demands(), kind);
+        let lookahead = cache.lookahead();
+        Request { reads: cache.request(self.layer, s.assignments.demands(), kind), wave, lookahead }
+    }
 
+    /// `out = shared(x) + up(norm(Σ wₑ · expertₑ(down(x))))`
+    pub fn forward(
+        &self,
+        cx: &mut Context,
+        x: &[f32],
+        request: Request,
+        arena: &mut Arena,
+        s: &mut MoeScratch,
+        out: &mut [f32],
+    ) -> Result<(), ReadError<String>> {
         // Neither needs a routed expert, so both run while the reads are in flight.
         match &self.shared {
             Some(shared) => shared.forward(cx, x, arena, out),
@@ -147,16 +161,7 @@ impl Moe {
         }
         let input = if self.latent.is_some() { &*narrow } else { x };
 
-        let run = self.experts.run(
-            cx,
-            input,
-            (&mut reads, wave),
-            &mut s.assignments,
-            &mut s.pipeline,
-            outputs,
-        );
-        drop(reads);
-        run.map_err(|error| cache.source().explain(error))?;
+        self.experts.run(cx, input, request, &mut s.assignments, &mut s.pipeline, outputs)?;
 
         // Routing order, not arrival order: the timing of the disk must not reach the logits.
         let backend = cx.engine.backend();
@@ -199,31 +204,20 @@ impl Moe {
         cx.clock.lap(Phase::Routing);
     }
 
-    /// Puts the disk to work before this layer's attention, where the batch will need nearly every
-    /// expert. Returns true if it is [`guess`](Self::guess) that can do so instead.
-    pub fn reads_ahead_by_guess(
-        &self,
-        cx: &Context,
-        cache: &mut ExpertCache<Banks>,
-        s: &mut MoeScratch,
-    ) -> bool {
-        s.guesses.clear();
-        let wanted = cache.wants_prediction(self.layer);
-        if wanted && cx.tokens > FEW && cx.tokens * s.top_k >= DENSE_CHOICES * self.logits.rows() {
-            cache.read_ahead(self.layer);
-        }
-        wanted && cx.tokens <= FEW
+    /// The number of experts, and how many of them a token chooses.
+    pub fn choice(&self) -> (usize, usize) {
+        (self.logits.rows(), self.top_k)
     }
 
-    /// Tells the cache which experts the router prefers for `x`, an early view of its input.
-    pub fn guess(
+    /// The `count` experts that the router rates highest for any token of `x`.
+    pub fn guess<'s>(
         &self,
         cx: &mut Context,
         x: &[f32],
-        cache: &mut ExpertCache<Banks>,
+        count: usize,
         arena: &mut Arena,
-        s: &mut MoeScratch,
-    ) {
+        s: &'s mut MoeScratch,
+    ) -> &'s [u32] {
         let (backend, experts) = (cx.engine.backend(), self.logits.rows());
         let [logits] = arena.take([cx.tokens * experts]);
         cx.multiply(Phase::Routing, Method::Vector, x, [(&self.logits, logits)]);
@@ -235,9 +229,9 @@ impl Moe {
                 *highest = highest.max(*rating);
             }
         }
-        s.guesses.resize(cache.lookahead().min(cx.tokens * s.top_k).min(experts), 0);
+        s.guesses.resize(count.min(experts), 0);
         best(highest, &mut s.guesses);
-        cache.predict(self.layer, &s.guesses);
         cx.clock.lap(Phase::Routing);
+        &s.guesses
     }
 }

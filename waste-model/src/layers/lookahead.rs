@@ -1,0 +1,71 @@
+//! Keeping the disk at work on a layer's experts before its router has chosen.
+//!
+//! Each step changes the residual stream only a little, so a router that is shown the stream early
+//! names most of the experts that it later picks. A guess changes when an expert is read, never
+//! which experts run.
+
+use waste_cache::ExpertCache;
+
+use super::experts::Request;
+use super::moe::Moe;
+use super::{FeedForward, Layer, Stream};
+use crate::banks::Banks;
+use crate::batch::Context;
+use crate::scratch::{FEW, Scratch};
+
+/// With this many choices for each expert, a batch leaves out so few that all are read ahead.
+const DENSE_CHOICES: usize = 4;
+
+impl Layer {
+    /// Gives the disk work for the time of this layer's attention.
+    pub(super) fn look_ahead(
+        &self,
+        cx: &mut Context,
+        cache: &mut ExpertCache<Banks>,
+        s: &mut Scratch,
+    ) {
+        s.moe.forget_guesses();
+        let Some(moe) = self.moe().filter(|_| cache.wants_prediction(self.number)) else { return };
+        let (experts, top_k) = moe.choice();
+        if cx.tokens <= FEW {
+            let count = cache.lookahead().min(cx.tokens * top_k);
+            cache.predict(self.number, self.guess(moe, cx, count, s));
+        } else if cx.tokens * top_k >= DENSE_CHOICES * experts {
+            cache.read_ahead(self.number);
+        }
+    }
+
+    /// Gives a disk that has time to spare work for the time of the previous layer's experts. The
+    /// stream still lacks their outputs, so only the likelier half of the choice is guessed.
+    pub(super) fn look_far_ahead(&self, cx: &mut Context, previous: &mut Request, s: &mut Scratch) {
+        let wanted = cx.tokens <= FEW && previous.reads.wants_early_prediction(self.number);
+        if let Some(moe) = self.moe().filter(|_| wanted) {
+            let count = previous.lookahead.min((cx.tokens * moe.choice().1).div_ceil(2));
+            previous.reads.predict(self.number, self.guess(moe, cx, count, s));
+        }
+    }
+
+    fn moe(&self) -> Option<&Moe> {
+        match &self.feed_forward {
+            FeedForward::Moe(moe) => Some(moe),
+            FeedForward::Dense(_) => None,
+        }
+    }
+
+    fn guess<'s>(
+        &self,
+        moe: &Moe,
+        cx: &mut Context,
+        count: usize,
+        s: &'s mut Scratch,
+    ) -> &'s [u32] {
+        // No step is writing its output at either moment.
+        let input = &mut s.output[..cx.tokens * self.feed_forward_input.width()];
+        self.feed_forward_input.read(
+            cx,
+            Stream { x: &s.x, blocks: &s.blocks[..self.blocks] },
+            input,
+        );
+        moe.guess(cx, input, count, &mut s.arena, &mut s.moe)
+    }
+}
