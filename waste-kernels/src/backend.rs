@@ -93,6 +93,15 @@ impl Backend {
         }
     }
 
+    /// Whether [`Method::Vector`](crate::Method::Vector) multiplies RVQ matrices by table lookups.
+    /// Without them it is the fastest method for a single token only.
+    pub fn has_tables(self) -> bool {
+        fn of<I: crate::isa::Isa>(_: I) -> bool {
+            I::TABLES
+        }
+        dispatch!(self, |isa| of(isa))
+    }
+
     /// Calls `work` with this instruction set enabled, so that the compiler can vectorise its
     /// loops. Mark the closure, and what it calls, `#[inline(always)]`.
     #[inline(always)]

@@ -48,22 +48,3 @@ impl DerefMut for Floats {
         &mut self.data[self.start..][..self.len]
     }
 }
-
-/// Asks the CPU to start loading `data`.
-#[inline(always)]
-pub(crate) fn prefetch<T>(data: &[T]) {
-    for offset in (0..size_of_val(data)).step_by(64) {
-        let line = data.as_ptr().cast::<i8>().wrapping_add(offset);
-        // SAFETY: a prefetch changes nothing and cannot fault, and every x86-64 CPU has it.
-        #[cfg(target_arch = "x86_64")]
-        unsafe {
-            std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(line);
-        }
-        // SAFETY: a prefetch changes nothing and cannot fault.
-        #[cfg(target_arch = "aarch64")]
-        unsafe {
-            std::arch::asm!("prfm pldl1keep, [{}]", in(reg) line, options(nostack, readonly, preserves_flags));
-        }
-        let _ = line;
-    }
-}

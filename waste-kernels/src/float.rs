@@ -3,6 +3,7 @@
 use crate::backend::{Backend, dispatch};
 use crate::grid::{Grid, GridMut};
 use crate::isa::Simd;
+use crate::prefetch::prefetch;
 
 /// The dot product of each of `R` rows with each of `T` tokens, all of one length.
 #[inline(always)]
@@ -168,7 +169,12 @@ fn block<S: Simd, const M: usize, const N: usize>(
         let mut vectors = [s.splat(0.0); N];
         for n in 0..N {
             // SAFETY: `right` reaches to the end of vector `N - 1` of row `last`.
-            vectors[n] = s.load(unsafe { &*right.as_ptr().add(i * b.stride + n * 16).cast() });
+            let vector: &[f32; 16] = unsafe { &*right.as_ptr().add(i * b.stride + n * 16).cast() };
+            vectors[n] = s.load(vector);
+            // So few rows use `b` that it is probably streaming from memory.
+            if M <= 2 {
+                prefetch(vector, 2048);
+            }
         }
         for m in 0..M {
             // SAFETY: `left` reaches to element `last` of row `M - 1`.

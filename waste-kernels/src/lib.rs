@@ -40,6 +40,7 @@ mod matrix;
 mod neon;
 mod operand;
 mod portable;
+mod prefetch;
 mod product;
 mod quantize;
 mod team;

@@ -4,9 +4,9 @@ use std::hint::black_box;
 use std::time::Instant;
 
 use crate::backend::dispatch;
-use crate::buffer::prefetch;
 use crate::engine::Engine;
 use crate::isa::{Isa, Simd};
+use crate::prefetch::prefetch;
 
 /// Each figure is the best of this many tries, since other work can only slow one down.
 const TRIES: usize = 7;
@@ -57,16 +57,16 @@ impl Engine {
 
 #[inline(always)]
 fn read(bytes: &[u8]) -> usize {
-    const AHEAD: usize = 8;
-    let (runs, mut sum) = (bytes.as_chunks::<256>().0, [0u8; 256]);
-    for (number, run) in runs.iter().enumerate() {
-        prefetch(runs.get(number + AHEAD).unwrap_or(run));
-        for i in 0..256 {
-            sum[i] ^= run[i];
+    let (lines, mut sum) = (bytes.as_chunks::<64>().0, [0u64; 8]);
+    for line in lines {
+        prefetch(line, 2048);
+        let words: [u64; 8] = bytemuck::cast(*line);
+        for i in 0..8 {
+            sum[i] ^= words[i];
         }
     }
     black_box(sum);
-    size_of_val(runs)
+    size_of_val(lines)
 }
 
 #[inline(always)]

@@ -7,7 +7,6 @@ use bytemuck::{Pod, Zeroable, cast_slice, cast_slice_mut};
 use crate::backend::{Backend, dispatch};
 use crate::buffer::{Floats, LINE};
 use crate::codebooks::Codebooks;
-use crate::isa::Isa;
 use crate::matrix::{Code, Data, GROUP, Matrix, VECTOR};
 use crate::quantize::{padded, to_group, to_lanes, to_segment};
 
@@ -122,13 +121,10 @@ impl<'a> Form<'a> {
     }
 
     fn for_books(backend: Backend, method: Method, books: &'a Codebooks, cols: usize) -> Self {
-        fn has_tables<I: Isa>(_: I) -> bool {
-            I::TABLES
-        }
         let (kind, books) = match (method, books.layout()) {
             (_, None) => (Kind::Floats, None),
             (Method::Tile, _) => (Kind::Groups, None),
-            _ if dispatch!(backend, |isa| has_tables(isa)) => {
+            _ if backend.has_tables() => {
                 (Kind::Table(books.stages() * 2 * books.runs()), Some(books))
             }
             _ => (Kind::Direct, None),

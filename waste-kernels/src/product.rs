@@ -3,7 +3,7 @@
 use bytemuck::{Pod, Zeroable, cast_slice_mut};
 
 use crate::backend::{Backend, dispatch};
-use crate::buffer::{Floats, prefetch};
+use crate::buffer::Floats;
 use crate::decode::{DEPTH, decode};
 use crate::float::dots;
 use crate::grid::GridMut;
@@ -11,6 +11,7 @@ use crate::isa::{Isa, Simd, TILE_TOKENS};
 use crate::math::widen;
 use crate::matrix::{BLOCK, Code, Data, GROUP, Grouped, Matrix, Rvq, VECTOR};
 use crate::operand::{Group, Kind, Tokens};
+use crate::prefetch::prefetch_all;
 
 /// An odd number of cache lines, so that the rows of a tile do not evict each other.
 const PITCH: usize = DEPTH + 16;
@@ -240,7 +241,7 @@ fn add_panels<I: Isa>(
         }
         let (these, rest) = sums.split_at_mut(count);
         for next in 0..rest.len().min(TILE_TOKENS) {
-            prefetch(&x.get::<Group>(token + count + next, first + panels.len())[first..]);
+            prefetch_all(&x.get::<Group>(token + count + next, first + panels.len())[first..]);
         }
         match q4 {
             true => isa.q4_tile_product(panels, &tokens[..count], these),

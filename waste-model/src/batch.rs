@@ -111,6 +111,14 @@ impl Context<'_> {
         self.arithmetic.method(self.tokens)
     }
 
+    /// The method for an expert that `tokens` tokens chose.
+    pub fn expert_method(&self, tokens: usize) -> Method {
+        match self.arithmetic.method(tokens) {
+            Method::Vector if tokens > 1 && !self.engine.backend().has_tables() => Method::Tile,
+            method => method,
+        }
+    }
+
     /// Multiplies every row of `x` by each weight.
     pub fn project<const N: usize>(&mut self, x: &[f32], products: [(&Weight, &mut [f32]); N]) {
         self.multiply(Phase::Trunk, self.method(), x, products);

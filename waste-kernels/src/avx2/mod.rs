@@ -13,6 +13,7 @@ use bytemuck::cast;
 use crate::isa::{Isa, Simd};
 use crate::matrix::{BLOCK, Grouped, Rvq};
 use crate::operand::{Group, Lanes};
+use crate::prefetch::prefetch;
 use crate::product::Panel;
 
 /// Proof that this CPU has AVX2, FMA and F16C, and AVX-VNNI if `vnni` is set.
@@ -78,13 +79,6 @@ fn add_pairs(sums: __m256i, pairs: __m256i) -> __m256i {
 fn nibbles(codes: __m256i) -> [__m256i; 2] {
     let mask = _mm256_set1_epi8(15);
     [_mm256_and_si256(codes, mask), _mm256_and_si256(_mm256_srli_epi16::<4>(codes), mask)]
-}
-
-/// Asks for the line `ahead` bytes past `at`, which need not exist.
-#[inline]
-#[target_feature(enable = "avx2,fma,f16c")]
-fn prefetch<T>(at: &T, ahead: usize) {
-    _mm_prefetch::<_MM_HINT_T0>(std::ptr::from_ref(at).cast::<i8>().wrapping_add(ahead));
 }
 
 #[target_feature(enable = "avx2,fma,f16c")]

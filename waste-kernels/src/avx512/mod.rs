@@ -12,6 +12,7 @@ use crate::codebooks::Codebooks;
 use crate::isa::{Isa, Simd};
 use crate::matrix::{BLOCK, Grouped, Rvq};
 use crate::operand::{Group, Lanes, Line, Segment};
+use crate::prefetch::prefetch;
 use crate::product::Panel;
 
 /// Proof that this CPU has AVX-512 F, BW, VL, DQ, VBMI and VNNI.
@@ -33,13 +34,6 @@ impl Avx512 {
 #[target_feature(enable = "avx512vbmi,avx512vnni,avx512vl,avx512dq")]
 fn enabled<R>(work: impl FnOnce() -> R) -> R {
     work()
-}
-
-/// Asks for the line `ahead` bytes past `at`, which need not exist.
-#[inline]
-#[target_feature(enable = "avx512vbmi,avx512vnni,avx512vl,avx512dq")]
-fn prefetch<T>(at: &T, ahead: usize) {
-    _mm_prefetch::<_MM_HINT_T0>(std::ptr::from_ref(at).cast::<i8>().wrapping_add(ahead));
 }
 
 impl Simd for Avx512 {

@@ -14,6 +14,7 @@ use crate::codebooks::Codebooks;
 use crate::isa::{Isa, Simd};
 use crate::matrix::{BLOCK, Grouped, Rvq};
 use crate::operand::{Group, Lanes, Line, Segment};
+use crate::prefetch::prefetch;
 use crate::product::Panel;
 
 /// The instructions that multiply bytes. Each level includes those before it.
@@ -132,16 +133,6 @@ fn nibbles(codes: uint8x16_t) -> [uint8x16_t; 2] {
 #[target_feature(enable = "neon")]
 fn widen(halves: uint16x4_t) -> float32x4_t {
     vcvt_f32_f16(vreinterpret_f16_u16(halves))
-}
-
-/// Asks for the line `ahead` bytes past `at`, which need not exist.
-#[inline(always)]
-fn prefetch<T>(at: &T, ahead: usize) {
-    let line = std::ptr::from_ref(at).cast::<u8>().wrapping_add(ahead);
-    // SAFETY: a prefetch is a hint, which neither faults nor changes any value.
-    unsafe {
-        asm!("prfm pldl1keep, [{}]", in(reg) line, options(readonly, nostack, preserves_flags))
-    }
 }
 
 impl Simd for Neon {

@@ -179,7 +179,7 @@ impl Experts {
                         rows = 0;
                     }
                     rows += tokens.len();
-                    pipeline.jobs.push(Job { record, tokens, method: cx.arithmetic.method(count) });
+                    pipeline.jobs.push(Job { record, tokens, method: cx.expert_method(count) });
                 }
             }
             self.finish(cx, &wave, &assignments.tokens, pipeline, &mut outputs);
@@ -201,7 +201,7 @@ impl Experts {
         let (backend, x) = (cx.engine.backend(), Grid::new(x, self.width));
         let form = |method, part| Form::new(backend, method, &self.decoder.matrix(record, part));
         let [most, least] =
-            [0, demands.len() - 1].map(|i| cx.arithmetic.method(demands[i].tokens as usize));
+            [0, demands.len() - 1].map(|i| cx.expert_method(demands[i].tokens as usize));
         if most != Method::Vector {
             cx.engine.prepare(x, [(form(most, Part::Gate), &mut p.batched)]);
         }
