@@ -33,8 +33,11 @@ fn attention(criterion: &mut Criterion) {
     let (codes, scales) = (vec![0x97; 8192 * 256], vec![0x20; 8192 * 8]);
     let projection = (Matrix::grouped([8192, 512], 4, 128, &codes, &scales), Method::Tile);
     let mut scratch = vec![0.0; mla.scratch_floats(CONTEXT)];
-    let (mut state, mut latents, mut history) =
-        (kda.state(), mla.history(2 * CONTEXT), gqa.history(2 * CONTEXT));
+    let (mut state, mut latents, mut history) = (
+        kda.state().unwrap(),
+        mla.history(2 * CONTEXT).unwrap(),
+        gqa.history(2 * CONTEXT).unwrap(),
+    );
 
     let mut run = |kind: &str, tokens: usize, keep: bool| {
         let out = &mut out[..tokens * 4096];

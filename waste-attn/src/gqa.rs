@@ -38,8 +38,8 @@ impl Gqa {
         }
     }
 
-    /// An empty history with room for `context` positions.
-    pub fn history(&self, context: usize) -> History {
+    /// An empty history with room for `context` positions, unless the system refuses the memory.
+    pub fn history(&self, context: usize) -> Option<History> {
         History::new(2 * self.kv_heads, self.head_dim, context)
     }
 

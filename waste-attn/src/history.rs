@@ -18,9 +18,16 @@ pub struct History {
 }
 
 impl History {
-    pub(crate) fn new(planes: usize, width: usize, context: usize) -> Self {
-        let planes = (0..planes).map(|_| Floats::zeros(Self::floats(width, context))).collect();
-        Self { planes, width, len: 0, committed: 0 }
+    pub(crate) fn new(planes: usize, width: usize, context: usize) -> Option<Self> {
+        let planes = (0..planes).map(|_| Floats::try_zeros(Self::floats(width, context)));
+        Some(Self { planes: planes.collect::<Option<_>>()?, width, len: 0, committed: 0 })
+    }
+
+    /// A copy, unless the system refuses the memory. Only the positions in use become resident.
+    pub fn try_clone(&self) -> Option<Self> {
+        let used = Self::floats(self.width, self.len);
+        let planes = self.planes.iter().map(|plane| plane.try_clone(used));
+        Some(Self { planes: planes.collect::<Option<_>>()?, ..*self })
     }
 
     /// The floats that hold this many positions of `width`.
@@ -61,18 +68,5 @@ impl History {
     /// The block of a transposed plane that starts at position `first`.
     pub(crate) fn block(&self, plane: usize, first: usize) -> Grid<'_> {
         Grid::new(&self.planes[plane][first * self.width..][..BLOCK * self.width], BLOCK)
-    }
-}
-
-impl Clone for History {
-    /// Copies only the positions in use, so the rest of the copy takes no memory.
-    fn clone(&self) -> Self {
-        let used = Self::floats(self.width, self.len);
-        let copy = |plane: &Floats| {
-            let mut copy = Floats::zeros(plane.len());
-            copy[..used].copy_from_slice(&plane[..used]);
-            copy
-        };
-        Self { planes: self.planes.iter().map(copy).collect(), ..*self }
     }
 }

@@ -90,14 +90,12 @@ impl KdaState {
         self.committed.fill(0.0);
         self.changed = false;
     }
-}
 
-impl Clone for KdaState {
-    /// Leaves a second copy that is not in use untouched, so that it takes no memory.
-    fn clone(&self) -> Self {
-        let unused = || Floats::zeros(self.tentative.len());
-        let tentative = if self.changed { self.tentative.clone() } else { unused() };
-        Self { committed: self.committed.clone(), tentative, changed: self.changed }
+    /// A copy, unless the system refuses the memory. What is not in use does not become resident.
+    pub fn try_clone(&self) -> Option<Self> {
+        let (len, changed) = (self.committed.len(), self.changed);
+        let tentative = self.tentative.try_clone(if changed { len } else { 0 })?;
+        Some(Self { committed: self.committed.try_clone(len)?, tentative, changed })
     }
 }
 
@@ -123,10 +121,10 @@ impl Kda {
         Self { shape, weights }
     }
 
-    /// The state before the first token.
-    pub fn state(&self) -> KdaState {
-        let zeros = || Floats::zeros(self.shape.heads * self.shape.head_floats());
-        KdaState { committed: zeros(), tentative: zeros(), changed: false }
+    /// The state before the first token, unless the system refuses the memory.
+    pub fn state(&self) -> Option<KdaState> {
+        let zeros = || Floats::try_zeros(self.shape.heads * self.shape.head_floats());
+        Some(KdaState { committed: zeros()?, tentative: zeros()?, changed: false })
     }
 
     /// Advances `state` by the tokens. `gate` comes in as the output gate before its sigmoid,

@@ -30,8 +30,8 @@ pub struct Mla {
 }
 
 impl Mla {
-    /// An empty history with room for `context` positions.
-    pub fn history(&self, context: usize) -> History {
+    /// An empty history with room for `context` positions, unless the system refuses the memory.
+    pub fn history(&self, context: usize) -> Option<History> {
         History::new(1, self.position_floats(), context)
     }
 

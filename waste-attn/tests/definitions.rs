@@ -115,7 +115,7 @@ proptest! {
         };
         let (kda, mut engine) = (Kda::new(shape, weights.clone()), engine(backend, shape.worker_floats(), 0));
         check(&kda_definition(shape, &weights, from(0), &gate), step, |step| {
-            let (mut state, mut out) = (kda.state(), gate.clone());
+            let (mut state, mut out) = (kda.state().unwrap(), gate.clone());
             for (call, out) in out.chunks_mut(step * width).enumerate() {
                 if call % 2 == 0 {
                     state.commit();
@@ -151,7 +151,7 @@ proptest! {
         let mut engine = engine(backend, mla.worker_floats(), mla.worker_operand_bytes());
         let projection = (Matrix::f32(heads * rows, rank, &w), Method::Exact);
         check(&expected, step, |step| {
-            let (mut history, mut scratch) = (mla.history(tokens), vec![0.0; mla.scratch_floats(tokens)]);
+            let (mut history, mut scratch) = (mla.history(tokens).unwrap(), vec![0.0; mla.scratch_floats(tokens)]);
             let mut out = vec![0.0; expected.len()];
             let inputs = q.chunks(step * heads * key_dim).zip(latents.chunks(step * width));
             for (inputs, out) in inputs.zip(out.chunks_mut(step * heads * value_dim)) {
@@ -187,7 +187,7 @@ proptest! {
         }
         let mut engine = engine(backend, gqa.worker_floats(), 0);
         check(&expected, step, |step| {
-            let (mut history, mut q, mut k) = (gqa.history(tokens), q.clone(), k.clone());
+            let (mut history, mut q, mut k) = (gqa.history(tokens).unwrap(), q.clone(), k.clone());
             let kv = k.chunks_mut(step * kv_heads * d).zip(v.chunks(step * kv_heads * d));
             for (q, (k, v)) in q.chunks_mut(step * heads * d).zip(kv) {
                 gqa.forward(&mut engine, &mut history, q, k, v);

@@ -11,6 +11,8 @@ use waste_model::{Backend, Options};
 use crate::args::Engine;
 use crate::failure::usage;
 
+pub const MAX_THREADS: usize = 1024;
+
 pub fn options(flags: &Engine) -> Result<Options> {
     let (lock_trunk, lock_cache) = locks()?;
     let mut options = Options::default()
@@ -23,6 +25,7 @@ pub fn options(flags: &Engine) -> Result<Options> {
         .cache_policy(flags.cache.into())
         .verify(flags.verify || switch("WASTE_VERIFY") == Some(true))
         .direct_io(!flags.no_direct_io && switch("WASTE_DIRECT") != Some(false))
+        .exclusive(flags.exclusive_open)
         .lock_trunk(lock_trunk)
         .lock_cache(lock_cache);
     let variable = || text("WASTE_CPUS").map(|list| ("WASTE_CPUS", list));
@@ -45,7 +48,7 @@ pub fn options(flags: &Engine) -> Result<Options> {
 }
 
 pub fn threads(flag: usize) -> Result<usize> {
-    Ok(if flag > 0 { flag } else { number("WASTE_THREADS", 1024)?.unwrap_or(0) })
+    Ok(if flag > 0 { flag } else { number("WASTE_THREADS", MAX_THREADS)?.unwrap_or(0) })
 }
 
 pub fn backend() -> Result<Backend> {

@@ -53,6 +53,7 @@ pub fn report(error: &anyhow::Error) -> ExitCode {
     };
     let hint = match error.downcast_ref() {
         Some(waste_model::Error::ContextFull { .. }) => "; --ctx sets the context",
+        Some(waste_model::Error::OutOfMemory { .. }) => "; a lower --ctx or --budget needs less",
         _ => "",
     };
     notice(format_args!("waste: {error:#}{hint}"));

@@ -25,9 +25,17 @@ enum Place {
 }
 
 /// The hub id that `name` stands for, unless it is or looks like a path.
+///
+/// A missing name in a folder that exists is a mistyped path, unless it has a revision or is in the
+/// store already.
 pub fn hub_id(name: &Path) -> Option<HubId> {
     let is_file_name = name.extension().is_some_and(|end| end == "waste" || end == "json");
-    name.to_str().filter(|_| !is_file_name && !name.exists())?.parse().ok()
+    let text = name.to_str().filter(|_| !is_file_name && !name.exists())?;
+    let id = text.parse().ok()?;
+    let is_stored = || environment::store().is_ok_and(|store| store.find(&id).is_some());
+    let is_mistyped =
+        name.parent().is_some_and(Path::is_dir) && !text.contains('@') && !is_stored();
+    (!is_mistyped).then_some(id)
 }
 
 fn locate(name: &Path) -> Result<Place> {

@@ -15,17 +15,31 @@ pub fn parse_size(text: &str) -> Result<u64, String> {
         _ => return Err(invalid()),
     };
     let bytes = number.parse::<f64>().map_err(|_| invalid())? * (1u64 << shift) as f64;
+    if bytes > 0.0 && bytes < 1.0 {
+        return Err("less than one byte; add a unit, as in 0.5G".to_owned());
+    }
     if bytes < i64::MAX as f64 { Ok(bytes as u64) } else { Err("too large".to_owned()) }
 }
 
 /// A size in binary units.
 pub fn size(bytes: u64) -> String {
+    show(bytes, f64::round)
+}
+
+/// A size that is needed, rounded up so that it is enough when typed back.
+pub fn size_up(bytes: u64) -> String {
+    show(bytes, f64::ceil)
+}
+
+fn show(bytes: u64, round: fn(f64) -> f64) -> String {
     match bytes.max(1).ilog2() / 10 {
         0 => format!("{bytes} B"),
         power => {
             let power = power.min(4) as usize;
-            let value = bytes as f64 / (1u64 << (10 * power)) as f64;
-            format!("{value:.0$} {1}", power / 3 + 1, ["KB", "MB", "GB", "TB"][power - 1])
+            let decimals = power / 3 + 1;
+            let steps = 10f64.powi(decimals as i32);
+            let value = round(bytes as f64 * steps / (1u64 << (10 * power)) as f64) / steps;
+            format!("{value:.decimals$} {}", ["KB", "MB", "GB", "TB"][power - 1])
         }
     }
 }
@@ -50,9 +64,19 @@ mod tests {
         for (text, bytes) in sizes {
             assert_eq!(parse_size(text), Ok(bytes), "{text}");
         }
-        for text in ["", "G", "-1", "1,5G", "1.2.3", "4X", "inf", "٤G", "99999999999T"] {
+        for text in
+            ["", "G", "-1", "1,5G", "1.2.3", "4X", "inf", "0.5", ".0001k", "٤G", "99999999999T"]
+        {
             assert!(parse_size(text).is_err(), "{text}");
         }
+    }
+
+    #[test]
+    fn a_size_rounded_up_is_enough() {
+        for bytes in (0..4000).map(|n| 1000 + n * n * n * 37) {
+            assert!(parse_size(&size_up(bytes)).unwrap() >= bytes, "{bytes}");
+        }
+        assert_eq!([3 << 30, (3 << 30) + 1].map(size_up), ["3.00 GB", "3.01 GB"]);
     }
 
     #[test]

@@ -16,12 +16,27 @@ pub struct Floats {
 }
 
 impl Floats {
-    /// Allocates `len` zeros.
+    /// Allocates `len` zeros, and aborts as a `Vec` does if the system refuses.
     pub fn zeros(len: usize) -> Self {
-        // An over-aligned allocation would be cleared by hand, which commits every page.
-        let data = vec![0.0; len + LINE - 1];
+        Self::within(vec![0.0; len + LINE - 1], len)
+    }
+
+    /// Allocates `len` zeros, unless the system refuses.
+    pub fn try_zeros(len: usize) -> Option<Self> {
+        Some(Self::within(bytemuck::try_zeroed_vec(len.checked_add(LINE - 1)?).ok()?, len))
+    }
+
+    /// An over-aligned allocation would be cleared by hand, which commits every page.
+    fn within(data: Vec<f32>, len: usize) -> Self {
         let start = data.as_ptr().addr().wrapping_neg() / 4 % LINE;
         Self { data, start, len }
+    }
+
+    /// A copy of the first `used` floats with zeros after them, unless the system refuses.
+    pub fn try_clone(&self, used: usize) -> Option<Self> {
+        let mut copy = Self::try_zeros(self.len)?;
+        copy[..used].copy_from_slice(&self[..used]);
+        Some(copy)
     }
 }
 

@@ -10,7 +10,7 @@ fn forward(criterion: &mut Criterion) {
     config["num_experts"] = 32.into();
     synth::write(dir.path(), &config, &Shape::LinearSlice.settings(), 1).unwrap();
     let model = Model::open(&dir, &Options::default()).unwrap();
-    let (mut session, ids) = (model.session(), (0..256).collect::<Vec<u32>>());
+    let (mut session, ids) = (model.session().unwrap(), (0..256).collect::<Vec<u32>>());
 
     let mut group = criterion.benchmark_group(model.backend().name());
     for tokens in [1, 2, 4, 8, 16, 256] {

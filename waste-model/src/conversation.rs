@@ -48,7 +48,7 @@ impl<'m> Conversation<'m> {
     /// A conversation with no format: each turn is appended as markup, and the model continues it.
     pub fn raw(model: &'m Model) -> Result<Self> {
         let (tokenizer, options) = (model.tokenizer()?, ChatOptions::new());
-        Ok(Self { generator: Generator::new(model), tokenizer, chat: None, system: None, options })
+        Ok(Self { generator: Generator::new(model)?, tokenizer, chat: None, system: None, options })
     }
 
     /// Sets the system turn, which goes before the first message, also after a
@@ -89,7 +89,23 @@ impl<'m> Conversation<'m> {
         self.generator.generate(&self.prompt(text)?, &generation, observer, on_piece)
     }
 
+    /// Rendering copies a text several times, which the budget allows only for one that nearly fits.
+    fn refuse_if_far_too_long(&self, text: &str) -> Result<()> {
+        const MARGIN: usize = 1 << 14;
+        let (room, mut needed) = (self.room(), 0);
+        let mode = if self.is_raw() { Mode::Markup } else { Mode::Text };
+        self.tokenizer.encode_each(text, mode, |_| {
+            needed += 1;
+            if needed > room + MARGIN { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+        })?;
+        if needed > room + MARGIN {
+            return Err(Error::ContextFull { needed, room, context: room + self.tokens().len() });
+        }
+        Ok(())
+    }
+
     fn prompt(&self, text: &str) -> Result<Vec<u32>> {
+        self.refuse_if_far_too_long(text)?;
         let user = Message::user(text);
         Ok(match (self.chat, self.tokens()) {
             (None, _) => self.tokenizer.encode(text, Mode::Markup)?,

@@ -29,6 +29,7 @@ pub enum Error {
     },
     /// An option is out of range.
     #[error("{name}: {reason}")]
+    #[non_exhaustive]
     Option {
         /// The option.
         name: &'static str,
@@ -38,8 +39,9 @@ pub enum Error {
     /// The budget is below the model's floor.
     #[error(
         "a RAM budget of {} is below this model's floor of {} ({floor} bytes) at a context of {context}",
-        size(*budget), size(*floor)
+        size(*budget), size_up(*floor)
     )]
+    #[non_exhaustive]
     Budget {
         /// The budget in bytes.
         budget: u64,
@@ -51,8 +53,9 @@ pub enum Error {
     /// No budget was given, and the machine has less RAM free than the model's floor.
     #[error(
         "this model needs {} of RAM at a context of {context}, and only {} is available",
-        size(*floor), size(*available)
+        size_up(*floor), size(*available)
     )]
+    #[non_exhaustive]
     NotEnoughRam {
         /// The free RAM in bytes.
         available: u64,
@@ -61,8 +64,23 @@ pub enum Error {
         /// The context that the floor is for.
         context: usize,
     },
+    /// The system refused memory that is within the budget, as under a limit on address space.
+    #[error("the system refuses the memory for {what}")]
+    #[non_exhaustive]
+    OutOfMemory {
+        /// What the memory is for.
+        what: String,
+    },
+    /// Another process has the container open [exclusively](crate::Options::exclusive).
+    #[error("{}: another process has this container open exclusively", path.display())]
+    #[non_exhaustive]
+    Busy {
+        /// The container.
+        path: PathBuf,
+    },
     /// An expert could not be read, or is damaged.
     #[error("{}: expert {expert} of layer {layer}: {reason}", path.display())]
+    #[non_exhaustive]
     Expert {
         /// Its bank.
         path: PathBuf,
@@ -75,6 +93,7 @@ pub enum Error {
     },
     /// A trunk tensor holds a NaN or an infinity.
     #[error("{}: {tensor} holds a value that is not finite", path.display())]
+    #[non_exhaustive]
     Tensor {
         /// The trunk.
         path: PathBuf,
@@ -83,6 +102,7 @@ pub enum Error {
     },
     /// The arithmetic gave a NaN or an infinity, which sound weights never do.
     #[error("{}: layer {layer} gave a value that is not finite; its weights are damaged", path.display())]
+    #[non_exhaustive]
     NotFinite {
         /// The container.
         path: PathBuf,
@@ -94,6 +114,7 @@ pub enum Error {
     EmptyPrompt,
     /// A token id is outside the vocabulary.
     #[error("token id {id} is outside the vocabulary of {vocab}")]
+    #[non_exhaustive]
     UnknownToken {
         /// The id.
         id: u32,
@@ -101,9 +122,12 @@ pub enum Error {
         vocab: usize,
     },
     /// The tokens do not fit in what is left of the context.
-    #[error("the prompt needs {needed} positions, and the context of {context} has {room} left")]
+    #[error(
+        "the prompt needs at least {needed} positions, and the context of {context} has {room} left"
+    )]
+    #[non_exhaustive]
     ContextFull {
-        /// The positions asked for.
+        /// The positions asked for. A text that is far too long is not counted to its end.
         needed: usize,
         /// The positions left.
         room: usize,
@@ -121,6 +145,7 @@ pub enum Error {
     Sampling(#[from] crate::SamplingError),
     /// A text to score does not fill one window.
     #[error("the text has {tokens} tokens, fewer than one window of {window}")]
+    #[non_exhaustive]
     TextTooShort {
         /// The tokens of the text.
         tokens: usize,
@@ -129,6 +154,7 @@ pub enum Error {
     },
     /// Two models cannot be compared, since their tokens differ.
     #[error("{} has another vocabulary than {}", base.display(), model.display())]
+    #[non_exhaustive]
     OtherVocabulary {
         /// The container that is measured.
         model: PathBuf,
@@ -140,11 +166,35 @@ pub enum Error {
 /// The result of this crate's operations.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// A size for messages, in binary units.
+/// A size for messages, in binary units, rounded down. A typed size loses its fraction of a byte,
+/// and still reads as it was typed.
 pub(crate) fn size(bytes: u64) -> String {
-    match bytes {
-        ..0x10_0000 => format!("{bytes} bytes"),
-        0x10_0000..0x4000_0000 => format!("{:.1} MB", bytes as f64 / f64::from(1 << 20)),
-        _ => format!("{:.2} GB", bytes as f64 / f64::from(1 << 30)),
+    rounded(bytes, |steps, step_bytes| (steps + 0.999 / step_bytes).floor())
+}
+
+/// Rounded up, so that the size shown is enough.
+fn size_up(bytes: u64) -> String {
+    rounded(bytes, |steps, _| steps.ceil())
+}
+
+fn rounded(bytes: u64, round: fn(f64, f64) -> f64) -> String {
+    let (shift, decimals, unit) = match bytes {
+        ..0x10_0000 => return format!("{bytes} bytes"),
+        0x10_0000..0x4000_0000 => (20, 1, "MB"),
+        _ => (30, 2, "GB"),
+    };
+    let (steps, whole) = (10f64.powi(decimals as i32), f64::from(1 << shift));
+    format!("{:.decimals$} {unit}", round(bytes as f64 * steps / whole, whole / steps) / steps)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_refused_budget_reads_as_typed_and_below_the_floor() {
+        let budget = (36.8 * f64::from(1 << 20)) as u64;
+        assert_eq!([size(budget), size_up(budget + 1)], ["36.8 MB", "36.9 MB"]);
+        assert_eq!([size((3 << 30) - 1), size_up(3 << 30)], ["2.99 GB", "3.00 GB"]);
     }
 }

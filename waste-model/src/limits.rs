@@ -21,18 +21,46 @@ pub struct Limits {
     precision: Precision,
 }
 
+/// What holds a phase back.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Limit {
+    /// [`Limits::memory`].
+    Memory,
+    /// [`Limits::int8`].
+    Int8,
+    /// [`Limits::float`].
+    Float,
+}
+
+impl Limit {
+    /// Its name in reports.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Memory => "memory",
+            Self::Int8 => "int8",
+            Self::Float => "f32",
+        }
+    }
+}
+
 impl Limits {
-    /// The limit that holds a phase's work back most (`memory`, `int8` or `f32`), and the share of
-    /// it that was reached. `None` for a phase that multiplies nothing.
-    pub fn share(&self, phase: Phase, work: Work) -> Option<(&'static str, f64)> {
+    /// The limit that holds a phase's work back most, and the share of it that was reached.
+    /// `None` for a phase that multiplies nothing.
+    pub fn share(&self, phase: Phase, work: Work) -> Option<(Limit, f64)> {
         let (multipliers, rate) = match (self.precision, phase) {
-            (Precision::Exact, _) | (_, Phase::Attention | Phase::Routing) => ("f32", self.float),
-            _ => ("int8", self.int8),
+            (Precision::Exact, _) | (_, Phase::Attention | Phase::Routing) => {
+                (Limit::Float, self.float)
+            }
+            _ => (Limit::Int8, self.int8),
         };
         let (reading, multiplying) =
             (work.bytes as f64 / self.memory, work.multiply_adds as f64 / rate);
-        let (limit, least) =
-            if reading > multiplying { ("memory", reading) } else { (multipliers, multiplying) };
+        let (limit, least) = if reading > multiplying {
+            (Limit::Memory, reading)
+        } else {
+            (multipliers, multiplying)
+        };
         (work.multiply_adds > 0).then(|| (limit, least / work.time.as_secs_f64()))
     }
 }

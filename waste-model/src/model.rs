@@ -12,16 +12,19 @@ use waste_kernels::{Backend, Engine};
 use waste_tokenizer::Tokenizer;
 
 use crate::banks::Banks;
+use crate::exclusive::Claim;
 use crate::network::{Network, Runtime};
 use crate::observer::{Progress, Stage};
 use crate::profile::Clock;
-use crate::scratch::{Needs, Scratch};
+use crate::scratch::{Needs, Scratch, is_granted};
 use crate::{Error, Observer, Options, Plan, Profile, Result, Segment, Session};
 
 /// A container's weights, with the threads and the memory to run them.
 ///
 /// The weights never change, and the state of each sequence is in its [`Session`]. Threads may
-/// share a model; their forward passes take turns.
+/// share a model; their forward passes take turns. [`stats`](Self::stats),
+/// [`profile`](Self::profile) and [`direct_io`](Self::direct_io) never wait: during a pass they
+/// answer as of its start. Nothing that takes a turn may be called from an [`Observer`].
 pub struct Model {
     container: Container,
     tokenizer: Option<Tokenizer>,
@@ -29,11 +32,29 @@ pub struct Model {
     backend: Backend,
     cpus: Option<CpuList>,
     hotlist: PathBuf,
-    identity: Arc<()>,
+    pub(crate) identity: Arc<()>,
     pub(crate) network: Network,
     pub(crate) runtime: Mutex<Runtime>,
     /// Warns of the page cache once, since some file systems refuse direct I/O only at a read.
     fallback: std::sync::Once,
+    /// What the runtime last showed, for those who ask while a pass holds it.
+    snapshot: Mutex<Snapshot>,
+    /// Last, so that the memory is free before another process gets in.
+    _claim: Option<Claim>,
+}
+
+#[derive(Clone)]
+struct Snapshot {
+    stats: Stats,
+    profile: Profile,
+    direct_io: bool,
+}
+
+impl Snapshot {
+    fn of(Runtime { cache, clock, .. }: &Runtime) -> Self {
+        let direct_io = cache.source().files().all(|file| file.is_direct());
+        Self { stats: cache.stats(), profile: clock.profile.clone(), direct_io }
+    }
 }
 
 impl Model {
@@ -50,12 +71,14 @@ impl Model {
     ) -> Result<Self> {
         let (dir, ram) = (dir.as_ref(), Ram::detect());
         let container = Container::open(dir)?;
+        let claim = if options.exclusive { Claim::take(dir)? } else { None };
         let plan = Plan::new(container.manifest(), Tokenizer::memory_estimate(dir), options, ram)?;
         let slots = plan.admit(options, ram)?;
         let tokenizer = match Tokenizer::open(dir) {
             Err(waste_tokenizer::Error::NoTokenizer { .. }) => None,
             other => Some(other?),
         };
+        tokenizer.iter().try_for_each(|tokenizer| tokenizer.check_fit(container.model().vocab))?;
         let access = if options.buffered { Access::Buffered } else { Access::Direct };
         let banks = Banks::open(&container, access, options.verify)?;
         let mut runtime = start(&container, banks, slots, &plan, options)?;
@@ -78,6 +101,8 @@ impl Model {
             hotlist,
             identity: Arc::new(()),
             network,
+            snapshot: Mutex::new(Snapshot::of(&runtime)),
+            _claim: claim,
             runtime: Mutex::new(runtime),
             fallback: std::sync::Once::new(),
         };
@@ -85,8 +110,8 @@ impl Model {
         Ok(model)
     }
 
-    /// An empty session. The budget covers one; see [`Plan::state_bytes`].
-    pub fn session(&self) -> Session {
+    /// An empty session, or [`Error::OutOfMemory`]. The budget covers one; see [`Plan::state_bytes`].
+    pub fn session(&self) -> Result<Session> {
         let (context, vocab) = (self.plan.ctx, self.container.model().vocab);
         Session::new(self.identity.clone(), self.network.states(context), context, vocab)
     }
@@ -116,7 +141,9 @@ impl Model {
         let mut runtime = self.runtime.lock();
         // Undoing a failed pass here, and not as it fails, covers an observer's panic too.
         segments.iter_mut().for_each(|segment| segment.session.roll_back());
-        self.network.forward(&mut runtime, segments, observer)?;
+        let pass = self.network.forward(&mut runtime, segments, observer);
+        *self.snapshot.lock() = Snapshot::of(&runtime);
+        pass?;
         segments.iter_mut().for_each(Segment::commit);
         self.warn_of_fallback(&runtime);
         Ok(())
@@ -191,20 +218,30 @@ impl Model {
 
     /// Whether every expert is read past the page cache.
     pub fn direct_io(&self) -> bool {
-        self.runtime.lock().cache.source().files().all(|file| file.is_direct())
+        self.snapshot().direct_io
     }
 
     /// The expert cache's totals since the model was opened.
     pub fn stats(&self) -> Stats {
-        self.runtime.lock().cache.stats()
+        self.snapshot().stats
     }
 
     /// Where the time of all forward passes has gone.
     pub fn profile(&self) -> Profile {
-        self.runtime.lock().clock.profile.clone()
+        self.snapshot().profile
     }
 
-    /// Saves which experts are hot, so that the next open starts with them cached.
+    fn snapshot(&self) -> Snapshot {
+        let mut snapshot = self.snapshot.lock();
+        // Reads on a guess still arrive after a pass.
+        if let Some(runtime) = self.runtime.try_lock() {
+            *snapshot = Snapshot::of(&runtime);
+        }
+        snapshot.clone()
+    }
+
+    /// Saves which experts are hot, so that the next open starts with them cached. It takes a
+    /// turn, as a pass does.
     pub fn save_hotlist(&self) -> Result<()> {
         Ok(self.runtime.lock().cache.hotlist().save(&self.hotlist)?)
     }
@@ -250,11 +287,15 @@ fn start(
     };
     let needs = Needs::of(container.manifest(), plan.batch_tokens);
     let backend = options.backend.unwrap_or_else(Backend::best);
+    let batch = plan.batch_tokens;
+    let refused = || Error::OutOfMemory { what: format!("a batch of {batch} positions") };
+    let scratch =
+        Scratch::new(model, &needs).filter(|_| is_granted(needs.engine.memory(plan.threads)));
     Ok(Runtime {
+        scratch: scratch.ok_or_else(refused)?,
         engine: Engine::new(backend, plan.threads, needs.engine, bind)
             .map_err(|cause| waste_io::Error::Spawn { cause })?,
         cache,
-        scratch: Scratch::new(model, &needs),
         pieces: Vec::with_capacity(plan.batch_tokens),
         clock: Clock::new(),
         precision: options.precision,

@@ -62,7 +62,7 @@ impl Network {
         })
     }
 
-    pub fn states(&self, context: usize) -> Vec<State> {
+    pub fn states(&self, context: usize) -> Option<Vec<State>> {
         self.layers.iter().map(|layer| layer.attention.state(context)).collect()
     }
 

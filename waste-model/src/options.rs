@@ -1,6 +1,7 @@
 //! How a model is opened.
 
 use std::path::PathBuf;
+use std::time::Duration;
 
 use waste_cache::Policy;
 use waste_io::CpuList;
@@ -26,6 +27,8 @@ pub enum Precision {
 #[must_use]
 pub struct Options {
     pub(crate) budget: u64,
+    pub(crate) reserved: u64,
+    pub(crate) exclusive: bool,
     pub(crate) context: usize,
     pub(crate) threads: usize,
     pub(crate) cpus: Option<CpuList>,
@@ -46,6 +49,20 @@ impl Options {
     /// within what is free.
     pub fn budget(self, bytes: u64) -> Self {
         Self { budget: bytes, ..self }
+    }
+
+    /// Bytes of the budget that the caller keeps for data of its own. They raise the floor.
+    pub fn reserve(self, bytes: u64) -> Self {
+        Self { reserved: bytes, ..self }
+    }
+
+    /// Whether to fail with [`Error::Busy`](crate::Error::Busy) if another process has the container
+    /// open with this option; off by default.
+    ///
+    /// It is an advisory `flock` on the folder, which the models of one process share. Where there
+    /// are no such locks, as on Windows, the model opens without one.
+    pub fn exclusive(self, exclusive: bool) -> Self {
+        Self { exclusive, ..self }
     }
 
     /// The positions that a session holds, prompt and output together. The default, 0, is 4,096,
@@ -108,6 +125,12 @@ impl Options {
     /// The most reads in flight; at least the number of reading threads.
     pub fn io_depth(self, reads: usize) -> Self {
         Self { cache: self.cache.depth(reads), ..self }
+    }
+
+    /// How long a pass waits for a silent disk before it fails with
+    /// [`Error::Expert`](crate::Error::Expert); two minutes by default. Synchronous reads have no limit.
+    pub fn read_timeout(self, timeout: Duration) -> Self {
+        Self { cache: self.cache.timeout(timeout), ..self }
     }
 
     /// Keeps the trunk out of swap. A refusal is a warning.

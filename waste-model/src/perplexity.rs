@@ -1,10 +1,12 @@
 //! How well a model predicts a text, alone or against another.
 
+use std::hash::{DefaultHasher, Hasher};
 use std::ops::{ControlFlow, Range};
 use std::path::Path;
 
 use waste_io::Ram;
-use waste_tokenizer::Mode;
+use waste_kernels::Floats;
+use waste_tokenizer::{Mode, Tokenizer};
 
 use crate::{
     Distribution, Error, Logits, Model, Observer, Options, Plan, Precision, Progress, Result,
@@ -84,7 +86,7 @@ impl Perplexity {
     pub fn share(&self, model: &Path, base: &Path, options: &Options) -> Result<[Options; 2]> {
         self.validate()?;
         let ours = options.clone().context(self.window).budget(0);
-        let theirs = ours.clone().precision(Precision::Exact);
+        let theirs = ours.clone().precision(Precision::Exact).reserve(0);
         let plans = [Plan::for_container(model, &ours)?, Plan::for_container(base, &theirs)?];
         let vocab = waste_format::Manifest::load(base)?.model().vocab;
         let held = (self.held_rows(vocab) * vocab * size_of::<f32>()) as u64;
@@ -111,6 +113,7 @@ impl Perplexity {
     }
 
     /// Scores `text`, in which markers stay text. `on_window` receives the score so far.
+    /// Only the windows that are scored are encoded, and one is held at a time.
     ///
     /// # Errors
     ///
@@ -125,20 +128,27 @@ impl Perplexity {
         mut on_window: impl FnMut(&Score),
     ) -> Result<Score> {
         self.validate()?;
-        let ids = model.tokenizer()?.encode(text, Mode::Text)?;
-        base.map_or(Ok(()), |base| same_vocabulary(model, base, text, &ids))?;
-        let total_windows = (ids.len() / self.window).min(self.max_windows);
-        let vocab = model.manifest().model().vocab;
-        // The last token of a window is only predicted, so no pass checks it.
-        if let Some(&id) = ids.iter().find(|&&id| id as usize >= vocab) {
-            return Err(Error::UnknownToken { id, vocab });
+        let (tokenizer, vocab) = (model.tokenizer()?, model.manifest().model().vocab);
+        let survey = self.survey(tokenizer, text)?;
+        if let Some(base) = base {
+            let theirs = base.tokenizer().ok().map(|tokenizer| self.survey(tokenizer, text));
+            if base.manifest().model().vocab != vocab
+                || theirs.transpose()?.is_some_and(|theirs| theirs != survey)
+            {
+                let (model, base) = (model.dir().into(), base.dir().into());
+                return Err(Error::OtherVocabulary { model, base });
+            }
         }
+        let total_windows = survey.tokens / self.window;
 
         let rows = if base.is_some() { self.held_rows(vocab) } else { self.window };
-        let mut held = vec![0.0; if base.is_some() { rows * vocab } else { 0 }];
-        let (mut session, mut base) = (model.session(), base.map(|base| (base, base.session())));
+        let mut held = Floats::try_zeros(if base.is_some() { rows * vocab } else { 0 })
+            .ok_or_else(|| Error::OutOfMemory { what: "the base model's logits".into() })?;
+        let mut session = model.session()?;
+        let mut base =
+            base.map(|base| base.session().map(|session| (base, session))).transpose()?;
         let (mut sums, mut score) = (Sums::default(), None);
-        for (index, window) in ids.chunks_exact(self.window).take(total_windows).enumerate() {
+        self.each_window(tokenizer, text, |index, window| {
             session.reset();
             base.iter_mut().for_each(|(_, session)| session.reset());
             for start in self.scored().step_by(rows) {
@@ -154,8 +164,41 @@ impl Perplexity {
                 })?;
             }
             on_window(score.insert(sums.score(index + 1, total_windows, base.is_some())));
-        }
-        score.ok_or(Error::TextTooShort { tokens: ids.len(), window: self.window })
+            Ok(())
+        })?;
+        score.ok_or(Error::TextTooShort { tokens: survey.tokens, window: self.window })
+    }
+
+    fn survey(&self, tokenizer: &Tokenizer, text: &str) -> Result<Survey> {
+        let most = self.window.saturating_mul(self.max_windows);
+        let (mut tokens, mut hasher) = (0, DefaultHasher::new());
+        tokenizer.encode_each(text, Mode::Text, |id| {
+            hasher.write_u32(id);
+            tokens += 1;
+            if tokens == most { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+        })?;
+        Ok(Survey { tokens, digest: hasher.finish() })
+    }
+
+    /// Hands over each window with its number, and holds no other ids.
+    fn each_window(
+        &self,
+        tokenizer: &Tokenizer,
+        text: &str,
+        mut each: impl FnMut(usize, &[u32]) -> Result<()>,
+    ) -> Result<()> {
+        let (mut window, mut done, mut result) = (Vec::new(), 0, Ok(()));
+        tokenizer.encode_each(text, Mode::Text, |id| {
+            window.push(id);
+            if window.len() == self.window {
+                result = each(done, &window);
+                window.clear();
+                done += 1;
+            }
+            let ends = result.is_err() || done == self.max_windows;
+            if ends { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+        })?;
+        result
     }
 
     fn validate(&self) -> Result<()> {
@@ -177,14 +220,11 @@ impl Perplexity {
     }
 }
 
-fn same_vocabulary(model: &Model, base: &Model, text: &str, ids: &[u32]) -> Result<()> {
-    let theirs = base.tokenizer().ok().map(|tokenizer| tokenizer.encode(text, Mode::Text));
-    if base.manifest().model().vocab != model.manifest().model().vocab
-        || theirs.transpose()?.is_some_and(|theirs| theirs != ids)
-    {
-        return Err(Error::OtherVocabulary { model: model.dir().into(), base: base.dir().into() });
-    }
-    Ok(())
+/// The ids that a measurement takes from a text.
+#[derive(PartialEq)]
+struct Survey {
+    tokens: usize,
+    digest: u64,
 }
 
 /// Runs `window` up to the end of `block`, and hands over the logits in it, numbered from 0.

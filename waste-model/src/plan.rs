@@ -32,7 +32,8 @@ pub struct Plan {
     pub trunk_bytes: u64,
     /// One session with a full context. Each further session adds as much to the budget.
     pub state_bytes: u64,
-    /// Working buffers for a small batch, codebooks, the tokenizer and the program itself.
+    /// Working buffers for a small batch, codebooks, the tokenizer, the program itself and what
+    /// the caller [reserves](Options::reserve).
     pub scratch_bytes: u64,
     /// The smallest expert cache: the experts of one token in two layers.
     pub min_expert_cache: u64,
@@ -94,7 +95,12 @@ impl Plan {
         let largest = ctx.min(if options.chunk > 0 { options.chunk } else { BATCHES.1 });
         let smallest = largest.min(BATCHES.0);
         let batch_bytes = |tokens| Needs::of(manifest, tokens).bytes(model, threads) as u64;
-        let scratch_bytes = batch_bytes(smallest) + tokenizer_bytes + overhead(manifest, options);
+        let scratch_bytes = sum([
+            batch_bytes(smallest),
+            tokenizer_bytes,
+            overhead(manifest, options),
+            options.reserved,
+        ]);
         let min_expert_cache = records(2 * moe.top_k).min(all_experts);
         let floor_bytes = sum([trunk_bytes, state_bytes, scratch_bytes, min_expert_cache]);
         let working_set_bytes = records(moe.top_k * model.layers.len());
@@ -136,10 +142,16 @@ impl Plan {
         })
     }
 
+    /// The bytes of the expert cache, or [`Error::Budget`] if the budget is below the floor.
+    pub fn expert_cache(&self) -> Result<u64> {
+        let (budget, floor, context) = (self.budget_bytes, self.floor_bytes, self.ctx);
+        self.expert_cache_bytes.ok_or(Error::Budget { budget, floor, context })
+    }
+
     /// The slots of the expert cache, or why the plan cannot be carried out.
     pub(crate) fn admit(&self, options: &Options, ram: Ram) -> Result<usize> {
         let (budget, floor, context) = (self.budget_bytes, self.floor_bytes, self.ctx);
-        let cache = self.expert_cache_bytes.ok_or(Error::Budget { budget, floor, context })?;
+        let cache = self.expert_cache()?;
         if let Some(available) = ram.available.filter(|&free| options.budget == 0 && free < floor) {
             return Err(Error::NotEnoughRam { available, floor, context });
         }

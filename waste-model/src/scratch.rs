@@ -93,15 +93,24 @@ pub(crate) struct Scratch {
 }
 
 impl Scratch {
-    pub fn new(model: &spec::Model, needs: &Needs) -> Self {
-        let stream = || Floats::zeros(needs.tokens * model.hidden);
-        Self {
-            x: stream(),
-            blocks: (0..blocks(model)).map(|_| stream()).collect(),
-            input: stream(),
-            output: stream(),
-            arena: Arena(Floats::zeros(needs.arena)),
-            moe: MoeScratch::new(model.moe(), needs.tokens),
-        }
+    pub fn new(model: &spec::Model, needs: &Needs) -> Option<Self> {
+        let stream = || Floats::try_zeros(needs.tokens * model.hidden);
+        Some(Self {
+            x: stream()?,
+            blocks: (0..blocks(model)).map(|_| stream()).collect::<Option<_>>()?,
+            input: stream()?,
+            output: stream()?,
+            arena: Arena(Floats::try_zeros(needs.arena)?),
+            moe: is_granted(MoeScratch::bytes(model.moe(), needs.tokens))
+                .then(|| MoeScratch::new(model.moe(), needs.tokens))?,
+        })
     }
+}
+
+/// Whether the system grants `bytes` now. It goes before many small buffers, each of which would
+/// abort if it were refused.
+pub(crate) fn is_granted(bytes: usize) -> bool {
+    const SLACK: usize = 2 << 20;
+    // The compiler may otherwise assume that an unused allocation succeeds.
+    std::hint::black_box(Floats::try_zeros(bytes.saturating_add(SLACK) / 4)).is_some()
 }

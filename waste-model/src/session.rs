@@ -4,9 +4,20 @@ use std::fmt;
 use std::sync::Arc;
 
 use crate::layers::State;
+use crate::{Error, Result};
 
-/// What a model remembers of one sequence of tokens. It is plain data: a clone continues on its
-/// own.
+/// An empty list with room for the tokens of a context.
+pub(crate) fn token_list(context: usize) -> Result<Vec<u32>> {
+    let mut tokens = Vec::new();
+    tokens.try_reserve_exact(context).map_err(|_| no_memory(context))?;
+    Ok(tokens)
+}
+
+fn no_memory(context: usize) -> Error {
+    Error::OutOfMemory { what: format!("a context of {context} positions") }
+}
+
+/// What a model remembers of one sequence of tokens.
 pub struct Session {
     /// Identifies the model that made it.
     pub(crate) model: Arc<()>,
@@ -20,17 +31,28 @@ pub struct Session {
 }
 
 impl Session {
-    pub(crate) fn new(model: Arc<()>, states: Vec<State>, context: usize, vocab: usize) -> Self {
-        let (tokens, logits) = (Vec::with_capacity(context), vec![0.0; vocab]);
-        Self {
-            model,
-            states,
-            tokens,
-            context,
-            next_logits: vec![0.0; vocab],
-            logits,
-            has_logits: false,
-        }
+    pub(crate) fn new(
+        model: Arc<()>,
+        states: Option<Vec<State>>,
+        context: usize,
+        vocab: usize,
+    ) -> Result<Self> {
+        let zeros = || bytemuck::try_zeroed_vec(vocab).ok();
+        let session = states.and_then(|states| {
+            let (tokens, logits, next_logits) = (token_list(context).ok()?, zeros()?, zeros()?);
+            Some(Self { model, states, tokens, context, logits, next_logits, has_logits: false })
+        });
+        session.ok_or_else(|| no_memory(context))
+    }
+
+    /// A copy that continues on its own, or [`Error::OutOfMemory`].
+    pub fn try_clone(&self) -> Result<Self> {
+        let states = self.states.iter().map(State::try_clone).collect();
+        let mut copy = Self::new(self.model.clone(), states, self.context, self.logits.len())?;
+        copy.tokens.extend_from_slice(&self.tokens);
+        copy.logits.copy_from_slice(&self.logits);
+        copy.has_logits = self.has_logits;
+        Ok(copy)
     }
 
     /// Every token so far.
@@ -65,17 +87,6 @@ impl Session {
         self.tokens.extend_from_slice(tokens);
         self.has_logits = logits != Logits::None;
         std::mem::swap(&mut self.logits, &mut self.next_logits);
-    }
-}
-
-impl Clone for Session {
-    fn clone(&self) -> Self {
-        let mut copy =
-            Self::new(self.model.clone(), self.states.clone(), self.context, self.logits.len());
-        copy.tokens.extend_from_slice(&self.tokens);
-        copy.logits.copy_from_slice(&self.logits);
-        copy.has_logits = self.has_logits;
-        copy
     }
 }
 

@@ -29,7 +29,8 @@ fn edit(path: &Path, change: impl FnOnce(&mut Vec<u8>)) -> Vec<u8> {
 }
 
 fn failure(dir: &TempDir, options: &Options) -> String {
-    let run = |model: Model| model.eval(&mut model.session(), &[0, 1, 2], &mut ()).map(drop);
+    let run =
+        |model: Model| model.eval(&mut model.session().unwrap(), &[0, 1, 2], &mut ()).map(drop);
     Model::open(dir, options).and_then(run).unwrap_err().to_string()
 }
 
@@ -48,9 +49,9 @@ fn a_pass_cancelled_at_any_layer_leaves_the_session_as_it_was() {
     for shape in [Shape::Tiny, Shape::TinyGranite] {
         let (dir, manifest) = container(shape, &shape.settings());
         let model = Model::open(&dir, &Options::default().chunk(2)).unwrap();
-        let mut session = model.session();
+        let mut session = model.session().unwrap();
         let before = model.eval(&mut session, &[1, 2, 3], &mut ()).unwrap().to_vec();
-        let mut undisturbed = session.clone();
+        let mut undisturbed = session.try_clone().unwrap();
         for report in 1..=2 * manifest.model().layers.len() {
             let result = model.eval(&mut session, &[9, 8, 7, 6], &mut StopAt(report));
             assert!(matches!(result, Err(Error::Cancelled)));
@@ -69,11 +70,11 @@ fn a_pass_cancelled_at_any_layer_leaves_the_session_as_it_was() {
 fn a_bank_cut_while_open_names_the_expert_and_the_next_request_works() {
     let (dir, manifest) = tiny();
     let whole = Model::open(&dir, &Options::default()).unwrap();
-    let expected = whole.eval(&mut whole.session(), &[5, 6], &mut ()).unwrap().to_vec();
+    let expected = whole.eval(&mut whole.session().unwrap(), &[5, 6], &mut ()).unwrap().to_vec();
 
     let model = Model::open(&dir, &Options::default()).unwrap();
     let bank = manifest.banks().last().unwrap();
-    let (mut session, path) = (model.session(), dir.path().join(&bank.file));
+    let (mut session, path) = (model.session().unwrap(), dir.path().join(&bank.file));
     let bytes = edit(&path, Vec::clear);
     let message = model.eval(&mut session, &[5, 6], &mut ()).unwrap_err().to_string();
     for part in [&bank.file, &format!("of layer {}", bank.layer), "short read"] {
@@ -134,11 +135,14 @@ fn an_expert_weight_that_is_not_finite_is_an_error() {
 fn impossible_requests_change_nothing() {
     let (dir, manifest) = tiny();
     let model = Model::open(&dir, &Options::default().context(4)).unwrap();
-    let mut session = model.session();
+    let mut session = model.session().unwrap();
     let mut eval = |ids: &[u32]| model.eval(&mut session, ids, &mut ()).map(drop);
     assert!(matches!(eval(&[]), Err(Error::EmptyPrompt)));
     assert!(matches!(eval(&[1, manifest.model().vocab as u32]), Err(Error::UnknownToken { .. })));
-    assert!(matches!(eval(&[1; 5]), Err(Error::ContextFull { needed: 5, room: 4, context: 4 })));
+    assert!(matches!(
+        eval(&[1; 5]),
+        Err(Error::ContextFull { needed: 5, room: 4, context: 4, .. })
+    ));
     eval(&[1; 4]).unwrap();
     assert!(matches!(eval(&[1]), Err(Error::ContextFull { room: 0, .. })));
 }
@@ -152,4 +156,37 @@ fn impossible_options_are_named() {
     assert!(failure(&dir, &options.clone().threads(usize::MAX)).starts_with("threads"));
     assert!(failure(&dir, &options.clone().lookahead(65)).contains("lookahead"));
     assert!(failure(&dir, &options.cpus("1023".parse().unwrap())).contains("1023"));
+}
+
+#[test]
+fn another_models_tokenizer_is_refused_by_name() {
+    let mut config = Shape::TinyGranite.config();
+    config["vocab_size"] = 4096.into();
+    let (large, (small, _)) = (tempfile::tempdir().unwrap(), tiny());
+    synth::write(large.path(), &config, &Shape::TinyGranite.settings(), 1).unwrap();
+    for name in ["tokenizer.model", "specials.json"] {
+        let theirs = std::fs::read(large.path().join(name)).unwrap();
+        let ours = edit(&small.path().join(name), |bytes| *bytes = theirs);
+        std::fs::write(large.path().join(name), ours).unwrap();
+    }
+    for dir in [&large, &small] {
+        let message = failure(dir, &Options::default());
+        assert!(message.contains("tokenizer.model: it has"), "{message}");
+    }
+}
+
+#[cfg(unix)]
+#[test]
+fn an_exclusive_open_is_shared_within_a_process() {
+    let ((dir, _), options) = (tiny(), Options::default().exclusive(true));
+    // A lock through another descriptor is as foreign as another process's.
+    let other = std::fs::File::open(&dir).unwrap();
+    let [first, second] =
+        [dir.path(), &dir.path().join(".")].map(|path| Model::open(path, &options).unwrap());
+    drop(first);
+    assert!(other.try_lock().is_err());
+    drop(second);
+    other.try_lock().unwrap();
+    assert!(matches!(Model::open(&dir, &options), Err(Error::Busy { .. })));
+    Model::open(&dir, &Options::default()).unwrap();
 }

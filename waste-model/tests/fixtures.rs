@@ -33,7 +33,7 @@ fn check(model: &str, weights: &str, container: &Path) {
             let options =
                 Options::default().precision(Precision::Exact).backend(backend).chunk(chunk);
             let engine = Model::open(container, &options).unwrap();
-            let got = record(&engine, &mut engine.session(), &ids);
+            let got = record(&engine, &mut engine.session().unwrap(), &ids);
             let case = format!("{model} {weights} on {} in chunks of {chunk}", backend.name());
             assert!(got.routes == routes, "{case}: other routes");
             let error = distance(&got.logits, &logits);

@@ -7,8 +7,8 @@ use tempfile::TempDir;
 use waste_model::format::synth::{self, Shape};
 use waste_model::tokenizer::Mode;
 use waste_model::{
-    Conversation, Error, Finish, Generation, Generator, Model, Observer, Options, Perplexity,
-    Piece, Plan, Precision, Progress,
+    Conversation, Error, Finish, Generation, Generator, Logits, Model, Observer, Options,
+    Perplexity, Piece, Plan, Precision, Progress, Segment,
 };
 
 const TEXT: &str = "The tide comes in twice a day, and the ferry waits for it.";
@@ -29,7 +29,7 @@ fn go_on(_: Piece) -> ControlFlow<()> {
 }
 
 fn probabilities(model: &Model, tokens: &[u32]) -> Vec<f64> {
-    let mut session = model.session();
+    let mut session = model.session().unwrap();
     let logits = model.eval(&mut session, tokens, &mut ()).unwrap();
     let sum: f64 = logits.iter().map(|&logit| f64::from(logit).exp()).sum();
     logits.iter().map(|&logit| f64::from(logit).exp() / sum).collect()
@@ -51,15 +51,15 @@ impl Observer for Cancel {
 fn greedy_replies_follow_the_logits_across_calls() {
     let dir = container(Shape::Tiny, 1);
     let (model, generation) = (open(&dir), Generation::new().max_tokens(3).ignore_eos(true));
-    let (mut generator, mut expected) = (Generator::new(&model), Vec::new());
+    let (mut generator, mut expected) = (Generator::new(&model).unwrap(), Vec::new());
     for prompt in [&[72, 105][..], &[33], &[]] {
         generator.generate(prompt, &generation, &mut (), go_on).unwrap();
         expected.extend_from_slice(prompt);
         (0..3).for_each(|_| expected.push(best(&probabilities(&model, &expected))));
         assert_eq!(generator.tokens(), expected);
     }
-    let session = generator.session(&mut ()).unwrap().clone();
-    assert_eq!(Generator::resume(&model, session).tokens(), expected);
+    let session = generator.session(&mut ()).unwrap().try_clone().unwrap();
+    assert_eq!(Generator::resume(&model, session).unwrap().tokens(), expected);
 }
 
 #[test]
@@ -122,7 +122,8 @@ fn a_model_without_a_tokenizer_generates_ids() {
     let dir = container(Shape::Tiny, 1);
     fs::remove_file(dir.path().join("tokenizer.model")).unwrap();
     let (model, generation) = (open(&dir), Generation::new().max_tokens(2).ignore_eos(true));
-    let reply = Generator::new(&model).generate(&[1], &generation, &mut (), go_on).unwrap();
+    let reply =
+        Generator::new(&model).unwrap().generate(&[1], &generation, &mut (), go_on).unwrap();
     assert_eq!((reply.tokens.len(), &*reply.text), (2, ""));
     assert!(matches!(Conversation::raw(&model), Err(Error::Tokenizer(_))));
 }
@@ -163,7 +164,7 @@ fn perplexity_refuses_what_it_cannot_score() {
     let measure = |window, base| {
         Perplexity::new().window(window).measure(&model, base, TEXT, &mut (), |_| ()).unwrap_err()
     };
-    assert!(matches!(measure(64, None), Error::TextTooShort { tokens: 58, window: 64 }));
+    assert!(matches!(measure(64, None), Error::TextTooShort { tokens: 58, window: 64, .. }));
     assert!(matches!(measure(2, None), Error::Option { name: "window", .. }));
     assert!(matches!(measure(8, Some(&other)), Error::OtherVocabulary { .. }));
 }
@@ -180,4 +181,74 @@ fn two_models_share_one_budget() {
         assert!(plans[0].budget_bytes + plans[1].budget_bytes < budget);
         assert!(plans.iter().all(|plan| plan.expert_cache_bytes.is_some() && plan.ctx == 16));
     }
+}
+
+#[test]
+fn an_empty_prompt_continues_a_session_that_has_seen_every_token() {
+    let dir = container(Shape::Tiny, 1);
+    let (model, generation) = (open(&dir), Generation::new().max_tokens(1).ignore_eos(true));
+    let mut generator = Generator::new(&model).unwrap();
+    assert!(matches!(
+        generator.generate(&[], &generation, &mut (), go_on),
+        Err(Error::EmptyPrompt)
+    ));
+    generator.generate(&[72, 105], &generation, &mut (), go_on).unwrap();
+    let tokens = generator.session(&mut ()).unwrap().tokens().to_vec();
+    let kept = generator.session(&mut ()).unwrap().try_clone().unwrap();
+    let moved = Generator::resume(&model, kept).unwrap().into_session(&mut ()).unwrap();
+    let mut blind = model.session().unwrap();
+    model.forward(&mut [Segment::new(&mut blind, &tokens).logits(Logits::None)], &mut ()).unwrap();
+
+    let [moved, blind] = [moved, blind].map(|session| Generator::resume(&model, session).unwrap());
+    let next = best(&probabilities(&model, &tokens));
+    for (mut generator, passed) in [(generator, 0), (moved, 0), (blind, 3)] {
+        let reply = generator.generate(&[], &generation, &mut (), go_on).unwrap();
+        assert_eq!((reply.tokens, reply.prefill.tokens), (vec![next], passed));
+    }
+    let foreign = open(&dir).session().unwrap();
+    assert!(matches!(Generator::resume(&model, foreign), Err(Error::ForeignSession)));
+}
+
+#[test]
+fn a_text_far_too_long_is_not_encoded_to_its_end() {
+    let dir = container(Shape::Tiny, 1);
+    let (model, text) = (open(&dir), TEXT.repeat(20_000));
+    let refusal = Conversation::new(&model).unwrap().say(&text, &Generation::new(), &mut (), go_on);
+    assert!(matches!(refusal, Err(Error::ContextFull { needed: 257..20_000, room: 256, .. })));
+}
+
+#[test]
+fn a_quoted_image_placeholder_stays_text() {
+    let dir = container(Shape::Tiny, 1);
+    let specials = dir.path().join("specials.json");
+    let names = fs::read_to_string(&specials).unwrap().replace("[EOS]", "<|media_pad|>");
+    fs::write(specials, names).unwrap();
+    let (model, text) = (open(&dir), "a <|kimi_image_placeholder|> and <|media_pad|>");
+    assert!(model.tokenizer().unwrap().control_id("<|media_pad|>").is_some());
+    let mut conversation = Conversation::new(&model).unwrap();
+    conversation.say(text, &Generation::new().max_tokens(1), &mut (), go_on).unwrap();
+    let bytes: Vec<u32> = text.bytes().map(u32::from).collect();
+    assert!(conversation.tokens().windows(bytes.len()).any(|ids| ids == bytes));
+}
+
+#[test]
+fn an_observer_may_ask_for_the_totals() {
+    struct Asking<'a>(&'a Model, Vec<u64>);
+
+    impl Observer for Asking<'_> {
+        fn progress(&mut self, _: Progress) -> ControlFlow<()> {
+            let _ = (self.0.profile(), self.0.direct_io());
+            self.1.push(self.0.stats().hits + self.0.stats().misses);
+            ControlFlow::Continue(())
+        }
+    }
+
+    let dir = container(Shape::Tiny, 1);
+    let model = open(&dir);
+    let (mut session, mut asking) = (model.session().unwrap(), Asking(&model, Vec::new()));
+    for token in [1, 2] {
+        model.eval(&mut session, &[token], &mut asking).unwrap();
+    }
+    asking.1.dedup();
+    assert_eq!(asking.1, [0, (model.stats().hits + model.stats().misses) / 2]);
 }

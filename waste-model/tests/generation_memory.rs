@@ -19,7 +19,7 @@ fn generating_allocates_nothing_per_token() {
         Generation::new().sampling(sampling).stop_text("never").max_tokens(60).ignore_eos(true);
 
     let (mut region, mut change) = (None, None);
-    let reply = Generator::new(&model).generate(&[1, 2, 3], &generation, &mut (), |_| {
+    let reply = Generator::new(&model).unwrap().generate(&[1, 2, 3], &generation, &mut (), |_| {
         change = Some(region.get_or_insert_with(|| Region::new(ALLOCATOR)).change());
         ControlFlow::Continue(())
     });

@@ -22,7 +22,7 @@ fn a_full_context_and_many_requests_stay_in_the_budget_without_allocating() {
     let model = Model::open(&dir, &options.budget(budget)).unwrap();
     assert!(model.manifest().disk_bytes() > budget);
     let ids: Vec<u32> = (0..300).map(|i| i * 7 % 256).collect();
-    let mut session = model.session();
+    let mut session = model.session().unwrap();
     model.eval(&mut session, &ids, &mut ()).unwrap();
     assert_eq!(session.room(), 0);
 

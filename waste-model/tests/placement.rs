@@ -6,6 +6,7 @@ use std::path::Path;
 
 use support::{distance, record};
 use tempfile::TempDir;
+use waste_model::format::Manifest;
 use waste_model::format::synth::{self, Shape};
 use waste_model::{CachePolicy, Model, Options, Plan, Precision, Segment};
 
@@ -24,7 +25,7 @@ fn ids(count: u32) -> Vec<u32> {
 /// The logits of a prompt that is longer than the smallest batch, then of short steps.
 fn run(dir: &Path, options: &Options) -> Vec<f32> {
     let model = Model::open(dir, options).unwrap();
-    let (mut session, ids) = (model.session(), ids(140));
+    let (mut session, ids) = (model.session().unwrap(), ids(140));
     let steps = [0..129, 129..130, 130..131, 131..133, 133..140];
     steps.into_iter().flat_map(|step| record(&model, &mut session, &ids[step]).logits).collect()
 }
@@ -58,9 +59,9 @@ fn prompts_around_the_chunk_size_run_as_token_by_token() {
         let (dir, exact) = (container(shape), Options::default().precision(Precision::Exact));
         let [single, chunked] =
             [1, 24].map(|n| Model::open(&dir, &exact.clone().chunk(n)).unwrap());
-        let expected = record(&single, &mut single.session(), &ids(49)).logits;
+        let expected = record(&single, &mut single.session().unwrap(), &ids(49)).logits;
         for count in [23, 24, 25, 49] {
-            let got = record(&chunked, &mut chunked.session(), &ids(count)).logits;
+            let got = record(&chunked, &mut chunked.session().unwrap(), &ids(count)).logits;
             assert_eq!(distance(&got, &expected[..got.len()]), 0.0, "{shape:?} with {count}");
         }
     }
@@ -72,13 +73,13 @@ fn sessions_in_one_batch_run_as_when_alone() {
         let options = Options::default().precision(Precision::Exact).chunk(10);
         let dir = container(shape);
         let (model, ids) = (Model::open(&dir, &options).unwrap(), ids(40));
-        let [mut a, mut b] = [model.session(), model.session()];
+        let [mut a, mut b] = [model.session().unwrap(), model.session().unwrap()];
         for (first, second) in [(0..13, 20..24), (13..14, 24..40)] {
             let mut both = [Segment::new(&mut a, &ids[first]), Segment::new(&mut b, &ids[second])];
             model.forward(&mut both, &mut ()).unwrap();
         }
         for together in [a, b] {
-            let mut alone = model.session();
+            let mut alone = model.session().unwrap();
             let alone = model.eval(&mut alone, together.tokens(), &mut ()).unwrap();
             assert_eq!(together.logits(), Some(alone), "{shape:?}");
         }
@@ -90,9 +91,9 @@ fn a_clone_and_a_reset_session_continue_like_the_original() {
     for shape in SHAPES {
         let dir = container(shape);
         let (model, ids) = (Model::open(&dir, &Options::default()).unwrap(), ids(12));
-        let mut session = model.session();
+        let mut session = model.session().unwrap();
         let start = record(&model, &mut session, &ids[..9]);
-        let mut clone = session.clone();
+        let mut clone = session.try_clone().unwrap();
         assert_eq!(clone.logits(), session.logits());
         assert_eq!(record(&model, &mut session, &ids[9..]), record(&model, &mut clone, &ids[9..]));
         session.reset();
@@ -105,12 +106,12 @@ fn a_clone_and_a_reset_session_continue_like_the_original() {
 fn another_model_with_other_options_disturbs_nothing() {
     let dirs = [Shape::Tiny, Shape::TinyGranite].map(container);
     let a = Model::open(&dirs[0], &Options::default()).unwrap();
-    let before = record(&a, &mut a.session(), &ids(5));
+    let before = record(&a, &mut a.session().unwrap(), &ids(5));
     let options = Options::default().backend(waste_model::Backend::portable()).threads(3);
     let b = Model::open(&dirs[1], &options.precision(Precision::Exact)).unwrap();
-    record(&b, &mut b.session(), &ids(5));
-    assert_eq!(record(&a, &mut a.session(), &ids(5)), before);
-    let foreign = b.eval(&mut a.session(), &[1], &mut ()).map(drop);
+    record(&b, &mut b.session().unwrap(), &ids(5));
+    assert_eq!(record(&a, &mut a.session().unwrap(), &ids(5)), before);
+    let foreign = b.eval(&mut a.session().unwrap(), &[1], &mut ()).map(drop);
     assert!(matches!(foreign, Err(waste_model::Error::ForeignSession)));
 }
 
@@ -137,7 +138,7 @@ fn a_saved_hotlist_warms_the_next_open_and_a_bad_one_is_ignored() {
     let dir = container(Shape::Tiny);
     let misses = || {
         let model = Model::open(&dir, &Options::default()).unwrap();
-        model.eval(&mut model.session(), &ids(3), &mut ()).unwrap();
+        model.eval(&mut model.session().unwrap(), &ids(3), &mut ()).unwrap();
         model.save_hotlist().unwrap();
         model.stats().misses
     };
@@ -146,4 +147,35 @@ fn a_saved_hotlist_warms_the_next_open_and_a_bad_one_is_ignored() {
     assert_eq!(misses(), 0);
     std::fs::write(dir.path().join("usage.waste"), "not a hotlist").unwrap();
     assert_eq!(misses(), cold);
+}
+
+#[test]
+fn the_last_rows_of_a_vocabulary_of_49_155_are_computed() {
+    const VOCAB: usize = 49_155;
+    let (dir, mut config) = (tempfile::tempdir().unwrap(), Shape::TinyGranite.config());
+    config["vocab_size"] = VOCAB.into();
+    synth::write(dir.path(), &config, &Shape::TinyGranite.settings(), 1).unwrap();
+    // The last three rows of the head become copies of the first three.
+    let (manifest, path) = (Manifest::load(&dir).unwrap(), dir.path().join("trunk.bin"));
+    let head =
+        manifest.entry(manifest.model().head.as_ref().unwrap_or(&manifest.model().embedding));
+    let mut trunk = std::fs::read(&path).unwrap();
+    for range in [&head.values, &head.scales] {
+        let part = &mut trunk[range.start as usize..range.end as usize];
+        let row = part.len() / VOCAB;
+        part.copy_within(..3 * row, (VOCAB - 3) * row);
+    }
+    std::fs::write(path, trunk).unwrap();
+
+    for (precision, tokens) in
+        [Precision::Fast, Precision::Exact].into_iter().flat_map(|p| [(p, 1), (p, 19)])
+    {
+        let model = Model::open(&dir, &Options::default().precision(precision)).unwrap();
+        let logits = record(&model, &mut model.session().unwrap(), &ids(tokens)).logits;
+        assert_eq!(logits.len(), tokens as usize * VOCAB);
+        for row in logits.chunks(VOCAB) {
+            let size = distance(&row[..3], &[0.0; 3]);
+            assert!(distance(&row[..3], &row[VOCAB - 3..]) < 1e-4 * size);
+        }
+    }
 }

@@ -22,6 +22,7 @@ pub enum Error {
     NoChatFormat,
     /// A file or folder cannot be read.
     #[error("{path}: {cause}")]
+    #[non_exhaustive]
     Io {
         /// The file or folder.
         path: PathBuf,
@@ -30,6 +31,7 @@ pub enum Error {
     },
     /// A file is cut, malformed or at odds with another.
     #[error("{path}: {reason}")]
+    #[non_exhaustive]
     Damaged {
         /// The file.
         path: PathBuf,
@@ -38,6 +40,7 @@ pub enum Error {
     },
     /// A file asks for something that is not implemented.
     #[error("{path}: not supported: {what}")]
+    #[non_exhaustive]
     Unsupported {
         /// The file.
         path: PathBuf,
@@ -47,6 +50,7 @@ pub enum Error {
     /// One word, number or stretch of blanks is too long. Only a `tokenizer.json` has this limit,
     /// since Kimi's tokenizer cuts long runs itself.
     #[error("the text has an unbroken run of {len} bytes; the limit is {limit}")]
+    #[non_exhaustive]
     RunTooLong {
         /// The length of the run in bytes.
         len: usize,

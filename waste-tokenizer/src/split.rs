@@ -3,8 +3,6 @@
 use regex_automata::meta::Regex;
 use regex_automata::{Anchored, Input};
 
-use crate::Result;
-
 pub(crate) const KIMI_PATTERN: &str = concat!(
     r"[\p{Han}]+",
     r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]*",
@@ -43,7 +41,11 @@ impl Splitter {
         usable.map(Self).ok_or_else(|| format!("the pattern {pattern:?}"))
     }
 
-    pub fn split(&self, text: &str, mut each: impl FnMut(&str) -> Result<()>) -> Result<()> {
+    pub fn split<E>(
+        &self,
+        text: &str,
+        mut each: impl FnMut(&str) -> Result<(), E>,
+    ) -> Result<(), E> {
         let mut start = 0;
         while start < text.len() {
             let end = self.piece_end(text, start);
@@ -67,7 +69,10 @@ impl Splitter {
 }
 
 /// The parts of `text` that Kimi's tokenizer encodes alone.
-pub(crate) fn kimi_parts(text: &str, mut each: impl FnMut(&str) -> Result<()>) -> Result<()> {
+pub(crate) fn kimi_parts<E>(
+    text: &str,
+    mut each: impl FnMut(&str) -> Result<(), E>,
+) -> Result<(), E> {
     let (mut start, mut run, mut in_blanks) = (0, 0, false);
     for (count, (at, character)) in text.char_indices().enumerate() {
         // Python's `str.isspace`, which the original uses, includes the four separators.

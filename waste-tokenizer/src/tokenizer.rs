@@ -1,7 +1,8 @@
 //! The tokenizer of one model.
 
 use std::fmt;
-use std::path::Path;
+use std::ops::ControlFlow;
+use std::path::{Path, PathBuf};
 
 use crate::chat::{Chat, Format};
 use crate::encoder::{Encoder, Mode};
@@ -14,6 +15,9 @@ pub struct Tokenizer {
     bos: Option<u32>,
     eos: Option<u32>,
     chat: Option<Format>,
+    /// The file of the vocabulary.
+    path: PathBuf,
+    unnamed: usize,
 }
 
 impl Tokenizer {
@@ -29,9 +33,25 @@ impl Tokenizer {
     pub fn open(dir: impl AsRef<Path>) -> Result<Self> {
         let files = Files::find(dir.as_ref())?;
         let config = files.read_config()?;
-        let Loaded { encoder, bos, eos } = files.read_vocabulary(&config)?;
+        let Loaded { encoder, bos, eos, unnamed } = files.read_vocabulary(&config)?;
         let chat = Format::read(&files, &config, &encoder, eos)?;
-        Ok(Self { encoder, bos, eos, chat })
+        Ok(Self { encoder, bos, eos, chat, path: files.vocabulary_path().into(), unnamed })
+    }
+
+    /// Checks that this can be the tokenizer of a model with `rows` token ids.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Damaged`] if its files name an id that the model lacks, or if they leave more rows
+    /// unused than padding explains: 1,024, or an eighth of them if that is more.
+    pub fn check_fit(&self, rows: usize) -> Result<()> {
+        let named = self.vocab_size() - self.unnamed;
+        if named <= rows && rows <= self.vocab_size() + (rows / 8).max(1024) {
+            return Ok(());
+        }
+        let reason =
+            format!("it has {named} tokens and the model {rows}; the two do not belong together");
+        Err(Error::damaged(&self.path, reason))
     }
 
     /// An upper bound on the resident bytes that opening the tokenizer in `dir` and using it from
@@ -52,6 +72,21 @@ impl Tokenizer {
         let mut ids = Vec::new();
         self.encoder.encode(text, mode, &mut ids)?;
         Ok(ids)
+    }
+
+    /// Hands the ids of [`encode`](Self::encode) to `each`, until it breaks. The rest of the text
+    /// is not encoded, and no more ids are held than those of one word.
+    pub fn encode_each(
+        &self,
+        text: &str,
+        mode: Mode,
+        mut each: impl FnMut(u32) -> ControlFlow<()>,
+    ) -> Result<()> {
+        let mut hand_over =
+            |ids: &mut Vec<u32>| ids.drain(..).try_for_each(&mut each).continue_value().ok_or(None);
+        let ending: Result<(), Option<Error>> =
+            self.encoder.encode_with(text, mode, &mut Vec::new(), &mut hand_over);
+        ending.err().flatten().map_or(Ok(()), Err)
     }
 
     /// The bytes of a token, which need not be whole characters; see [`Utf8Decoder`]. A control

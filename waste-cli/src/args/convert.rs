@@ -31,6 +31,7 @@ pub struct Convert {
     effort: Effort,
     /// Threads that encode; 0 is one per CPU
     #[arg(long, alias = "jobs", value_name = "N", default_value_t = 0)]
+    #[arg(value_parser = super::shared::threads)]
     threads: usize,
     /// Discard another container or conversion in OUT
     #[arg(long)]

@@ -27,7 +27,6 @@ const UNSUPPORTED: &[&str] = &[
     "--image",
     "--max-patches",
     "--session",
-    "--exclusive-open",
     "--stream-trunk",
     "--mirror",
     "--experts-per-token",

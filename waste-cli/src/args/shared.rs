@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use clap::{Arg, Args, ValueEnum};
 use waste_model::{CachePolicy, Sampling};
 
+use crate::environment::MAX_THREADS;
 use crate::units::parse_size;
 
 const ENGINE: &str = "Engine";
@@ -80,7 +81,7 @@ pub struct Engine {
     #[arg(long, value_name = "N", value_parser = positive, help_heading = ENGINE)]
     pub ctx: Option<usize>,
     /// Compute threads; 0 is one per core, or per CPU of --cpus
-    #[arg(long, value_name = "N", default_value_t = 0, help_heading = ENGINE)]
+    #[arg(long, value_name = "N", default_value_t = 0, value_parser = threads, help_heading = ENGINE)]
     pub threads: usize,
     /// Bind the compute threads to these CPUs, such as 0-2,6-8
     #[arg(long, value_name = "LIST", help_heading = ENGINE)]
@@ -101,6 +102,9 @@ pub struct Engine {
     /// Check each expert's checksum as it is read
     #[arg(long, help_heading = ENGINE)]
     pub verify: bool,
+    /// Fail if another process has the container open with this option
+    #[arg(long, help_heading = ENGINE)]
+    pub exclusive_open: bool,
     /// Save which experts are hot, so that the next start has them cached
     #[arg(long, help_heading = ENGINE)]
     pub learn: bool,
@@ -141,6 +145,11 @@ impl From<Policy> for CachePolicy {
 
 pub fn positive(text: &str) -> Result<usize, &'static str> {
     text.parse().ok().filter(|&number| number > 0).ok_or("expected a whole number above 0")
+}
+
+pub fn threads(text: &str) -> Result<usize, String> {
+    let number = text.parse().ok().filter(|&number| number <= MAX_THREADS);
+    number.ok_or_else(|| format!("expected a number from 0 to {MAX_THREADS}"))
 }
 
 fn temperature(text: &str) -> anyhow::Result<f32> {

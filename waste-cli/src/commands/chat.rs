@@ -11,7 +11,7 @@ use waste_model::{Error, Model, Timing};
 use super::talk::{self, Talk};
 use crate::args::Shared;
 use crate::failure::is_cancelled;
-use crate::input::Lines;
+use crate::input::{self, Lines};
 use crate::output::{self, notice};
 
 const PROMPT: &str = "> ";
@@ -44,7 +44,8 @@ pub fn chat(flags: &Shared) -> Result<()> {
     show(&format!("{arch}, context {context}{raw}. /help lists the commands."))?;
 
     let (mut reader, mut totals) = (Reader::new(flags.json)?, Totals::default());
-    while let Some(line) = reader.line()? {
+    let most_bytes = input::most_bytes(&model)?;
+    while let Some(line) = reader.line(most_bytes)? {
         let command = line.split_whitespace().next().unwrap_or_default().to_lowercase();
         match command.as_str() {
             "" => {}
@@ -58,8 +59,10 @@ pub fn chat(flags: &Shared) -> Result<()> {
             "/save" | "/load" | "/image" => {
                 notice(format_args!("this version does not support `{command}`"));
             }
-            _ if line.starts_with("//") => turn(&mut talk, &line[1..], &mut totals)?,
-            _ if line.starts_with('/') => {
+            _ if command.starts_with("//") => {
+                turn(&mut talk, &line.replacen('/', "", 1), &mut totals)?
+            }
+            _ if command.starts_with('/') => {
                 notice(format_args!("unknown command `{command}`; /help lists them"));
             }
             _ => turn(&mut talk, &line, &mut totals)?,
@@ -119,7 +122,7 @@ impl Reader {
     }
 
     /// The next line, which is empty if it was abandoned or unreadable.
-    fn line(&mut self) -> Result<Option<String>> {
+    fn line(&mut self, most_bytes: usize) -> Result<Option<String>> {
         let line = match self {
             Self::Terminal(editor) => match editor.readline(PROMPT) {
                 Ok(line) => Ok(Some(line)),
@@ -137,7 +140,7 @@ impl Reader {
                     Some(lines) => lines,
                     None => lines.insert(Lines::new().context("standard input")?),
                 };
-                let line = lines.next();
+                let line = lines.next(most_bytes);
                 if matches!(line, Ok(None)) && !prompt.is_empty() {
                     output::write("\n")?;
                 }

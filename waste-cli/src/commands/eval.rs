@@ -10,7 +10,7 @@ use waste_model::tokenizer::Mode;
 use waste_model::{Distribution, Logits, Model, Observer, Progress, Route, Segment, Session};
 
 use crate::args::{Eval, Shared, WithText};
-use crate::input::{self, Newlines};
+use crate::input::{self, Newlines, Text};
 use crate::units::rounded;
 use crate::watcher::{Watcher, report_profile};
 use crate::{environment, models, output};
@@ -19,7 +19,7 @@ const DEFAULT_ROWS: usize = 10;
 
 enum Prompt {
     Ids(Vec<u32>),
-    Text(String),
+    Text(Text),
 }
 
 pub fn eval(args: &Eval) -> Result<()> {
@@ -28,7 +28,7 @@ pub fn eval(args: &Eval) -> Result<()> {
         Some(ids) => Prompt::Ids(input::ids(ids)?),
         None => {
             let (text, file) = (text.as_deref(), flags.file.as_deref());
-            Prompt::Text(input::argument("prompt", text, file, Newlines::Unix)?)
+            Prompt::Text(Text::open("prompt", text, file, Newlines::Unix)?)
         }
     };
     let options = environment::options(&flags.engine)?;
@@ -37,10 +37,12 @@ pub fn eval(args: &Eval) -> Result<()> {
     let model = watcher.open(&models::container(&flags.model, flags)?, &options)?;
     let ids = match prompt {
         Prompt::Ids(ids) => ids,
-        Prompt::Text(text) => model.tokenizer()?.encode(&text, Mode::Markup)?,
+        Prompt::Text(text) => {
+            model.tokenizer()?.encode(&text.into_prompt(&model)?, Mode::Markup)?
+        }
     };
 
-    let mut session = model.session();
+    let mut session = model.session()?;
     watcher.watch(|watcher| match file {
         Some(file) => dump(&model, &mut session, &ids, Dump { watcher, file: Ok(file) }),
         None => model.eval(&mut session, &ids, watcher).map(drop),

@@ -5,7 +5,7 @@ use serde_json::json;
 use waste_model::Plan;
 use waste_model::format::Container;
 
-use super::{plan, version};
+use super::version;
 use crate::args::Shared;
 use crate::models::{self, Description};
 use crate::units::size;
@@ -19,7 +19,7 @@ pub fn info(flags: &Shared) -> Result<()> {
         }
         Description::Predicted(manifest) => (Plan::for_manifest(&manifest, &options)?, *manifest),
     };
-    let (model, cache) = (manifest.model(), plan::expert_cache(&plan)?);
+    let (model, cache) = (manifest.model(), plan.expert_cache()?);
     let (total, active) = (manifest.params_total(), manifest.params_active());
     if flags.json {
         return output::line(json!({

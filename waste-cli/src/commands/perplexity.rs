@@ -1,12 +1,13 @@
 //! `waste perplexity`.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use serde_json::json;
-use waste_model::{Perplexity, Score};
+use waste_model::tokenizer::{Mode, Tokenizer};
+use waste_model::{Perplexity, Plan, Score};
 
 use crate::failure::usage;
-use crate::input::{self, Newlines};
-use crate::units::{percent, rounded};
+use crate::input::{self, Newlines, Text};
+use crate::units::{percent, rounded, size};
 use crate::watcher::{Watcher, report_profile};
 use crate::{args, environment, models, output};
 
@@ -18,12 +19,31 @@ pub fn perplexity(args: &args::Perplexity) -> Result<()> {
     if window < 3 {
         return Err(usage("--ctx must be at least 3, or no token is scored"));
     }
-    let text = input::argument("text", None, flags.file.as_deref(), Newlines::Unix)?;
+    let mut text = Text::open("text", None, flags.file.as_deref(), Newlines::Unix)?;
     let options = environment::options(&flags.engine)?.context(window);
     let measure = Perplexity::new().window(window).max_windows(args.chunks.unwrap_or(usize::MAX));
 
     let mut watcher = Watcher::new(flags.quiet)?;
     let dir = models::container(&flags.model, flags)?;
+    let plan = Plan::for_container(&dir, &options)?;
+    plan.expert_cache()?;
+    let most_bytes = match flags.engine.budget {
+        0 => usize::MAX,
+        budget => input::FREE_BYTES.saturating_add((budget - plan.floor_bytes) as usize),
+    };
+    match args.chunks {
+        None => text.read(most_bytes.saturating_add(1))?,
+        Some(chunks) => {
+            let (tokenizer, tokens) = (Tokenizer::open(&dir)?, window.saturating_mul(chunks));
+            text.read_tokens(&tokenizer, Mode::Text, tokens, most_bytes)?;
+        }
+    }
+    ensure!(
+        text.held() <= most_bytes,
+        "the text to score is over the {} that the budget leaves; raise --budget or lower --chunks",
+        size(most_bytes as u64),
+    );
+    let options = options.reserve(text.held().saturating_sub(input::FREE_BYTES) as u64);
     let (model, base) = match &args.base {
         None => (watcher.open(&dir, &options)?, None),
         Some(base) => {
@@ -41,7 +61,8 @@ pub fn perplexity(args: &args::Perplexity) -> Result<()> {
             ));
         }
     };
-    let score = watcher.watch(|w| measure.measure(&model, base.as_ref(), &text, w, so_far))?;
+    let score =
+        watcher.watch(|w| measure.measure(&model, base.as_ref(), text.as_str(), w, so_far))?;
     report_profile(&model);
     if flags.json { print_json(&score) } else { print(&score) }
 }

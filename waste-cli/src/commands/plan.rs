@@ -2,12 +2,12 @@
 
 use anyhow::Result;
 use serde_json::{Value, json};
+use waste_model::Plan;
 use waste_model::format::Manifest;
-use waste_model::{Error, Plan};
 
 use crate::args::Shared;
 use crate::models::{self, Description};
-use crate::units::{percent, size};
+use crate::units::{percent, size, size_up};
 use crate::{environment, output};
 
 pub fn plan(flags: &Shared) -> Result<()> {
@@ -26,13 +26,7 @@ pub fn plan(flags: &Shared) -> Result<()> {
     } else {
         print(&plan, &manifest, download, flags.engine.budget > 0)?;
     }
-    expert_cache(&plan).map(drop)
-}
-
-/// The size of the expert cache, or the error of a budget below the floor.
-pub fn expert_cache(plan: &Plan) -> Result<u64> {
-    let (budget, floor, context) = (plan.budget_bytes, plan.floor_bytes, plan.ctx);
-    Ok(plan.expert_cache_bytes.ok_or(Error::Budget { budget, floor, context })?)
+    Ok(plan.expert_cache().map(drop)?)
 }
 
 /// The experts that one token uses. Unlike the working set, it leaves dense layers out.
@@ -79,8 +73,8 @@ fn print(plan: &Plan, manifest: &Manifest, download: Option<u64>, has_budget: bo
         ("state", format!("{} at a context of {}", size(plan.state_bytes), plan.ctx)),
         ("scratch", size(plan.scratch_bytes)),
         ("minimum cache", size(plan.min_expert_cache)),
-        ("floor", size(plan.floor_bytes)),
-        ("recommended", size(plan.recommended_bytes)),
+        ("floor", size_up(plan.floor_bytes)),
+        ("recommended", size_up(plan.recommended_bytes)),
     ]);
     if plan.usable_ram_bytes > 0 {
         rows.push(("usable RAM", size(plan.usable_ram_bytes)));
@@ -91,7 +85,7 @@ fn print(plan: &Plan, manifest: &Manifest, download: Option<u64>, has_budget: bo
         let all: u64 = manifest.banks().iter().map(|bank| bank.bytes).sum();
         let share = percent(Some(cache as f64 / all as f64));
         rows.extend([
-            (if has_budget { "budget" } else { "automatic budget" }, size(plan.budget_bytes)),
+            (if has_budget { "budget" } else { "automatic budget" }, size_up(plan.budget_bytes)),
             ("expert cache", format!("{}, {share} of the experts", size(cache))),
             ("prefill batch", format!("{} tokens", plan.batch_tokens)),
         ]);

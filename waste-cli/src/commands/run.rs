@@ -6,11 +6,12 @@ use waste_model::Finish;
 use super::talk::{self, Talk};
 use crate::args::WithText;
 use crate::failure::Ending;
-use crate::input::{self, Newlines};
+use crate::input::{Newlines, Text};
 
 pub fn run(WithText { shared: flags, text }: &WithText) -> Result<()> {
-    let prompt = input::argument("prompt", text.as_deref(), flags.file.as_deref(), Newlines::Unix)?;
+    let prompt = Text::open("prompt", text.as_deref(), flags.file.as_deref(), Newlines::Unix)?;
     let (model, watcher) = talk::open(flags)?;
+    let prompt = prompt.into_prompt(&model)?;
     let mut talk = Talk::new(&model, watcher, flags)?;
     let reply = talk.turn(&prompt, if talk.conversation.is_raw() { &prompt } else { "" })?;
     talk.close()?;

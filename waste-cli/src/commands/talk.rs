@@ -10,7 +10,7 @@ use waste_model::{
 
 use crate::args::Shared;
 use crate::output::{self, notice};
-use crate::units::{percent, rounded, size};
+use crate::units::{percent, rounded, size, size_up};
 use crate::watcher::{Watcher, report_profile};
 use crate::{environment, interrupt, models};
 
@@ -26,7 +26,7 @@ pub fn open(flags: &Shared) -> Result<(Model, Watcher)> {
         let all: u64 = model.manifest().banks().iter().map(|bank| bank.bytes).sum();
         notice(format_args!(
             "RAM budget {}, which caches {} of the experts; --budget sets another",
-            size(plan.budget_bytes),
+            size_up(plan.budget_bytes),
             percent(plan.expert_cache_bytes.map(|cache| cache as f64 / all as f64)),
         ));
     }

@@ -5,12 +5,13 @@ use serde_json::json;
 use waste_model::tokenizer::{Mode, Tokenizer};
 
 use crate::args::{Detokenize, Tokenize, WithText};
-use crate::input::{self, Newlines};
+use crate::input::{self, Newlines, Text};
 use crate::{models, output};
 
 pub fn tokenize(args: &Tokenize) -> Result<()> {
     let WithText { shared: flags, text } = &args.input;
-    let text = input::argument("text", text.as_deref(), flags.file.as_deref(), Newlines::Exact)?;
+    let text = Text::open("text", text.as_deref(), flags.file.as_deref(), Newlines::Exact)?
+        .into_whole()?;
     let tokenizer = Tokenizer::open(models::folder(&flags.model, flags)?)?;
     let ids = tokenizer.encode(&text, if args.plain { Mode::Text } else { Mode::Markup })?;
     if flags.json {
@@ -20,7 +21,8 @@ pub fn tokenize(args: &Tokenize) -> Result<()> {
 }
 
 pub fn detokenize(Detokenize { shared: flags, ids }: &Detokenize) -> Result<()> {
-    let text = input::argument("ids", ids.as_deref(), flags.file.as_deref(), Newlines::Exact)?;
+    let text =
+        Text::open("ids", ids.as_deref(), flags.file.as_deref(), Newlines::Exact)?.into_whole()?;
     let ids = input::ids(&text)?;
     let tokenizer = Tokenizer::open(models::folder(&flags.model, flags)?)?;
     if let Some(id) = ids.iter().find(|&&id| tokenizer.token_bytes(id).is_none()) {

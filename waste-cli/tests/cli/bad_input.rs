@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use crate::support::{Desk, Outcome};
+use crate::support::{Desk, Hub, Outcome};
 
 fn check(desk: &Desk, code: i32, cases: &[(&str, &str)]) {
     for (line, naming) in cases {
@@ -22,6 +22,9 @@ fn bad_usage_exits_2() {
         ("run m a --budget", "--budget"),
         ("run m a --budget -1", "--budget"),
         ("run m a --budget 4X", "--budget"),
+        ("run m a --budget 0.5", "less than one byte"),
+        ("run m a --threads 1025", "--threads"),
+        ("convert m out --threads 1025", "--threads"),
         ("run m a --ctx 0", "--ctx"),
         ("run m a -n 0", "above 0"),
         ("run m a --temp -1", "--temp"),
@@ -45,7 +48,6 @@ fn what_this_version_lacks_is_refused_by_name() {
         ("serve m", "support `serve`"),
         ("run m a --image a.png", "support `--image`"),
         ("chat m --session=s", "support `--session`"),
-        ("info m --exclusive-open", "support `--exclusive-open`"),
         ("convert --src m --out o --layers 1,2", "support `--layers`"),
         ("convert --src m --out o --reclaim on", "support `--reclaim on`"),
         ("convert --src m --out o --stages 6", "support `--stages 6"),
@@ -65,6 +67,7 @@ fn a_failure_of_the_engine_exits_1() {
         ("eval m --ids 320", "320"),
         ("eval m a --dump-logits absent/out", "absent"),
         ("eval m a --dump-logits m", "not a regular file"),
+        ("bench m --prompt-tokens 99999999999", "--prompt-tokens"),
         ("bench m --ctx 90 -n 20", "context of 90"),
         ("perplexity m --file m/chat.json", "fewer than one window"),
         ("plan m/chat.json", "chat.json"),
@@ -118,4 +121,39 @@ fn verifying_finds_a_flipped_bit() {
 fn a_failed_write_is_an_error() {
     let full = fs::File::options().write(true).open("/dev/full").unwrap();
     Desk::new().waste(&["run", "m", "a", "-n", "2"]).stdout(full).fails(1, "standard output");
+}
+
+#[test]
+fn a_mistyped_path_is_not_taken_for_a_hub_id() {
+    let desk = Desk::new();
+    let hub = Hub::serve(desk.path("absent"));
+    fs::create_dir(desk.path("models")).unwrap();
+    for args in
+        [&["run", "models/foo", "a"][..], &["plan", "models/foo"], &["convert", "models/foo", "o"]]
+    {
+        desk.waste(args).env("HF_ENDPOINT", &hub.endpoint).fails(1, "models/foo");
+    }
+    assert_eq!(hub.requests(), 0);
+    desk.waste(&["plan", "models/foo@main"]).env("HF_ENDPOINT", &hub.endpoint).fails(1, "hub id");
+}
+
+#[test]
+fn the_floor_that_is_shown_is_enough() {
+    let desk = Desk::new();
+    for context in ["100", "1000", "2000", "3000"] {
+        let plan = desk.waste(&["plan", "m", "--ctx", context]).succeeds();
+        let floor = plan.lines().find_map(|line| line.trim().strip_prefix("floor")).unwrap();
+        desk.waste(&["eval", "m", "a", "--ctx", context, "--budget", floor]).succeeds();
+    }
+}
+
+#[cfg(unix)]
+#[test]
+fn an_exclusive_open_fails_while_another_process_has_one() {
+    let desk = Desk::new();
+    desk.waste(&["eval", "m", "a", "--exclusive-open"]).succeeds();
+    let folder = fs::File::open(desk.path("m")).unwrap();
+    folder.lock().unwrap();
+    desk.waste(&["eval", "m", "a", "--exclusive-open"]).fails(1, "m: another process");
+    desk.waste(&["eval", "m", "a"]).succeeds();
 }

@@ -1,6 +1,8 @@
 //! The binary, on random containers.
 
 mod bad_input;
+#[cfg(target_os = "linux")]
+mod linux;
 mod reports;
 #[path = "../support/mod.rs"]
 mod support;

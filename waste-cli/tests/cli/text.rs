@@ -69,3 +69,16 @@ fn a_file_that_is_not_text_is_named() {
     File::create(desk.path("prompt")).unwrap().set_len(65 << 20).unwrap();
     desk.waste(&["run", "m", "--file", "prompt"]).fails(2, "prompt: over the limit of 64 MB");
 }
+
+#[test]
+fn characters_and_line_endings_survive_the_edges_of_blocks() {
+    let desk = Desk::new();
+    // Seven bytes a line put an edge at every place in one.
+    let lines = 70_000;
+    fs::write(desk.path("text"), "🦀a\r\n".repeat(lines)).unwrap();
+    let found = desk.waste(&["tokenize", "m", "--file", "text", "--json"]).json();
+    assert!(found["ids"] == json!("🦀a\r\n".repeat(lines).trim_end().as_bytes()));
+    let tokens = format!("has {} tokens", 6 * lines - 1);
+    desk.waste(&["perplexity", "m", "--file", "text", "--ctx", "500000", "--budget", "8G"])
+        .fails(1, &tokens);
+}

@@ -7,12 +7,13 @@ mod tests;
 
 use std::fmt;
 use std::ops::ControlFlow;
+use std::sync::Arc;
 use std::time::Duration;
 
 use waste_tokenizer::Tokenizer;
 
 use self::sequence::{Predictor, Sequence};
-use crate::{Model, Observer, Result, Sampling, Session};
+use crate::{Error, Model, Observer, Result, Sampling, Session};
 
 /// How a reply is chosen and where it ends. By default it is greedy, and runs until the model ends
 /// it or the context is full.
@@ -153,7 +154,7 @@ pub struct Reply {
 /// # let (dir, shape) = (dir.path(), synth::Shape::Tiny);
 /// # synth::write(dir, &shape.config(), &shape.settings(), 1)?;
 /// let model = Model::open(dir, &Options::default())?;
-/// let mut generator = Generator::new(&model);
+/// let mut generator = Generator::new(&model)?;
 /// let generation = Generation::new().max_tokens(3).ignore_eos(true);
 /// let reply = generator.generate(&[72, 105], &generation, &mut (), |piece| {
 ///     print!("{}", piece.text);
@@ -166,24 +167,29 @@ pub struct Generator<'m>(Sequence<Running<'m>>);
 
 impl<'m> Generator<'m> {
     /// An empty sequence, with a [session](Model::session) of its own.
-    pub fn new(model: &'m Model) -> Self {
-        Self::resume(model, model.session())
+    pub fn new(model: &'m Model) -> Result<Self> {
+        Self::resume(model, model.session()?)
     }
 
     /// Continues a session that `model` made.
-    pub fn resume(model: &'m Model, session: Session) -> Self {
-        Self(Sequence::new(Running { model, tokenizer: model.tokenizer().ok(), session }))
+    pub fn resume(model: &'m Model, session: Session) -> Result<Self> {
+        if !Arc::ptr_eq(&session.model, &model.identity) {
+            return Err(Error::ForeignSession);
+        }
+        Sequence::new(Running { model, tokenizer: model.tokenizer().ok(), session }).map(Self)
     }
 
     /// Appends `prompt` and then a reply, which `on_piece` receives as it grows. Either callback
     /// may stop the reply, which is kept. Nothing is allocated per token.
     ///
-    /// An empty `prompt` continues the last reply.
+    /// An empty `prompt` continues the sequence. A reply that is stopped or reaches its most tokens
+    /// inside a character leaves that character to its continuation. A session whose last pass
+    /// kept no [logits](Session::logits) has to run its tokens again.
     ///
     /// # Errors
     ///
     /// Those of [`Model::eval`]. The prompt must leave room for one token, and
-    /// [`Error::Cancelled`](crate::Error::Cancelled) means a stop before the first. After any error
+    /// [`Error::Cancelled`] means a stop before the first. After any error
     /// the sequence is as it was. If a pass failed in mid-reply, the next call rebuilds the state,
     /// which cannot rewind.
     pub fn generate(
@@ -209,6 +215,13 @@ impl<'m> Generator<'m> {
     /// The session, after a pass over any token that it has not seen yet.
     pub fn session(&mut self, observer: &mut dyn Observer) -> Result<&Session> {
         Ok(&self.0.catch_up(observer)?.session)
+    }
+
+    /// Gives up the session, as [`session`](Self::session) has it. An error loses it, so call that
+    /// first where it matters: afterwards this cannot fail.
+    pub fn into_session(mut self, observer: &mut dyn Observer) -> Result<Session> {
+        self.0.catch_up(observer)?;
+        Ok(self.0.into_predictor().session)
     }
 
     /// Forgets every token.
@@ -244,6 +257,10 @@ impl Predictor for Running<'_> {
 
     fn predict(&mut self, tokens: &[u32], observer: &mut dyn Observer) -> Result<&[f32]> {
         self.model.eval(&mut self.session, tokens, observer)
+    }
+
+    fn logits(&self) -> Option<&[f32]> {
+        self.session.logits()
     }
 
     fn forget(&mut self) {

@@ -5,6 +5,7 @@ use std::time::Instant;
 
 use super::stream::TextStream;
 use super::{Finish, Generation, Piece, Reply, Timing};
+use crate::session::token_list;
 use crate::{Error, Observer, Result, Sampler};
 
 /// All that generation needs of a model and its state.
@@ -15,6 +16,8 @@ pub(super) trait Predictor {
     fn seen(&self) -> &[u32];
     /// Appends `tokens` and gives the logits after them, or fails and changes nothing.
     fn predict(&mut self, tokens: &[u32], observer: &mut dyn Observer) -> Result<&[f32]>;
+    /// The logits after the tokens in the state, if it has them.
+    fn logits(&self) -> Option<&[f32]>;
     fn forget(&mut self);
     fn spell(&self, id: u32) -> &[u8];
     fn is_eos(&self, id: u32) -> bool;
@@ -27,10 +30,14 @@ pub(super) struct Sequence<P> {
 }
 
 impl<P: Predictor> Sequence<P> {
-    pub fn new(predictor: P) -> Self {
-        let mut tokens = Vec::with_capacity(predictor.context());
+    pub fn new(predictor: P) -> Result<Self> {
+        let mut tokens = token_list(predictor.context())?;
         tokens.extend_from_slice(predictor.seen());
-        Self { predictor, tokens }
+        Ok(Self { predictor, tokens })
+    }
+
+    pub fn into_predictor(self) -> P {
+        self.predictor
     }
 
     pub fn tokens(&self) -> &[u32] {
@@ -74,20 +81,33 @@ impl<P: Predictor> Sequence<P> {
             let (needed, room) = (prompt.len() + 1, self.room());
             return Err(Error::ContextFull { needed, room, context });
         }
+        let begun = if prompt.is_empty() { self.begun_character() } else { Vec::new() };
         let before = self.tokens.len();
         self.tokens.extend_from_slice(prompt);
-        self.reply(sampler, generation, observer, on_piece).inspect_err(|_| self.truncate(before))
+        self.reply(&begun, sampler, generation, observer, on_piece)
+            .inspect_err(|_| self.truncate(before))
+    }
+
+    /// The bytes of a character that the tokens end inside.
+    fn begun_character(&self) -> Vec<u8> {
+        let bytes = self.tokens.iter().flat_map(|&id| self.predictor.spell(id));
+        let mut tail: Vec<u8> = bytes.rev().take(char::MAX_LEN_UTF8 - 1).copied().collect();
+        tail.reverse();
+        let last = tail.utf8_chunks().last().map_or(&[][..], |chunk| chunk.invalid());
+        let is_cut = str::from_utf8(last).is_err_and(|error| error.error_len().is_none());
+        if is_cut { last.to_vec() } else { Vec::new() }
     }
 
     fn reply(
         &mut self,
+        begun: &[u8],
         mut sampler: Sampler,
         generation: &Generation,
         observer: &mut dyn Observer,
         on_piece: &mut dyn FnMut(Piece) -> ControlFlow<()>,
     ) -> Result<Reply> {
         let start = self.tokens.len();
-        let mut stream = TextStream::new(&generation.stop_texts);
+        let mut stream = TextStream::new(&generation.stop_texts, begun);
         let (mut prefill, mut decode) = (Timing::default(), Timing::default());
         let mut token = self.advance(&mut sampler, &mut prefill, observer)?;
         let finish = loop {
@@ -111,14 +131,20 @@ impl<P: Predictor> Sequence<P> {
                 other => other?,
             };
         };
-        let text = stream.finish();
+        let text = stream.finish(matches!(finish, Finish::MaxTokens | Finish::Stopped));
         if !text.is_empty() {
             // Nothing is left to stop.
             let _ = on_piece(Piece { token: None, text });
         }
         let tokens = self.tokens[start..].to_vec();
         let spoken = &tokens[..tokens.len() - usize::from(finish == Finish::StopId)];
-        Ok(Reply { text: self.text(spoken, stream.released()), tokens, finish, prefill, decode })
+        Ok(Reply {
+            text: self.text(begun, spoken, stream.released()),
+            tokens,
+            finish,
+            prefill,
+            decode,
+        })
     }
 
     /// Feeds what the predictor has not seen, and appends the token that follows.
@@ -128,17 +154,23 @@ impl<P: Predictor> Sequence<P> {
         timing: &mut Timing,
         observer: &mut dyn Observer,
     ) -> Result<u32> {
+        if self.predictor.logits().is_none() && self.predictor.seen().len() == self.tokens.len() {
+            self.predictor.forget();
+        }
         let (started, unseen) = (Instant::now(), &self.tokens[self.predictor.seen().len()..]);
-        let token = sampler.sample(self.predictor.predict(unseen, observer)?);
+        let token = match self.predictor.logits() {
+            Some(logits) if unseen.is_empty() => sampler.sample(logits),
+            _ => sampler.sample(self.predictor.predict(unseen, observer)?),
+        };
         *timing += Timing { tokens: unseen.len(), time: started.elapsed() };
         self.tokens.push(token);
         Ok(token)
     }
 
     /// Spelling the reply again at its end keeps a growing string out of the loop.
-    fn text(&self, tokens: &[u32], len: usize) -> String {
-        let bytes: Vec<u8> =
-            tokens.iter().flat_map(|&id| self.predictor.spell(id)).copied().collect();
+    fn text(&self, begun: &[u8], tokens: &[u32], len: usize) -> String {
+        let mut bytes = begun.to_vec();
+        bytes.extend(tokens.iter().flat_map(|&id| self.predictor.spell(id)));
         let mut text = String::from_utf8_lossy(&bytes).into_owned();
         text.truncate(len);
         text

@@ -17,9 +17,12 @@ pub(super) struct TextStream<'a> {
 }
 
 impl<'a> TextStream<'a> {
-    pub fn new(stops: &'a [String]) -> Self {
+    /// `begun` is the start of a character that an earlier stream left.
+    pub fn new(stops: &'a [String], begun: &[u8]) -> Self {
         let longest = stops.iter().map(String::len).max().unwrap_or(0);
-        let (decoder, buffer) = (Utf8Decoder::new(), String::with_capacity(longest + TOKEN_BYTES));
+        let (mut decoder, buffer) =
+            (Utf8Decoder::new(), String::with_capacity(longest + TOKEN_BYTES));
+        decoder.push(begun);
         Self { stops, decoder, buffer, held_from: 0, released: 0, stopped: false }
     }
 
@@ -32,13 +35,16 @@ impl<'a> TextStream<'a> {
         self.release(matched.unwrap_or_else(|| self.possible_stop()))
     }
 
-    /// Ends the stream, and gives what was held back in vain.
-    pub fn finish(&mut self) -> &str {
+    /// Ends the stream, and gives what was held back in vain. If it is `resumable`, an incomplete
+    /// character is left for the next.
+    pub fn finish(&mut self, resumable: bool) -> &str {
         if self.stopped {
             return "";
         }
         self.buffer.drain(..self.held_from);
-        self.buffer.push_str(self.decoder.finish());
+        if !resumable {
+            self.buffer.push_str(self.decoder.finish());
+        }
         self.release(self.buffer.len())
     }
 

@@ -59,6 +59,10 @@ impl Predictor for Scripted {
         Ok(&self.logits)
     }
 
+    fn logits(&self) -> Option<&[f32]> {
+        (!self.seen.is_empty()).then_some(&self.logits)
+    }
+
     fn forget(&mut self) {
         self.seen.clear();
     }
@@ -70,6 +74,10 @@ impl Predictor for Scripted {
     fn is_eos(&self, id: u32) -> bool {
         id as usize == self.words.len() - 1
     }
+}
+
+fn start(model: Scripted) -> Sequence<Scripted> {
+    Sequence::new(model).unwrap()
 }
 
 /// The reply and its pieces, having checked that they agree.
@@ -86,7 +94,7 @@ fn run(sequence: &mut Sequence<Scripted>, generation: &Generation) -> Result<(Re
 }
 
 fn reply(model: Scripted, generation: &Generation) -> (Reply, Vec<String>) {
-    run(&mut Sequence::new(model), generation).unwrap()
+    run(&mut start(model), generation).unwrap()
 }
 
 #[test]
@@ -106,7 +114,7 @@ fn stop_ids_end_a_reply_and_eos_can_be_ignored() {
 
 #[test]
 fn the_last_token_joins_the_next_prompt() {
-    let mut sequence = Sequence::new(scripted(&["a", "b", "c", "d"]));
+    let mut sequence = start(scripted(&["a", "b", "c", "d"]));
     for _ in 0..2 {
         run(&mut sequence, &Generation::new().max_tokens(2)).unwrap();
     }
@@ -131,19 +139,19 @@ fn characters_that_span_tokens_arrive_whole() {
 
 #[test]
 fn a_full_context_ends_the_reply_and_refuses_the_next_prompt() {
-    let mut sequence = Sequence::new(Scripted { context: 4, ..scripted(&["a", "b", "c"]) });
+    let mut sequence = start(Scripted { context: 4, ..scripted(&["a", "b", "c"]) });
     let (reply, _) = run(&mut sequence, &Generation::new()).unwrap();
     assert_eq!((&*reply.text, reply.finish), ("ab", Finish::ContextFull));
     let refusal = run(&mut sequence, &Generation::new());
     assert!(matches!(refusal, Err(Error::ContextFull { needed: 3, room: 0, context: 4 })));
 
-    let mut exact = Sequence::new(Scripted { context: PROMPT.len(), ..scripted(&["a"]) });
+    let mut exact = start(Scripted { context: PROMPT.len(), ..scripted(&["a"]) });
     assert!(matches!(run(&mut exact, &Generation::new()), Err(Error::ContextFull { .. })));
 }
 
 #[test]
 fn a_stopped_reply_is_kept_and_can_be_continued() {
-    let mut sequence = Sequence::new(scripted(&["a", "b"]));
+    let mut sequence = start(scripted(&["a", "b"]));
     let generation = Generation::new();
     let mut stop = |_: super::Piece| ControlFlow::Break(());
     let first = sequence.generate(&PROMPT, &generation, &mut (), &mut stop).unwrap();
@@ -153,13 +161,29 @@ fn a_stopped_reply_is_kept_and_can_be_continued() {
 }
 
 #[test]
+fn a_reply_cut_inside_a_character_continues_whole() {
+    let mut sequence = start(scripted(&[&b"a\xf0"[..], b"\x9f", b"\xa6", b"\x80b", b"\xff", b"c"]));
+    let texts = [&PROMPT[..], &[], &[], &[], &[], &[]].map(|prompt| {
+        let mut shown = String::new();
+        let reply =
+            sequence.generate(prompt, &Generation::new().max_tokens(1), &mut (), &mut |piece| {
+                shown.push_str(piece.text);
+                ControlFlow::Continue(())
+            });
+        assert_eq!(reply.unwrap().text, shown);
+        shown
+    });
+    assert_eq!(texts, ["a", "", "", "🦀b", "\u{fffd}", "c"]);
+}
+
+#[test]
 fn cancelling_keeps_a_reply_and_drops_a_prompt() {
     let cancelled_at =
         |pass| Scripted { fault: Some((pass, Error::Cancelled)), ..scripted(&["a", "b", "c"]) };
     let (reply, _) = reply(cancelled_at(2), &Generation::new().stop_text("bx"));
     assert_eq!((&*reply.text, reply.finish), ("ab", Finish::Stopped));
 
-    let mut sequence = Sequence::new(cancelled_at(1));
+    let mut sequence = start(cancelled_at(1));
     run(&mut sequence, &Generation::new().max_tokens(1)).unwrap();
     assert!(matches!(run(&mut sequence, &Generation::new()), Err(Error::Cancelled)));
     assert_eq!(sequence.tokens(), [0, 0, 0]);
@@ -169,7 +193,7 @@ fn cancelling_keeps_a_reply_and_drops_a_prompt() {
 #[test]
 fn a_failure_in_mid_reply_leaves_the_sequence_as_it_was() {
     let fault = Some((3, Error::ForeignSession));
-    let mut sequence = Sequence::new(Scripted { fault, ..scripted(&["a", "b", "c", "d"]) });
+    let mut sequence = start(Scripted { fault, ..scripted(&["a", "b", "c", "d"]) });
     run(&mut sequence, &Generation::new().max_tokens(2)).unwrap();
     assert!(matches!(run(&mut sequence, &Generation::new()), Err(Error::ForeignSession)));
     assert_eq!(sequence.tokens(), [0, 0, 0, 1]);
@@ -178,7 +202,7 @@ fn a_failure_in_mid_reply_leaves_the_sequence_as_it_was() {
 
 #[test]
 fn impossible_settings_are_refused() {
-    let mut sequence = Sequence::new(scripted(&["a"]));
+    let mut sequence = start(scripted(&["a"]));
     let cold = Generation::new().sampling(Sampling::new().temperature(-1.0));
     assert!(matches!(run(&mut sequence, &cold), Err(Error::Sampling(_))));
     let none = Generation::new().max_tokens(0);

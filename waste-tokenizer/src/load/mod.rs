@@ -23,6 +23,8 @@ pub(crate) struct Loaded {
     pub encoder: Encoder,
     pub bos: Option<u32>,
     pub eos: Option<u32>,
+    /// The ids at the end that are reserved, and that no file names.
+    pub unnamed: usize,
 }
 
 enum Vocabulary {
@@ -65,6 +67,11 @@ impl Files {
             chat_json: find("chat.json"),
             template: find("chat_template.jinja"),
         })
+    }
+
+    pub fn vocabulary_path(&self) -> &Path {
+        let (Vocabulary::Ranks(path) | Vocabulary::Json(path)) = &self.vocabulary;
+        path
     }
 
     /// Whether any file gives the names of the control tokens.

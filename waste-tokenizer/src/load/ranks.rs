@@ -33,6 +33,8 @@ pub(super) fn read(path: &Path, named: Vec<(u32, String)>, source: &Path) -> Res
     let ranks = tokens.len() as u32;
     check_length(path, ranks, &named, source)?;
 
+    let end = named.iter().map(|(id, _)| id + 1).max().unwrap_or(ranks);
+    let unnamed = (ranks + RESERVED - end) as usize;
     let names = name_reserved(ranks, named);
     let controls = Controls::new(&names).map_err(|reason| Error::damaged(source, reason))?;
     names.iter().for_each(|(_, name)| tokens.push(name.bytes()));
@@ -44,7 +46,7 @@ pub(super) fn read(path: &Path, named: Vec<(u32, String)>, source: &Path) -> Res
     let splitters = vec![Splitter::new(KIMI_PATTERN).expect("the built-in pattern is valid")];
     let bpe = Bpe::new(vocab, Merges::ById);
     let encoder = Encoder { bpe, controls, splitters, cuts_long_runs: true };
-    Ok(Loaded { encoder, bos: Some(ranks), eos: Some(ranks + 2) })
+    Ok(Loaded { encoder, bos: Some(ranks), eos: Some(ranks + 2), unnamed })
 }
 
 fn parse(text: &str) -> Result<Strings, String> {

@@ -90,7 +90,12 @@ pub(super) fn read(path: &Path, config: &Config) -> Result<Loaded> {
     let [bos, eos] = [config.bos_token(), config.eos_token()]
         .map(|name| name.and_then(|name| controls.id(name)));
     let bpe = Bpe::new(vocab, merges);
-    Ok(Loaded { encoder: Encoder { bpe, controls, splitters, cuts_long_runs: false }, bos, eos })
+    Ok(Loaded {
+        unnamed: 0,
+        encoder: Encoder { bpe, controls, splitters, cuts_long_runs: false },
+        bos,
+        eos,
+    })
 }
 
 fn check_options(file: &File<Model>) -> Result<(), String> {

@@ -10,7 +10,7 @@ use crate::support::*;
 /// Checks that `folder` is refused as damaged in the file `name`, and gives the reason.
 fn damage(folder: &Folder, name: &str) -> String {
     match folder.open() {
-        Err(Error::Damaged { path, reason }) if path.ends_with(name) => reason,
+        Err(Error::Damaged { path, reason, .. }) if path.ends_with(name) => reason,
         other => panic!("{name}: {other:?}"),
     }
 }

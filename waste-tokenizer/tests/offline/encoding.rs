@@ -1,5 +1,7 @@
 //! Ids against `tiktoken-rs` and `tokenizers`, and text back from ids.
 
+use std::ops::ControlFlow;
+
 use proptest::prelude::*;
 use serde_json::json;
 use tiktoken_rs::CoreBPE;
@@ -162,4 +164,44 @@ fn streaming_equals_lossy_decoding_however_bytes_are_cut() {
         let whole = chunks.concat();
         prop_assert_eq!(text + decoder.finish(), String::from_utf8_lossy(&whole));
     });
+}
+
+#[test]
+fn ids_are_handed_over_until_the_caller_has_enough() {
+    let text = "aaaa the<|end|>漢字 1234\n\n".repeat(3);
+    for folder in [Folder::tiktoken(), Folder::hugging_face()] {
+        let tokenizer = folder.open().unwrap();
+        for mode in [Mode::Text, Mode::Markup] {
+            let all = tokenizer.encode(&text, mode).unwrap();
+            for wanted in 1..=all.len() + 1 {
+                let mut ids = Vec::new();
+                let take = |id| {
+                    ids.push(id);
+                    if ids.len() < wanted {
+                        ControlFlow::Continue(())
+                    } else {
+                        ControlFlow::Break(())
+                    }
+                };
+                tokenizer.encode_each(&text, mode, take).unwrap();
+                assert_eq!(ids, all[..wanted.min(all.len())]);
+            }
+        }
+    }
+}
+
+#[test]
+fn a_model_has_every_named_id_and_at_most_some_padding() {
+    let named = tokens().len() + CONTROLS.len();
+    let folders =
+        [(Folder::tiktoken(), "tokenizer.model"), (Folder::hugging_face(), "tokenizer.json")];
+    for (folder, file) in folders {
+        let tokenizer = folder.open().unwrap();
+        for rows in [named, named + 250, 1024] {
+            tokenizer.check_fit(rows).unwrap();
+        }
+        for rows in [named - 1, 49_155] {
+            assert!(tokenizer.check_fit(rows).unwrap_err().to_string().contains(file));
+        }
+    }
 }

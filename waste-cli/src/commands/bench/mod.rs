@@ -38,6 +38,11 @@ pub fn bench(args: &Bench) -> Result<()> {
     let needed = args.prompt_tokens.unwrap_or(PROMPT.len()).saturating_add(tokens);
     if flags.engine.ctx.is_none() && needed > Plan::for_container(&dir, &Options::default())?.ctx {
         options = options.context(needed);
+        if let Err(Error::Option { name: "context", reason, .. }) =
+            Plan::for_container(&dir, &options)
+        {
+            anyhow::bail!("--prompt-tokens and -n: {reason}");
+        }
     }
     let mut watcher = Watcher::new(flags.quiet)?;
     let model = watcher.open(&dir, &options)?;
@@ -83,7 +88,7 @@ fn measure(
     watcher: &mut Watcher,
 ) -> waste_model::Result<Measurement> {
     let (start, mut after_prefill) = (model.stats(), None);
-    let reply = Generator::new(model).generate(prompt, generation, watcher, |_| {
+    let reply = Generator::new(model)?.generate(prompt, generation, watcher, |_| {
         after_prefill.get_or_insert_with(|| (model.stats(), model.profile()));
         interrupt::check()
     })?;

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use serde_json::{Map, Value, json};
-use waste_model::{Limits, Phase, Profile};
+use waste_model::{Limit, Limits, Phase, Profile};
 
 use crate::output;
 use crate::units::{percent, rounded};
@@ -17,10 +17,7 @@ pub struct Part<'a> {
 
 impl Part<'_> {
     /// Each phase's milliseconds a token, its limit and its share of that.
-    fn phases(
-        &self,
-        limits: &Limits,
-    ) -> impl Iterator<Item = (Phase, f64, Option<(&'static str, f64)>)> {
+    fn phases(&self, limits: &Limits) -> impl Iterator<Item = (Phase, f64, Option<(Limit, f64)>)> {
         Phase::ALL.iter().map(|&phase| {
             let work = self.profile.get(phase);
             (phase, work.time.as_secs_f64() * 1e3 / self.tokens as f64, limits.share(phase, work))
@@ -42,8 +39,9 @@ pub fn add_json(report: &mut Value, limits: &Limits, parts: &[Part]) {
         "f32_gflop_per_s": rounded(2.0 * limits.float / 1e9, 0),
     });
     for part in parts.iter().filter(|part| part.tokens > 0) {
-        let phase = |(phase, time, share): (Phase, f64, Option<(&str, f64)>)| {
-            let (limit, share) = share.map(|(limit, share)| (limit, rounded(share, 3))).unzip();
+        let phase = |(phase, time, share): (Phase, f64, Option<(Limit, f64)>)| {
+            let (limit, share) =
+                share.map(|(limit, share)| (limit.name(), rounded(share, 3))).unzip();
             let fields =
                 json!({ "ms_per_token": rounded(time, 4), "limit": limit, "share": share });
             (phase.name().to_owned(), fields)
@@ -65,8 +63,8 @@ pub fn print(limits: &Limits, parts: &[Part]) -> Result<()> {
     for part in parts.iter().filter(|part| part.tokens > 0) {
         output::line(format_args!("\n{:10} {:>10}  share of the limit", part.name, "ms/token"))?;
         for (phase, time, share) in part.phases(limits) {
-            let share =
-                share.map(|(limit, share)| format!("  {:>6} of {limit}", percent(Some(share))));
+            let share = share
+                .map(|(limit, share)| format!("  {:>6} of {}", percent(Some(share)), limit.name()));
             output::line(format_args!(
                 "{:10} {time:10.3}{}",
                 phase.name(),

@@ -57,11 +57,11 @@ impl Attention {
         })
     }
 
-    pub fn state(&self, context: usize) -> State {
+    pub fn state(&self, context: usize) -> Option<State> {
         match self {
-            Self::Kda(kda) => State::Recurrent(kda.core.state()),
-            Self::Mla(mla) => State::History(mla.core.history(context)),
-            Self::Gqa(gqa) => State::History(gqa.core.history(context)),
+            Self::Kda(kda) => kda.core.state().map(State::Recurrent),
+            Self::Mla(mla) => mla.core.history(context).map(State::History),
+            Self::Gqa(gqa) => gqa.core.history(context).map(State::History),
         }
     }
 
@@ -83,13 +83,19 @@ impl Attention {
 }
 
 /// What a session holds for one layer.
-#[derive(Clone)]
 pub(crate) enum State {
     Recurrent(KdaState),
     History(History),
 }
 
 impl State {
+    pub fn try_clone(&self) -> Option<Self> {
+        match self {
+            Self::Recurrent(state) => state.try_clone().map(Self::Recurrent),
+            Self::History(history) => history.try_clone().map(Self::History),
+        }
+    }
+
     pub fn commit(&mut self) {
         match self {
             Self::Recurrent(state) => state.commit(),

@@ -1,0 +1,240 @@
+//! Text from the command line, a file or standard input, read no further than it is needed.
+
+mod encoding;
+
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, IsTerminal, Read};
+use std::ops::ControlFlow;
+use std::path::Path;
+
+use anyhow::{Result, ensure};
+use waste_model::Model;
+use waste_model::tokenizer::{Mode, Tokenizer};
+
+use self::encoding::{as_utf8, not_utf8};
+use crate::failure::usage;
+
+const MAX_BYTES: usize = 64 << 20;
+/// Text of this size is part of every floor.
+pub const FREE_BYTES: usize = 2 << 20;
+/// No word is longer, so what follows this far after a token cannot change it.
+const SETTLING_BYTES: usize = 1 << 20;
+const BLOCK: usize = 64 << 10;
+
+/// What becomes of the line endings inside a file.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Newlines {
+    Exact,
+    /// CRLF and CR become LF, so that a prompt means the same from any editor.
+    Unix,
+}
+
+/// A command's argument, as far as it has been read.
+pub struct Text {
+    name: String,
+    text: String,
+    /// Whether it comes from a file, whose last line endings are no part of it.
+    trims: bool,
+    rest: Option<Rest>,
+}
+
+struct Rest {
+    reader: Box<dyn BufRead>,
+    newlines: Newlines,
+    /// The start of a character or of a line ending, which the next block completes.
+    pending: Vec<u8>,
+    offset: usize,
+}
+
+impl Text {
+    /// From `file`, else `positional`, else a standard input that is redirected. Its start is read
+    /// at once, so that most mistakes show before a model loads.
+    pub fn open(
+        what: &str,
+        positional: Option<&str>,
+        file: Option<&Path>,
+        newlines: Newlines,
+    ) -> Result<Self> {
+        let given =
+            |text: &str| Self { name: what.into(), text: text.into(), trims: false, rest: None };
+        let text = match (file, positional) {
+            (Some(path), _) => Self::from_file(path, newlines)?,
+            (None, Some(text)) if text != "-" => given(text),
+            (None, None) if io::stdin().is_terminal() => given(""),
+            (None, _) => Self::from_file(Path::new("-"), newlines)?,
+        };
+        if text.as_str().is_empty() && text.rest.is_none() {
+            let source = match file {
+                Some(_) => format!("{} is empty", text.name),
+                None => "give it as an argument, with --file or on standard input".to_owned(),
+            };
+            return Err(usage(format_args!("no {what}: {source}")));
+        }
+        Ok(text)
+    }
+
+    fn from_file(path: &Path, newlines: Newlines) -> Result<Self> {
+        let name = if path == "-" { "standard input".into() } else { path.display().to_string() };
+        let reader = open(path).map_err(|cause| usage(format_args!("{name}: {cause}")))?;
+        let rest = Some(Rest { reader, newlines, pending: Vec::new(), offset: 0 });
+        let mut text = Self { name, text: String::new(), trims: true, rest };
+        text.read(SETTLING_BYTES)?;
+        Ok(text)
+    }
+
+    pub fn as_str(&self) -> &str {
+        if self.trims { self.text.trim_end_matches(['\r', '\n']) } else { &self.text }
+    }
+
+    /// The bytes in memory.
+    pub fn held(&self) -> usize {
+        self.text.len()
+    }
+
+    /// Reads on until it holds `bytes`, or all there is.
+    pub fn read(&mut self, bytes: usize) -> Result<()> {
+        while let Some(rest) = self.rest.as_mut().filter(|_| self.text.len() < bytes) {
+            let more = rest.append_to(&mut self.text);
+            if !more.map_err(|cause| usage(format_args!("{}: {cause}", self.name)))? {
+                self.rest = None;
+            }
+        }
+        Ok(())
+    }
+
+    /// Reads on until its first `tokens` ids are those of the whole text, or it holds more than
+    /// `most_bytes`. Returns whether it has that many ids.
+    pub fn read_tokens(
+        &mut self,
+        tokenizer: &Tokenizer,
+        mode: Mode,
+        tokens: usize,
+        most_bytes: usize,
+    ) -> Result<bool> {
+        loop {
+            let (mut count, mut bytes) = (0, 0);
+            tokenizer.encode_each(self.as_str(), mode, |id| {
+                count += 1;
+                bytes += tokenizer.token_bytes(id).map_or(0, <[u8]>::len);
+                if count == tokens { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+            })?;
+            let is_settled = count == tokens && self.as_str().len() > bytes + SETTLING_BYTES;
+            if is_settled || self.rest.is_none() || self.held() > most_bytes {
+                return Ok(count == tokens);
+            }
+            self.read((self.held() / 2 * 3).min(most_bytes.saturating_add(1)))?;
+        }
+    }
+
+    pub fn into_whole(mut self) -> Result<String> {
+        self.read(usize::MAX)?;
+        self.text.truncate(self.as_str().len());
+        Ok(self.text)
+    }
+
+    /// The whole text, unless it is far too long for the context. One that is a little too long
+    /// is left for the model to refuse, with exact numbers.
+    pub fn into_prompt(mut self, model: &Model) -> Result<String> {
+        let context = model.plan().ctx;
+        let tokens = context + (1 << 14);
+        let most_bytes = most_bytes(model)?;
+        let is_long = self.read_tokens(model.tokenizer()?, Mode::Markup, tokens, most_bytes)?;
+        ensure!(
+            !is_long && self.rest.is_none(),
+            "{}: far too long for a context of {context}; --ctx sets the context",
+            self.name,
+        );
+        self.into_whole()
+    }
+}
+
+impl Rest {
+    /// Adds a block to `text`, and returns whether more may follow.
+    fn append_to(&mut self, text: &mut String) -> io::Result<bool> {
+        let more = self.reader.by_ref().take(BLOCK as u64).read_to_end(&mut self.pending)? == BLOCK;
+        if self.offset + self.pending.len() > MAX_BYTES {
+            return Err(over_limit());
+        }
+        let mut block = match str::from_utf8(&self.pending) {
+            Ok(block) => block,
+            Err(error) if more && error.error_len().is_none() => {
+                self.pending.utf8_chunks().next().map_or("", |chunk| chunk.valid())
+            }
+            Err(error) => return Err(not_utf8(self.offset + error.valid_up_to())),
+        };
+        block = block.strip_suffix('\r').filter(|_| more).unwrap_or(block);
+        let used = block.len();
+        block = block.strip_prefix('\u{feff}').filter(|_| self.offset == 0).unwrap_or(block);
+        match self.newlines {
+            Newlines::Exact => text.push_str(block),
+            Newlines::Unix => text.push_str(&block.replace("\r\n", "\n").replace('\r', "\n")),
+        }
+        self.pending.drain(..used);
+        self.offset += used;
+        Ok(more)
+    }
+}
+
+fn open(path: &Path) -> io::Result<Box<dyn BufRead>> {
+    let mut reader: Box<dyn Read> = if path == "-" {
+        Box::new(io::stdin())
+    } else {
+        let file = File::open(path)?;
+        if file.metadata()?.len() > MAX_BYTES as u64 {
+            return Err(over_limit());
+        }
+        Box::new(file)
+    };
+    // A pipe may give too few bytes at first to tell the encoding.
+    let mut head = Vec::new();
+    reader.by_ref().take(BLOCK as u64).read_to_end(&mut head)?;
+    as_utf8(io::Cursor::new(head).chain(BufReader::new(reader)))
+}
+
+fn over_limit() -> io::Error {
+    io::Error::other(format!("over the limit of {} MB", MAX_BYTES >> 20))
+}
+
+/// A length above which no text fits the model's context.
+pub fn most_bytes(model: &Model) -> Result<usize> {
+    let tokenizer = model.tokenizer()?;
+    let tokens = (0..tokenizer.vocab_size() as u32).filter_map(|id| tokenizer.token_bytes(id));
+    let longest = tokens.map(<[u8]>::len).max().unwrap_or(1);
+    Ok(longest.saturating_mul(model.plan().ctx).clamp(FREE_BYTES, MAX_BYTES))
+}
+
+/// The lines of a redirected standard input, each as soon as it arrives.
+pub struct Lines(Box<dyn BufRead>);
+
+impl Lines {
+    pub fn new() -> io::Result<Self> {
+        as_utf8(io::stdin().lock()).map(Self)
+    }
+
+    /// An error of kind `InvalidData` concerns one line alone.
+    pub fn next(&mut self, most_bytes: usize) -> io::Result<Option<String>> {
+        let mut bytes = Vec::new();
+        if self.0.by_ref().take(most_bytes as u64 + 1).read_until(b'\n', &mut bytes)? == 0 {
+            return Ok(None);
+        }
+        if bytes.len() > most_bytes && !bytes.ends_with(b"\n") {
+            if self.0.by_ref().take(MAX_BYTES as u64).skip_until(b'\n')? == MAX_BYTES {
+                return Err(over_limit());
+            }
+            return Err(io::Error::new(io::ErrorKind::InvalidData, "far too long for the context"));
+        }
+        let line = str::from_utf8(&bytes).map_err(|error| not_utf8(error.valid_up_to()))?;
+        let line = line.strip_prefix('\u{feff}').unwrap_or(line);
+        Ok(Some(line.trim_end_matches(['\r', '\n']).to_owned()))
+    }
+}
+
+/// Token ids, separated by blanks or commas.
+pub fn ids(text: &str) -> Result<Vec<u32>> {
+    let words = text.split(|c: char| c.is_whitespace() || c == ',').filter(|w| !w.is_empty());
+    let parse = |word: &str| {
+        word.parse().map_err(|_| usage(format_args!("\"{word:.40}\" is not a token id")))
+    };
+    let ids = words.map(parse).collect::<Result<Vec<_>>>()?;
+    if ids.is_empty() { Err(usage("no token ids")) } else { Ok(ids) }
+}

@@ -1,0 +1,89 @@
+//! What takes the kernel's accounts, its limits or a terminal to see.
+
+use std::fs::{self, File};
+use std::io::{BufRead, BufReader, Read, Write};
+use std::process::{Command, Stdio};
+
+use serde_json::Value;
+
+use crate::support::{Desk, Outcome};
+
+const WASTE: &str = env!("CARGO_BIN_EXE_waste");
+
+/// Runs the binary with a limit on its heap and other private memory.
+fn limited(desk: &Desk, megabytes: usize, args: &str) -> Command {
+    let line = format!("ulimit -d {}; exec \"$0\" {args} --threads 1", megabytes << 10);
+    let mut command = Command::new("/bin/sh");
+    command.env_clear().env("WASTE_IO_THREADS", "0");
+    command.current_dir(desk.path("")).args(["-c", &line, WASTE]);
+    command
+}
+
+#[test]
+fn a_large_text_is_read_no_further_than_it_is_needed() {
+    let desk = Desk::new();
+    let sentence = "The tide comes in twice a day. ";
+    fs::write(desk.path("small"), sentence.repeat(10)).unwrap();
+    fs::write(desk.path("big"), sentence.repeat(1_600_000) + "\n/help\n").unwrap();
+    for command in ["run", "run --raw", "eval"] {
+        limited(&desk, 40, &format!("{command} m --file big")).fails(1, "big: far too long");
+    }
+    let chat = limited(&desk, 40, "chat m").stdin(File::open(desk.path("big")).unwrap()).succeeds();
+    assert!(chat.contains("/reset"));
+    let [small, big] = ["small", "big"].map(|file| {
+        limited(&desk, 40, &format!("perplexity m --file {file} --ctx 32 --chunks 2 --json")).json()
+    });
+    assert_eq!(small, big);
+    limited(&desk, 40, "perplexity m --file big --budget 40M").fails(1, "--chunks");
+}
+
+#[test]
+fn memory_that_the_system_refuses_is_an_error() {
+    let desk = Desk::new();
+    for command in ["run m a", "eval m a", "bench m", "eval m a --chunk 1000000"] {
+        let args = format!("{command} --ctx 1000000 --budget 100G");
+        limited(&desk, 100, &args).fails(1, "refuses the memory");
+    }
+}
+
+#[test]
+fn the_bytes_read_are_those_that_the_kernel_counts() {
+    let desk = Desk::new();
+    // Its embedding is its head, so a pass reads nothing but experts.
+    desk.waste(&["synth", "tiny-granite", "g"]).succeeds();
+    let mut chat = desk.waste(&["chat", "g", "--json", "--raw", "-q", "-n", "4"]);
+    chat.env("WASTE_LOOKAHEAD", "0").stdin(Stdio::piped()).stdout(Stdio::piped());
+    let mut chat = chat.stderr(Stdio::piped()).spawn().unwrap();
+    let path = format!("/proc/{}/io", chat.id());
+    let counted = || {
+        let accounts = fs::read_to_string(&path).unwrap();
+        let bytes = accounts.lines().find_map(|line| line.strip_prefix("rchar: "));
+        bytes.unwrap().parse::<u64>().unwrap()
+    };
+    let mut notices = BufReader::new(chat.stderr.take().unwrap()).lines();
+    notices.find(|line| line.as_ref().unwrap().contains("/help")).unwrap().unwrap();
+    let before = counted();
+    chat.stdin.as_mut().unwrap().write_all(b"hello\n").unwrap();
+    let reply = BufReader::new(chat.stdout.as_mut().unwrap()).lines().next().unwrap().unwrap();
+    let reported = serde_json::from_str::<Value>(&reply).unwrap()["bytes_read"].as_u64().unwrap();
+    let counted = counted() - before;
+    assert!(reported > 0 && counted.abs_diff(reported) < 1024, "{reported} of {counted}");
+    assert!(chat.wait().unwrap().success());
+}
+
+#[test]
+fn lines_typed_ahead_on_a_terminal_all_count() {
+    let desk = Desk::new();
+    let mut script = Command::new("script");
+    script.env_clear().envs([("TERM", "xterm"), ("WASTE", WASTE)]).current_dir(desk.path(""));
+    // The limit turns lost lines into a failure instead of a wait without end.
+    script.args(["-qec", "timeout --foreground 60 \"$WASTE\" chat m -n 1", "/dev/null"]);
+    let mut script = script.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+    let (mut screen, mut shown) = (BufReader::new(script.stdout.take().unwrap()), Vec::new());
+    screen.read_until(b'>', &mut shown).unwrap();
+    script.stdin.as_mut().unwrap().write_all(b"one\rtwo\r /foo\r/stats\r/exit\r").unwrap();
+    screen.read_to_end(&mut shown).unwrap();
+    let shown = String::from_utf8_lossy(&shown);
+    assert!(shown.contains("decode 2 tokens") && shown.contains("unknown command"), "{shown}");
+    assert!(script.wait().unwrap().success());
+}
