@@ -68,7 +68,7 @@ fn a_container_without_checksums_gives_the_same_logits() {
     let (dir, _) = container(Shape::Tiny, &Shape::Tiny.config(), 1);
     let logits = || {
         let model = Model::open(&dir, &Options::default()).unwrap();
-        model.eval(&mut model.session(), &[1, 2], &mut ()).unwrap().to_vec()
+        model.eval(&mut model.session().unwrap(), &[1, 2], &mut ()).unwrap().to_vec()
     };
     let (expected, path) = (logits(), dir.path().join("manifest.json"));
     let mut json = read_json(&path).unwrap();
