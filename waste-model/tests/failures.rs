@@ -171,6 +171,12 @@ fn another_models_tokenizer_is_refused_by_name() {
     }
     for dir in [&large, &small] {
         let message = failure(dir, &Options::default());
+        assert!(message.contains("tokenizer.model: the checksum"), "{message}");
+        // The C engine's containers have no checksums.
+        let mut manifest = Manifest::load(dir).unwrap().to_json();
+        manifest.as_object_mut().unwrap().remove("checksums");
+        std::fs::write(dir.path().join("manifest.json"), manifest.to_string()).unwrap();
+        let message = failure(dir, &Options::default());
         assert!(message.contains("tokenizer.model: it has"), "{message}");
     }
 }

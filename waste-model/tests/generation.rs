@@ -5,6 +5,7 @@ use std::ops::ControlFlow;
 
 use tempfile::TempDir;
 use waste_model::format::synth::{self, Shape};
+use waste_model::format::{Container, Manifest};
 use waste_model::tokenizer::Mode;
 use waste_model::{
     Conversation, Error, Finish, Generation, Generator, Logits, Model, Observer, Options,
@@ -223,6 +224,9 @@ fn a_quoted_image_placeholder_stays_text() {
     let specials = dir.path().join("specials.json");
     let names = fs::read_to_string(&specials).unwrap().replace("[EOS]", "<|media_pad|>");
     fs::write(specials, names).unwrap();
+    let mut manifest = Manifest::load(&dir).unwrap();
+    manifest.record_checksums(&dir, || ControlFlow::Continue(())).unwrap();
+    Container::publish(&dir, manifest).unwrap();
     let (model, text) = (open(&dir), "a <|kimi_image_placeholder|> and <|media_pad|>");
     assert!(model.tokenizer().unwrap().control_id("<|media_pad|>").is_some());
     let mut conversation = Conversation::new(&model).unwrap();

@@ -166,6 +166,9 @@ fn the_last_rows_of_a_vocabulary_of_49_155_are_computed() {
         part.copy_within(..3 * row, (VOCAB - 3) * row);
     }
     std::fs::write(path, trunk).unwrap();
+    let mut manifest = manifest.clone();
+    manifest.record_checksums(&dir, || std::ops::ControlFlow::Continue(())).unwrap();
+    waste_model::format::Container::publish(&dir, manifest).unwrap();
 
     for (precision, tokens) in
         [Precision::Fast, Precision::Exact].into_iter().flat_map(|p| [(p, 1), (p, 19)])
