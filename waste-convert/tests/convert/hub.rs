@@ -82,9 +82,18 @@ fn an_unreliable_hub_gives_the_same_bytes() {
 
 #[test]
 fn an_outage_is_reported_and_the_next_run_keeps_the_commit() {
-    let (source, out) = (Release::granite().write(1), TempDir::new().unwrap());
-    let hub = Hub::start(source.path(), |number, _| {
-        if number < 80 { Behaviour::Serve } else { Behaviour::Status(502) }
+    let (release, out) = (Release::granite(), TempDir::new().unwrap());
+    let source = release.write(1);
+    // Requests overtake each other, so the outage is tied to an expert's bytes and not to a count.
+    let file = std::fs::read(source.path().join("model.safetensors")).unwrap();
+    let (_, _, expert) = &release.tensors["model.layers.0.block_sparse_moe.output_linear.weight"];
+    let start = file.windows(64).position(|bytes| bytes == &expert[..64]).unwrap();
+    let sampled = file.len() / 2;
+    let hub = Hub::start(source.path(), move |_, request| match request.range {
+        Some((first, last)) if first != sampled && (first..=last).contains(&start) => {
+            Behaviour::Status(502)
+        }
+        _ => Behaviour::Serve,
     });
     assert_refused(
         fetch(out.path(), &through(&hub)),
