@@ -80,13 +80,13 @@ impl Perplexity {
 
     /// Options for opening the container `model` beside the container `base`, in that order.
     ///
-    /// Both have the context of a window, and the base model is [exact](Precision::Exact). The
-    /// budget of `options`, given or automatic, covers the two models and the logits that
-    /// [`measure`](Self::measure) holds.
+    /// Both have the context of a window, and the base model is [exact](Precision::Exact) and runs
+    /// in batches as large as fit. The budget of `options`, given or automatic, covers the two
+    /// models and the logits that [`measure`](Self::measure) holds.
     pub fn share(&self, model: &Path, base: &Path, options: &Options) -> Result<[Options; 2]> {
         self.validate()?;
         let ours = options.clone().context(self.window).budget(0);
-        let theirs = ours.clone().precision(Precision::Exact).reserve(0);
+        let theirs = ours.clone().precision(Precision::Exact).chunk(0).reserve(0);
         let plans = [Plan::for_container(model, &ours)?, Plan::for_container(base, &theirs)?];
         let vocab = waste_format::Manifest::load(base)?.model().vocab;
         let held = (self.held_rows(vocab) * vocab * size_of::<f32>()) as u64;
