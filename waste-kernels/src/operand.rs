@@ -51,6 +51,9 @@ pub(crate) struct Lanes {
 ///
 /// A few activations are many times larger than the rest, and a scale that fitted them would blur
 /// the others. So the largest runs get a second, high byte, which costs far less than finer scales.
+///
+/// The two bytes of each half of a run add up to at most ±128, so their products with unsigned bytes
+/// add up within 16 bits. That spares AVX2 from moving the weights' signs over to them.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
 pub(crate) struct Group {

@@ -51,6 +51,13 @@ fn magnitude(runs: &Runs, lane: usize) -> u32 {
     bits
 }
 
+/// As [`magnitude`], counting the sum of each pair too. See [`Group`].
+#[inline(always)]
+fn pair_magnitude(runs: &Runs, lane: usize) -> u32 {
+    let pair = |first: usize| (runs[first][lane] + runs[first + 1][lane]).abs().to_bits();
+    magnitude(runs, lane).max(pair(0)).max(pair(2))
+}
+
 /// The low bytes of a run once rounded, and the sum of the whole numbers.
 #[inline(always)]
 fn rounded(runs: &Runs, lane: usize, inverse: f32) -> (u32, i32) {
@@ -99,8 +106,8 @@ pub(crate) fn to_group<S: Simd>(s: S, x: &[f32; GROUP], out: &mut Group) {
     // Each run's peak, with the run's number in place of its lowest bits.
     let mut keys = [[0; 16]; 2];
     for lane in 0..16 {
-        keys[0][lane] = magnitude(&even, lane) & !31 | (2 * lane as u32);
-        keys[1][lane] = magnitude(&odd, lane) & !31 | (2 * lane as u32 + 1);
+        keys[0][lane] = pair_magnitude(&even, lane) & !31 | (2 * lane as u32);
+        keys[1][lane] = pair_magnitude(&odd, lane) & !31 | (2 * lane as u32 + 1);
     }
     let (mut largest, mut limit) = ([0; OUTLIERS + 1], u32::MAX >> 1);
     for largest in &mut largest {
@@ -127,8 +134,9 @@ pub(crate) fn to_group<S: Simd>(s: S, x: &[f32; GROUP], out: &mut Group) {
         out.outliers[outlier] = run as u32;
         for i in 0..4 {
             let whole = round(x[run / 2 * VECTOR + i * 2 + run % 2] * inverse);
-            out.high[outlier][i] = (whole >> HIGH_SHIFT) as i8;
-            out.values[run][i] = (whole & ((1 << HIGH_SHIFT) - 1)) as i8;
+            let high = whole.wrapping_add(1 << (HIGH_SHIFT - 1)) >> HIGH_SHIFT;
+            out.high[outlier][i] = high as i8;
+            out.values[run][i] = whole.wrapping_sub(high << HIGH_SHIFT) as i8;
         }
     }
 }

@@ -180,6 +180,25 @@ fn inputs_along_the_longest_entries_do_not_overflow_a_table() {
 }
 
 #[test]
+fn the_largest_weights_and_inputs_saturate_no_pair() {
+    let (bytes, nibbles, scales) = ([127; 128], [0xFF; 64], half::f16::ONE.to_le_bytes());
+    for (bits, values, weight) in [(8, &bytes[..], 127.0), (4, &nibbles[..], 7.0)] {
+        let m = Matrix::grouped([1, 128], bits, 128, values, &scales);
+        // With outliers of every size, both of their bytes take every value.
+        for (eighths, sign) in (8..2000).zip([1.0, -1.0].into_iter().cycle()) {
+            let input = |i| sign * if i < 8 { eighths as f32 / 8.0 } else { 1.0 };
+            let x: Vec<f32> = (0..128).map(input).collect();
+            let portable = product(Backend::portable(), 1, Method::Tile, m, &x)[0];
+            assert!((portable / (weight * x.iter().sum::<f32>()) - 1.0).abs() < 0.01);
+            for backend in Backend::available() {
+                let got = product(backend, 1, Method::Tile, m, &x)[0];
+                assert!((got / portable - 1.0).abs() < 1e-6, "{bits} bits, {eighths} eighths");
+            }
+        }
+    }
+}
+
+#[test]
 fn matrices_of_different_formats_share_one_call() {
     let mut random = Random(8);
     let [a, b, c] = [Q4G, Format::F32, Q4G].map(|f| Stored::random(f, 130, 256, &mut random));

@@ -33,7 +33,6 @@ pub(super) fn product<const VNNI: bool>(dot: Dot<VNNI>, m: &Grouped, x: &[Lanes]
 #[target_feature(enable = "avx2,fma,f16c")]
 fn q8<const VNNI: bool>(dot: Dot<VNNI>, values: &[u8], scales: &[u8], x: &[Lanes]) -> [__m256; 2] {
     let mut sums = [_mm256_setzero_ps(); 2];
-    let offset = _mm256_set1_epi8(if VNNI { i8::MIN } else { 0 });
     for ((codes, &scale), x) in values.as_chunks::<128>().0.iter().zip(scales.as_chunks().0).zip(x)
     {
         prefetch(codes, AHEAD);
@@ -43,8 +42,16 @@ fn q8<const VNNI: bool>(dot: Dot<VNNI>, values: &[u8], scales: &[u8], x: &[Lanes
         let mut dots: [__m256i; 2] = cast(if VNNI { x.bias } else { [0; 16] });
         for i in 0..2 {
             for half in 0..2 {
-                dots[i] =
-                    dot.add(dots[i], _mm256_xor_si256(codes[half][i], offset), halves[half][i]);
+                let (weights, x) = (codes[half][i], halves[half][i]);
+                // Magnitudes up to 128 and 127 always fit, so the signs move over to `x`.
+                dots[i] = match VNNI {
+                    true => {
+                        dot.add(dots[i], _mm256_xor_si256(weights, _mm256_set1_epi8(i8::MIN)), x)
+                    }
+                    false => {
+                        dot.add(dots[i], _mm256_abs_epi8(weights), _mm256_sign_epi8(x, weights))
+                    }
+                };
             }
             sums[i] = _mm256_fmadd_ps(scaled(dots[i], x, i), spread(scale), sums[i]);
         }

@@ -43,15 +43,12 @@ struct Dot<const VNNI: bool>(());
 impl<const VNNI: bool> Dot<VNNI> {
     /// Adds to each word of `sums` the four products of its bytes in `weights` and `x`.
     ///
-    /// With VNNI the weights are unsigned. Without, they are signed and `x` holds no −128: a pair
-    /// of products is formed in 16 bits, which only magnitudes up to 128 and 127 always fit.
+    /// The weights are unsigned. Without VNNI each pair of products must fit 16 bits.
     #[inline]
     #[target_feature(enable = "avx2,fma,f16c")]
     fn add(self, mut sums: __m256i, weights: __m256i, x: __m256i) -> __m256i {
         if !VNNI {
-            let pairs =
-                _mm256_maddubs_epi16(_mm256_abs_epi8(weights), _mm256_sign_epi8(x, weights));
-            return add_pairs(sums, pairs);
+            return add_pairs(sums, _mm256_maddubs_epi16(weights, x));
         }
         // The intrinsic would need a copy of every caller with other target features.
         // SAFETY: `self` proves the instruction, which touches only these registers.
@@ -177,7 +174,7 @@ impl Isa for Avx2 {
 
     fn pack_rvq(self, m: &Rvq, first: usize, panels: &mut [Panel]) {
         // SAFETY: `self` proves the features.
-        unsafe { pack::rvq(self.vnni, m, first, panels) }
+        unsafe { pack::rvq(m, first, panels) }
     }
 
     fn tile_product(self, panels: &[Panel], x: &[&[Group]], sums: &mut [[f32; BLOCK]]) {
@@ -186,6 +183,16 @@ impl Isa for Avx2 {
             match self.vnni {
                 true => tile::product::<true, false>(Dot(()), panels, x, sums),
                 false => tile::product::<false, false>(Dot(()), panels, x, sums),
+            }
+        }
+    }
+
+    fn multiply_idly(self, rounds: usize) -> usize {
+        // SAFETY: `self` proves the features.
+        unsafe {
+            match self.vnni {
+                true => tile::multiply_idly(Dot::<true>(()), rounds),
+                false => tile::multiply_idly(Dot::<false>(()), rounds),
             }
         }
     }

@@ -1,7 +1,7 @@
 //! Expanding weights into panels.
 //!
-//! A panel's bytes are offset by 128 for VNNI and signed without it. Q4G without VNNI keeps its
-//! nibbles as they are stored.
+//! A panel's bytes are offset by 128, except that Q4G without VNNI keeps its nibbles as they are
+//! stored.
 
 use std::arch::x86_64::*;
 
@@ -35,10 +35,10 @@ pub(super) fn grouped(vnni: bool, m: &Grouped, first: usize, panels: &mut [Panel
         for (panel, group) in panels.iter_mut().zip(first..) {
             let out = &mut cast_mut::<_, Strips>(&mut panel.values)[strip];
             panel.scale.as_chunks_mut::<8>().0[strip] = cast(match m.code {
-                Code::Q3 => q3(vnni, &rows, group, out),
+                Code::Q3 => q3(&rows, group, out),
                 Code::Q4 => q4(vnni, &rows, group, ahead, out),
-                Code::Q8 => q8(vnni, &rows, group, ahead, out),
-                Code::Mx => mxfp4(vnni, &rows, group, ahead, out),
+                Code::Q8 => q8(&rows, group, ahead, out),
+                Code::Mx => mxfp4(&rows, group, ahead, out),
             });
         }
     }
@@ -46,15 +46,14 @@ pub(super) fn grouped(vnni: bool, m: &Grouped, first: usize, panels: &mut [Panel
 
 #[inline]
 #[target_feature(enable = "avx2,fma,f16c")]
-fn q3(vnni: bool, rows: &Rows, group: usize, out: &mut Strip) -> __m256 {
+fn q3(rows: &Rows, group: usize, out: &mut Strip) -> __m256 {
     let out: &mut [[[i8; 4]; 8]; GROUP / 4] = cast_mut(out);
-    let offset = if vnni { i8::MIN } else { 0 };
     for r in 0..8 {
         for vector in 0..GROUP / VECTOR {
             let codes = &rows[r].0[(group * GROUP / VECTOR + vector) * 3..][..4];
             for (place, column) in TILE_ORDER.into_iter().enumerate() {
                 out[vector * 2 + place / 4][r][place % 4] =
-                    integer(Code::Q3, codes, column) ^ offset;
+                    integer(Code::Q3, codes, column) ^ i8::MIN;
             }
         }
     }
@@ -87,9 +86,9 @@ fn q4(vnni: bool, rows: &Rows, group: usize, ahead: usize, out: &mut Strip) -> _
 
 #[inline]
 #[target_feature(enable = "avx2,fma,f16c")]
-fn q8(vnni: bool, rows: &Rows, group: usize, ahead: usize, out: &mut Strip) -> __m256 {
+fn q8(rows: &Rows, group: usize, ahead: usize, out: &mut Strip) -> __m256 {
     let order = cast([[0u8, 2, 4, 6, 1, 3, 5, 7, 8, 10, 12, 14, 9, 11, 13, 15]; 2]);
-    let offset = _mm256_set1_epi8(if vnni { i8::MIN } else { 0 });
+    let offset = _mm256_set1_epi8(i8::MIN);
     for (quarter, out) in out.as_chunks_mut::<8>().0.iter_mut().enumerate() {
         let mut words = [offset; 8];
         for r in 0..8 {
@@ -104,17 +103,16 @@ fn q8(vnni: bool, rows: &Rows, group: usize, ahead: usize, out: &mut Strip) -> _
 
 #[inline]
 #[target_feature(enable = "avx2,fma,f16c")]
-fn mxfp4(vnni: bool, rows: &Rows, group: usize, ahead: usize, out: &mut Strip) -> __m256 {
-    let offset = _mm256_set1_epi8(if vnni { 0 } else { i8::MIN });
-    let (mut even, mut odd, mut scales) = ([[offset; 8]; 2], [[offset; 8]; 2], [0.0; 8]);
+fn mxfp4(rows: &Rows, group: usize, ahead: usize, out: &mut Strip) -> __m256 {
+    let blank = [[_mm256_setzero_si256(); 8]; 2];
+    let (mut even, mut odd, mut scales) = (blank, blank, [0.0; 8]);
     for r in 0..8 {
         let codes = &rows[r].0.as_chunks::<64>().0[group];
         prefetch(codes, ahead);
         let (scale, [a, b, c, d]) = mx_group(rows[r].1.as_chunks().0[group]);
         let [codes, levels]: [[__m256i; 2]; 2] = [cast(*codes), cast([*a, *b, *c, *d])];
         for half in 0..2 {
-            let ([low, high], levels) =
-                (nibbles(codes[half]), _mm256_xor_si256(levels[half], offset));
+            let ([low, high], levels) = (nibbles(codes[half]), levels[half]);
             even[half][r] = _mm256_shuffle_epi8(levels, low);
             odd[half][r] = _mm256_shuffle_epi8(levels, high);
         }
@@ -163,14 +161,14 @@ fn transpose(mut a: [__m256i; 8]) -> [__m256i; 8] {
 }
 
 #[target_feature(enable = "avx2,fma,f16c")]
-pub(super) fn rvq(vnni: bool, m: &Rvq, first: usize, panels: &mut [Panel]) {
-    by_layout!(m.books, expand(vnni, m, first, panels));
+pub(super) fn rvq(m: &Rvq, first: usize, panels: &mut [Panel]) {
+    by_layout!(m.books, expand(m, first, panels));
 }
 
 #[inline(never)]
 #[target_feature(enable = "avx2,fma,f16c")]
-fn expand<const B: usize, const S: usize>(vnni: bool, m: &Rvq, first: usize, panels: &mut [Panel]) {
-    let (books, offset) = (&m.books.bytes[..S], _mm256_set1_epi8(if vnni { 0 } else { i8::MIN }));
+fn expand<const B: usize, const S: usize>(m: &Rvq, first: usize, panels: &mut [Panel]) {
+    let books = &m.books.bytes[..S];
     let codes = m.block(0, first * GROUP / VECTOR..m.vectors).as_chunks::<B>().0.as_chunks::<8>().0;
     let codes = codes.as_chunks::<{ BLOCK / 8 }>().0;
     let mut places = [[_mm_setzero_si128(); S]; BLOCK / 8];
@@ -195,10 +193,8 @@ fn expand<const B: usize, const S: usize>(vnni: bool, m: &Rvq, first: usize, pan
                 }
                 let [a, b, c, d, e, f, g, h] = words;
                 let (left, right) = (cast([a, b, e, f]), cast([c, d, g, h]));
-                let even = cast(_mm256_shuffle_ps::<0x88>(left, right));
-                let odd = cast(_mm256_shuffle_ps::<0xdd>(left, right));
-                strip[vector * 2] = _mm256_xor_si256(even, offset);
-                strip[vector * 2 + 1] = _mm256_xor_si256(odd, offset);
+                strip[vector * 2] = cast(_mm256_shuffle_ps::<0x88>(left, right));
+                strip[vector * 2 + 1] = cast(_mm256_shuffle_ps::<0xdd>(left, right));
             }
         }
     }

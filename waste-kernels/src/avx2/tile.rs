@@ -1,6 +1,7 @@
 //! The matrix product on panels.
 
 use std::arch::x86_64::*;
+use std::hint::black_box;
 
 use bytemuck::{cast, cast_ref};
 
@@ -11,8 +12,8 @@ use crate::operand::{Group, HIGH_SHIFT, OUTLIERS};
 use crate::product::Panel;
 
 const RUNS: usize = GROUP / 4;
-/// Runs whose products with nibbles fit 16 bits together: `8 · 2 · 15 · 127 < 2¹⁵`.
-const NIBBLE_RUNS: usize = 8;
+/// Runs whose products with nibbles fit 16 bits together: `16 · 15 · 128 < 2¹⁵`.
+const NIBBLE_RUNS: usize = 16;
 
 /// Picks as many strips at a time as the 16 registers have room for.
 #[target_feature(enable = "avx2,fma,f16c")]
@@ -97,17 +98,10 @@ fn start<const VNNI: bool, const NIBBLES: bool, const R: usize>(
         let (run, high) =
             (x.outliers[outlier] as usize % RUNS, _mm256_set1_epi32(cast(x.high[outlier])));
         for r in 0..R {
-            dots[r] = match NIBBLES {
-                true => add_pairs(dots[r], _mm256_maddubs_epi16(strips[r][run], high)),
-                false => dot.add(dots[r], strips[r][run], high),
-            };
+            dots[r] = dot.add(dots[r], strips[r][run], high);
         }
     }
-    let bias = match (VNNI, NIBBLES) {
-        (true, _) => _mm256_set1_epi32(x.bias),
-        (false, true) => _mm256_srai_epi32::<4>(_mm256_set1_epi32(x.bias)),
-        (false, false) => _mm256_setzero_si256(),
-    };
+    let bias = _mm256_set1_epi32(if NIBBLES { x.bias >> 4 } else { x.bias });
     for r in 0..R {
         dots[r] = _mm256_add_epi32(_mm256_slli_epi32::<{ HIGH_SHIFT as i32 }>(dots[r]), bias);
     }
@@ -139,4 +133,16 @@ fn add_nibbles<const R: usize, const T: usize>(
             }
         }
     }
+}
+
+#[target_feature(enable = "avx2,fma,f16c")]
+pub(super) fn multiply_idly<const VNNI: bool>(dot: Dot<VNNI>, rounds: usize) -> usize {
+    let (factor, mut sums) = black_box((_mm256_set1_epi8(3), [_mm256_set1_epi8(1); 12]));
+    for _ in 0..rounds {
+        for sum in &mut sums {
+            // Constant factors would be multiplied once, outside the loop.
+            *sum = dot.add(*sum, *sum, factor);
+        }
+    }
+    rounds * black_box(sums).len() * 32
 }
