@@ -75,11 +75,6 @@ impl<'a, S: Source> Reads<'a, S> {
     pub fn predict(&mut self, layer: usize, ranked: &[u32]) {
         self.cache.predict(layer, ranked);
     }
-
-    /// See [`ExpertCache::read_ahead`]. It starts once all of this request's misses have.
-    pub fn read_ahead(&mut self, layer: usize) {
-        self.cache.read_ahead(layer);
-    }
 }
 
 impl<S: Source> Drop for Reads<'_, S> {

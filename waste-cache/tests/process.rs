@@ -31,10 +31,12 @@ fn pass(cache: &mut ExpertCache<Bank>, token: u32) {
         if token % 16 == 9 { (&all[..], Kind::Bulk) } else { (&all[..4], Kind::Decode) };
     cache.advance(8);
     for layer in 0..3 {
+        if kind == Kind::Bulk {
+            cache.read_ahead(layer);
+        }
         let mut reads = cache.request(layer, wanted, kind);
-        match kind {
-            Kind::Bulk => reads.read_ahead(layer + 1),
-            _ => reads.predict(layer + 1, &[all[0].expert, all[9].expert, all[1].expert]),
+        if kind == Kind::Decode {
+            reads.predict(layer + 1, &[all[0].expert, all[9].expert, all[1].expert]);
         }
         while let Some(wave) = reads.next_wave(3).unwrap() {
             assert!(

@@ -39,11 +39,12 @@ fn step() -> impl Strategy<Value = Step> {
 fn perform(cache: &mut Cache, step: &Step) {
     cache.advance(step.max);
     let kind = if step.bulk { Kind::Bulk } else { Kind::Decode };
+    if let Some((layer, None)) = step.forecast {
+        cache.read_ahead(layer);
+    }
     let mut reads = cache.request(step.layer, &demands(step.experts.clone()), kind);
-    match &step.forecast {
-        Some((layer, Some(ranked))) => reads.predict(*layer, ranked),
-        Some((layer, None)) => reads.read_ahead(*layer),
-        None => {}
+    if let Some((layer, Some(ranked))) = &step.forecast {
+        reads.predict(*layer, ranked);
     }
     let mut owed = step.experts.clone();
     let mut pay = |expert| owed.remove(owed.iter().position(|&owed| owed == expert).unwrap());
