@@ -20,36 +20,80 @@ const CANDIDATES: usize = 24;
 /// # Panics
 /// For another number of bits, or if the lengths disagree.
 pub fn quantize_row(isa: Isa, bits: usize, row: &[f32], values: &mut [u8], scales: &mut [u8]) {
-    let (low, high, offset) = match bits {
-        8 => (-127.0, 127.0, 0),
-        4 => (-8.0, 7.0, 8),
-        3 => (-4.0, 3.0, 4),
-        _ => panic!("no trunk format has {bits} bits"),
-    };
-    let (groups, group_bytes) = (row.len().div_ceil(GROUP), GROUP * bits / 8);
-    assert_eq!(values.len(), groups * group_bytes + usize::from(bits == 3));
-    assert_eq!(scales.len(), 2 * groups);
-    values[groups * group_bytes..].fill(0);
-    let outputs = values.chunks_mut(group_bytes).zip(scales.as_chunks_mut().0);
-    for (group, (values, stored)) in row.chunks(GROUP).zip(outputs) {
-        let mut weights = [0.0; GROUP];
-        weights[..group.len()].copy_from_slice(group);
-        let ideal = isa.best_scale(&weights, bits);
+    assert_eq!(scales.len(), 2 * row.len().div_ceil(GROUP));
+    for (group, stored) in row.chunks(GROUP).zip(scales.as_chunks_mut().0) {
+        let ideal = isa.best_scale(&padded(group), bits);
         let mut scale = f16::from_f32(ideal);
         if !scale.is_normal() && scale.to_f32().abs() < ideal.abs() {
             // Subnormals are far apart, and rounding down would clip the largest weights.
             scale = f16::from_bits(scale.to_bits() + 1);
         }
         *stored = scale.to_le_bytes();
-        let inverse = if ideal == 0.0 { 0.0 } else { scale.to_f32().recip() };
-        let levels = weights.map(|w| (round_to_int((w * inverse).clamp(low, high)) + offset) as u8);
-        if bits == 8 {
-            values.copy_from_slice(&levels);
-            continue;
-        }
-        for (bytes, levels) in values.chunks_exact_mut(bits).zip(levels.as_chunks::<8>().0) {
-            let packed = levels.iter().rev().fold(0, |packed, &q| packed << bits | u32::from(q));
-            bytes.iter_mut().zip(packed.to_le_bytes()).for_each(|(byte, value)| *byte = value);
+    }
+    Levels::new(bits).store_row(row, scales, values);
+}
+
+fn padded(group: &[f32]) -> [f32; GROUP] {
+    let mut weights = [0.0; GROUP];
+    weights[..group.len()].copy_from_slice(group);
+    weights
+}
+
+/// The multiples of a scale that a trunk format can store.
+#[derive(Clone, Copy, Debug)]
+pub struct Levels {
+    bits: usize,
+    low: f32,
+    high: f32,
+    offset: i32,
+}
+
+impl Levels {
+    /// Those of 3, 4 or 8 `bits`.
+    ///
+    /// # Panics
+    /// For another number of bits.
+    pub fn new(bits: usize) -> Self {
+        let (low, high, offset) = match bits {
+            8 => (-127.0, 127.0, 0),
+            4 => (-8.0, 7.0, 8),
+            3 => (-4.0, 3.0, 4),
+            _ => panic!("no trunk format has {bits} bits"),
+        };
+        Self { bits, low, high, offset }
+    }
+
+    /// The storable weight that is nearest to `weight`.
+    #[inline]
+    pub fn nearest(self, weight: f32, scale: f32) -> f32 {
+        if scale == 0.0 { 0.0 } else { round((weight / scale).clamp(self.low, self.high)) * scale }
+    }
+
+    /// As [`quantize_row`], with scales that are given.
+    ///
+    /// # Panics
+    /// If the lengths disagree.
+    pub fn store_row(self, row: &[f32], scales: &[u8], values: &mut [u8]) {
+        let Self { bits, low, high, offset } = self;
+        let (groups, group_bytes) = (row.len().div_ceil(GROUP), GROUP * bits / 8);
+        assert_eq!(values.len(), groups * group_bytes + usize::from(bits == 3));
+        assert_eq!(scales.len(), 2 * groups);
+        values[groups * group_bytes..].fill(0);
+        let outputs = values.chunks_mut(group_bytes).zip(scales.as_chunks().0);
+        for (group, (values, &scale)) in row.chunks(GROUP).zip(outputs) {
+            let scale = f16::from_le_bytes(scale).to_f32();
+            let inverse = if scale == 0.0 { 0.0 } else { scale.recip() };
+            let level = |w: f32| (round_to_int((w * inverse).clamp(low, high)) + offset) as u8;
+            let levels = padded(group).map(level);
+            if bits == 8 {
+                values.copy_from_slice(&levels);
+                continue;
+            }
+            for (bytes, levels) in values.chunks_exact_mut(bits).zip(levels.as_chunks::<8>().0) {
+                let packed =
+                    levels.iter().rev().fold(0, |packed, &q| packed << bits | u32::from(q));
+                bytes.iter_mut().zip(packed.to_le_bytes()).for_each(|(byte, value)| *byte = value);
+            }
         }
     }
 }

@@ -7,15 +7,20 @@
 mod fit;
 mod groups;
 mod isa;
+#[cfg(target_arch = "aarch64")]
+mod neon;
 mod portable;
+mod positions;
 mod rows;
 mod search;
+mod shortlist;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 
 pub use fit::Fit;
-pub use groups::{GROUP, quantize_row};
+pub use groups::{GROUP, Levels, quantize_row};
 pub use isa::Isa;
+pub use positions::Positions;
 pub use rows::{BLOCK_ROWS, row_scale};
 pub use search::{Beam, Rvq};
 

@@ -1,8 +1,35 @@
-//! The definition of the codebook scan, in code that compilers vectorize.
+//! The definitions of the codebook scans, in code that compilers vectorize.
 
 use std::array::from_fn;
 
 use super::search::{Entry, Keys, LANES, RUN, Residuals, parent_mask};
+use super::shortlist::{LIST, List, Nearest, Path, Scan};
+
+#[derive(Clone, Copy)]
+pub(super) struct Portable;
+
+impl Scan for Portable {
+    #[inline(always)]
+    fn nearest(self, lists: &[List; 256], paths: &[Path]) -> Nearest {
+        let mut nearest = Nearest { distances: [u16::MAX; LIST], paths: [0; LIST] };
+        for (number, path) in paths.iter().enumerate() {
+            let list = &lists[usize::from(path.orthant)];
+            let sizes = path.residual.map(|r| i16::from(r.saturating_abs()));
+            let mut distances = list.halves.map(|half| half.wrapping_add(path.distance));
+            for (pairs, [a, b]) in list.pairs.iter().zip(sizes.as_chunks().0) {
+                for (distance, &[c, d]) in distances.iter_mut().zip(pairs) {
+                    *distance = distance.wrapping_sub((a * i16::from(c) + b * i16::from(d)) as u16);
+                }
+            }
+            for (place, distance) in distances.into_iter().enumerate() {
+                if distance < nearest.distances[place] {
+                    (nearest.distances[place], nearest.paths[place]) = (distance, number as u16);
+                }
+            }
+        }
+        nearest
+    }
+}
 
 /// For each lane, the `KEEP` smallest keys over all pairs of a residual in `from` and an entry.
 ///

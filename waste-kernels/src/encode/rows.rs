@@ -52,12 +52,8 @@ impl Rvq {
         assert_eq!(indices.len(), BLOCK_ROWS * vectors * bytes);
         indices.fill(0);
         let mut store = |row: usize, position: usize, code: &Code| {
-            let stages = code[..self.books.len()].iter().rev();
-            let packed = stages.fold(0, |packed, &k| packed << index_bits | u64::from(k));
             let stored = &mut indices[(position * BLOCK_ROWS + row) * bytes..][..bytes];
-            for (i, byte) in stored.iter_mut().enumerate() {
-                *byte = (packed >> (8 * i)) as u8;
-            }
+            self.pack(*code, index_bits, stored);
         };
 
         let (rows, scales) = (weights.as_chunks().0.chunks(vectors), scales.as_chunks_mut().0);
@@ -78,6 +74,16 @@ impl Rvq {
             let targets: Vec<Vector> = rows.clone().zip(&*scales).map(target).collect();
             self.weighted(importance).search(Beam::Wide, &targets, &mut codes);
             codes.iter().enumerate().for_each(|(row, code)| store(row, position, code));
+        }
+    }
+
+    /// Writes a code's indices, the first stage's in the lowest bits.
+    #[inline]
+    pub(super) fn pack(&self, code: Code, index_bits: usize, stored: &mut [u8]) {
+        let stages = code[..self.books.len()].iter().rev();
+        let packed = stages.fold(0, |packed, &k| packed << index_bits | u64::from(k));
+        for (i, byte) in stored.iter_mut().enumerate() {
+            *byte = (packed >> (8 * i)) as u8;
         }
     }
 

@@ -7,8 +7,11 @@ use std::array::from_fn;
 
 use half::f16;
 
+use super::shortlist::{LIST, Stage};
 use super::{Code, Isa, Vector, round_to_int};
 
+static SLACK: std::sync::LazyLock<u32> =
+    std::sync::LazyLock::new(|| std::env::var("K_SLACK").map_or(16, |v| v.parse().unwrap()));
 /// The vectors searched side by side.
 pub(super) const LANES: usize = 16;
 /// The entries of which only the best may enter the beam.
@@ -67,6 +70,8 @@ pub struct Rvq {
     /// The entries as the search sees them: emphasized, and in sixteenths of a step.
     fine: Vec<Vec<[i16; 8]>>,
     tables: Vec<Vec<Entry>>,
+    /// Empty if the search must try every entry: with emphasis, or in codebooks that are short.
+    shortlists: Vec<Stage>,
     isa: Isa,
 }
 
@@ -81,7 +86,9 @@ impl Rvq {
             factors: bytemuck::cast(c.map(|c| -16 * c)),
         };
         let tables = fine.iter().map(|book| book.iter().enumerate().map(entry).collect()).collect();
-        Self { step, books, emphasis, fine, tables, isa }
+        let is_listed = emphasis == [1.0; 8] && books[0].len() >= LIST;
+        let shortlists = books.iter().filter(|_| is_listed).map(|book| Stage::new(book)).collect();
+        Self { step, books, emphasis, fine, tables, shortlists, isa }
     }
 
     /// The same codebooks, searched for the least `Σ importance[j] · error[j]²`.
@@ -125,6 +132,25 @@ impl Rvq {
         assert_eq!(vectors.len(), codes.len());
         let factor = (self.step.recip() / scale).min(f32::MAX);
         let limit = REACH as f32;
+        if !self.shortlists.is_empty() {
+            let slack = match beam {
+                Beam::Greedy => 0,
+                Beam::Narrow => 4,
+                Beam::Wide => *SLACK,
+            };
+            let mut targets = [[0; 8]; 64];
+            for (vectors, codes) in
+                vectors.chunks(targets.len()).zip(codes.chunks_mut(targets.len()))
+            {
+                for (target, weight) in
+                    targets.as_flattened_mut().iter_mut().zip(vectors.as_flattened())
+                {
+                    *target = round_to_int((weight * factor).clamp(-limit, limit)) as i8;
+                }
+                self.isa.search(&self.shortlists, slack, &targets[..codes.len()], codes);
+            }
+            return;
+        }
         for (vectors, codes) in vectors.chunks(LANES).zip(codes.chunks_mut(LANES)) {
             let mut targets = [[0; 8]; LANES];
             for (target, vector) in targets.iter_mut().zip(vectors) {
