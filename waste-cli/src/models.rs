@@ -74,6 +74,14 @@ pub fn folder(name: &Path, flags: &Shared) -> Result<PathBuf> {
     Ok(dir)
 }
 
+/// The folder of a model that needs no download.
+pub fn existing(name: &Path) -> Result<PathBuf> {
+    match locate(name)? {
+        Place::Local(dir) => Ok(dir),
+        Place::Hub(id) => bail!("{id} is neither a folder nor a model in the store"),
+    }
+}
+
 /// The folder of a model that is to run.
 pub fn container(name: &Path, flags: &Shared) -> Result<PathBuf> {
     let dir = folder(name, flags)?;

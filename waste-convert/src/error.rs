@@ -11,6 +11,9 @@ pub enum Error {
     /// A file cannot be read or written, or a config is refused.
     #[error(transparent)]
     Format(#[from] waste_format::Error),
+    /// Calibration cannot run a layer.
+    #[error(transparent)]
+    Calibration(#[from] waste_model::Error),
     /// The checkpoint is incomplete, damaged or of a kind that is not supported.
     #[error("{file}: {reason}")]
     #[non_exhaustive]

@@ -7,6 +7,7 @@ use waste_format::{
 use waste_kernels::encode::{BLOCK_ROWS, Beam, Rvq};
 
 use crate::Result;
+use crate::calibrate::Traffic;
 use crate::checkpoint::{Encoding, Weights};
 use crate::codebooks::Fitter;
 use crate::importance::of_neurons;
@@ -22,13 +23,15 @@ const _: () = assert!(BLOCK_ROWS == INDEX_BLOCK);
 /// An expert's gate, up and down matrices.
 pub(crate) type Expert = [Weights; 3];
 
-/// Takes the layer's matrices from `shop`, expert by expert. `fitter` is there for VQ formats.
+/// Takes the layer's matrices from `shop`, expert by expert. `fitter` is there for VQ formats,
+/// and `traffic` if they are calibrated.
 pub(crate) fn write(
     shop: &mut Workshop,
     output: &Output,
     layout: &RecordLayout,
     bank: &Bank,
     fitter: Option<&mut Fitter>,
+    traffic: Option<&Traffic>,
 ) -> Result<()> {
     let next =
         |shop: &mut Workshop| -> Result<Expert> { Ok([shop.next()?, shop.next()?, shop.next()?]) };
@@ -52,10 +55,16 @@ pub(crate) fn write(
         let expert = waiting.next().map_or_else(|| next(shop), Ok)?;
         let beam = shop.beam;
         shop.pool.install(|| {
-            sections(layout, &mut record).into_par_iter().try_for_each(|section| {
-                let part = section.part as usize;
-                section.fill(layout, &expert, quantizers.get(part), beam)
-            })
+            let sections = sections(layout, &mut record);
+            match traffic.zip(layout.format().vq()) {
+                Some((traffic, vq)) => {
+                    traffic.encode(number, &expert, &quantizers, (beam, vq.index_bits), sections)
+                }
+                None => sections.into_par_iter().try_for_each(|section| {
+                    let part = section.part as usize;
+                    section.fill(layout, &expert, quantizers.get(part), beam)
+                }),
+            }
         })?;
         layout.seal(&mut record, bank.layer, number);
         file.append(&record)?;
@@ -65,10 +74,10 @@ pub(crate) fn write(
 }
 
 /// The bytes of a record that belong to one matrix.
-struct Section<'a> {
-    part: Part,
-    values: &'a mut [u8],
-    scales: &'a mut [u8],
+pub(crate) struct Section<'a> {
+    pub part: Part,
+    pub values: &'a mut [u8],
+    pub scales: &'a mut [u8],
 }
 
 fn sections<'a>(layout: &RecordLayout, record: &'a mut [u8]) -> [Section<'a>; 3] {

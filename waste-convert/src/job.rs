@@ -1,5 +1,6 @@
 //! A conversion from start to finish.
 
+use std::collections::HashSet;
 use std::ops::ControlFlow;
 use std::path::Path;
 use std::sync::Arc;
@@ -7,9 +8,10 @@ use std::sync::Arc;
 use rayon::{ThreadPool, ThreadPoolBuilder};
 use serde_json::Value;
 use sha2::{Digest, Sha256};
-use waste_format::{Container, ExpertFormat, Manifest, Model, Part, Storage, Tensor, Vq};
+use waste_format::{Bank, Container, ExpertFormat, Manifest, Model, Part, Storage, Tensor, Vq};
 use waste_kernels::encode::{Beam, Isa};
 
+use crate::calibrate::{Calibration, Traffic, deferred};
 use crate::checkpoint::{Checkpoint, Encoding, Span, Weights};
 use crate::codebooks::Fitter;
 use crate::output::{self, Output, Recipe};
@@ -193,6 +195,12 @@ impl Plan {
         if settings.trunk == Some(Storage::Q3G) {
             tracing::warn!("a 3-bit trunk costs much quality and saves little memory");
         }
+        let is_narrow = |layer| !deferred(&manifest, layer).is_empty();
+        let is_lossy = settings.experts.vq().is_some() || (0..model.layers.len()).any(is_narrow);
+        if options.calibration.is_some() && !is_lossy {
+            let reason = "calibration needs quantized experts, or a trunk of 3 or 4 bits";
+            return Err(Error::Usage(reason.into()));
+        }
         Ok(Self { manifest, trunk, banks, digest: source.digest })
     }
 
@@ -203,7 +211,11 @@ impl Plan {
         if self.manifest.record_layout().format().vq().is_some() {
             settings = format!("{settings}, effort {}", options.effort.name());
         }
-        let digest = self.digest.clone().chain_update(self.manifest.to_json().to_string());
+        let mut digest = self.digest.clone().chain_update(self.manifest.to_json().to_string());
+        if let Some(text) = &options.calibration {
+            settings += ", calibrated";
+            digest.update(text);
+        }
         let digest = digest.chain_update(&settings).finalize();
         let fingerprint = digest.iter().map(|byte| format!("{byte:02x}")).collect();
         Recipe { fingerprint, settings, hub_id, commit: commit.map(str::to_owned) }
@@ -218,13 +230,11 @@ impl Plan {
         mut reporter: Reporter<'a>,
     ) -> Result<Reporter<'a>> {
         let manifest = &self.manifest;
-        let first = output.trunk_tensors(manifest);
-        let banks = manifest.banks().iter().zip(&self.banks);
-        let banks: Vec<_> = banks.filter(|(bank, _)| !output.has_layer(manifest, bank)).collect();
-        let tensors = manifest.trunk().iter().zip(&self.trunk).skip(first);
-        let mut reads: Vec<_> =
-            tensors.flat_map(|(entry, span)| trunk::pieces(entry, span)).collect();
-        reads.extend(banks.iter().flat_map(|(_, spans)| spans.iter().cloned()));
+        let calibration = options.calibration.as_deref();
+        let calibration = calibration.map(|text| Calibration::new(manifest, output, text));
+        let calibration = calibration.transpose()?;
+        let work = self.remaining(output, calibration.as_ref());
+        let reads = self.reads(&work);
 
         reporter.progress.resumed -= bytes(&reads);
         reporter.progress.done = reporter.progress.resumed;
@@ -246,17 +256,75 @@ impl Plan {
             batch: Vec::new().into_iter(),
         };
 
-        if first < manifest.trunk().len() {
-            trunk::write(&mut shop, output, manifest, first)?;
+        if !work.trunk.is_empty() {
+            output.forget_streams(manifest)?;
+            trunk::write(&mut shop, output, manifest, &work.trunk)?;
         }
         let (layout, layers) = (manifest.record_layout(), manifest.model().layers.len());
-        let mut fitter = layout.format().vq().map(Fitter::new);
-        for (bank, _) in banks {
-            shop.reporter.progress.stage = Stage::Experts { layer: bank.layer, layers };
-            experts::write(&mut shop, output, layout, bank, fitter.as_mut())?;
+        let (output, mut fitter) = (&*output, layout.format().vq().map(Fitter::new));
+        for &LayerWork { layer, bank, .. } in &work.layers {
+            shop.reporter.progress.stage = Stage::Experts { layer, layers };
+            let fitter = fitter.as_mut();
+            let experts = bank.map(|bank| {
+                move |shop: &mut Workshop, traffic: Option<&Traffic>| {
+                    experts::write(shop, output, layout, &manifest.banks()[bank], fitter, traffic)
+                }
+            });
+            match &calibration {
+                Some(calibration) => calibration.layer(&mut shop, output, layer, experts)?,
+                None => experts.map_or(Ok(()), |write| write(&mut shop, None))?,
+            }
         }
         Ok(shop.reporter)
     }
+
+    fn remaining(&self, output: &Output, calibration: Option<&Calibration>) -> Work {
+        let (manifest, layers) = (&self.manifest, 0..self.manifest.model().layers.len());
+        let deferred = |layer| calibration.map_or_else(Vec::new, |_| deferred(manifest, layer));
+        let later: HashSet<usize> = layers.clone().flat_map(deferred).collect();
+        let trunk = output.trunk_tensors(manifest)..manifest.trunk().len();
+        let trunk: Vec<_> = trunk.filter(|number| !later.contains(number)).collect();
+
+        let first = calibration.filter(|_| trunk.is_empty()).map_or(0, |c| c.first_layer(output));
+        let work = |layer| {
+            let lacks = |bank: &Bank| bank.layer == layer && !output.has_layer(manifest, bank);
+            LayerWork {
+                layer,
+                trunk: deferred(layer),
+                bank: manifest.banks().iter().position(lacks),
+            }
+        };
+        let layers = layers.skip(first).map(work);
+        let layers = layers.filter(|work| calibration.is_some() || work.bank.is_some()).collect();
+        Work { trunk, layers }
+    }
+
+    /// What `work` takes from the source, in order.
+    fn reads(&self, work: &Work) -> Vec<Span> {
+        let pieces =
+            |&number: &usize| trunk::pieces(&self.manifest.trunk()[number], &self.trunk[number]);
+        let mut reads: Vec<_> = work.trunk.iter().flat_map(pieces).collect();
+        for layer in &work.layers {
+            reads.extend(layer.trunk.iter().flat_map(pieces));
+            reads.extend(layer.bank.iter().flat_map(|&bank| self.banks[bank].iter().cloned()));
+        }
+        reads
+    }
+}
+
+/// What an output still lacks.
+struct Work {
+    /// The numbers of the trunk entries that come before any layer.
+    trunk: Vec<usize>,
+    layers: Vec<LayerWork>,
+}
+
+struct LayerWork {
+    layer: usize,
+    /// The numbers of the trunk entries that calibration writes with this layer.
+    trunk: Vec<usize>,
+    /// The number of its bank, if that is to be written.
+    bank: Option<usize>,
 }
 
 fn bytes(spans: &[Span]) -> u64 {

@@ -19,6 +19,7 @@
 //! # Ok::<(), waste_convert::Error>(())
 //! ```
 
+mod calibrate;
 mod checkpoint;
 mod codebooks;
 mod error;
@@ -34,6 +35,7 @@ mod side_files;
 mod source;
 mod store;
 mod trunk;
+mod verify;
 
 pub use error::Error;
 pub use hub::{HubId, HubOptions};
@@ -42,5 +44,6 @@ pub use options::{Effort, Experts, Options, TrunkBits};
 pub use progress::{Progress, Stage};
 pub use source::Source;
 pub use store::Store;
+pub use verify::{Comparison, Damage, Verdict, WeightError, verify};
 
 type Result<T> = std::result::Result<T, Error>;

@@ -88,6 +88,9 @@ pub struct Options {
     pub lossless: bool,
     /// How hard the expert encoder works.
     pub effort: Effort,
+    /// A text whose activations the encoding is fitted to. Its first 32,768 tokens are used, and it
+    /// needs at least 1,024.
+    pub calibration: Option<String>,
     /// The threads that encode; 0 for one per CPU.
     pub threads: usize,
     /// Discards another container or conversion in the output folder, instead of refusing.

@@ -6,9 +6,11 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 use waste_format::{
-    Bank, CODEBOOKS_FILE, Container, MANIFEST_FILE, Manifest, TRUNK_FILE, read_json, write_atomic,
+    Bank, CODEBOOKS_FILE, Codebooks, Container, MANIFEST_FILE, Manifest, TRUNK_FILE, VECTOR,
+    read_json, write_atomic,
 };
 
+use crate::calibrate::streams_file;
 use crate::progress::Reporter;
 use crate::side_files::{self, CHAT_FILE, SideFiles};
 use crate::{Error, Result};
@@ -86,6 +88,8 @@ impl Output {
             if same(&recipe) {
                 output.journal.trunk_tensors = trunk_tensors;
                 None
+            } else if output.weight_files()?.is_empty() {
+                None
             } else {
                 let settings = recipe.settings;
                 Some(format!("an unfinished conversion of other weights or settings ({settings})"))
@@ -137,6 +141,10 @@ impl Output {
         Ok(())
     }
 
+    pub fn dir(&self) -> &Path {
+        &self.dir
+    }
+
     pub fn path(&self, name: &str) -> PathBuf {
         self.dir.join(name)
     }
@@ -170,6 +178,30 @@ impl Output {
             && (self.size(&codebooks_part(bank)) == share || self.size(CODEBOOKS_FILE) == all)
     }
 
+    /// The codebook entries of a layer that is written.
+    pub fn codebooks(&self, manifest: &Manifest, bank: &Bank) -> Result<Vec<[u16; VECTOR]>> {
+        let layout = manifest.record_layout();
+        let Some(vq) = layout.format().vq() else { return Ok(Vec::new()) };
+        let share = manifest.codebook_bytes() as usize / manifest.banks().len();
+        let (name, start) = match codebooks_part(bank) {
+            part if self.size(&part) == share as u64 => (part, 0),
+            _ => {
+                let earlier = manifest.banks().iter().take_while(|other| other.layer != bank.layer);
+                (CODEBOOKS_FILE.to_owned(), earlier.count() * share)
+            }
+        };
+        let path = self.path(&name);
+        let bytes = fs::read(&path).map_err(Error::io(&path))?;
+        let bytes = bytes.get(start..start + share);
+        let bytes = bytes.ok_or_else(|| Error::checkpoint(path.display(), "cut short"))?;
+        Ok(Codebooks::decode(vq, layout.codebook_base(bank.layer), bytes, &path)?)
+    }
+
+    /// Removes the calibration text's streams, which vouch for the layers before them.
+    pub fn forget_streams(&self, manifest: &Manifest) -> Result<()> {
+        (1..=manifest.model().layers.len()).try_for_each(|layer| self.remove(&streams_file(layer)))
+    }
+
     /// Joins the codebooks and writes the manifest. The checksums are taken from the files, so they
     /// are the same however many runs wrote those.
     pub fn publish(&self, mut manifest: Manifest, reporter: &mut Reporter) -> Result<Container> {
@@ -189,10 +221,11 @@ impl Output {
     /// Removes what only an unfinished conversion needs.
     pub fn tidy(&self, manifest: &Manifest) -> Result<()> {
         manifest.banks().iter().try_for_each(|bank| self.remove(&codebooks_part(bank)))?;
+        self.forget_streams(manifest)?;
         self.remove(JOURNAL_FILE)
     }
 
-    fn remove(&self, name: &str) -> Result<()> {
+    pub fn remove(&self, name: &str) -> Result<()> {
         match fs::remove_file(self.path(name)) {
             Err(cause) if cause.kind() != io::ErrorKind::NotFound => {
                 Err(Error::io(&self.path(name))(cause))
@@ -209,7 +242,7 @@ impl Output {
             let stem = name.strip_suffix(".tmp").unwrap_or(&name);
             let per_layer = stem.strip_suffix(".bin").and_then(|stem| stem.split_once("-L"));
             if [TRUNK_FILE, PARTIAL_TRUNK_FILE, CODEBOOKS_FILE].contains(&stem)
-                || matches!(per_layer, Some(("experts" | "codebooks", n)) if n.parse::<u16>().is_ok())
+                || matches!(per_layer, Some(("experts" | "codebooks" | "activations", n)) if n.parse::<u16>().is_ok())
             {
                 names.push(name.into_owned());
             }

@@ -1,7 +1,8 @@
 //! Writing `trunk.bin`.
 
 use std::fs::{self, File};
-use std::io::{self, Seek, SeekFrom, Write};
+use std::io::{Seek, SeekFrom, Write};
+use std::path::PathBuf;
 
 use rayon::prelude::*;
 use waste_format::{Manifest, Storage, TRUNK_FILE, TrunkEntry};
@@ -23,57 +24,103 @@ fn piece_rows(entry: &TrunkEntry) -> usize {
     PIECE_ELEMENTS.div_ceil(entry.cols)
 }
 
+/// The first row of each piece.
+pub(crate) fn piece_starts(entry: &TrunkEntry) -> impl Iterator<Item = usize> + use<> {
+    (0..entry.rows).step_by(piece_rows(entry))
+}
+
 /// The reads that [`write()`] expects for one tensor.
 pub(crate) fn pieces(entry: &TrunkEntry, span: &Span) -> impl Iterator<Item = Span> {
     let step = piece_rows(entry) * entry.cols;
     (0..span.elements).step_by(step).map(move |at| span.slice(at, step.min(span.elements - at)))
 }
 
-/// Writes the tensors from number `first` on, and gives the file its name.
+/// A trunk that is open for writing.
+pub(crate) struct TrunkFile {
+    path: PathBuf,
+    file: File,
+}
+
+impl TrunkFile {
+    fn open(path: PathBuf, truncate: bool) -> Result<Self> {
+        let file = File::options().create(true).write(true).truncate(truncate).open(&path);
+        Ok(Self { file: file.map_err(Error::io(&path))?, path })
+    }
+
+    /// The trunk under its final name, for the entries that [`write()`] left out.
+    pub fn reopen(output: &Output) -> Result<Self> {
+        Self::open(output.path(TRUNK_FILE), false)
+    }
+
+    /// Stores the rows of `entry` from `row` on.
+    pub fn write(
+        &mut self,
+        entry: &TrunkEntry,
+        row: usize,
+        values: &[u8],
+        scales: &[u8],
+    ) -> Result<()> {
+        let values_at = entry.values.start + (row * entry.row_bytes) as u64;
+        let scales_at = entry.scales.start + (row * 2 * entry.groups_per_row()) as u64;
+        let write = |(offset, bytes): (u64, &[u8])| {
+            self.file.seek(SeekFrom::Start(offset))?;
+            self.file.write_all(bytes)
+        };
+        let written = [(values_at, values), (scales_at, scales)].into_iter().try_for_each(write);
+        written.map_err(Error::io(&self.path))
+    }
+
+    pub fn sync(&self) -> Result<()> {
+        self.file.sync_all().map_err(Error::io(&self.path))
+    }
+}
+
+/// Writes the tensors with these rising numbers, which end with the last, and gives the file its
+/// name. Those before the first are kept.
 pub(crate) fn write(
     shop: &mut Workshop,
     output: &mut Output,
     manifest: &Manifest,
-    first: usize,
+    numbers: &[usize],
 ) -> Result<()> {
     // The journal may vouch for more than a cut or deleted file still holds.
-    output.record_trunk(first)?;
+    output.record_trunk(numbers[0])?;
     let path = output.path(PARTIAL_TRUNK_FILE);
-    let file = File::options().create(true).write(true).truncate(first == 0).open(&path);
-    let mut file = file.map_err(Error::io(&path))?;
+    let mut file = TrunkFile::open(path.clone(), numbers[0] == 0)?;
     let mut journalled = shop.reporter.progress.done;
-    for (number, entry) in manifest.trunk().iter().enumerate().skip(first) {
-        for row in (0..entry.rows).step_by(piece_rows(entry)) {
+    for &number in numbers {
+        let entry = &manifest.trunk()[number];
+        for row in piece_starts(entry) {
             let weights = shop.next()?;
-            let (values, scales) = shop.pool.install(|| encode(shop.isa, entry, &weights))?;
-            let values_at = entry.values.start + (row * entry.row_bytes) as u64;
-            let scales_at = entry.scales.start + (row * 2 * entry.groups_per_row()) as u64;
-            write_at(&mut file, values_at, &values)
-                .and_then(|()| write_at(&mut file, scales_at, &scales))
-                .map_err(Error::io(&path))?;
+            let (values, scales) = encode(shop, entry, &weights)?;
+            file.write(entry, row, &values, &scales)?;
             shop.reporter.advance(weights.span.bytes())?;
         }
         // The last tensor is vouched for by the file's final name, never by the journal.
         let is_last = number + 1 == manifest.trunk().len();
         if !is_last && shop.reporter.progress.done - journalled >= JOURNAL_BYTES {
-            file.sync_data().map_err(Error::io(&path))?;
+            file.sync()?;
             output.record_trunk(number + 1)?;
             journalled = shop.reporter.progress.done;
         }
     }
-    file.sync_all().map_err(Error::io(&path))?;
+    file.sync()?;
     drop(file);
     fs::rename(&path, output.path(TRUNK_FILE)).map_err(Error::io(&path))?;
     output.record_trunk(0)
 }
 
-fn write_at(file: &mut File, offset: u64, bytes: &[u8]) -> io::Result<()> {
-    file.seek(SeekFrom::Start(offset))?;
-    file.write_all(bytes)
+/// The stored values and scales of some rows.
+pub(crate) fn encode(
+    shop: &Workshop,
+    entry: &TrunkEntry,
+    weights: &Weights,
+) -> Result<(Vec<u8>, Vec<u8>)> {
+    let isa = shop.isa;
+    shop.pool.install(|| encode_rows(isa, entry, weights))
 }
 
-/// The stored values and scales of some rows.
-fn encode(isa: Isa, entry: &TrunkEntry, weights: &Weights) -> Result<(Vec<u8>, Vec<u8>)> {
+fn encode_rows(isa: Isa, entry: &TrunkEntry, weights: &Weights) -> Result<(Vec<u8>, Vec<u8>)> {
     let (rows, cols) = (weights.span.elements / entry.cols, entry.cols);
     let scale_bytes = 2 * entry.groups_per_row();
     let (mut values, mut scales) = (vec![0; rows * entry.row_bytes], vec![0; rows * scale_bytes]);

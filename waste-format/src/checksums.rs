@@ -132,13 +132,24 @@ impl Manifest {
         }))?;
         note(self.check_codebooks(dir))?;
         for bank in &self.banks {
-            let path = dir.join(&bank.file);
-            let headers = || hash(&path, self.headers(bank), &mut progress);
-            let result = compare(&path, "the experts' headers", bank.headers_crc, headers);
-            note(result.and_then(|()| self.check_ends(dir, bank)))?;
+            note(self.check_headers(dir, bank, &mut progress))?;
         }
         VOCABULARY_FILES.into_iter().try_for_each(|name| note(self.check_side_file(dir, name)))?;
         Ok(damaged)
+    }
+
+    /// What is wrong with the codebooks, the experts' headers and the vocabulary files in `dir`. A
+    /// listed vocabulary file that is missing counts.
+    pub fn check_small_parts(&self, dir: impl AsRef<Path>) -> Vec<Error> {
+        let dir = dir.as_ref();
+        let banks = self.banks.iter().map(|bank| self.check_headers(dir, bank, &mut go_on));
+        let listed = self.checksums.side_files.iter().map(|(name, _)| *name);
+        let vocabulary = listed.filter(|name| VOCABULARY_FILES.contains(name)).map(|name| {
+            find(dir, name)?.ok_or_else(|| Error::invalid(&dir.join(name), "missing"))?;
+            self.check_side_file(dir, name)
+        });
+        let all = std::iter::once(self.check_codebooks(dir)).chain(banks).chain(vocabulary);
+        all.filter_map(Result::err).collect()
     }
 
     /// The checks that are cheap enough for every open.
@@ -158,6 +169,13 @@ impl Manifest {
     fn check_codebooks(&self, dir: &Path) -> Result<(), Error> {
         let (path, stored) = (dir.join(CODEBOOKS_FILE), self.checksums.codebooks);
         compare(&path, "the codebooks", stored, || self.hash_codebooks(dir))
+    }
+
+    fn check_headers(&self, dir: &Path, bank: &Bank, progress: Progress) -> Result<(), Error> {
+        let path = dir.join(&bank.file);
+        let headers = || hash(&path, self.headers(bank), progress);
+        compare(&path, "the experts' headers", bank.headers_crc, headers)?;
+        self.check_ends(dir, bank)
     }
 
     fn check_ends(&self, dir: &Path, bank: &Bank) -> Result<(), Error> {

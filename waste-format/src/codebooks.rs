@@ -82,6 +82,23 @@ impl Codebooks {
         bytes
     }
 
+    /// The entries of consecutive records, as [`encode`](Self::encode) wrote them. `origin` names
+    /// the file in errors.
+    pub fn decode(
+        vq: Vq,
+        first_id: usize,
+        bytes: &[u8],
+        origin: &Path,
+    ) -> Result<Vec<[u16; VECTOR]>, Error> {
+        let mut halves = Vec::new();
+        for (id, record) in (first_id..).zip(bytes.chunks_exact(Self::record_bytes(vq))) {
+            let values = check(record, id, vq)
+                .map_err(|reason| Error::invalid(origin, format!("codebook {id} {reason}")))?;
+            halves.extend(values.as_chunks().0.iter().map(|&pair| u16::from_le_bytes(pair)));
+        }
+        Ok(halves.as_chunks().0.to_vec())
+    }
+
     pub(crate) fn record_bytes(vq: Vq) -> usize {
         size_of::<Header>() + 2 * VECTOR * vq.entries
     }

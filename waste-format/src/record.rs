@@ -87,6 +87,9 @@ pub enum RecordError {
         /// The CRC of the content.
         computed: u32,
     },
+    /// A byte that no reader uses is not zero.
+    #[error("its padding is not zero; the record is damaged")]
+    Padding,
 }
 
 /// What every record of a container looks like, and which codebooks each layer's records use.
@@ -249,6 +252,7 @@ pub struct ExpertRecord<'a> {
     matrices: [ExpertMatrix<'a>; 3],
     codebook_id: usize,
     content: &'a [u8],
+    unused: [&'a [u8]; 3],
     crc: u32,
 }
 
@@ -292,7 +296,9 @@ impl<'a> ExpertRecord<'a> {
             }
         }
         let (codebook_id, crc) = (header.codebook.into(), header.crc.get());
-        Ok(Self { matrices, codebook_id, content: &bytes[layout.content()], crc })
+        let padding = &bytes[layout.content().end..layout.record_bytes()];
+        let unused = [header.reserved.as_bytes(), header.tail.as_bytes(), padding];
+        Ok(Self { matrices, codebook_id, content: &bytes[layout.content()], unused, crc })
     }
 
     /// One of its matrices.
@@ -303,6 +309,12 @@ impl<'a> ExpertRecord<'a> {
     /// The id of its first codebook: always its layer's [`RecordLayout::codebook_base`].
     pub fn codebook_id(&self) -> usize {
         self.codebook_id
+    }
+
+    /// Checks that the bytes which neither [`parse`](Self::parse) nor the CRC covers are zero.
+    pub fn verify_padding(&self) -> Result<(), RecordError> {
+        let is_blank = self.unused.iter().all(|bytes| largest(bytes) == 0);
+        if is_blank { Ok(()) } else { Err(RecordError::Padding) }
     }
 
     /// Checks the CRC of everything after the header.

@@ -121,7 +121,8 @@ impl TrunkEntry {
         (self.values.end - self.values.start) + (self.scales.end - self.scales.start)
     }
 
-    pub(crate) fn end(&self) -> u64 {
+    /// The offset in `trunk.bin` just past its last byte.
+    pub fn end(&self) -> u64 {
         self.values.end.max(self.scales.end)
     }
 

@@ -1,7 +1,9 @@
 //! The routed experts: where their records come from, and how a record becomes matrices.
 
-use waste_cache::{Fault, ReadError, Source};
-use waste_format::{Container, ExpertFormat, ExpertRecord, Part, RecordLayout};
+use std::path::Path;
+
+use waste_cache::{ExpertCache, Fault, Options, ReadError, SetupError, Shape, Source};
+use waste_format::{Container, ExpertFormat, ExpertRecord, Part, RecordLayout, VECTOR};
 use waste_io::{Access, DirectFile};
 use waste_kernels::{Codebooks, Matrix};
 
@@ -21,6 +23,20 @@ impl Banks {
         let files = (0..container.model().layers.len()).map(|layer| open(layer).transpose());
         let layout = container.manifest().record_layout().clone();
         Ok(Self { files: files.collect::<Result<_, _>>()?, layout, verify })
+    }
+
+    /// The bank of one layer alone, or none.
+    pub fn single(path: Option<&Path>, layer: usize, layout: &RecordLayout) -> Result<Self> {
+        let mut files: Vec<_> = (0..layer).map(|_| None).collect();
+        files.push(path.map(|path| DirectFile::open(path, Access::Direct)).transpose()?);
+        Ok(Self { files, layout: layout.clone(), verify: true })
+    }
+
+    pub fn into_cache(self, shape: Shape, options: Options) -> Result<ExpertCache<Self>> {
+        ExpertCache::new(self, shape, options).map_err(|error| match error {
+            SetupError::System(error) => Error::Io(error),
+            other => Error::Option { name: "expert cache", reason: other.to_string() },
+        })
     }
 
     pub fn files(&self) -> impl Iterator<Item = &DirectFile> {
@@ -73,13 +89,17 @@ struct PartLayout {
 }
 
 impl Decoder {
-    pub fn new(container: &Container, layer: usize) -> Self {
+    pub fn of(container: &Container, layer: usize) -> Self {
         let layout = container.manifest().record_layout();
+        Self::new(layout, |part| container.codebooks().stages(layout.codebook_base(layer), part))
+    }
+
+    /// `entries` gives a matrix's codebooks, if the format has any.
+    pub fn new<'a>(layout: &RecordLayout, entries: impl Fn(Part) -> &'a [[u16; VECTOR]]) -> Self {
         let parts = Part::ALL.map(|part| {
             let books = layout.format().vq().map(|vq| {
-                let halves = container.codebooks().stages(layout.codebook_base(layer), part);
                 let widen = |&bits: &u16| half::f16::from_bits(bits).to_f32();
-                let floats: Vec<f32> = halves.as_flattened().iter().map(widen).collect();
+                let floats: Vec<f32> = entries(part).as_flattened().iter().map(widen).collect();
                 Codebooks::new(vq.stages, vq.index_bits as u32, &floats)
             });
             let (values, scales) = (layout.values(part), layout.scales(part));

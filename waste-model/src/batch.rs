@@ -39,6 +39,8 @@ pub(crate) fn next_batch(pieces: &mut Vec<Piece>, segments: &[Segment], limit: u
 pub(crate) struct Batch<'a, 's> {
     pub segments: &'a mut [Segment<'s>],
     pub pieces: &'a [Piece],
+    /// In place of segments: the state that each piece starts anew in.
+    pub blank: Option<&'a mut State>,
 }
 
 impl<'a> Batch<'a, '_> {
@@ -61,7 +63,14 @@ impl<'a> Batch<'a, '_> {
     /// Calls `work` with each piece's rows and its session's state in `layer`.
     pub fn for_states(&mut self, layer: usize, mut work: impl FnMut(Range<usize>, &mut State)) {
         for piece in self.pieces {
-            work(piece.rows.clone(), &mut self.segments[piece.segment].session.states[layer]);
+            let state = match &mut self.blank {
+                Some(blank) => {
+                    blank.clear();
+                    blank
+                }
+                None => &mut self.segments[piece.segment].session.states[layer],
+            };
+            work(piece.rows.clone(), state);
         }
     }
 }
@@ -104,7 +113,11 @@ pub(crate) struct Context<'a> {
     pub arithmetic: Arithmetic,
     /// The rows of the batch.
     pub tokens: usize,
+    pub watch: Option<Watch<'a>>,
 }
+
+/// Is shown the names of some trunk matrices, and the rows that they are about to multiply.
+pub(crate) type Watch<'a> = &'a mut dyn FnMut(&[&str], &[f32]);
 
 impl Context<'_> {
     pub fn method(&self) -> Method {
@@ -121,6 +134,9 @@ impl Context<'_> {
 
     /// Multiplies every row of `x` by each weight.
     pub fn project<const N: usize>(&mut self, x: &[f32], products: [(&Weight, &mut [f32]); N]) {
+        if let Some(watch) = &mut self.watch {
+            watch(&products.each_ref().map(|(weight, _)| &*weight.name), x);
+        }
         self.multiply(Phase::Trunk, self.method(), x, products);
     }
 

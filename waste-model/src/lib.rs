@@ -33,6 +33,7 @@ mod observer;
 mod options;
 mod perplexity;
 mod plan;
+pub mod probe;
 mod profile;
 mod sampling;
 mod scratch;

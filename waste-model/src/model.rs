@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use waste_cache::{ExpertCache, Hotlist, SetupError, Stats};
+use waste_cache::{ExpertCache, Hotlist, Stats};
 use waste_format::{Container, Manifest};
 use waste_io::{Access, AffinityGuard, CpuList, Ram};
 use waste_kernels::{Backend, Engine};
@@ -268,11 +268,7 @@ fn start(
     let (layers, experts) = (model.layers.len(), model.moe().experts);
     let shape =
         waste_cache::Shape { layers, experts, record_bytes: plan.record_bytes as usize, slots };
-    let cache =
-        ExpertCache::new(banks, shape, options.cache.clone()).map_err(|error| match error {
-            SetupError::System(error) => Error::Io(error),
-            other => Error::Option { name: "expert cache", reason: other.to_string() },
-        })?;
+    let cache = banks.into_cache(shape, options.cache.clone())?;
     if let Some(error) = cache.lock_error() {
         tracing::warn!("the expert cache is not locked in RAM: {error}");
     }

@@ -1,13 +1,13 @@
 //! The weights of a model, and the one forward pass over them.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use waste_cache::ExpertCache;
 use waste_format::Container;
 use waste_io::{Access, DirectFile};
 use waste_kernels::{Engine, Method};
 
-use crate::banks::Banks;
+use crate::banks::{Banks, Decoder};
 use crate::batch::{Arithmetic, Batch, Context, Piece, next_batch};
 use crate::layers::{Embedding, Layer, State, Stream, Tap};
 use crate::observer::{Stage, report};
@@ -47,13 +47,16 @@ impl Network {
         let model = container.model();
         let file = DirectFile::open(container.trunk_path(), access)?;
         let mut binder = Binder::new(container.manifest(), &file);
-        let layers =
-            (0..model.layers.len()).map(|layer| Layer::bind(container, layer, &mut binder));
+        let layers = (0..model.layers.len())
+            .map(|layer| Layer::bind(model, layer, &mut binder, || Decoder::of(container, layer)));
         let layers = layers.collect::<Result<_>>()?;
         let head = binder.matrix(model.head.as_ref().unwrap_or(&model.embedding));
         Ok(Self {
             dir: container.dir().to_owned(),
-            embedding: Embedding::bind(container, &head)?,
+            embedding: match model.head {
+                None => Embedding::resident(model, &head),
+                Some(_) => Embedding::on_disk(container.manifest(), file.path())?,
+            },
             layers,
             head_input: Tap::bind(model, &model.output_mixer, &model.final_norm, &binder)?,
             head,
@@ -86,9 +89,10 @@ impl Network {
         pieces.clear();
         clock.restart();
         while next_batch(pieces, segments, limit) {
-            let mut batch = Batch { segments, pieces };
+            let mut batch = Batch { segments, pieces, blank: None };
             let tokens = batch.tokens();
-            let cx = &mut Context { engine, clock, trunk: &self.trunk, arithmetic, tokens };
+            let trunk = &self.trunk;
+            let cx = &mut Context { engine, clock, trunk, arithmetic, tokens, watch: None };
             let size = tokens * self.head.cols();
             cache.advance(tokens);
 
@@ -104,7 +108,7 @@ impl Network {
                     scratch,
                     observer,
                 )?;
-                self.check(&scratch.x[..size], number)?;
+                check(&self.dir, &scratch.x[..size], number)?;
                 done += tokens;
             }
             self.head(cx, head_method, &mut batch, scratch, observer)?;
@@ -145,7 +149,7 @@ impl Network {
             let [logits] = s.arena.take([count * vocab]);
             cx.multiply(Phase::Head, method, &s.input[..count * width], [(&self.head, logits)]);
             backend.scale(logits, self.logit_multiplier);
-            self.check(logits, self.layers.len())?;
+            check(&self.dir, logits, self.layers.len())?;
 
             for (logits, (number, token)) in logits.chunks(vocab).zip(places) {
                 let position = batch.position(number, token);
@@ -160,12 +164,13 @@ impl Network {
         }
         Ok(())
     }
+}
 
-    fn check(&self, values: &[f32], layer: usize) -> Result<()> {
-        // Without an early exit, the loop compiles to vector code.
-        match values.iter().fold(true, |all, value| all & value.is_finite()) {
-            true => Ok(()),
-            false => Err(Error::NotFinite { path: self.dir.clone(), layer }),
-        }
+/// Fails unless all that `layer` of the container in `dir` gave is finite.
+pub(crate) fn check(dir: &Path, values: &[f32], layer: usize) -> Result<()> {
+    // Without an early exit, the loop compiles to vector code.
+    match values.iter().fold(true, |all, value| all & value.is_finite()) {
+        true => Ok(()),
+        false => Err(Error::NotFinite { path: dir.to_owned(), layer }),
     }
 }

@@ -1,6 +1,7 @@
 //! The resident weights: binding tensors by description, and reading them.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use crc32fast::Hasher;
 use rayon::prelude::*;
@@ -21,6 +22,7 @@ const ROUND: usize = 128;
 /// A matrix of the trunk, by its place in memory.
 #[derive(Clone, Debug)]
 pub(crate) struct Weight {
+    pub name: Arc<str>,
     storage: Storage,
     shape: [usize; 2],
     group: usize,
@@ -129,6 +131,7 @@ impl<'a> Binder<'a> {
             other => refused(&other),
         };
         Weight {
+            name: tensor.name.as_str().into(),
             storage: entry.storage,
             shape: [entry.rows, entry.cols],
             group: entry.group,

@@ -8,6 +8,7 @@ use waste_convert::{Effort, Experts, Options, TrunkBits};
 
 use crate::environment;
 use crate::failure::usage;
+use crate::input::{Newlines, Text};
 
 #[derive(Debug, Args)]
 pub struct Convert {
@@ -29,6 +30,9 @@ pub struct Convert {
     /// fast encodes experts greedily; normal searches
     #[arg(long, default_value = "normal")]
     effort: Effort,
+    /// Fit the encoding to the activations of the text in FILE
+    #[arg(long, value_name = "FILE", conflicts_with = "lossless")]
+    calibrate: Option<PathBuf>,
     /// Threads that encode; 0 is one per CPU
     #[arg(long, alias = "jobs", value_name = "N", default_value_t = 0)]
     #[arg(value_parser = super::shared::threads)]
@@ -91,6 +95,10 @@ impl Convert {
         options.trunk_bits = if self.trunk8 { Some(TrunkBits::Eight) } else { self.trunk_bits };
         options.lossless = self.lossless;
         options.effort = self.effort;
+        if let Some(file) = &self.calibrate {
+            let text = Text::open("calibration text", None, Some(file), Newlines::Unix)?;
+            options.calibration = Some(text.into_whole()?);
+        }
         options.threads = environment::threads(self.threads)?;
         options.replace = self.replace;
         options.hub = environment::hub();

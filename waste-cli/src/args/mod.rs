@@ -19,7 +19,6 @@ use crate::failure::usage;
 /// Commands and options of the C engine and its tools that this version lacks.
 const UNSUPPORTED: &[&str] = &[
     "serve",
-    "verify",
     "list",
     "remove",
     "download",
@@ -31,7 +30,6 @@ const UNSUPPORTED: &[&str] = &[
     "--mirror",
     "--experts-per-token",
     "--measure",
-    "--calibrate",
     "--layers",
     "--skip-trunk",
     "--cb-sample",
@@ -64,6 +62,8 @@ pub enum Command {
     Synth(Synth),
     /// Turn a checkpoint folder or a hub id into a container
     Convert(Convert),
+    /// Read a whole container, and name every damaged part
+    Verify(Verify),
     /// Show the version and the kernels in use
     Version(Version),
 }
@@ -145,6 +145,21 @@ pub struct Synth {
     /// The same seed gives the same weights
     #[arg(long, value_name = "N", default_value_t = 0)]
     pub seed: u64,
+    /// Print only JSON
+    #[arg(long)]
+    pub json: bool,
+    /// Show no progress
+    #[arg(short, long)]
+    pub quiet: bool,
+}
+
+#[derive(Debug, Args)]
+pub struct Verify {
+    /// A container folder, or the hub id of a model in the store
+    pub model: PathBuf,
+    /// Also report the weights' error against this checkpoint folder
+    #[arg(long, value_name = "DIR")]
+    pub source: Option<PathBuf>,
     /// Print only JSON
     #[arg(long)]
     pub json: bool,

@@ -10,6 +10,7 @@ mod plan;
 mod run;
 mod talk;
 mod tokens;
+mod verify;
 mod version;
 
 use anyhow::Result;
@@ -29,6 +30,7 @@ pub fn dispatch(command: Command) -> Result<()> {
         Command::Perplexity(args) => perplexity::perplexity(&args),
         Command::Synth(args) => convert::synth(&args),
         Command::Convert(args) => convert::convert(&args),
+        Command::Verify(args) => verify::verify(&args),
         Command::Version(args) => version::version(&args),
     }
 }

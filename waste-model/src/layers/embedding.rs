@@ -1,7 +1,9 @@
 //! Token embeddings, which stay on disk unless they are also the output head.
 
+use std::path::Path;
+
 use parking_lot::Mutex;
-use waste_format::{Container, TrunkEntry};
+use waste_format::{Manifest, TrunkEntry, model as spec};
 use waste_io::{Access, DirectFile};
 use waste_kernels::{Backend, Worker};
 
@@ -23,16 +25,17 @@ enum Table {
 }
 
 impl Embedding {
-    pub fn bind(container: &Container, head: &Weight) -> Result<Self> {
-        let model = container.model();
-        let table = match model.head {
-            None => Table::Resident(head.clone()),
-            Some(_) => Table::OnDisk(
-                DirectFile::open(container.trunk_path(), Access::Buffered)?,
-                container.manifest().entry(&model.embedding).clone(),
-            ),
-        };
-        Ok(Self { table, width: model.hidden, multiplier: model.embedding_multiplier })
+    pub fn resident(model: &spec::Model, table: &Weight) -> Self {
+        Self::new(model, Table::Resident(table.clone()))
+    }
+
+    pub fn on_disk(manifest: &Manifest, trunk: &Path) -> Result<Self> {
+        let (model, file) = (manifest.model(), DirectFile::open(trunk, Access::Buffered)?);
+        Ok(Self::new(model, Table::OnDisk(file, manifest.entry(&model.embedding).clone())))
+    }
+
+    fn new(model: &spec::Model, table: Table) -> Self {
+        Self { table, width: model.hidden, multiplier: model.embedding_multiplier }
     }
 
     /// The floats that hold one stored row while it is widened.

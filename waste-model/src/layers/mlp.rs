@@ -15,7 +15,7 @@ pub(super) struct Mlp {
     activation: Activation,
 }
 
-pub(super) fn activation(model: &spec::Model) -> Activation {
+pub(crate) fn activation(model: &spec::Model) -> Activation {
     match model.activation {
         spec::Activation::Silu => Activation::Silu,
         spec::Activation::Situ { beta, linear_beta } => {

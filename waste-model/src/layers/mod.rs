@@ -11,16 +11,18 @@ mod router;
 
 pub(crate) use attention::{Attention, State};
 pub(crate) use embedding::Embedding;
+pub(crate) use mlp::activation;
 pub(crate) use moe::MoeScratch;
 pub(crate) use residual::{Stream, Tap};
 
 use waste_cache::ExpertCache;
-use waste_format::{Container, model as spec};
+use waste_format::model as spec;
 
 use self::mlp::Mlp;
 use self::moe::Moe;
-use crate::banks::Banks;
+use crate::banks::{Banks, Decoder};
 use crate::batch::{Batch, Context};
+use crate::probe::Routed;
 use crate::scratch::{Needs, Scratch};
 use crate::supported::refused;
 use crate::trunk::Binder;
@@ -53,8 +55,13 @@ impl Layer {
         }
     }
 
-    pub fn bind(container: &Container, number: usize, binder: &mut Binder) -> Result<Self> {
-        let model = container.model();
+    /// `decoder` is called if the layer has experts.
+    pub fn bind(
+        model: &spec::Model,
+        number: usize,
+        binder: &mut Binder,
+        decoder: impl FnOnce() -> Decoder,
+    ) -> Result<Self> {
         let layer = &model.layers[number];
         Ok(Self {
             number,
@@ -79,7 +86,7 @@ impl Layer {
                     FeedForward::Dense(Box::new(Mlp::bind(model, mlp, binder)))
                 }
                 spec::FeedForward::Moe(moe) => {
-                    FeedForward::Moe(Box::new(Moe::bind(container, number, moe, binder)?))
+                    FeedForward::Moe(Box::new(Moe::bind(model, number, moe, binder, decoder())?))
                 }
                 other => refused(other),
             },
@@ -98,9 +105,44 @@ impl Layer {
         s: &mut Scratch,
         observer: &mut dyn Observer,
     ) -> Result<()> {
-        let size = cx.tokens * self.attention_input.width();
         self.look_ahead(cx, cache, s);
+        let size = self.attend(cx, batch, s);
+        match &self.feed_forward {
+            FeedForward::Dense(mlp) => {
+                mlp.forward(cx, &s.input[..size], &mut s.arena, &mut s.output[..size]);
+            }
+            FeedForward::Moe(moe) => {
+                let mut reads = moe.request(cx, &s.input[..size], cache, &mut s.arena, &mut s.moe);
+                if batch.blank.is_none() {
+                    s.moe.report(self.number, batch, observer);
+                }
+                next.inspect(|next| next.look_far_ahead(cx, &mut reads, s));
+                let (input, output) = (&s.input[..size], &mut s.output[..size]);
+                let result = moe.forward(cx, input, reads, &mut s.arena, &mut s.moe, output);
+                result.map_err(|error| cache.source().explain(error))?;
+            }
+        }
+        cx.add(&mut s.x[..size], self.residual_multiplier, &s.output[..size]);
+        Ok(())
+    }
 
+    /// Runs as far as the routed experts, and adds what they would be given to `routed`.
+    pub fn preview(
+        &self,
+        cx: &mut Context,
+        batch: &mut Batch,
+        s: &mut Scratch,
+        routed: &mut Routed,
+    ) {
+        let size = self.attend(cx, batch, s);
+        if let FeedForward::Moe(moe) = &self.feed_forward {
+            moe.preview(cx, &s.input[..size], &mut s.arena, &mut s.moe, routed);
+        }
+    }
+
+    /// The first half of the layer. It leaves the second half's input in `s`, and returns its length.
+    fn attend(&self, cx: &mut Context, batch: &mut Batch, s: &mut Scratch) -> usize {
+        let size = cx.tokens * self.attention_input.width();
         let (input, output) = (&mut s.input[..size], &mut s.output[..size]);
         self.attention_input.read(cx, Stream { x: &s.x, blocks: &s.blocks[..self.blocks] }, input);
         if self.starts_block {
@@ -112,18 +154,6 @@ impl Layer {
 
         let blocks = &s.blocks[..self.blocks + usize::from(self.starts_block)];
         self.feed_forward_input.read(cx, Stream { x: &s.x, blocks }, input);
-        match &self.feed_forward {
-            FeedForward::Dense(mlp) => mlp.forward(cx, input, &mut s.arena, output),
-            FeedForward::Moe(moe) => {
-                let mut reads = moe.request(cx, input, cache, &mut s.arena, &mut s.moe);
-                s.moe.report(self.number, batch, observer);
-                next.inspect(|next| next.look_far_ahead(cx, &mut reads, s));
-                let (input, output) = (&s.input[..size], &mut s.output[..size]);
-                let result = moe.forward(cx, input, reads, &mut s.arena, &mut s.moe, output);
-                result.map_err(|error| cache.source().explain(error))?;
-            }
-        }
-        cx.add(&mut s.x[..size], self.residual_multiplier, &s.output[..size]);
-        Ok(())
+        size
     }
 }

@@ -1,7 +1,7 @@
 //! A mixture of experts: routing a batch, and summing what its experts return.
 
 use waste_cache::{Demand, ExpertCache, Kind, ReadError};
-use waste_format::{Container, model as spec};
+use waste_format::model as spec;
 use waste_kernels::Method;
 
 use super::experts::{Assignments, Experts, Pipeline, Request};
@@ -9,6 +9,7 @@ use super::mlp::{Mlp, activation};
 use super::router::{Router, best};
 use crate::banks::{Banks, Decoder};
 use crate::batch::{Batch, Context};
+use crate::probe::Routed;
 use crate::profile::Phase;
 use crate::scratch::{Arena, FEW, Needs};
 use crate::trunk::{Binder, Weight};
@@ -94,12 +95,12 @@ impl Moe {
     }
 
     pub fn bind(
-        container: &Container,
+        model: &spec::Model,
         layer: usize,
         moe: &spec::Moe,
         binder: &mut Binder,
+        decoder: Decoder,
     ) -> Result<Self> {
-        let model = container.model();
         let bias = moe.router.bias.as_ref().map(|bias| binder.vector(bias)).transpose()?;
         Ok(Self {
             layer,
@@ -117,7 +118,7 @@ impl Moe {
                 }),
                 None => None,
             },
-            experts: Experts::new(Decoder::new(container, layer), moe, activation(model)),
+            experts: Experts::new(decoder, moe, activation(model)),
         })
     }
 
@@ -187,6 +188,25 @@ impl Moe {
         cx.project(sum, [(&latent.up, widened)]);
         cx.add(out, 1.0, widened);
         Ok(())
+    }
+
+    /// Routes every token of `x`, and adds what its experts would be given to `routed`.
+    pub fn preview(
+        &self,
+        cx: &mut Context,
+        x: &[f32],
+        arena: &mut Arena,
+        s: &mut MoeScratch,
+        routed: &mut Routed,
+    ) {
+        self.route(cx, x, arena, s);
+        routed.experts.extend(&s.chosen[..cx.tokens * s.top_k]);
+        routed.weights.extend(&s.weights[..cx.tokens * s.top_k]);
+        let [narrow] = arena.take([cx.tokens * self.width]);
+        if let Some(latent) = &self.latent {
+            cx.project(x, [(&latent.down, narrow)]);
+        }
+        routed.inputs.extend(if self.latent.is_some() { narrow } else { x });
     }
 
     fn route(&self, cx: &mut Context, x: &[f32], arena: &mut Arena, s: &mut MoeScratch) {

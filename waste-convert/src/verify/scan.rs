@@ -1,0 +1,179 @@
+//! Reading every byte of the trunk and the banks.
+
+use std::ops::Range;
+use std::path::Path;
+
+use crc32fast::Hasher;
+use rayon::ThreadPoolBuilder;
+use rayon::prelude::*;
+use waste_format::{ExpertRecord, Manifest, RecordLayout, Storage, TRUNK_FILE, TrunkEntry};
+use waste_io::{ALIGN, Access, AlignedBuf, DirectFile};
+
+use super::Damage;
+use crate::{Error, Result};
+
+/// Enough reads in flight to keep a drive busy while some threads compute checksums.
+const READERS: usize = 8;
+/// The most of the trunk that is read at once.
+const PIECE: usize = 4 << 20;
+/// The bytes between two reports of progress.
+const ROUND: u64 = 512 << 20;
+
+/// What one thread checks at a time.
+enum Item<'a> {
+    Tensor(&'a TrunkEntry),
+    /// Bytes of the trunk that belong to no tensor.
+    Gap(Range<u64>),
+    Expert {
+        layer: usize,
+        expert: usize,
+    },
+}
+
+/// Adds each damaged tensor and expert to `damage`, and returns the bytes read.
+pub(super) fn weights(
+    dir: &Path,
+    manifest: &Manifest,
+    has_checksums: bool,
+    damage: &mut Vec<Damage>,
+    mut report: impl FnMut(u64, u64) -> Result<()>,
+) -> Result<u64> {
+    let layout = manifest.record_layout();
+    let mut open = |name: &str, expected: Range<u64>| {
+        let path = dir.join(name);
+        let file = DirectFile::open(&path, Access::Direct);
+        let file = file.map_err(|error| damage.push(Damage::new(&path, error))).ok()?;
+        if !expected.contains(&file.size()) {
+            let reason = format!("has {} bytes, not {}", file.size(), expected.start);
+            damage.push(Damage::new(&path, reason));
+        }
+        Some(file)
+    };
+    // A trunk that the C engine has rewritten may hold dead bytes.
+    let least = manifest.trunk_file_bytes();
+    let trunk = open(TRUNK_FILE, least..if has_checksums { least + 1 } else { u64::MAX });
+    let banks =
+        manifest.banks().iter().map(|bank| (bank, open(&bank.file, bank.bytes..bank.bytes + 1)));
+    let banks: Vec<_> = banks.collect();
+
+    // What a cut file lacks has been named once, with its size.
+    let mut items = Vec::new();
+    if let Some(file) = &trunk {
+        let mut end = 0;
+        for entry in manifest.trunk().iter().filter(|entry| entry.end() <= file.size()) {
+            if has_checksums && end < entry.values.start {
+                items.push((file, Item::Gap(end..entry.values.start)));
+            }
+            items.push((file, Item::Tensor(entry)));
+            end = end.max(entry.end());
+        }
+    }
+    for (bank, file) in banks.iter().filter_map(|(bank, file)| Some((bank, file.as_ref()?))) {
+        let whole = bank.experts.min((file.size() / layout.record_bytes() as u64) as usize);
+        items.extend((0..whole).map(|expert| (file, Item::Expert { layer: bank.layer, expert })));
+    }
+
+    let pool = ThreadPoolBuilder::new().num_threads(READERS).build();
+    let pool = pool.map_err(|cause| Error::Thread(cause.to_string()))?;
+    let buffer =
+        |_| AlignedBuf::zeroed(layout.record_bytes().max(PIECE + ALIGN)).map(std::sync::Mutex::new);
+    let buffers: std::result::Result<Vec<_>, _> = (0..READERS).map(buffer).collect();
+    let buffers = buffers.map_err(|cause| Error::Thread(cause.to_string()))?;
+    let check = |(file, item): &(&DirectFile, Item)| {
+        let mut buffer = buffers[rayon::current_thread_index()?].lock().ok()?;
+        item.check(file, layout, &mut buffer).err().map(|reason| Damage::new(file.path(), reason))
+    };
+
+    let total = items.iter().map(|(_, item)| item.bytes(layout)).sum();
+    let (mut rest, mut done) = (&items[..], 0);
+    while !rest.is_empty() {
+        report(done, total)?;
+        let goal = done + ROUND;
+        let mut count = 0;
+        while count < rest.len() && done < goal {
+            (done, count) = (done + rest[count].1.bytes(layout), count + 1);
+        }
+        let round = rest.split_off(..count).expect("counted within the rest");
+        pool.install(|| damage.par_extend(round.par_iter().with_max_len(1).filter_map(check)));
+    }
+    report(total, total).map(|()| total)
+}
+
+impl Item<'_> {
+    fn bytes(&self, layout: &RecordLayout) -> u64 {
+        match self {
+            Self::Tensor(entry) => entry.bytes(),
+            Self::Gap(range) => range.end - range.start,
+            Self::Expert { .. } => layout.record_bytes() as u64,
+        }
+    }
+
+    fn check(&self, file: &DirectFile, layout: &RecordLayout, buffer: &mut [u8]) -> Fault {
+        match *self {
+            Self::Tensor(entry) => {
+                tensor(file, entry, buffer).map_err(|reason| format!("{}: {reason}", entry.name))
+            }
+            Self::Gap(ref range) => read(file, range.clone(), buffer, |bytes| {
+                let is_blank = bytes.iter().all(|&byte| byte == 0);
+                is_blank
+                    .then_some(())
+                    .ok_or(format!("the padding at byte {} is not zero", range.start))
+            }),
+            Self::Expert { layer, expert } => {
+                let record = &mut buffer[..layout.record_bytes()];
+                let read = file.read_exact_at(record, (expert * layout.record_bytes()) as u64);
+                let checked = read.map_err(|error| error.to_string()).and_then(|()| {
+                    let parsed = ExpertRecord::parse(record, layer, expert, layout);
+                    let sound = parsed.and_then(|r| r.verify_crc().and(r.verify_padding()));
+                    sound.map_err(|error| error.to_string())
+                });
+                checked.map_err(|reason| format!("expert {expert} of layer {layer}: {reason}"))
+            }
+        }
+    }
+}
+
+type Fault = std::result::Result<(), String>;
+
+fn tensor(file: &DirectFile, entry: &TrunkEntry, buffer: &mut [u8]) -> Fault {
+    // The size of each kind of float, and the exponent bits of its last two bytes.
+    let values = match entry.storage {
+        Storage::F32 => Some((4, 0x7F80)),
+        Storage::Bf16 => Some((2, 0x7F80)),
+        _ => None,
+    };
+    let mut crc = Hasher::new();
+    for (range, floats) in [(&entry.values, values), (&entry.scales, Some((2, 0x7C00)))] {
+        read(file, range.clone(), buffer, |bytes| {
+            crc.update(bytes);
+            let is_finite =
+                floats.filter(|_| entry.crc.is_none()).is_none_or(|(size, exponent)| {
+                    let top = |float: &[u8]| u16::from_le_bytes([float[size - 2], float[size - 1]]);
+                    bytes.chunks_exact(size).all(|float| top(float) & exponent != exponent)
+                });
+            is_finite.then_some(()).ok_or_else(|| "holds a value that is not finite".to_owned())
+        })?;
+    }
+    match entry.crc {
+        Some(stored) if stored != crc.finalize() => {
+            Err("its checksum is not the manifest's".into())
+        }
+        _ => Ok(()),
+    }
+}
+
+/// Shows `range` to `check`, piece by piece.
+fn read(
+    file: &DirectFile,
+    range: Range<u64>,
+    buffer: &mut [u8],
+    mut check: impl FnMut(&[u8]) -> Fault,
+) -> Fault {
+    // At the same place in a page as in the file, only the ends of a piece are copied.
+    let buffer = &mut buffer[range.start as usize % ALIGN..];
+    range.clone().step_by(PIECE).try_for_each(|start| {
+        let piece = &mut buffer[..PIECE.min((range.end - start) as usize)];
+        file.read_exact_at(piece, start).map_err(|error| error.to_string())?;
+        check(piece)
+    })
+}
