@@ -19,6 +19,7 @@
 
 mod buffer;
 mod cpu;
+mod disk;
 mod error;
 mod file;
 mod limit;
@@ -29,6 +30,7 @@ mod topology;
 
 pub use buffer::AlignedBuf;
 pub use cpu::{AffinityGuard, CpuList};
+pub use disk::{free_bytes, same_volume};
 pub use error::Error;
 pub use file::{Access, DirectFile};
 pub use limit::{DiskLimit, measure_disk};

@@ -1,8 +1,8 @@
-//! Buffers, RAM figures and CPU lists.
+//! Buffers, RAM and disk figures, and CPU lists.
 
 use std::fs;
 
-use waste_io::{ALIGN, AlignedBuf, CpuList, Ram, default_threads};
+use waste_io::{ALIGN, AlignedBuf, CpuList, Ram, default_threads, free_bytes, same_volume};
 
 const GIB: u64 = 1 << 30;
 
@@ -20,6 +20,17 @@ fn pieces_are_aligned_zeroed_and_apart() {
     middle.lock().unwrap();
     assert!(middle.iter().all(|&byte| byte == 2));
     assert_eq!(AlignedBuf::zeroed(0).unwrap().split(1).len(), 0);
+}
+
+#[test]
+fn a_folder_to_be_has_the_room_and_volume_of_its_parent() {
+    let dir = tempfile::tempdir().unwrap();
+    let later = dir.path().join("not").join("yet");
+    assert!(free_bytes(&later).unwrap() > 0 && free_bytes("not-yet").is_some());
+    assert!(same_volume(&later, &dir));
+    if cfg!(target_os = "linux") {
+        assert!(free_bytes("/proc").is_none() && !same_volume("/proc", &dir));
+    }
 }
 
 #[test]

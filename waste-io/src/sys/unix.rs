@@ -3,7 +3,8 @@
 
 use std::fs::File;
 use std::io;
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::path::Path;
 use std::ptr::{self, NonNull};
 
 use rustix::io::Errno;
@@ -19,6 +20,16 @@ pub fn read_at(file: &File, buf: &mut [u8], offset: u64) -> io::Result<usize> {
 pub fn is_refusal(error: &io::Error) -> bool {
     let refusals = [Errno::INVAL, Errno::NOTSUP, Errno::OPNOTSUPP, Errno::NOTTY];
     Errno::from_io_error(error).is_some_and(|errno| refusals.contains(&errno))
+}
+
+/// Some network and FUSE file systems report no size at all.
+pub fn free_bytes(path: &Path) -> Option<u64> {
+    let status = rustix::fs::statvfs(path).ok().filter(|status| status.f_blocks > 0)?;
+    Some(status.f_bavail.saturating_mul(status.f_frsize))
+}
+
+pub fn volume(path: &Path) -> Option<u64> {
+    path.metadata().ok().map(|metadata| metadata.dev())
 }
 
 /// Anonymous zeroed pages.

@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::io;
 use std::mem::offset_of;
+use std::os::windows::ffi::OsStrExt;
 use std::os::windows::fs::OpenOptionsExt;
 use std::os::windows::io::{AsRawHandle, FromRawHandle, OwnedHandle};
 use std::path::Path;
@@ -14,7 +15,8 @@ use windows_sys::Win32::Foundation::{
 };
 use windows_sys::Win32::Storage::FileSystem::{
     FILE_FLAG_NO_BUFFERING, FILE_FLAG_OVERLAPPED, FILE_FLAG_RANDOM_ACCESS, FILE_SHARE_DELETE,
-    FILE_SHARE_READ, FILE_SHARE_WRITE, ReOpenFile, ReadFile,
+    FILE_SHARE_READ, FILE_SHARE_WRITE, GetDiskFreeSpaceExW, GetVolumePathNameW, ReOpenFile,
+    ReadFile,
 };
 use windows_sys::Win32::System::IO::{GetOverlappedResult, OVERLAPPED};
 use windows_sys::Win32::System::Memory::{
@@ -91,6 +93,28 @@ pub fn read_at(file: &File, buf: &mut [u8], offset: u64) -> io::Result<usize> {
         Err(error) if is(&error, ERROR_HANDLE_EOF) => Ok(0),
         result => result.map(|()| got as usize),
     }
+}
+
+pub fn free_bytes(path: &Path) -> Option<u64> {
+    let (root, mut free) = (volume(path)?, 0);
+    // SAFETY: `root` ends in a NUL, and the other two figures are optional.
+    check(unsafe {
+        GetDiskFreeSpaceExW(root.as_ptr(), &mut free, ptr::null_mut(), ptr::null_mut())
+    })
+    .ok()?;
+    Some(free)
+}
+
+/// The mount point of a canonical path, with a NUL at its end.
+pub fn volume(path: &Path) -> Option<Vec<u16>> {
+    let path: Vec<u16> = path.as_os_str().encode_wide().chain([0]).collect();
+    // The result is a start of the path, and perhaps one more backslash.
+    let mut root = vec![0; path.len() + 1];
+    let room = root.len().try_into().ok()?;
+    // SAFETY: `path` ends in a NUL, and `root` holds `room` units.
+    check(unsafe { GetVolumePathNameW(path.as_ptr(), root.as_mut_ptr(), room) }).ok()?;
+    root.truncate(root.iter().position(|&unit| unit == 0)? + 1);
+    Some(root)
 }
 
 /// Zeroed pages, which join the working set when first touched.
