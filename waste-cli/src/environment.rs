@@ -2,10 +2,13 @@
 
 use std::env;
 use std::ffi::OsString;
-use std::path::PathBuf;
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use waste_convert::{HubOptions, Store};
+use waste_model::format::decode_text;
 use waste_model::{Backend, Options};
 
 use crate::args::Engine;
@@ -73,11 +76,41 @@ pub fn store() -> Result<Store> {
     root.map(Store::new).ok_or_else(|| anyhow!("no folder to keep models in; set WASTE_HOME"))
 }
 
-pub fn hub() -> HubOptions {
+/// The hub as Hugging Face's own tools find it.
+pub fn hub() -> Result<HubOptions> {
+    let cache = || path("XDG_CACHE_HOME").or_else(|| Some(home()?.join(".cache")));
+    let folder = path("HF_HOME").or_else(|| Some(cache()?.join("huggingface")));
+    let within = |name| folder.as_ref().map(|folder| folder.join(name));
+    let saved_token = || read_token(&path("HF_TOKEN_PATH").or_else(|| within("token"))?);
+
     let mut hub = HubOptions::default();
     hub.endpoint = text("HF_ENDPOINT").unwrap_or(hub.endpoint);
-    hub.token = text("HF_TOKEN");
-    hub
+    hub.token = text("HF_TOKEN").or_else(|| text("HUGGING_FACE_HUB_TOKEN")).or_else(saved_token);
+    hub.cache =
+        path("HF_HUB_CACHE").or_else(|| path("HUGGINGFACE_HUB_CACHE")).or_else(|| within("hub"));
+    if let Some(seconds @ 1..) = number("HF_HUB_DOWNLOAD_TIMEOUT", 1 << 20)? {
+        hub.stall_timeout = Duration::from_secs(seconds as u64);
+    }
+    Ok(hub)
+}
+
+/// Most models need no token, so a file that cannot be read is only worth a warning.
+fn read_token(file: &Path) -> Option<String> {
+    let read = || -> Result<String> {
+        Ok(String::from_utf8(decode_text(&fs::read(file)?, file)?.into_owned())?)
+    };
+    let warn = |cause: &anyhow::Error| tracing::warn!("{}: {cause}", file.display());
+    file.is_file().then(read)?.inspect_err(warn).ok()
+}
+
+fn home() -> Option<PathBuf> {
+    value(if cfg!(windows) { "USERPROFILE" } else { "HOME" }).map(PathBuf::from)
+}
+
+/// A path in which a leading `~` is the home folder.
+fn path(name: &str) -> Option<PathBuf> {
+    let path = PathBuf::from(value(name)?);
+    Some(path.strip_prefix("~").ok().and_then(|rest| Some(home()?.join(rest))).unwrap_or(path))
 }
 
 fn locks() -> Result<(bool, bool)> {
@@ -92,11 +125,11 @@ fn locks() -> Result<(bool, bool)> {
     }
 }
 
-fn value(name: &str) -> Option<OsString> {
+pub fn value(name: &str) -> Option<OsString> {
     env::var_os(name).filter(|value| !value.is_empty())
 }
 
-fn text(name: &str) -> Option<String> {
+pub fn text(name: &str) -> Option<String> {
     Some(value(name)?.to_string_lossy().trim().to_owned()).filter(|text| !text.is_empty())
 }
 
@@ -104,7 +137,7 @@ fn switch(name: &str) -> Option<bool> {
     text(name).map(|text| !text.starts_with('0'))
 }
 
-fn number(name: &str, max: usize) -> Result<Option<usize>> {
+pub fn number(name: &str, max: usize) -> Result<Option<usize>> {
     let parse = |text: String| {
         let wrong = || usage(format_args!("{name} is {text:?}; use a number from 0 to {max}"));
         text.parse().ok().filter(|&number| number <= max).ok_or_else(wrong)

@@ -8,6 +8,9 @@ use waste_model::format;
 use crate::interrupt;
 use crate::output::notice;
 
+/// The exit code of a conversion that has done its share of a container that is not whole.
+const UNFINISHED: u8 = 3;
+
 /// The ways to end that are not a failure of the engine.
 #[derive(Debug)]
 pub enum Ending {
@@ -48,12 +51,16 @@ pub fn report(error: &anyhow::Error) -> ExitCode {
         Some(Ending::Interrupted) => return interrupt::EXIT_CODE.into(),
         Some(Ending::Usage(_)) => 2,
         None if is_cancelled(error) => interrupt::EXIT_CODE,
-        None if matches!(error.downcast_ref(), Some(waste_convert::Error::Usage(_))) => 2,
-        None => 1,
+        None => match error.downcast_ref() {
+            Some(waste_convert::Error::Usage(_)) => 2,
+            Some(waste_convert::Error::Unfinished { .. }) => UNFINISHED,
+            _ => 1,
+        },
     };
     let hint = match error.downcast_ref() {
         Some(waste_model::Error::ContextFull { .. }) => "; --ctx sets the context",
         Some(waste_model::Error::OutOfMemory { .. }) => "; a lower --ctx or --budget needs less",
+        _ if code == UNFINISHED => "; a later run adds the rest",
         _ => "",
     };
     notice(format_args!("waste: {error:#}{hint}"));

@@ -1,10 +1,11 @@
 //! From a `MODEL` argument to a container, converting a hub id if need be.
 
 use std::io::{self, IsTerminal};
+use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
-use waste_convert::{HubId, Source, Stage};
+use waste_convert::{HubId, Progress, Reclaim, Source, Stage};
 use waste_model::format::{self, Container, MANIFEST_FILE, Manifest, Settings};
 
 use crate::args::Shared;
@@ -52,10 +53,10 @@ fn is_checkpoint(dir: &Path) -> bool {
     !dir.join(MANIFEST_FILE).exists() && dir.join(CONFIG_FILE).exists()
 }
 
-fn default_conversion() -> waste_convert::Options {
+fn default_conversion() -> Result<waste_convert::Options> {
     let mut options = waste_convert::Options::default();
-    options.hub = environment::hub();
-    options
+    options.hub = environment::hub()?;
+    Ok(options)
 }
 
 fn taken_for_id(id: &HubId) -> String {
@@ -68,7 +69,7 @@ pub fn folder(name: &Path, flags: &Shared) -> Result<PathBuf> {
         Place::Local(dir) => return Ok(dir),
         Place::Hub(id) => id,
     };
-    let (dir, mut options) = (environment::store()?.path(&id), default_conversion());
+    let (dir, mut options) = (environment::store()?.path(&id), default_conversion()?);
     options.threads = environment::threads(flags.engine.threads)?;
     convert(&Source::Hub(id), &dir, &options, flags.yes, flags.quiet)?;
     Ok(dir)
@@ -102,7 +103,8 @@ pub enum Description {
 pub fn describe(name: &Path) -> Result<Description> {
     let manifest = match locate(name)? {
         Place::Hub(id) => {
-            let estimate = waste_convert::estimate(&Source::Hub(id.clone()), &default_conversion());
+            let estimate =
+                waste_convert::estimate(&Source::Hub(id.clone()), &default_conversion()?);
             estimate.with_context(|| taken_for_id(&id))?.manifest
         }
         Place::Local(path) if path.is_file() => predict(&path)?,
@@ -126,24 +128,36 @@ pub fn convert(
     yes: bool,
     quiet: bool,
 ) -> Result<Container> {
-    if let Source::Hub(id) = source {
+    // Reclaiming from the hub is refused, which needs no question first.
+    if let (Source::Hub(id), Reclaim::Off) = (source, options.reclaim) {
         let estimate =
             waste_convert::estimate(source, options).with_context(|| taken_for_id(id))?;
-        let must_ask = estimate.download_bytes > LARGE_DOWNLOAD && !yes;
-        if must_ask || !quiet {
-            notice(format_args!(
-                "converting {id}: {} to download, {} on disk in {}",
-                size(estimate.download_bytes),
-                size(estimate.manifest.disk_bytes()),
-                out.display(),
-            ));
-        }
-        if must_ask {
-            ask()?;
-        }
+        let is_share = options.layers.is_some() || options.skip_trunk;
+        let sizes = format!(
+            "converting {}{id}: {} to download, {} on disk in {}",
+            if is_share { "part of " } else { "" },
+            size(estimate.download_bytes),
+            size(estimate.manifest.disk_bytes()),
+            out.display(),
+        );
+        announce(&sizes, estimate.download_bytes, yes, quiet)?;
     }
+    Ok(interrupt::allow(|| waste_convert::convert(source, out, options, watch(quiet)))?)
+}
+
+/// Shows `sizes`, and asks for consent if the download is large.
+pub fn announce(sizes: &str, download_bytes: u64, yes: bool, quiet: bool) -> Result<()> {
+    let must_ask = download_bytes > LARGE_DOWNLOAD && !yes;
+    if must_ask || !quiet {
+        notice(sizes);
+    }
+    if must_ask { ask() } else { Ok(()) }
+}
+
+/// Shows a bar on a terminal and else a line for each stage, and passes Ctrl-C on.
+pub fn watch(quiet: bool) -> impl FnMut(&Progress) -> ControlFlow<()> {
     let mut shown = None;
-    let show = |now: &waste_convert::Progress| {
+    move |now| {
         let is_new = shown.replace(now.stage) != Some(now.stage);
         match now.stage {
             Stage::Done => progress::clear(),
@@ -155,8 +169,7 @@ pub fn convert(
             _ => {}
         }
         interrupt::check()
-    };
-    Ok(interrupt::allow(|| waste_convert::convert(source, out, options, show))?)
+    }
 }
 
 fn ask() -> Result<()> {

@@ -6,6 +6,8 @@ use std::io::{self, IsTerminal, Write};
 use std::sync::LazyLock;
 
 use anyhow::{Result, anyhow};
+use tracing::{Level, Metadata};
+use tracing_subscriber::fmt::MakeWriter;
 
 use crate::failure::Ending;
 use crate::progress;
@@ -44,18 +46,30 @@ pub fn notice(text: impl Display) {
     let _ = writeln!(io::stderr(), "{}", harmless(&text.to_string()));
 }
 
-/// Prints the libraries' warnings as notices.
+/// Prints the libraries' warnings and notes as notices.
 pub fn show_warnings() {
     let format = tracing_subscriber::fmt().without_time().with_level(false).with_target(false);
-    format.with_max_level(tracing::Level::WARN).with_writer(|| Warning).init();
+    format.with_max_level(Level::INFO).with_writer(Event("")).init();
 }
 
-/// Receives one whole event in each write.
-struct Warning;
+/// Receives one whole event in each write, and puts this before it.
+struct Event(&'static str);
 
-impl Write for Warning {
+impl MakeWriter<'_> for Event {
+    type Writer = Self;
+
+    fn make_writer(&self) -> Self {
+        Self("")
+    }
+
+    fn make_writer_for(&self, event: &Metadata) -> Self {
+        Self(if *event.level() == Level::INFO { "" } else { "warning: " })
+    }
+}
+
+impl Write for Event {
     fn write(&mut self, event: &[u8]) -> io::Result<usize> {
-        notice(format_args!("warning: {}", String::from_utf8_lossy(event).trim()));
+        notice(format_args!("{}{}", self.0, String::from_utf8_lossy(event).trim()));
         Ok(event.len())
     }
 

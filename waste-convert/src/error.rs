@@ -4,7 +4,13 @@ use std::fmt::Display;
 use std::io;
 use std::path::{Path, PathBuf};
 
-/// Why a conversion stops. Whatever it had finished is kept for the next attempt.
+use crate::Layers;
+
+/// How the reasons start that more of a download would remove.
+pub(crate) const MISSING: &str = "missing";
+pub(crate) const CUT_SHORT: &str = "cut short";
+
+/// Why a conversion or a download stops. Whatever it had finished is kept for the next attempt.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
@@ -35,8 +41,8 @@ pub enum Error {
     /// A name or an option that means nothing.
     #[error("{0}")]
     Usage(String),
-    /// Another conversion is writing to the folder.
-    #[error("{}: another conversion is writing here", .0.display())]
+    /// Another conversion or download is writing to the folder.
+    #[error("{}: a conversion or a download is running here", .0.display())]
     Busy(PathBuf),
     /// The folder holds other work, and [`Options::replace`](crate::Options::replace) is off.
     #[error("{}: holds {what}; remove it or choose another folder", dir.display())]
@@ -47,11 +53,35 @@ pub enum Error {
         /// What is there.
         what: String,
     },
+    /// The disk has no room for what is still to be written.
+    #[error("{}: needs {} of free space, and has {}", dir.display(), size(*needed), size(*free))]
+    #[non_exhaustive]
+    NoSpace {
+        /// The folder to be written.
+        dir: PathBuf,
+        /// The bytes that must be free.
+        needed: u64,
+        /// The bytes that are.
+        free: u64,
+    },
+    /// The run has done its share, and the container is not whole yet.
+    #[error("{}: not a container yet: {}", dir.display(), lacks(*trunk, layers, *absent_shards))]
+    #[non_exhaustive]
+    Unfinished {
+        /// The output folder.
+        dir: PathBuf,
+        /// Whether it lacks the trunk.
+        trunk: bool,
+        /// The layers whose experts it lacks.
+        layers: Layers,
+        /// How many of the source's shards are missing or short.
+        absent_shards: usize,
+    },
     /// The system cannot start a thread.
     #[error("cannot start a thread: {0}")]
     Thread(String),
     /// The progress callback asked to stop.
-    #[error("the conversion was stopped; running it again resumes it")]
+    #[error("the work was stopped; running it again resumes it")]
     Cancelled,
 }
 
@@ -62,5 +92,31 @@ impl Error {
 
     pub(crate) fn checkpoint(file: impl Display, reason: impl Display) -> Self {
         Self::Checkpoint { file: file.to_string(), reason: reason.to_string() }
+    }
+
+    /// Whether a file is missing or short.
+    pub(crate) fn is_incomplete(&self) -> bool {
+        let Self::Checkpoint { reason, .. } = self else { return false };
+        reason.starts_with(MISSING) || reason.starts_with(CUT_SHORT)
+    }
+}
+
+fn size(bytes: u64) -> String {
+    let power = (bytes.max(1).ilog2() / 10).clamp(1, 4);
+    let unit = ["KB", "MB", "GB", "TB"][power as usize - 1];
+    format!("{:.2} {unit}", bytes as f64 / (1u64 << (10 * power)) as f64)
+}
+
+fn lacks(trunk: bool, layers: &Layers, absent_shards: usize) -> String {
+    let layers = match layers.iter().count() {
+        0 => None,
+        1 => Some(format!("layer {layers}")),
+        _ => Some(format!("layers {layers}")),
+    };
+    let parts: Vec<_> = trunk.then(|| "the trunk".to_owned()).into_iter().chain(layers).collect();
+    let parts = parts.join(" and ");
+    match absent_shards {
+        0 => format!("it lacks {parts}"),
+        count => format!("it lacks {parts}, and the source lacks {count} of its shards"),
     }
 }

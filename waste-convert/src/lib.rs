@@ -2,7 +2,8 @@
 //!
 //! [`convert`] streams a checkpoint from a folder or a hub, and keeps no copy of it. The output
 //! does not depend on the thread count or on interruptions: calling it again resumes. A [`Store`]
-//! gives each hub model a folder where it is found again with no network.
+//! gives each hub model a folder where it is found again with no network. A [`Download`]
+//! keeps the shards, for those who want them.
 //!
 //! ```no_run
 //! use std::ops::ControlFlow;
@@ -22,28 +23,40 @@
 mod calibrate;
 mod checkpoint;
 mod codebooks;
+mod download;
 mod error;
 mod experts;
 mod hub;
 mod importance;
 mod job;
+mod layers;
+mod ledger;
+mod lock;
 mod options;
 mod output;
+mod plan;
 mod prefetch;
 mod progress;
+mod recipe;
+mod reclaim;
 mod side_files;
 mod source;
+mod space;
 mod store;
 mod trunk;
 mod verify;
+mod work;
 
+pub use download::{Download, DownloadOptions, RemoteFile};
 pub use error::Error;
 pub use hub::{HubId, HubOptions};
-pub use job::{Estimate, convert, estimate};
-pub use options::{Effort, Experts, Options, TrunkBits};
+pub use job::convert;
+pub use layers::Layers;
+pub use options::{Effort, Experts, Options, Reclaim, TrunkBits};
+pub use plan::{Estimate, estimate};
 pub use progress::{Progress, Stage};
 pub use source::Source;
-pub use store::Store;
+pub use store::{State, Store, Stored};
 pub use verify::{Comparison, Damage, Verdict, WeightError, verify};
 
 type Result<T> = std::result::Result<T, Error>;

@@ -4,7 +4,7 @@ use std::str::FromStr;
 
 use waste_format::{ExpertFormat, Settings, Storage, Vq};
 
-use crate::{Error, HubOptions};
+use crate::{Error, HubOptions, Layers};
 
 /// How routed experts are stored.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -46,6 +46,19 @@ pub enum Effort {
     Normal,
 }
 
+/// What becomes of a source folder's shards once they are converted.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Reclaim {
+    /// They stay.
+    #[default]
+    Off,
+    /// They stay, and each is named in a `tracing` event when it could go.
+    Dry,
+    /// They are deleted.
+    On,
+}
+
 /// Gives a choice its command-line names, read in any letter case.
 macro_rules! named {
     ($type:ty, $what:literal, $($variant:ident = $name:literal),+) => {
@@ -75,6 +88,7 @@ macro_rules! named {
 named!(Experts, "an expert format", Vq3r = "vq3r", Vq2r = "vq2r", Vq4p = "vq4p", Native = "native");
 named!(TrunkBits, "a trunk width", Three = "3", Four = "4", Eight = "8", Sixteen = "16");
 named!(Effort, "an effort", Fast = "fast", Normal = "normal");
+named!(Reclaim, "a way to reclaim", Off = "off", Dry = "dry", On = "on");
 
 /// The choices of a conversion. Start from the default and set fields.
 #[derive(Clone, Debug, Default)]
@@ -91,6 +105,15 @@ pub struct Options {
     /// A text whose activations the encoding is fitted to. Its first 32,768 tokens are used, and it
     /// needs at least 1,024.
     pub calibration: Option<String>,
+    /// The layers whose experts this run converts; all by default. Runs accumulate in one folder,
+    /// and folders can be copied together.
+    pub layers: Option<Layers>,
+    /// Leaves the trunk to another run.
+    pub skip_trunk: bool,
+    /// Whether to delete each shard of a source folder once all of it is durably converted.
+    pub reclaim: Reclaim,
+    /// The bytes that must stay free on the output's disk, or the conversion does not start.
+    pub min_free: u64,
     /// The threads that encode; 0 for one per CPU.
     pub threads: usize,
     /// Discards another container or conversion in the output folder, instead of refusing.
@@ -100,6 +123,10 @@ pub struct Options {
 }
 
 impl Options {
+    pub(crate) fn is_partial(&self) -> bool {
+        self.layers.is_some() || self.skip_trunk
+    }
+
     /// The storage that these options choose, for a release whose experts are `released`.
     pub fn settings(&self, released: ExpertFormat) -> Settings {
         let settings = Settings::default().with_experts(match self.experts {

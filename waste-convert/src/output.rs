@@ -1,7 +1,6 @@
 //! The folder being written: who may write there, and what an earlier run left.
 
-use std::fs::{self, File, TryLockError};
-use std::io;
+use std::fs;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
@@ -11,28 +10,16 @@ use waste_format::{
 };
 
 use crate::calibrate::streams_file;
+use crate::lock::Lock;
 use crate::progress::Reporter;
+use crate::recipe::{Recipe, Share};
 use crate::side_files::{self, CHAT_FILE, SideFiles};
+use crate::source::{entry_names, remove_file};
 use crate::{Error, Result};
 
-/// It stays after the conversion: removing it would let two newcomers lock two different files.
-const LOCK_FILE: &str = ".lock";
-const JOURNAL_FILE: &str = "conversion.json";
+pub(crate) const JOURNAL_FILE: &str = "conversion.json";
 pub(crate) const PARTIAL_TRUNK_FILE: &str = "trunk.bin.part";
 const MANIFEST_KEY: &str = "conversion";
-
-/// What a conversion makes. Work is shared between runs only if their fingerprints are equal.
-#[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct Recipe {
-    /// A hash of the source's headers, samples of its weights, the layout and the encoder.
-    pub fingerprint: String,
-    /// The settings, for people.
-    pub settings: String,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub hub_id: Option<String>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub commit: Option<String>,
-}
 
 /// The record of an unfinished conversion. A finished bank needs none: it has its final name.
 #[derive(Serialize, Deserialize)]
@@ -47,7 +34,8 @@ struct Journal {
 pub(crate) struct Output {
     dir: PathBuf,
     journal: Journal,
-    _lock: File,
+    share: Share,
+    _lock: Lock,
 }
 
 /// The recipe of the unfinished conversion in `dir`, if there is one.
@@ -60,62 +48,79 @@ fn read_journal(dir: &Path) -> Option<Journal> {
 }
 
 impl Output {
-    /// Takes the folder for `recipe`, keeping whatever the same recipe left there.
-    pub fn claim(dir: &Path, recipe: Recipe, replace: bool) -> Result<Self> {
-        fs::create_dir_all(dir).map_err(Error::io(dir))?;
-        let path = dir.join(LOCK_FILE);
-        let lock = File::options().create(true).append(true).read(true).open(&path);
-        let lock = lock.map_err(Error::io(&path))?;
-        match lock.try_lock() {
-            Ok(()) => {}
-            Err(TryLockError::WouldBlock) => return Err(Error::Busy(dir.to_owned())),
-            Err(TryLockError::Error(cause)) => {
-                tracing::warn!("{}: cannot lock out other conversions: {cause}", dir.display());
-            }
-        }
+    /// Takes the folder for `recipe`, keeping whatever the same recipe left there. Nothing is
+    /// discarded if `redoable` fails, since it may be the only copy of the weights.
+    pub fn claim(
+        dir: &Path,
+        (recipe, share): (Recipe, Share),
+        replace: bool,
+        redoable: impl Fn() -> Result<()>,
+    ) -> Result<Self> {
+        let (lock, earlier) = (Lock::take(dir)?, read_journal(dir));
+        let recorded = earlier.as_ref().map_or(0, |journal| journal.trunk_tensors);
         let journal = Journal { recipe, trunk_tensors: 0 };
-        let mut output = Self { dir: dir.to_owned(), journal, _lock: lock };
+        let mut output = Self { dir: dir.to_owned(), journal, share, _lock: lock };
 
         let same = |other: &Recipe| other.fingerprint == output.journal.recipe.fingerprint;
-        let stranger = if output.path(MANIFEST_FILE).exists() {
-            match published(dir) {
+        let other_work = |settings: &str| {
+            Some(format!("an unfinished conversion of other weights or settings ({settings})"))
+        };
+        let (shares, weights) = (output.files(Share::is_file_name)?, output.files(is_weights)?);
+        let foreign: Vec<_> = shares.iter().filter_map(|name| output.foreign(name)).collect();
+        let stranger = match (weights.first(), foreign.first(), earlier) {
+            _ if output.path(MANIFEST_FILE).exists() => match published(dir) {
                 Some(other) if same(&other) => None,
                 Some(other) => Some(format!("another container ({})", other.settings)),
                 None => Some("another container".to_owned()),
-            }
-        } else if let Some(journal) = read_journal(dir) {
-            let Journal { recipe, trunk_tensors } = journal;
-            if same(&recipe) {
-                output.journal.trunk_tensors = trunk_tensors;
-                None
-            } else if output.weight_files()?.is_empty() {
-                None
-            } else {
-                let settings = recipe.settings;
-                Some(format!("an unfinished conversion of other weights or settings ({settings})"))
-            }
-        } else {
-            output.weight_files()?.first().map(|name| format!("{name} of an unknown conversion"))
+            },
+            (None, ..) => None,
+            (_, Some((name, settings)), _) => other_work(&format!("{name}: {settings}")),
+            _ if shares.iter().any(|name| Share::is_file_name(name)) => None,
+            (_, _, Some(journal)) if same(&journal.recipe) => None,
+            (_, _, Some(journal)) => other_work(&journal.recipe.settings),
+            (Some(name), ..) => Some(format!("{name} of an unknown conversion")),
         };
         match stranger {
-            Some(_) if replace => output.clear()?,
+            Some(_) if replace => redoable().and_then(|()| output.clear())?,
             Some(what) => return Err(Error::Occupied { dir: dir.to_owned(), what }),
-            None => {}
+            None => foreign.iter().try_for_each(|(name, _)| output.remove(name))?,
+        }
+        if output.size(PARTIAL_TRUNK_FILE) > 0 {
+            output.journal.trunk_tensors = recorded;
         }
         Ok(output)
+    }
+
+    /// The name and settings of a share that contradicts this run's.
+    fn foreign<'a>(&self, name: &'a str) -> Option<(&'a str, String)> {
+        if !Share::is_file_name(name) || name == self.share.file_name() {
+            return None;
+        }
+        let share = read_json(&self.path(name)).ok().map(serde_json::from_value::<Share>);
+        match share.and_then(|share| share.ok()) {
+            Some(share) if share.agrees_with(&self.share) => None,
+            Some(share) => Some((name, share.settings)),
+            None => Some((name, "unreadable".to_owned())),
+        }
     }
 
     /// The finished container, if it is sound once its missing side files are back.
     ///
     /// Files that contradict its checksums are removed while the manifest can still tell them, or
-    /// the next manifest would vouch for them.
+    /// the next manifest would vouch for them. Weights stay if `redoable` fails.
     pub fn finished(
         &self,
         side_files: &SideFiles,
+        redoable: impl Fn() -> Result<()>,
         reporter: &mut Reporter,
     ) -> Result<Option<Container>> {
         let Ok(manifest) = Manifest::load(&self.dir) else { return Ok(None) };
         for path in reporter.during(|progress| manifest.damaged_files(&self.dir, progress))? {
+            if path.extension().is_some_and(|end| end == "bin") && redoable().is_err() {
+                let reason = "damaged, and the source has been reclaimed; download the shards \
+                              that it is made from, delete it, and convert again";
+                return Err(Error::checkpoint(path.display(), reason));
+            }
             tracing::warn!("{} is damaged or from another container; redoing it", path.display());
             fs::remove_file(&path).map_err(Error::io(&path))?;
         }
@@ -123,10 +128,10 @@ impl Output {
         Ok(Container::open(&self.dir).ok())
     }
 
-    /// Records the recipe, and makes sure that the folder does not open while it is written.
+    /// Records the recipe, which comes before any weight is written, and renews the side files.
     pub fn begin(&mut self, side_files: &SideFiles) -> Result<()> {
+        write_atomic(&self.path(&self.share.file_name()), &self.share.to_bytes())?;
         self.record_trunk(self.journal.trunk_tensors)?;
-        self.remove(MANIFEST_FILE)?;
         for (name, _) in side_files.iter().filter(|(name, _)| *name != CHAT_FILE) {
             self.remove(name)?;
         }
@@ -222,44 +227,41 @@ impl Output {
     pub fn tidy(&self, manifest: &Manifest) -> Result<()> {
         manifest.banks().iter().try_for_each(|bank| self.remove(&codebooks_part(bank)))?;
         self.forget_streams(manifest)?;
-        self.remove(JOURNAL_FILE)
+        // Killed runs leave these, and folders that are copied together keep them.
+        let temporary = self.files(is_weights)?.into_iter().filter(|name| name.ends_with(".tmp"));
+        let records = self.files(|name| Share::is_file_name(name) || name == JOURNAL_FILE)?;
+        self.remove(PARTIAL_TRUNK_FILE)?;
+        temporary.chain(records).try_for_each(|name| self.remove(&name))
     }
 
     pub fn remove(&self, name: &str) -> Result<()> {
-        match fs::remove_file(self.path(name)) {
-            Err(cause) if cause.kind() != io::ErrorKind::NotFound => {
-                Err(Error::io(&self.path(name))(cause))
-            }
-            _ => Ok(()),
-        }
+        remove_file(&self.path(name))
     }
 
-    fn weight_files(&self) -> Result<Vec<String>> {
-        let mut names = Vec::new();
-        for entry in fs::read_dir(&self.dir).map_err(Error::io(&self.dir))? {
-            let name = entry.map_err(Error::io(&self.dir))?.file_name();
-            let name = name.to_string_lossy();
-            let stem = name.strip_suffix(".tmp").unwrap_or(&name);
-            let per_layer = stem.strip_suffix(".bin").and_then(|stem| stem.split_once("-L"));
-            if [TRUNK_FILE, PARTIAL_TRUNK_FILE, CODEBOOKS_FILE].contains(&stem)
-                || matches!(per_layer, Some(("experts" | "codebooks" | "activations", n)) if n.parse::<u16>().is_ok())
-            {
-                names.push(name.into_owned());
-            }
-        }
-        names.sort();
+    /// The files of some kind, whether under their final or their temporary names.
+    fn files(&self, is_wanted: impl Fn(&str) -> bool) -> Result<Vec<String>> {
+        let mut names = entry_names(&self.dir)?;
+        names.retain(|name| is_wanted(name.strip_suffix(".tmp").unwrap_or(name)));
         Ok(names)
     }
 
-    /// Removes another recipe's work, starting with what vouches for it.
+    /// Removes another recipe's work.
     fn clear(&self) -> Result<()> {
-        let weights = self.weight_files()?;
-        let names = [JOURNAL_FILE, MANIFEST_FILE].into_iter().chain(side_files::NAMES);
         if self.path(CHAT_FILE).exists() {
             tracing::warn!("keeping {}", self.path(CHAT_FILE).display());
         }
-        names.chain(weights.iter().map(String::as_str)).try_for_each(|name| self.remove(name))
+        let mut names = [JOURNAL_FILE, MANIFEST_FILE].into_iter().chain(side_files::NAMES);
+        names.try_for_each(|name| self.remove(name))?;
+        // While any weights are left, the shares must still say that they are foreign.
+        let files = [self.files(is_weights)?, self.files(Share::is_file_name)?];
+        files.iter().flatten().try_for_each(|name| self.remove(name))
     }
+}
+
+fn is_weights(name: &str) -> bool {
+    let per_layer = name.strip_suffix(".bin").and_then(|stem| stem.split_once("-L"));
+    [TRUNK_FILE, PARTIAL_TRUNK_FILE, CODEBOOKS_FILE].contains(&name)
+        || matches!(per_layer, Some(("experts" | "codebooks" | "activations", n)) if n.parse::<u16>().is_ok())
 }
 
 fn published(dir: &Path) -> Option<Recipe> {

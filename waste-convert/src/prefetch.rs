@@ -9,8 +9,8 @@ use crate::progress::Reporter;
 use crate::source::Files;
 use crate::{Error, Result};
 
-/// How often a waiting conversion offers to be cancelled.
-const POLL: Duration = Duration::from_millis(200);
+/// How often waiting work offers to be cancelled.
+pub(crate) const POLL: Duration = Duration::from_millis(200);
 
 /// The results of a list of reads. Reader `r` of `n` takes every `n`th job from the `r`th on.
 ///

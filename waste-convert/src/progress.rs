@@ -20,7 +20,9 @@ pub enum Stage {
         /// The number of layers in the model.
         layers: usize,
     },
-    /// The container is complete.
+    /// Fetching the files of a [`Download`](crate::Download).
+    Downloading,
+    /// The work is complete.
     Done,
 }
 
@@ -30,6 +32,7 @@ impl fmt::Display for Stage {
             Self::Inspecting => f.write_str("reading headers"),
             Self::Trunk => f.write_str("trunk"),
             Self::Experts { layer, layers } => write!(f, "layer {} of {layers}", layer + 1),
+            Self::Downloading => f.write_str("downloading"),
             Self::Done => f.write_str("done"),
         }
     }

@@ -10,7 +10,12 @@ pub(crate) const CHAT_FILE: &str = "chat.json";
 /// Every other side file that a conversion may write.
 pub(crate) const NAMES: [&str; 6] =
     [RANKS, SPECIALS, TOKENIZER, TOKENIZER_CONFIG, TEMPLATE, VISION];
+/// Every file of a release that they are made from.
+pub(crate) const SOURCES: [&str; 6] =
+    [RELEASED_RANKS, RANKS, TOKENIZER, TOKENIZER_CONFIG, TEMPLATE, PREPROCESSOR];
 
+const RELEASED_RANKS: &str = "tiktoken.model";
+const PREPROCESSOR: &str = "preprocessor_config.json";
 const RANKS: &str = "tokenizer.model";
 const SPECIALS: &str = "specials.json";
 const TOKENIZER: &str = "tokenizer.json";
@@ -31,7 +36,7 @@ pub(crate) fn gather(files: &Files, config: &Value) -> Result<SideFiles> {
         None => Value::Null,
     };
 
-    let mut ranks = files.read("tiktoken.model")?;
+    let mut ranks = files.read(RELEASED_RANKS)?;
     if ranks.is_none() {
         // Beside a tokenizer.json, a tokenizer.model is SentencePiece's and not a list of ranks.
         match files.read(TOKENIZER)? {
@@ -61,7 +66,7 @@ pub(crate) fn gather(files: &Files, config: &Value) -> Result<SideFiles> {
 
     let outer = config.get("_outer").unwrap_or(config);
     if let Some(tower) = outer["vision_config"].as_object() {
-        let preprocessor = files.read_json("preprocessor_config.json")?.unwrap_or_default();
+        let preprocessor = files.read_json(PREPROCESSOR)?.unwrap_or_default();
         found.push((VISION, pretty(vision(tower, outer, &preprocessor))));
     }
     Ok(found)

@@ -8,7 +8,9 @@ use std::path::{Path, PathBuf};
 use serde_json::Value;
 use waste_format::parse_json;
 
+use crate::error::{CUT_SHORT, MISSING};
 use crate::hub::Repository;
+use crate::ledger::Origin;
 use crate::{Error, HubId, HubOptions, Result};
 
 /// The largest file that is read whole. Kimi K3's index of tensors is about 60 MB.
@@ -74,11 +76,26 @@ impl Files {
         }
     }
 
-    /// The commit that every read refers to, once the hub has named one.
-    pub fn commit(&self) -> Option<&str> {
+    pub fn folder(&self) -> Option<&Path> {
         match self {
-            Self::Folder(_) => None,
-            Self::Hub(repository) => repository.commit(),
+            Self::Folder(dir) => Some(dir),
+            Self::Hub(_) => None,
+        }
+    }
+
+    /// The hub id and the commit that the files are from, as far as they are known.
+    pub fn origin(&self) -> Result<Origin> {
+        match self {
+            Self::Folder(dir) => Origin::of(dir),
+            Self::Hub(repository) => Ok(repository.origin()),
+        }
+    }
+
+    /// The size of a hub model's shards that need no download.
+    pub fn cached_bytes(&self) -> u64 {
+        match self {
+            Self::Folder(_) => 0,
+            Self::Hub(repository) => repository.cached_bytes(),
         }
     }
 
@@ -91,14 +108,9 @@ impl Files {
 
     /// A whole file, if it exists.
     pub fn read(&self, name: &str) -> Result<Option<Vec<u8>>> {
-        let path = match self {
-            Self::Hub(repository) => return repository.read(name),
-            Self::Folder(dir) => dir.join(name),
-        };
-        match size(&path)? {
-            None => Ok(None),
-            Some(0..=MAX_FILE_BYTES) => fs::read(&path).map(Some).map_err(Error::io(&path)),
-            Some(_) => Err(Error::checkpoint(path.display(), "larger than the 256 MiB allowed")),
+        match self {
+            Self::Folder(dir) => read_file(&dir.join(name)),
+            Self::Hub(repository) => repository.read(name),
         }
     }
 
@@ -110,25 +122,66 @@ impl Files {
 
     /// Exactly `range` of a file, and the file's size.
     pub fn read_range(&self, name: &str, range: Range<u64>) -> Result<(Vec<u8>, u64)> {
-        let path = match self {
-            Self::Hub(repository) => return repository.read_range(name, range),
-            Self::Folder(dir) => dir.join(name),
-        };
-        let size = size(&path)?.ok_or_else(|| Error::checkpoint(path.display(), "missing"))?;
-        if range.end > size {
-            return Err(Error::checkpoint(path.display(), format!("cut short at {size} bytes")));
+        match self {
+            Self::Folder(dir) => read_file_range(&dir.join(name), range),
+            Self::Hub(repository) => repository.read_range(name, range),
         }
-        let mut bytes = vec![0; (range.end - range.start) as usize];
-        let read = |mut file: File| {
-            file.seek(SeekFrom::Start(range.start))?;
-            file.read_exact(&mut bytes)
-        };
-        File::open(&path).and_then(read).map_err(Error::io(&path))?;
-        Ok((bytes, size))
     }
 }
 
-fn size(path: &Path) -> Result<Option<u64>> {
+/// A whole file, if it exists.
+pub(crate) fn read_file(path: &Path) -> Result<Option<Vec<u8>>> {
+    match file_size(path)? {
+        None => Ok(None),
+        Some(0..=MAX_FILE_BYTES) => fs::read(path).map(Some).map_err(Error::io(path)),
+        Some(_) => Err(Error::checkpoint(path.display(), "larger than the 256 MiB allowed")),
+    }
+}
+
+/// Exactly `range` of a file, and the file's size.
+pub(crate) fn read_file_range(path: &Path, range: Range<u64>) -> Result<(Vec<u8>, u64)> {
+    let size = file_size(path)?.ok_or_else(|| Error::checkpoint(path.display(), MISSING))?;
+    if range.end > size {
+        return Err(Error::checkpoint(path.display(), format!("{CUT_SHORT} at {size} bytes")));
+    }
+    let mut bytes = vec![0; (range.end - range.start) as usize];
+    let read = |mut file: File| {
+        file.seek(SeekFrom::Start(range.start))?;
+        file.read_exact(&mut bytes)
+    };
+    File::open(path).and_then(read).map_err(Error::io(path))?;
+    Ok((bytes, size))
+}
+
+/// The sorted names in a folder; none if it does not exist.
+pub(crate) fn entry_names(dir: &Path) -> Result<Vec<String>> {
+    let entries = match fs::read_dir(dir) {
+        Err(cause) if cause.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
+        entries => entries.map_err(Error::io(dir))?,
+    };
+    let names = entries.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned()));
+    let mut names = names.collect::<io::Result<Vec<_>>>().map_err(Error::io(dir))?;
+    names.sort();
+    Ok(names)
+}
+
+/// Removes a file, if it exists.
+pub(crate) fn remove_file(path: &Path) -> Result<()> {
+    match fs::remove_file(path) {
+        Err(cause) if cause.kind() != io::ErrorKind::NotFound => Err(Error::io(path)(cause)),
+        _ => Ok(()),
+    }
+}
+
+/// Whether `name` means a file directly inside a folder on every system, and fits on a line.
+pub(crate) fn is_bare_name(name: &str) -> bool {
+    !name.is_empty()
+        && !name.ends_with(['.', ' '])
+        && !name.contains(|c: char| c.is_control() || matches!(c, '/' | '\\' | ':'))
+}
+
+/// The size of a file, if it exists.
+pub(crate) fn file_size(path: &Path) -> Result<Option<u64>> {
     match fs::metadata(path) {
         Ok(metadata) if metadata.is_file() => Ok(Some(metadata.len())),
         Ok(_) => Err(Error::checkpoint(path.display(), "not a file")),

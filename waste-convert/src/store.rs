@@ -1,11 +1,48 @@
 //! The folder that keeps converted hub models.
 
 use std::ffi::OsString;
+use std::fs;
 use std::path::{Path, PathBuf};
 
-use waste_format::MANIFEST_FILE;
+use waste_format::{MANIFEST_FILE, TRUNK_FILE};
 
-use crate::HubId;
+use crate::lock::{self, LOCK_FILE, Lock};
+use crate::output::JOURNAL_FILE;
+use crate::source::{entry_names, remove_file};
+use crate::{Error, HubId, Result};
+
+/// A model in a [`Store`].
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Stored {
+    /// Its id.
+    pub id: HubId,
+    /// Its folder.
+    pub dir: PathBuf,
+    /// The size of its files.
+    pub bytes: u64,
+    /// How far its conversion is.
+    pub state: State,
+}
+
+/// How far the conversion of a stored model is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum State {
+    /// It is finished.
+    Ready,
+    /// It is running.
+    Converting,
+    /// It was interrupted, and can resume.
+    Unfinished,
+}
+
+impl State {
+    /// Its name in a listing.
+    pub fn name(self) -> &'static str {
+        ["ready", "converting", "unfinished"][self as usize]
+    }
+}
 
 /// A folder with one container per hub id, at `owner/name` or `owner/name@revision`.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -54,5 +91,64 @@ impl Store {
     /// The folder of `id`, if its conversion is finished.
     pub fn find(&self, id: &HubId) -> Option<PathBuf> {
         Some(self.path(id)).filter(|dir| dir.join(MANIFEST_FILE).is_file())
+    }
+
+    /// Every model, finished or not, in the order of their ids. Other folders are passed over.
+    pub fn list(&self) -> Result<Vec<Stored>> {
+        let mut models = Vec::new();
+        for owner in entry_names(&self.root)?.iter().filter(|name| self.root.join(name).is_dir()) {
+            for name in entry_names(&self.root.join(owner))? {
+                let id = format!("{owner}/{}", name.replace("%2F", "/")).parse().ok();
+                let id = id.filter(|id| self.path(id) == self.root.join(owner).join(&name));
+                models.extend(id.map(|id| self.inspect(&id)).transpose()?.flatten());
+            }
+        }
+        Ok(models)
+    }
+
+    /// Deletes a model, finished or not, and returns what it was; `None` if there is none. Where
+    /// its folder is a link, only the link goes.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Busy`] if it is being converted.
+    pub fn remove(&self, id: &HubId) -> Result<Option<Stored>> {
+        let Some(model) = self.inspect(id)? else { return Ok(None) };
+        let dir = &model.dir;
+        let lock = Lock::take(dir)?;
+        if !dir.is_symlink() {
+            // If this is interrupted, the rest must not pass for a container.
+            remove_file(&dir.join(MANIFEST_FILE))?;
+            for name in entry_names(dir)?.iter().filter(|name| *name != LOCK_FILE) {
+                let path = dir.join(name);
+                let removed =
+                    if path.is_dir() { fs::remove_dir_all(&path) } else { fs::remove_file(&path) };
+                removed.map_err(Error::io(&path))?;
+            }
+            remove_file(&dir.join(LOCK_FILE))?;
+            drop(lock);
+            // Each of these stays if it is not empty, as when a new conversion has just begun.
+            let _ = dir.ancestors().take(2).try_for_each(fs::remove_dir);
+        } else {
+            // This does not follow a link, and knows how each system removes one.
+            fs::remove_dir_all(dir).map_err(Error::io(dir))?;
+        }
+        Ok(Some(model))
+    }
+
+    fn inspect(&self, id: &HubId) -> Result<Option<Stored>> {
+        let dir = self.path(id);
+        if ![LOCK_FILE, JOURNAL_FILE, TRUNK_FILE].iter().any(|name| dir.join(name).is_file()) {
+            return Ok(None);
+        }
+        let files =
+            entry_names(&dir)?.into_iter().filter_map(|name| dir.join(name).metadata().ok());
+        let bytes = files.filter(|file| file.is_file()).map(|file| file.len()).sum();
+        let state = match self.find(id) {
+            _ if lock::is_held(&dir) => State::Converting,
+            Some(_) => State::Ready,
+            None => State::Unfinished,
+        };
+        Ok(Some(Stored { id: id.clone(), dir, bytes, state }))
     }
 }

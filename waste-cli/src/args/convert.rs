@@ -4,11 +4,12 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use clap::Args;
-use waste_convert::{Effort, Experts, Options, TrunkBits};
+use waste_convert::{Effort, Experts, Layers, Options, Reclaim, TrunkBits};
 
 use crate::environment;
 use crate::failure::usage;
 use crate::input::{Newlines, Text};
+use crate::units::parse_size;
 
 #[derive(Debug, Args)]
 pub struct Convert {
@@ -33,6 +34,18 @@ pub struct Convert {
     /// Fit the encoding to the activations of the text in FILE
     #[arg(long, value_name = "FILE", conflicts_with = "lossless")]
     calibrate: Option<PathBuf>,
+    /// Convert only the experts of these layers, from 0, such as 1,4,7-10; runs accumulate
+    #[arg(long, value_name = "LIST", conflicts_with = "calibrate")]
+    layers: Option<Layers>,
+    /// Leave the trunk to another run
+    #[arg(long, conflicts_with = "calibrate")]
+    skip_trunk: bool,
+    /// on deletes each shard of a source folder once it is converted; dry only names them
+    #[arg(long, value_name = "off|dry|on", default_value = "off")]
+    reclaim: Reclaim,
+    /// Do not start unless this much of the disk would stay free
+    #[arg(long, value_name = "SIZE", default_value = "0", value_parser = parse_size)]
+    min_free: u64,
     /// Threads that encode; 0 is one per CPU
     #[arg(long, alias = "jobs", value_name = "N", default_value_t = 0)]
     #[arg(value_parser = super::shared::threads)]
@@ -64,8 +77,8 @@ pub struct Convert {
     trunk8: bool,
     #[arg(long, hide = true, default_value = "cpu")]
     device: String,
-    #[arg(long, hide = true, default_value = "off")]
-    reclaim: String,
+    #[arg(long, hide = true, default_value = "0")]
+    experts: String,
 }
 
 impl Convert {
@@ -82,9 +95,9 @@ impl Convert {
 
     pub fn options(&self) -> Result<Options> {
         for (flag, value, only) in
-            [("device", &self.device, "cpu"), ("reclaim", &self.reclaim, "off")]
+            [("device", &self.device, "cpu"), ("experts", &self.experts, "0")]
         {
-            if value != only {
+            if !value.eq_ignore_ascii_case(only) {
                 return Err(usage(format_args!(
                     "this version does not support `--{flag} {value}`"
                 )));
@@ -100,8 +113,12 @@ impl Convert {
             options.calibration = Some(text.into_whole()?);
         }
         options.threads = environment::threads(self.threads)?;
+        options.layers = self.layers.clone();
+        options.skip_trunk = self.skip_trunk;
+        options.reclaim = self.reclaim;
+        options.min_free = self.min_free;
         options.replace = self.replace;
-        options.hub = environment::hub();
+        options.hub = environment::hub()?;
         Ok(options)
     }
 

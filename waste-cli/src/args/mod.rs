@@ -1,6 +1,7 @@
 //! The command line.
 
 mod convert;
+mod download;
 mod shared;
 
 use std::path::PathBuf;
@@ -9,9 +10,11 @@ use anyhow::Result;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::error::{ContextKind, ErrorKind};
 use clap::{Args, CommandFactory, FromArgMatches, Parser};
+use waste_convert::HubId;
 use waste_model::format::synth::Shape;
 
 pub use self::convert::Convert;
+pub use self::download::Download;
 pub use self::shared::{Engine, Shared};
 use self::shared::{hide_unused, positive};
 use crate::failure::usage;
@@ -19,9 +22,6 @@ use crate::failure::usage;
 /// Commands and options of the C engine and its tools that this version lacks.
 const UNSUPPORTED: &[&str] = &[
     "serve",
-    "list",
-    "remove",
-    "download",
     "render",
     "--image",
     "--max-patches",
@@ -30,10 +30,7 @@ const UNSUPPORTED: &[&str] = &[
     "--mirror",
     "--experts-per-token",
     "--measure",
-    "--layers",
-    "--skip-trunk",
     "--cb-sample",
-    "--experts",
 ];
 
 /// Runs mixture-of-experts models far larger than RAM, streaming their experts from disk.
@@ -62,6 +59,12 @@ pub enum Command {
     Synth(Synth),
     /// Turn a checkpoint folder or a hub id into a container
     Convert(Convert),
+    /// Keep a copy of a hub model's files in a folder
+    Download(Download),
+    /// Show the models in the store
+    List(List),
+    /// Delete a model from the store
+    Remove(Remove),
     /// Read a whole container, and name every damaged part
     Verify(Verify),
     /// Show the version and the kernels in use
@@ -166,6 +169,22 @@ pub struct Verify {
     /// Show no progress
     #[arg(short, long)]
     pub quiet: bool,
+}
+
+#[derive(Debug, Args)]
+pub struct List {
+    /// Print only JSON
+    #[arg(long)]
+    pub json: bool,
+}
+
+#[derive(Debug, Args)]
+pub struct Remove {
+    /// A hub id, as `waste list` shows it
+    pub id: HubId,
+    /// Print only JSON
+    #[arg(long)]
+    pub json: bool,
 }
 
 #[derive(Debug, Args)]

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use serde_json::json;
-use waste_convert::Source;
+use waste_convert::{Error, Source};
 use waste_model::format::{self, Container, Manifest, synth};
 
 use crate::args::{Convert, Synth};
@@ -13,7 +13,17 @@ use crate::{interrupt, models, output};
 pub fn convert(args: &Convert) -> Result<()> {
     let ((source, out), options) = (args.paths()?, args.options()?);
     let source = models::hub_id(source).map_or_else(|| Source::Folder(source.into()), Source::Hub);
-    report(&models::convert(&source, out, &options, args.yes, args.quiet)?, args.json)
+    let result = models::convert(&source, out, &options, args.yes, args.quiet);
+    let error = result.as_ref().err().and_then(|error| error.downcast_ref()).filter(|_| args.json);
+    if let Some(Error::Unfinished { trunk, layers, absent_shards, .. }) = error {
+        output::line(json!({
+            "path": out.to_string_lossy(),
+            "missing_trunk": trunk,
+            "missing_layers": layers.iter().collect::<Vec<_>>(),
+            "absent_shards": absent_shards,
+        }))?;
+    }
+    report(&result?, args.json)
 }
 
 pub fn synth(args: &Synth) -> Result<()> {

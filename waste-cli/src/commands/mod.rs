@@ -3,11 +3,13 @@
 mod bench;
 mod chat;
 mod convert;
+mod download;
 mod eval;
 mod info;
 mod perplexity;
 mod plan;
 mod run;
+mod store;
 mod talk;
 mod tokens;
 mod verify;
@@ -30,6 +32,9 @@ pub fn dispatch(command: Command) -> Result<()> {
         Command::Perplexity(args) => perplexity::perplexity(&args),
         Command::Synth(args) => convert::synth(&args),
         Command::Convert(args) => convert::convert(&args),
+        Command::Download(args) => download::download(&args),
+        Command::List(args) => store::list(&args),
+        Command::Remove(args) => store::remove(&args),
         Command::Verify(args) => verify::verify(&args),
         Command::Version(args) => version::version(&args),
     }

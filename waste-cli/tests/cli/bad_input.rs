@@ -36,6 +36,13 @@ fn bad_usage_exits_2() {
         ("perplexity m --ctx 2", "--ctx"),
         ("synth huge out", "k3-slice"),
         ("convert m", "SOURCE OUT"),
+        ("convert m out --layers 3-1", "--layers"),
+        ("convert m out --layers 1 --calibrate m/chat.json", "--calibrate"),
+        ("convert m out --reclaim yes", "--reclaim"),
+        ("convert m m/out --reclaim on", "holds the other"),
+        ("download", "ID DEST"),
+        ("download a/b out --jobs 0", "--jobs"),
+        ("remove ../m", "not a hub id"),
         ("convert m out --trunk-bits 5", "--trunk-bits"),
         ("convert m out --lossless --trunk-bits 4", "--lossless"),
     ];
@@ -48,8 +55,9 @@ fn what_this_version_lacks_is_refused_by_name() {
         ("serve m", "support `serve`"),
         ("run m a --image a.png", "support `--image`"),
         ("chat m --session=s", "support `--session`"),
-        ("convert --src m --out o --layers 1,2", "support `--layers`"),
-        ("convert --src m --out o --reclaim on", "support `--reclaim on`"),
+        ("convert --src m --out o --cb-sample 8", "support `--cb-sample`"),
+        ("convert --src m --out o --experts 4", "support `--experts 4`"),
+        ("convert --src m --out o --device mps", "support `--device mps`"),
         ("convert --src m --out o --stages 6", "support `--stages 6"),
     ];
     check(&Desk::new(), 2, &cases);

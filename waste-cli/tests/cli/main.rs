@@ -1,6 +1,10 @@
 //! The binary, on random containers.
 
 mod bad_input;
+mod checkpoint;
+mod converting;
+#[cfg(unix)]
+mod interruptions;
 #[cfg(target_os = "linux")]
 mod linux;
 mod reports;

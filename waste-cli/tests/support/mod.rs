@@ -72,15 +72,27 @@ pub struct Hub {
 
 impl Hub {
     pub fn serve(dir: PathBuf) -> Self {
+        Self::relay(dir, |_, response, mut stream| stream.write_all(response))
+    }
+
+    /// `deliver` gets the lines of each request, with the response that is due.
+    pub fn relay(
+        dir: PathBuf,
+        deliver: impl Fn(&[String], &[u8], &TcpStream) -> io::Result<()> + Send + Sync + 'static,
+    ) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let endpoint = format!("http://{}", listener.local_addr().unwrap());
         let hub = Self { endpoint, requests: Arc::default() };
         let requests = hub.requests.clone();
+        let shared = Arc::new((dir, deliver));
         thread::spawn(move || {
             for stream in listener.incoming().flatten() {
                 requests.fetch_add(1, SeqCst);
-                // A client may leave early.
-                let _ = answer(&stream, &dir);
+                let shared = shared.clone();
+                thread::spawn(move || {
+                    let head = request(&stream)?;
+                    (shared.1)(&head, &respond(&head, &shared.0), &stream)
+                });
             }
         });
         hub
@@ -91,9 +103,18 @@ impl Hub {
     }
 }
 
-fn answer(mut stream: &TcpStream, dir: &Path) -> io::Result<()> {
+/// As a proxy, the hub is its own destination.
+fn request(mut stream: &TcpStream) -> io::Result<Vec<String>> {
     let lines = BufReader::new(stream).lines().map_while(Result::ok);
     let head: Vec<_> = lines.take_while(|line| !line.is_empty()).collect();
+    if head.first().is_some_and(|line| line.starts_with("CONNECT")) {
+        stream.write_all(b"HTTP/1.1 200 OK\r\n\r\n")?;
+        return request(stream);
+    }
+    Ok(head)
+}
+
+fn respond(head: &[String], dir: &Path) -> Vec<u8> {
     let target = head.first().and_then(|line| line.split(' ').nth(1)).unwrap_or_default();
     let range = head.iter().find_map(|line| {
         let line = line.to_lowercase();
@@ -110,6 +131,7 @@ fn answer(mut stream: &TcpStream, dir: &Path) -> io::Result<()> {
         }
     };
     let length = body.len();
-    write!(stream, "HTTP/1.1 {status}\r\nContent-Length: {length}\r\nConnection: close\r\n\r\n")?;
-    stream.write_all(&body)
+    let head =
+        format!("HTTP/1.1 {status}\r\nContent-Length: {length}\r\nConnection: close\r\n\r\n");
+    [head.into_bytes(), body].concat()
 }

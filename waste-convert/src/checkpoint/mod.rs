@@ -1,17 +1,16 @@
 //! The tensors of a safetensors checkpoint, bound by name and shape.
 
+mod index;
 mod shard;
+mod shards;
 mod stacks;
 mod weights;
 
-use std::borrow::Cow;
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{HashMap, HashSet};
 use std::path::Path;
 use std::sync::Arc;
 
 use safetensors::Dtype;
-use serde::Deserialize;
-use sha2::{Digest, Sha256};
 use waste_format::model::Moe;
 use waste_format::{Model, Part, Role, Tensor, decode_text};
 
@@ -19,12 +18,12 @@ use crate::prefetch::Prefetch;
 use crate::progress::Reporter;
 use crate::source::Files;
 use crate::{Error, Result};
+pub(crate) use index::{INDEX_FILE, Index, SINGLE_FILE};
 use shard::Stored;
+pub(crate) use shard::summarize;
+pub(crate) use shards::{Patience, Shards};
 use stacks::Stacks;
 pub(crate) use weights::{Encoding, Span, Weights};
-
-const INDEX_FILE: &str = "model.safetensors.index.json";
-const SINGLE_FILE: &str = "model.safetensors";
 
 /// How checkpoints with DeepSeek's names spell the Kimi ones.
 const ALIASES: [(&str, &str); 4] = [
@@ -39,57 +38,74 @@ pub(crate) struct Checkpoint {
     location: String,
     /// With whether something has been bound to it.
     tensors: HashMap<Arc<str>, (Stored, bool)>,
-    /// Tells one release from another of the same shape, without reading it all.
-    pub digest: Sha256,
+    /// The tensors of the shards that are awaited.
+    awaited: HashSet<Box<str>>,
+    pub shards: Shards,
 }
-
-#[derive(Deserialize)]
-struct Index<'a> {
-    #[serde(borrow)]
-    weight_map: HashMap<Name<'a>, Name<'a>>,
-}
-
-/// Borrows from the index's text, which names half a million tensors for Kimi K3.
-#[derive(Deserialize, PartialEq, Eq, Hash)]
-struct Name<'a>(#[serde(borrow)] Cow<'a, str>);
 
 impl Checkpoint {
     /// Reads and checks the header of every shard, so that a missing or short one fails now.
     pub fn open(files: &Arc<Files>, reporter: &mut Reporter) -> Result<Self> {
+        Self::open_part(files, Patience::None, reporter)
+    }
+
+    /// As [`open`](Self::open), but passes over the shards that `patience` allows.
+    pub fn open_part(
+        files: &Arc<Files>,
+        patience: Patience,
+        reporter: &mut Reporter,
+    ) -> Result<Self> {
         let index_at = files.locate(INDEX_FILE);
         let bytes = Prefetch::one(files, |files| files.read(INDEX_FILE), reporter)?;
         let text = bytes.as_deref().map(|bytes| decode_text(bytes, Path::new(&index_at)));
         let text = text.transpose()?;
-        let index: Option<Index> = (text.as_deref().map(serde_json::from_slice).transpose())
-            .map_err(|cause| Error::checkpoint(&index_at, format!("not a valid index: {cause}")))?;
-        let shards: BTreeSet<&str> = match &index {
-            Some(index) => index.weight_map.values().map(|shard| &*shard.0).collect(),
-            None => [SINGLE_FILE].into(),
+        let index = text.as_deref().map(|text| Index::parse(text, &index_at)).transpose()?;
+        let (names, patience) = match &index {
+            Some(index) => (index.shards(), patience),
+            None => ([SINGLE_FILE].into(), Patience::None),
         };
-        if let Some(shard) = shards.iter().find(|shard| shard.contains(['/', '\\', ':'])) {
-            return Err(Error::checkpoint(index_at, format!("{shard:?} is not a bare file name")));
-        }
 
-        let names = shards.iter().map(|&name| Arc::<str>::from(name)).collect();
-        let mut headers = Prefetch::start(files, names, 1, shard::read)?;
+        let names: Vec<Arc<str>> = names.into_iter().map(Arc::from).collect();
+        let read = |files: &Files, name: &Arc<str>| Ok(shard::read(files, name));
+        let mut headers = Prefetch::start(files, names.clone(), 1, read)?;
         // A table that grows is in memory twice while it moves.
-        let count = index.as_ref().map_or(0, |index| index.weight_map.len());
-        let (mut tensors, mut digest) = (HashMap::with_capacity(count), Sha256::new());
-        for _ in &shards {
-            let shard = headers.next(reporter)?;
-            digest.update(shard.digest);
-            for stored in shard.tensors {
+        let count = index.as_ref().map_or(0, |index| index.entries().len());
+        let (mut tensors, mut shards) = (HashMap::with_capacity(count), Shards::default());
+        for name in &names {
+            let shard = shards.admit(files, name, headers.next(reporter)?, patience)?;
+            for stored in shard.into_iter().flat_map(|shard| shard.tensors) {
                 // A stale copy in another shard must not outrank the one that the index names.
-                let home = index
-                    .as_ref()
-                    .and_then(|i| i.weight_map.get(&Name(stored.name.to_string().into())));
-                if home.is_none_or(|home| home.0 == *stored.file) {
+                if !index.as_ref().is_some_and(|index| index.has_elsewhere(&stored.name, name)) {
                     tensors.insert(stored.name.clone(), (stored, false));
                 }
             }
         }
+        let entries = index.iter().flat_map(Index::entries);
+        let awaited = entries.filter(|(_, shard)| shards.awaited.contains(*shard));
+        let awaited = awaited.map(|(tensor, _)| tensor.into()).collect();
         let location = if index.is_some() { index_at } else { files.locate(SINGLE_FILE) };
-        Ok(Self { location, tensors, digest })
+        Ok(Self { location, tensors, awaited, shards })
+    }
+
+    /// Whether any of a tensor lies in an awaited shard. The rest of it then counts as used.
+    pub fn awaits(&mut self, name: &str) -> bool {
+        if self.awaited.is_empty() {
+            return false;
+        }
+        let parts = ["", "_packed", "_scale"].map(|suffix| format!("{name}{suffix}"));
+        let is_awaited =
+            |part: &String| self.awaited.contains(&**part) || self.awaited.contains(&*alias(part));
+        let is_awaited = parts.iter().any(is_awaited);
+        if is_awaited {
+            parts.iter().for_each(|part| drop(self.find(part)));
+        }
+        is_awaited
+    }
+
+    /// Whether a tensor is stored as an MXFP4 pair.
+    pub fn is_packed(&self, name: &str) -> bool {
+        let has = |name: &str| self.tensors.contains_key(name) || self.awaited.contains(name);
+        !has(name) && !has(&alias(name))
     }
 
     /// The whole of a trunk tensor.
@@ -142,8 +158,7 @@ impl Checkpoint {
     }
 
     fn find(&mut self, name: &str) -> Option<Stored> {
-        let alias = || ALIASES.iter().fold(name.to_owned(), |name, (a, b)| name.replace(a, b));
-        let name = if self.tensors.contains_key(name) { name.to_owned() } else { alias() };
+        let name = if self.tensors.contains_key(name) { name.to_owned() } else { alias(name) };
         let (stored, used) = self.tensors.get_mut(&*name)?;
         *used = true;
         Some(stored.clone())
@@ -179,4 +194,8 @@ impl Checkpoint {
             _ => Err(fault(format!("{name} is packed, but not as MXFP4"))),
         }
     }
+}
+
+fn alias(name: &str) -> String {
+    ALIASES.iter().fold(name.to_owned(), |name, (a, b)| name.replace(a, b))
 }

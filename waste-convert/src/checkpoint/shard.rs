@@ -6,6 +6,7 @@ use safetensors::Dtype;
 use safetensors::tensor::Metadata;
 use sha2::{Digest, Sha256};
 
+use crate::error::CUT_SHORT;
 use crate::source::Files;
 use crate::{Error, Result};
 
@@ -30,7 +31,15 @@ pub(super) struct Shard {
 }
 
 pub(super) fn read(files: &Files, file: &Arc<str>) -> Result<Shard> {
-    let fault = |reason: String| Error::checkpoint(files.locate(file), reason);
+    let (summary, start, metadata) = summarize(files, file)?;
+    Ok(Shard::new(file, &summary, start, &metadata))
+}
+
+/// The bytes that stand for a shard: its start up to the weights, then a sample of those. With
+/// them come the offset of the weights and the parsed header.
+pub(crate) fn summarize(files: &Files, file: &str) -> Result<(Vec<u8>, u64, Metadata)> {
+    let location = files.locate(file);
+    let fault = |reason: String| Error::checkpoint(&location, reason);
     let (prefix, size) = files.read_range(file, 0..8)?;
     let length = u64::from_le_bytes(prefix[..].try_into().expect("eight bytes were read"));
     if &prefix == b"version " {
@@ -40,23 +49,41 @@ pub(super) fn read(files: &Files, file: &Arc<str>) -> Result<Shard> {
     }
     let start = 8 + length;
     let (header, _) = files.read_range(file, 8..start)?;
-    let metadata: Metadata = serde_json::from_slice(&header)
-        .map_err(|cause| fault(format!("not a valid safetensors header: {cause}")))?;
+    let metadata = parse(&header, &location)?;
     let expected = start.saturating_add(metadata.data_len() as u64);
     if size != expected {
-        let state = if size < expected { "cut short" } else { "too long" };
+        let state = if size < expected { CUT_SHORT } else { "too long" };
         return Err(fault(format!("{state}: it has {size} bytes, and its header says {expected}")));
     }
-
     let middle = size / 2;
     let (sample, _) = files.read_range(file, middle..size.min(middle + SAMPLE_BYTES))?;
-    let tensors = metadata.tensors().into_iter().map(|(name, info)| Stored {
-        name: name.into(),
-        file: file.clone(),
-        offset: start + info.data_offsets.0 as u64,
-        dtype: info.dtype,
-        shape: info.shape.clone(),
-    });
-    let digest = Sha256::new().chain_update(header).chain_update(sample).finalize().into();
-    Ok(Shard { tensors: tensors.collect(), digest })
+    Ok(([prefix, header, sample].concat(), start, metadata))
+}
+
+/// A shard of which only the summary at `location` is left.
+pub(super) fn from_summary(file: &Arc<str>, summary: &[u8], location: &str) -> Result<Shard> {
+    let header = summary
+        .split_first_chunk()
+        .and_then(|(length, rest)| rest.get(..usize::try_from(u64::from_le_bytes(*length)).ok()?));
+    let header = header.ok_or_else(|| Error::checkpoint(location, CUT_SHORT))?;
+    Ok(Shard::new(file, summary, 8 + header.len() as u64, &parse(header, location)?))
+}
+
+fn parse(header: &[u8], location: &str) -> Result<Metadata> {
+    serde_json::from_slice(header).map_err(|cause| {
+        Error::checkpoint(location, format!("not a valid safetensors header: {cause}"))
+    })
+}
+
+impl Shard {
+    fn new(file: &Arc<str>, summary: &[u8], start: u64, metadata: &Metadata) -> Self {
+        let tensors = metadata.tensors().into_iter().map(|(name, info)| Stored {
+            name: name.into(),
+            file: file.clone(),
+            offset: start + info.data_offsets.0 as u64,
+            dtype: info.dtype,
+            shape: info.shape.clone(),
+        });
+        Self { tensors: tensors.collect(), digest: Sha256::digest(&summary[8..]).into() }
+    }
 }

@@ -69,6 +69,11 @@ impl Span {
         (self.encoding.bytes(self.elements) + scales) as u64
     }
 
+    /// The files that it lies in.
+    pub fn shards(&self) -> impl Iterator<Item = &Arc<str>> {
+        std::iter::once(&self.values).chain(&self.scales).map(|(file, _)| file)
+    }
+
     /// Where its values lie, then its scales if it has any.
     fn extents(&self) -> impl Iterator<Item = Extent<'_>> {
         let values = (&self.values, self.encoding.bytes(self.elements));

@@ -1,14 +1,19 @@
 //! Models on a Hugging Face hub.
 
+mod cache;
+mod client;
 mod repository;
+mod response;
 mod transport;
 
 use std::fmt;
+use std::path::PathBuf;
 use std::str::FromStr;
 use std::time::Duration;
 
 use crate::Error;
-pub(crate) use repository::Repository;
+use crate::recipe::is_hex;
+pub(crate) use repository::{Listed, Repository};
 
 /// `owner/name`, optionally followed by `@revision`. Every part is safe in a path and an address.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -33,6 +38,19 @@ impl HubId {
     pub fn revision(&self) -> Option<&str> {
         self.revision.as_deref()
     }
+
+    /// Whether `text` is this id. Like the hub, it ignores the letter case of the owner and name.
+    pub(crate) fn is(&self, text: Option<&str>) -> bool {
+        text.and_then(|text| text.parse::<Self>().ok()).is_some_and(|other| {
+            self.owner.eq_ignore_ascii_case(&other.owner)
+                && self.name.eq_ignore_ascii_case(&other.name)
+                && self.revision == other.revision
+        })
+    }
+}
+
+pub(crate) fn is_commit(text: &str) -> bool {
+    is_hex(text, 40)
 }
 
 impl FromStr for HubId {
@@ -73,6 +91,9 @@ pub struct HubOptions {
     pub endpoint: String,
     /// The access token. It goes to the endpoint only, never to where that redirects.
     pub token: Option<String>,
+    /// The cache of Hugging Face's own tools, such as `~/.cache/huggingface/hub`. Files that it
+    /// holds are not fetched, and if it holds any shard of a revision, that fixes the commit.
+    pub cache: Option<PathBuf>,
     /// The requests in flight; 8 by default.
     pub connections: usize,
     /// The retries in a row that may bring no byte before a read fails; 10 by default. Until the
@@ -80,7 +101,8 @@ pub struct HubOptions {
     pub retries: u32,
     /// The first pause before a retry, 1 s by default. It doubles up to a minute.
     pub retry_pause: Duration,
-    /// How long a connection may be silent before it is retried; 30 s by default.
+    /// How long a connection may be silent before it is retried; 30 s by default. So is one that
+    /// brings less than 1 KiB a second for four times as long.
     pub stall_timeout: Duration,
 }
 
@@ -89,6 +111,7 @@ impl Default for HubOptions {
         Self {
             endpoint: "https://huggingface.co".to_owned(),
             token: None,
+            cache: None,
             connections: 8,
             retries: 10,
             retry_pause: Duration::from_secs(1),
@@ -102,6 +125,7 @@ impl fmt::Debug for HubOptions {
         f.debug_struct("HubOptions")
             .field("endpoint", &self.endpoint)
             .field("has_token", &self.token.is_some())
+            .field("cache", &self.cache)
             .field("connections", &self.connections)
             .finish_non_exhaustive()
     }

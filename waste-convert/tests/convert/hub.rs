@@ -1,23 +1,25 @@
+use std::fs;
 use std::ops::ControlFlow;
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
 
+use safetensors::Dtype;
 use tempfile::TempDir;
 use waste_convert::{Error, HubId, Options, Source, Stage, Store, convert, estimate};
-use waste_format::Container;
+use waste_format::{Container, Manifest};
 
 use crate::mock::{Behaviour, COMMIT, Hub};
 use crate::release::Release;
 use crate::support::run;
-use crate::{assert_refused, fast, snapshot};
+use crate::{assert_refused, copy, fast, snapshot};
 
-fn id() -> HubId {
+pub fn id() -> HubId {
     "owner/model".parse().unwrap()
 }
 
-fn through(hub: &Hub) -> Options {
+pub fn through(hub: &Hub) -> Options {
     let mut options = fast();
     options.hub.endpoint = format!("{}/", hub.endpoint);
     options.hub.token = Some("mock-token\n".into());
@@ -26,7 +28,7 @@ fn through(hub: &Hub) -> Options {
     options
 }
 
-fn fetch(out: &Path, options: &Options) -> Result<Container, Error> {
+pub fn fetch(out: &Path, options: &Options) -> Result<Container, Error> {
     convert(&Source::Hub(id()), out, options, |_| ControlFlow::Continue(()))
 }
 
@@ -50,6 +52,9 @@ fn a_model_is_read_once_at_one_commit_and_found_in_the_store() {
 
     fetch(&store.path(&id()), &through(&hub)).unwrap();
     assert_same_as_local(&source, &store.find(&id()).unwrap());
+    let record = Manifest::load(store.path(&id())).unwrap().extra("conversion").unwrap().clone();
+    assert_eq!([&record["hub_id"], &record["commit"]], ["owner/model", COMMIT]);
+    assert_eq!(record["settings"], "experts VQ3R, trunk F32, effort fast");
     let log = hub.take_log();
     assert_eq!(log[0].path, "/owner/model/resolve/main/config.json");
     assert!(log[1..].iter().all(|request| !request.at_hub || request.path.contains(COMMIT)));
@@ -85,7 +90,7 @@ fn an_outage_is_reported_and_the_next_run_keeps_the_commit() {
     let (release, out) = (Release::granite(), TempDir::new().unwrap());
     let source = release.write(1);
     // Requests overtake each other, so the outage is tied to an expert's bytes and not to a count.
-    let file = std::fs::read(source.path().join("model.safetensors")).unwrap();
+    let file = fs::read(source.path().join("model.safetensors")).unwrap();
     let (_, _, expert) = &release.tensors["model.layers.0.block_sparse_moe.output_linear.weight"];
     let start = file.windows(64).position(|bytes| bytes == &expert[..64]).unwrap();
     let sampled = file.len() / 2;
@@ -112,6 +117,9 @@ fn a_refusal_says_what_to_do_and_is_not_retried() {
     let (empty, out) = (TempDir::new().unwrap(), TempDir::new().unwrap());
     for (behaviour, words, requests) in [
         (Behaviour::Status(401), "HF_TOKEN", 1),
+        (Behaviour::Refuse(403, "GatedRepo"), "gated. Accept its terms", 1),
+        (Behaviour::Refuse(401, "RepoNotFound"), "does not exist, or is private. Check", 1),
+        (Behaviour::Refuse(404, "RevisionNotFound"), "no such branch, tag or commit", 1),
         (Behaviour::Serve, "check the model's name", 1),
         (Behaviour::HangUp, "tried 3 times", 3),
     ] {
@@ -139,4 +147,79 @@ fn a_silent_connection_does_not_delay_cancelling() {
         if stalled.load(SeqCst) { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
     });
     assert!(matches!(result, Err(Error::Cancelled)));
+}
+
+#[test]
+fn a_transfer_that_only_trickles_is_dropped() {
+    let (source, out) = (Release::granite().write(1), TempDir::new().unwrap());
+    // At the mock's pace, this takes a day.
+    fs::write(source.path().join("tiktoken.model"), "AA== 0\n".repeat(600_000)).unwrap();
+    let is_first = AtomicBool::new(true);
+    let hub = Hub::start(source.path(), move |_, request| match request.path.as_str() {
+        "/tiktoken.model" if is_first.swap(false, SeqCst) => Behaviour::Trickle,
+        _ => Behaviour::Serve,
+    });
+    let mut options = through(&hub);
+    options.hub.stall_timeout = Duration::from_millis(300);
+    fetch(out.path(), &options).unwrap();
+    assert_same_as_local(&source, out.path());
+}
+
+#[test]
+fn a_whole_file_must_have_its_hash_and_a_shard_must_keep_its_size() {
+    let (source, out) = (Release::granite().write(1), TempDir::new().unwrap());
+    fs::write(source.path().join("tiktoken.model"), "AA== 0\n").unwrap();
+    let hub = Hub::start(source.path(), |_, request| match request.path.as_str() {
+        "/tiktoken.model" => Behaviour::Corrupt,
+        _ => Behaviour::Serve,
+    });
+    assert_refused(fetch(out.path(), &through(&hub)), "tiktoken.model: its SHA-256 is not");
+
+    let hub = Hub::start(source.path(), |_, request| match request.range {
+        Some((0, 7)) => Behaviour::Send("\x10\0\0\0\0\0\0\0 and some more"),
+        _ => Behaviour::Serve,
+    });
+    assert_refused(fetch(out.path(), &through(&hub)), "it had 22 bytes, and now has");
+}
+
+#[test]
+fn a_server_that_ignores_ranges_serves_small_shards_and_is_named_for_large_ones() {
+    let (mut release, out) = (Release::granite(), TempDir::new().unwrap());
+    let source = release.write(2);
+    let hub = Hub::start(source.path(), |_, _| Behaviour::IgnoreRange);
+    fetch(&out.path().join("small"), &through(&hub)).unwrap();
+    assert_same_as_local(&source, &out.path().join("small"));
+
+    release.tensors.insert("ballast".into(), (Dtype::U8, vec![33 << 20], vec![0; 33 << 20]));
+    let source = release.write(1);
+    let hub = Hub::start(source.path(), |_, _| Behaviour::IgnoreRange);
+    assert_refused(fetch(&out.path().join("large"), &through(&hub)), "waste download");
+}
+
+#[test]
+fn the_hugging_face_cache_is_used_as_far_as_it_goes() {
+    let (source, root) = (Release::granite().write(2), TempDir::new().unwrap());
+    fs::write(source.path().join("tiktoken.model"), "AA== 0\n").unwrap();
+    let model = root.path().join("cache").join("models--Owner--Model");
+    let snapshot = model.join("snapshots").join(COMMIT);
+    copy(&source, &snapshot);
+    fs::create_dir(model.join("refs")).unwrap();
+    fs::write(model.join("refs").join("main"), format!("{COMMIT}\r\n")).unwrap();
+    let with_cache = |hub: &Hub, out: &str| {
+        let mut options = through(hub);
+        options.hub.cache = Some(root.path().join("cache"));
+        fetch(&root.path().join(out), &options).unwrap();
+        assert_same_as_local(&source, &root.path().join(out));
+        estimate(&Source::Hub(id()), &options).unwrap().download_bytes
+    };
+    assert_eq!(with_cache(&Hub::start(source.path(), |_, _| Behaviour::HangUp), "offline"), 0);
+
+    for name in ["part-1.safetensors", "tiktoken.model"] {
+        fs::remove_file(snapshot.join(name)).unwrap();
+    }
+    let hub = Hub::start(source.path(), |_, _| Behaviour::Serve);
+    assert!(with_cache(&hub, "partly") > 0);
+    let log = hub.take_log();
+    assert!(log.iter().all(|request| !request.at_hub || request.path.contains(COMMIT)));
+    assert!(!log.iter().any(|request| request.path.contains("part-0")));
 }

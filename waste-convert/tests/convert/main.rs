@@ -1,10 +1,14 @@
 //! Conversions of checkpoints that the tests write themselves.
 
+mod download;
 mod folder;
 mod hub;
 mod mock;
+mod reclaim;
 mod release;
 mod resume;
+mod share;
+mod store;
 #[path = "../support/mod.rs"]
 mod support;
 
@@ -20,8 +24,22 @@ fn fast() -> Options {
 
 /// Every file of a folder.
 fn snapshot(dir: impl AsRef<Path>) -> BTreeMap<String, Vec<u8>> {
-    let entries = fs::read_dir(dir).unwrap().map(Result::unwrap);
+    let entries = fs::read_dir(dir).unwrap().map(Result::unwrap).filter(|e| e.path().is_file());
     entries.map(|e| (e.file_name().into_string().unwrap(), fs::read(e.path()).unwrap())).collect()
+}
+
+/// Copies every file of a folder over those of another.
+fn copy(from: impl AsRef<Path>, to: impl AsRef<Path>) {
+    fs::create_dir_all(&to).unwrap();
+    for (name, bytes) in snapshot(from) {
+        fs::write(to.as_ref().join(name), bytes).unwrap();
+    }
+}
+
+/// A list of names as Notepad saves it in "Unicode".
+fn utf16_lines(names: &[&str]) -> Vec<u8> {
+    let text = format!("\u{FEFF}{}\r\n", names.join("\r\n"));
+    text.encode_utf16().flat_map(u16::to_le_bytes).collect()
 }
 
 #[track_caller]

@@ -6,6 +6,10 @@ use std::net::{TcpListener, TcpStream};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::thread;
+use std::time::Duration;
+
+use serde_json::json;
+use sha2::{Digest, Sha256};
 
 pub const COMMIT: &str = "0123456789abcdef0123456789abcdef01234567";
 
@@ -22,12 +26,20 @@ pub struct Request {
 pub enum Behaviour {
     Serve,
     Status(u16),
+    /// A status with the hub's own code for it.
+    Refuse(u16, &'static str),
     HangUp,
     /// Sends half the body, then closes.
     Truncate,
     /// Sends half the body, then nothing.
     Stall,
+    /// Sends a byte now and then.
+    Trickle,
     IgnoreRange,
+    /// Sends the body with its first byte changed.
+    Corrupt,
+    /// Sends this in place of the file.
+    Send(&'static str),
 }
 
 type Script = dyn Fn(usize, &Request) -> Behaviour + Send + Sync;
@@ -68,6 +80,14 @@ impl Hub {
         std::mem::take(&mut self.log.lock().unwrap())
     }
 
+    fn listing(&self) -> Vec<u8> {
+        let files = crate::snapshot(&self.dir).into_iter().map(|(name, bytes)| {
+            let lfs = is_in_lfs(&name).then(|| json!({ "sha256": sha256(&bytes) }));
+            json!({ "rfilename": name, "size": bytes.len(), "lfs": lfs })
+        });
+        json!({ "sha": COMMIT, "siblings": files.collect::<Vec<_>>() }).to_string().into()
+    }
+
     fn answer(&self, mut stream: TcpStream, at_hub: bool) -> io::Result<()> {
         let lines = BufReader::new(&stream).lines().map_while(Result::ok);
         let lines: Vec<String> = lines.take_while(|line| !line.is_empty()).collect();
@@ -86,14 +106,22 @@ impl Hub {
             log.len() - 1
         };
         let name = request.path.rsplit('/').next().unwrap();
-        let file = fs::read(self.dir.join(name));
         let behaviour = (self.script)(number, &request);
+        let file = match behaviour {
+            Behaviour::Send(text) => Ok(text.into()),
+            _ if request.path.starts_with("/api/models/") => Ok(self.listing()),
+            _ => fs::read(self.dir.join(name)),
+        };
         let (status, header, body) = match (behaviour, &file, request.range) {
             (Behaviour::HangUp, ..) => return Ok(()),
             (Behaviour::Status(status), ..) => (status, "retry-after: 0\r\n".into(), &[][..]),
+            (Behaviour::Refuse(status, code), ..) => {
+                (status, format!("x-error-code: {code}\r\n"), &[][..])
+            }
             (_, Err(_), _) => (404, String::new(), &[][..]),
-            _ if at_hub && name.ends_with(".safetensors") => {
-                (302, format!("location: {}/{name}\r\n", self.file_host), &[][..])
+            (_, Ok(file), _) if at_hub && is_in_lfs(name) => {
+                let (host, hash) = (&self.file_host, sha256(file));
+                (302, format!("location: {host}/{name}\r\nx-linked-etag: \"{hash}\"\r\n"), &[][..])
             }
             (Behaviour::IgnoreRange, Ok(file), _) | (_, Ok(file), None) => {
                 (200, String::new(), &file[..])
@@ -109,6 +137,18 @@ impl Hub {
              connection: close\r\n\r\n",
             body.len()
         );
+        let mut body = body.to_vec();
+        match (behaviour, body.first_mut()) {
+            (Behaviour::Corrupt, Some(byte)) => *byte ^= 1,
+            (Behaviour::Trickle, _) => {
+                stream.write_all(head.as_bytes())?;
+                return body.chunks(1).try_for_each(|byte| {
+                    thread::sleep(Duration::from_millis(20));
+                    stream.write_all(byte)
+                });
+            }
+            _ => {}
+        }
         let partial = matches!(behaviour, Behaviour::Truncate | Behaviour::Stall);
         stream.write_all(&[head.as_bytes(), &body[..body.len() >> u8::from(partial)]].concat())?;
         if matches!(behaviour, Behaviour::Stall) {
@@ -117,4 +157,12 @@ impl Hub {
         }
         Ok(())
     }
+}
+
+fn is_in_lfs(name: &str) -> bool {
+    name.ends_with(".safetensors") || name.ends_with(".model")
+}
+
+fn sha256(bytes: &[u8]) -> String {
+    Sha256::digest(bytes).iter().map(|byte| format!("{byte:02x}")).collect()
 }

@@ -82,6 +82,20 @@ impl Release {
 
     /// Tensors are dealt out in turn, so every layer spans all shards.
     pub fn write(&self, shards: usize) -> TempDir {
+        self.deal(shards, |number, _| number % shards)
+    }
+
+    /// Shard `n` holds the experts of layer `n`, and the next one the whole trunk.
+    pub fn write_by_layer(&self) -> TempDir {
+        let layers = self.config["num_hidden_layers"].as_u64().unwrap() as usize;
+        self.deal(layers + 1, |_, name| match layer_of(name) {
+            Some(layer) if name.contains("put_linear") => layer,
+            _ => layers,
+        })
+    }
+
+    /// `home` gives the shard of a tensor from its number and its name.
+    pub fn deal(&self, shards: usize, home: impl Fn(usize, &str) -> usize) -> TempDir {
         let dir = TempDir::new().unwrap();
         let write = |name: &str, bytes: &[u8]| fs::write(dir.path().join(name), bytes).unwrap();
         write("config.json", self.config.to_string().as_bytes());
@@ -93,7 +107,9 @@ impl Release {
                 format!("part-{shard}.safetensors")
             };
             let mut views = Vec::new();
-            for (name, (dtype, shape, bytes)) in self.tensors.iter().skip(shard).step_by(shards) {
+            let tensors = self.tensors.iter().enumerate();
+            let tensors = tensors.filter(|(number, (name, _))| home(*number, name) == shard);
+            for (_, (name, (dtype, shape, bytes))) in tensors {
                 index["weight_map"][name] = file.as_str().into();
                 views.push((name, TensorView::new(*dtype, shape.clone(), bytes).unwrap()));
             }
@@ -104,4 +120,8 @@ impl Release {
         }
         dir
     }
+}
+
+pub fn layer_of(name: &str) -> Option<usize> {
+    name.strip_prefix("model.layers.")?.split('.').next()?.parse().ok()
 }

@@ -13,7 +13,7 @@ use crate::support::{options, run};
 use crate::{assert_refused, fast, snapshot};
 
 /// Converts until `stop` says so, and returns the last report.
-fn run_until(
+pub fn run_until(
     source: &TempDir,
     out: &Path,
     options: &Options,
@@ -126,4 +126,23 @@ fn a_second_conversion_into_the_folder_is_turned_away() {
         progress.done > 0 && matches!(run(&source, &out, &fast()), Err(Error::Busy(_)))
     });
     assert_eq!(last.stage, Stage::Trunk);
+}
+
+#[test]
+fn a_conversion_that_does_not_fit_writes_no_weights_and_counts_only_what_is_left() {
+    let (source, out) = (Release::granite().write(1), TempDir::new().unwrap());
+    let mut greedy = fast();
+    greedy.min_free = 1 << 62;
+    let needed = || match run(&source, &out, &greedy) {
+        Err(Error::NoSpace { needed, .. }) => needed - greedy.min_free,
+        other => panic!("{:?}", other.err()),
+    };
+    let at_first = needed();
+    assert!(!snapshot(&out).keys().any(|name| name.contains(".bin")));
+    assert_refused(run(&source, &out, &greedy), "TB of free space");
+    run_until(&source, out.path(), &fast(), |p| matches!(p.stage, Stage::Experts { layer: 2, .. }));
+    let at_last = needed();
+    let manifest = run(&source, &out, &fast()).unwrap().manifest().clone();
+    assert!(at_first.abs_diff(manifest.disk_bytes() + manifest.codebook_bytes()) < 4096);
+    assert_eq!(at_last, manifest.banks()[2].bytes + 2 * manifest.codebook_bytes());
 }

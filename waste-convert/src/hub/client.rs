@@ -1,0 +1,204 @@
+//! Requests to a hub: redirects, retries, and what the answers reveal about each file.
+
+use std::collections::HashMap;
+use std::hash::{BuildHasher, RandomState};
+use std::ops::Range;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Mutex, OnceLock, PoisonError};
+use std::time::{Duration, Instant};
+
+use ureq::http::Response;
+use ureq::{Agent, Body};
+
+use super::response::{Attempt, Failure, header, refusal};
+use super::transport::{agent, follow, origin};
+use super::{HubOptions, is_commit};
+use crate::recipe::is_hex;
+use crate::{Error, Result};
+
+const MAX_REDIRECTS: usize = 8;
+const MAX_PAUSE: Duration = Duration::from_secs(60);
+
+pub(super) struct Client {
+    agent: Agent,
+    /// With the endpoint and the token trimmed.
+    pub options: HubOptions,
+    origin: String,
+    /// The commit that every read refers to, once one is known.
+    pub commit: OnceLock<String>,
+    known: Mutex<HashMap<String, Known>>,
+    answered: AtomicBool,
+    abandoned: AtomicBool,
+}
+
+/// What answers have shown of one file.
+#[derive(Default)]
+pub(super) struct Known {
+    /// Where it last redirected to. Going there directly halves the requests, and keeps them clear
+    /// of the hub's own rate limit.
+    target: Option<String>,
+    pub sha256: Option<String>,
+    pub size: Option<u64>,
+}
+
+impl Client {
+    pub fn new(options: &HubOptions) -> Result<Self> {
+        let mut options = options.clone();
+        let url = options.endpoint.trim().trim_end_matches('/').to_owned();
+        let fault = |reason: &str| Error::Hub { url: url.clone(), reason: reason.into() };
+        options.endpoint = url.clone();
+        options.token =
+            options.token.map(|token| token.trim().to_owned()).filter(|t| !t.is_empty());
+        if options.token.iter().any(|token| !token.bytes().all(|byte| byte.is_ascii_graphic())) {
+            return Err(fault("the access token holds characters that no token has"));
+        }
+        Ok(Self {
+            origin: origin(&url).ok_or_else(|| fault("not an http:// or https:// address"))?,
+            agent: agent(&options).map_err(fault)?,
+            options,
+            commit: OnceLock::new(),
+            known: Mutex::default(),
+            answered: false.into(),
+            abandoned: false.into(),
+        })
+    }
+
+    pub fn abandon(&self) {
+        self.abandoned.store(true, Relaxed);
+    }
+
+    pub fn known<T>(&self, name: &str, visit: impl FnOnce(&mut Known) -> T) -> T {
+        let mut known = self.known.lock().unwrap_or_else(PoisonError::into_inner);
+        visit(known.entry(name.to_owned()).or_default())
+    }
+
+    /// Repeats `attempt`, which says through its argument whether it gained anything.
+    pub fn persist<T>(
+        &self,
+        url: &str,
+        mut attempt: impl FnMut(&mut bool) -> Attempt<T>,
+    ) -> Result<Option<T>> {
+        let (mut failures, fault) = (0, |reason| Error::Hub { url: url.to_owned(), reason });
+        loop {
+            let mut advanced = false;
+            let (reason, asked) = match attempt(&mut advanced) {
+                Ok(value) => return Ok(Some(value)),
+                Err(Failure::NotFound) => return Ok(None),
+                Err(Failure::Final(reason)) => return Err(fault(reason)),
+                Err(Failure::Local(error)) => return Err(error),
+                Err(Failure::Passing(reason, asked)) => (reason, asked),
+            };
+            failures = if advanced { 0 } else { failures + 1 };
+            // With no network at all, say so in seconds rather than minutes.
+            let patience = if self.answered.load(Relaxed) { u32::MAX } else { 2 };
+            if failures > self.options.retries.min(patience) {
+                return Err(fault(format!("{reason} (tried {failures} times)")));
+            }
+            let pause = backoff(self.options.retry_pause, failures).max(asked.unwrap_or_default());
+            let name = url.rsplit('/').next().unwrap_or(url);
+            self.wait(Duration::ZERO)?;
+            tracing::warn!("{name}: {reason}; trying again in {pause:.1?}");
+            self.wait(pause)?;
+        }
+    }
+
+    fn wait(&self, pause: Duration) -> Result<()> {
+        let end = Instant::now() + pause;
+        while !self.abandoned.load(Relaxed) {
+            match end.checked_duration_since(Instant::now()) {
+                Some(left) => std::thread::sleep(left.min(Duration::from_millis(100))),
+                None => return Ok(()),
+            }
+        }
+        Err(Error::Cancelled)
+    }
+
+    /// A response with status 200 or 206 for the file `name` at `url`.
+    pub fn request(
+        &self,
+        name: &str,
+        url: &str,
+        range: Option<&Range<u64>>,
+    ) -> Attempt<Response<Body>> {
+        if let Some(target) = self.known(name, |known| known.target.clone()) {
+            // Such addresses expire. Whatever went wrong, the hub has a fresh one.
+            match self.send(&target, range) {
+                Ok(response) if matches!(response.status().as_u16(), 200 | 206) => {
+                    return Ok(response);
+                }
+                _ => self.known(name, |known| known.target = None),
+            };
+        }
+        let mut url = url.to_owned();
+        for hop in 0..=MAX_REDIRECTS {
+            let (response, at_hub) = (self.send(&url, range)?, self.is_hub(&url));
+            if at_hub {
+                self.learn(name, &response);
+            }
+            match response.status().as_u16() {
+                200 | 206 => {
+                    self.known(name, |known| known.target = (hop > 0).then_some(url));
+                    return Ok(response);
+                }
+                301..=303 | 307 | 308 => {
+                    let target = header(&response, "location").and_then(|to| follow(&url, to));
+                    url = target.ok_or(Failure::Final("redirected to no safe address".into()))?;
+                }
+                _ => return Err(refusal(&response, at_hub, self.options.token.is_some())),
+            }
+        }
+        Err(Failure::Final("too many redirects".into()))
+    }
+
+    fn learn(&self, name: &str, response: &Response<Body>) {
+        if let Some(commit) = header(response, "x-repo-commit").filter(|text| is_commit(text)) {
+            self.commit.get_or_init(|| commit.to_owned());
+        }
+        // For a file outside Git LFS, this tag is a Git hash, which is shorter.
+        let tag = header(response, "x-linked-etag").map(|tag| tag.trim_matches(['W', '/', '"']));
+        if let Some(sha256) = tag.filter(|tag| is_hex(tag, 64)) {
+            self.known(name, |known| known.sha256 = Some(sha256.to_owned()));
+        }
+    }
+
+    fn is_hub(&self, url: &str) -> bool {
+        origin(url).is_some_and(|origin| origin.eq_ignore_ascii_case(&self.origin))
+    }
+
+    fn send(&self, url: &str, range: Option<&Range<u64>>) -> Attempt<Response<Body>> {
+        let mut request = self.agent.get(url).header("accept-encoding", "identity");
+        if let Some(range) = range {
+            request = request.header("range", format!("bytes={}-{}", range.start, range.end - 1));
+        }
+        if let Some(token) = self.options.token.as_ref().filter(|_| self.is_hub(url)) {
+            request = request.header("authorization", format!("Bearer {token}"));
+        }
+        let response = request.call().map_err(|cause| Failure::Passing(cause.to_string(), None))?;
+        self.answered.store(true, Relaxed);
+        Ok(response)
+    }
+}
+
+/// Jitter keeps connections that failed together from returning together.
+fn backoff(first: Duration, failures: u32) -> Duration {
+    let doubled = first.saturating_mul(1 << failures.min(16)) / 2;
+    let jitter = 0.75 + (RandomState::new().hash_one(failures) % 512) as f64 / 1024.0;
+    doubled.min(MAX_PAUSE).mul_f64(jitter)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashSet;
+
+    use super::*;
+
+    #[test]
+    fn pauses_double_up_to_a_minute_and_differ() {
+        for (failures, seconds) in [(1, 1.0), (2, 2.0), (5, 16.0), (7, 60.0), (u32::MAX, 60.0)] {
+            let pauses: HashSet<_> =
+                (0..100).map(|_| backoff(Duration::from_secs(1), failures)).collect();
+            assert!(pauses.len() > 1);
+            assert!(pauses.iter().all(|p| (0.75..1.25).contains(&(p.as_secs_f64() / seconds))));
+        }
+    }
+}

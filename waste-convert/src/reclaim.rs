@@ -1,0 +1,164 @@
+//! Deleting the shards that a conversion will never read again.
+//!
+//! A shard goes in three durable steps: what identifies it is copied, its name is listed, and its
+//! file is removed. After any of them, a later run binds the same tensors to the same fingerprint.
+
+use std::collections::BTreeSet;
+use std::fs::{self, File};
+use std::io::Read;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use waste_format::{Bank, ExpertRecord, RecordLayout, write_atomic};
+
+use crate::checkpoint::summarize;
+use crate::ledger::{Ledger, RECLAIMED, RECLAIMED_HEADERS};
+use crate::output::Output;
+use crate::plan::Plan;
+use crate::progress::Reporter;
+use crate::source::{Files, entry_names, remove_file};
+use crate::work::Work;
+use crate::{Error, Reclaim, Result};
+
+pub(crate) struct Reclaimer<'a> {
+    plan: &'a Plan,
+    dir: PathBuf,
+    is_dry: bool,
+    /// The shards that hold converted tensors, and that this run has not dealt with.
+    left: BTreeSet<&'a Arc<str>>,
+    /// The layers whose banks this run has read back.
+    checked: BTreeSet<usize>,
+}
+
+/// Refuses folders of which one holds the other.
+pub(crate) fn check_apart(source: &Path, out: &Path) -> Result<()> {
+    let real = |path: &Path| {
+        let path = std::path::absolute(path).ok()?;
+        let base = path.ancestors().find(|base| base.exists())?;
+        Some(base.canonicalize().ok()?.join(path.strip_prefix(base).ok()?))
+    };
+    match real(source).zip(real(out)) {
+        Some((a, b)) if a.starts_with(&b) || b.starts_with(&a) => Err(Error::Usage(format!(
+            "cannot reclaim: one of {} and {} holds the other",
+            source.display(),
+            out.display()
+        ))),
+        _ => Ok(()),
+    }
+}
+
+impl<'a> Reclaimer<'a> {
+    pub fn new(files: &Files, plan: &'a Plan, mode: Reclaim) -> Option<Self> {
+        let dir = files.folder().filter(|_| mode != Reclaim::Off)?.to_owned();
+        let shards = plan.inputs().flat_map(|input| &input.shards);
+        let left = shards.filter(|name| dir.join(&***name).symlink_metadata().is_ok()).collect();
+        Some(Self { plan, dir, is_dry: mode == Reclaim::Dry, left, checked: BTreeSet::new() })
+    }
+
+    /// The bytes that are freed on the disk of `out` after each step of `work`, if `rest` is left
+    /// undone.
+    pub fn gains(&self, work: &Work, rest: &Work, out: &Path) -> Vec<u64> {
+        let mut later: BTreeSet<_> = rest.shards(self.plan).into_iter().flatten().collect();
+        let size = |name: &str| {
+            let file = storage(&self.dir.join(name)).filter(|_| !self.is_dry)?;
+            Some(file.metadata().ok().filter(|_| waste_io::same_volume(&file, out))?.len())
+        };
+        let gain = |step: BTreeSet<_>| {
+            step.into_iter().filter(|&name| later.insert(name)).filter_map(size).sum()
+        };
+        let mut gains: Vec<u64> = work.shards(self.plan).into_iter().rev().map(gain).collect();
+        gains.reverse();
+        gains
+    }
+
+    /// Deletes every shard that `lacking` does not need, once the banks made from it prove sound.
+    pub fn sweep(
+        &mut self,
+        files: &Files,
+        output: &Output,
+        lacking: &Work,
+        reporter: &mut Reporter,
+    ) -> Result<()> {
+        let (plan, layout) = (self.plan, self.plan.manifest.record_layout());
+        let needed: BTreeSet<_> = lacking.shards(plan).into_iter().flatten().collect();
+        let spent: Vec<_> = self.left.extract_if(.., |name| !needed.contains(&***name)).collect();
+        for name in spent {
+            for (bank, input) in plan.manifest.banks().iter().zip(&plan.banks) {
+                if input.shards.contains(name) && self.checked.insert(bank.layer) {
+                    read_back(&output.path(&bank.file), bank, layout, reporter)?;
+                }
+            }
+            self.delete(files, name)?;
+        }
+        Ok(())
+    }
+
+    fn delete(&self, files: &Files, name: &str) -> Result<()> {
+        let path = self.dir.join(name);
+        if self.plan.shards.reclaimed.contains(name) {
+            // A run that was killed between a blob and its link left the link.
+            return if path.exists() || self.is_dry { Ok(()) } else { remove_file(&path) };
+        }
+        let Some(file) = storage(&path) else {
+            tracing::warn!("keeping {}: it links to a file that others may use", path.display());
+            return Ok(());
+        };
+        if self.is_dry {
+            tracing::info!("would delete {}", path.display());
+            return Ok(());
+        }
+        let headers = self.dir.join(RECLAIMED_HEADERS);
+        fs::create_dir_all(&headers).map_err(Error::io(&headers))?;
+        write_atomic(&headers.join(name), &summarize(files, name)?.0)?;
+        Ledger::open(&self.dir, RECLAIMED)?.set(name, true)?;
+        remove_file(&file)?;
+        remove_file(&path)?;
+        tracing::info!("deleted {}", path.display());
+        Ok(())
+    }
+}
+
+/// The file with a shard's bytes, if it belongs to this checkpoint alone: the shard itself, or the
+/// blob of a Hugging Face cache that nothing else in that cache links to.
+fn storage(shard: &Path) -> Option<PathBuf> {
+    if !shard.is_symlink() {
+        return Some(shard.to_owned());
+    }
+    let (blob, snapshot) = (shard.canonicalize().ok()?, shard.parent()?.canonicalize().ok()?);
+    let snapshots = snapshot.parent().filter(|dir| dir.ends_with("snapshots"))?;
+    let is_cached = blob.parent()? == snapshots.with_file_name("blobs").canonicalize().ok()?;
+    (is_cached && links(snapshots, &blob)? == 1).then_some(blob)
+}
+
+/// How many links under `dir` lead to `blob`.
+fn links(dir: &Path, blob: &Path) -> Option<usize> {
+    let count = |path: PathBuf| match path.is_symlink() {
+        true => Some(path.canonicalize().is_ok_and(|target| target == blob).into()),
+        false if path.is_dir() => links(&path, blob),
+        false => Some(0),
+    };
+    entry_names(dir).ok()?.into_iter().map(|name| count(dir.join(name))).sum()
+}
+
+/// Checks the header and the checksum of every record.
+fn read_back(
+    path: &Path,
+    bank: &Bank,
+    layout: &RecordLayout,
+    reporter: &mut Reporter,
+) -> Result<()> {
+    let mut file = File::open(path).map_err(Error::io(path))?;
+    let mut bytes = vec![0; layout.record_bytes()];
+    for expert in 0..bank.experts {
+        file.read_exact(&mut bytes).map_err(Error::io(path))?;
+        let record = ExpertRecord::parse(&bytes, bank.layer, expert, layout);
+        record.and_then(|record| record.verify_crc()).map_err(|fault| {
+            let advice = "its shards are kept, so delete this file and convert again";
+            Error::checkpoint(path.display(), format!("expert {expert}: {fault}; {advice}"))
+        })?;
+        reporter.report()?;
+    }
+    // A bank that was copied here may not have reached the disk. Windows syncs no read-only handle.
+    let synced = File::options().append(true).open(path).map_or(Ok(()), |file| file.sync_all());
+    synced.map_err(Error::io(path))
+}

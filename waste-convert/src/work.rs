@@ -1,0 +1,120 @@
+//! What an output still lacks, and what that takes from the source.
+
+use std::collections::{BTreeSet, HashSet};
+
+use waste_format::Bank;
+
+use crate::calibrate::{Calibration, deferred};
+use crate::checkpoint::Span;
+use crate::output::Output;
+use crate::plan::Plan;
+use crate::{Options, trunk};
+
+/// Spans are fetched together up to this size, or less so that a small model has `MIN_BATCHES`.
+const BATCH_BYTES: u64 = 24 << 20;
+const MIN_BATCHES: u64 = 64;
+
+/// Parts of a container, in the order of writing.
+#[derive(Default)]
+pub(crate) struct Work {
+    /// The numbers of the trunk entries that come before any layer.
+    pub trunk: Vec<usize>,
+    pub layers: Vec<LayerWork>,
+}
+
+pub(crate) struct LayerWork {
+    pub layer: usize,
+    /// The numbers of the trunk entries that calibration writes with this layer.
+    pub trunk: Vec<usize>,
+    /// The number of its bank, if that is to be written.
+    pub bank: Option<usize>,
+}
+
+impl Work {
+    /// All that a run which started now would have to do.
+    pub fn lacking(plan: &Plan, output: &Output, calibration: Option<&Calibration>) -> Self {
+        let (manifest, layers) = (&plan.manifest, 0..plan.manifest.model().layers.len());
+        let deferred = |layer| calibration.map_or_else(Vec::new, |_| deferred(manifest, layer));
+        let later: HashSet<usize> = layers.clone().flat_map(deferred).collect();
+        let trunk = output.trunk_tensors(manifest)..manifest.trunk().len();
+        let trunk: Vec<_> = trunk.filter(|number| !later.contains(number)).collect();
+
+        let first = calibration.filter(|_| trunk.is_empty()).map_or(0, |c| c.first_layer(output));
+        let work = |layer| {
+            let lacks = |bank: &Bank| bank.layer == layer && !output.has_layer(manifest, bank);
+            LayerWork {
+                layer,
+                trunk: deferred(layer),
+                bank: manifest.banks().iter().position(lacks),
+            }
+        };
+        let layers = layers.skip(first).map(work);
+        let layers = layers.filter(|work| calibration.is_some() || work.bank.is_some()).collect();
+        Self { trunk, layers }
+    }
+
+    /// What this run is asked and able to do, and the rest.
+    pub fn split(self, plan: &Plan, options: &Options) -> (Self, Self) {
+        let is_mine = |work: &LayerWork| {
+            options.layers.as_ref().is_none_or(|layers| layers.contains(work.layer))
+                && work.bank.is_none_or(|bank| !plan.banks[bank].is_awaited())
+        };
+        let (mut mine, mut rest) = (Self::default(), Self::default());
+        (mine.layers, rest.layers) = self.layers.into_iter().partition(is_mine);
+        let writer =
+            if options.skip_trunk || plan.trunk.is_awaited() { &mut rest } else { &mut mine };
+        writer.trunk = self.trunk;
+        (mine, rest)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.trunk.is_empty() && self.layers.is_empty()
+    }
+
+    /// What it takes from the shards that are there, in order.
+    pub fn reads(&self, plan: &Plan) -> Vec<Span> {
+        let pieces = |&number: &usize| {
+            let span = plan.trunk.spans.get(number).into_iter();
+            span.flat_map(move |span| trunk::pieces(&plan.manifest.trunk()[number], span))
+        };
+        let mut reads: Vec<_> = self.trunk.iter().flat_map(pieces).collect();
+        for layer in &self.layers {
+            reads.extend(layer.trunk.iter().flat_map(pieces));
+            reads.extend(layer.bank.iter().flat_map(|&bank| &plan.banks[bank].spans).cloned());
+        }
+        reads
+    }
+
+    /// The shards that the trunk needs, then those of each layer. Until the trunk has its final
+    /// name, it may have to start over, and needs all of its own.
+    pub fn shards<'a>(&self, plan: &'a Plan) -> Vec<BTreeSet<&'a str>> {
+        let trunk = plan.trunk.shards.iter().filter(|_| !self.trunk.is_empty());
+        let layers = self.layers.iter().map(|work| {
+            let deferred = work.trunk.iter().flat_map(|&number| plan.trunk.spans[number].shards());
+            let bank = work.bank.iter().flat_map(|&bank| &plan.banks[bank].shards);
+            deferred.chain(bank).map(|name| &**name).collect()
+        });
+        std::iter::once(trunk.map(|name| &**name).collect()).chain(layers).collect()
+    }
+}
+
+pub(crate) fn bytes(spans: &[Span]) -> u64 {
+    spans.iter().map(Span::bytes).sum()
+}
+
+/// Cuts a list of reads into runs that are fetched together.
+pub(crate) fn batch(reads: Vec<Span>) -> Vec<Vec<Span>> {
+    let limit = BATCH_BYTES.min(bytes(&reads) / MIN_BATCHES);
+    let (mut batches, mut filled) = (Vec::<Vec<Span>>::new(), 0);
+    for span in reads {
+        filled += span.bytes();
+        match batches.last_mut() {
+            Some(batch) if filled <= limit => batch.push(span),
+            _ => {
+                filled = span.bytes();
+                batches.push(vec![span]);
+            }
+        }
+    }
+    batches
+}

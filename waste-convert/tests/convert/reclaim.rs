@@ -1,0 +1,160 @@
+//! Conversions that delete their source.
+
+use std::fs;
+use std::path::Path;
+
+use safetensors::Dtype;
+use tempfile::TempDir;
+use waste_convert::{Error, Experts, Options, Progress, Reclaim, Stage, TrunkBits};
+use waste_format::Container;
+use waste_format::synth::{self, Shape};
+
+use crate::release::{Release, layer_of};
+use crate::resume::run_until;
+use crate::support::run;
+use crate::{assert_refused, copy, fast, snapshot, utf16_lines};
+
+fn reclaiming(mut options: Options) -> Options {
+    options.reclaim = Reclaim::On;
+    options
+}
+
+fn in_layer(wanted: usize) -> impl Fn(&Progress) -> bool {
+    move |now| matches!(now.stage, Stage::Experts { layer, .. } if layer == wanted)
+}
+
+/// The numbers of the shards that are left.
+fn shards(dir: impl AsRef<Path>) -> Vec<usize> {
+    (0..9).filter(|n| dir.as_ref().join(format!("part-{n}.safetensors")).exists()).collect()
+}
+
+#[test]
+fn each_shard_goes_when_it_is_spent_and_the_conversion_resumes_without_it() {
+    let source = Release::granite().write_by_layer();
+    let (whole, out, mut dry) = (TempDir::new().unwrap(), TempDir::new().unwrap(), fast());
+    let before = snapshot(&source);
+    dry.reclaim = Reclaim::Dry;
+    run(&source, &whole, &dry).unwrap();
+    assert!(snapshot(&source) == before);
+
+    let options = reclaiming(fast());
+    run_until(&source, out.path(), &options, |now| now.done > 0);
+    assert_eq!(shards(&source), [0, 1, 2, 3]);
+    run_until(&source, out.path(), &options, in_layer(1));
+    assert_eq!(shards(&source), [1, 2]);
+    let ledger = source.path().join(".reclaimed");
+    assert_eq!(fs::read_to_string(&ledger).unwrap(), "part-3.safetensors\npart-0.safetensors\n");
+
+    // Shard 1 is as a kill leaves it between being listed and being deleted.
+    let listed = ["PART-3.safetensors", "part-0.safetensors ", "part-1.safetensors"];
+    fs::write(&ledger, utf16_lines(&listed)).unwrap();
+    for _ in 0..2 {
+        run(&source, &out, &options).unwrap();
+        assert!(shards(&source).is_empty() && snapshot(&out) == snapshot(&whole));
+    }
+}
+
+#[test]
+fn the_only_copy_of_the_weights_is_never_discarded() {
+    let (release, out) = (Release::granite(), TempDir::new().unwrap());
+    let source = release.write_by_layer();
+    run(&source, &out, &reclaiming(fast())).unwrap();
+    let whole = snapshot(&out);
+    let mut other = fast();
+    (other.experts, other.replace) = (Experts::Native, true);
+    assert_refused(run(&source, &out, &other), "has reclaimed it");
+    assert_refused(run(&source, TempDir::new().unwrap(), &fast()), "has reclaimed it");
+    assert!(snapshot(&out) == whole);
+
+    let bank = out.path().join("experts-L1.bin");
+    fs::write(&bank, &whole["experts-L1.bin"][..5000]).unwrap();
+    assert_refused(run(&source, &out, &fast()), "experts-L1.bin: damaged");
+    fs::remove_file(bank).unwrap();
+    assert_refused(run(&source, &out, &fast()), "part-1.safetensors: is needed");
+    let name = "part-1.safetensors";
+    fs::copy(release.write_by_layer().path().join(name), source.path().join(name)).unwrap();
+    run(&source, &out, &fast()).unwrap();
+    assert!(snapshot(&out) == whole);
+}
+
+#[test]
+fn nothing_is_deleted_for_a_damaged_bank_or_from_an_unfinished_download() {
+    let (source, out) = (Release::granite().write_by_layer(), TempDir::new().unwrap());
+    run_until(&source, out.path(), &fast(), in_layer(1));
+    let bank = out.path().join("experts-L0.bin");
+    let mut bytes = fs::read(&bank).unwrap();
+    bytes[1000] ^= 4;
+    fs::write(&bank, bytes).unwrap();
+    assert_refused(run(&source, &out, &reclaiming(fast())), "experts-L0.bin: expert 0");
+    fs::remove_file(bank).unwrap();
+
+    fs::write(source.path().join(".download-state"), "").unwrap();
+    fs::write(source.path().join("part-2.safetensors"), "").unwrap();
+    assert_refused(run(&source, &out, &reclaiming(fast())), "part-2.safetensors: cut short");
+    assert_refused(run(&source, source.path().join("out"), &reclaiming(fast())), "holds the other");
+    assert_eq!(shards(&source), [0, 1, 2, 3]);
+}
+
+#[test]
+fn shards_that_are_spent_count_as_free_space() {
+    let (source, out) = (Release::granite().write_by_layer(), TempDir::new().unwrap());
+    let needed = |mut options: Options| {
+        options.min_free = 1 << 62;
+        let Err(Error::NoSpace { needed, .. }) = run(&source, &out, &options) else { panic!() };
+        needed
+    };
+    let saved = needed(fast()) - needed(reclaiming(fast()));
+    let container = run(&source, &out, &fast()).unwrap();
+    assert_eq!(saved, container.manifest().banks().iter().map(|bank| bank.bytes).sum::<u64>());
+}
+
+#[test]
+fn calibration_keeps_a_shard_until_the_layer_that_reads_its_trunk_tensors_is_done() {
+    let mut config = Shape::TinyGranite.config();
+    (config["num_hidden_layers"], config["hidden_size"]) = (2.into(), 264.into());
+    (config["num_local_experts"], config["num_experts_per_tok"]) = (2.into(), 1.into());
+    config["intermediate_size"] = 8.into();
+    let source = Release::new(config, Dtype::BF16, Dtype::BF16)
+        .deal(3, |_, name| layer_of(name).filter(|_| name.contains("self_attn")).unwrap_or(2));
+    let [random, whole, out] = [(); 3].map(|()| TempDir::new().unwrap());
+    synth::write(random.path(), &Shape::TinyGranite.config(), &Shape::Tiny.settings(), 0).unwrap();
+    fs::copy(random.path().join("tokenizer.model"), source.path().join("tiktoken.model")).unwrap();
+    let mut options = fast();
+    (options.experts, options.trunk_bits) = (Experts::Native, Some(TrunkBits::Four));
+    options.calibration = Some("The tide comes in twice a day. ".repeat(34));
+    run(&source, &whole, &options).unwrap();
+
+    let options = reclaiming(options);
+    run_until(&source, out.path(), &options, in_layer(0));
+    assert_eq!(shards(&source), [0, 1, 2]);
+    run_until(&source, out.path(), &options, in_layer(1));
+    assert_eq!(shards(&source), [1, 2]);
+    run(&source, &out, &options).unwrap();
+    assert!(shards(&source).is_empty() && snapshot(&out) == snapshot(&whole));
+}
+
+#[test]
+#[cfg(unix)]
+fn a_linked_shard_goes_only_if_it_is_this_snapshots_own_blob() {
+    let (source, root) = (Release::granite().write_by_layer(), TempDir::new().unwrap());
+    let at = |path: &str| root.path().join(path);
+    copy(&source, at("model/blobs"));
+    for dir in ["model/snapshots/new", "model/snapshots/old/deep"] {
+        fs::create_dir_all(at(dir)).unwrap();
+    }
+    let link = |to: &str, from: &str| std::os::unix::fs::symlink(to, at(from)).unwrap();
+    for name in snapshot(&source).keys().filter(|name| !name.starts_with("part-2")) {
+        link(&format!("../../blobs/{name}"), &format!("model/snapshots/new/{name}"));
+    }
+    link("../../../blobs/part-1.safetensors", "model/snapshots/old/deep/shared");
+    fs::rename(at("model/blobs/part-2.safetensors"), at("elsewhere")).unwrap();
+    link("../../../elsewhere", "model/snapshots/new/part-2.safetensors");
+
+    for _ in 0..2 {
+        run(at("model/snapshots/new"), at("out"), &reclaiming(fast())).unwrap();
+        assert_eq!(shards(at("model/snapshots/new")), [1, 2]);
+        assert_eq!(shards(at("model/blobs")), [1]);
+    }
+    assert!(!at("model/snapshots/new/part-0.safetensors").is_symlink());
+    Container::open(at("out")).unwrap();
+}
