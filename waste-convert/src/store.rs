@@ -96,7 +96,11 @@ impl Store {
     /// Every model, finished or not, in the order of their ids. Other folders are passed over.
     pub fn list(&self) -> Result<Vec<Stored>> {
         let mut models = Vec::new();
-        for owner in entry_names(&self.root)?.iter().filter(|name| self.root.join(name).is_dir()) {
+        // The root of a disk has folders such as `lost+found`, which cannot be read.
+        let is_owner = |name: &&String| {
+            format!("{name}/model").parse::<HubId>().is_ok() && self.root.join(name).is_dir()
+        };
+        for owner in entry_names(&self.root)?.iter().filter(is_owner) {
             for name in entry_names(&self.root.join(owner))? {
                 let id = format!("{owner}/{}", name.replace("%2F", "/")).parse().ok();
                 let id = id.filter(|id| self.path(id) == self.root.join(owner).join(&name));

@@ -52,7 +52,8 @@ impl Shards {
                     self.awaited.insert(name.clone());
                     return Ok(None);
                 } else {
-                    return Err(error);
+                    // A download may have finished it just now.
+                    shard::read(files, name)?
                 }
             }
             (read, _) => read?,

@@ -15,7 +15,7 @@ use crate::hub::{fetch, id, through};
 use crate::mock::{Behaviour, COMMIT, Hub, Request};
 use crate::release::Release;
 use crate::support::run;
-use crate::{assert_refused, copy, fast, snapshot, utf16_lines};
+use crate::{assert_refused, copy, native, snapshot, utf16_lines};
 
 fn options(hub: &Hub) -> DownloadOptions {
     let mut options = DownloadOptions::default();
@@ -65,7 +65,7 @@ fn a_download_converts_like_its_hub_and_is_not_repeated_after_reclaiming() {
     download(&dest, &options(&hub)).unwrap();
     assert_copied(&source, &dest);
 
-    let mut reclaiming = fast();
+    let mut reclaiming = native();
     reclaiming.reclaim = Reclaim::On;
     run(&dest, &staged, &reclaiming).unwrap();
     assert_refused(

@@ -13,14 +13,14 @@ use waste_format::{Container, Manifest};
 use crate::mock::{Behaviour, COMMIT, Hub};
 use crate::release::Release;
 use crate::support::run;
-use crate::{assert_refused, copy, fast, snapshot};
+use crate::{assert_refused, copy, native, snapshot};
 
 pub fn id() -> HubId {
     "owner/model".parse().unwrap()
 }
 
 pub fn through(hub: &Hub) -> Options {
-    let mut options = fast();
+    let mut options = native();
     options.hub.endpoint = format!("{}/", hub.endpoint);
     options.hub.token = Some("mock-token\n".into());
     options.hub.retry_pause = Duration::from_micros(10);
@@ -34,7 +34,7 @@ pub fn fetch(out: &Path, options: &Options) -> Result<Container, Error> {
 
 fn assert_same_as_local(source: &TempDir, out: &Path) {
     let local = TempDir::new().unwrap();
-    run(source, &local, &fast()).unwrap();
+    run(source, &local, &native()).unwrap();
     let [mut local, mut fetched] = [local.path(), out].map(snapshot);
     // The manifests differ in naming the source.
     assert!(local.remove("manifest.json").is_some() && fetched.remove("manifest.json").is_some());
@@ -54,7 +54,7 @@ fn a_model_is_read_once_at_one_commit_and_found_in_the_store() {
     assert_same_as_local(&source, &store.find(&id()).unwrap());
     let record = Manifest::load(store.path(&id())).unwrap().extra("conversion").unwrap().clone();
     assert_eq!([&record["hub_id"], &record["commit"]], ["owner/model", COMMIT]);
-    assert_eq!(record["settings"], "experts VQ3R, trunk F32, effort fast");
+    assert_eq!(record["settings"], "experts BF16, trunk F32");
     let log = hub.take_log();
     assert_eq!(log[0].path, "/owner/model/resolve/main/config.json");
     assert!(log[1..].iter().all(|request| !request.at_hub || request.path.contains(COMMIT)));
@@ -152,8 +152,8 @@ fn a_silent_connection_does_not_delay_cancelling() {
 #[test]
 fn a_transfer_that_only_trickles_is_dropped() {
     let (source, out) = (Release::granite().write(1), TempDir::new().unwrap());
-    // At the mock's pace, this takes a day.
-    fs::write(source.path().join("tiktoken.model"), "AA== 0\n".repeat(600_000)).unwrap();
+    // At the mock's pace, this takes hours.
+    fs::write(source.path().join("tiktoken.model"), "AA== 0\n".repeat(60_000)).unwrap();
     let is_first = AtomicBool::new(true);
     let hub = Hub::start(source.path(), move |_, request| match request.path.as_str() {
         "/tiktoken.model" if is_first.swap(false, SeqCst) => Behaviour::Trickle,

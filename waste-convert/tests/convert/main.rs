@@ -16,10 +16,15 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::path::Path;
 
-use waste_convert::{Effort, Error, Options};
+use waste_convert::{Effort, Error, Experts, Options};
 
 fn fast() -> Options {
     support::options(|options| options.effort = Effort::Fast)
+}
+
+/// Fitting codebooks takes seconds, and this takes none.
+fn native() -> Options {
+    support::options(|options| options.experts = Experts::Native)
 }
 
 /// Every file of a folder.

@@ -5,14 +5,16 @@ use std::path::Path;
 
 use safetensors::Dtype;
 use tempfile::TempDir;
-use waste_convert::{Error, Experts, Options, Progress, Reclaim, Stage, TrunkBits};
+use waste_convert::{
+    Error, Experts, Options, Progress, Reclaim, Source, Stage, TrunkBits, estimate,
+};
 use waste_format::Container;
 use waste_format::synth::{self, Shape};
 
 use crate::release::{Release, layer_of};
 use crate::resume::run_until;
 use crate::support::run;
-use crate::{assert_refused, copy, fast, snapshot, utf16_lines};
+use crate::{assert_refused, copy, fast, native, snapshot, utf16_lines};
 
 fn reclaiming(mut options: Options) -> Options {
     options.reclaim = Reclaim::On;
@@ -31,13 +33,13 @@ fn shards(dir: impl AsRef<Path>) -> Vec<usize> {
 #[test]
 fn each_shard_goes_when_it_is_spent_and_the_conversion_resumes_without_it() {
     let source = Release::granite().write_by_layer();
-    let (whole, out, mut dry) = (TempDir::new().unwrap(), TempDir::new().unwrap(), fast());
+    let (whole, out, mut dry) = (TempDir::new().unwrap(), TempDir::new().unwrap(), native());
     let before = snapshot(&source);
     dry.reclaim = Reclaim::Dry;
     run(&source, &whole, &dry).unwrap();
     assert!(snapshot(&source) == before);
 
-    let options = reclaiming(fast());
+    let options = reclaiming(native());
     run_until(&source, out.path(), &options, |now| now.done > 0);
     assert_eq!(shards(&source), [0, 1, 2, 3]);
     run_until(&source, out.path(), &options, in_layer(1));
@@ -58,40 +60,43 @@ fn each_shard_goes_when_it_is_spent_and_the_conversion_resumes_without_it() {
 fn the_only_copy_of_the_weights_is_never_discarded() {
     let (release, out) = (Release::granite(), TempDir::new().unwrap());
     let source = release.write_by_layer();
-    run(&source, &out, &reclaiming(fast())).unwrap();
+    run(&source, &out, &reclaiming(native())).unwrap();
     let whole = snapshot(&out);
-    let mut other = fast();
-    (other.experts, other.replace) = (Experts::Native, true);
+    let mut other = native();
+    (other.experts, other.replace) = (Experts::Vq2r, true);
     assert_refused(run(&source, &out, &other), "has reclaimed it");
-    assert_refused(run(&source, TempDir::new().unwrap(), &fast()), "has reclaimed it");
+    assert_refused(run(&source, TempDir::new().unwrap(), &native()), "has reclaimed it");
     assert!(snapshot(&out) == whole);
 
     let bank = out.path().join("experts-L1.bin");
     fs::write(&bank, &whole["experts-L1.bin"][..5000]).unwrap();
-    assert_refused(run(&source, &out, &fast()), "experts-L1.bin: damaged");
+    assert_refused(run(&source, &out, &native()), "experts-L1.bin: damaged");
     fs::remove_file(bank).unwrap();
-    assert_refused(run(&source, &out, &fast()), "part-1.safetensors: is needed");
+    assert_refused(run(&source, &out, &native()), "part-1.safetensors: is needed");
     let name = "part-1.safetensors";
     fs::copy(release.write_by_layer().path().join(name), source.path().join(name)).unwrap();
-    run(&source, &out, &fast()).unwrap();
+    run(&source, &out, &native()).unwrap();
     assert!(snapshot(&out) == whole);
 }
 
 #[test]
 fn nothing_is_deleted_for_a_damaged_bank_or_from_an_unfinished_download() {
     let (source, out) = (Release::granite().write_by_layer(), TempDir::new().unwrap());
-    run_until(&source, out.path(), &fast(), in_layer(1));
+    run_until(&source, out.path(), &native(), in_layer(1));
     let bank = out.path().join("experts-L0.bin");
     let mut bytes = fs::read(&bank).unwrap();
     bytes[1000] ^= 4;
     fs::write(&bank, bytes).unwrap();
-    assert_refused(run(&source, &out, &reclaiming(fast())), "experts-L0.bin: expert 0");
+    assert_refused(run(&source, &out, &reclaiming(native())), "experts-L0.bin: expert 0");
     fs::remove_file(bank).unwrap();
 
     fs::write(source.path().join(".download-state"), "").unwrap();
     fs::write(source.path().join("part-2.safetensors"), "").unwrap();
-    assert_refused(run(&source, &out, &reclaiming(fast())), "part-2.safetensors: cut short");
-    assert_refused(run(&source, source.path().join("out"), &reclaiming(fast())), "holds the other");
+    assert_refused(run(&source, &out, &reclaiming(native())), "part-2.safetensors: cut short");
+    assert_refused(
+        run(&source, source.path().join("out"), &reclaiming(native())),
+        "holds the other",
+    );
     assert_eq!(shards(&source), [0, 1, 2, 3]);
 }
 
@@ -104,8 +109,8 @@ fn shards_that_are_spent_count_as_free_space() {
         needed
     };
     let saved = needed(fast()) - needed(reclaiming(fast()));
-    let container = run(&source, &out, &fast()).unwrap();
-    assert_eq!(saved, container.manifest().banks().iter().map(|bank| bank.bytes).sum::<u64>());
+    let manifest = estimate(&Source::resolve(&source).unwrap(), &fast()).unwrap().manifest;
+    assert_eq!(saved, manifest.banks().iter().map(|bank| bank.bytes).sum::<u64>());
 }
 
 #[test]
@@ -119,8 +124,8 @@ fn calibration_keeps_a_shard_until_the_layer_that_reads_its_trunk_tensors_is_don
     let [random, whole, out] = [(); 3].map(|()| TempDir::new().unwrap());
     synth::write(random.path(), &Shape::TinyGranite.config(), &Shape::Tiny.settings(), 0).unwrap();
     fs::copy(random.path().join("tokenizer.model"), source.path().join("tiktoken.model")).unwrap();
-    let mut options = fast();
-    (options.experts, options.trunk_bits) = (Experts::Native, Some(TrunkBits::Four));
+    let mut options = native();
+    options.trunk_bits = Some(TrunkBits::Four);
     options.calibration = Some("The tide comes in twice a day. ".repeat(34));
     run(&source, &whole, &options).unwrap();
 
@@ -151,7 +156,7 @@ fn a_linked_shard_goes_only_if_it_is_this_snapshots_own_blob() {
     link("../../../elsewhere", "model/snapshots/new/part-2.safetensors");
 
     for _ in 0..2 {
-        run(at("model/snapshots/new"), at("out"), &reclaiming(fast())).unwrap();
+        run(at("model/snapshots/new"), at("out"), &reclaiming(native())).unwrap();
         assert_eq!(shards(at("model/snapshots/new")), [1, 2]);
         assert_eq!(shards(at("model/blobs")), [1]);
     }

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use safetensors::Dtype;
 use tempfile::TempDir;
-use waste_convert::{Effort, Error, Experts, Layers, Options};
+use waste_convert::{Effort, Error, Layers, Options};
 use waste_format::Container;
 use waste_format::synth::Shape;
 
@@ -96,8 +96,8 @@ fn a_conversion_follows_a_download() {
         Some(1) => 0,
         _ => 2,
     });
-    let (staging, out, mut native) = (TempDir::new().unwrap(), TempDir::new().unwrap(), fast());
-    native.experts = Experts::Native;
+    let (staging, out, mut native) =
+        (TempDir::new().unwrap(), TempDir::new().unwrap(), crate::native());
     copy(&source, &staging);
     let shard = |number: usize| staging.path().join(format!("part-{number}.safetensors"));
     fs::write(shard(1), &snapshot(&source)["part-1.safetensors"][..999]).unwrap();

@@ -8,7 +8,7 @@ use waste_convert::{Error, HubId, State, Store};
 use crate::release::Release;
 use crate::resume::run_until;
 use crate::support::run;
-use crate::{fast, snapshot};
+use crate::{native, snapshot};
 
 #[test]
 fn models_in_any_state_are_listed_and_all_but_running_ones_removed() {
@@ -19,12 +19,12 @@ fn models_in_any_state_are_listed_and_all_but_running_ones_removed() {
         ["a/done", "b/begun@refs/pr/1", "a/photos"].map(|id| id.parse().unwrap());
     let states =
         || -> Vec<_> { store.list().unwrap().into_iter().map(|m| (m.id, m.state)).collect() };
-    run(&source, store.path(&done), &fast()).unwrap();
+    run(&source, store.path(&done), &native()).unwrap();
     fs::create_dir(store.path(&foreign)).unwrap();
     fs::write(store.path(&foreign).join("manifest.json"), "{}").unwrap();
     fs::write(store.root().join("notes"), "").unwrap();
 
-    run_until(&source, &store.path(&begun), &fast(), |progress| {
+    run_until(&source, &store.path(&begun), &native(), |progress| {
         if progress.done > 0 {
             assert_eq!(states()[1], (begun.clone(), State::Converting));
             assert!(matches!(store.remove(&begun), Err(Error::Busy(_))));
@@ -46,7 +46,7 @@ fn models_in_any_state_are_listed_and_all_but_running_ones_removed() {
 fn removing_a_linked_model_keeps_what_it_links_to() {
     let (source, root) = (Release::granite().write(1), TempDir::new().unwrap());
     let (store, elsewhere) = (Store::new(root.path()), TempDir::new().unwrap());
-    run(&source, &elsewhere, &fast()).unwrap();
+    run(&source, &elsewhere, &native()).unwrap();
     let (id, before) = ("a/b".parse().unwrap(), snapshot(&elsewhere));
     fs::create_dir(root.path().join("a")).unwrap();
     std::os::unix::fs::symlink(&elsewhere, store.path(&id)).unwrap();
