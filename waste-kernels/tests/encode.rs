@@ -61,16 +61,17 @@ fn every_instruction_set_finds_the_same_codes() {
 }
 
 #[test]
-fn one_stage_finds_the_nearest_entry() {
+fn one_stage_nearly_always_finds_the_nearest_entry() {
     let (quantizer, weights) = (fitted(1, 256).snap(Isa::detect()), bell(3, 8 * 200));
     let distance = |vector: &Vector, k: u8| error(vector, &quantizer.decode([k; 8]));
-    for (vector, code) in weights.as_chunks().0.iter().zip(search(&quantizer, Beam::Wide, &weights))
-    {
-        let nearest = (0..=255).map(|k| distance(vector, k)).fold(f32::MAX, f32::min);
-        // Targets are rounded, and clamped to what one stage can reach.
-        let slack = if vector.iter().all(|x| x.abs() < 2.0) { 1.01 } else { 1.2 };
-        assert!(distance(vector, code[0]) <= nearest * slack);
-    }
+    let excess = |(vector, code): (&Vector, Code)| {
+        distance(vector, code[0]) / (0..=255).map(|k| distance(vector, k)).fold(f32::MAX, f32::min)
+    };
+    let codes = search(&quantizer, Beam::Wide, &weights);
+    let excesses: Vec<f32> = weights.as_chunks().0.iter().zip(codes).map(excess).collect();
+    // Targets are rounded and clamped, and a shortlist may lack the nearest entry.
+    assert!(excesses.iter().filter(|&&excess| excess > 1.01).count() <= 20);
+    assert!(excesses.iter().sum::<f32>() / 200.0 < 1.01);
 }
 
 #[test]
@@ -138,12 +139,18 @@ fn a_block_decodes_by_the_formats_formula_and_keeps_each_rows_gain() {
 
 #[test]
 fn an_important_column_is_kept_more_exactly() {
-    let (quantizer, weights) = (fitted(3, 256).snap(Isa::detect()), bell(8, 64 * 64));
+    let (fit, weights) = (fitted(3, 256), bell(8, 64 * 64));
+    let quantizer = fit.snap(Isa::detect());
     let books = quantizer.stored_entries();
-    let column_error = |weight: f32| {
+    let encode = |quantizer: Rvq, weight: f32| {
         let (mut importance, mut indices, mut scales) = ([1.0; 64], [0; 64 * 8 * 3], [0; 128]);
         importance[2] = weight;
         quantizer.encode_block(Beam::Wide, &weights, &importance, 8, &mut indices, &mut scales);
+        (indices, scales)
+    };
+    let column_error = |weight: f32| {
+        let (indices, scales) = encode(quantizer.clone(), weight);
+        assert!(Isa::available().into_iter().all(|isa| encode(fit.snap(isa), weight).0 == indices));
         let entry = |row: usize, s: usize| books[s * 256 + usize::from(indices[3 * row + s])][2];
         let sum = |row| (0..3).map(|s| f16::from_bits(entry(row, s)).to_f32()).sum::<f32>();
         let decoded: Vec<f32> = (0..64).map(|row| half_at(&scales, row) * sum(row)).collect();

@@ -1,7 +1,9 @@
 //! Beam search through codebooks that lie on an integer grid.
 //!
-//! Sixteen vectors are searched side by side, in sixteenths of a grid step. A target is clamped to
-//! ±127 steps and no sum of entries exceeds that, so a residual is under 2¹² and a key under 2³¹.
+//! Most vectors go to the [`shortlist`](super::shortlist) search. Where some dimensions count for
+//! more, the nearest entry may lie in any orthant, so all are tried: sixteen vectors side by side,
+//! in sixteenths of a grid step. A target is clamped to ±127 steps and no sum of entries exceeds
+//! that, so a residual is under 2¹² and a key under 2³¹.
 
 use std::array::from_fn;
 
@@ -10,8 +12,6 @@ use half::f16;
 use super::shortlist::{LIST, Stage};
 use super::{Code, Isa, Vector, round_to_int};
 
-static SLACK: std::sync::LazyLock<u32> =
-    std::sync::LazyLock::new(|| std::env::var("K_SLACK").map_or(16, |v| v.parse().unwrap()));
 /// The vectors searched side by side.
 pub(super) const LANES: usize = 16;
 /// The entries of which only the best may enter the beam.
@@ -51,10 +51,21 @@ pub(super) fn parent_mask(count: usize) -> i32 {
 pub enum Beam {
     /// One: the nearest entry, stage by stage.
     Greedy,
-    /// Four.
+    /// About four.
     Narrow,
-    /// Twelve.
+    /// About twelve.
     Wide,
+}
+
+impl Beam {
+    /// See [`shortlist::search`](super::shortlist::search).
+    fn slack(self) -> u32 {
+        match self {
+            Self::Greedy => 0,
+            Self::Narrow => 10,
+            Self::Wide => 20,
+        }
+    }
 }
 
 /// The codebooks of a residual vector quantizer, ready to encode with. [`Fit`](super::Fit) makes it.
@@ -131,32 +142,23 @@ impl Rvq {
     ) {
         assert_eq!(vectors.len(), codes.len());
         let factor = (self.step.recip() / scale).min(f32::MAX);
-        let limit = REACH as f32;
+        let to_steps = |weight: f32| (weight * factor).clamp(-REACH as f32, REACH as f32);
         if !self.shortlists.is_empty() {
-            let slack = match beam {
-                Beam::Greedy => 0,
-                Beam::Narrow => 4,
-                Beam::Wide => *SLACK,
-            };
             let mut targets = [[0; 8]; 64];
-            for (vectors, codes) in
-                vectors.chunks(targets.len()).zip(codes.chunks_mut(targets.len()))
-            {
-                for (target, weight) in
+            for (vectors, codes) in vectors.chunks(64).zip(codes.chunks_mut(64)) {
+                for (target, &weight) in
                     targets.as_flattened_mut().iter_mut().zip(vectors.as_flattened())
                 {
-                    *target = round_to_int((weight * factor).clamp(-limit, limit)) as i8;
+                    *target = round_to_int(to_steps(weight)) as i8;
                 }
-                self.isa.search(&self.shortlists, slack, &targets[..codes.len()], codes);
+                self.isa.search(&self.shortlists, beam.slack(), &targets[..codes.len()], codes);
             }
             return;
         }
         for (vectors, codes) in vectors.chunks(LANES).zip(codes.chunks_mut(LANES)) {
             let mut targets = [[0; 8]; LANES];
             for (target, vector) in targets.iter_mut().zip(vectors) {
-                *target = from_fn(|j| {
-                    to_fine((vector[j] * factor).clamp(-limit, limit) * self.emphasis[j])
-                });
+                *target = from_fn(|j| to_fine(to_steps(vector[j]) * self.emphasis[j]));
             }
             // The first stage offers one candidate per run, which must fill the beam.
             let found = match (beam, self.books[0].len() / RUN) {

@@ -1,0 +1,125 @@
+use std::fs;
+use std::ops::ControlFlow;
+use std::path::Path;
+
+use safetensors::Dtype;
+use tempfile::TempDir;
+use waste_convert::{Experts, Options, Source, Stage, TrunkBits, convert};
+use waste_format::synth::{self, Shape};
+use waste_format::{Container, Role};
+use waste_model::{Logits, Model, Observer, Precision, Segment};
+
+use crate::release::Release;
+use crate::support::{options, relative_error, run};
+use crate::{assert_refused, fast, snapshot};
+
+/// A K3 of three layers, with dense matrices large enough to be quantized and a token for each byte.
+fn source() -> TempDir {
+    let mut config = Shape::Tiny.config();
+    config["intermediate_size"] = 512.into();
+    config["num_experts"] = 6.into();
+    config["num_hidden_layers"] = 3.into();
+    config["linear_attn_config"]["kda_layers"] = [1, 2].into();
+    config["linear_attn_config"]["full_attn_layers"] = [3].into();
+    let mut release = Release::new(config.clone(), Dtype::BF16, Dtype::BF16);
+    // Norms of 1 let every layer count.
+    let model = waste_format::Model::from_config(&config).unwrap();
+    for norm in model.tensors().into_iter().filter(|tensor| tensor.role == Role::Norm) {
+        release.tensors.get_mut(&norm.name).unwrap().2 = [0x80, 0x3F].repeat(norm.elements());
+    }
+    let (source, random) = (release.write(2), TempDir::new().unwrap());
+    synth::write(random.path(), &config, &Shape::Tiny.settings(), 1).unwrap();
+    fs::copy(random.path().join("tokenizer.model"), source.path().join("tiktoken.model")).unwrap();
+    source
+}
+
+fn text(numbers: std::ops::Range<u32>) -> String {
+    numbers.map(|n| format!("{} ", n * n)).collect()
+}
+
+fn calibrated(mut options: Options) -> Options {
+    options.calibration = Some(text(1000..1150));
+    options
+}
+
+/// The logits of a text that calibration has not seen.
+fn logits(source: &TempDir, options: &Options) -> Vec<f32> {
+    struct All(Vec<f32>);
+    impl Observer for All {
+        fn logits(&mut self, _: usize, _: usize, logits: &[f32]) {
+            self.0.extend(logits);
+        }
+    }
+    let (out, mut all) = (TempDir::new().unwrap(), All(Vec::new()));
+    run(source, &out, options).unwrap();
+    let exact = waste_model::Options::default().precision(Precision::Exact).context(128);
+    let model = Model::open(&out, &exact).unwrap();
+    let ids: Vec<u32> = text(2000..2012).bytes().map(u32::from).collect();
+    let mut session = model.session().unwrap();
+    model.forward(&mut [Segment::new(&mut session, &ids).logits(Logits::All)], &mut all).unwrap();
+    all.0
+}
+
+#[test]
+fn experts_and_trunk_each_come_closer_to_the_lossless_model() {
+    let source = source();
+    let exact = logits(&source, &options(|options| options.lossless = true));
+    for (experts, bits) in [(Experts::Vq3r, TrunkBits::Sixteen), (Experts::Native, TrunkBits::Four)] {
+        let mut plain = fast();
+        (plain.experts, plain.trunk_bits) = (experts, Some(bits));
+        let [plain, fitted] = [&plain, &calibrated(plain.clone())]
+            .map(|options| relative_error(&exact, &logits(&source, options)));
+        assert!(fitted < 0.8 * plain, "{experts:?}, {bits:?}: {fitted} against {plain}");
+    }
+}
+
+/// Converts until the `reports`th report of layer `stop`, and returns the layers that it worked on.
+fn run_until(source: &TempDir, out: &Path, options: &Options, stop: usize, reports: usize) -> Vec<usize> {
+    let mut layers = Vec::new();
+    let result = convert(&Source::Folder(source.path().into()), out, options, |progress| {
+        if let Stage::Experts { layer, .. } = progress.stage {
+            layers.push(layer);
+        }
+        let is_over = layers.iter().filter(|&&layer| layer == stop).count() >= reports;
+        if is_over { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+    });
+    assert_eq!(result.is_ok(), Container::open(out).is_ok());
+    layers.dedup();
+    layers
+}
+
+#[test]
+fn interruptions_and_repairs_give_the_same_bytes() {
+    let (source, whole, out) = (source(), TempDir::new().unwrap(), TempDir::new().unwrap());
+    let mut options = calibrated(fast());
+    options.trunk_bits = Some(TrunkBits::Three);
+    run(&source, &whole, &options).unwrap();
+    let whole = snapshot(&whole);
+    assert!(!whole.keys().any(|name| name.starts_with("activations")));
+
+    // The first stop comes when one of the three dense matrices has been refitted.
+    for (threads, stop, reports, layers) in [(1, 0, 6, &[0][..]), (3, 2, 5, &[0, 1, 2]), (2, 3, 1, &[2])] {
+        options.threads = threads;
+        assert_eq!(run_until(&source, out.path(), &options, stop, reports), layers);
+    }
+    assert!(snapshot(&out) == whole);
+
+    fs::remove_file(out.path().join("experts-L2.bin")).unwrap();
+    run(&source, &out, &options).unwrap();
+    assert!(snapshot(&out) == whole);
+    options.calibration = Some(text(1001..1151));
+    assert_refused(run(&source, &out, &options), "calibrated");
+}
+
+#[test]
+fn a_calibration_that_cannot_work_is_refused_and_blocks_nothing() {
+    let (source, out) = (source(), TempDir::new().unwrap());
+    let mut short = fast();
+    short.calibration = Some("too short".into());
+    assert_refused(run(&source, &out, &short), "has 9 tokens, and needs at least 1024");
+    let native = calibrated(options(|options| options.experts = Experts::Native));
+    assert_refused(run(&source, &out, &native), "needs quantized experts");
+    fs::remove_file(source.path().join("tiktoken.model")).unwrap();
+    assert_refused(run(&source, TempDir::new().unwrap(), &calibrated(fast())), "cannot tokenize");
+    run(&source, &out, &fast()).unwrap();
+}
