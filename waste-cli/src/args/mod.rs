@@ -145,6 +145,9 @@ pub struct Synth {
     pub shape: Shape,
     /// A folder that is new, empty or holds random weights
     pub out: PathBuf,
+    /// The routed experts in a layer [default: the shape's own]
+    #[arg(long, value_name = "N", value_parser = positive)]
+    pub experts: Option<usize>,
     /// The same seed gives the same weights
     #[arg(long, value_name = "N", default_value_t = 0)]
     pub seed: u64,

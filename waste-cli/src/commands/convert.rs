@@ -6,6 +6,7 @@ use waste_convert::{Error, Source};
 use waste_model::format::{self, Container, Manifest, synth};
 
 use crate::args::{Convert, Synth};
+use crate::failure::usage;
 use crate::progress::{self, Unit};
 use crate::units::size;
 use crate::{interrupt, models, output};
@@ -27,7 +28,13 @@ pub fn convert(args: &Convert) -> Result<()> {
 }
 
 pub fn synth(args: &Synth) -> Result<()> {
-    let model = format::Model::from_config(&args.shape.config())?;
+    let mut config = args.shape.config();
+    if let Some(experts) = args.experts {
+        let key = ["num_experts", "num_local_experts"].into_iter().find(|key| config[key].is_u64());
+        config[key.expect("every shape has experts")] = experts.into();
+    }
+    let model = format::Model::from_config(&config)
+        .map_err(|fault| usage(format_args!("--experts: {fault}")))?;
     let manifest = Manifest::predict(&model, &args.shape.settings())?;
     let show = |done, total| {
         if !args.quiet {

@@ -35,6 +35,7 @@ fn bad_usage_exits_2() {
         ("detokenize m 1,x", "\"x\" is not a token id"),
         ("perplexity m --ctx 2", "--ctx"),
         ("synth huge out", "k3-slice"),
+        ("synth tiny out --experts 1", "--experts"),
         ("convert m", "SOURCE OUT"),
         ("convert m out --layers 3-1", "--layers"),
         ("convert m out --layers 1 --calibrate m/chat.json", "--calibrate"),

@@ -64,6 +64,19 @@ fn dot(a: &[f32], b: &[f32]) -> f32 {
     a.iter().zip(b).map(|(a, b)| a * b).sum()
 }
 
+/// Shrinks the rows that, times their weights, have over 64 times the median energy. A first token's
+/// activations can be thousands of times the usual size, which the next norm undoes.
+pub(super) fn quieten(x: &mut Array2<f32>, weights: impl Iterator<Item = f32>) {
+    let energies = x.rows().into_iter().zip(weights).map(|(row, w)| w * w * row.dot(&row));
+    let energies: Vec<f32> = energies.collect();
+    let limit = 64.0 * median(energies.iter().copied());
+    for (mut row, energy) in x.rows_mut().into_iter().zip(energies) {
+        if energy > limit {
+            row *= (limit / energy).sqrt();
+        }
+    }
+}
+
 /// The middle one of some values, or 0 of none.
 pub(super) fn median(values: impl IntoIterator<Item = f32>) -> f32 {
     let mut values: Vec<f32> = values.into_iter().collect();

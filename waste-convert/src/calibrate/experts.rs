@@ -7,9 +7,8 @@ use waste_kernels::encode::{BLOCK_ROWS, Beam, Rvq};
 use waste_kernels::{Activation, Backend};
 use waste_model::probe::{self, Routed};
 
-use super::algebra::{add_moments, add_product, median};
-use super::feedback::Feedback;
-use super::knob;
+use super::algebra::{add_moments, add_product, median, quieten};
+use super::feedback::{DAMPING, Feedback};
 use crate::Result;
 use crate::checkpoint::Weights;
 use crate::experts::{Expert, Section};
@@ -19,11 +18,6 @@ use crate::importance::of_neurons;
 const MAX_TOKENS: usize = 3072;
 /// The rows that one task rounds.
 const TASK_ROWS: usize = 4 * BLOCK_ROWS;
-/// The share of the median column's energy that every column is given besides.
-const DAMPING: f32 = 0.02;
-/// No token counts for more than this many median ones. A first token's activations can be
-/// thousands of times the usual size, and the next norm undoes that.
-const LOUDEST_TOKEN: f32 = 64.0;
 /// The tokens that it takes to know a neuron's energy as well as the median tells it.
 const ENERGY_TOKENS: f32 = 32.0;
 
@@ -48,7 +42,7 @@ impl Traffic {
         }
         for tokens in &mut tokens {
             tokens.sort_by(|a, b| b.1.total_cmp(&a.1));
-            tokens.truncate(knob("ROWS", MAX_TOKENS as f32) as usize);
+            tokens.truncate(MAX_TOKENS);
         }
         let mut moments = Array2::zeros((moe.width, moe.width));
         add_moments(&mut moments, inputs.view());
@@ -91,8 +85,8 @@ impl Traffic {
     fn for_inputs(&self, x: Array2<f32>, weights: &[f32]) -> Feedback<VECTOR> {
         let cols = x.ncols();
         let (own, tokens) = mean_moments(x, weights);
-        let trust = tokens / (tokens + knob("PRIOR", 0.5) * cols as f32);
-        let damping = knob("DAMP", DAMPING) * median(self.moments.diag().iter().copied());
+        let trust = trust(tokens, cols);
+        let damping = DAMPING * median(self.moments.diag().iter().copied());
         Feedback::new(cols, |i, j| {
             let blend = trust * own[[i, j]] + (1.0 - trust) * self.moments[[i, j]];
             if i == j { blend + damping } else { blend }
@@ -116,25 +110,22 @@ impl Traffic {
 }
 
 /// `importance` is what the weights alone suggest, and stands in where tokens are few.
-fn for_neurons(neurons: Array2<f32>, weights: &[f32], importance: &[f32]) -> Feedback<VECTOR> {
+fn for_neurons(mut neurons: Array2<f32>, weights: &[f32], importance: &[f32]) -> Feedback<VECTOR> {
     let cols = neurons.ncols();
-    let sizes = neurons.rows().into_iter().zip(weights).map(|(row, w)| w * w * row.dot(&row));
-    let sizes: Vec<f32> = sizes.collect();
-    let limit = knob("LOUD", LOUDEST_TOKEN) * median(sizes.iter().copied());
-    let mut neurons = neurons;
-    for (mut row, size) in neurons.rows_mut().into_iter().zip(sizes) {
-        if size > limit {
-            row *= (limit / size).sqrt();
-        }
-    }
+    quieten(&mut neurons, weights.iter().copied());
     let (own, tokens) = mean_moments(neurons, weights);
     let typical = Some(median(own.diag().iter().copied())).filter(|m| m.is_normal()).unwrap_or(1.0);
-    let trust = tokens / (tokens + knob("PRIOR2", 0.5) * cols as f32);
-    let doubt = knob("DAMP2", DAMPING) + ENERGY_TOKENS / (tokens + ENERGY_TOKENS);
+    let trust = trust(tokens, cols);
+    let doubt = DAMPING + ENERGY_TOKENS / (tokens + ENERGY_TOKENS);
     Feedback::new(cols, |i, j| match i == j {
         true => own[[i, i]] + doubt * typical * importance[i],
         false => trust * own[[i, j]],
     })
+}
+
+/// How far the moments of `cols` columns are believed when they come from this many tokens.
+fn trust(tokens: f32, cols: usize) -> f32 {
+    tokens / (tokens + 0.5 * cols as f32)
 }
 
 /// The mean of `x·xᵀ` by squared weight, and how many tokens of equal weight that is worth.

@@ -12,6 +12,9 @@ use super::algebra::cholesky;
 
 /// The columns whose share of all earlier errors is one matrix product.
 const PANEL: usize = 64;
+/// The share of the median column's energy that callers give every column besides, so that no
+/// direction which the text happens to lack is free to take any error.
+pub(super) const DAMPING: f32 = 0.02;
 
 /// How errors are fed from run to run of `B` columns.
 pub(super) struct Feedback<const B: usize> {

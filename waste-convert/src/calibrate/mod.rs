@@ -26,10 +26,6 @@ pub(crate) use streams::file_name as streams_file;
 use text::Batch;
 use trunk::Moments;
 
-pub(crate) fn knob(name: &str, default: f32) -> f32 {
-    std::env::var(format!("K_{name}")).map_or(default, |v| v.parse().unwrap())
-}
-
 /// The numbers of the trunk entries that are written with `layer`: those that calibration improves.
 pub(crate) fn deferred(manifest: &Manifest, layer: usize) -> Vec<usize> {
     let tensors = manifest.model().layers[layer].tensors().into_iter();
@@ -52,8 +48,7 @@ impl<'a> Calibration<'a> {
         let vocab = manifest.model().vocab;
         let tokenizer = Tokenizer::open(output.dir()).map_err(unusable)?;
         tokenizer.check_fit(vocab).map_err(unusable)?;
-        let mut ids = text::encode(&tokenizer, text).map_err(unusable)?;
-        ids.truncate(knob("TOKENS", 1e6) as usize);
+        let ids = text::encode(&tokenizer, text).map_err(unusable)?;
         if ids.len() < text::MIN_TOKENS {
             return Err(Error::Usage(format!(
                 "the calibration text has {} tokens, and needs at least {}",

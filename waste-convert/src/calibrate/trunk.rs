@@ -6,9 +6,8 @@ use rayon::prelude::*;
 use waste_format::TrunkEntry;
 use waste_kernels::encode::{GROUP, Levels};
 
-use super::algebra::{add_moments, median};
-use super::feedback::Feedback;
-use super::knob;
+use super::algebra::{add_moments, median, quieten};
+use super::feedback::{DAMPING, Feedback};
 use crate::Result;
 use crate::checkpoint::Weights;
 
@@ -16,10 +15,6 @@ use crate::checkpoint::Weights;
 const PANEL: usize = 4096;
 /// The rows that one task rounds.
 const TASK_ROWS: usize = 256;
-/// The share of the median column's energy that every column is given besides.
-const DAMPING: f32 = 0.02;
-/// No token counts for more than this many median ones.
-const LOUDEST_TOKEN: f32 = 64.0;
 
 /// The sums of `x·xᵀ` over the rows that some matrices multiply, panel by panel.
 pub(super) struct Moments {
@@ -38,13 +33,7 @@ impl Moments {
     pub fn add(&mut self, x: &[f32]) {
         let cols: usize = self.panels.iter().map(Array2::ncols).sum();
         let mut x = Array2::from_shape_vec((x.len() / cols, cols), x.to_vec()).expect("whole rows");
-        let limit = LOUDEST_TOKEN * median(x.rows().into_iter().map(|row| row.dot(&row)));
-        for mut row in x.rows_mut() {
-            let size = row.dot(&row);
-            if size > limit {
-                row *= (limit / size).sqrt();
-            }
-        }
+        quieten(&mut x, std::iter::repeat(1.0));
         let mut first = 0;
         for panel in &mut self.panels {
             add_moments(panel, x.slice(s![.., first..first + panel.ncols()]));
@@ -57,8 +46,8 @@ impl Moments {
     pub fn into_feedback(self) -> Vec<(usize, Feedback<1>)> {
         let feedback = |sums: Array2<f32>| {
             let (cols, tokens) = (sums.ncols(), self.tokens as f32);
-            let damping = knob("DAMP3", DAMPING) * median(sums.diag().iter().copied());
-            let trust = tokens / (tokens + knob("PRIOR3", 0.1) * cols as f32);
+            let damping = DAMPING * median(sums.diag().iter().copied());
+            let trust = tokens / (tokens + 0.1 * cols as f32);
             let moment = |i, j| if i == j { sums[[i, i]] + damping } else { trust * sums[[i, j]] };
             (cols, Feedback::new(cols, moment))
         };

@@ -64,7 +64,8 @@ fn logits(source: &TempDir, options: &Options) -> Vec<f32> {
 fn experts_and_trunk_each_come_closer_to_the_lossless_model() {
     let source = source();
     let exact = logits(&source, &options(|options| options.lossless = true));
-    for (experts, bits) in [(Experts::Vq3r, TrunkBits::Sixteen), (Experts::Native, TrunkBits::Four)] {
+    for (experts, bits) in [(Experts::Vq3r, TrunkBits::Sixteen), (Experts::Native, TrunkBits::Four)]
+    {
         let mut plain = fast();
         (plain.experts, plain.trunk_bits) = (experts, Some(bits));
         let [plain, fitted] = [&plain, &calibrated(plain.clone())]
@@ -74,7 +75,13 @@ fn experts_and_trunk_each_come_closer_to_the_lossless_model() {
 }
 
 /// Converts until the `reports`th report of layer `stop`, and returns the layers that it worked on.
-fn run_until(source: &TempDir, out: &Path, options: &Options, stop: usize, reports: usize) -> Vec<usize> {
+fn run_until(
+    source: &TempDir,
+    out: &Path,
+    options: &Options,
+    stop: usize,
+    reports: usize,
+) -> Vec<usize> {
     let mut layers = Vec::new();
     let result = convert(&Source::Folder(source.path().into()), out, options, |progress| {
         if let Stage::Experts { layer, .. } = progress.stage {
@@ -98,7 +105,9 @@ fn interruptions_and_repairs_give_the_same_bytes() {
     assert!(!whole.keys().any(|name| name.starts_with("activations")));
 
     // The first stop comes when one of the three dense matrices has been refitted.
-    for (threads, stop, reports, layers) in [(1, 0, 6, &[0][..]), (3, 2, 5, &[0, 1, 2]), (2, 3, 1, &[2])] {
+    for (threads, stop, reports, layers) in
+        [(1, 0, 6, &[0][..]), (3, 2, 5, &[0, 1, 2]), (2, 3, 1, &[2])]
+    {
         options.threads = threads;
         assert_eq!(run_until(&source, out.path(), &options, stop, reports), layers);
     }

@@ -1,5 +1,6 @@
 //! Conversions of checkpoints that the tests write themselves.
 
+mod calibrate;
 mod download;
 mod folder;
 mod hub;
@@ -11,6 +12,7 @@ mod share;
 mod store;
 #[path = "../support/mod.rs"]
 mod support;
+mod verify;
 
 use std::collections::BTreeMap;
 use std::fs;

@@ -32,7 +32,10 @@ fn damage(dir: &TempDir, name: &str, change: impl FnOnce(&mut Vec<u8>)) -> Strin
     fs::write(&path, bytes).unwrap();
     let damage = check(dir, None).damage;
     fs::write(&path, sound).unwrap();
-    assert!(!damage.is_empty() && damage.iter().all(|part| part.path == path), "{name}: {damage:?}");
+    assert!(
+        !damage.is_empty() && damage.iter().all(|part| part.path == path),
+        "{name}: {damage:?}"
+    );
     damage[0].reason.clone()
 }
 
@@ -48,7 +51,9 @@ fn one_flipped_bit_anywhere_is_named() {
     let places = (0..49).chain([padding - 1, padding, record - 1]);
     for (at, expert) in places.zip([0, 3, 7].into_iter().cycle()) {
         let reason = flip("experts-L2.bin", expert * record + at);
-        assert!(reason.contains(&format!("expert {expert} of layer 2")), "{at}: {reason}");
+        // Two format codes mean the same, so only the checksum of all headers tells them apart.
+        let part = if at == 8 { "headers".into() } else { format!("expert {expert} of layer 2") };
+        assert!(reason.contains(&part), "{at}: {reason}");
     }
     for entry in manifest.trunk().iter().step_by(7) {
         assert!(flip("trunk.bin", entry.values.start as usize).contains(&entry.name));
@@ -68,11 +73,12 @@ fn cut_long_and_missing_files_are_all_named_in_one_run() {
         damage(&dir, name, |bytes| bytes.truncate(bytes.len() / 2));
         damage(&dir, name, |bytes| bytes.push(b'A'));
     }
-    let missing = ["trunk.bin", "experts-L3.bin", "tokenizer.model"].map(|name| dir.path().join(name));
+    let missing =
+        ["trunk.bin", "experts-L3.bin", "tokenizer.model"].map(|name| dir.path().join(name));
     missing.iter().for_each(|path| fs::remove_file(path).unwrap());
     let named: Vec<_> = check(&dir, None).damage.into_iter().map(|part| part.path).collect();
     assert_eq!(named, missing);
-    assert_refused(verify(&dir, None, |_, _| ControlFlow::Break(())), "stopped");
+    assert_refused(verify(&dir, None, |_, _| ControlFlow::Break(())), "cancelled");
 }
 
 #[test]
@@ -80,15 +86,18 @@ fn the_weight_error_is_a_plain_decoders_and_other_weights_are_refused() {
     let mut config = Shape::Tiny.config();
     config["num_experts"] = 4.into();
     let mut release = Release::new(config, Dtype::BF16, Dtype::U8);
-    let (source, exact, rounded) = (release.write(2), TempDir::new().unwrap(), TempDir::new().unwrap());
-    let native = run(&source, &exact, &options(|options| options.experts = Experts::Native)).unwrap();
+    let (source, exact, rounded) =
+        (release.write(2), TempDir::new().unwrap(), TempDir::new().unwrap());
+    let native =
+        run(&source, &exact, &options(|options| options.experts = Experts::Native)).unwrap();
     let expected = expert_error(&native, &run(&source, &rounded, &fast()).unwrap(), 1..4);
 
     let experts = |dir| check(dir, Some(source.path())).comparison.unwrap().experts;
     assert_eq!((experts(&exact).matrices, experts(&exact).worst), (36, 0.0));
     assert!((experts(&rounded).mean - expected).abs() < 1e-4);
 
-    let (name, (_, _, bytes)) = release.tensors.iter_mut().find(|(name, _)| name.contains("lm_head")).unwrap();
+    let (name, (_, _, bytes)) =
+        release.tensors.iter_mut().find(|(name, _)| name.contains("lm_head")).unwrap();
     bytes.rotate_left(2);
     let name = name.clone();
     let damage = check(&rounded, Some(release.write(1).path())).damage;
