@@ -61,6 +61,9 @@ pub fn report(error: &anyhow::Error) -> ExitCode {
         Some(waste_model::Error::ContextFull { .. }) => "; --ctx sets the context",
         Some(waste_model::Error::OutOfMemory { .. }) => "; a lower --ctx or --budget needs less",
         _ if code == UNFINISHED => "; a later run adds the rest",
+        _ if matches!(error.downcast_ref(), Some(waste_convert::Error::Occupied { .. })) => {
+            "; --replace discards it"
+        }
         _ => "",
     };
     notice(format_args!("waste: {error:#}{hint}"));

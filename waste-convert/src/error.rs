@@ -45,7 +45,7 @@ pub enum Error {
     #[error("{}: a conversion or a download is running here", .0.display())]
     Busy(PathBuf),
     /// The folder holds other work, and [`Options::replace`](crate::Options::replace) is off.
-    #[error("{}: holds {what}; remove it or choose another folder", dir.display())]
+    #[error("{}: holds {what}; to go on with that, repeat its source and settings, or else choose another folder", dir.display())]
     #[non_exhaustive]
     Occupied {
         /// The output folder.

@@ -1,9 +1,7 @@
 //! Writing one layer's bank and codebooks.
 
 use rayon::prelude::*;
-use waste_format::{
-    AtomicFile, Bank, Codebooks, ExpertFormat, INDEX_BLOCK, Part, RecordLayout, write_atomic,
-};
+use waste_format::{AtomicFile, Bank, Codebooks, ExpertFormat, INDEX_BLOCK, Part, RecordLayout};
 use waste_kernels::encode::{BLOCK_ROWS, Beam, Rvq};
 
 use crate::Result;
@@ -12,7 +10,7 @@ use crate::checkpoint::{Encoding, Weights};
 use crate::codebooks::Fitter;
 use crate::importance::of_neurons;
 use crate::job::Workshop;
-use crate::output::{Output, codebooks_part};
+use crate::output::Output;
 
 /// The codebooks are fitted to a layer's first experts, which wait in memory so that nothing is
 /// read twice: as many as have this many weights, and at least two.
@@ -45,7 +43,7 @@ pub(crate) fn write(
         }
         let entries: Vec<_> = quantizers.iter().flat_map(Rvq::stored_entries).collect();
         let bytes = Codebooks::encode(fitter.vq, layout.codebook_base(bank.layer), &entries);
-        write_atomic(&output.path(&codebooks_part(bank)), &bytes)?;
+        output.write_codebooks(bank, bytes)?;
     }
 
     let mut waiting = waiting.into_iter();

@@ -44,8 +44,8 @@ pub fn convert(
 ) -> Result<Container> {
     let out = out.as_ref();
     check_usage(source, out, options)?;
-    // A branch may have moved since the interrupted run.
-    let earlier = output::unfinished(out).map(|recipe| recipe.origin).filter(|origin| {
+    // A branch may have moved since the earlier run.
+    let earlier = output::earlier(out).map(|recipe| recipe.origin).filter(|origin| {
         !options.replace && matches!(source, Source::Hub(id) if id.is(origin.hub_id.as_deref()))
     });
     let commit = earlier.and_then(|origin| origin.commit);
@@ -99,8 +99,18 @@ fn run(
     let side_files = Prefetch::one(files, gather, &mut reporter)?;
 
     let redoable = || plan.shards.check_present(files, plan.shards.digests.keys().map(|n| &**n));
-    let recipe = plan.recipe(options, files.origin()?);
-    let mut output = Output::claim(out, recipe, options.replace, redoable)?;
+    let text = options.calibration.as_deref();
+    let calibration =
+        text.map(|text| Calibration::new(&plan.manifest, &side_files, text)).transpose()?;
+    let recipe = plan.recipe(options, calibration.as_ref(), files.origin()?);
+    let replaceable = |freed: u64| {
+        // A run that writes only a part, or deletes as it goes, is checked exactly later on.
+        let is_whole = options.reclaim != Reclaim::On && !options.is_partial();
+        let needed =
+            options.min_free.saturating_add(u64::from(is_whole) * plan.manifest.disk_bytes());
+        redoable().and_then(|()| space::check(out, needed.saturating_sub(freed)))
+    };
+    let mut output = Output::claim(out, recipe, options.replace, replaceable)?;
     let finished = output.finished(&side_files, redoable, &mut reporter)?;
     let total = plan.inputs().map(|input| bytes(&input.spans)).sum();
     reporter.progress = Progress { stage: Stage::Trunk, done: total, resumed: total, total };
@@ -114,9 +124,6 @@ fn run(
         }
         None => {
             output.begin(&side_files)?;
-            let text = options.calibration.as_deref();
-            let calibration = text.map(|text| Calibration::new(&plan.manifest, &output, text));
-            let calibration = calibration.transpose()?;
             let mut job = Job { files, plan: &plan, options, calibration, reclaimer };
             reporter = job.complete(&mut output, reporter)?;
             output.publish(plan.manifest.clone(), &mut reporter)?
@@ -226,11 +233,14 @@ impl Job<'_> {
         if !work.trunk.is_empty() {
             output.forget_streams(manifest)?;
             trunk::write(shop, output, manifest, &work.trunk)?;
+            if work.layers.iter().all(|layer| layer.trunk.is_empty()) {
+                output.seal_trunk(&mut shop.reporter)?;
+            }
             self.sweep(output, &mut shop.reporter)?;
         }
         let (layout, layers) = (manifest.record_layout(), manifest.model().layers.len());
         let (output, mut fitter) = (&*output, layout.format().vq().map(Fitter::new));
-        for &LayerWork { layer, bank, .. } in &work.layers {
+        for &LayerWork { layer, bank, ref trunk } in &work.layers {
             shop.reporter.progress.stage = Stage::Experts { layer, layers };
             let fitter = fitter.as_mut();
             let experts = bank.map(|bank| {
@@ -239,7 +249,7 @@ impl Job<'_> {
                 }
             });
             match &self.calibration {
-                Some(calibration) => calibration.layer(shop, output, layer, experts)?,
+                Some(calibration) => calibration.layer(shop, output, layer, trunk, experts)?,
                 None => experts.map_or(Ok(()), |write| write(shop, None))?,
             }
             self.sweep(output, &mut shop.reporter)?;

@@ -34,6 +34,7 @@ mod ledger;
 mod lock;
 mod options;
 mod output;
+mod parts;
 mod plan;
 mod prefetch;
 mod progress;

@@ -5,12 +5,12 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 use waste_format::{
-    Bank, CODEBOOKS_FILE, Codebooks, Container, MANIFEST_FILE, Manifest, TRUNK_FILE, VECTOR,
-    read_json, write_atomic,
+    CODEBOOKS_FILE, Container, MANIFEST_FILE, Manifest, TRUNK_FILE, read_json, write_atomic,
 };
 
 use crate::calibrate::streams_file;
 use crate::lock::Lock;
+use crate::parts::{TRUNK_SEAL_FILE, codebooks_part};
 use crate::progress::Reporter;
 use crate::recipe::{Recipe, Share};
 use crate::side_files::{self, CHAT_FILE, SideFiles};
@@ -21,7 +21,8 @@ pub(crate) const JOURNAL_FILE: &str = "conversion.json";
 pub(crate) const PARTIAL_TRUNK_FILE: &str = "trunk.bin.part";
 const MANIFEST_KEY: &str = "conversion";
 
-/// The record of an unfinished conversion. A finished bank needs none: it has its final name.
+/// The record of a conversion. A finished bank needs none: it has its final name. It outlasts the
+/// conversion, so that a lost manifest does not cost the weights.
 #[derive(Serialize, Deserialize)]
 struct Journal {
     #[serde(flatten)]
@@ -38,8 +39,8 @@ pub(crate) struct Output {
     _lock: Lock,
 }
 
-/// The recipe of the unfinished conversion in `dir`, if there is one.
-pub(crate) fn unfinished(dir: &Path) -> Option<Recipe> {
+/// The recipe of the conversion in `dir`, finished or not, if there is one.
+pub(crate) fn earlier(dir: &Path) -> Option<Recipe> {
     read_journal(dir).map(|journal| journal.recipe)
 }
 
@@ -49,12 +50,12 @@ fn read_journal(dir: &Path) -> Option<Journal> {
 
 impl Output {
     /// Takes the folder for `recipe`, keeping whatever the same recipe left there. Nothing is
-    /// discarded if `redoable` fails, since it may be the only copy of the weights.
+    /// discarded unless `redoable`, which is told the bytes that this would free, allows it.
     pub fn claim(
         dir: &Path,
         (recipe, share): (Recipe, Share),
         replace: bool,
-        redoable: impl Fn() -> Result<()>,
+        redoable: impl Fn(u64) -> Result<()>,
     ) -> Result<Self> {
         let (lock, earlier) = (Lock::take(dir)?, read_journal(dir));
         let recorded = earlier.as_ref().map_or(0, |journal| journal.trunk_tensors);
@@ -67,12 +68,17 @@ impl Output {
         };
         let (shares, weights) = (output.files(Share::is_file_name)?, output.files(is_weights)?);
         let foreign: Vec<_> = shares.iter().filter_map(|name| output.foreign(name)).collect();
+        // A manifest that cannot be read is written anew, if the journal knows the weights.
+        let is_published =
+            Manifest::load(dir).is_ok() || output.path(MANIFEST_FILE).exists() && earlier.is_none();
+        let side_file = side_files::NAMES.into_iter().find(|name| output.path(name).exists());
         let stranger = match (weights.first(), foreign.first(), earlier) {
-            _ if output.path(MANIFEST_FILE).exists() => match published(dir) {
+            _ if is_published => match published(dir) {
                 Some(other) if same(&other) => None,
                 Some(other) => Some(format!("another container ({})", other.settings)),
                 None => Some("another container".to_owned()),
             },
+            (None, _, None) => side_file.map(|name| format!("{name} of another model")),
             (None, ..) => None,
             (_, Some((name, settings)), _) => other_work(&format!("{name}: {settings}")),
             _ if shares.iter().any(|name| Share::is_file_name(name)) => None,
@@ -81,7 +87,10 @@ impl Output {
             (Some(name), ..) => Some(format!("{name} of an unknown conversion")),
         };
         match stranger {
-            Some(_) if replace => redoable().and_then(|()| output.clear())?,
+            Some(_) if replace => {
+                redoable(weights.iter().map(|name| output.size(name)).sum())?;
+                output.clear()?;
+            }
             Some(what) => return Err(Error::Occupied { dir: dir.to_owned(), what }),
             None => foreign.iter().try_for_each(|(name, _)| output.remove(name))?,
         }
@@ -106,16 +115,22 @@ impl Output {
 
     /// The finished container, if it is sound once its missing side files are back.
     ///
-    /// Files that contradict its checksums are removed while the manifest can still tell them, or
-    /// the next manifest would vouch for them. Weights stay if `redoable` fails.
+    /// Files that contradict their checksums are removed while those can still tell them, or the
+    /// next manifest would vouch for them. Weights stay if `redoable` fails.
     pub fn finished(
         &self,
         side_files: &SideFiles,
         redoable: impl Fn() -> Result<()>,
         reporter: &mut Reporter,
     ) -> Result<Option<Container>> {
-        let Ok(manifest) = Manifest::load(&self.dir) else { return Ok(None) };
-        for path in reporter.during(|progress| manifest.damaged_files(&self.dir, progress))? {
+        let manifest = Manifest::load(&self.dir).ok();
+        let damaged = match &manifest {
+            Some(manifest) => {
+                reporter.during(|progress| manifest.damaged_files(&self.dir, progress))?
+            }
+            None => Vec::from_iter(self.is_trunk_damaged(reporter)?.then(|| self.path(TRUNK_FILE))),
+        };
+        for path in damaged {
             if path.extension().is_some_and(|end| end == "bin") && redoable().is_err() {
                 let reason = "damaged, and the source has been reclaimed; download the shards \
                               that it is made from, delete it, and convert again";
@@ -123,6 +138,9 @@ impl Output {
             }
             tracing::warn!("{} is damaged or from another container; redoing it", path.display());
             fs::remove_file(&path).map_err(Error::io(&path))?;
+        }
+        if manifest.is_none() {
+            return Ok(None);
         }
         self.write_side_files(side_files)?;
         Ok(Container::open(&self.dir).ok())
@@ -175,33 +193,6 @@ impl Output {
         Ok(write_atomic(&self.path(JOURNAL_FILE), &text)?)
     }
 
-    /// Whether a layer's bank and codebooks are written.
-    pub fn has_layer(&self, manifest: &Manifest, bank: &Bank) -> bool {
-        let all = manifest.codebook_bytes();
-        let share = all / manifest.banks().len() as u64;
-        self.size(&bank.file) == bank.bytes
-            && (self.size(&codebooks_part(bank)) == share || self.size(CODEBOOKS_FILE) == all)
-    }
-
-    /// The codebook entries of a layer that is written.
-    pub fn codebooks(&self, manifest: &Manifest, bank: &Bank) -> Result<Vec<[u16; VECTOR]>> {
-        let layout = manifest.record_layout();
-        let Some(vq) = layout.format().vq() else { return Ok(Vec::new()) };
-        let share = manifest.codebook_bytes() as usize / manifest.banks().len();
-        let (name, start) = match codebooks_part(bank) {
-            part if self.size(&part) == share as u64 => (part, 0),
-            _ => {
-                let earlier = manifest.banks().iter().take_while(|other| other.layer != bank.layer);
-                (CODEBOOKS_FILE.to_owned(), earlier.count() * share)
-            }
-        };
-        let path = self.path(&name);
-        let bytes = fs::read(&path).map_err(Error::io(&path))?;
-        let bytes = bytes.get(start..start + share);
-        let bytes = bytes.ok_or_else(|| Error::checkpoint(path.display(), "cut short"))?;
-        Ok(Codebooks::decode(vq, layout.codebook_base(bank.layer), bytes, &path)?)
-    }
-
     /// Removes the calibration text's streams, which vouch for the layers before them.
     pub fn forget_streams(&self, manifest: &Manifest) -> Result<()> {
         (1..=manifest.model().layers.len()).try_for_each(|layer| self.remove(&streams_file(layer)))
@@ -210,13 +201,8 @@ impl Output {
     /// Joins the codebooks and writes the manifest. The checksums are taken from the files, so they
     /// are the same however many runs wrote those.
     pub fn publish(&self, mut manifest: Manifest, reporter: &mut Reporter) -> Result<Container> {
-        if self.size(CODEBOOKS_FILE) != manifest.codebook_bytes() {
-            let mut joined = Vec::new();
-            for path in manifest.banks().iter().map(|bank| self.path(&codebooks_part(bank))) {
-                joined.extend(fs::read(&path).map_err(Error::io(&path))?);
-            }
-            write_atomic(&self.path(CODEBOOKS_FILE), &joined)?;
-        }
+        self.join_codebooks(&manifest)?;
+        self.seal_trunk(reporter)?;
         reporter.during(|progress| manifest.record_checksums(&self.dir, progress))?;
         let recipe = serde_json::to_value(&self.journal.recipe).expect("a recipe is plain data");
         manifest.set_extra(MANIFEST_KEY, recipe);
@@ -224,13 +210,16 @@ impl Output {
     }
 
     /// Removes what only an unfinished conversion needs.
-    pub fn tidy(&self, manifest: &Manifest) -> Result<()> {
+    pub fn tidy(&mut self, manifest: &Manifest) -> Result<()> {
         manifest.banks().iter().try_for_each(|bank| self.remove(&codebooks_part(bank)))?;
         self.forget_streams(manifest)?;
         // Killed runs leave these, and folders that are copied together keep them.
         let temporary = self.files(is_weights)?.into_iter().filter(|name| name.ends_with(".tmp"));
-        let records = self.files(|name| Share::is_file_name(name) || name == JOURNAL_FILE)?;
+        let records = self.files(Share::is_file_name)?;
         self.remove(PARTIAL_TRUNK_FILE)?;
+        if read_journal(&self.dir).is_none_or(|journal| journal.trunk_tensors > 0) {
+            self.record_trunk(0)?;
+        }
         temporary.chain(records).try_for_each(|name| self.remove(&name))
     }
 
@@ -250,7 +239,8 @@ impl Output {
         if self.path(CHAT_FILE).exists() {
             tracing::warn!("keeping {}", self.path(CHAT_FILE).display());
         }
-        let mut names = [JOURNAL_FILE, MANIFEST_FILE].into_iter().chain(side_files::NAMES);
+        let mut names =
+            [JOURNAL_FILE, MANIFEST_FILE, TRUNK_SEAL_FILE].into_iter().chain(side_files::NAMES);
         names.try_for_each(|name| self.remove(name))?;
         // While any weights are left, the shares must still say that they are foreign.
         let files = [self.files(is_weights)?, self.files(Share::is_file_name)?];
@@ -266,9 +256,4 @@ fn is_weights(name: &str) -> bool {
 
 fn published(dir: &Path) -> Option<Recipe> {
     serde_json::from_value(Manifest::load(dir).ok()?.extra(MANIFEST_KEY)?.clone()).ok()
-}
-
-/// The file with one layer's codebooks, until all are joined.
-pub(crate) fn codebooks_part(bank: &Bank) -> String {
-    format!("codebooks-L{}.bin", bank.layer)
 }

@@ -7,7 +7,7 @@ use serde_json::Value;
 use sha2::{Digest, Sha256};
 use waste_format::{ExpertFormat, Manifest, Model, Part, Storage, Tensor, Vq};
 
-use crate::calibrate::deferred;
+use crate::calibrate::{Calibration, deferred};
 use crate::checkpoint::{Checkpoint, Encoding, Shards, Span};
 use crate::ledger::Origin;
 use crate::recipe::{Recipe, Share, hex};
@@ -145,17 +145,21 @@ impl Plan {
 
     /// The encoder's version is no part of it: layers from two versions make a sound container,
     /// and an upgrade must not cost anyone their hours.
-    pub fn recipe(&self, options: &Options, origin: Origin) -> (Recipe, Share) {
+    pub fn recipe(
+        &self,
+        options: &Options,
+        calibration: Option<&Calibration>,
+        origin: Origin,
+    ) -> (Recipe, Share) {
         let mut settings = self.manifest.quantization();
         if self.manifest.record_layout().format().vq().is_some() {
             settings = format!("{settings}, effort {}", options.effort.name());
         }
-        if options.calibration.is_some() {
-            settings += ", calibrated";
+        if let Some(calibration) = calibration {
+            settings += &format!(", calibrated on {calibration}");
         }
         let seal = |digest: Sha256| {
             let digest = digest.chain_update(self.manifest.to_json().to_string());
-            let digest = digest.chain_update(options.calibration.as_deref().unwrap_or_default());
             hex(&digest.chain_update(&settings).finalize())
         };
         let digests = &self.shards.digests;

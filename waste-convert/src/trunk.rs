@@ -11,6 +11,7 @@ use waste_kernels::encode::{GROUP, Isa, quantize_row};
 use crate::checkpoint::{Span, Weights};
 use crate::job::Workshop;
 use crate::output::{Output, PARTIAL_TRUNK_FILE};
+use crate::parts::TRUNK_SEAL_FILE;
 use crate::{Error, Result};
 
 /// A tensor is read and encoded in pieces of about this many weights.
@@ -83,6 +84,7 @@ pub(crate) fn write(
     manifest: &Manifest,
     numbers: &[usize],
 ) -> Result<()> {
+    output.remove(TRUNK_SEAL_FILE)?;
     // The journal may vouch for more than a cut or deleted file still holds.
     output.record_trunk(numbers[0])?;
     let path = output.path(PARTIAL_TRUNK_FILE);

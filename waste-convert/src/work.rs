@@ -39,17 +39,17 @@ impl Work {
         let trunk = output.trunk_tensors(manifest)..manifest.trunk().len();
         let trunk: Vec<_> = trunk.filter(|number| !later.contains(number)).collect();
 
-        let first = calibration.filter(|_| trunk.is_empty()).map_or(0, |c| c.first_layer(output));
+        let (due, settled) = match calibration {
+            Some(calibration) if trunk.is_empty() => calibration.remaining(output),
+            _ => (layers, 0),
+        };
         let work = |layer| {
             let lacks = |bank: &Bank| bank.layer == layer && !output.has_layer(manifest, bank);
-            LayerWork {
-                layer,
-                trunk: deferred(layer),
-                bank: manifest.banks().iter().position(lacks),
-            }
+            let trunk = if layer < settled { Vec::new() } else { deferred(layer) };
+            LayerWork { layer, trunk, bank: manifest.banks().iter().position(lacks) }
         };
-        let layers = layers.skip(first).map(work);
-        let layers = layers.filter(|work| calibration.is_some() || work.bank.is_some()).collect();
+        let layers = due.map(work).filter(|work| calibration.is_some() || work.bank.is_some());
+        let layers = layers.collect();
         Self { trunk, layers }
     }
 

@@ -152,6 +152,17 @@ impl Manifest {
         all.filter_map(Result::err).collect()
     }
 
+    /// The files in `dir` that people may edit, and that have changed or gone since their checksums
+    /// were recorded.
+    pub fn edited_files(&self, dir: impl AsRef<Path>) -> Vec<PathBuf> {
+        let dir = dir.as_ref();
+        let is_edited = |&&(name, crc): &&(&str, u32)| {
+            let now = || hash_text(&find(dir, name).ok()??).ok();
+            SETTINGS_FILES.contains(&name) && now() != Some(crc)
+        };
+        self.checksums.side_files.iter().filter(is_edited).map(|(name, _)| dir.join(name)).collect()
+    }
+
     /// The checks that are cheap enough for every open.
     pub(crate) fn check_quickly(&self, dir: &Path) -> Result<(), Error> {
         let (trunk, table) = (dir.join(TRUNK_FILE), &self.model().embedding.name);

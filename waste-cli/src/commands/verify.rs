@@ -32,6 +32,9 @@ pub fn verify(args: &Verify) -> Result<()> {
             "the trunk and the codebooks have no checksums, so a changed weight there is not seen",
         );
     }
+    for path in verdict.edited.iter().filter(|_| !args.quiet) {
+        notice(format_args!("{} has been edited or removed since the conversion", path.display()));
+    }
     let parts = verdict.damage.len();
     ensure!(
         parts == 0,
@@ -66,6 +69,7 @@ fn to_json(verdict: &Verdict) -> Value {
         "ok": verdict.damage.is_empty(),
         "bytes": verdict.bytes,
         "has_checksums": verdict.has_checksums,
+        "edited": verdict.edited.iter().map(|path| path.to_string_lossy()).collect::<Vec<_>>(),
         "damage": damage.collect::<Vec<_>>(),
     });
     if let Some(comparison) = &verdict.comparison {

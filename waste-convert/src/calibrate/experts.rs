@@ -18,6 +18,8 @@ use crate::importance::of_neurons;
 const MAX_TOKENS: usize = 3072;
 /// The rows that one task rounds.
 const TASK_ROWS: usize = 4 * BLOCK_ROWS;
+/// [`DAMPING`] for neurons. One that is silent on this text may be busy on another kind.
+const NEURON_DAMPING: f32 = 0.5;
 /// The tokens that it takes to know a neuron's energy as well as the median tells it.
 const ENERGY_TOKENS: f32 = 32.0;
 
@@ -116,7 +118,7 @@ fn for_neurons(mut neurons: Array2<f32>, weights: &[f32], importance: &[f32]) ->
     let (own, tokens) = mean_moments(neurons, weights);
     let typical = Some(median(own.diag().iter().copied())).filter(|m| m.is_normal()).unwrap_or(1.0);
     let trust = trust(tokens, cols);
-    let doubt = DAMPING + ENERGY_TOKENS / (tokens + ENERGY_TOKENS);
+    let doubt = NEURON_DAMPING + ENERGY_TOKENS / (tokens + ENERGY_TOKENS);
     Feedback::new(cols, |i, j| match i == j {
         true => own[[i, i]] + doubt * typical * importance[i],
         false => trust * own[[i, j]],

@@ -14,7 +14,7 @@ use super::algebra::cholesky;
 const PANEL: usize = 64;
 /// The share of the median column's energy that callers give every column besides, so that no
 /// direction which the text happens to lack is free to take any error.
-pub(super) const DAMPING: f32 = 0.02;
+pub(super) const DAMPING: f32 = 0.2;
 
 /// How errors are fed from run to run of `B` columns.
 pub(super) struct Feedback<const B: usize> {

@@ -11,7 +11,10 @@ mod text;
 mod trunk;
 
 use std::collections::BTreeMap;
+use std::fmt;
+use std::ops::Range;
 
+use sha2::{Digest, Sha256};
 use waste_format::{AtomicFile, Bank, Manifest, Role, TrunkEntry, VECTOR};
 use waste_model::probe::{Probe, Routed, stream_floats};
 use waste_model::tokenizer::Tokenizer;
@@ -19,6 +22,8 @@ use waste_model::tokenizer::Tokenizer;
 use crate::checkpoint::Weights;
 use crate::job::Workshop;
 use crate::output::Output;
+use crate::recipe::hex;
+use crate::side_files::SideFiles;
 use crate::trunk::TrunkFile;
 use crate::{Error, Result};
 pub(crate) use experts::Traffic;
@@ -38,15 +43,36 @@ pub(crate) fn deferred(manifest: &Manifest, layer: usize) -> Vec<usize> {
 pub(crate) struct Calibration<'a> {
     manifest: &'a Manifest,
     batches: Vec<Batch>,
+    /// The number of the text's tokens that are used, and their hash.
+    identity: (usize, String),
+}
+
+impl fmt::Display for Calibration<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "a text of {} tokens with the hash {}", self.identity.0, self.identity.1)
+    }
 }
 
 impl<'a> Calibration<'a> {
-    /// Tokenizes `text` with the tokenizer that `output` holds.
-    pub fn new(manifest: &'a Manifest, output: &Output, text: &str) -> Result<Self> {
+    /// Tokenizes `text` with the tokenizer in `side_files`.
+    pub fn new(manifest: &'a Manifest, side_files: &SideFiles, text: &str) -> Result<Self> {
+        // Not in the output folder, which must stay as it is if the text is refused.
+        let dir = tempfile::tempdir().map_err(Error::io(&std::env::temp_dir()))?;
+        for (name, bytes) in side_files {
+            let path = dir.path().join(name);
+            std::fs::write(&path, bytes).map_err(Error::io(&path))?;
+        }
         let unusable =
             |cause| Error::Usage(format!("cannot tokenize the calibration text: {cause}"));
         let vocab = manifest.model().vocab;
-        let tokenizer = Tokenizer::open(output.dir()).map_err(unusable)?;
+        let tokenizer = match Tokenizer::open(dir.path()) {
+            Err(waste_model::tokenizer::Error::NoTokenizer { .. }) => {
+                return Err(Error::Usage(
+                    "cannot tokenize the calibration text: the source has no tokenizer".into(),
+                ));
+            }
+            other => other.map_err(unusable)?,
+        };
         tokenizer.check_fit(vocab).map_err(unusable)?;
         let ids = text::encode(&tokenizer, text).map_err(unusable)?;
         if ids.len() < text::MIN_TOKENS {
@@ -56,7 +82,8 @@ impl<'a> Calibration<'a> {
                 text::MIN_TOKENS
             )));
         }
-        Ok(Self { manifest, batches: text::batches(&tokenizer, &ids, vocab) })
+        let identity = (ids.len(), hex(&Sha256::digest(bytemuck::cast_slice(&ids))[..8]));
+        Ok(Self { manifest, batches: text::batches(&tokenizer, &ids, vocab), identity })
     }
 
     /// The size of the streams that enter `layer`.
@@ -65,29 +92,39 @@ impl<'a> Calibration<'a> {
         (4 * tokens * stream_floats(self.manifest.model(), layer)) as u64
     }
 
-    /// The layer to go on with: the last whose streams an earlier run left, if every bank before
-    /// it is there.
-    pub fn first_layer(&self, output: &Output) -> usize {
-        let (manifest, layers) = (self.manifest, self.manifest.model().layers.len());
-        let missing = manifest.banks().iter().find(|bank| !output.has_layer(manifest, bank));
-        let is_there =
+    /// The layers that the text has yet to pass, once the trunk's file is there, and how many
+    /// leading layers have their final trunk entries.
+    ///
+    /// It goes on from the streams that an earlier run left. If a bank before those is lost, it
+    /// starts over, but encodes only what is missing.
+    pub fn remaining(&self, output: &Output) -> (Range<usize>, usize) {
+        let (manifest, count) = (self.manifest, self.manifest.model().layers.len());
+        let missing = manifest.banks().iter().filter(|bank| !output.has_layer(manifest, bank));
+        let missing: Vec<usize> = missing.map(|bank| bank.layer).collect();
+        let has_streams =
             |&layer: &usize| output.size(&streams_file(layer)) == self.stream_bytes(layer);
-        (1..=missing.map_or(layers, |bank| bank.layer)).rfind(is_there).unwrap_or(0)
+        let latest = |most: usize| (1..=most).rfind(has_streams).unwrap_or(0);
+        let first = latest(missing.first().copied().unwrap_or(count));
+        match output.is_trunk_sealed() {
+            true => (first..missing.last().map_or(0, |last| last + 1), count),
+            false => (first..count, latest(count)),
+        }
     }
 
-    /// Writes a layer's deferred trunk entries, then its bank if `experts` is given to do that,
+    /// Writes a layer's `deferred` trunk entries, then its bank if `experts` is given to do that,
     /// then the streams that leave it. An interrupted layer starts again from its plain trunk.
     pub fn layer(
         &self,
         shop: &mut Workshop,
         output: &Output,
         layer: usize,
+        deferred: &[usize],
         experts: Option<impl FnOnce(&mut Workshop, Option<&Traffic>) -> Result<()>>,
     ) -> Result<()> {
         let manifest = self.manifest;
         let mut trunk = TrunkFile::reopen(output)?;
         let mut held = BTreeMap::new();
-        for entry in deferred(manifest, layer).into_iter().map(|number| &manifest.trunk()[number]) {
+        for entry in deferred.iter().map(|&number| &manifest.trunk()[number]) {
             let mut pieces = Vec::new();
             for row in crate::trunk::piece_starts(entry) {
                 let weights = shop.next()?;

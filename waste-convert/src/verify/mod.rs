@@ -18,6 +18,9 @@ pub use source::{Comparison, WeightError};
 pub struct Verdict {
     /// Every damaged part. The container is sound if there is none.
     pub damage: Vec<Damage>,
+    /// The chat and vision settings that have changed or gone since the conversion. People may edit
+    /// those, so it is no damage.
+    pub edited: Vec<PathBuf>,
     /// The bytes of the trunk and the banks that were read.
     pub bytes: u64,
     /// Whether the trunk and the codebooks have checksums. Those of the C engine have none, so only
@@ -73,7 +76,8 @@ pub fn verify(
     let manifest =
         opened.as_ref().map_or_else(|_| Manifest::load(dir), |c| Ok(c.manifest().clone()))?;
     let has_checksums = manifest.trunk().iter().all(|entry| entry.crc.is_some());
-    let mut verdict = Verdict { has_checksums, ..Verdict::default() };
+    let mut verdict =
+        Verdict { has_checksums, edited: manifest.edited_files(dir), ..Verdict::default() };
 
     // First, because a wrong source should not show only after a terabyte has been read.
     let mut strangers = Vec::new();

@@ -96,7 +96,7 @@ fn run_until(
 }
 
 #[test]
-fn interruptions_and_repairs_give_the_same_bytes() {
+fn interruptions_give_the_same_bytes_and_a_repair_redoes_one_bank() {
     let (source, whole, out) = (source(), TempDir::new().unwrap(), TempDir::new().unwrap());
     let mut options = calibrated(fast());
     options.trunk_bits = Some(TrunkBits::Three);
@@ -113,22 +113,29 @@ fn interruptions_and_repairs_give_the_same_bytes() {
     }
     assert!(snapshot(&out) == whole);
 
-    fs::remove_file(out.path().join("experts-L2.bin")).unwrap();
-    run(&source, &out, &options).unwrap();
-    assert!(snapshot(&out) == whole);
+    // The text passes through the finished trunk, so only that one bank is read and written.
+    fs::remove_file(out.path().join("experts-L1.bin")).unwrap();
+    assert_eq!(run_until(&source, out.path(), &options, 3, 1), [0, 1]);
+    let changed = snapshot(&out).into_iter().filter(|(name, bytes)| whole[name] != *bytes);
+    assert_eq!(
+        changed.map(|(name, _)| name).collect::<Vec<_>>(),
+        ["experts-L1.bin", "manifest.json"]
+    );
     options.calibration = Some(text(1001..1151));
-    assert_refused(run(&source, &out, &options), "calibrated");
+    assert_refused(run(&source, &out, &options), "calibrated on a text of 1200 tokens");
 }
 
 #[test]
-fn a_calibration_that_cannot_work_is_refused_and_blocks_nothing() {
+fn a_calibration_that_cannot_work_is_refused_and_replaces_nothing() {
     let (source, out) = (source(), TempDir::new().unwrap());
-    let mut short = fast();
+    run(&source, &out, &fast()).unwrap();
+    let (before, mut short) = (snapshot(&out), fast());
+    short.replace = true;
     short.calibration = Some("too short".into());
     assert_refused(run(&source, &out, &short), "has 9 tokens, and needs at least 1024");
     let native = calibrated(options(|options| options.experts = Experts::Native));
     assert_refused(run(&source, &out, &native), "needs quantized experts");
     fs::remove_file(source.path().join("tiktoken.model")).unwrap();
-    assert_refused(run(&source, TempDir::new().unwrap(), &calibrated(fast())), "cannot tokenize");
-    run(&source, &out, &fast()).unwrap();
+    assert_refused(run(&source, TempDir::new().unwrap(), &calibrated(fast())), "has no tokenizer");
+    assert!(snapshot(&out) == before);
 }

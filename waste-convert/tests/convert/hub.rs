@@ -36,8 +36,10 @@ fn assert_same_as_local(source: &TempDir, out: &Path) {
     let local = TempDir::new().unwrap();
     run(source, &local, &native()).unwrap();
     let [mut local, mut fetched] = [local.path(), out].map(snapshot);
-    // The manifests differ in naming the source.
-    assert!(local.remove("manifest.json").is_some() && fetched.remove("manifest.json").is_some());
+    // These differ in naming the source.
+    for name in ["manifest.json", "conversion.json"] {
+        assert!(local.remove(name).is_some() && fetched.remove(name).is_some());
+    }
     assert!(local == fetched);
 }
 

@@ -115,8 +115,62 @@ fn other_work_in_the_folder_is_never_mixed_in_or_lost() {
     run(&source, &out, &native).unwrap();
     assert!(!out.path().join("codebooks.bin").exists());
 
+    let before = snapshot(&out);
+    let mut greedy = fast();
+    (greedy.replace, greedy.min_free) = (true, u64::MAX);
+    assert_refused(run(&source, &out, &greedy), "free space");
+    assert!(snapshot(&out) == before);
+
     fs::remove_file(out.path().join("manifest.json")).unwrap();
+    fs::remove_file(out.path().join("conversion.json")).unwrap();
     assert_refused(run(&source, &out, &fast()), "experts-L0.bin of an unknown conversion");
+    let other = TempDir::new().unwrap();
+    fs::write(other.path().join("tokenizer.json"), "mine").unwrap();
+    assert_refused(run(&source, &other, &fast()), "tokenizer.json of another model");
+}
+
+#[test]
+fn a_lost_or_damaged_manifest_costs_no_weights() {
+    let (source, out) = (Release::granite().write(1), TempDir::new().unwrap());
+    run(&source, &out, &fast()).unwrap();
+    let (whole, manifest) = (snapshot(&out), out.path().join("manifest.json"));
+    for is_lost in [true, false] {
+        if is_lost { fs::remove_file(&manifest) } else { fs::write(&manifest, "{") }.unwrap();
+        let last = run_until(&source, out.path(), &fast(), |_| false);
+        assert!(last.resumed == last.total && snapshot(&out) == whole);
+    }
+}
+
+#[test]
+fn damage_to_an_unfinished_part_is_redone_and_not_vouched_for() {
+    let (source, whole) = (Release::granite().write(1), TempDir::new().unwrap());
+    run(&source, &whole, &fast()).unwrap();
+    for name in ["trunk.bin", "codebooks-L0.bin"] {
+        let out = TempDir::new().unwrap();
+        run_until(&source, out.path(), &fast(), |p| {
+            matches!(p.stage, Stage::Experts { layer: 1, .. })
+        });
+        let mut bytes = fs::read(out.path().join(name)).unwrap();
+        bytes[1000] ^= 1;
+        fs::write(out.path().join(name), bytes).unwrap();
+        run(&source, &out, &fast()).unwrap();
+        assert!(snapshot(&out) == snapshot(&whole), "{name}");
+    }
+}
+
+#[test]
+fn a_redone_bank_is_published_with_its_own_codebooks() {
+    let (mut release, out, fresh) =
+        (Release::granite(), TempDir::new().unwrap(), TempDir::new().unwrap());
+    run(release.write(1), &out, &fast()).unwrap();
+    // As a corrected shard, or another version's encoder, would give other codebooks.
+    let name = "model.layers.2.block_sparse_moe.output_linear.weight";
+    release.tensors.get_mut(name).unwrap().2[..4000].fill(0);
+    let source = release.write(1);
+    fs::remove_file(out.path().join("experts-L2.bin")).unwrap();
+    run(&source, &out, &fast()).unwrap();
+    run(&source, &fresh, &fast()).unwrap();
+    assert!(snapshot(&out) == snapshot(&fresh));
 }
 
 #[test]

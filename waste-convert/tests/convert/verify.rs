@@ -73,6 +73,9 @@ fn cut_long_and_missing_files_are_all_named_in_one_run() {
         damage(&dir, name, |bytes| bytes.truncate(bytes.len() / 2));
         damage(&dir, name, |bytes| bytes.push(b'A'));
     }
+    fs::write(dir.path().join("chat.json"), "{}").unwrap();
+    let verdict = check(&dir, None);
+    assert_eq!((verdict.damage, verdict.edited), (vec![], vec![dir.path().join("chat.json")]));
     let missing =
         ["trunk.bin", "experts-L3.bin", "tokenizer.model"].map(|name| dir.path().join(name));
     missing.iter().for_each(|path| fs::remove_file(path).unwrap());
