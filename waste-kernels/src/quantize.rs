@@ -54,7 +54,9 @@ fn magnitude(runs: &Runs, lane: usize) -> u32 {
 /// As [`magnitude`], counting the sum of each pair too. See [`Group`].
 #[inline(always)]
 fn pair_magnitude(runs: &Runs, lane: usize) -> u32 {
-    let pair = |first: usize| (runs[first][lane] + runs[first + 1][lane]).abs().to_bits();
+    // Two numbers whose sum is just under 128 round to a sum of 128 at most.
+    const SHARE: f32 = 127.0 / 127.999;
+    let pair = |at: usize| (SHARE * (runs[at][lane] + runs[at + 1][lane])).abs().to_bits();
     magnitude(runs, lane).max(pair(0)).max(pair(2))
 }
 
