@@ -12,6 +12,10 @@ use super::Code;
 /// The entries of a list, and so the most partial codes that survive a stage.
 pub(super) const LIST: usize = 32;
 
+/// A longer target is shortened to this, which keeps distances from wrapping. It is about nine times
+/// a row's RMS, and further than sums of entries reach.
+const LONGEST: i32 = 250;
+
 /// A target or a residual, in grid steps.
 pub(super) type Steps = [i8; 8];
 
@@ -104,6 +108,16 @@ impl Stage {
 
 impl Path {
     #[inline(always)]
+    fn start(mut target: Steps) -> Self {
+        let square = |target: &Steps| target.iter().map(|&t| i32::from(t).pow(2)).sum::<i32>();
+        if square(&target) > LONGEST.pow(2) {
+            let factor = LONGEST as f32 / (square(&target) as f32).sqrt();
+            target = target.map(|t| (f32::from(t) * factor) as i8);
+        }
+        Self::new(target, ((square(&target) + 1) / 2) as u16, 0)
+    }
+
+    #[inline(always)]
     fn new(residual: Steps, distance: u16, code: u64) -> Self {
         // The product gathers the eight sign bits in its top byte.
         let signs = u64::from_le_bytes(bytemuck::cast(residual)) & 0x8080_8080_8080_8080;
@@ -129,8 +143,7 @@ pub(super) fn search(
         let ([old, new], mut counts) = (&mut buffers, [1; TOGETHER]);
         let (mut old, mut new) = (old, new);
         for (paths, &target) in old.iter_mut().zip(targets) {
-            let square: i32 = target.iter().map(|&t| i32::from(t).pow(2)).sum();
-            paths[0] = Path::new(target, ((square + 1) / 2) as u16, 0);
+            paths[0] = Path::start(target);
         }
         for (number, stage) in stages.iter().enumerate() {
             let margin = stages.get(number + 1).map_or(0, |next| next.reach * slack / 16);
