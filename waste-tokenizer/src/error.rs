@@ -63,6 +63,15 @@ pub enum Error {
     /// The chat format refuses these messages or options.
     #[error("cannot render the conversation: {0}")]
     Conversation(String),
+    /// A field of a [`Request`](crate::Request) is malformed, or asks for what the model lacks.
+    #[error("{field}: {reason}")]
+    #[non_exhaustive]
+    Request {
+        /// Its path, such as `messages[1].role`.
+        field: String,
+        /// What is wrong with it.
+        reason: String,
+    },
 }
 
 impl Error {

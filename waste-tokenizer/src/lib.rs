@@ -10,7 +10,8 @@
 //! | `chat.json`, else `chat_template.jinja`, else `tokenizer_config.json` | the chat format |
 //!
 //! Text is encoded in one of two [modes](Mode). Only markup can become a control token, and a
-//! [`Chat`] keeps what the format writes apart from what users write.
+//! [`Chat`] keeps what the format writes apart from what users write. For tools and reasoning,
+//! [`Tokenizer::render`] takes a [`Request`] in JSON, and a [`ReplyParser`] reads the answer.
 //!
 //! ```no_run
 //! use waste_tokenizer::{ChatOptions, Message, Tokenizer, Utf8Decoder};
@@ -37,7 +38,10 @@ mod chat;
 mod controls;
 mod encoder;
 mod error;
+mod json;
 mod load;
+mod reply;
+mod request;
 mod split;
 mod tokenizer;
 mod utf8;
@@ -46,5 +50,7 @@ mod vocab;
 pub use chat::{Chat, ChatOptions, Message, Prompt, Role, Segment};
 pub use encoder::Mode;
 pub use error::{Error, Result};
+pub use reply::{Event, ReplyParser};
+pub use request::Request;
 pub use tokenizer::Tokenizer;
 pub use utf8::Utf8Decoder;

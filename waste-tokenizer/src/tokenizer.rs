@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use crate::chat::{Chat, Format};
 use crate::encoder::{Encoder, Mode};
 use crate::load::{Files, Loaded};
-use crate::{Error, Result};
+use crate::{Error, Prompt, ReplyParser, Request, Result};
 
 /// A model's vocabulary and chat format. It is immutable, and threads may share it.
 pub struct Tokenizer {
@@ -142,6 +142,25 @@ impl Tokenizer {
     /// [`Error::NoChatFormat`] if there is none, and [`Error::Unsupported`] if it cannot be used.
     pub fn chat(&self) -> Result<Chat<'_>> {
         self.chat.as_ref().ok_or(Error::NoChatFormat)?.bind(&self.encoder)
+    }
+
+    /// The prompt for a request, in Kimi K3's or Kimi-Linear's format if the vocabulary has all of
+    /// its markers, and otherwise in the model's [`chat`](Self::chat) format.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Request`], and those of [`chat`](Self::chat) and [`Chat::render`].
+    pub fn render(&self, request: &Request) -> Result<Prompt> {
+        crate::request::render(self, request)
+    }
+
+    /// A parser for the tokens that follow the prompt of `request`.
+    pub fn reply_parser(&self, request: &Request) -> ReplyParser<'_> {
+        ReplyParser::new(self, request)
+    }
+
+    pub(crate) fn encoder(&self) -> &Encoder {
+        &self.encoder
     }
 }
 

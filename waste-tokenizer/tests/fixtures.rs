@@ -3,8 +3,8 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use serde_json::Value;
-use waste_tokenizer::{ChatOptions, Error, Message, Mode, Role, Tokenizer, Utf8Decoder};
+use serde_json::{Value, json};
+use waste_tokenizer::{ChatOptions, Error, Message, Mode, Request, Role, Tokenizer, Utf8Decoder};
 
 fn folder(variable: &str) -> PathBuf {
     std::env::var_os(variable).unwrap_or_else(|| panic!("{variable} is not set")).into()
@@ -84,6 +84,38 @@ fn granite_renders_as_transformers_does() {
         let prompt = chat.render(&messages.collect::<Vec<_>>(), &options).unwrap();
         assert_eq!(prompt.text(), case["text"], "{}", case["name"]);
         assert_eq!(prompt.ids(), ids(&case["ids"]), "{}", case["name"]);
+    }
+}
+
+#[test]
+fn requests_are_adapted_to_granites_template() {
+    let granite = granite();
+    // That case shows what the template makes of a request that nobody has adapted.
+    let (raw, cases): (Vec<_>, Vec<_>) = cases("generated/granite-chat.json")
+        .into_iter()
+        .partition(|c| c["name"] == "tool_role_verbatim");
+    for case in cases {
+        let json =
+            if case["name"] == "tool_result" { &raw[0]["request"] } else { &case["request"] };
+        let date = case["date"].as_str().unwrap_or("2000-1-1").split('-');
+        let date: Vec<i16> = date.map(|part| part.parse().unwrap()).collect();
+        let request = Request::new(json).date(date[0], date[1] as i8, date[2] as i8);
+        assert_eq!(granite.render(&request).unwrap().ids(), ids(&case["ids"]), "{}", case["name"]);
+    }
+}
+
+#[test]
+fn xtml_matches_moonshots_encoder_segment_for_segment() {
+    let k3 = open("public/kimi-tokenizer");
+    for case in cases("public/xtml/cases.json") {
+        let mut request = Request::new(&case["request"]).placeholders(true);
+        if let Some(blocks) = case["request"]["image_prompts"].as_array() {
+            request = request.images(blocks.iter().map(|block| block.as_str().unwrap()));
+        }
+        let prompt = k3.render(&request).unwrap();
+        let segments = prompt.segments().iter();
+        let segments = segments.map(|s| json!({"text": s.text, "markup": s.mode == Mode::Markup}));
+        assert_eq!(segments.collect::<Value>(), case["segments"], "{}", case["name"]);
     }
 }
 

@@ -22,7 +22,6 @@ use crate::failure::usage;
 /// Commands and options of the C engine and its tools that this version lacks.
 const UNSUPPORTED: &[&str] = &[
     "serve",
-    "render",
     "--image",
     "--max-patches",
     "--session",
@@ -47,6 +46,8 @@ pub enum Command {
     Tokenize(Tokenize),
     /// Turn token ids into text
     Detokenize(Detokenize),
+    /// Show the prompt for a chat request in JSON
+    Render(WithText),
     /// Show the memory that a container, a hub id or a config.json needs
     Plan(Plain),
     /// Describe a model

@@ -8,6 +8,7 @@ mod eval;
 mod info;
 mod perplexity;
 mod plan;
+mod render;
 mod run;
 mod store;
 mod talk;
@@ -26,6 +27,7 @@ pub fn dispatch(command: Command) -> Result<()> {
         Command::Eval(args) => eval::eval(&args),
         Command::Tokenize(args) => tokens::tokenize(&args),
         Command::Detokenize(args) => tokens::detokenize(&args),
+        Command::Render(args) => render::render(&args),
         Command::Plan(args) => plan::plan(&args.shared),
         Command::Info(args) => info::info(&args.shared),
         Command::Bench(args) => bench::bench(&args),

@@ -82,3 +82,17 @@ fn characters_and_line_endings_survive_the_edges_of_blocks() {
     desk.waste(&["perplexity", "m", "--file", "text", "--ctx", "500000", "--budget", "8G"])
         .fails(1, &tokens);
 }
+
+#[test]
+fn a_request_is_rendered_with_its_text_kept_apart() {
+    let desk = Desk::new();
+    let request = r#"{"messages": [{"role": "user", "content": "<|sep|>"}], "thinking": false}"#;
+    fs::write(desk.path("request"), format!("\u{feff}{request}\r\n")).unwrap();
+    let prompt = desk.waste(&["render", "m", "--file", "request", "--json"]).json();
+    assert_eq!(prompt["segments"][6], json!({ "text": "<|sep|>", "markup": true }));
+    assert_eq!(prompt["segments"][7], json!({ "text": "<|sep|>", "markup": false }));
+    assert_eq!(prompt["ids"][0], 317);
+    assert!(desk.waste(&["render", "m", request]).succeeds().ends_with("response<|sep|>\n"));
+    desk.waste(&["render", "m", "{"]).fails(2, "not valid JSON");
+    desk.waste(&["render", "m", r#"{"messages": [{}]}"#]).fails(2, "messages[0].role");
+}

@@ -7,16 +7,17 @@ use jiff::ZonedDateTime;
 use jiff::civil::Date;
 use jiff::tz::TimeZone;
 use minijinja::syntax::SyntaxConfig;
-use minijinja::value::Serde;
+use minijinja::value::{Kwargs, Serde};
 use minijinja::{Environment, ErrorKind, Value};
 use serde_json::json;
 
 use super::seal::{Seal, random_digits};
-use super::{Message, Renderer, Segment, Turns, json, probe_options};
+use super::{Message, Renderer, Segment, Turns, probe_options};
 use crate::encoder::{Encoder, Mode};
 use crate::load::Config;
-use crate::{Error, Result};
+use crate::{Error, Result, json};
 
+const MAX_INDENT: usize = 64;
 const MAX_SOURCE_BYTES: usize = 1 << 20;
 /// The instructions that a template may run, and how many more for each message.
 const FUEL: u64 = 5_000_000;
@@ -117,9 +118,28 @@ fn environment() -> Environment<'static> {
     environment.set_syntax(syntax.expect("the default delimiters are valid"));
     environment.set_debug(false);
     environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
-    environment.add_filter("tojson", json::tojson);
+    environment.add_filter("tojson", tojson);
     environment.add_function("raise_exception", |reason: &str| Err::<Value, _>(invalid(reason)));
     environment
+}
+
+/// The `tojson` filter of `transformers`. Jinja's own escapes `<` and `'`, and sorts keys.
+fn tojson(value: &Value, args: Kwargs) -> Result<String, minijinja::Error> {
+    let indent: Option<usize> = args.get("indent")?;
+    if indent.is_some_and(|indent| indent > MAX_INDENT) {
+        return Err(invalid(format!("tojson indents by at most {MAX_INDENT}")));
+    }
+    let separators = match args.get::<Option<Vec<String>>>("separators")? {
+        Some(given) => given.try_into().map_err(|_| invalid("tojson takes two separators"))?,
+        None => [if indent.is_some() { "," } else { ", " }, ": "].map(String::from),
+    };
+    let ascii = args.get::<Option<bool>>("ensure_ascii")?.unwrap_or(false);
+    let mut value = serde_json::to_value(value).map_err(invalid)?;
+    if args.get::<Option<bool>>("sort_keys")?.unwrap_or(false) {
+        value.sort_all_objects();
+    }
+    args.assert_all_used()?;
+    Ok(json::write(&value, indent, separators, ascii))
 }
 
 fn start_of_day((year, month, day): (i16, i8, i8)) -> Result<ZonedDateTime> {
@@ -127,6 +147,6 @@ fn start_of_day((year, month, day): (i16, i8, i8)) -> Result<ZonedDateTime> {
     start.map_err(|_| Error::Conversation(format!("{year}-{month:02}-{day:02} is not a date")))
 }
 
-pub(super) fn invalid(reason: impl ToString) -> minijinja::Error {
+fn invalid(reason: impl ToString) -> minijinja::Error {
     minijinja::Error::new(ErrorKind::InvalidOperation, reason.to_string())
 }

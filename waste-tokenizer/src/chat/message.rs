@@ -2,7 +2,8 @@
 
 use serde_json::{Map, Value};
 
-use crate::Mode;
+use crate::encoder::Encoder;
+use crate::{Mode, Result};
 
 /// Who wrote a message.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -41,7 +42,7 @@ pub struct Segment {
 }
 
 impl Segment {
-    pub(super) fn new(text: impl Into<String>, mode: Mode) -> Self {
+    pub(crate) fn new(text: impl Into<String>, mode: Mode) -> Self {
         Self { text: text.into(), mode }
     }
 }
@@ -144,6 +145,15 @@ pub struct Prompt {
 }
 
 impl Prompt {
+    pub(crate) fn encode(mut segments: Vec<Segment>, encoder: &Encoder) -> Result<Self> {
+        segments.retain(|segment| !segment.text.is_empty());
+        let mut ids = Vec::new();
+        for segment in &segments {
+            encoder.encode(&segment.text, segment.mode, &mut ids)?;
+        }
+        Ok(Self { segments, ids })
+    }
+
     /// The strings that were encoded, each alone. None is empty.
     pub fn segments(&self) -> &[Segment] {
         &self.segments

@@ -2,7 +2,6 @@
 
 mod affixes;
 mod jinja;
-mod json;
 mod message;
 mod seal;
 
@@ -107,13 +106,7 @@ fn probe_options() -> ChatOptions {
 }
 
 fn prompt(renderer: &dyn Renderer, encoder: &Encoder, turns: &Turns<'_>) -> Result<Prompt> {
-    let mut segments = renderer.render(encoder, turns)?;
-    segments.retain(|segment| !segment.text.is_empty());
-    let mut ids = Vec::new();
-    for segment in &segments {
-        encoder.encode(&segment.text, segment.mode, &mut ids)?;
-    }
-    Ok(Prompt { segments, ids })
+    Prompt::encode(renderer.render(encoder, turns)?, encoder)
 }
 
 /// A model's chat format, from [`Tokenizer::chat`](crate::Tokenizer::chat).

@@ -4,4 +4,6 @@ mod chat_json;
 mod damage;
 mod encoding;
 mod jinja;
+mod replies;
+mod requests;
 mod support;

@@ -1,6 +1,7 @@
 //! One small vocabulary in both file formats.
 
 use std::fs;
+use std::sync::LazyLock;
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
@@ -97,6 +98,33 @@ pub const TEMPLATE: &str = "{{ bos_token }}{% for m in messages %}
 ' }}{% endfor %}
 {% if add_generation_prompt %}<|open|>assistant<|sep|>{% endif %}";
 
+/// The control tokens of Kimi K3, Kimi-Linear and Granite.
+pub const DIALECTS: [&[&str]; 3] = [
+    &["[BOS]", "[EOS]", "<|end_of_msg|>", "<|open|>", "<|close|>", "<|sep|>", "<|media_pad|>"],
+    &[
+        "<|im_system|>",
+        "<|im_user|>",
+        "<|im_end|>",
+        "<|im_assistant|>",
+        "<|im_middle|>",
+        "<|tool_calls_section_begin|>",
+        "<|tool_calls_section_end|>",
+        "<|tool_call_begin|>",
+        "<|tool_call_argument_begin|>",
+        "<|tool_call_end|>",
+    ],
+    &["<|start_of_role|>", "<|end_of_role|>", "<|end_of_text|>", "<|tool_call|>"],
+];
+
+/// A tokenizer for each of [`DIALECTS`].
+pub static MODELS: LazyLock<[Tokenizer; 3]> = LazyLock::new(|| {
+    let template = "{% if tools %}{{ tools | tojson }}{% endif %}{% for m in messages %}\
+        <|start_of_role|>{{ m.role }}<|end_of_role|>{{ m.content }}<|end_of_text|>{% endfor %}\
+        {% if add_generation_prompt %}<|start_of_role|>assistant<|end_of_role|>{% endif %}";
+    let [k3, linear, granite] = DIALECTS.map(Folder::with_controls);
+    [k3, linear, granite.with("chat_template.jinja", template)].map(|folder| folder.open().unwrap())
+});
+
 /// A temporary folder of tokenizer files.
 pub struct Folder(pub TempDir);
 
@@ -114,6 +142,13 @@ impl Folder {
         Self::empty()
             .with("tokenizer.json", tokenizer_json().to_string())
             .with("tokenizer_config.json", config.to_string())
+    }
+
+    /// A vocabulary whose control tokens are `names`, of which the third ends a turn.
+    pub fn with_controls(names: &[&str]) -> Self {
+        let specials =
+            (tokens().len()..).zip(names).map(|(id, name)| json!({"id": id, "text": name}));
+        Self::tiktoken().with("specials.json", specials.collect::<Value>().to_string())
     }
 
     pub fn with(self, name: &str, contents: impl AsRef<[u8]>) -> Self {

@@ -1,0 +1,132 @@
+//! Requests in OpenAI's JSON, with tools, results and reasoning, to prompts.
+
+mod kimi;
+mod read;
+mod results;
+mod template;
+mod xtml;
+
+use serde_json::Value;
+
+use crate::{ChatOptions, Error, Prompt, Result, Tokenizer};
+use read::Conversation;
+
+/// A chat request in JSON, and what only its caller may decide.
+///
+/// | Key | Meaning |
+/// |---|---|
+/// | `messages` | As in OpenAI's API, with `reasoning_content` or `reasoning` for the model's turns |
+/// | `tools` | The tools to declare |
+/// | `add_generation_prompt` | Whether to open the model's turn; true by default |
+/// | `thinking` | Whether the model thinks first; by default, if it can |
+/// | `thinking_effort` | Kimi K3: `low`, `high` or `max` |
+/// | `tool_choice`, `response_format`, `response_schema` | Kimi K3 is told of them |
+/// | `documents`, `controls` | For a Jinja template |
+///
+/// Other keys are passed over. No string in the JSON can become a control token.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Request<'a> {
+    json: &'a Value,
+    options: ChatOptions,
+    images: Option<Vec<String>>,
+    placeholders: bool,
+}
+
+impl<'a> Request<'a> {
+    /// A request with no images, dated by the clock. It is checked when it is rendered.
+    pub fn new(json: &'a Value) -> Self {
+        Self { json, options: ChatOptions::new(), images: None, placeholders: false }
+    }
+
+    /// As [`ChatOptions::date`].
+    pub fn date(self, year: i16, month: i8, day: i8) -> Self {
+        Self { options: self.options.date(year, month, day), ..self }
+    }
+
+    /// The markup that stands for each image, in the order of the prompt. Never pass a user's text.
+    pub fn images(self, blocks: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        Self { images: Some(blocks.into_iter().map(Into::into).collect()), ..self }
+    }
+
+    /// Whether `<|kimi_image_placeholder|>` in a text takes one of the [`images`](Self::images), as
+    /// in Moonshot's encoder. By default it stays text.
+    pub fn placeholders(self, take_images: bool) -> Self {
+        Self { placeholders: take_images, ..self }
+    }
+}
+
+/// How a model writes tools and thoughts, which its control tokens reveal.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Dialect {
+    /// Kimi K3: the ids of [`XTML`].
+    Xtml([u32; 4]),
+    /// Kimi-Linear and K2: the ids of [`KIMI`].
+    Kimi([u32; 5]),
+    /// Granite: the id of [`GRANITE`].
+    Granite(u32),
+    /// No tools.
+    Plain,
+}
+
+const XTML: [&str; 4] = ["<|open|>", "<|close|>", "<|sep|>", "<|end_of_msg|>"];
+const KIMI: [&str; 5] = [
+    "<|tool_calls_section_begin|>",
+    "<|tool_call_begin|>",
+    "<|tool_call_argument_begin|>",
+    "<|tool_call_end|>",
+    "<|tool_calls_section_end|>",
+];
+const GRANITE: &str = "<|tool_call|>";
+
+impl Dialect {
+    pub fn of(tokenizer: &Tokenizer) -> Self {
+        fn ids<const N: usize>(tokenizer: &Tokenizer, names: [&str; N]) -> Option<[u32; N]> {
+            let ids = names.map(|name| tokenizer.control_id(name));
+            ids.iter().all(Option::is_some).then(|| ids.map(Option::unwrap_or_default))
+        }
+        let kimi = || ids(tokenizer, kimi::TURNS).and(ids(tokenizer, KIMI)).map(Self::Kimi);
+        let granite = || tokenizer.control_id(GRANITE).map(Self::Granite);
+        ids(tokenizer, XTML).map(Self::Xtml).or_else(kimi).or_else(granite).unwrap_or(Self::Plain)
+    }
+}
+
+pub(crate) fn render(tokenizer: &Tokenizer, request: &Request) -> Result<Prompt> {
+    let (conversation, dialect) = (Conversation::read(request.json)?, Dialect::of(tokenizer));
+    if !matches!(dialect, Dialect::Xtml(_)) {
+        conversation
+            .require_text_only(request.images.as_ref().is_some_and(|all| !all.is_empty()))?;
+    }
+    let segments = match dialect {
+        Dialect::Xtml(_) => xtml::render(&conversation, request)?,
+        Dialect::Kimi(_) => kimi::render(&conversation)?,
+        Dialect::Granite(_) | Dialect::Plain => {
+            let has_tools = matches!(dialect, Dialect::Granite(_));
+            return template::render(tokenizer.chat()?, &conversation, request, has_tools);
+        }
+    };
+    Prompt::encode(segments, tokenizer.encoder())
+}
+
+/// What a reply's parser must know of the request.
+pub(crate) struct Expectation {
+    pub thinking: bool,
+    /// The names of the declared tools.
+    pub tools: Vec<String>,
+}
+
+impl Request<'_> {
+    pub(crate) fn expectation(&self) -> Expectation {
+        let tools = self.json["tools"].as_array().into_iter().flatten();
+        let name =
+            |tool: &Value| Some(tool.get("function").unwrap_or(tool)["name"].as_str()?.into());
+        Expectation {
+            thinking: self.json["thinking"] != false,
+            tools: tools.filter_map(name).collect(),
+        }
+    }
+}
+
+fn refuse<T>(field: impl Into<String>, reason: impl Into<String>) -> Result<T> {
+    Err(Error::Request { field: field.into(), reason: reason.into() })
+}
