@@ -3,11 +3,12 @@
 mod support;
 
 use std::fs;
+use std::ops::ControlFlow;
 use std::path::PathBuf;
 
 use support::{expert_error, options, relative_error, run, tensor};
 use tempfile::TempDir;
-use waste_convert::{Experts, TrunkBits};
+use waste_convert::{Experts, TrunkBits, verify};
 use waste_format::{Container, Storage, read_json};
 
 fn folder(variable: &str) -> PathBuf {
@@ -77,4 +78,22 @@ fn granites_experts_have_under_seventeen_percent_error() {
     assert!(error < 0.17, "{error}");
     let template = fs::read_to_string(ours.dir().join("chat_template.jinja")).unwrap();
     assert!(template.contains("<|start_of_role|>"));
+}
+
+#[test]
+fn the_c_engines_containers_verify_against_their_checkpoints() {
+    // Its authors report an error of 19 to 20% at 3 bits, and of 33% at 2.
+    for (model, format, errors) in [
+        ("tiny-k3", "vq3r", 0.15..0.22),
+        ("tiny-linear", "vq4p", 0.15..0.24),
+        ("tiny-linear", "vq2r", 0.28..0.36),
+    ] {
+        let root = folder("WASTE_FIXTURES").join("generated").join(model);
+        let (container, source) =
+            (root.join(format!("container-{format}")), root.join("checkpoint"));
+        let verdict = verify(container, Some(&source), |_, _| ControlFlow::Continue(())).unwrap();
+        assert!(verdict.damage.is_empty() && !verdict.has_checksums, "{verdict:?}");
+        let error = verdict.comparison.unwrap().experts.mean;
+        assert!(errors.contains(&error), "{model}, {format}: {error}");
+    }
 }
