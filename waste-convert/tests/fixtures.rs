@@ -67,6 +67,8 @@ fn granites_experts_have_under_seventeen_percent_error() {
     let (granite, dir) = (folder("WASTE_GRANITE"), TempDir::new().unwrap());
     let mut config = read_json(&granite.join("config.json")).unwrap();
     config["num_hidden_layers"] = 6.into();
+    // Only layers that are declared so may be left out.
+    config["num_nextn_predict_layers"] = 18.into();
     fs::write(dir.path().join("config.json"), config.to_string()).unwrap();
     for name in ["model.safetensors", "tokenizer.json", "tokenizer_config.json"] {
         let (from, to) = (granite.join(name), dir.path().join(name));

@@ -12,9 +12,9 @@ use super::Code;
 /// The entries of a list, and so the most partial codes that survive a stage.
 pub(super) const LIST: usize = 32;
 
-/// A longer target is shortened to this, which keeps distances from wrapping. It is about nine times
+/// A longer target is shortened to this, which keeps distances from wrapping. It is over ten times
 /// a row's RMS, and further than sums of entries reach.
-const LONGEST: i32 = 250;
+const LONGEST: i32 = 300;
 
 /// A target or a residual, in grid steps.
 pub(super) type Steps = [i8; 8];
