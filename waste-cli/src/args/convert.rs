@@ -56,12 +56,8 @@ pub struct Convert {
     /// Download more than 20 GB without asking
     #[arg(short, long)]
     pub yes: bool,
-    /// Print only JSON
-    #[arg(long)]
-    pub json: bool,
-    /// Show no progress
-    #[arg(short, long)]
-    pub quiet: bool,
+    #[command(flatten)]
+    pub report: super::Report,
 
     #[arg(long, hide = true)]
     src: Option<PathBuf>,

@@ -36,12 +36,8 @@ pub struct Download {
     /// Download more than 20 GB without asking
     #[arg(short, long)]
     pub yes: bool,
-    /// Print only JSON
-    #[arg(long)]
-    pub json: bool,
-    /// Show no progress
-    #[arg(short, long)]
-    pub quiet: bool,
+    #[command(flatten)]
+    pub report: super::Report,
 
     #[arg(long, hide = true)]
     repo: Option<PathBuf>,

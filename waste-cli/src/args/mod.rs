@@ -73,6 +73,16 @@ pub enum Command {
 }
 
 #[derive(Debug, Args)]
+pub struct Report {
+    /// Print only JSON
+    #[arg(long)]
+    pub json: bool,
+    /// Show no progress
+    #[arg(short, long)]
+    pub quiet: bool,
+}
+
+#[derive(Debug, Args)]
 pub struct Plain {
     #[command(flatten)]
     pub shared: Shared,
@@ -152,12 +162,8 @@ pub struct Synth {
     /// The same seed gives the same weights
     #[arg(long, value_name = "N", default_value_t = 0)]
     pub seed: u64,
-    /// Print only JSON
-    #[arg(long)]
-    pub json: bool,
-    /// Show no progress
-    #[arg(short, long)]
-    pub quiet: bool,
+    #[command(flatten)]
+    pub report: Report,
 }
 
 #[derive(Debug, Args)]
@@ -167,12 +173,8 @@ pub struct Verify {
     /// Also report the weights' error against this checkpoint folder
     #[arg(long, value_name = "DIR")]
     pub source: Option<PathBuf>,
-    /// Print only JSON
-    #[arg(long)]
-    pub json: bool,
-    /// Show no progress
-    #[arg(short, long)]
-    pub quiet: bool,
+    #[command(flatten)]
+    pub report: Report,
 }
 
 #[derive(Debug, Args)]

@@ -14,8 +14,9 @@ use crate::{interrupt, models, output};
 pub fn convert(args: &Convert) -> Result<()> {
     let ((source, out), options) = (args.paths()?, args.options()?);
     let source = models::hub_id(source).map_or_else(|| Source::Folder(source.into()), Source::Hub);
-    let result = models::convert(&source, out, &options, args.yes, args.quiet);
-    let error = result.as_ref().err().and_then(|error| error.downcast_ref()).filter(|_| args.json);
+    let result = models::convert(&source, out, &options, args.yes, args.report.quiet);
+    let error =
+        result.as_ref().err().and_then(|error| error.downcast_ref()).filter(|_| args.report.json);
     if let Some(Error::Unfinished { trunk, layers, absent_shards, .. }) = error {
         output::line(json!({
             "path": out.to_string_lossy(),
@@ -24,7 +25,7 @@ pub fn convert(args: &Convert) -> Result<()> {
             "absent_shards": absent_shards,
         }))?;
     }
-    report(&result?, args.json)
+    report(&result?, args.report.json)
 }
 
 pub fn synth(args: &Synth) -> Result<()> {
@@ -37,14 +38,14 @@ pub fn synth(args: &Synth) -> Result<()> {
         .map_err(|fault| usage(format_args!("--experts: {fault}")))?;
     let manifest = Manifest::predict(&model, &args.shape.settings())?;
     let show = |done, total| {
-        if !args.quiet {
+        if !args.report.quiet {
             progress::show("writing", Unit::Bytes, done, total);
         }
         interrupt::check()
     };
     let container =
         interrupt::allow(|| synth::write_manifest(&args.out, manifest, args.seed, show));
-    report(&container?, args.json)
+    report(&container?, args.report.json)
 }
 
 fn report(container: &Container, json: bool) -> Result<()> {

@@ -15,7 +15,7 @@ pub fn download(args: &args::Download) -> Result<()> {
     let download = Download::plan(&id, &dir, &options)?;
     let mut summary = Summary::of(&download);
     let reclaimed = download.files().iter().filter(|file| file.is_reclaimed).count();
-    if reclaimed > 0 && !args.quiet {
+    if reclaimed > 0 && !args.report.quiet {
         notice(format_args!("passing over the {reclaimed} shards that .reclaimed lists"));
     }
     if args.dry_run {
@@ -29,8 +29,8 @@ pub fn download(args: &args::Download) -> Result<()> {
     }
     download.check_space()?;
     let sizes = format!("{id}: {} to download into {}", size(summary.remaining), dir.display());
-    models::announce(&sizes, summary.remaining, args.yes, args.quiet)?;
-    interrupt::allow(|| download.run(models::watch(args.quiet)))?;
+    models::announce(&sizes, summary.remaining, args.yes, args.report.quiet)?;
+    interrupt::allow(|| download.run(models::watch(args.report.quiet)))?;
     (summary.remaining, summary.free, summary.incomplete) = (0, None, Vec::new());
     summary.print(&dir, args)
 }
@@ -56,7 +56,7 @@ impl Summary {
     }
 
     fn print(&self, dir: &Path, args: &args::Download) -> Result<()> {
-        if args.json {
+        if args.report.json {
             let incomplete = self.incomplete.iter().map(|file| {
                 json!({ "file": file.name, "bytes": file.bytes, "local_bytes": file.local_bytes })
             });

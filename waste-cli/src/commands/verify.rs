@@ -15,24 +15,24 @@ use crate::{interrupt, models};
 pub fn verify(args: &Verify) -> Result<()> {
     let (dir, start) = (models::existing(&args.model)?, Instant::now());
     let show = |done, total| {
-        if !args.quiet && total > 0 {
+        if !args.report.quiet && total > 0 {
             progress::show("verifying", Unit::Bytes, done, total);
         }
         interrupt::check()
     };
     let verdict = interrupt::allow(|| waste_convert::verify(&dir, args.source.as_deref(), show))?;
     progress::clear();
-    if args.json {
+    if args.report.json {
         output::line(to_json(&verdict))?;
     } else {
         print(&verdict, start.elapsed().as_secs_f64())?;
     }
-    if !verdict.has_checksums && !args.quiet {
+    if !verdict.has_checksums && !args.report.quiet {
         notice(
             "the trunk and the codebooks have no checksums, so a changed weight there is not seen",
         );
     }
-    for path in verdict.edited.iter().filter(|_| !args.quiet) {
+    for path in verdict.edited.iter().filter(|_| !args.report.quiet) {
         notice(format_args!("{} has been edited or removed since the conversion", path.display()));
     }
     let parts = verdict.damage.len();
