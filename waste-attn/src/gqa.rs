@@ -40,7 +40,7 @@ impl Gqa {
 
     /// An empty history with room for `context` positions, unless the system refuses the memory.
     pub fn history(&self, context: usize) -> Option<History> {
-        History::new(2 * self.kv_heads, self.head_dim, context)
+        History::new(2 * self.kv_heads, self.kv_heads, self.head_dim, context)
     }
 
     /// The floats that the history holds for each position.
@@ -73,8 +73,10 @@ impl Gqa {
             }
         });
 
-        let (keys, values) = history.grow(q.len() / width).split_at_mut(self.kv_heads);
-        engine.for_each(keys.iter_mut().zip(values).enumerate(), |_, (head, (keys, values))| {
+        let plane = history.plane_floats();
+        let (keys, values) = history.grow(q.len() / width).split_at_mut(self.kv_heads * plane);
+        let heads = keys.chunks_mut(plane).zip(values.chunks_mut(plane)).enumerate();
+        engine.for_each(heads, |_, (head, (keys, values))| {
             for ((k, v), position) in k.chunks(kv_width).zip(v.chunks(kv_width)).zip(past..) {
                 let column = &mut keys[position / BLOCK * BLOCK * d + position % BLOCK..];
                 for (slot, &key) in column.iter_mut().step_by(BLOCK).zip(&k[head * d..][..d]) {

@@ -1,6 +1,8 @@
 //! What softmax attention remembers of each position.
 
-use waste_kernels::{Floats, Grid};
+use waste_kernels::Grid;
+
+use crate::pages::Pages;
 
 /// Positions in a block of a transposed plane.
 pub(crate) const BLOCK: usize = 64;
@@ -11,23 +13,35 @@ pub(crate) const BLOCK: usize = 64;
 /// with a block's positions side by side.
 #[derive(Debug)]
 pub struct History {
-    planes: Vec<Floats>,
+    floats: Pages,
+    planes: usize,
+    /// How many of the planes, from the first, are transposed.
+    transposed: usize,
     width: usize,
+    context: usize,
     len: usize,
     committed: usize,
 }
 
 impl History {
-    pub(crate) fn new(planes: usize, width: usize, context: usize) -> Option<Self> {
-        let planes = (0..planes).map(|_| Floats::try_zeros(Self::floats(width, context)));
-        Some(Self { planes: planes.collect::<Option<_>>()?, width, len: 0, committed: 0 })
+    pub(crate) fn new(
+        planes: usize,
+        transposed: usize,
+        width: usize,
+        context: usize,
+    ) -> Option<Self> {
+        let floats = Pages::zeros(Self::floats(planes * width, context))?;
+        Some(Self { floats, planes, transposed, width, context, len: 0, committed: 0 })
     }
 
     /// A copy, unless the system refuses the memory. Only the positions in use become resident.
     pub fn try_clone(&self) -> Option<Self> {
+        let mut copy = Self { floats: Pages::zeros(self.floats.len())?, ..*self };
         let used = Self::floats(self.width, self.len);
-        let planes = self.planes.iter().map(|plane| plane.try_clone(used));
-        Some(Self { planes: planes.collect::<Option<_>>()?, ..*self })
+        for plane in (0..self.planes).map(|plane| plane * self.plane_floats()) {
+            copy.floats[plane..][..used].copy_from_slice(&self.floats[plane..][..used]);
+        }
+        Some(copy)
     }
 
     /// The floats that hold this many positions of `width`.
@@ -40,6 +54,42 @@ impl History {
         self.len
     }
 
+    /// The floats of one position, in all planes together.
+    pub fn position_floats(&self) -> usize {
+        self.planes * self.width
+    }
+
+    /// Copies one position to `out`, which has [`position_floats`](Self::position_floats): for
+    /// MLA the latent and the shared key, and for GQA every head's key and then every head's value.
+    pub fn read(&self, position: usize, out: &mut [f32]) {
+        assert!(position < self.len && out.len() == self.position_floats());
+        for (plane, out) in out.chunks_mut(self.width).enumerate() {
+            let (first, step) = self.place(plane, position);
+            let values = self.floats[first..].iter().step_by(step);
+            out.iter_mut().zip(values).for_each(|(out, value)| *out = *value);
+        }
+    }
+
+    /// Adds a tentative position, as [`read`](Self::read) gave it.
+    pub fn push(&mut self, values: &[f32]) {
+        assert!(self.len < self.context && values.len() == self.position_floats());
+        for (plane, values) in values.chunks(self.width).enumerate() {
+            let (first, step) = self.place(plane, self.len);
+            let slots = self.floats[first..].iter_mut().step_by(step);
+            slots.zip(values).for_each(|(slot, value)| *slot = *value);
+        }
+        self.len += 1;
+    }
+
+    /// Where a position's first channel lies, and how far apart its channels are.
+    fn place(&self, plane: usize, position: usize) -> (usize, usize) {
+        let start = plane * self.plane_floats();
+        match plane < self.transposed {
+            true => (start + position / BLOCK * BLOCK * self.width + position % BLOCK, BLOCK),
+            false => (start + position * self.width, 1),
+        }
+    }
+
     /// Keeps the positions added so far.
     pub fn commit(&mut self) {
         self.committed = self.len;
@@ -50,23 +100,37 @@ impl History {
         self.len = self.committed;
     }
 
-    /// Forgets every position.
-    pub fn clear(&mut self) {
-        (self.len, self.committed) = (0, 0);
+    /// Keeps at most the first `positions` that are committed.
+    pub fn truncate(&mut self, positions: usize) {
+        self.committed = self.committed.min(positions);
+        self.roll_back();
     }
 
-    /// Adds positions, and gives the planes in which to fill them.
-    pub(crate) fn grow(&mut self, positions: usize) -> &mut [Floats] {
+    /// Forgets every position.
+    pub fn clear(&mut self) {
+        self.truncate(0);
+    }
+
+    pub(crate) fn plane_floats(&self) -> usize {
+        Self::floats(self.width, self.context)
+    }
+
+    /// Adds positions, and gives the planes in which to fill them, one after another.
+    pub(crate) fn grow(&mut self, positions: usize) -> &mut [f32] {
         self.len += positions;
-        &mut self.planes
+        &mut self.floats
+    }
+
+    fn plane(&self, plane: usize) -> &[f32] {
+        &self.floats[plane * self.plane_floats()..][..self.plane_floats()]
     }
 
     pub(crate) fn rows(&self, plane: usize) -> Grid<'_> {
-        Grid::new(&self.planes[plane][..self.len * self.width], self.width)
+        Grid::new(&self.plane(plane)[..self.len * self.width], self.width)
     }
 
     /// The block of a transposed plane that starts at position `first`.
     pub(crate) fn block(&self, plane: usize, first: usize) -> Grid<'_> {
-        Grid::new(&self.planes[plane][first * self.width..][..BLOCK * self.width], BLOCK)
+        Grid::new(&self.plane(plane)[first * self.width..][..BLOCK * self.width], BLOCK)
     }
 }

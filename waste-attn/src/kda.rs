@@ -1,7 +1,9 @@
 //! Kimi Delta Attention: short convolutions, then a gated linear recurrence for each head.
 
 use waste_kernels::math::{exp, sigmoid, silu, softplus};
-use waste_kernels::{Backend, Engine, Floats, GridMut};
+use waste_kernels::{Backend, Engine, GridMut};
+
+use crate::pages::Pages;
 
 /// Added to the sum of squares when queries and keys are scaled to length one.
 const LENGTH_EPSILON: f32 = 1e-6;
@@ -67,8 +69,8 @@ pub struct KdaInputs<'a> {
 /// The recurrence cannot be undone, so tentative tokens write to a second copy.
 #[derive(Debug)]
 pub struct KdaState {
-    committed: Floats,
-    tentative: Floats,
+    committed: Pages,
+    tentative: Pages,
     changed: bool,
 }
 
@@ -93,9 +95,30 @@ impl KdaState {
 
     /// A copy, unless the system refuses the memory. What is not in use does not become resident.
     pub fn try_clone(&self) -> Option<Self> {
-        let (len, changed) = (self.committed.len(), self.changed);
-        let tentative = self.tentative.try_clone(if changed { len } else { 0 })?;
-        Some(Self { committed: self.committed.try_clone(len)?, tentative, changed })
+        let zeros = || Pages::zeros(self.committed.len());
+        let mut copy = Self { committed: zeros()?, tentative: zeros()?, changed: self.changed };
+        copy.committed.copy_from_slice(&self.committed);
+        if self.changed {
+            copy.tentative.copy_from_slice(&self.tentative);
+        }
+        Some(copy)
+    }
+
+    /// The state as of the last commit. For each head it has the matrix, then the earlier inputs of
+    /// the convolutions of queries, keys and values, each oldest first.
+    pub fn committed(&self) -> &[f32] {
+        &self.committed
+    }
+
+    /// Forgets the tentative tokens, and gives the [committed](Self::committed) state to overwrite.
+    pub fn committed_mut(&mut self) -> &mut [f32] {
+        self.roll_back();
+        &mut self.committed
+    }
+
+    /// The state after every token so far, laid out as the [committed](Self::committed) one.
+    pub fn latest(&self) -> &[f32] {
+        if self.changed { &self.tentative } else { &self.committed }
     }
 }
 
@@ -123,7 +146,7 @@ impl Kda {
 
     /// The state before the first token, unless the system refuses the memory.
     pub fn state(&self) -> Option<KdaState> {
-        let zeros = || Floats::try_zeros(self.shape.heads * self.shape.head_floats());
+        let zeros = || Pages::zeros(self.shape.heads * self.shape.head_floats());
         Some(KdaState { committed: zeros()?, tentative: zeros()?, changed: false })
     }
 

@@ -12,6 +12,7 @@ mod history;
 mod kda;
 mod latent;
 mod mla;
+mod pages;
 mod span;
 
 pub use gqa::Gqa;

@@ -32,7 +32,7 @@ pub struct Mla {
 impl Mla {
     /// An empty history with room for `context` positions, unless the system refuses the memory.
     pub fn history(&self, context: usize) -> Option<History> {
-        History::new(1, self.position_floats(), context)
+        History::new(1, 0, self.position_floats(), context)
     }
 
     /// The floats that the history holds for each position.
@@ -77,7 +77,7 @@ impl Mla {
         out: &mut [f32],
     ) {
         let past = history.positions();
-        let plane = &mut history.grow(latents.len() / self.position_floats())[0];
+        let plane = history.grow(latents.len() / self.position_floats());
         plane[past * self.position_floats()..][..latents.len()].copy_from_slice(latents);
         let q = q.chunks(TOKENS * self.heads * (self.own_dim + self.shared_dim));
         let out = out.chunks_mut(TOKENS * self.heads * self.value_dim);

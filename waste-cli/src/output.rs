@@ -46,6 +46,30 @@ pub fn notice(text: impl Display) {
     let _ = writeln!(io::stderr(), "{}", harmless(&text.to_string()));
 }
 
+/// A model's thoughts as they grow, on standard error under a heading.
+#[derive(Default)]
+pub struct Thoughts {
+    is_open: bool,
+}
+
+impl Thoughts {
+    pub fn show(&mut self, text: &str) {
+        if text.is_empty() {
+            return;
+        }
+        if !std::mem::replace(&mut self.is_open, true) {
+            notice("[thinking]");
+        }
+        let _ = write!(io::stderr(), "{}", harmless(text));
+    }
+
+    pub fn end(&mut self) {
+        if std::mem::take(&mut self.is_open) {
+            notice("\n[end of thinking]");
+        }
+    }
+}
+
 /// Prints the libraries' warnings and notes as notices.
 pub fn show_warnings() {
     let format = tracing_subscriber::fmt().without_time().with_level(false).with_target(false);

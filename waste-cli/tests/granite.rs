@@ -59,4 +59,18 @@ fn granite_converts_and_answers_within_its_bounds() {
     let full =
         numbers(&waste(dir, &format!("bench --json --prompt-tokens 192 -n 64 {tight}"), "model"));
     assert!(full("peak_rss_bytes") <= budget);
+
+    let python = std::env::var_os("WASTE_PYTHON").unwrap_or("python3".into());
+    let mut client = Command::new(python);
+    client.args([
+        "-B",
+        "-m",
+        "pytest",
+        "-q",
+        "-p",
+        "no:cacheprovider",
+        "tests/python/test_server.py",
+    ]);
+    client.env("WASTE_BINARY", env!("CARGO_BIN_EXE_waste")).env("WASTE_MODEL", dir.join("model"));
+    assert!(client.status().unwrap().success(), "the openai client's tests");
 }

@@ -163,6 +163,31 @@ impl Manifest {
         self.checksums.side_files.iter().filter(is_edited).map(|(name, _)| dir.join(name)).collect()
     }
 
+    /// The CRCs that stand for the weights in `dir`: of each tensor of the text model in order of
+    /// name, of the codebooks if there are any, and of each bank's headers in order of layer. Those
+    /// that are not recorded are computed, which for a container of the C engine reads the trunk.
+    pub fn weight_checksums(
+        &self,
+        dir: impl AsRef<Path>,
+        mut progress: impl FnMut() -> ControlFlow<()>,
+    ) -> Result<Vec<u32>, Error> {
+        let (dir, mut all) = (dir.as_ref(), Vec::new());
+        let mut tensors = self.model().tensors();
+        tensors.sort_by_key(|tensor| &tensor.name);
+        for entry in tensors.into_iter().map(|tensor| self.entry(tensor)) {
+            let compute = || hash(&dir.join(TRUNK_FILE), entry.ranges(), &mut progress);
+            all.push(entry.crc.map_or_else(compute, Ok)?);
+        }
+        all.extend(self.layout.format().vq().map(|_| self.hash_codebooks(dir)).transpose()?);
+        let mut banks: Vec<_> = self.banks.iter().collect();
+        banks.sort_by_key(|bank| bank.layer);
+        for bank in banks {
+            let compute = || hash(&dir.join(&bank.file), self.headers(bank), &mut progress);
+            all.push(bank.headers_crc.map_or_else(compute, Ok)?);
+        }
+        Ok(all)
+    }
+
     /// The checks that are cheap enough for every open.
     pub(crate) fn check_quickly(&self, dir: &Path) -> Result<(), Error> {
         let (trunk, table) = (dir.join(TRUNK_FILE), &self.model().embedding.name);

@@ -63,14 +63,14 @@ impl<'a> Batch<'a, '_> {
     /// Calls `work` with each piece's rows and its session's state in `layer`.
     pub fn for_states(&mut self, layer: usize, mut work: impl FnMut(Range<usize>, &mut State)) {
         for piece in self.pieces {
-            let state = match &mut self.blank {
-                Some(blank) => {
-                    blank.clear();
-                    blank
-                }
-                None => &mut self.segments[piece.segment].session.states[layer],
-            };
-            work(piece.rows.clone(), state);
+            if let Some(blank) = &mut self.blank {
+                blank.clear();
+                work(piece.rows.clone(), blank);
+            } else {
+                let first = self.position(piece.segment, piece.tokens.start);
+                let session = &mut self.segments[piece.segment].session;
+                session.advance(layer, first, piece.rows.clone(), &mut work);
+            }
         }
     }
 }

@@ -35,8 +35,14 @@ impl<'a> Distribution<'a> {
     pub fn likeliest(&self, count: usize) -> Vec<usize> {
         let mut ids: Vec<_> = (0..self.logits.len()).collect();
         // Adding 0 makes −0 tie with 0.
-        ids.sort_by(|&a, &b| (self.logits[b] + 0.0).total_cmp(&(self.logits[a] + 0.0)));
-        ids.truncate(count);
+        let order = |a: &usize, b: &usize| {
+            (self.logits[*b] + 0.0).total_cmp(&(self.logits[*a] + 0.0)).then(a.cmp(b))
+        };
+        if count < ids.len() {
+            ids.select_nth_unstable_by(count, order);
+            ids.truncate(count);
+        }
+        ids.sort_unstable_by(order);
         ids
     }
 

@@ -143,6 +143,22 @@ pub enum Error {
     /// A setting of sampling is out of range.
     #[error(transparent)]
     Sampling(#[from] crate::SamplingError),
+    /// A file or folder of saved state cannot be used.
+    #[error("{}: {reason}", path.display())]
+    #[non_exhaustive]
+    State {
+        /// The file or folder.
+        path: PathBuf,
+        /// What is wrong with it.
+        reason: String,
+    },
+    /// A grammar is malformed, too complex, or has no way to go on.
+    #[error("the grammar cannot be enforced: {reason}")]
+    #[non_exhaustive]
+    Grammar {
+        /// What is wrong with it.
+        reason: String,
+    },
     /// A text to score does not fill one window.
     #[error("the text has {tokens} tokens, fewer than one window of {window}")]
     #[non_exhaustive]

@@ -27,7 +27,7 @@ use crate::{Error, Observer, Options, Plan, Profile, Result, Segment, Session};
 /// answer as of its start. Nothing that takes a turn may be called from an [`Observer`].
 pub struct Model {
     container: Container,
-    tokenizer: Option<Tokenizer>,
+    pub(crate) tokenizer: Option<Arc<Tokenizer>>,
     plan: Plan,
     backend: Backend,
     cpus: Option<CpuList>,
@@ -76,7 +76,7 @@ impl Model {
         let slots = plan.admit(options, ram)?;
         let tokenizer = match Tokenizer::open(dir) {
             Err(waste_tokenizer::Error::NoTokenizer { .. }) => None,
-            other => Some(other?),
+            other => Some(Arc::new(other?)),
         };
         tokenizer.iter().try_for_each(|tokenizer| tokenizer.check_fit(container.model().vocab))?;
         let access = if options.buffered { Access::Buffered } else { Access::Direct };
@@ -131,7 +131,8 @@ impl Model {
 
     /// Appends each segment's tokens to its session, in batches that read each weight once.
     ///
-    /// On failure every session is as it was. A pass allocates nothing.
+    /// On failure every session is as it was. A pass allocates nothing, unless it is
+    /// [paused](Segment::pausable).
     pub fn forward(&self, segments: &mut [Segment], observer: &mut dyn Observer) -> Result<()> {
         segments.iter().try_for_each(|segment| self.admit(segment))?;
         if segments.is_empty() {
@@ -139,8 +140,6 @@ impl Model {
         }
         let _bound = self.bind()?;
         let mut runtime = self.runtime.lock();
-        // Undoing a failed pass here, and not as it fails, covers an observer's panic too.
-        segments.iter_mut().for_each(|segment| segment.session.roll_back());
         let pass = self.network.forward(&mut runtime, segments, observer);
         *self.snapshot.lock() = Snapshot::of(&runtime);
         pass?;
@@ -188,7 +187,19 @@ impl Model {
     /// The container's tokenizer, or an error if it has none.
     pub fn tokenizer(&self) -> Result<&Tokenizer> {
         let missing = || waste_tokenizer::Error::NoTokenizer { dir: self.dir().to_owned() }.into();
-        self.tokenizer.as_ref().ok_or_else(missing)
+        self.tokenizer.as_deref().ok_or_else(missing)
+    }
+
+    /// Whether the model ends a text with this token.
+    pub fn is_eos(&self, id: u32) -> bool {
+        self.eos_ids().any(|eos| eos == id)
+    }
+
+    /// Those that the config names, or else the tokenizer's.
+    pub(crate) fn eos_ids(&self) -> impl Iterator<Item = u32> {
+        let named = &self.container.model().eos_ids;
+        let fallback = self.tokenizer.as_ref().filter(|_| named.is_empty());
+        named.iter().copied().chain(fallback.and_then(|tokenizer| tokenizer.eos_id()))
     }
 
     /// The container's folder.

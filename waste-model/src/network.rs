@@ -13,6 +13,7 @@ use crate::layers::{Embedding, Layer, State, Stream, Tap};
 use crate::observer::{Stage, report};
 use crate::profile::{Clock, Phase};
 use crate::scratch::{HEAD_ROWS, Scratch};
+use crate::session::pause;
 use crate::trunk::{Binder, Trunk, Weight};
 use crate::{Error, Logits, Observer, Precision, Result, Segment};
 
@@ -69,7 +70,8 @@ impl Network {
         self.layers.iter().map(|layer| layer.attention.state(context)).collect()
     }
 
-    /// Runs every token of `segments`, and leaves the results in their sessions uncommitted.
+    /// Runs every token of `segments`, and leaves the results in their sessions uncommitted. A pass
+    /// that was paused goes on where it stopped.
     pub fn forward(
         &self,
         runtime: &mut Runtime,
@@ -84,7 +86,9 @@ impl Network {
         let arithmetic = Arithmetic::new(*precision, total.min(*batch_tokens));
         // Every batch reads its experts anew, so none should be much smaller than the others.
         let limit = total.div_ceil(total.div_ceil(*batch_tokens));
-        let (mut done, work) = (0, total * self.layers.len());
+        let can_pause = total <= *batch_tokens && segments.iter().all(|segment| segment.pausable);
+        let first = pause::resume(segments, can_pause, scratch);
+        let (mut done, work) = (total * first, total * self.layers.len());
 
         pieces.clear();
         clock.restart();
@@ -94,12 +98,18 @@ impl Network {
             let trunk = &self.trunk;
             let cx = &mut Context { engine, clock, trunk, arithmetic, tokens, watch: None };
             let size = tokens * self.head.cols();
-            cache.advance(tokens);
-
-            let ids = batch.rows().map(|(segment, token)| batch.segments[segment].tokens[token]);
-            self.embedding.forward(cx, ids, &mut scratch.x[..size])?;
-            for (number, layer) in self.layers.iter().enumerate() {
-                report(observer, Stage::Forward, done, work)?;
+            if first == 0 {
+                cache.advance(tokens);
+                let ids =
+                    batch.rows().map(|(segment, token)| batch.segments[segment].tokens[token]);
+                self.embedding.forward(cx, ids, &mut scratch.x[..size])?;
+            }
+            for (number, layer) in self.layers.iter().enumerate().skip(first) {
+                report(observer, Stage::Forward, done, work).inspect_err(|_| {
+                    if can_pause && number > 0 {
+                        pause::keep(batch.segments, number, self.head.cols(), scratch);
+                    }
+                })?;
                 layer.forward(
                     self.layers.get(number + 1),
                     cx,

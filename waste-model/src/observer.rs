@@ -50,6 +50,8 @@ pub enum Stage {
     Warming,
     /// A forward pass, in tokens times layers.
     Forward,
+    /// Reading a container that has no checksums, to tie saved state to its weights. It has no unit.
+    Identifying,
 }
 
 /// What a router chose.

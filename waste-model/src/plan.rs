@@ -2,13 +2,14 @@
 
 use std::path::Path;
 
+use waste_attn::History;
 use waste_format::{Manifest, model as spec};
 use waste_io::Ram;
 use waste_kernels::Codebooks;
 use waste_tokenizer::Tokenizer;
 
 use crate::layers::Attention;
-use crate::scratch::Needs;
+use crate::scratch::{Needs, blocks};
 use crate::{Error, Options, Result, Sampler};
 
 const DEFAULT_CONTEXT: usize = 4096;
@@ -57,6 +58,17 @@ pub struct Plan {
     pub batch_tokens: usize,
     /// The compute threads.
     pub threads: usize,
+    /// What lies between the floor and the budget given, or the most that would be chosen.
+    pub spare_bytes: u64,
+    /// The part of that which the model has no use for, even with every expert cached.
+    pub surplus_bytes: u64,
+    /// The state that cannot rewind, which a [checkpoint](crate::Prefixes) has to copy. It is 0
+    /// without KDA layers.
+    pub recurrent_bytes: u64,
+    /// What each token of a [paused](crate::Segment::pausable) pass holds.
+    pub paused_token_bytes: u64,
+    /// What each position adds to a session.
+    pub position_bytes: u64,
 }
 
 impl Plan {
@@ -109,8 +121,13 @@ impl Plan {
 
         let growth = |tokens| batch_bytes(tokens) - batch_bytes(smallest);
         let uncached = all_experts - min_expert_cache;
+        let everything = sum([floor_bytes, uncached, growth(largest)]);
+        let ceiling = match options.budget {
+            0 => automatic_limit(ram).unwrap_or(floor_bytes.saturating_add(useful)),
+            given => given,
+        };
         let budget_bytes = match options.budget {
-            0 => automatic(ram, floor_bytes, useful, sum([floor_bytes, uncached, growth(largest)])),
+            0 => everything.min(ceiling).max(floor_bytes),
             given => given,
         };
         let spare = budget_bytes.checked_sub(floor_bytes);
@@ -123,6 +140,9 @@ impl Plan {
             let extra = (spare - growth(batch_tokens)).min(uncached);
             min_expert_cache + extra / record_bytes * record_bytes
         });
+        let parts = model.layers.iter().map(|layer| Attention::checkpoint_floats(&layer.attention));
+        let (position, recurrent) =
+            parts.fold((0, 0), |sum, part| (sum.0 + part.0, sum.1 + part.1));
         Ok(Self {
             ctx,
             trunk_bytes,
@@ -139,7 +159,19 @@ impl Plan {
             expert_cache_bytes,
             batch_tokens,
             threads,
+            spare_bytes: ceiling.saturating_sub(floor_bytes),
+            surplus_bytes: ceiling.saturating_sub(everything),
+            recurrent_bytes: 4 * recurrent,
+            paused_token_bytes: (4 * model.hidden * (1 + blocks(model))) as u64,
+            position_bytes: 4 * position,
         })
+    }
+
+    /// The part of [`state_bytes`](Self::state_bytes) that is resident in a session which has held
+    /// at most this many positions.
+    pub fn session_bytes(&self, positions: usize) -> u64 {
+        let rows = |positions| History::floats(1, positions) as u64;
+        self.state_bytes - self.position_bytes * (rows(self.ctx) - rows(positions.min(self.ctx)))
     }
 
     /// The bytes of the expert cache, or [`Error::Budget`] if the budget is below the floor.
@@ -178,11 +210,6 @@ fn cap(usable: u64) -> u64 {
 /// The most that is taken unasked: within the cap, and with a tenth of the free RAM left over.
 pub(crate) fn automatic_limit(ram: Ram) -> Option<u64> {
     [ram.usable.map(cap), ram.available.map(|free| free / 10 * 9)].into_iter().flatten().min()
-}
-
-/// All that the model can use, as far as the machine allows.
-fn automatic(ram: Ram, floor: u64, useful: u64, everything: u64) -> u64 {
-    everything.min(automatic_limit(ram).unwrap_or(floor.saturating_add(useful))).max(floor)
 }
 
 /// The largest number from `low` to `high` that `fits`, which holds for `low` and up to some point.

@@ -71,6 +71,8 @@ pub enum Error {
         field: String,
         /// What is wrong with it.
         reason: String,
+        /// Whether it is sound, and only this model's chat format has no place for it.
+        is_unsupported: bool,
     },
 }
 

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use crate::chat::{Chat, Format};
 use crate::encoder::{Encoder, Mode};
 use crate::load::{Files, Loaded};
+use crate::request::Dialect;
 use crate::{Error, Prompt, ReplyParser, Request, Result};
 
 /// A model's vocabulary and chat format. It is immutable, and threads may share it.
@@ -157,6 +158,24 @@ impl Tokenizer {
     /// A parser for the tokens that follow the prompt of `request`.
     pub fn reply_parser(&self, request: &Request) -> ReplyParser<'_> {
         ReplyParser::new(self, request)
+    }
+
+    /// The grammar of the replies that `request` allows, or `None` if it allows all. It is in
+    /// llguidance's dialect of Lark, and an end-of-text token follows it.
+    ///
+    /// It holds the model to `response_format`, `tool_choice`, `parallel_tool_calls` and the
+    /// `parameters` of `strict` tools, and then to those of the other tools too. Thoughts stay free.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Request`] if one of those is malformed, or a schema is over 256 KiB.
+    pub fn reply_grammar(&self, request: &Request) -> Result<Option<String>> {
+        crate::request::grammar::grammar(self, request)
+    }
+
+    /// Whether the model has a channel for thoughts, as Kimi K3 has.
+    pub fn can_think(&self) -> bool {
+        matches!(Dialect::of(self), Dialect::Xtml(_))
     }
 
     pub(crate) fn encoder(&self) -> &Encoder {

@@ -2,6 +2,7 @@
 
 mod convert;
 mod download;
+mod serve;
 mod shared;
 
 use std::path::PathBuf;
@@ -15,13 +16,13 @@ use waste_model::format::synth::Shape;
 
 pub use self::convert::Convert;
 pub use self::download::Download;
+pub use self::serve::Serve;
 pub use self::shared::{Engine, Shared};
 use self::shared::{hide_unused, positive};
 use crate::failure::usage;
 
 /// Commands and options of the C engine and its tools that this version lacks.
 const UNSUPPORTED: &[&str] = &[
-    "serve",
     "--image",
     "--max-patches",
     "--session",
@@ -40,6 +41,8 @@ pub enum Command {
     Run(WithText),
     /// Hold a conversation, one turn per line
     Chat(Plain),
+    /// Serve the model over HTTP, in OpenAI's protocol
+    Serve(Serve),
     /// Show the likeliest tokens after a raw prompt
     Eval(Eval),
     /// Turn text into token ids

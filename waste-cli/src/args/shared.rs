@@ -61,6 +61,16 @@ pub struct Reply {
     /// Continue the text as it is, with no chat format
     #[arg(long, help_heading = REPLY)]
     pub raw: bool,
+    /// Let the model think first, and show its thoughts on standard error
+    #[arg(long, conflicts_with = "raw", overrides_with = "no_thinking", help_heading = REPLY)]
+    pub thinking: bool,
+    /// How hard it thinks; implies --thinking
+    #[arg(long, value_name = "EFFORT", value_parser = ["low", "high", "max"], ignore_case = true)]
+    #[arg(conflicts_with = "raw", overrides_with = "no_thinking", help_heading = REPLY)]
+    pub thinking_effort: Option<String>,
+    /// Think only when a request asks for it
+    #[arg(long, help_heading = REPLY)]
+    pub no_thinking: bool,
 }
 
 impl Reply {
@@ -183,11 +193,13 @@ pub fn hide_unused(command: clap::Command) -> clap::Command {
 fn uses(command: &str, arg: &Arg) -> bool {
     let talks = matches!(command, "run" | "chat");
     let describes = matches!(command, "plan" | "info");
-    let runs = talks || matches!(command, "eval" | "bench" | "perplexity");
+    let runs = talks || matches!(command, "eval" | "bench" | "perplexity" | "serve");
     match (arg.get_id().as_str(), arg.get_help_heading()) {
-        ("file", _) => !describes && !matches!(command, "chat" | "bench"),
+        ("file", _) => !describes && !matches!(command, "chat" | "bench" | "serve"),
+        ("no_thinking", _) => command == "serve",
+        ("max_tokens", _) if command == "serve" => true,
         ("quiet" | "yes", _) => !describes,
-        ("stop" | "system" | "raw" | "learn", _) => talks,
+        ("stop" | "system" | "raw" | "learn" | "thinking" | "thinking_effort", _) => talks,
         ("budget" | "ctx" | "threads" | "chunk", _) => runs || describes,
         (_, Some(REPLY)) => talks || command == "bench",
         (_, Some(ENGINE)) => runs,

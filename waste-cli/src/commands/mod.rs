@@ -10,6 +10,7 @@ mod perplexity;
 mod plan;
 mod render;
 mod run;
+mod serve;
 mod store;
 mod talk;
 mod tokens;
@@ -24,6 +25,7 @@ pub fn dispatch(command: Command) -> Result<()> {
     match command {
         Command::Run(args) => run::run(&args),
         Command::Chat(args) => chat::chat(&args.shared),
+        Command::Serve(args) => serve::serve(&args),
         Command::Eval(args) => eval::eval(&args),
         Command::Tokenize(args) => tokens::tokenize(&args),
         Command::Detokenize(args) => tokens::detokenize(&args),

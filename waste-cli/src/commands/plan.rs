@@ -21,10 +21,15 @@ pub fn plan(flags: &Shared) -> Result<()> {
             (Plan::for_manifest(&manifest, &options)?, download, *manifest)
         }
     };
+    show(&plan, &manifest, download, flags)
+}
+
+/// Fails after printing, if the budget is below the floor.
+pub fn show(plan: &Plan, manifest: &Manifest, download: Option<u64>, flags: &Shared) -> Result<()> {
     if flags.json {
-        output::line(to_json(&plan, &manifest, download, flags.engine.budget > 0))?;
+        output::line(to_json(plan, manifest, download, flags.engine.budget > 0))?;
     } else {
-        print(&plan, &manifest, download, flags.engine.budget > 0)?;
+        print(plan, manifest, download, flags.engine.budget > 0)?;
     }
     Ok(plan.expert_cache().map(drop)?)
 }

@@ -9,7 +9,7 @@ use waste_model::{
 };
 
 use crate::args::Shared;
-use crate::output::{self, notice};
+use crate::output::{self, Thoughts, notice};
 use crate::units::{percent, rounded, size, size_up};
 use crate::watcher::{Watcher, report_profile};
 use crate::{environment, interrupt, models};
@@ -21,6 +21,11 @@ pub fn open(flags: &Shared) -> Result<(Model, Watcher)> {
     let options = environment::options(&flags.engine)?;
     let mut watcher = Watcher::new(flags.quiet)?;
     let model = watcher.open(&models::container(&flags.model, flags)?, &options)?;
+    announce_budget(&model, flags);
+    Ok((model, watcher))
+}
+
+pub fn announce_budget(model: &Model, flags: &Shared) {
     if flags.engine.budget == 0 && !flags.quiet {
         let plan = model.plan();
         let all: u64 = model.manifest().banks().iter().map(|bank| bank.bytes).sum();
@@ -30,7 +35,6 @@ pub fn open(flags: &Shared) -> Result<(Model, Watcher)> {
             percent(plan.expert_cache_bytes.map(|cache| cache as f64 / all as f64)),
         ));
     }
-    Ok((model, watcher))
 }
 
 pub struct Talk<'a> {
@@ -44,7 +48,11 @@ pub struct Talk<'a> {
 impl<'a> Talk<'a> {
     pub fn new(model: &'a Model, watcher: Watcher, flags: &'a Shared) -> Result<Self> {
         let reply = &flags.reply;
+        let effort = reply.thinking_effort.as_ref().map(|effort| effort.to_ascii_lowercase());
         let mut conversation = match Conversation::new(model) {
+            _ if reply.thinking || effort.is_some() => {
+                Conversation::thinking(model, effort.as_deref())?
+            }
             _ if reply.raw => Conversation::raw(model)?,
             Err(Error::Tokenizer(tokenizer::Error::NoChatFormat)) => Conversation::raw(model)?,
             Err(Error::Tokenizer(error @ tokenizer::Error::Unsupported { .. })) => {
@@ -72,8 +80,15 @@ impl<'a> Talk<'a> {
     pub fn turn(&mut self, text: &str, echo: &str) -> Result<Reply> {
         let (before, streams) = (self.model.stats(), !self.flags.quiet && !self.flags.json);
         let (mut started, mut written) = (false, Ok(()));
+        let mut thoughts = Thoughts::default();
         let print = |piece: Piece| {
+            if streams {
+                thoughts.show(piece.reasoning);
+            }
             if streams && written.is_ok() {
+                if !piece.text.is_empty() {
+                    thoughts.end();
+                }
                 // The echo waits for the first token, since the progress bar needs its line.
                 let echo = if std::mem::replace(&mut started, true) { "" } else { echo };
                 written = output::write(echo).and_then(|()| output::write(piece.text));
@@ -81,6 +96,7 @@ impl<'a> Talk<'a> {
             if written.is_ok() { interrupt::check() } else { ControlFlow::Break(()) }
         };
         let reply = self.watcher.watch(|w| self.conversation.say(text, &self.generation, w, print));
+        thoughts.end();
         written?;
         if started {
             output::write("\n")?;
@@ -94,6 +110,7 @@ impl<'a> Talk<'a> {
         if self.flags.json {
             output::line(json!({
                 "text": reply.text,
+                "reasoning": reply.reasoning,
                 "ids": reply.tokens,
                 "finish": reply.finish.name(),
                 "prompt_tokens": reply.prefill.tokens,

@@ -13,6 +13,7 @@ use std::time::Duration;
 use waste_tokenizer::Tokenizer;
 
 use self::sequence::{Predictor, Sequence};
+pub use self::stream::StopFilter;
 use crate::{Error, Model, Observer, Result, Sampling, Session};
 
 /// How a reply is chosen and where it ends. By default it is greedy, and runs until the model ends
@@ -23,7 +24,7 @@ pub struct Generation {
     sampling: Sampling,
     max_tokens: Option<usize>,
     stop_ids: Vec<u32>,
-    stop_texts: Vec<String>,
+    pub(crate) stop_texts: Vec<String>,
     ignore_eos: bool,
 }
 
@@ -70,6 +71,8 @@ pub struct Piece<'a> {
     /// Whole characters, or nothing while a character or a stop text may be under way. The pieces
     /// add up to [`Reply::text`].
     pub text: &'a str,
+    /// More of the model's thoughts, in a conversation [that thinks](crate::Conversation::thinking).
+    pub reasoning: &'a str,
 }
 
 /// Why a reply ended.
@@ -131,6 +134,8 @@ impl std::ops::AddAssign for Timing {
 pub struct Reply {
     /// The text, without the stop id or stop text that ended it. Empty without a tokenizer.
     pub text: String,
+    /// What the model thought first, in a conversation [that thinks](crate::Conversation::thinking).
+    pub reasoning: String,
     /// Every token chosen, those of a stop included. There is at least one.
     pub tokens: Vec<u32>,
     /// Why it ended.
@@ -272,9 +277,6 @@ impl Predictor for Running<'_> {
     }
 
     fn is_eos(&self, id: u32) -> bool {
-        match &self.model.manifest().model().eos_ids[..] {
-            [] => self.tokenizer.and_then(Tokenizer::eos_id) == Some(id),
-            named => named.contains(&id),
-        }
+        self.model.is_eos(id)
     }
 }

@@ -114,10 +114,10 @@ impl<P: Predictor> Sequence<P> {
             let is_stop = generation.stop_ids.contains(&token)
                 || (!generation.ignore_eos && self.predictor.is_eos(token));
             let text = if is_stop { "" } else { stream.push(self.predictor.spell(token)) };
-            let flow = on_piece(Piece { token: Some(token), text });
+            let flow = on_piece(Piece { token: Some(token), text, reasoning: "" });
             if is_stop {
                 break Finish::StopId;
-            } else if stream.stopped() {
+            } else if stream.filter.stopped() {
                 break Finish::StopText;
             } else if Some(self.tokens.len() - start) == generation.max_tokens {
                 break Finish::MaxTokens;
@@ -134,12 +134,13 @@ impl<P: Predictor> Sequence<P> {
         let text = stream.finish(matches!(finish, Finish::MaxTokens | Finish::Stopped));
         if !text.is_empty() {
             // Nothing is left to stop.
-            let _ = on_piece(Piece { token: None, text });
+            let _ = on_piece(Piece { token: None, text, reasoning: "" });
         }
         let tokens = self.tokens[start..].to_vec();
         let spoken = &tokens[..tokens.len() - usize::from(finish == Finish::StopId)];
         Ok(Reply {
-            text: self.text(begun, spoken, stream.released()),
+            text: self.text(begun, spoken, stream.filter.released()),
+            reasoning: String::new(),
             tokens,
             finish,
             prefill,

@@ -5,10 +5,18 @@ use waste_tokenizer::Utf8Decoder;
 /// Room for the longest tokens, even if each of their bytes becomes U+FFFD.
 const TOKEN_BYTES: usize = 4096;
 
-/// Releases whole characters, and holds back any that may begin a stop text.
-pub(super) struct TextStream<'a> {
-    stops: &'a [String],
-    decoder: Utf8Decoder,
+/// Passes on a growing text up to its first stop text, and holds back whatever may begin one.
+///
+/// ```
+/// let stops = ["END".to_owned()];
+/// let mut filter = waste_model::StopFilter::new(&stops);
+/// assert_eq!(filter.push("THE E"), "THE ");
+/// assert_eq!(filter.push("ND."), "");
+/// assert!(filter.stopped());
+/// ```
+#[derive(Debug)]
+pub struct StopFilter {
+    stops: Vec<String>,
     /// The text last released, then what is held back.
     buffer: String,
     held_from: usize,
@@ -16,36 +24,29 @@ pub(super) struct TextStream<'a> {
     stopped: bool,
 }
 
-impl<'a> TextStream<'a> {
-    /// `begun` is the start of a character that an earlier stream left.
-    pub fn new(stops: &'a [String], begun: &[u8]) -> Self {
+impl StopFilter {
+    /// An empty stop text never matches.
+    pub fn new(stops: &[String]) -> Self {
+        let stops: Vec<_> = stops.iter().filter(|stop| !stop.is_empty()).cloned().collect();
         let longest = stops.iter().map(String::len).max().unwrap_or(0);
-        let (mut decoder, buffer) =
-            (Utf8Decoder::new(), String::with_capacity(longest + TOKEN_BYTES));
-        decoder.push(begun);
-        Self { stops, decoder, buffer, held_from: 0, released: 0, stopped: false }
+        let buffer = String::with_capacity(longest + TOKEN_BYTES);
+        Self { stops, buffer, held_from: 0, released: 0, stopped: false }
     }
 
-    /// The text that `bytes` settle.
-    pub fn push(&mut self, bytes: &[u8]) -> &str {
-        self.buffer.drain(..self.held_from);
-        self.buffer.push_str(self.decoder.push(bytes));
+    /// The text that `more` settles. After a stop text there is none.
+    pub fn push(&mut self, more: &str) -> &str {
+        if self.stopped {
+            return "";
+        }
+        self.append(more);
         let matched = self.stops.iter().filter_map(|stop| self.buffer.find(stop)).min();
         self.stopped = matched.is_some();
         self.release(matched.unwrap_or_else(|| self.possible_stop()))
     }
 
-    /// Ends the stream, and gives what was held back in vain. If it is `resumable`, an incomplete
-    /// character is left for the next.
-    pub fn finish(&mut self, resumable: bool) -> &str {
-        if self.stopped {
-            return "";
-        }
-        self.buffer.drain(..self.held_from);
-        if !resumable {
-            self.buffer.push_str(self.decoder.finish());
-        }
-        self.release(self.buffer.len())
+    /// Ends the text, and gives what was held back in vain.
+    pub fn finish(&mut self) -> &str {
+        self.finish_with("")
     }
 
     /// Whether a stop text has been found.
@@ -58,6 +59,19 @@ impl<'a> TextStream<'a> {
         self.released
     }
 
+    fn finish_with(&mut self, last: &str) -> &str {
+        if self.stopped {
+            return "";
+        }
+        self.append(last);
+        self.release(self.buffer.len())
+    }
+
+    fn append(&mut self, more: &str) {
+        self.buffer.drain(..self.held_from);
+        self.buffer.push_str(more);
+    }
+
     /// Where the longest tail that begins a stop text starts.
     fn possible_stop(&self) -> usize {
         let begins = |&at: &usize| self.stops.iter().any(|s| s.starts_with(&self.buffer[at..]));
@@ -68,5 +82,31 @@ impl<'a> TextStream<'a> {
         self.held_from = len;
         self.released += len;
         &self.buffer[..len]
+    }
+}
+
+/// Releases whole characters, up to a stop text.
+pub(super) struct TextStream {
+    decoder: Utf8Decoder,
+    pub filter: StopFilter,
+}
+
+impl TextStream {
+    /// `begun` is the start of a character that an earlier stream left.
+    pub fn new(stops: &[String], begun: &[u8]) -> Self {
+        let mut decoder = Utf8Decoder::new();
+        decoder.push(begun);
+        Self { decoder, filter: StopFilter::new(stops) }
+    }
+
+    /// The text that `bytes` settle.
+    pub fn push(&mut self, bytes: &[u8]) -> &str {
+        self.filter.push(self.decoder.push(bytes))
+    }
+
+    /// Ends the stream, and gives what was held back in vain. If it is `resumable`, an incomplete
+    /// character is left for the next.
+    pub fn finish(&mut self, resumable: bool) -> &str {
+        self.filter.finish_with(if resumable { "" } else { self.decoder.finish() })
     }
 }

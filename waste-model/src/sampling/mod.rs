@@ -1,5 +1,6 @@
 //! Choosing the next token from logits.
 
+mod adjust;
 mod nucleus;
 mod ranking;
 #[cfg(test)]
@@ -8,6 +9,7 @@ mod weights;
 
 use std::hash::{BuildHasher, RandomState};
 
+use self::adjust::Adjustments;
 use self::nucleus::Nucleus;
 use self::ranking::Candidate;
 use self::weights::Scale;
@@ -22,6 +24,12 @@ pub enum SamplingError {
     /// `top_p` is outside `(0, 1]`.
     #[error("top_p must be above 0 and at most 1, not {0}")]
     TopP(f32),
+    /// A penalty or a bias is not finite.
+    #[error("a penalty or a bias must be a finite number, not {0}")]
+    Adjustment(f32),
+    /// A bias names a token outside the vocabulary.
+    #[error("token id {0} has a bias, and is outside the vocabulary")]
+    BiasedToken(u32),
 }
 
 /// How to choose tokens. The default is greedy.
@@ -46,11 +54,25 @@ pub struct Sampling {
     pub top_p: f32,
     /// Makes the choices repeatable. Without one, each [`Sampler`] is seeded at random.
     pub seed: Option<u64>,
+    /// Is taken from the logit of each token that the reply already has.
+    pub presence_penalty: f32,
+    /// Is taken from a token's logit for every time that the reply has it.
+    pub frequency_penalty: f32,
+    /// Tokens, and what is added to their logits.
+    pub logit_bias: Vec<(u32, f32)>,
 }
 
 impl Default for Sampling {
     fn default() -> Self {
-        Self { temperature: 0.0, top_k: 0, top_p: 1.0, seed: None }
+        Self {
+            temperature: 0.0,
+            top_k: 0,
+            top_p: 1.0,
+            seed: None,
+            presence_penalty: 0.0,
+            frequency_penalty: 0.0,
+            logit_bias: Vec::new(),
+        }
     }
 }
 
@@ -80,6 +102,18 @@ impl Sampling {
         Self { seed: Some(seed), ..self }
     }
 
+    /// Sets the [presence](Self::presence_penalty) and the [frequency](Self::frequency_penalty)
+    /// penalty.
+    pub fn penalties(self, presence: f32, frequency: f32) -> Self {
+        Self { presence_penalty: presence, frequency_penalty: frequency, ..self }
+    }
+
+    /// Adds to a token's [bias](Self::logit_bias).
+    pub fn bias(mut self, id: u32, bias: f32) -> Self {
+        self.logit_bias.push((id, bias));
+        self
+    }
+
     /// Checks the settings, as [`Sampler::new`] does, without a model at hand.
     pub fn validate(&self) -> Result<(), SamplingError> {
         if !(0.0..f32::INFINITY).contains(&self.temperature) {
@@ -88,18 +122,26 @@ impl Sampling {
         if !(self.top_p > 0.0 && self.top_p <= 1.0) {
             return Err(SamplingError::TopP(self.top_p));
         }
-        Ok(())
+        let biases = self.logit_bias.iter().map(|&(_, bias)| bias);
+        let mut all = biases.chain([self.presence_penalty, self.frequency_penalty]);
+        all.find(|value| !value.is_finite()).map_or(Ok(()), |v| Err(SamplingError::Adjustment(v)))
     }
 }
 
 /// Chooses the tokens of one reply, without allocating.
 ///
-/// Candidates are cut to `top_k`, weighted by `exp((logit − max) / temperature)`, and cut to the
+/// Biases and penalties apply first. Candidates are then cut to `top_k`, weighted by `exp((logit − max) / temperature)`, and cut to the
 /// shortest prefix whose share of the weight reaches `top_p`. The pick is the first whose running
 /// weight reaches a random share of what is kept. They run in order of id when nothing is cut, and
 /// otherwise by falling logit, then id. The same seed and logits give the same pick on every CPU.
 #[derive(Debug)]
 pub struct Sampler {
+    adjustments: Adjustments,
+    picker: Picker,
+}
+
+#[derive(Debug)]
+struct Picker {
     method: Method,
     temperature: f32,
     top_p: f64,
@@ -125,7 +167,7 @@ impl Sampler {
     pub fn new(sampling: &Sampling, vocab: usize) -> Result<Self, SamplingError> {
         sampling.validate()?;
         assert!(vocab > 0 && u32::try_from(vocab).is_ok(), "a vocabulary of {vocab} tokens");
-        let &Sampling { temperature, top_k, top_p, seed } = sampling;
+        let &Sampling { temperature, top_k, top_p, seed, .. } = sampling;
         let method = if temperature == 0.0 {
             Method::Greedy
         } else if (1..vocab).contains(&top_k) {
@@ -138,12 +180,14 @@ impl Sampler {
         } else {
             Method::Uncut { weights: vec![0.0; vocab] }
         };
-        Ok(Self { method, temperature, top_p: top_p.into(), random: Random::new(seed), vocab })
+        let (top_p, random) = (top_p.into(), Random::new(seed));
+        let picker = Picker { method, temperature, top_p, random, vocab };
+        Ok(Self { adjustments: Adjustments::new(sampling, vocab)?, picker })
     }
 
     /// The most bytes that a sampler for `vocab` logits holds.
     pub fn memory_estimate(vocab: usize) -> u64 {
-        Nucleus::bytes(vocab) as u64
+        (Nucleus::bytes(vocab) + Adjustments::bytes(vocab)) as u64
     }
 
     /// Chooses a token. One whose logit is −∞ or NaN is chosen only if all are, and then it is 0.
@@ -152,7 +196,28 @@ impl Sampler {
     ///
     /// If there is not one logit for each token of the vocabulary.
     pub fn sample(&mut self, logits: &[f32]) -> u32 {
-        assert_eq!(logits.len(), self.vocab, "one logit per token");
+        self.sample_among(logits, None)
+    }
+
+    /// Bit `id % 32` of word `id / 32` of `allowed` says whether a token may be chosen. The first
+    /// call with one may allocate.
+    pub(crate) fn sample_among(&mut self, logits: &[f32], allowed: Option<&[u32]>) -> u32 {
+        assert_eq!(logits.len(), self.picker.vocab, "one logit per token");
+        let token = self.picker.pick(self.adjustments.apply(logits, allowed));
+        self.adjustments.count(token);
+        token
+    }
+
+    /// Takes a token of the reply that was settled otherwise. Later choices are as if the sampler
+    /// had chosen it.
+    pub fn accept(&mut self, token: u32) {
+        self.picker.random.fraction();
+        self.adjustments.count(token);
+    }
+}
+
+impl Picker {
+    fn pick(&mut self, logits: &[f32]) -> u32 {
         let (share, max) = (self.random.fraction(), weights::max(logits));
         let scale = Scale::new(max, self.temperature);
         match &mut self.method {

@@ -8,7 +8,7 @@ mod xtml;
 use std::fmt;
 
 use crate::request::Dialect;
-use crate::{Request, Tokenizer, Utf8Decoder};
+use crate::{Prompt, Request, Result, Segment, Tokenizer, Utf8Decoder};
 
 /// A piece of a reply.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -36,6 +36,10 @@ trait Syntax: Send {
     fn control(&mut self, id: u32, out: &mut Vec<Event>) -> bool;
     /// `is_complete` says whether the model ended the reply itself.
     fn end(&mut self, is_complete: bool, out: &mut Vec<Event>);
+    /// What closes the elements that are open.
+    fn closing(&self) -> Vec<Segment> {
+        Vec::new()
+    }
 }
 
 /// A reply that is all text.
@@ -66,7 +70,6 @@ pub struct ReplyParser<'a> {
 impl<'a> ReplyParser<'a> {
     pub(crate) fn new(tokenizer: &'a Tokenizer, request: &Request) -> Self {
         let expected = request.expectation();
-        let mut stop_ids = Vec::from_iter(tokenizer.eos_id());
         let format_stops = tokenizer.chat().map_or(&[][..], |chat| chat.stop_ids());
         let (syntax, stops): (Box<dyn Syntax>, &[u32]) = match Dialect::of(tokenizer) {
             Dialect::Xtml([open, close, separator, end]) => {
@@ -78,7 +81,7 @@ impl<'a> ReplyParser<'a> {
             }
             Dialect::Plain => (Box::new(Plain), format_stops),
         };
-        stop_ids.extend(stops);
+        let stop_ids = stops.iter().copied().chain(tokenizer.eos_id()).collect();
         Self { tokenizer, syntax, decoder: Utf8Decoder::new(), stop_ids, is_complete: false }
     }
 
@@ -110,6 +113,17 @@ impl<'a> ReplyParser<'a> {
     /// Whether the model has ended its reply.
     pub fn is_complete(&self) -> bool {
         self.is_complete
+    }
+
+    /// The ids that would end the reply here, with its open elements closed. There are none once it
+    /// is complete.
+    pub fn closing(&self) -> Result<Vec<u32>> {
+        if self.is_complete {
+            return Ok(Vec::new());
+        }
+        let mut ids = Prompt::encode(self.syntax.closing(), self.tokenizer.encoder())?.into_ids();
+        ids.extend(self.stop_ids.first());
+        Ok(ids)
     }
 
     /// The text that was held back, if the reply is cut short.

@@ -3,7 +3,9 @@
 use serde_json::Value;
 
 use super::{Event, Syntax};
+use crate::Segment;
 use crate::json::{self, Member};
+use crate::request::xtml::{closing, opening};
 
 pub(super) struct Xtml {
     /// The ids that open a header, start a closing one, and end either.
@@ -123,5 +125,14 @@ impl Syntax for Xtml {
         if is_complete && !self.stack.iter().any(Element::holds_value) {
             self.close(0, out);
         }
+    }
+
+    fn closing(&self) -> Vec<Segment> {
+        let close = |element: &Element| match element.name.as_str() {
+            // Every turn has a response, if only an empty one.
+            "think" => [closing("think"), opening("response", &[]), closing("response")].concat(),
+            name => closing(name),
+        };
+        self.stack.iter().rev().flat_map(close).collect()
     }
 }

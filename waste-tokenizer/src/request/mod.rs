@@ -1,10 +1,11 @@
 //! Requests in OpenAI's JSON, with tools, results and reasoning, to prompts.
 
+pub(crate) mod grammar;
 mod kimi;
 mod read;
 mod results;
 mod template;
-mod xtml;
+pub(crate) mod xtml;
 
 use serde_json::Value;
 
@@ -20,7 +21,7 @@ use read::Conversation;
 /// | `add_generation_prompt` | Whether to open the model's turn; true by default |
 /// | `thinking` | Whether the model thinks first; by default, if it can |
 /// | `thinking_effort` | Kimi K3: `low`, `high` or `max` |
-/// | `tool_choice`, `response_format`, `response_schema` | Kimi K3 is told of them |
+/// | `tool_choice`, `response_format`, `response_schema` | Kimi K3 is told of them. The [grammar](Tokenizer::reply_grammar) holds any model to them, and to `parallel_tool_calls` |
 /// | `documents`, `controls` | For a Jinja template |
 ///
 /// Other keys are passed over. No string in the JSON can become a control token.
@@ -127,6 +128,18 @@ impl Request<'_> {
     }
 }
 
+/// The schema of a `response_format` whose type is `json_schema`.
+fn response_schema(request: &Value) -> &Value {
+    let wrapper = &request["response_format"]["json_schema"];
+    let places = [&request["response_schema"], &wrapper["schema"], &wrapper["json_schema"]];
+    places.into_iter().find(|schema| !schema.is_null()).unwrap_or(wrapper)
+}
+
 fn refuse<T>(field: impl Into<String>, reason: impl Into<String>) -> Result<T> {
-    Err(Error::Request { field: field.into(), reason: reason.into() })
+    Err(Error::Request { field: field.into(), reason: reason.into(), is_unsupported: false })
+}
+
+/// Refuses a field that is sound, and that another model would take.
+fn lacks<T>(field: impl Into<String>, reason: &str) -> Result<T> {
+    Err(Error::Request { field: field.into(), reason: reason.into(), is_unsupported: true })
 }

@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use super::{refuse, results};
+use super::{lacks, refuse, results};
 use crate::Result;
 use crate::json::{self, Member};
 
@@ -128,19 +128,19 @@ impl<'a> Conversation<'a> {
     /// Refuses what only Kimi K3 can be told.
     pub fn require_text_only(&self, has_images: bool) -> Result<()> {
         if self.thinking == Some(true) {
-            return refuse("thinking", "this model has no think channel");
+            return lacks("thinking", "this model has no think channel");
         }
         for turn in &self.turns {
             if turn.parts.iter().any(|part| matches!(part, Part::Image)) {
-                return refuse(child(&turn.path, "content"), "this model takes no images");
+                return lacks(child(&turn.path, "content"), "this model takes no images");
             } else if turn.tools.is_some() {
-                return refuse(
+                return lacks(
                     child(&turn.path, "tools"),
                     "this model takes tools only at the start",
                 );
             }
         }
-        if has_images { refuse("messages", "this model takes no images") } else { Ok(()) }
+        if has_images { lacks("messages", "this model takes no images") } else { Ok(()) }
     }
 }
 

@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use super::read::{Arguments, Call, Conversation, Speaker, Turn};
-use super::{GRANITE, Request, refuse};
+use super::{GRANITE, Request, lacks};
 use crate::{Chat, Message, Prompt, Result, Role};
 
 const NO_TOOLS: &str = "this model's chat format has no tools";
@@ -17,7 +17,7 @@ pub(super) fn render(
     let mut options = request.options.clone().generation_prompt(conversation.generation_prompt);
     if let Some(tools) = conversation.tools {
         if !has_tools {
-            return refuse("tools", NO_TOOLS);
+            return lacks("tools", NO_TOOLS);
         }
         options = options.variable("tools", tools.clone());
     }
@@ -26,8 +26,8 @@ pub(super) fn render(
     }
     let message = |turn: &Turn| {
         let role = match turn.speaker {
-            _ if !has_tools && !turn.calls.is_empty() => return refuse(&turn.path, NO_TOOLS),
-            Speaker::Tool if !has_tools => return refuse(&turn.path, NO_TOOLS),
+            _ if !has_tools && !turn.calls.is_empty() => return lacks(&turn.path, NO_TOOLS),
+            Speaker::Tool if !has_tools => return lacks(&turn.path, NO_TOOLS),
             Speaker::Tool => Role::Custom("tool_response".into()),
             Speaker::System => Role::System,
             Speaker::User => Role::User,

@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use super::read::{Arguments, Call, Conversation, Part, Speaker, Turn};
-use super::{Request, XTML, refuse};
+use super::{Request, XTML, refuse, response_schema};
 use crate::json::{self, Member};
 use crate::{Mode, Result, Segment};
 
@@ -50,6 +50,24 @@ pub(super) fn render(conversation: &Conversation, request: &Request) -> Result<V
 
 fn fenced(value: &Value) -> String {
     format!("```json\n{}\n```", json::compact(value, true))
+}
+
+pub(crate) fn opening(tag: &str, attributes: &[(&str, &str)]) -> Vec<Segment> {
+    let [open, _, separator, _] = XTML;
+    let mut segments = vec![Segment::new(open, Mode::Markup), Segment::new(tag, Mode::Text)];
+    for (key, value) in attributes {
+        let escaped = value.replace('&', "&amp;").replace('"', "&quot;");
+        let parts = [&format!(" {key}"), "=\"", &escaped, "\""];
+        segments.extend(parts.map(|text| Segment::new(text, Mode::Text)));
+    }
+    segments.push(Segment::new(separator, Mode::Markup));
+    segments
+}
+
+pub(crate) fn closing(tag: &str) -> Vec<Segment> {
+    let [_, close, separator, _] = XTML;
+    let parts = [(close, Mode::Markup), (tag, Mode::Text), (separator, Mode::Markup)];
+    parts.map(|(text, mode)| Segment::new(text, mode)).into()
 }
 
 struct Writer<'a> {
@@ -108,9 +126,7 @@ impl Writer<'_> {
         };
         let mut text = format!("{INVOKED} `response_format={kind}`.\n{RAW_JSON}");
         if kind == "json_schema" {
-            let wrapper = &format["json_schema"];
-            let places = [&request["response_schema"], &wrapper["schema"], &wrapper["json_schema"]];
-            let schema = places.into_iter().find(|schema| !schema.is_null()).unwrap_or(wrapper);
+            let schema = response_schema(request);
             text +=
                 &format!("\nThe JSON data must match the following schema:\n{}", fenced(schema));
         }
@@ -193,25 +209,13 @@ impl Writer<'_> {
     }
 
     fn element(&mut self, tag: &str, attributes: &[(&str, &str)], inside: impl FnOnce(&mut Self)) {
-        let [_, close, separator, _] = XTML;
         self.open(tag, attributes);
         inside(self);
-        self.markup(close);
-        self.text(tag);
-        self.markup(separator);
+        self.segments.extend(closing(tag));
     }
 
     fn open(&mut self, tag: &str, attributes: &[(&str, &str)]) {
-        let [open, _, separator, _] = XTML;
-        self.markup(open);
-        self.text(tag);
-        for (key, value) in attributes {
-            let escaped = value.replace('&', "&amp;").replace('"', "&quot;");
-            [&format!(" {key}"), "=\"", &escaped, "\""]
-                .into_iter()
-                .for_each(|text| self.text(text));
-        }
-        self.markup(separator);
+        self.segments.extend(opening(tag, attributes));
     }
 
     fn text(&mut self, text: &str) {

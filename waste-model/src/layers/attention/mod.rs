@@ -42,6 +42,16 @@ impl Attention {
         floats as u64
     }
 
+    /// What a position adds to that state, and the part of it that a checkpoint has to copy whole.
+    pub fn checkpoint_floats(attention: &spec::Attention) -> (u64, u64) {
+        match attention {
+            spec::Attention::Kda(kda) => (0, kda::shape(kda).state_floats() as u64 / 2),
+            spec::Attention::Mla(mla) => (mla::core(mla).position_floats() as u64, 0),
+            spec::Attention::Gqa(gqa) => (gqa::core(gqa).position_floats() as u64, 0),
+            other => refused(other),
+        }
+    }
+
     pub fn bind(
         model: &spec::Model,
         attention: &spec::Attention,

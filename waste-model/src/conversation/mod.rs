@@ -1,9 +1,12 @@
 //! Taking turns with a model.
 
+mod thinking;
+
 use std::ops::ControlFlow;
 
 use waste_tokenizer::{Chat, ChatOptions, Message, Mode, Tokenizer};
 
+use self::thinking::Thinking;
 use crate::{Error, Generation, Generator, Model, Observer, Piece, Reply, Result};
 
 /// A user's turns and a model's replies, on one session. Each turn computes only its new tokens.
@@ -29,8 +32,9 @@ pub struct Conversation<'m> {
     generator: Generator<'m>,
     tokenizer: &'m Tokenizer,
     chat: Option<Chat<'m>>,
-    system: Option<Message>,
+    system: Option<String>,
     options: ChatOptions,
+    thinking: Option<Thinking>,
 }
 
 impl<'m> Conversation<'m> {
@@ -48,14 +52,27 @@ impl<'m> Conversation<'m> {
     /// A conversation with no format: each turn is appended as markup, and the model continues it.
     pub fn raw(model: &'m Model) -> Result<Self> {
         let (tokenizer, options) = (model.tokenizer()?, ChatOptions::new());
-        Ok(Self { generator: Generator::new(model)?, tokenizer, chat: None, system: None, options })
+        let generator = Generator::new(model)?;
+        Ok(Self { generator, tokenizer, chat: None, system: None, options, thinking: None })
+    }
+
+    /// A conversation in which the model thinks before each answer, and keeps its earlier thoughts.
+    /// They come apart from the answer, as [`Piece::reasoning`], and stop texts pass them over.
+    /// `effort` is `low`, `high` or `max`.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Tokenizer`] if the model [cannot think](Tokenizer::can_think), or for another effort.
+    pub fn thinking(model: &'m Model, effort: Option<&str>) -> Result<Self> {
+        let thinking = Some(Thinking::new(model.tokenizer()?, effort)?);
+        Ok(Self { thinking, ..Self::raw(model)? })
     }
 
     /// Sets the system turn, which goes before the first message, also after a
     /// [`reset`](Self::reset). A [raw](Self::raw) conversation has no such turn.
     #[must_use]
     pub fn system(self, text: impl Into<String>) -> Self {
-        Self { system: Some(Message::system(text)), ..self }
+        Self { system: Some(text.into()), ..self }
     }
 
     /// Sets the date and the variables that a chat template sees.
@@ -81,6 +98,15 @@ impl<'m> Conversation<'m> {
         if text.is_empty() {
             return Err(Error::EmptyPrompt);
         }
+        self.refuse_if_far_too_long(text)?;
+        if let Some(thinking) = &mut self.thinking {
+            let earlier = self.generator.tokens();
+            let prompt = thinking.prompt(self.tokenizer, self.system.as_deref(), text, earlier)?;
+            let generator = &mut self.generator;
+            return thinking.reply(self.tokenizer, generation, on_piece, |generation, on_piece| {
+                generator.generate(&prompt, generation, observer, on_piece)
+            });
+        }
         let mut generation = generation.clone();
         if let Some(chat) = self.chat {
             generation = generation.stop_ids(chat.stop_ids());
@@ -105,12 +131,12 @@ impl<'m> Conversation<'m> {
     }
 
     fn prompt(&self, text: &str) -> Result<Vec<u32>> {
-        self.refuse_if_far_too_long(text)?;
         let user = Message::user(text);
         Ok(match (self.chat, self.tokens()) {
             (None, _) => self.tokenizer.encode(text, Mode::Markup)?,
             (Some(chat), []) => {
-                let messages: Vec<_> = self.system.iter().cloned().chain([user]).collect();
+                let messages: Vec<_> =
+                    self.system.iter().map(Message::system).chain([user]).collect();
                 chat.render(&messages, &self.options)?.into_ids()
             }
             (Some(chat), seen) => chat.follow_up(seen, &[user], &self.options)?,
@@ -119,7 +145,7 @@ impl<'m> Conversation<'m> {
 
     /// Whether it has no chat format.
     pub fn is_raw(&self) -> bool {
-        self.chat.is_none()
+        self.chat.is_none() && self.thinking.is_none()
     }
 
     /// Every token so far.

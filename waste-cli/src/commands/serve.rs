@@ -1,0 +1,90 @@
+//! `waste serve`.
+
+use std::net::TcpListener;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+
+use anyhow::{Context, Result};
+use waste_model::format::Manifest;
+use waste_server::{Error, Server, Settings};
+
+use super::{plan, talk};
+use crate::args::Serve;
+use crate::failure::usage;
+use crate::output::notice;
+use crate::watcher::Watcher;
+use crate::{environment, interrupt, models};
+
+pub fn serve(args: &Serve) -> Result<()> {
+    let (flags, settings) = (&args.shared, settings(args));
+    let options = environment::options(&flags.engine)?;
+    if !flags.model.exists() && models::hub_id(&flags.model).is_none() {
+        return Err(usage(format_args!("{}: no such folder", flags.model.display())));
+    }
+    if args.plan {
+        let dir = models::existing(&flags.model)?;
+        let plan = Server::plan(&dir, &options, &settings).map_err(bare)?;
+        return plan::show(&plan, &Manifest::load(&dir)?, None, flags);
+    }
+
+    // A port that is taken should not cost the minutes of a download or a load.
+    let host = args.host.trim_start_matches('[').trim_end_matches(']');
+    let listener = TcpListener::bind((host, args.port));
+    let listener =
+        listener.with_context(|| format!("cannot listen on {host} port {}", args.port))?;
+    let address = listener.local_addr()?;
+    if !address.ip().to_canonical().is_loopback() && key(args).is_none() {
+        notice(format_args!("warning: anyone who can reach {address} can use it; set --api-key"));
+    }
+    let dir = models::container(&flags.model, flags)?;
+    let open = |watcher: &mut Watcher| Ok(Server::open(&dir, &options, settings, watcher));
+    let server = Watcher::new(flags.quiet)?.watch(open)?.map_err(bare)?;
+    talk::announce_budget(server.model(), flags);
+
+    let is_terminated = Arc::new(AtomicBool::new(false));
+    signal_hook::flag::register(signal_hook::consts::SIGTERM, is_terminated.clone())?;
+    interrupt::allow(|| {
+        notice(format_args!("serving {} at http://{address}/v1", server.model_id()));
+        server.run(listener, || is_terminated.load(SeqCst) || interrupt::check().is_break())
+    })?;
+    Ok(())
+}
+
+/// The model's own errors have their hints and exit codes.
+fn bare(error: Error) -> anyhow::Error {
+    match error {
+        Error::Model(error) => error.into(),
+        other => other.into(),
+    }
+}
+
+fn key(args: &Serve) -> Option<&str> {
+    args.api_key.as_deref().filter(|key| !key.trim().is_empty())
+}
+
+fn settings(args: &Serve) -> Settings {
+    let flags = &args.shared;
+    let mut settings = Settings::default()
+        .thinking(!flags.reply.no_thinking)
+        .parallel(args.parallel)
+        .queue(args.queue)
+        .state_limit(args.state_limit)
+        .log(!flags.quiet);
+    let hub_id = || models::hub_id(&flags.model).map(|_| flags.model.display().to_string());
+    if let Some(id) = args.model_id.clone().or_else(hub_id) {
+        settings = settings.model_id(id);
+    }
+    if let Some(key) = key(args) {
+        settings = settings.api_key(key);
+    }
+    if let Some(tokens) = flags.reply.max_tokens {
+        settings = settings.max_tokens(tokens);
+    }
+    if let Some(dir) = &args.state_dir {
+        settings = settings.state_dir(dir);
+    }
+    if let Some(bytes) = args.state_memory {
+        settings = settings.state_memory(bytes);
+    }
+    args.allow_origin.iter().fold(settings, |settings, origin| settings.allow_origin(origin))
+}

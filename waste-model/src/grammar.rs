@@ -1,0 +1,167 @@
+//! Constrained decoding: replies that follow a grammar.
+
+use std::fmt::{self, Display};
+use std::sync::Arc;
+
+use llguidance::api::TopLevelGrammar;
+use llguidance::toktrie::{TokEnv, TokRxInfo, TokTrie, TokenizerEnv};
+use llguidance::{Matcher, ParserFactory};
+use waste_tokenizer::{Mode, Tokenizer};
+
+use crate::{Error, Model, Result, Sampler};
+
+/// A state takes up to 2 KiB. A string of bounded length needs a few for each character.
+const LEXER_STATES: usize = 50_000;
+
+/// A model's vocabulary, indexed so that grammars can be matched against it.
+///
+/// ```
+/// use waste_model::{Grammars, Model, Options, Sampler, Sampling, format::synth};
+///
+/// # let dir = tempfile::tempdir()?;
+/// # let (dir, shape) = (dir.path(), synth::Shape::Tiny);
+/// # synth::write(dir, &shape.config(), &shape.settings(), 1)?;
+/// let model = Model::open(dir, &Options::default())?;
+/// let mut constraint = Grammars::new(&model)?.lark(r#"start: "yes" | "no""#)?;
+/// let mut sampler = Sampler::new(&Sampling::new(), model.manifest().model().vocab)?;
+/// let mut session = model.session()?;
+/// let mut reply = vec![constraint.sample(&mut sampler, model.eval(&mut session, &[63], &mut ())?)?];
+/// reply.extend(constraint.forced()?);
+/// assert!(model.is_eos(reply.pop().unwrap()));
+/// assert!(["yes", "no"].contains(&&*model.tokenizer()?.decode(&reply)));
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+pub struct Grammars {
+    factory: ParserFactory,
+    eos: u32,
+}
+
+struct Vocabulary {
+    trie: TokTrie,
+    tokenizer: Arc<Tokenizer>,
+}
+
+impl TokenizerEnv for Vocabulary {
+    fn tok_trie(&self) -> &TokTrie {
+        &self.trie
+    }
+
+    fn tokenize_bytes(&self, bytes: &[u8]) -> Vec<u32> {
+        self.trie.tokenize_with_greedy_fallback(bytes, |text| {
+            let ids = self.tokenizer.encode(text, Mode::Text);
+            ids.unwrap_or_else(|_| self.trie.greedy_tokenize(text.as_bytes()))
+        })
+    }
+}
+
+fn failure(cause: impl Display) -> Error {
+    let reason = cause.to_string();
+    // The lines after the first quote the grammar.
+    Error::Grammar { reason: reason.lines().next().unwrap_or_default().chars().take(500).collect() }
+}
+
+impl Grammars {
+    /// Indexes the model's vocabulary, which takes up to a second.
+    pub fn new(model: &Model) -> Result<Self> {
+        model.tokenizer()?;
+        let tokenizer = model.tokenizer.clone().expect("the model has a tokenizer");
+        let vocab = model.manifest().model().vocab as u32;
+        let ends: Vec<_> = model.eos_ids().filter(|&id| id < vocab).collect();
+        let &eos = ends.first().ok_or_else(|| failure("the model has no end-of-text token"))?;
+        // The marker, which is never part of UTF-8, keeps a token from counting as text.
+        let marker = TokTrie::SPECIAL_TOKEN_MARKER;
+        let spell = |id| match tokenizer.token_bytes(id) {
+            Some(bytes) if !tokenizer.is_control(id) && !bytes.contains(&marker) => bytes.to_vec(),
+            _ => [&[marker], format!("[{id}]").as_bytes()].concat(),
+        };
+        let words: Vec<_> = (0..vocab).map(spell).collect();
+        let trie = TokTrie::from(&TokRxInfo::new(vocab, eos), &words).with_eos_tokens(&ends);
+        drop(words);
+
+        let vocabulary: TokEnv = Arc::new(Vocabulary { trie, tokenizer });
+        let mut factory = ParserFactory::new_simple(&vocabulary).map_err(failure)?;
+        factory.quiet();
+        factory.limits_mut().verbose_errors = false;
+        factory.limits_mut().max_lexer_states = LEXER_STATES;
+        Ok(Self { factory, eos })
+    }
+
+    /// The most RAM that indexing a vocabulary of this size takes.
+    pub fn memory_estimate(vocab: usize) -> u64 {
+        (1 << 20) + 400 * vocab as u64
+    }
+
+    /// The constraint for one reply, from a grammar in llguidance's dialect of Lark, such as
+    /// [`Tokenizer::reply_grammar`] gives. `%json` embeds a JSON schema, and `<[7]>` is token 7.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Grammar`] if it is malformed or too large, or allows nothing.
+    pub fn lark(&self, grammar: &str) -> Result<Constraint> {
+        let parser = self.factory.create_parser(TopLevelGrammar::from_lark(grammar.into()));
+        let mut matcher = Matcher::new(Ok(parser.map_err(failure)?));
+        matcher.compute_mask_or_eos().map_err(failure)?;
+        Ok(Constraint { matcher, eos: self.eos, is_over: false })
+    }
+}
+
+impl fmt::Debug for Grammars {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Grammars").finish_non_exhaustive()
+    }
+}
+
+/// Where one reply stands in its grammar. The reply ends with an end-of-text token.
+///
+/// Each method gives [`Error::Grammar`] if the grammar proves too complex to follow.
+pub struct Constraint {
+    matcher: Matcher,
+    eos: u32,
+    is_over: bool,
+}
+
+impl Constraint {
+    /// Has `sampler` choose among the tokens that may come next, and goes past that token.
+    pub fn sample(&mut self, sampler: &mut Sampler, logits: &[f32]) -> Result<u32> {
+        let allowed = self.matcher.compute_mask_or_eos().map_err(failure)?;
+        let token = sampler.sample_among(logits, Some(allowed.as_slice()));
+        self.accept(token).map(|()| token)
+    }
+
+    /// Goes past the tokens that must come next, and gives them. They need no logits, so a model
+    /// can take them all in one pass. The sampler should [accept](Sampler::accept) them.
+    pub fn forced(&mut self) -> Result<Vec<u32>> {
+        let mut tokens = Vec::new();
+        while !self.is_over {
+            let more = match self.matcher.is_stopped() {
+                true => vec![self.eos],
+                false => self.matcher.compute_ff_tokens(),
+            };
+            if let Some(cause) = self.matcher.get_error() {
+                return Err(failure(cause));
+            } else if more.is_empty() {
+                break;
+            }
+            more.iter().try_for_each(|&token| self.accept(token))?;
+            tokens.extend(more);
+        }
+        Ok(tokens)
+    }
+
+    /// Goes past a token that was settled otherwise, or fails if the grammar forbids it.
+    pub fn accept(&mut self, token: u32) -> Result<()> {
+        let is_eos =
+            self.matcher.tok_env().map_err(failure)?.tok_trie().eos_tokens().contains(&token);
+        self.is_over |= is_eos;
+        match is_eos && self.matcher.is_stopped() {
+            true => Ok(()),
+            false => self.matcher.consume_token(token).map_err(failure),
+        }
+    }
+}
+
+impl fmt::Debug for Constraint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Constraint").field("is_over", &self.is_over).finish_non_exhaustive()
+    }
+}

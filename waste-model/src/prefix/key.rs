@@ -1,0 +1,66 @@
+//! Names for every prefix of a sequence.
+
+use sha2::{Digest, Sha256};
+
+/// Stands for the weights, the precision and every input up to one position.
+pub(super) type Mark = [u8; 16];
+
+pub(super) fn mark(parts: &[&[u8]]) -> Mark {
+    let digest = parts.iter().fold(Sha256::new(), Sha256::chain_update).finalize();
+    *digest.first_chunk().expect("a digest has 32 bytes")
+}
+
+/// A sequence of tokens as [`Prefixes`](crate::Prefixes) looks it up.
+#[derive(Clone, Debug)]
+pub struct PrefixKey {
+    seed: Mark,
+    tokens: Vec<u32>,
+    /// For each token, the hash of the mark before it and of itself.
+    pub(super) marks: Vec<Mark>,
+}
+
+impl PrefixKey {
+    pub(super) fn new(seed: Mark) -> Self {
+        Self { seed, tokens: Vec::new(), marks: Vec::new() }
+    }
+
+    /// Appends tokens.
+    pub fn extend(&mut self, tokens: &[u32]) {
+        self.extend_with(tokens, &[]);
+    }
+
+    /// Appends tokens whose positions depend on more than their ids, as those of an image do.
+    /// `content` is a digest of the rest.
+    pub fn extend_with(&mut self, tokens: &[u32], content: &[u8]) {
+        for token in tokens {
+            let before = self.digest(self.marks.len());
+            self.marks.push(mark(&[&before, &token.to_le_bytes(), content]));
+        }
+        self.tokens.extend_from_slice(tokens);
+    }
+
+    /// Every token so far.
+    pub fn tokens(&self) -> &[u32] {
+        &self.tokens
+    }
+
+    /// A hash that stands for the first `len` tokens.
+    ///
+    /// # Panics
+    ///
+    /// If there are fewer.
+    pub fn digest(&self, len: usize) -> [u8; 16] {
+        *self.marks[..len].last().unwrap_or(&self.seed)
+    }
+
+    /// The length of the prefix that this shares with `other`.
+    pub fn common(&self, other: &Self) -> usize {
+        self.matching(0, &other.marks)
+    }
+
+    /// How many of `marks`, which begin at position `start`, are this key's.
+    pub(super) fn matching(&self, start: usize, marks: &[Mark]) -> usize {
+        let own = self.marks.get(start..).unwrap_or_default();
+        own.iter().zip(marks).take_while(|(own, other)| own == other).count()
+    }
+}

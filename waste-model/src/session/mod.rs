@@ -1,0 +1,254 @@
+//! The state of one sequence, and the requests that advance it.
+
+mod bytes;
+pub(crate) mod pause;
+
+use std::fmt;
+use std::ops::Range;
+use std::sync::Arc;
+
+use waste_io::AlignedBuf;
+
+use self::pause::Pause;
+use crate::layers::State;
+use crate::{Error, Result};
+
+/// An empty list with room for the tokens of a context.
+pub(crate) fn token_list(context: usize) -> Result<Vec<u32>> {
+    let mut tokens = Vec::new();
+    tokens.try_reserve_exact(context).map_err(|_| no_memory(context))?;
+    Ok(tokens)
+}
+
+fn no_memory(context: usize) -> Error {
+    Error::OutOfMemory { what: format!("a context of {context} positions") }
+}
+
+/// What a model remembers of one sequence of tokens.
+pub struct Session {
+    /// Identifies the model that made it.
+    pub(crate) model: Arc<()>,
+    pub(crate) states: Vec<State>,
+    tokens: Vec<u32>,
+    context: usize,
+    logits: Vec<f32>,
+    /// Filled by a pass, and swapped in if that pass succeeds.
+    pub(crate) next_logits: Vec<f32>,
+    has_logits: bool,
+    pause: Option<Pause>,
+    /// In order of position. Those that the tokens have reached are filled.
+    captures: Vec<Capture>,
+}
+
+/// A copy of the recurrent state as it is at one position, which is taken in passing.
+pub(crate) struct Capture {
+    pub position: usize,
+    pub state: AlignedBuf,
+}
+
+impl Session {
+    pub(crate) fn new(
+        model: Arc<()>,
+        states: Option<Vec<State>>,
+        context: usize,
+        vocab: usize,
+    ) -> Result<Self> {
+        let zeros = || bytemuck::try_zeroed_vec(vocab).ok();
+        let session = states.and_then(|states| {
+            let (tokens, logits, next_logits) = (token_list(context).ok()?, zeros()?, zeros()?);
+            let (has_logits, pause, captures) = (false, None, Vec::new());
+            Some(Self {
+                model,
+                states,
+                tokens,
+                context,
+                logits,
+                next_logits,
+                has_logits,
+                pause,
+                captures,
+            })
+        });
+        session.ok_or_else(|| no_memory(context))
+    }
+
+    /// A copy that continues on its own, or [`Error::OutOfMemory`].
+    pub fn try_clone(&self) -> Result<Self> {
+        let states = self.states.iter().map(State::try_clone).collect();
+        let mut copy = Self::new(self.model.clone(), states, self.context, self.logits.len())?;
+        copy.tokens.extend_from_slice(&self.tokens);
+        copy.logits.copy_from_slice(&self.logits);
+        copy.has_logits = self.has_logits;
+        Ok(copy)
+    }
+
+    /// Every token so far.
+    pub fn tokens(&self) -> &[u32] {
+        &self.tokens
+    }
+
+    /// How many more tokens fit.
+    pub fn room(&self) -> usize {
+        self.context - self.tokens.len()
+    }
+
+    /// The logits after the last token, unless there is none or [`Logits::None`] skipped them.
+    pub fn logits(&self) -> Option<&[f32]> {
+        self.has_logits.then_some(&self.logits)
+    }
+
+    /// Forgets every token.
+    pub fn reset(&mut self) {
+        self.states.iter_mut().for_each(State::clear);
+        self.tokens.clear();
+        (self.has_logits, self.pause) = (false, None);
+        self.captures.clear();
+    }
+
+    /// Keeps only the first `len` tokens, and says whether it could. KDA state cannot rewind, so a
+    /// session with any is left as it is, unless it is no longer than that or `len` is 0.
+    pub fn rewind(&mut self, len: usize) -> bool {
+        if len == 0 {
+            self.reset();
+        } else if len < self.tokens.len() {
+            if self.recurrent().next().is_some() {
+                return false;
+            }
+            self.histories_mut().for_each(|history| history.truncate(len));
+            self.tokens.truncate(len);
+            self.has_logits = false;
+        }
+        self.pause = None;
+        self.captures.retain(|capture| capture.position <= self.tokens.len());
+        true
+    }
+
+    /// The tokens of a [paused](Segment::pausable) pass, and the layers that they have been through.
+    pub fn paused(&self) -> Option<(&[u32], usize)> {
+        self.pause.as_ref().map(|pause| (&pause.tokens[..], pause.layer))
+    }
+
+    /// Has the pass that reaches `position` copy the KDA state there, for the next
+    /// [`Prefixes::save`](crate::Prefixes::save). It costs no extra pass, and holds
+    /// [`Plan::recurrent_bytes`](crate::Plan::recurrent_bytes) until then.
+    ///
+    /// It does nothing without KDA layers, or for a position that a pass has reached already.
+    pub fn checkpoint_at(&mut self, position: usize) -> Result<()> {
+        let reached = self.tokens.len() + self.paused().map_or(0, |(tokens, _)| tokens.len());
+        let place = self.captures.binary_search_by_key(&position, |capture| capture.position);
+        if let (Err(place), bytes @ 1.., true) =
+            (place, self.state_bytes(false), position > reached)
+        {
+            self.captures.insert(place, Capture { position, state: AlignedBuf::zeroed(bytes)? });
+        }
+        Ok(())
+    }
+
+    /// How many copies [`checkpoint_at`](Self::checkpoint_at) holds now.
+    pub fn checkpoints(&self) -> usize {
+        self.captures.len()
+    }
+
+    pub(crate) fn take_captures(&mut self) -> Vec<Capture> {
+        self.captures.extract_if(.., |capture| capture.position <= self.tokens.len()).collect()
+    }
+
+    /// Calls `work` on a layer's state with `rows`, whose first is at position `first`. It is cut
+    /// wherever a capture is due.
+    pub(crate) fn advance(
+        &mut self,
+        layer: usize,
+        first: usize,
+        mut rows: Range<usize>,
+        work: &mut impl FnMut(Range<usize>, &mut State),
+    ) {
+        let (start, passed) = (rows.start, first + 1..=first + rows.len());
+        for number in 0..self.captures.len() {
+            let position = self.captures[number].position;
+            if passed.contains(&position) && matches!(self.states[layer], State::Recurrent(_)) {
+                let end = start + position - first;
+                work(std::mem::replace(&mut rows.start, end)..end, &mut self.states[layer]);
+                self.capture(number, layer);
+            }
+        }
+        if !rows.is_empty() {
+            work(rows, &mut self.states[layer]);
+        }
+    }
+
+    fn commit(&mut self, tokens: &[u32], logits: Logits) {
+        self.states.iter_mut().for_each(State::commit);
+        self.tokens.extend_from_slice(tokens);
+        self.has_logits = logits != Logits::None;
+        std::mem::swap(&mut self.logits, &mut self.next_logits);
+    }
+}
+
+impl fmt::Debug for Session {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut fields = f.debug_struct("Session");
+        fields
+            .field("tokens", &self.tokens.len())
+            .field("context", &self.context)
+            .finish_non_exhaustive()
+    }
+}
+
+/// Which tokens of a [`Segment`] need logits.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Logits {
+    /// None of them.
+    None,
+    /// The last, which [`Session::logits`] then returns.
+    #[default]
+    Last,
+    /// All, which go to [`Observer::logits`](crate::Observer::logits). The session keeps the last.
+    All,
+}
+
+/// New tokens for one session, as part of a [forward pass](crate::Model::forward).
+#[derive(Debug)]
+#[must_use]
+pub struct Segment<'a> {
+    pub(crate) session: &'a mut Session,
+    pub(crate) tokens: &'a [u32],
+    pub(crate) logits: Logits,
+    pub(crate) pausable: bool,
+}
+
+impl<'a> Segment<'a> {
+    /// Appends `tokens` to `session`, with logits for the last.
+    pub fn new(session: &'a mut Session, tokens: &'a [u32]) -> Self {
+        Self { session, tokens, logits: Logits::Last, pausable: false }
+    }
+
+    /// Chooses which tokens get logits.
+    pub fn logits(self, logits: Logits) -> Self {
+        Self { logits, ..self }
+    }
+
+    /// Lets a cancelled pass keep the layers that it has done, if all its segments allow that and fit
+    /// in one batch. It holds [`Plan::paused_token_bytes`](crate::Plan::paused_token_bytes) for
+    /// each token meanwhile.
+    ///
+    /// A later pass goes on from there if each of its segments is pausable and repeats the tokens
+    /// that its session has [paused](Session::paused), all at one layer. Any other starts over.
+    pub fn pausable(self, pausable: bool) -> Self {
+        Self { pausable, ..self }
+    }
+
+    /// The tokens that get logits.
+    pub(crate) fn wanted(&self) -> Range<usize> {
+        let end = self.tokens.len();
+        match self.logits {
+            Logits::None => end..end,
+            Logits::Last => end - 1..end,
+            Logits::All => 0..end,
+        }
+    }
+
+    pub(crate) fn commit(&mut self) {
+        self.session.commit(self.tokens, self.logits);
+    }
+}

@@ -1,0 +1,114 @@
+//! The routes.
+
+use std::env::consts::ARCH;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+
+use axum::extract::rejection::PathRejection;
+use axum::extract::{Path, Request, State};
+use axum::http::{StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use axum::routing::{get, post};
+use axum::{Router, middleware};
+use serde_json::{Value, json};
+use waste_model::format::NEWEST_VERSION;
+
+use super::{App, body, guard, json_response};
+use crate::failure::{Failure, Result};
+use crate::order::Ticket;
+use crate::request::{self, Checked};
+use crate::respond::Replies;
+use crate::server::Shared;
+
+type Context = State<Arc<App>>;
+
+pub(super) fn router(app: Arc<App>) -> Router {
+    let routes = [
+        ("/health", get(health)),
+        ("/metrics", get(metrics)),
+        ("/v1/models", get(models)),
+        ("/v1/chat/completions", post(|app, request| generate(app, request, request::chat))),
+        ("/v1/completions", post(|app, request| generate(app, request, request::completion))),
+    ];
+    let mut router = Router::new().route("/v1/models/{*id}", get(model));
+    for (path, handler) in routes {
+        router = router.route(path, handler.clone()).route(&format!("{path}/"), handler);
+    }
+    let guard = middleware::from_fn_with_state(app.clone(), guard::guard);
+    router.method_not_allowed_fallback(unknown).fallback(unknown).layer(guard).with_state(app)
+}
+
+async fn unknown(request: Request) -> Response {
+    let message = format!("there is no route {} {}", request.method(), request.uri().path());
+    guard::refuse(request, Failure::new(StatusCode::NOT_FOUND, message))
+}
+
+async fn health(State(app): Context) -> Response {
+    let (version, kernels) = (env!("CARGO_PKG_VERSION"), app.shared.model.backend().name());
+    let build = format!("container v{NEWEST_VERSION}, backend {kernels}, crc32 crc32fast, {ARCH}");
+    json_response(json!({
+        "status": "ok",
+        "model": app.shared.model_id,
+        "engine": format!("WASTE {version} ({build})"),
+        "uptime_s": app.started.elapsed().as_secs(),
+    }))
+}
+
+async fn metrics(State(app): Context) -> Response {
+    let text = app.shared.metrics.text(&app.shared.model);
+    ([(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], text).into_response()
+}
+
+async fn models(State(app): Context) -> Response {
+    json_response(json!({"object": "list", "data": [describe(&app)]}))
+}
+
+async fn model(State(app): Context, id: Result<Path<String>, PathRejection>) -> Result<Response> {
+    let known = &app.shared.model_id;
+    match id {
+        Ok(id) if id.trim_end_matches('/') == known => Ok(json_response(describe(&app))),
+        _ => Err(Failure::new(StatusCode::NOT_FOUND, format_args!("the only model is {known}"))),
+    }
+}
+
+fn describe(app: &App) -> Value {
+    let manifest = app.shared.model.manifest();
+    let model = manifest.model();
+    json!({
+        "id": app.shared.model_id, "object": "model", "created": app.created, "owned_by": "waste",
+        "waste": {
+            "n_layers": model.layers.len(),
+            "n_experts": model.moe().experts,
+            "top_k": model.moe().top_k,
+            "hidden": model.hidden,
+            "ctx_max": app.shared.model.plan().ctx,
+            "params_total": manifest.params_total(),
+            "params_active": manifest.params_active(),
+            "arch": model.arch,
+            "quant_summary": manifest.quantization(),
+        },
+    })
+}
+
+async fn generate(
+    State(app): Context,
+    request: Request,
+    check: fn(&Shared, Value) -> Result<Checked>,
+) -> Result<Response> {
+    let (bytes, share) = body::read(&app, request).await?;
+    let (shared, intake) = (app.shared.clone(), app.intake);
+    let checked = tokio::task::spawn_blocking(move || {
+        let _share = share;
+        check(&shared, body::parse(bytes, intake.values)?)
+    });
+    let Checked { order, style } = checked.await.map_err(Failure::engine)??;
+
+    let weight = (order.bytes() + style.echo.len()).div_ceil(intake.place_bytes);
+    let places = app.places.clone().try_acquire_many_owned(weight.min(intake.places) as u32);
+    let full =
+        |_| Failure::new(StatusCode::TOO_MANY_REQUESTS, "the queue is full").code("queue_full");
+    let (replies, steps) = Replies::new(app.shared.clone(), &order, style, places.map_err(full)?);
+    app.orders.send(Some(Ticket { order, steps })).map_err(|_| Failure::stopping())?;
+    app.shared.has_news.store(true, SeqCst);
+    replies.respond().await
+}

@@ -1,0 +1,29 @@
+//! An HTTP server for one WASTE model, in OpenAI's protocol.
+//!
+//! One thread speaks HTTP, one checks requests, and one schedules forward passes. Requests share
+//! passes, and start from the longest prefix that has been computed before.
+//!
+//! ```no_run
+//! use waste_model::Options;
+//! use waste_server::{Server, Settings};
+//!
+//! let listener = std::net::TcpListener::bind("127.0.0.1:8000")?;
+//! let settings = Settings::default().state_dir("checkpoints");
+//! let server = Server::open("granite.waste", &Options::default(), settings, &mut ())?;
+//! server.run(listener, || false)?;
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+
+mod failure;
+mod http;
+mod memory;
+mod metrics;
+mod order;
+mod request;
+mod respond;
+mod scheduler;
+mod server;
+mod settings;
+
+pub use server::{Error, Server};
+pub use settings::Settings;

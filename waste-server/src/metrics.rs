@@ -1,0 +1,96 @@
+//! Counts of what the server has done, in Prometheus's text format.
+
+use std::collections::BTreeMap;
+use std::fmt::Display;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Mutex, PoisonError};
+
+use waste_model::Model;
+
+#[derive(Default)]
+pub(crate) struct Number(AtomicU64);
+
+impl Number {
+    pub fn add(&self, amount: usize) {
+        self.0.fetch_add(amount as u64, Relaxed);
+    }
+
+    pub fn set(&self, value: u64) {
+        self.0.store(value, Relaxed);
+    }
+
+    pub fn get(&self) -> u64 {
+        self.0.load(Relaxed)
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Metrics {
+    responses: Mutex<BTreeMap<u16, u64>>,
+    pub running: Number,
+    pub waiting: Number,
+    pub abandoned: Number,
+    pub failed: Number,
+    pub prompt_tokens: Number,
+    pub cached_tokens: Number,
+    pub generated_tokens: Number,
+    pub passes: Number,
+    pub pass_tokens: Number,
+    pub pauses: Number,
+    pub state_bytes: Number,
+    pub checkpoint_bytes: Number,
+    pub checkpoint_disk_bytes: Number,
+}
+
+impl Metrics {
+    pub fn count_response(&self, status: u16) {
+        *self
+            .responses
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .entry(status)
+            .or_default() += 1;
+    }
+
+    pub fn text(&self, model: &Model) -> String {
+        let (stats, plan) = (model.stats(), model.plan());
+        let seconds = model.profile().time().as_secs_f64();
+        let peak = waste_model::io::Resident::detect().map_or(0, |resident| resident.peak);
+        let all: [(&str, &dyn Display, &str); _] = [
+            ("replies_running", &self.running.get(), "Replies being computed"),
+            ("replies_waiting", &self.waiting.get(), "Replies in the queue"),
+            ("replies_abandoned_total", &self.abandoned.get(), "Replies whose client left"),
+            ("replies_failed_total", &self.failed.get(), "Replies that the engine failed"),
+            ("prompt_tokens_total", &self.prompt_tokens.get(), "Prompt tokens of started replies"),
+            ("cached_tokens_total", &self.cached_tokens.get(), "Those that were reused"),
+            ("generated_tokens_total", &self.generated_tokens.get(), "Tokens of replies"),
+            ("passes_total", &self.passes.get(), "Finished forward passes"),
+            ("pass_tokens_total", &self.pass_tokens.get(), "Tokens in those passes"),
+            ("pauses_total", &self.pauses.get(), "Times a prompt was set aside between layers"),
+            ("pass_seconds_total", &seconds, "Time in forward passes"),
+            ("expert_hits_total", &stats.hits, "Experts found in the cache"),
+            ("expert_misses_total", &stats.misses, "Experts that had to be read"),
+            ("expert_read_bytes_total", &stats.bytes_read, "Bytes of experts read"),
+            ("expert_cache_bytes", &plan.expert_cache_bytes.unwrap_or(0), "Size of the cache"),
+            ("state_bytes", &self.state_bytes.get(), "RAM held for replies"),
+            ("checkpoint_bytes", &self.checkpoint_bytes.get(), "RAM held by checkpoints"),
+            ("checkpoint_disk_bytes", &self.checkpoint_disk_bytes.get(), "Size of their files"),
+            ("budget_bytes", &plan.budget_bytes, "The ceiling on resident memory"),
+            ("peak_resident_bytes", &peak, "The most resident memory so far"),
+        ];
+        let mut text = String::new();
+        for (name, value, help) in all {
+            text += &format!("{}waste_{name} {value}\n", heading(name, help));
+        }
+        text += &heading("http_responses_total", "Responses by status");
+        for (status, count) in &*self.responses.lock().unwrap_or_else(PoisonError::into_inner) {
+            text += &format!("waste_http_responses_total{{status=\"{status}\"}} {count}\n");
+        }
+        text
+    }
+}
+
+fn heading(name: &str, help: &str) -> String {
+    let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
+    format!("# HELP waste_{name} {help}.\n# TYPE waste_{name} {kind}\n")
+}

@@ -1,0 +1,62 @@
+//! What passes between the HTTP side and the scheduler.
+
+use serde_json::Value;
+use tokio::sync::mpsc::UnboundedSender;
+use waste_model::Sampling;
+
+use crate::failure::Failure;
+
+/// A request that has been checked.
+pub(crate) struct Order {
+    pub prompt: Vec<u32>,
+    /// The number of replies.
+    pub choices: usize,
+    pub sampling: Sampling,
+    /// From 1, and within the context.
+    pub max_tokens: usize,
+    pub stops: Vec<String>,
+    /// How many alternatives to score beside each token, if tokens are scored at all.
+    pub logprobs: Option<usize>,
+    pub grammar: Option<String>,
+    /// For a chat, as much of the request as the parser of its reply needs.
+    pub chat: Option<Value>,
+}
+
+impl Order {
+    /// About the memory that it holds.
+    pub fn bytes(&self) -> usize {
+        let stops: usize = self.stops.iter().map(|stop| 64 + stop.len()).sum();
+        let chat = self.chat.as_ref().map_or(0, |chat| 16 * chat.to_string().len());
+        let grammar = self.grammar.as_ref().map_or(0, String::len);
+        4 * self.prompt.len() + 8 * self.sampling.logit_bias.len() + stops + chat + grammar
+    }
+}
+
+/// An order, and where its replies go. The client has left once nothing receives them.
+pub(crate) struct Ticket {
+    pub order: Order,
+    /// Each step comes with the number of its reply.
+    pub steps: UnboundedSender<Result<(usize, Step), Failure>>,
+}
+
+/// The next part of one reply.
+pub(crate) enum Step {
+    Reasoning(String),
+    /// Text, and the tokens that begin in it if they are scored.
+    Content(String, Vec<Scored>),
+    Call {
+        name: String,
+        arguments: String,
+    },
+    End {
+        reason: &'static str,
+        tokens: usize,
+        cached: usize,
+    },
+}
+
+/// A token and the likeliest ones in its place, each with the logarithm of its probability.
+pub(crate) struct Scored {
+    pub chosen: (u32, f32),
+    pub top: Vec<(u32, f32)>,
+}

@@ -1,0 +1,43 @@
+//! Requests for `/v1/completions`.
+
+use serde_json::{Value, json};
+use waste_model::tokenizer::Mode;
+
+use super::{Checked, Fields, MOST_ALTERNATIVES, common, refuse_if_far_too_long};
+use crate::failure::{Failure, Result, invalid};
+use crate::server::Shared;
+
+pub(crate) fn completion(shared: &Shared, json: Value) -> Result<Checked> {
+    let fields = Fields(&json);
+    fields.refuse_unsupported(&[
+        ("tools", json!([])),
+        ("response_format", json!({"type": "text"})),
+        ("top_logprobs", Value::Null),
+    ])?;
+    let logprobs = fields.count("logprobs", 0..=MOST_ALTERNATIVES)?;
+    let echo = fields.switch("echo")? == Some(true);
+    if echo && logprobs.is_some() {
+        return Err(invalid("echo", "cannot go with logprobs, since prompts are not scored"));
+    }
+    let mut checked = common(shared, fields, logprobs)?;
+    checked.order.set_prompt(shared, "prompt", prompt(shared, &json["prompt"])?)?;
+    if echo {
+        checked.style.echo = shared.tokenizer().decode(&checked.order.prompt);
+    }
+    Ok(checked)
+}
+
+fn prompt(shared: &Shared, given: &Value) -> Result<Vec<u32>> {
+    let one = match given.as_array().map(Vec::as_slice) {
+        Some([one @ (Value::String(_) | Value::Array(_))]) => one,
+        _ => given,
+    };
+    if let Some(text) = one.as_str() {
+        refuse_if_far_too_long(shared, "prompt", &[text])?;
+        let ids = shared.tokenizer().encode(text, Mode::Text);
+        return ids.map_err(|error| Failure::of_text("prompt", error));
+    }
+    let ids = |list: &Vec<Value>| list.iter().map(|id| id.as_u64()?.try_into().ok()).collect();
+    let wrong = || invalid("prompt", "must be one string or one list of token ids");
+    one.as_array().and_then(ids).ok_or_else(wrong)
+}

@@ -1,0 +1,119 @@
+//! Starting the replies that wait, from as much as has been computed before.
+
+use waste_model::{PrefixKey, Result};
+
+use super::Scheduler;
+use super::choice::{Choice, Slot};
+use super::job::Job;
+use super::pool::{Claim, can_finish};
+
+pub(super) struct Waiting {
+    pub slot: Slot,
+    /// Of its prompt, once it is near enough to the front.
+    pub key: Option<PrefixKey>,
+}
+
+impl Scheduler<'_> {
+    /// Replies start in order of arrival. Only one that waits for another's prompt is overtaken.
+    pub(super) fn admit(&mut self) {
+        let (parallel, mut place) = (self.shared.settings.parallel, 0);
+        while self.jobs.len() + place < parallel && place < self.waiting.len() {
+            let Waiting { slot, key } = &mut self.waiting[place];
+            let (slot, order) = (slot.clone(), &slot.ticket.order);
+            let key = key.take().unwrap_or_else(|| {
+                let mut key = self.prefixes.key();
+                key.extend(&order.prompt);
+                key
+            });
+            let earlier = self.leftovers.recall(&slot, &key).to_vec();
+            let positions = key.tokens().len() + earlier.len();
+            let claim = Claim::of(&self.shared.model, &slot.ticket.order, positions, true);
+            let is_early = self.is_being_computed(&key);
+            if is_early || !self.has_room_for(claim) {
+                self.waiting[place].key = Some(key);
+                if !is_early {
+                    return;
+                }
+                place += 1;
+                continue;
+            }
+            self.waiting.remove(place);
+            match self.start(&slot, key, &earlier, claim) {
+                Ok(()) => self.settle(self.jobs.len() - 1),
+                Err(error) => self.report(&slot, &error),
+            }
+        }
+    }
+
+    /// Whether a running prompt is about to give at least half of what `key` still lacks.
+    fn is_being_computed(&self, key: &PrefixKey) -> bool {
+        self.jobs.iter().filter(|job| job.is_new).any(|job| {
+            let (common, saved) = (job.choice.key.common(key), self.prefixes.reusable(key));
+            common > job.session.tokens().len().max(saved)
+                && 2 * (common - saved) >= key.tokens().len() - saved
+        })
+    }
+
+    fn has_room_for(&self, claim: Claim) -> bool {
+        self.jobs.is_empty() || can_finish(&[self.claims(), vec![claim]].concat(), self.capacity)
+    }
+
+    fn start(&mut self, slot: &Slot, key: PrefixKey, earlier: &[u32], claim: Claim) -> Result<()> {
+        let (model, plan) = (&self.shared.model, self.shared.model.plan());
+        let choice = Choice::start(self.shared, slot.clone(), key, earlier)?;
+        let (key, order) = (&choice.key, &slot.ticket.order);
+        let saved = self.prefixes.reusable(key);
+        let layers = model.manifest().model().layers.len();
+        let parked = self.leftovers.best(key, layers, plan.recurrent_bytes == 0);
+        let parked = parked.filter(|&(index, progress)| {
+            let parked = self.leftovers.get(index);
+            let claim = Claim::of(model, order, parked.positions.max(key.tokens().len()), true);
+            let checkpoints = parked.session.checkpoints() as u64 * plan.recurrent_bytes;
+            let is_better = progress > saved || (progress == saved && saved > 0);
+            is_better && self.has_room_for(claim.plus(checkpoints))
+        });
+
+        let (session, reused, inherited) = match parked {
+            _ if choice.reason.is_some() => (model.session()?, order.prompt.len(), 0),
+            Some((index, progress)) => {
+                let mut parked = self.leftovers.take(index);
+                if parked.session.paused().is_none() {
+                    parked.session.rewind(progress);
+                }
+                (parked.session, progress, parked.positions)
+            }
+            None => {
+                // Room is made only for the copy at first, lest it cost the checkpoint itself.
+                self.prefixes.touch(key);
+                self.make_room(plan.session_bytes(saved.min(order.prompt.len() + earlier.len())));
+                let mut session = model.session()?;
+                let reused = self.prefixes.restore(&mut session, key)?;
+                (session, reused, 0)
+            }
+        };
+        let cached = reused.min(order.prompt.len());
+        self.shared.metrics.prompt_tokens.add(order.prompt.len());
+        self.shared.metrics.cached_tokens.add(cached);
+        let (is_new, is_suspect, served, held) = (true, false, 0, claim.now);
+        let mut job = Job { choice, session, cached, is_new, is_suspect, served, inherited, held };
+        self.plan_checkpoints(&mut job);
+        job.held = held.max(job.claim(model).now.min(self.capacity - self.held()));
+        self.jobs.push(job);
+        self.make_room(0);
+        Ok(())
+    }
+
+    /// They may take half of the memory that no reply holds, so that older ones are not all lost.
+    fn plan_checkpoints(&self, job: &mut Job) {
+        let (model, size) = (&self.shared.model, self.shared.model.plan().recurrent_bytes);
+        let free = self.capacity.saturating_sub(self.held() + job.claim(model).now);
+        let most = free.checked_div(2 * size).map_or(0, |count| count.max(1) as usize);
+        for position in job.landmarks(model) {
+            let claims = [self.claims(), vec![job.claim(model).plus(size)]].concat();
+            let has_room = job.session.checkpoints() < most && can_finish(&claims, self.capacity);
+            if !has_room || job.session.checkpoint_at(position).is_err() {
+                return;
+            }
+        }
+    }
+}

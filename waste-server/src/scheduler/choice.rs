@@ -1,0 +1,113 @@
+//! Choosing the tokens of one reply.
+
+use std::rc::Rc;
+
+use waste_model::{Constraint, Distribution, PrefixKey, Result, Sampler};
+
+use super::reader::Reader;
+use crate::failure::Failure;
+use crate::order::{Scored, Step, Ticket};
+use crate::server::Shared;
+
+/// One of the replies that an order asks for.
+#[derive(Clone)]
+pub(super) struct Slot {
+    pub ticket: Rc<Ticket>,
+    pub index: usize,
+}
+
+impl Slot {
+    pub fn is_abandoned(&self) -> bool {
+        self.ticket.steps.is_closed()
+    }
+
+    /// A client that has left is noticed before the next layer.
+    pub fn send(&self, step: Result<Step, Failure>) {
+        let _ = self.ticket.steps.send(step.map(|step| (self.index, step)));
+    }
+}
+
+pub(super) struct Choice<'a> {
+    shared: &'a Shared,
+    pub slot: Slot,
+    /// The prompt, and the reply so far.
+    pub key: PrefixKey,
+    sampler: Sampler,
+    constraint: Option<Constraint>,
+    reader: Reader<'a>,
+    /// Why the reply has ended, once it has.
+    pub reason: Option<&'static str>,
+}
+
+impl<'a> Choice<'a> {
+    /// A reply that has the tokens of an `earlier` try, and any that its grammar then forces.
+    pub fn start(shared: &'a Shared, slot: Slot, key: PrefixKey, earlier: &[u32]) -> Result<Self> {
+        let order = &slot.ticket.order;
+        let mut sampling = order.sampling.clone();
+        // The odd constant spreads the seeds of one order's replies over all 64 bits.
+        let spread = (slot.index as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        sampling.seed = sampling.seed.map(|seed| seed.wrapping_add(spread));
+        let mut choice = Self {
+            shared,
+            key,
+            sampler: Sampler::new(&sampling, shared.vocab())?,
+            constraint: order.grammar.as_ref().map(|text| shared.constraint(text)).transpose()?,
+            reader: Reader::new(shared.tokenizer(), order),
+            reason: None,
+            slot,
+        };
+        for &token in earlier {
+            choice.constraint.iter_mut().try_for_each(|constraint| constraint.accept(token))?;
+            choice.take_settled(token);
+        }
+        choice.take_forced().map(|()| choice)
+    }
+
+    pub fn prompt_len(&self) -> usize {
+        self.slot.ticket.order.prompt.len()
+    }
+
+    pub fn reply(&self) -> &[u32] {
+        &self.key.tokens()[self.prompt_len()..]
+    }
+
+    /// Adds the token that follows from `logits`, and any that the grammar then forces.
+    pub fn advance(&mut self, logits: &[f32]) -> Result<()> {
+        let token = match &mut self.constraint {
+            Some(constraint) => constraint.sample(&mut self.sampler, logits)?,
+            None => self.sampler.sample(logits),
+        };
+        let score = self.slot.ticket.order.logprobs.map(|alternatives| {
+            let distribution = Distribution::new(logits);
+            let score = |id: usize| (id as u32, distribution.log_probability(id) as f32);
+            let top = distribution.likeliest(alternatives).iter().copied().map(score).collect();
+            Scored { chosen: score(token as usize), top }
+        });
+        self.take(token, score);
+        self.take_forced()
+    }
+
+    /// Forced tokens get no logits, so a reply that is scored takes them one at a time instead.
+    fn take_forced(&mut self) -> Result<()> {
+        let can_skip = self.slot.ticket.order.logprobs.is_none() && self.reason.is_none();
+        if let Some(constraint) = self.constraint.as_mut().filter(|_| can_skip) {
+            constraint.forced()?.into_iter().for_each(|token| self.take_settled(token));
+        }
+        Ok(())
+    }
+
+    fn take_settled(&mut self, token: u32) {
+        if self.reason.is_none() {
+            self.sampler.accept(token);
+            self.take(token, None);
+        }
+    }
+
+    fn take(&mut self, token: u32, score: Option<Scored>) {
+        self.key.extend(&[token]);
+        self.shared.metrics.generated_tokens.add(1);
+        let is_last = self.reply().len() == self.slot.ticket.order.max_tokens;
+        self.reason = self.reader.push(token, score, self.shared.model.is_eos(token), is_last);
+        self.reader.take_steps().into_iter().for_each(|step| self.slot.send(Ok(step)));
+    }
+}

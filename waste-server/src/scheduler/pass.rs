@@ -1,0 +1,155 @@
+//! Choosing the next forward pass, and running it.
+//!
+//! Replies that need a few tokens share one pass. A long prompt has a pass of its own, shared with
+//! other prompts, which is paused between layers so that each side gets half of the time.
+
+use std::ops::ControlFlow;
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::Instant;
+
+use waste_model::{Error, Observer, Progress};
+
+use super::Scheduler;
+use super::choice::Slot;
+use super::job::Job;
+use crate::server::Shared;
+
+/// The seconds for which a prompt runs before it makes way, unless one layer takes longer.
+const SLICE: f64 = 0.05;
+
+/// When a pass over prompts pauses.
+#[derive(Clone, Copy)]
+struct Slice {
+    seconds: f64,
+    /// Whether other work is ready now.
+    has_rivals: bool,
+    /// Where other prompts are paused, which can share the rest of the pass.
+    meeting: Option<usize>,
+}
+
+impl Scheduler<'_> {
+    pub(super) fn step(&mut self) {
+        let ready: Vec<_> = (0..self.jobs.len()).filter(|&index| self.grant(index)).collect();
+        self.make_room(0);
+        let (long, mut short): (Vec<_>, _) = ready.iter().partition(|&&i| self.jobs[i].is_long());
+        if long.is_empty() || short.is_empty() {
+            self.lead = 0.0;
+        }
+        let started = Instant::now();
+        if !long.is_empty() && self.lead <= 0.0 {
+            let group = self.group(&long);
+            let layer = self.jobs[group[0]].layer();
+            self.pass(
+                &group,
+                Some(Slice {
+                    seconds: SLICE.max(-self.lead),
+                    has_rivals: group.len() < ready.len(),
+                    meeting: long
+                        .iter()
+                        .map(|&i| self.jobs[i].layer())
+                        .filter(|&l| l > layer)
+                        .min(),
+                }),
+            );
+            self.lead += started.elapsed().as_secs_f64();
+        } else if !short.is_empty() {
+            if let Some(&suspect) = short.iter().find(|&&index| self.jobs[index].is_suspect) {
+                short = vec![suspect];
+            }
+            self.pass(&short, None);
+            self.lead -= started.elapsed().as_secs_f64();
+        }
+    }
+
+    /// The prompts that run next, in order of age. They take turns, except that one which is less
+    /// than halfway waits for those behind it, so that the rest of the experts are read once for all.
+    fn group(&self, long: &[usize]) -> Vec<usize> {
+        let (plan, job) = (self.shared.model.plan(), |index: usize| &self.jobs[index]);
+        let layers = self.shared.model.manifest().model().layers.len();
+        let due = long.iter().copied().min_by_key(|&index| job(index).served).expect("a prompt");
+        let may_join = |leader: usize, other: usize, tokens: usize| {
+            let are_sound = !job(leader).is_suspect && !job(other).is_suspect;
+            let (first, second) = (job(leader).chunk(plan), job(other).chunk(plan));
+            // A short prompt would wait for the whole of a much longer one.
+            let are_alike = first.max(second) <= 4 * first.min(second);
+            other != leader && are_sound && are_alike && tokens + second <= plan.batch_tokens
+        };
+        let behind = long.iter().copied().filter(|&other| {
+            let can_meet = job(other).layer() < job(due).layer() && 2 * job(due).layer() <= layers;
+            // One that has ended a pass of its own meanwhile could go round for ever.
+            let is_first_pass = job(other).session.tokens().len() <= job(other).cached;
+            can_meet && is_first_pass && may_join(due, other, job(due).chunk(plan))
+        });
+        let leader = behind.min_by_key(|&index| job(index).layer()).unwrap_or(due);
+
+        let (mut group, mut tokens) = (vec![leader], job(leader).chunk(plan));
+        for &other in long {
+            if job(other).layer() == job(leader).layer() && may_join(leader, other, tokens) {
+                tokens += job(other).chunk(plan);
+                group.push(other);
+            }
+        }
+        group.sort_unstable();
+        group
+    }
+
+    /// `members` are in ascending order.
+    fn pass(&mut self, members: &[usize], slice: Option<Slice>) {
+        let (shared, plan) = (self.shared, self.shared.model.plan());
+        self.passes += 1;
+        let is_member = |(index, job)| members.contains(&index).then_some(job);
+        let mut jobs: Vec<&mut Job> =
+            self.jobs.iter_mut().enumerate().filter_map(is_member).collect();
+        jobs.iter_mut().for_each(|job| job.served = self.passes);
+        let mut watch = Watch {
+            shared,
+            slots: jobs.iter().map(|job| job.choice.slot.clone()).collect(),
+            tokens: jobs.iter().map(|job| job.chunk(plan) as u64).sum(),
+            first_layer: jobs[0].layer(),
+            started: Instant::now(),
+            slice,
+        };
+        let mut segments: Vec<_> = jobs.iter_mut().map(|job| job.segment(plan)).collect();
+        match shared.model.forward(&mut segments, &mut watch) {
+            Ok(()) => {
+                shared.metrics.passes.add(1);
+                shared.metrics.pass_tokens.add(watch.tokens as usize);
+                jobs.iter_mut().for_each(|job| job.is_suspect = false);
+                // From the last, since a job that ends leaves the list.
+                members.iter().rev().for_each(|&index| self.settle(index));
+            }
+            Err(Error::Cancelled) => shared.metrics.pauses.add(slice.is_some().into()),
+            Err(_) if members.len() > 1 => jobs.iter_mut().for_each(|job| job.is_suspect = true),
+            Err(error) => self.fail(members[0], &error),
+        }
+    }
+}
+
+/// Stops a pass between two layers.
+struct Watch<'a> {
+    shared: &'a Shared,
+    slots: Vec<Slot>,
+    tokens: u64,
+    first_layer: usize,
+    started: Instant,
+    slice: Option<Slice>,
+}
+
+impl Observer for Watch<'_> {
+    fn progress(&mut self, progress: Progress) -> ControlFlow<()> {
+        let layer = (progress.done / self.tokens) as usize;
+        let should_stop = match self.slice {
+            _ if self.shared.is_stopping.load(SeqCst) => true,
+            // Stopping would cost the other replies their token.
+            None => self.slots.iter().all(Slot::is_abandoned),
+            Some(Slice { seconds, has_rivals, meeting }) => {
+                let is_wanted = has_rivals || self.shared.has_news.load(SeqCst);
+                let is_due = is_wanted && self.started.elapsed().as_secs_f64() >= seconds;
+                (is_due && layer > self.first_layer)
+                    || meeting == Some(layer)
+                    || self.slots.iter().any(Slot::is_abandoned)
+            }
+        };
+        if should_stop { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+    }
+}

@@ -1,0 +1,57 @@
+//! Sharing memory between the replies under way.
+//!
+//! A session takes memory only as it grows, and most replies end long before their limit. So each is
+//! granted what it needs now, but only while every older one could still reach its limit. A reply
+//! that is refused waits with its state whole, and the oldest is never refused.
+
+use waste_model::Model;
+
+use crate::memory::reply_bytes;
+use crate::order::Order;
+
+/// The bytes that a reply needs.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Claim {
+    pub now: u64,
+    pub most: u64,
+}
+
+impl Claim {
+    /// For a session of `positions`. A prompt that `is_new` may be paused.
+    pub fn of(model: &Model, order: &Order, positions: usize, is_new: bool) -> Self {
+        let (plan, vocab) = (model.plan(), model.manifest().model().vocab);
+        let longest = positions.max(order.prompt.len() + order.max_tokens);
+        let paused = if is_new { positions.min(plan.batch_tokens) as u64 } else { 0 };
+        let sessions =
+            Self { now: plan.session_bytes(positions), most: plan.session_bytes(longest) };
+        let own = reply_bytes(plan, vocab, order.grammar.is_some());
+        sessions.plus(own + paused * plan.paused_token_bytes)
+    }
+
+    pub fn plus(self, bytes: u64) -> Self {
+        Self { now: self.now + bytes, most: self.most + bytes }
+    }
+}
+
+/// Whether, with `claims` from the oldest on, each could finish once those before it have.
+pub(super) fn can_finish(claims: &[Claim], capacity: u64) -> bool {
+    let mut younger = 0;
+    claims.iter().rev().all(|claim| {
+        younger += claim.now;
+        claim.most + (younger - claim.now) <= capacity
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_young_share_what_the_old_can_spare() {
+        let claims =
+            |sizes: &[u64]| Vec::from_iter(sizes.iter().map(|&now| Claim { now, most: 60 }));
+        assert!(can_finish(&claims(&[10, 20, 20]), 100));
+        assert!(can_finish(&claims(&[60, 20, 20]), 100));
+        assert!(!can_finish(&claims(&[10, 21, 20]), 100));
+    }
+}

@@ -1,0 +1,115 @@
+//! How a server behaves.
+
+use std::fmt;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use sha2::{Digest, Sha256};
+
+/// How a [`Server`](crate::Server) behaves.
+#[derive(Clone)]
+#[must_use]
+pub struct Settings {
+    pub(crate) model_id: Option<String>,
+    /// Digests have one length, so comparing them shows nothing of the key's.
+    pub(crate) key_digest: Option<[u8; 32]>,
+    pub(crate) origins: Vec<String>,
+    pub(crate) max_tokens: usize,
+    pub(crate) thinking: bool,
+    pub(crate) parallel: usize,
+    pub(crate) queue: usize,
+    pub(crate) state_dir: Option<PathBuf>,
+    pub(crate) state_limit: u64,
+    pub(crate) state_memory: Option<u64>,
+    pub(crate) keep_alive: Duration,
+    pub(crate) log: bool,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            model_id: None,
+            key_digest: None,
+            origins: Vec::new(),
+            max_tokens: 4096,
+            thinking: true,
+            parallel: 8,
+            queue: 64,
+            state_dir: None,
+            state_limit: 32 << 30,
+            state_memory: None,
+            keep_alive: Duration::from_secs(5),
+            log: true,
+        }
+    }
+}
+
+impl Settings {
+    /// The model's name in responses; by default its folder's, without `.waste`.
+    pub fn model_id(self, id: impl Into<String>) -> Self {
+        Self { model_id: Some(id.into()), ..self }
+    }
+
+    /// Requires `Authorization: Bearer KEY` everywhere but at `/health`.
+    pub fn api_key(self, key: &str) -> Self {
+        Self { key_digest: Some(Sha256::digest(key.trim()).into()), ..self }
+    }
+
+    /// Lets pages of an origin, such as `http://localhost:3000`, or of any with `*`, use the server.
+    pub fn allow_origin(mut self, origin: &str) -> Self {
+        self.origins.push(origin.trim_end_matches('/').into());
+        self
+    }
+
+    /// The most tokens in a reply whose request sets no limit; 4,096 by default.
+    pub fn max_tokens(self, tokens: usize) -> Self {
+        Self { max_tokens: tokens.max(1), ..self }
+    }
+
+    /// Whether a model that can think does so unless a request says otherwise; on by default.
+    pub fn thinking(self, thinking: bool) -> Self {
+        Self { thinking, ..self }
+    }
+
+    /// The most replies that are computed together, from 1 to 64; 8 by default.
+    pub fn parallel(self, replies: usize) -> Self {
+        Self { parallel: replies.clamp(1, 64), ..self }
+    }
+
+    /// The most requests that wait beyond those, up to 4,096; 64 by default. More get a 429.
+    pub fn queue(self, requests: usize) -> Self {
+        Self { queue: requests.min(4096), ..self }
+    }
+
+    /// Keeps checkpoints in this folder too, where they outlast the process.
+    pub fn state_dir(self, dir: impl Into<PathBuf>) -> Self {
+        Self { state_dir: Some(dir.into()), ..self }
+    }
+
+    /// The most bytes of checkpoints in that folder; 32 GiB by default.
+    pub fn state_limit(self, bytes: u64) -> Self {
+        Self { state_limit: bytes, ..self }
+    }
+
+    /// The bytes of the budget for checkpoints and for replies beyond the first. By default they are
+    /// what the model has no use for, or a quarter of what lies above the floor.
+    pub fn state_memory(self, bytes: u64) -> Self {
+        Self { state_memory: Some(bytes), ..self }
+    }
+
+    /// The longest silence in a response; 5 s by default.
+    pub fn keep_alive(self, interval: Duration) -> Self {
+        Self { keep_alive: interval.max(Duration::from_millis(1)), ..self }
+    }
+
+    /// Whether a line about each reply goes to [`tracing`]; on by default. It holds no text.
+    pub fn log(self, log: bool) -> Self {
+        Self { log, ..self }
+    }
+}
+
+impl fmt::Debug for Settings {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Settings").field("model_id", &self.model_id).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,214 @@
+//! A random model knows no format, so whatever form its replies have, the grammar gave them.
+
+use std::fs;
+use std::ops::ControlFlow;
+
+use serde_json::{Value, json};
+use tempfile::TempDir;
+use waste_model::format::synth::Shape;
+use waste_model::format::{Container, Manifest};
+use waste_server::Settings;
+
+use crate::support::*;
+use crate::{cached, tiny};
+
+const KIMI: &str = "im_system im_user im_end im_assistant im_middle tool_calls_section_begin \
+    tool_calls_section_end tool_call_begin tool_call_argument_begin tool_call_end";
+const GRANITE: &str = "start_of_role end_of_role end_of_text tool_call";
+const TEMPLATE: &str = "{% for m in messages %}<|start_of_role|>{{ m.role }}<|end_of_role|>\
+    {{ m.content }}<|end_of_text|>{% endfor %}<|start_of_role|>assistant<|end_of_role|>";
+
+/// A model whose tokens are the bytes and then `controls`, of which the third ends a turn.
+fn dialect(controls: &str, template: Option<&str>) -> TempDir {
+    let dir = container(Shape::TinyGranite);
+    let path = |name| dir.path().join(name);
+    let ranks = fs::read_to_string(path("tokenizer.model")).unwrap();
+    fs::write(path("tokenizer.model"), ranks.split_inclusive('\n').take(256).collect::<String>())
+        .unwrap();
+    let special = |(name, id)| json!({"id": id, "text": format!("<|{name}|>")});
+    let specials: Value = controls.split_whitespace().zip(256..).map(special).collect();
+    fs::write(path("specials.json"), specials.to_string()).unwrap();
+    fs::remove_file(path("chat.json")).unwrap();
+    template.iter().for_each(|text| fs::write(path("chat_template.jinja"), text).unwrap());
+
+    let mut json = Manifest::load(&dir).unwrap().to_json();
+    json["config"]["eos_token_id"] = 258.into();
+    let mut manifest = Manifest::from_json(&json).unwrap();
+    manifest.record_checksums(&dir, || ControlFlow::Continue(())).unwrap();
+    Container::publish(&dir, manifest).unwrap();
+    dir
+}
+
+/// Runs `check` for each format, with a request that ends free text and lists soon.
+fn for_dialects(check: impl Fn(Client, Value)) {
+    let all = [
+        (container(Shape::Tiny), 316),
+        (dialect(KIMI, None), 258),
+        (dialect(GRANITE, Some(TEMPLATE)), 258),
+    ];
+    for (dir, end) in all {
+        let server = Running::start(&dir, &exact(), Settings::default());
+        let mut bias = json!({"34": 7, "93": 7, "125": 7, "262": 7});
+        (end..end + 4).for_each(|id| bias[id.to_string()] = 7.into());
+        let fields =
+            json!({"logit_bias": bias, "temperature": 1, "seed": 1, "n": 4, "thinking": null});
+        check(server.client, with(chat("Hi", 2000), fields));
+    }
+}
+
+fn choices(client: Client, request: &Value) -> Vec<Value> {
+    serde_json::from_value(client.ask(CHAT, request)["choices"].take()).unwrap()
+}
+
+fn parsed(text: &Value) -> Value {
+    serde_json::from_str(text.as_str().unwrap()).unwrap()
+}
+
+fn tools() -> Value {
+    let tide = json!({
+        "properties": {
+            "port": {"$ref": "#/$defs/port"},
+            "days": {"type": "integer", "minimum": 1, "maximum": 7},
+            "note": {"anyOf": [{"type": "string"}, {"type": "null"}]},
+            "also": {"type": "array", "items": {"$ref": "#/$defs/port"}, "maxItems": 2},
+        },
+        "required": ["port", "days", "also"], "additionalProperties": false,
+        "$defs": {"port": {"enum": ["Brest", "St \"Malo\" é"]}},
+    });
+    // A pattern has no place in Kimi K3's typed arguments.
+    let code = json!({"properties": {"code": {"type": "string", "pattern": "^[A-C]{3}$"}},
+        "required": ["code"], "additionalProperties": false});
+    let tool = |name, parameters| json!({"type": "function", "function": {"name": name, "parameters": parameters}});
+    json!([tool("tide", tide), tool("air&port", code), tool("now", Value::Null)])
+}
+
+/// The names of the calls, whose arguments must fit [`tools`].
+fn checked_calls(choice: &Value) -> Vec<&str> {
+    let calls = choice["message"]["tool_calls"].as_array().into_iter().flatten();
+    let calls = calls.map(|call| &call["function"]).inspect(|call| {
+        let given = parsed(&call["arguments"]);
+        let is_port = |port: &Value| port == "Brest" || port == "St \"Malo\" é";
+        let fits = match call["name"].as_str().unwrap() {
+            "tide" => {
+                let ports = given["also"].as_array().unwrap().iter().chain([&given["port"]]);
+                (1..=7).contains(&given["days"].as_u64().unwrap())
+                    && (given["note"].is_null() || given["note"].is_string())
+                    && ports.into_iter().all(is_port)
+            }
+            "air&port" => given["code"].as_str().unwrap().matches(['A', 'B', 'C']).count() == 3,
+            name => name == "now" && given == json!({}),
+        };
+        assert!(fits, "{call}");
+    });
+    calls.map(|call| call["name"].as_str().unwrap()).collect()
+}
+
+#[test]
+fn an_answer_fits_its_schema_after_free_thoughts() {
+    let schema = json!({"type": "object", "required": ["n", "word"], "additionalProperties": false,
+        "properties": {"n": {"type": "integer", "minimum": 10, "maximum": 20},
+                       "word": {"type": "string", "maxLength": 5}}});
+    let format = json!({"type": "json_schema", "json_schema": {"name": "x", "schema": schema}});
+    for_dialects(|client, request| {
+        for choice in choices(client, &with(request.clone(), json!({"response_format": format}))) {
+            let answer = parsed(&choice["message"]["content"]);
+            assert!((10..=20).contains(&answer["n"].as_u64().unwrap()), "{choice}");
+            assert!(answer["word"].as_str().unwrap().chars().count() <= 5);
+            assert_eq!(choice["finish_reason"], "stop");
+        }
+        let object = with(request, json!({"response_format": {"type": "json_object"}}));
+        assert!(
+            choices(client, &object).iter().all(|c| parsed(&c["message"]["content"]).is_object())
+        );
+    });
+}
+
+#[test]
+fn a_required_or_named_tool_is_called_as_its_schema_says() {
+    for_dialects(|client, request| {
+        let request = with(request, json!({"tools": tools(), "tool_choice": "required"}));
+        for choice in choices(client, &request) {
+            assert!(!checked_calls(&choice).is_empty() && choice["message"]["content"].is_null());
+            assert_eq!(choice["finish_reason"], "tool_calls");
+        }
+        for name in ["tide", "air&port", "now"] {
+            let named = json!({"tool_choice": {"type": "function", "function": {"name": name}}});
+            for choice in choices(client, &with(request.clone(), named)) {
+                assert_eq!(checked_calls(&choice), [name], "{choice}");
+            }
+        }
+    });
+}
+
+#[test]
+fn a_free_choice_keeps_to_one_call_or_to_none() {
+    for_dialects(|client, request| {
+        let request = with(request, json!({"tools": tools(), "parallel_tool_calls": false}));
+        // Of these tokens each format has one that begins a call, and one that ends the reply.
+        let (calling, ending) = (["259", "261", "263", "317"], ["258", "318"]);
+        for (favoured, choice, calls) in
+            [(&calling[..], "auto", 1), (&calling, "none", 0), (&ending, "auto", 0)]
+        {
+            let mut request = with(request.clone(), json!({"tool_choice": choice}));
+            let is_large = request["logit_bias"].get("317").is_some();
+            for id in favoured.iter().filter(|id| id.starts_with('3') == is_large) {
+                request["logit_bias"][id] = 100.into();
+            }
+            assert!(choices(client, &request).iter().all(|c| checked_calls(c).len() == calls));
+        }
+    });
+}
+
+#[test]
+fn a_call_streams_whole_or_not_at_all() {
+    for_dialects(|client, request| {
+        let named = json!({"tools": tools(), "tool_choice": {"function": {"name": "tide"}}, "n": 1, "thinking": false});
+        let request = with(request, named);
+        let whole = client.ask(CHAT, &request);
+        let events = client.post(CHAT, &with(request.clone(), json!({"stream": true}))).events();
+        let call = &whole["choices"][0]["message"]["tool_calls"][0];
+        for key in ["name", "arguments"] {
+            assert_eq!(
+                call["function"][key],
+                joined(&events, &format!("/delta/tool_calls/0/function/{key}"))
+            );
+        }
+        assert_ne!(call["id"], joined(&events, "/delta/tool_calls/0/id"));
+
+        let half = whole["usage"]["completion_tokens"].as_u64().unwrap() / 2;
+        let cut = &choices(client, &with(request, json!({"max_tokens": half})))[0];
+        assert_eq!(cut["message"], json!({"role": "assistant", "content": null}));
+        assert_eq!(cut["finish_reason"], "length");
+    });
+}
+
+#[test]
+fn forced_tokens_take_no_pass_of_their_own_and_change_nothing() {
+    let server = tiny(Settings::default());
+    let key = "a_key_that_is_long_enough_to_be_more_than_one_short_pass";
+    let schema = json!({"type": "object", "required": ["a", key], "additionalProperties": false,
+        "properties": {"a": {"type": "boolean"}, key: {"type": "boolean"}}});
+    let format = json!({"type": "json_schema", "json_schema": {"schema": schema}});
+    let request =
+        with(chat("Hi", 200), json!({"response_format": format, "temperature": 2, "seed": 1}));
+    let batched = server.client.ask(CHAT, &request);
+    assert_eq!(server.client.metric("passes_total"), 2.0);
+
+    let scored = server.client.ask(CHAT, &with(request, json!({"logprobs": true})));
+    let (choice, content) = (&scored["choices"][0], &batched["choices"][0]["message"]["content"]);
+    assert!(&choice["message"]["content"] == content && cached(&scored) > 0);
+    let tokens = choice["logprobs"]["content"].as_array().unwrap().iter();
+    assert_eq!(*content, tokens.map(|entry| entry["token"].as_str().unwrap()).collect::<String>());
+}
+
+#[test]
+fn a_model_with_no_chat_format_still_completes() {
+    let dir = dialect("a b c", None);
+    let server = Running::start(&dir, &exact(), Settings::default());
+    server.client.ask(TEXT, &completion("Hi", 1));
+    let refusal = server.client.post(CHAT, &chat("Hi", 1));
+    assert_eq!(
+        (refusal.status, &refusal.json()["error"]["code"]),
+        (400, &json!("unsupported_chat_format"))
+    );
+}

@@ -1,0 +1,39 @@
+//! The server through its socket, on tiny random models.
+
+mod grammars;
+mod manners;
+mod protocol;
+mod refusals;
+mod reuse;
+#[path = "../support/mod.rs"]
+mod support;
+
+use tempfile::TempDir;
+use waste_model::format::synth::Shape;
+use waste_server::Settings;
+
+use self::support::{Client, Running, container, exact};
+
+/// A server of a model like Kimi K3, at exact precision.
+struct Tiny {
+    client: Client,
+    running: Running,
+    dir: TempDir,
+}
+
+fn tiny(settings: Settings) -> Tiny {
+    let dir = container(Shape::Tiny);
+    let running = Running::start(&dir, &exact(), settings);
+    Tiny { client: running.client, running, dir }
+}
+
+fn cached(reply: &serde_json::Value) -> u64 {
+    reply["usage"]["prompt_tokens_details"]["cached_tokens"].as_u64().unwrap()
+}
+
+/// Asks until a figure is as wanted, however long that takes.
+fn wait_for(client: Client, metric: &str, is_reached: impl Fn(f64) -> bool) {
+    while !is_reached(client.metric(metric)) {
+        std::thread::sleep(std::time::Duration::from_millis(2));
+    }
+}

@@ -1,0 +1,132 @@
+//! Bad requests, and those of the wrong people.
+
+use serde_json::{Value, json};
+use waste_server::Settings;
+
+use crate::support::*;
+use crate::tiny;
+
+fn error(response: Response) -> (u16, Value) {
+    (response.status, response.json()["error"].take())
+}
+
+#[test]
+fn a_bad_field_is_named_before_any_work() {
+    let server = tiny(Settings::default());
+    let tool = json!([{"type": "function", "function": {"name": "f"}}]);
+    let schema = |schema| json!({"type": "json_schema", "json_schema": {"schema": schema}});
+    let user = |content| json!([{"role": "user", "content": content}]);
+    let cases = [
+        (json!({"messages": []}), "messages"),
+        (json!({"messages": [{"role": "king"}]}), "messages[0].role"),
+        (json!({"messages": user(json!([{"type": "image_url"}]))}), "messages[0].content[0]"),
+        (json!({"max_tokens": -1}), "max_tokens"),
+        (json!({"max_completion_tokens": 0}), "max_completion_tokens"),
+        (json!({"temperature": 2.5}), "temperature"),
+        (json!({"top_p": "1"}), "top_p"),
+        (json!({"seed": 1.5}), "seed"),
+        (json!({"n": 129}), "n"),
+        (json!({"n": 7, "logprobs": true, "top_logprobs": 20}), "n"),
+        (json!({"top_logprobs": 2}), "top_logprobs"),
+        (json!({"stop": [1]}), "stop"),
+        (json!({"stop": "x".repeat(70_000)}), "stop"),
+        (json!({"logit_bias": {"320": 1}}), "logit_bias"),
+        (json!({"stream_options": 1}), "stream_options"),
+        (json!({"reasoning_effort": "high"}), "reasoning_effort"),
+        (json!({"min_p": 0.1}), "min_p"),
+        (json!({"functions": [{}]}), "functions"),
+        (json!({"tool_choice": "required"}), "tool_choice"),
+        (
+            json!({"tools": tool, "tool_choice": {"function": {"name": "g"}}}),
+            "tool_choice.function.name",
+        ),
+        (json!({"tools": [{"type": "function", "function": {}}]}), "tools[0].function.name"),
+        (json!({"response_format": {"type": "yaml"}}), "response_format.type"),
+        (json!({"response_format": schema(json!({"type": "colour"}))}), "response_format"),
+        (json!({"response_format": schema(json!({"uniqueItems": true}))}), "response_format"),
+        (json!({"response_format": schema(json!({"$ref": "other.json"}))}), "response_format"),
+        (json!({"response_format": schema(json!({"$ref": "#"}))}), "response_format"),
+        (
+            json!({"response_format": schema(json!({"title": "x".repeat(300_000)}))}),
+            "response_format.json_schema.schema",
+        ),
+    ];
+    for (fields, param) in cases {
+        let request = with(with(chat("Hi", 1), json!({"stream": true})), fields);
+        let response = server.client.post(CHAT, &request);
+        assert_eq!(response.status, 400, "{param}");
+        let error = error(response).1;
+        assert_eq!([&error["param"], &error["type"]], [param, "invalid_request_error"]);
+    }
+    for (path, request) in
+        [(CHAT, chat(&prose(4090, 1), 1)), (TEXT, completion(&prose(900_000, 1), 1))]
+    {
+        assert_eq!(error(server.client.post(path, &request)).1["code"], "context_length_exceeded");
+    }
+    for prompt in [json!(""), json!(["a", "b"]), json!([320]), json!(null)] {
+        assert_eq!(
+            error(server.client.post(TEXT, &json!({"prompt": prompt}))).1["param"],
+            "prompt"
+        );
+    }
+    assert_eq!(server.client.metric("passes_total"), 0.0);
+    server
+        .client
+        .ask(CHAT, &with(chat("Hi", 1), json!({"min_p": 0.0, "user": "u", "unknown": [1]})));
+}
+
+#[test]
+fn a_body_is_json_as_people_save_it_and_within_limits() {
+    let server = tiny(Settings::default());
+    let status = |body: &[u8]| Response::of(server.client.start(TEXT, body)).status;
+    let good = "\u{feff}{\"prompt\": \"é\",\r\n\"max_tokens\": 1}";
+    assert_eq!(status(good.as_bytes()), 200);
+    assert_eq!(status(&good.encode_utf16().flat_map(u16::to_le_bytes).collect::<Vec<_>>()), 200);
+
+    let deep = format!(r#"{{"prompt": "a", "x": {}{}}}"#, "[".repeat(64), "]".repeat(64));
+    let bad: [&[u8]; 6] =
+        [b"", b"{", b"[]", b"{\"prompt\": \"\xff\"}", br#"{"prompt": "\ud800"}"#, deep.as_bytes()];
+    assert_eq!(bad.map(status), [400; 6]);
+    assert_eq!(status(format!(r#"{{"x": [{}0]}}"#, "0,".repeat(200_000)).as_bytes()), 413);
+    for (headers, expected) in [("Content-Length: 67108865\r\n", 413), ("", 411)] {
+        let response = Response::of(server.client.send("POST /v1/completions", headers, b""));
+        assert_eq!(error(response).0, expected);
+    }
+}
+
+#[test]
+fn the_key_guards_all_but_health() {
+    let server = tiny(Settings::default().api_key("secret"));
+    let status = |path, header: &str| Response::of(server.client.send(path, header, b"")).status;
+    for header in ["", "Authorization: Bearer secre\r\n", "Authorization: Digest secret\r\n"] {
+        let paths = [
+            "GET /v1/models",
+            "GET /metrics",
+            "GET /nowhere",
+            "POST /v1/completions",
+            "GET /health",
+        ];
+        assert_eq!(paths.map(|path| status(path, header)), [401, 401, 401, 401, 200]);
+    }
+    assert_eq!(status("GET /v1/models", "authorization: bearer secret\r\n"), 200);
+}
+
+#[test]
+fn only_allowed_origins_are_served() {
+    let server = tiny(Settings::default().api_key("k").allow_origin("http://app.test/"));
+    let from = |line, origin| {
+        let headers =
+            format!("Origin: {origin}\r\nAccess-Control-Request-Headers: authorization\r\n");
+        Response::of(server.client.send(line, &headers, b""))
+    };
+    for origin in ["http://other.test", "null", "http://test", "http://app.test.other.test"] {
+        for line in ["POST /v1/completions", "OPTIONS /v1/completions", "GET /health"] {
+            let response = from(line, origin);
+            assert!(response.status == 403 && !response.head.contains("access-control"));
+        }
+    }
+    let preflight = from("OPTIONS /v1/completions", "http://app.test");
+    assert!(preflight.status == 204 && preflight.head.contains("allow-headers: authorization"));
+    let refusal = from("POST /v1/completions", "http://app.test");
+    assert!(refusal.status == 401 && refusal.head.contains("allow-origin: http://app.test"));
+}

@@ -1,0 +1,142 @@
+//! What a request demands of the form of its reply.
+
+use serde_json::{Value, json};
+
+use crate::Result;
+use crate::request::refuse;
+
+/// The most JSON in one schema.
+const SCHEMA_BYTES: usize = 256 << 10;
+
+pub(super) struct Demand<'a> {
+    /// The tools that may be called.
+    pub tools: Vec<Tool<'a>>,
+    pub must_call: bool,
+    pub is_parallel: bool,
+    /// The schema of an answer, if it is to be JSON.
+    pub answer: Option<Schema>,
+    /// Whether any reply that the model writes unaided might break it.
+    pub is_binding: bool,
+}
+
+pub(super) struct Tool<'a> {
+    pub name: &'a str,
+    pub parameters: Schema,
+}
+
+pub(super) struct Schema {
+    /// An object.
+    pub json: Value,
+    /// Whether a keyword that cannot be enforced is an error, instead of being passed over.
+    pub is_strict: bool,
+}
+
+impl Schema {
+    fn new(json: &Value, is_strict: bool, field: &str) -> Result<Self> {
+        match json {
+            Value::Bool(true) => Ok(Self { json: json!({}), is_strict }),
+            Value::Object(_) if json.to_string().len() > SCHEMA_BYTES => {
+                refuse(field, format!("is over the limit of {} KiB", SCHEMA_BYTES >> 10))
+            }
+            Value::Object(_) => Ok(Self { json: json.clone(), is_strict }),
+            _ => refuse(field, "must be a JSON schema"),
+        }
+    }
+}
+
+fn switch(value: &Value, field: &str) -> Result<Option<bool>> {
+    match value {
+        Value::Null | Value::Bool(_) => Ok(value.as_bool()),
+        _ => refuse(field, "must be true or false"),
+    }
+}
+
+impl<'a> Demand<'a> {
+    pub fn read(request: &'a Value) -> Result<Self> {
+        let mut tools = Tool::list(request, "")?;
+        let messages = request["messages"].as_array().into_iter().flatten().enumerate();
+        for (number, message) in messages {
+            if matches!(message["role"].as_str(), Some("system" | "developer")) {
+                tools.extend(Tool::list(message, &format!("messages[{number}]."))?);
+            }
+        }
+        let (declared, choice) = (tools.len(), &request["tool_choice"]);
+        let named = choice["function"]["name"].as_str();
+        match (choice.as_str(), named) {
+            (None, None) if choice.is_null() => {}
+            (Some("auto"), _) => {}
+            (Some("none"), _) => tools.clear(),
+            (Some("required"), _) if declared > 0 => {}
+            (Some("required"), _) => return refuse("tool_choice", "needs at least one of `tools`"),
+            (_, Some(name)) => {
+                tools.retain(|tool| tool.name == name);
+                if tools.is_empty() {
+                    return refuse("tool_choice.function.name", "is not one of `tools`");
+                }
+            }
+            _ => {
+                let forms = r#"must be "auto", "none", "required" or {"function": {"name": NAME}}"#;
+                return refuse("tool_choice", forms);
+            }
+        }
+        let must_call = named.is_some() || choice == "required";
+        let is_parallel = switch(&request["parallel_tool_calls"], "parallel_tool_calls")?;
+        let is_parallel = is_parallel != Some(false) && named.is_none();
+        let answer = answer(request)?;
+        let is_binding = must_call
+            || answer.is_some()
+            || (declared > 0 && (tools.is_empty() || !is_parallel))
+            || tools.iter().any(|tool| tool.parameters.is_strict);
+        Ok(Self { tools, must_call, is_parallel, answer, is_binding })
+    }
+}
+
+fn answer(request: &Value) -> Result<Option<Schema>> {
+    let format = &request["response_format"];
+    match format.as_str().or(format["type"].as_str()) {
+        None if format.is_null() => Ok(None),
+        Some("text") => Ok(None),
+        Some("json_object") => {
+            Ok(Some(Schema { json: json!({"type": "object"}), is_strict: true }))
+        }
+        Some("json_schema") => {
+            let strict = &format["json_schema"]["strict"];
+            let is_strict = switch(strict, "response_format.json_schema.strict")? != Some(false);
+            let schema = crate::request::response_schema(request);
+            let mut schema = Schema::new(schema, is_strict, "response_format.json_schema.schema")?;
+            // A wrapper without a schema stands for one, and these two are not keywords.
+            for key in ["name", "strict"] {
+                schema.json.as_object_mut().and_then(|keywords| keywords.shift_remove(key));
+            }
+            Ok(Some(schema))
+        }
+        _ => refuse("response_format.type", "must be text, json_object or json_schema"),
+    }
+}
+
+impl<'a> Tool<'a> {
+    fn list(holder: &'a Value, path: &str) -> Result<Vec<Self>> {
+        let tools = holder["tools"].as_array().into_iter().flatten().enumerate();
+        tools.map(|(number, tool)| Self::read(tool, format!("{path}tools[{number}]"))).collect()
+    }
+
+    fn read(tool: &'a Value, path: String) -> Result<Self> {
+        if !tool["type"].is_null() && tool["type"] != "function" {
+            return refuse(path + ".type", "must be function");
+        }
+        let (function, path) = match tool.get("function") {
+            Some(function) => (function, path + ".function"),
+            None => (tool, path),
+        };
+        let Some(name) = function["name"].as_str().filter(|name| !name.is_empty()) else {
+            return refuse(path + ".name", "must be a string that is not empty");
+        };
+        let is_strict = switch(&function["strict"], &format!("{path}.strict"))? == Some(true);
+        let none = json!({"properties": {}, "additionalProperties": false});
+        let given = Some(&function["parameters"]).filter(|schema| !schema.is_null());
+        let mut parameters =
+            Schema::new(given.unwrap_or(&none), is_strict, &(path + ".parameters"))?;
+        parameters.json["type"] = "object".into();
+        Ok(Self { name, parameters })
+    }
+}
