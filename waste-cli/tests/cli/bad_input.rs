@@ -53,7 +53,8 @@ fn bad_usage_exits_2() {
 #[test]
 fn what_this_version_lacks_is_refused_by_name() {
     let cases = [
-        ("serve m", "support `serve`"),
+        ("serve m --parallel 0", "--parallel"),
+        ("serve nowhere", "no such folder"),
         ("run m a --image a.png", "support `--image`"),
         ("chat m --session=s", "support `--session`"),
         ("convert --src m --out o --cb-sample 8", "support `--cb-sample`"),

@@ -8,6 +8,7 @@ mod interruptions;
 #[cfg(target_os = "linux")]
 mod linux;
 mod reports;
+mod serving;
 #[path = "../support/mod.rs"]
 mod support;
 mod talking;

@@ -142,3 +142,15 @@ fn ctrl_c_stops_a_reply_and_keeps_the_chat() {
     assert!(String::from_utf8_lossy(&output.stderr).contains("(stopped)"));
     assert!(String::from_utf8_lossy(&rest).contains("prefill 2 tokens"));
 }
+
+#[test]
+fn thoughts_go_to_standard_error_and_the_prompt_is_that_of_render() {
+    let desk = Desk::new();
+    let run = || desk.waste(&["run", "m", "Hi", "-n", "6", "--thinking-effort", "LOW"]);
+    let (reply, output) = (run().arg("--json").json(), run().exits(0));
+    assert!(reply["text"] == "" && reply["reasoning"] != "" && output.stdout == b"\n");
+    assert!(String::from_utf8_lossy(&output.stderr).contains("[thinking]\n"));
+    let request = r#"{"messages": [{"role": "user", "content": "Hi"}], "thinking_effort": "low"}"#;
+    let prompt = desk.waste(&["render", "m", request, "--json"]).json();
+    assert_eq!(reply["prompt_tokens"], prompt["ids"].as_array().unwrap().len());
+}

@@ -146,3 +146,24 @@ fn settings_out_of_range_are_refused() {
         assert!(matches!(Sampling::new().top_p(bad).validate(), Err(SamplingError::TopP(_))));
     }
 }
+
+#[test]
+fn biases_and_penalties_count_as_openai_defines_them() {
+    let logits = [3.0, 1.9, 0.0];
+    assert_eq!(picks(&Sampling::new().bias(2, 2.0).bias(2, 1.5), &logits, 2), [2, 2]);
+    assert_eq!(picks(&Sampling::new().penalties(2.0, 0.0), &logits, 5), [0, 1, 0, 0, 0]);
+    assert_eq!(picks(&Sampling::new().penalties(0.0, 1.0), &logits, 7), [0, 0, 1, 0, 1, 0, 2]);
+    let refusal = |sampling| Sampler::new(&sampling, 3).unwrap_err();
+    assert_eq!(refusal(Sampling::new().bias(3, 1.0)), SamplingError::BiasedToken(3));
+    assert!(matches!(refusal(Sampling::new().bias(0, f32::NAN)), SamplingError::Adjustment(_)));
+}
+
+#[test]
+fn an_accepted_token_leaves_the_sampler_as_a_chosen_one_does() {
+    let sampling = Sampling::new().temperature(2.0).penalties(0.5, 0.5).seed(7);
+    let logits: Vec<_> = (0..40).map(|id| (id as f32).sin()).collect();
+    let (expected, mut sampler) =
+        (picks(&sampling, &logits, 20), Sampler::new(&sampling, 40).unwrap());
+    expected[..10].iter().for_each(|&token| sampler.accept(token));
+    assert!(expected[10..].iter().all(|&token| sampler.sample(&logits) == token));
+}

@@ -1,13 +1,14 @@
 //! Granite's replies: text, or a marker and a JSON list of calls.
 //!
-//! With a system turn of the caller's own, the model is not told of the marker and often leaves it
-//! out. So a reply that is nothing but a list of calls of declared tools counts too.
+//! The model often leaves the marker out, or writes a tag of an earlier Granite in its place. So a
+//! reply that is nothing but calls of declared tools counts too.
 
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
 use super::{Event, Syntax};
 use crate::json;
+use crate::request::GRANITE_TAGS;
 
 pub(super) struct Granite {
     marker: u32,
@@ -36,6 +37,11 @@ impl Granite {
         Self { marker, tools, place, held: String::new() }
     }
 
+    /// What follows a tag at the start.
+    fn tagged(&self) -> Option<&str> {
+        GRANITE_TAGS.iter().find_map(|tag| self.held.trim_start().strip_prefix(tag))
+    }
+
     fn calls(&self) -> Option<Vec<Event>> {
         let event = |Call { name, arguments }| {
             let text = arguments.as_ref().map_or("{}", |raw| raw.get());
@@ -44,7 +50,9 @@ impl Granite {
             let is_known = self.place == Place::Marked || self.tools.contains(&name);
             (is_known && !name.is_empty()).then_some(Event::Call { name, arguments })
         };
-        let calls: Vec<Call> = serde_json::from_str(&self.held).ok()?;
+        let text = self.tagged().unwrap_or(&self.held);
+        let one = |_| serde_json::from_str(text).map(|call| vec![call]);
+        let calls: Vec<Call> = serde_json::from_str(text).or_else(one).ok()?;
         calls.into_iter().map(event).collect::<Option<Vec<_>>>().filter(|calls| !calls.is_empty())
     }
 
@@ -58,8 +66,12 @@ impl Granite {
 impl Syntax for Granite {
     fn text(&mut self, text: &str, out: &mut Vec<Event>) {
         self.held.push_str(text);
-        let start = self.held.chars().filter(|c| !c.is_whitespace());
-        if self.place == Place::Unmarked && start.zip(['[', '{']).any(|(found, due)| found != due) {
+        let start = self.held.trim_start();
+        let may_be_list =
+            start.chars().filter(|c| !c.is_whitespace()).zip(['[', '{']).all(|(a, b)| a == b);
+        let may_be_tag =
+            GRANITE_TAGS.iter().any(|tag| tag.starts_with(start) || start.starts_with(tag));
+        if self.place == Place::Unmarked && !may_be_list && !may_be_tag {
             self.place = Place::Content;
         }
         if self.place == Place::Content {
@@ -79,7 +91,7 @@ impl Syntax for Granite {
         match self.calls() {
             Some(calls) => out.extend(calls),
             // Half a call is neither a call nor an answer.
-            None if self.place == Place::Marked && !is_complete => {}
+            None if !is_complete && (self.place == Place::Marked || self.tagged().is_some()) => {}
             None => self.release(out),
         }
         self.held.clear();

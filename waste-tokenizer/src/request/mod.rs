@@ -79,6 +79,8 @@ const KIMI: [&str; 5] = [
     "<|tool_calls_section_end|>",
 ];
 const GRANITE: &str = "<|tool_call|>";
+/// Plain text that Granite writes in place of that marker.
+pub(crate) const GRANITE_TAGS: [&str; 2] = ["<function_call>", "<tool_call>"];
 
 impl Dialect {
     pub fn of(tokenizer: &Tokenizer) -> Self {

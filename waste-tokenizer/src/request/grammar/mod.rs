@@ -6,14 +6,12 @@ mod demand;
 use serde_json::{Value, json};
 
 use self::demand::{Demand, Schema, Tool};
-use super::{Dialect, Request, refuse, xtml};
+use super::{Dialect, GRANITE_TAGS, Request, refuse, xtml};
 use crate::{Prompt, Result, Segment, Tokenizer};
 
 const GRAMMAR_BYTES: usize = 1 << 20;
 /// No control token is text.
-const TEXT: &str = "TEXT: /(?s:.+)/\n";
-/// Granite's parser takes a reply that starts like this for calls.
-const NOT_A_LIST: &str = "TEXT: /(?s:.+)/ & ~/\\s*\\[\\s*\\{(?s:.*)/\n";
+const TEXT: &str = "TEXT: /(?s:.+)/";
 
 pub(crate) fn grammar(tokenizer: &Tokenizer, request: &Request) -> Result<Option<String>> {
     let demand = Demand::read(request.json)?;
@@ -40,11 +38,18 @@ pub(crate) fn grammar(tokenizer: &Tokenizer, request: &Request) -> Result<Option
         (Some(calls), Some(_)) => format!("{answer} {middle} | {middle} {calls}"),
         (Some(calls), None) => format!("{answer} {middle} ({calls})?"),
     };
-    let (text, unmarked) = match dialect {
-        Dialect::Granite(_) if calls.is_some() && !demand.must_call => (NOT_A_LIST, "| list"),
-        _ => (TEXT, ""),
+    let (exception, unmarked) = match dialect {
+        // Its parser takes a reply that starts like calls for calls, so they have to be sound.
+        Dialect::Granite(_) if calls.is_some() && !demand.must_call => (
+            format!(r"& ~/\s*(\[\s*\{{|{})(?s:.*)/", GRANITE_TAGS.join("|")),
+            format!("| ({})? list", GRANITE_TAGS.map(literal).join(" | ")),
+        ),
+        _ => Default::default(),
     };
-    Ok(Some(format!("start: {opening} ({body} {unmarked}) {ending}\n{text}{}", rules.text)))
+    Ok(Some(format!(
+        "start: {opening} ({body} {unmarked}) {ending}\n{TEXT} {exception}\n{}",
+        rules.text
+    )))
 }
 
 /// JSON is spaced as the renderer spaces it. With no free white space a model cannot idle, and
