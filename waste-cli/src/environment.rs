@@ -35,6 +35,9 @@ pub fn options(flags: &Engine) -> Result<Options> {
     if let Some((name, list)) = flags.cpus.clone().map(|list| ("--cpus", list)).or_else(variable) {
         options = options.cpus(list.parse().context(name)?);
     }
+    if let Some(patches) = flags.max_patches {
+        options = options.max_patches(patches);
+    }
     if let Some(path) = &flags.usage {
         options = options.hotlist(path);
     }

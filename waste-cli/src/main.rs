@@ -4,6 +4,7 @@ mod args;
 mod commands;
 mod environment;
 mod failure;
+mod images;
 mod input;
 mod interrupt;
 mod models;

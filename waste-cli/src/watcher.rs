@@ -55,6 +55,7 @@ impl Observer for Watcher {
             _ if self.quiet => {}
             Stage::Trunk => progress::show("loading", Unit::Bytes, done, total),
             Stage::Warming => progress::show("warming the cache", Unit::Steps, done, total),
+            Stage::Image => progress::show("image", Unit::Steps, done, total),
             _ if total > self.layers => progress::show("prefill", Unit::Steps, done, total),
             _ => {}
         }

@@ -75,3 +75,19 @@ fn the_kimi_vocabulary_gives_the_reference_ids() {
         assert_eq!(tokenize.json()["ids"], case[key]);
     }
 }
+
+#[test]
+fn images_give_the_reference_s_logits_whatever_the_chunk() {
+    let (desk, dir) = (Desk::new(), fixture("generated/tiny-k3"));
+    for (name, chunk) in [("rgb", "1"), ("rgba", "5"), ("large", "16"), ("wide-rgba", "99")] {
+        let mut eval =
+            desk.waste(&["eval", "--precision=exact", "--dump-logits=logits", "--chunk", chunk]);
+        eval.arg(dir.join("container-vq3r")).arg("Describe this image");
+        let notices =
+            eval.arg("--image").arg(dir.join(format!("vision/{name}.png"))).exits(0).stderr;
+        assert!(String::from_utf8(notices).unwrap().contains(" positions"));
+        let expected = floats(&dir.join(format!("vision/{name}-logits-container-vq3r.f32")));
+        let found = floats(&desk.path("logits"));
+        assert!(found.iter().rev().zip(expected.iter().rev()).all(|(a, b)| (a - b).abs() < 5e-4));
+    }
+}

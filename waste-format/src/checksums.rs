@@ -163,7 +163,7 @@ impl Manifest {
         self.checksums.side_files.iter().filter(is_edited).map(|(name, _)| dir.join(name)).collect()
     }
 
-    /// The CRCs that stand for the weights in `dir`: of each tensor of the text model in order of
+    /// The CRCs that stand for the weights in `dir`: of each tensor that the model uses in order of
     /// name, of the codebooks if there are any, and of each bank's headers in order of layer. Those
     /// that are not recorded are computed, which for a container of the C engine reads the trunk.
     pub fn weight_checksums(
@@ -172,9 +172,10 @@ impl Manifest {
         mut progress: impl FnMut() -> ControlFlow<()>,
     ) -> Result<Vec<u32>, Error> {
         let (dir, mut all) = (dir.as_ref(), Vec::new());
-        let mut tensors = self.model().tensors();
-        tensors.sort_by_key(|tensor| &tensor.name);
-        for entry in tensors.into_iter().map(|tensor| self.entry(tensor)) {
+        let tensors = self.model().tensors().into_iter().chain(&self.model().vision);
+        let mut entries: Vec<_> = tensors.filter_map(|tensor| self.find(&tensor.name)).collect();
+        entries.sort_by_key(|entry| &entry.name);
+        for entry in entries {
             let compute = || hash(&dir.join(TRUNK_FILE), entry.ranges(), &mut progress);
             all.push(entry.crc.map_or_else(compute, Ok)?);
         }

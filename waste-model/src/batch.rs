@@ -60,6 +60,17 @@ impl<'a> Batch<'a, '_> {
         self.segments[segment].session.tokens().len() + token
     }
 
+    /// Replaces the rows of `x` that belong to images.
+    pub fn place_images(&self, x: &mut [f32]) {
+        for ((number, token), row) in self.rows().zip(x.chunks_mut(x.len() / self.tokens())) {
+            let Segment { session, tokens, .. } = &self.segments[number];
+            if let Some(embedding) = session.image_row(self.position(number, token), tokens[token])
+            {
+                row.copy_from_slice(embedding);
+            }
+        }
+    }
+
     /// Calls `work` with each piece's rows and its session's state in `layer`.
     pub fn for_states(&mut self, layer: usize, mut work: impl FnMut(Range<usize>, &mut State)) {
         for piece in self.pieces {

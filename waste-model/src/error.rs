@@ -152,6 +152,22 @@ pub enum Error {
         /// What is wrong with it.
         reason: String,
     },
+    /// The model takes no images.
+    #[error("{reason}")]
+    #[non_exhaustive]
+    NoVision {
+        /// Why not.
+        reason: &'static str,
+    },
+    /// An image, or the settings for images, cannot be used.
+    #[error("{}{reason}", path.as_ref().map_or(String::new(), |path| format!("{}: ", path.display())))]
+    #[non_exhaustive]
+    Image {
+        /// The file, if there is one.
+        path: Option<PathBuf>,
+        /// What is wrong.
+        reason: String,
+    },
     /// A grammar is malformed, too complex, or has no way to go on.
     #[error("the grammar cannot be enforced: {reason}")]
     #[non_exhaustive]

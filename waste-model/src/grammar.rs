@@ -10,8 +10,9 @@ use waste_tokenizer::{Mode, Tokenizer};
 
 use crate::{Error, Model, Result, Sampler};
 
-/// A state takes up to 2 KiB. A string of bounded length needs a few for each character.
-const LEXER_STATES: usize = 50_000;
+/// About the memory of one state of the lexer. A string of bounded length needs a few for each
+/// character.
+const STATE_BYTES: u64 = 1600;
 
 /// A model's vocabulary, indexed so that grammars can be matched against it.
 ///
@@ -26,7 +27,7 @@ const LEXER_STATES: usize = 50_000;
 /// let mut sampler = Sampler::new(&Sampling::new(), model.manifest().model().vocab)?;
 /// let mut session = model.session()?;
 /// let mut reply = vec![constraint.sample(&mut sampler, model.eval(&mut session, &[63], &mut ())?)?];
-/// reply.extend(constraint.forced()?);
+/// reply.extend(constraint.forced(usize::MAX)?);
 /// assert!(model.is_eos(reply.pop().unwrap()));
 /// assert!(["yes", "no"].contains(&&*model.tokenizer()?.decode(&reply)));
 /// # Ok::<(), Box<dyn std::error::Error>>(())
@@ -56,8 +57,11 @@ impl TokenizerEnv for Vocabulary {
 
 fn failure(cause: impl Display) -> Error {
     let reason = cause.to_string();
-    // The lines after the first quote the grammar.
-    Error::Grammar { reason: reason.lines().next().unwrap_or_default().chars().take(500).collect() }
+    // The lines between these quote the grammar.
+    let lines =
+        reason.lines().enumerate().filter(|(n, line)| *n == 0 || line.starts_with("error: "));
+    let lines: Vec<_> = lines.map(|(_, line)| line.trim_start_matches("error: ")).collect();
+    Error::Grammar { reason: lines.join(" ").chars().take(500).collect() }
 }
 
 impl Grammars {
@@ -82,8 +86,14 @@ impl Grammars {
         let mut factory = ParserFactory::new_simple(&vocabulary).map_err(failure)?;
         factory.quiet();
         factory.limits_mut().verbose_errors = false;
-        factory.limits_mut().max_lexer_states = LEXER_STATES;
-        Ok(Self { factory, eos })
+        Ok(Self { factory, eos }.limit(96 << 20))
+    }
+
+    /// About the most RAM that a [`Constraint`] takes before it gives up; 96 MiB by default.
+    #[must_use]
+    pub fn limit(mut self, bytes: u64) -> Self {
+        self.factory.limits_mut().max_lexer_states = (bytes / STATE_BYTES) as usize;
+        self
     }
 
     /// The most RAM that indexing a vocabulary of this size takes.
@@ -128,12 +138,12 @@ impl Constraint {
         self.accept(token).map(|()| token)
     }
 
-    /// Goes past the tokens that must come next, and gives them. They need no logits, so a model
-    /// can take them all in one pass. The sampler should [accept](Sampler::accept) them.
-    pub fn forced(&mut self) -> Result<Vec<u32>> {
+    /// Goes past the tokens that must come next, up to `most`, and gives them. They need no logits, so
+    /// a model can take them all in one pass. The sampler should [accept](Sampler::accept) them.
+    pub fn forced(&mut self, most: usize) -> Result<Vec<u32>> {
         let mut tokens = Vec::new();
-        while !self.is_over {
-            let more = match self.matcher.is_stopped() {
+        while !self.is_over && tokens.len() < most {
+            let mut more = match self.matcher.is_stopped() {
                 true => vec![self.eos],
                 false => self.matcher.compute_ff_tokens(),
             };
@@ -142,6 +152,7 @@ impl Constraint {
             } else if more.is_empty() {
                 break;
             }
+            more.truncate(most - tokens.len());
             more.iter().try_for_each(|&token| self.accept(token))?;
             tokens.extend(more);
         }

@@ -27,6 +27,7 @@ mod exclusive;
 mod generate;
 #[cfg(feature = "grammar")]
 mod grammar;
+mod images;
 mod layers;
 mod limits;
 mod model;
@@ -51,6 +52,7 @@ pub use error::{Error, Result};
 pub use generate::{Finish, Generation, Generator, Piece, Reply, StopFilter, Timing};
 #[cfg(feature = "grammar")]
 pub use grammar::{Constraint, Grammars};
+pub use images::Image;
 pub use limits::{Limit, Limits};
 pub use model::Model;
 pub use observer::{Observer, Progress, Route, Stage};
@@ -64,6 +66,8 @@ pub use session::{Logits, Segment, Session};
 pub use waste_cache::{HotlistError, Policy as CachePolicy, Stats};
 pub use waste_io::CpuList;
 pub use waste_kernels::Backend;
-pub use {waste_format as format, waste_io as io, waste_tokenizer as tokenizer};
+pub use {
+    waste_format as format, waste_io as io, waste_tokenizer as tokenizer, waste_vision as vision,
+};
 
 const _: () = assert!(cfg!(target_endian = "little"), "stored floats are used in place");

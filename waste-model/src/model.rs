@@ -13,6 +13,7 @@ use waste_tokenizer::Tokenizer;
 
 use crate::banks::Banks;
 use crate::exclusive::Claim;
+use crate::images::{self, Eyes};
 use crate::network::{Network, Runtime};
 use crate::observer::{Progress, Stage};
 use crate::profile::Clock;
@@ -32,6 +33,8 @@ pub struct Model {
     backend: Backend,
     cpus: Option<CpuList>,
     hotlist: PathBuf,
+    pub(crate) access: Access,
+    pub(crate) eyes: Option<Eyes>,
     pub(crate) identity: Arc<()>,
     pub(crate) network: Network,
     pub(crate) runtime: Mutex<Runtime>,
@@ -72,7 +75,10 @@ impl Model {
         let (dir, ram) = (dir.as_ref(), Ram::detect());
         let container = Container::open(dir)?;
         let claim = if options.exclusive { Claim::take(dir)? } else { None };
-        let plan = Plan::new(container.manifest(), Tokenizer::memory_estimate(dir), options, ram)?;
+        let (manifest, tokenizer_bytes) = (container.manifest(), Tokenizer::memory_estimate(dir));
+        let tower = images::config(dir, manifest, options)?;
+        let plan = Plan::new(manifest, tokenizer_bytes, tower.as_ref(), options, ram)?;
+        let tower = tower.filter(|_| options.vision);
         let slots = plan.admit(options, ram)?;
         let tokenizer = match Tokenizer::open(dir) {
             Err(waste_tokenizer::Error::NoTokenizer { .. }) => None,
@@ -81,7 +87,7 @@ impl Model {
         tokenizer.iter().try_for_each(|tokenizer| tokenizer.check_fit(container.model().vocab))?;
         let access = if options.buffered { Access::Buffered } else { Access::Direct };
         let banks = Banks::open(&container, access, options.verify)?;
-        let mut runtime = start(&container, banks, slots, &plan, options)?;
+        let mut runtime = start(&container, banks, slots, &plan, tower.as_ref(), options)?;
 
         let network = Network::load(&container, access, observer)?;
         if options.lock_trunk
@@ -99,6 +105,8 @@ impl Model {
             backend: runtime.engine.backend(),
             cpus: options.cpus.clone(),
             hotlist,
+            access,
+            eyes: tower.map(Eyes::new),
             identity: Arc::new(()),
             network,
             snapshot: Mutex::new(Snapshot::of(&runtime)),
@@ -273,6 +281,7 @@ fn start(
     banks: Banks,
     slots: usize,
     plan: &Plan,
+    tower: Option<&waste_vision::Config>,
     options: &Options,
 ) -> Result<Runtime> {
     let model = container.model();
@@ -292,7 +301,11 @@ fn start(
             tracing::warn!("a compute thread is not bound: {error}");
         }
     };
-    let needs = Needs::of(container.manifest(), plan.batch_tokens);
+    let mut needs = Needs::of(container.manifest(), plan.batch_tokens);
+    if let Some(sizes) = tower.map(waste_vision::Config::engine_sizes) {
+        needs.worker(sizes.worker_floats, sizes.worker_operand_bytes);
+        needs.engine.operand_bytes = needs.engine.operand_bytes.max(sizes.operand_bytes);
+    }
     let backend = options.backend.unwrap_or_else(Backend::best);
     let batch = plan.batch_tokens;
     let refused = || Error::OutOfMemory { what: format!("a batch of {batch} positions") };

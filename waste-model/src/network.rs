@@ -103,6 +103,7 @@ impl Network {
                 let ids =
                     batch.rows().map(|(segment, token)| batch.segments[segment].tokens[token]);
                 self.embedding.forward(cx, ids, &mut scratch.x[..size])?;
+                batch.place_images(&mut scratch.x[..size]);
             }
             for (number, layer) in self.layers.iter().enumerate().skip(first) {
                 report(observer, Stage::Forward, done, work).inspect_err(|_| {

@@ -44,7 +44,7 @@ pub struct Progress {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Stage {
-    /// Reading the trunk, in bytes.
+    /// Reading the trunk or the vision tower, in bytes.
     Trunk,
     /// Reading the hotlist's experts, in experts.
     Warming,
@@ -52,6 +52,8 @@ pub enum Stage {
     Forward,
     /// Reading a container that has no checksums, to tie saved state to its weights. It has no unit.
     Identifying,
+    /// Encoding an image, in blocks of the vision tower.
+    Image,
 }
 
 /// What a router chose.

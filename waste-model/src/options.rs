@@ -22,7 +22,8 @@ pub enum Precision {
 /// How a model is opened.
 ///
 /// Only [`precision`](Self::precision), [`backend`](Self::backend) and [`chunk`](Self::chunk) can
-/// change a logit, and only by rounding. The others leave every bit as it is.
+/// change a logit, and only by rounding. The others leave every bit as it is, except that
+/// [`max_patches`](Self::max_patches) changes what is seen of an image.
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct Options {
@@ -40,6 +41,8 @@ pub struct Options {
     pub(crate) cache: waste_cache::Options,
     pub(crate) lock_trunk: bool,
     pub(crate) hotlist: Option<PathBuf>,
+    pub(crate) vision: bool,
+    pub(crate) max_patches: Option<usize>,
 }
 
 impl Options {
@@ -95,6 +98,18 @@ impl Options {
     /// The most positions in one batch. The default, 0, is as many as the budget allows.
     pub fn chunk(self, positions: usize) -> Self {
         Self { chunk: positions, ..self }
+    }
+
+    /// Whether the plan makes room for images, if the model has a vision tower; off by default. The
+    /// tower is loaded only for the first image.
+    pub fn vision(self, vision: bool) -> Self {
+        Self { vision, ..self }
+    }
+
+    /// The patches that a larger image is shrunk to; by default as `vision.json` says. Four of them
+    /// take one position.
+    pub fn max_patches(self, patches: usize) -> Self {
+        Self { max_patches: Some(patches), ..self }
     }
 
     /// Whether reads bypass the page cache where they can; on by default.

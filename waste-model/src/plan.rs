@@ -10,7 +10,7 @@ use waste_tokenizer::Tokenizer;
 
 use crate::layers::Attention;
 use crate::scratch::{Needs, blocks};
-use crate::{Error, Options, Result, Sampler};
+use crate::{Error, Options, Result, Sampler, images};
 
 const DEFAULT_CONTEXT: usize = 4096;
 /// Positions are exact in an `f32` up to here.
@@ -20,6 +20,11 @@ const MAX_THREADS: usize = 1024;
 const BATCHES: (usize, usize) = (64, 2048);
 /// Larger batches may take one part in this many of the budget above the floor.
 const BATCH_SHARE: u64 = 5;
+/// The memory for decoding an image: what the floor includes, which holds a JPEG of 12 megapixels,
+/// and what the largest images take.
+const DECODING: (u64, u64) = (128 << 20, 1 << 30);
+/// More than the least may take one part in this many of the budget above the floor.
+const DECODING_SHARE: u64 = 16;
 /// The program's code, its stacks and the allocator's slack.
 const PROCESS_BYTES: u64 = 20 << 20;
 
@@ -69,24 +74,33 @@ pub struct Plan {
     pub paused_token_bytes: u64,
     /// What each position adds to a session.
     pub position_bytes: u64,
+    /// The vision tower and the memory for images, or 0 without a tower. It is part of
+    /// [`scratch_bytes`](Self::scratch_bytes) only [with vision](Options::vision).
+    pub vision_bytes: u64,
+    /// The memory for decoding one image file, which grows with the budget.
+    pub decoding_bytes: u64,
 }
 
 impl Plan {
     /// The plan for the container in `dir`, from its manifest and the sizes of its tokenizer files.
     pub fn for_container(dir: impl AsRef<Path>, options: &Options) -> Result<Self> {
         let tokenizer = Tokenizer::memory_estimate(&dir);
-        Self::new(&Manifest::load(dir)?, tokenizer, options, Ram::detect())
+        let manifest = Manifest::load(&dir)?;
+        let tower = images::config(dir.as_ref(), &manifest, options)?;
+        Self::new(&manifest, tokenizer, tower.as_ref(), options, Ram::detect())
     }
 
     /// The plan for a container that need not exist yet, with a typical tokenizer.
     pub fn for_manifest(manifest: &Manifest, options: &Options) -> Result<Self> {
         let tokenizer = (16 << 20) + 512 * manifest.model().vocab as u64;
-        Self::new(manifest, tokenizer, options, Ram::detect())
+        let tower = images::predicted_config(manifest, options);
+        Self::new(manifest, tokenizer, tower.as_ref(), options, Ram::detect())
     }
 
     pub(crate) fn new(
         manifest: &Manifest,
         tokenizer_bytes: u64,
+        tower: Option<&waste_vision::Config>,
         options: &Options,
         ram: Ram,
     ) -> Result<Self> {
@@ -107,7 +121,11 @@ impl Plan {
         let largest = ctx.min(if options.chunk > 0 { options.chunk } else { BATCHES.1 });
         let smallest = largest.min(BATCHES.0);
         let batch_bytes = |tokens| Needs::of(manifest, tokens).bytes(model, threads) as u64;
+        let vision_bytes = tower
+            .map_or(0, |tower| images::tower_bytes(tower, manifest, ctx, threads) + DECODING.0);
+        let sees = u64::from(options.vision && tower.is_some());
         let scratch_bytes = sum([
+            sees * vision_bytes,
             batch_bytes(smallest),
             tokenizer_bytes,
             overhead(manifest, options),
@@ -121,7 +139,8 @@ impl Plan {
 
         let growth = |tokens| batch_bytes(tokens) - batch_bytes(smallest);
         let uncached = all_experts - min_expert_cache;
-        let everything = sum([floor_bytes, uncached, growth(largest)]);
+        let more_decoding = sees * (DECODING.1 - DECODING.0);
+        let everything = sum([floor_bytes, uncached, growth(largest), more_decoding]);
         let ceiling = match options.budget {
             0 => automatic_limit(ram).unwrap_or(floor_bytes.saturating_add(useful)),
             given => given,
@@ -130,7 +149,10 @@ impl Plan {
             0 => everything.min(ceiling).max(floor_bytes),
             given => given,
         };
-        let spare = budget_bytes.checked_sub(floor_bytes);
+        let share = budget_bytes.saturating_sub(floor_bytes) / DECODING_SHARE;
+        let unused = budget_bytes.saturating_sub(everything - more_decoding);
+        let more_decoding = more_decoding.min(share.max(unused));
+        let spare = budget_bytes.checked_sub(floor_bytes + more_decoding);
         let for_batches = spare.map_or(0, |spare| match options.chunk {
             0 => (spare / BATCH_SHARE).max(spare.saturating_sub(uncached)),
             _ => spare,
@@ -164,6 +186,8 @@ impl Plan {
             recurrent_bytes: 4 * recurrent,
             paused_token_bytes: (4 * model.hidden * (1 + blocks(model))) as u64,
             position_bytes: 4 * position,
+            vision_bytes,
+            decoding_bytes: sees * DECODING.0 + more_decoding,
         })
     }
 
@@ -279,7 +303,7 @@ mod tests {
     fn plan(options: &Options, ram: Ram) -> Plan {
         let model = spec::Model::from_config(&Shape::K3Slice.config()).unwrap();
         let manifest = Manifest::predict(&model, &Shape::K3Slice.settings()).unwrap();
-        Plan::new(&manifest, 0, &options.clone().threads(2), ram).unwrap()
+        Plan::new(&manifest, 0, None, &options.clone().threads(2), ram).unwrap()
     }
 
     #[test]

@@ -55,6 +55,7 @@ fn the_c_engines_containers_give_the_expected_logits() {
         let weights = format!("container-{format}");
         check(model, &weights, &fixtures().join("generated").join(model).join(&weights));
     }
+    check_images("container-vq3r", &fixtures().join("generated/tiny-k3/container-vq3r"));
 }
 
 #[test]
@@ -70,6 +71,9 @@ fn lossless_conversions_give_the_checkpoints_logits() {
         })
         .unwrap();
         check(model, "checkpoint", out.path());
+        if model == "tiny-k3" {
+            check_images("checkpoint", out.path());
+        }
     }
 }
 
@@ -83,4 +87,33 @@ fn kimi_k3_fits_in_30_gib() {
     assert_eq!((plan.ctx, plan.record_bytes), (4096, 12_406_784));
     assert_eq!(plan.working_set_bytes >> 30, 17);
     assert!(plan.floor_bytes < 30 << 30);
+}
+
+/// Holds `container` to the expected embeddings and logits of tiny-k3's images.
+fn check_images(weights: &str, container: &Path) {
+    let path = |name: String| fixtures().join("generated/tiny-k3/vision").join(name);
+    let floats =
+        |name| bytemuck::pod_collect_to_vec::<u8, f32>(&std::fs::read(path(name)).unwrap());
+    for (backend, chunk) in Backend::available().into_iter().flat_map(|b| [(b, 1), (b, 7), (b, 80)])
+    {
+        let options = Options::default().precision(Precision::Exact).backend(backend).chunk(chunk);
+        let model = Model::open(container, &options.vision(true)).unwrap();
+        for name in ["rgb", "rgba", "large", "wide-rgba"] {
+            let picture = model.read_image(path(format!("{name}.png"))).unwrap();
+            let image = model.encode_image(&picture, &mut ()).unwrap();
+            let error =
+                distance(image.embeddings(), &floats(format!("{name}-embeddings-{weights}.f32")));
+            assert!(error <= 1e-4, "{name} {weights}: embeddings off by {error}");
+
+            let ids: Vec<u32> =
+                numbers(&std::fs::read_to_string(path(format!("{name}-ids.txt"))).unwrap());
+            assert!(model.tokenizer().unwrap().decode(&ids).starts_with(&image.markup()));
+            let (ids, starts) = model.expand_images(&ids, &[image.positions()]).unwrap();
+            let mut session = model.session().unwrap();
+            session.attach(starts[0], image).unwrap();
+            let logits = model.eval(&mut session, &ids, &mut ()).unwrap();
+            let error = distance(logits, &floats(format!("{name}-logits-{weights}.f32")));
+            assert!(error <= 5e-4, "{name} {weights}: logits off by {error}");
+        }
+    }
 }

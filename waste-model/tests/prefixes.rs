@@ -158,21 +158,6 @@ fn the_longest_saved_prefix_is_reused_from_memory_and_after_a_restart() {
 }
 
 #[test]
-fn what_a_position_holds_besides_its_id_is_part_of_the_key() {
-    let (_dir, model) = exact(Shape::TinyGranite);
-    let (mut prefixes, mut session) = (in_memory(&model, PLENTY), model.session().unwrap());
-    let [cat, dog] = [b"cat", b"dog"].map(|image| {
-        let mut key = key(&prefixes, &[1, 2, 3]);
-        key.extend_with(&[9; 4], image);
-        key.extend(&[4, 5]);
-        key
-    });
-    model.eval(&mut session, cat.tokens(), &mut ()).unwrap();
-    assert!(prefixes.save(&mut session, &cat, Logits::Last));
-    assert_eq!([prefixes.reusable(&cat), prefixes.reusable(&dog)], [9, 3]);
-}
-
-#[test]
 fn the_sequence_used_longest_ago_gives_way_within_each_limit() {
     let ((_dir, model), folder) = (exact(Shape::Tiny), tempdir().unwrap());
     let [a, b, c] = [1, 2, 3].map(|salt| ids(20, salt));
@@ -221,6 +206,17 @@ fn a_damaged_file_is_computed_anew_and_other_files_are_left_alone() {
         assert_eq!(std::os::unix::fs::MetadataExt::mode(&file.metadata().unwrap()) & 0o077, 0);
     }
     assert_eq!(fs::read_to_string(folder.path().join("notes.prefix.tmp")).unwrap(), "mine");
+}
+
+#[test]
+fn a_file_is_read_once_if_there_is_memory_for_it() {
+    let ((_dir, model), folder, tokens) = (exact(Shape::Tiny), tempdir().unwrap(), ids(20, 1));
+    let logits = run(&model, &mut on_disk(&model, &folder), &tokens, &[]).1;
+    let mut prefixes = on_disk(&model, &folder);
+    prefixes.set_memory(PLENTY);
+    run(&model, &mut prefixes, &tokens, &[]);
+    files(folder.path()).iter().for_each(|file| fs::remove_file(file).unwrap());
+    assert!(run(&model, &mut prefixes, &tokens, &[]) == (20, logits));
 }
 
 #[test]

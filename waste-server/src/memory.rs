@@ -10,10 +10,14 @@ use crate::Settings;
 /// The C engine's limit on a body, which holds where the budget has room for it.
 const MOST_BODY: u64 = 64 << 20;
 /// A parsed JSON value, with its key and its place in a list or an object.
-const VALUE_BYTES: u64 = 256;
-const CONNECTION_BYTES: u64 = 40 << 10;
-/// What following a grammar takes, unless it is extreme.
-const CONSTRAINT_BYTES: u64 = 4 << 20;
+const VALUE_BYTES: usize = 256;
+/// A body up to this size is read without asking for memory.
+pub(crate) const SMALL_BODY: usize = 16 << 10;
+const CONNECTION_BYTES: usize = (36 << 10) + SMALL_BODY;
+/// About the samples of one image of 1,024 patches.
+const PLACE_IMAGE_BYTES: usize = 640 << 10;
+/// What following a grammar may take: at the floor, and where the budget has room.
+const CONSTRAINT_BYTES: (u64, u64) = (8 << 20, 96 << 20);
 
 /// How the budget is divided.
 pub(crate) struct Memory {
@@ -36,52 +40,63 @@ pub(crate) struct Intake {
     /// The requests that are accepted at once, and the bytes that each may keep.
     pub places: usize,
     pub place_bytes: usize,
+    /// For all replies that are several or scored, until they are sent.
+    pub reply_bytes: usize,
+    /// For following one grammar.
+    pub constraint_bytes: u64,
 }
 
 impl Intake {
     /// A body may grow with what the budget has to `spare`.
     fn new(plan: &Plan, settings: &Settings, spare: u64) -> Self {
-        let least = (1 << 20).max(16 * plan.ctx as u64);
+        let least =
+            if plan.decoding_bytes > 0 { 16 << 20 } else { 1 << 20 }.max(16 * plan.ctx as u64);
         let body_bytes = (least + spare / 64).min(MOST_BODY) as usize;
+        let images = if plan.decoding_bytes > 0 { PLACE_IMAGE_BYTES } else { 0 };
         let places = settings.parallel + settings.queue;
         Self {
             connections: places + 184,
             body_bytes,
             values: (16 << 10) + plan.ctx + body_bytes / 1024,
             places,
-            place_bytes: (32 << 10) + 4 * plan.ctx,
+            place_bytes: (32 << 10) + 12 * plan.ctx + images,
+            reply_bytes: (3 << 20) + body_bytes,
+            constraint_bytes: (CONSTRAINT_BYTES.0 + spare / 64).min(CONSTRAINT_BYTES.1),
         }
     }
 
-    /// The most that reading and checking a body of `len` bytes takes.
-    pub fn cost(&self, len: usize) -> u64 {
-        3 * len as u64 + VALUE_BYTES * self.values.min(len / 2) as u64
+    /// For the bodies that have been or are being read, and wait to be checked.
+    pub fn reading_bytes(&self) -> usize {
+        2 * self.body_bytes
     }
 
     fn bytes(&self) -> u64 {
-        let waiting = (self.places * self.place_bytes) as u64;
-        self.cost(self.body_bytes) + waiting + self.connections as u64 * CONNECTION_BYTES
+        let checking = 2 * self.body_bytes + VALUE_BYTES * self.values;
+        let waiting = self.places * self.place_bytes + self.connections * CONNECTION_BYTES;
+        (self.reading_bytes() + checking + waiting + self.reply_bytes) as u64
+            + self.constraint_bytes
     }
 }
 
-/// What a reply holds besides its session.
-pub(crate) fn reply_bytes(plan: &Plan, vocab: usize, has_grammar: bool) -> u64 {
-    let keys = 64 * plan.ctx as u64;
-    Sampler::memory_estimate(vocab) + keys + if has_grammar { CONSTRAINT_BYTES } else { 0 }
+/// What a reply holds besides its session and its grammar.
+pub(crate) fn reply_bytes(plan: &Plan, vocab: usize) -> u64 {
+    Sampler::memory_estimate(vocab) + 64 * plan.ctx as u64
 }
 
 impl Memory {
     pub fn divide(dir: &Path, options: &Options, settings: &Settings) -> Result<Self> {
-        let vocab = Manifest::load(dir)?.model().vocab;
+        let waste_model::format::Model { vocab, hidden, .. } = *Manifest::load(dir)?.model();
         let at_floor = options.clone().budget(1);
         let bare = Plan::for_container(dir, &at_floor.clone().reserve(0))?;
         let callers = Plan::for_container(dir, &at_floor)?.floor_bytes - bare.floor_bytes;
         let pause = |plan: &Plan| plan.batch_tokens as u64 * plan.paused_token_bytes;
-        let reply = reply_bytes(&bare, vocab, true);
+        let reply = reply_bytes(&bare, vocab);
         let fixed = callers + Prefixes::index_bytes(&bare) + Grammars::memory_estimate(vocab);
-        // `state` is what the replies and the checkpoints have beyond the plan's own session.
+        // `state` is what the replies and the checkpoints have beyond one session and its grammar.
         let with = |intake: Intake, state: u64| {
-            options.clone().reserve(state.saturating_add(fixed + intake.bytes()))
+            options
+                .clone()
+                .reserve(state.saturating_add(fixed + intake.bytes() + intake.constraint_bytes))
         };
         let plan = |intake, state| Plan::for_container(dir, &with(intake, state));
 
@@ -103,7 +118,12 @@ impl Memory {
         let mut plan = plan(intake, state)?;
         (plan.scratch_bytes, plan.floor_bytes) = (floor.scratch_bytes, floor.floor_bytes);
         plan.recommended_bytes = floor.recommended_bytes;
-        let (options, state) = (with(intake, state), state.saturating_add(plan.state_bytes));
+        // The plan has room for these if it has any for images.
+        let embeddings = if plan.decoding_bytes > 0 { (4 * plan.ctx * hidden) as u64 } else { 0 };
+        let (options, state) = (
+            with(intake, state),
+            state.saturating_add(plan.state_bytes + embeddings + intake.constraint_bytes),
+        );
         Ok(Self { options, plan, state, intake })
     }
 }

@@ -2,13 +2,16 @@
 
 use serde_json::Value;
 use tokio::sync::mpsc::UnboundedSender;
-use waste_model::Sampling;
+use waste_model::vision::Picture;
+use waste_model::{PrefixKey, Sampling};
 
 use crate::failure::Failure;
 
 /// A request that has been checked.
 pub(crate) struct Order {
     pub prompt: Vec<u32>,
+    /// Each with its first position in the prompt.
+    pub images: Vec<(usize, Picture)>,
     /// The number of replies.
     pub choices: usize,
     pub sampling: Sampling,
@@ -28,7 +31,26 @@ impl Order {
         let stops: usize = self.stops.iter().map(|stop| 64 + stop.len()).sum();
         let chat = self.chat.as_ref().map_or(0, |chat| 16 * chat.to_string().len());
         let grammar = self.grammar.as_ref().map_or(0, String::len);
-        4 * self.prompt.len() + 8 * self.sampling.logit_bias.len() + stops + chat + grammar
+        let images: usize = self.images.iter().map(|(_, picture)| picture.samples().len()).sum();
+        let numbers = 4 * self.prompt.len() + 8 * self.sampling.logit_bias.len();
+        numbers + images + stops + chat + grammar
+    }
+
+    /// What its replies may hold until they are sent, unless it is a single one without scores.
+    pub fn reply_bytes(&self) -> usize {
+        let token = self.logprobs.map_or(64, |others| 192 + 8 * others);
+        let is_plain = self.choices == 1 && self.logprobs.is_none();
+        if is_plain { 0 } else { self.choices * self.max_tokens * token }
+    }
+
+    /// Appends the prompt to an empty `key`.
+    pub fn key(&self, mut key: PrefixKey) -> PrefixKey {
+        for (start, picture) in &self.images {
+            key.extend(&self.prompt[key.tokens().len()..*start]);
+            key.extend_image(&self.prompt[*start..][..picture.positions()], picture);
+        }
+        key.extend(&self.prompt[key.tokens().len()..]);
+        key
     }
 }
 

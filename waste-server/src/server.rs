@@ -11,7 +11,7 @@ use waste_model::{Constraint, Grammars, Model, Observer, Options, Plan, Prefixes
 
 use crate::Settings;
 use crate::http::{self, App};
-use crate::memory::Memory;
+use crate::memory::{Intake, Memory};
 use crate::metrics::Metrics;
 use crate::scheduler::Scheduler;
 
@@ -42,6 +42,7 @@ pub(crate) struct Shared {
     pub model: Model,
     pub model_id: String,
     pub settings: Settings,
+    pub intake: Intake,
     pub metrics: Metrics,
     /// Set with each new order, so that a long pass makes way for it.
     pub has_news: AtomicBool,
@@ -54,6 +55,10 @@ impl Shared {
         self.model.tokenizer().expect("checked by `Server::open`")
     }
 
+    pub fn layers(&self) -> usize {
+        self.model.manifest().model().layers.len()
+    }
+
     pub fn vocab(&self) -> usize {
         self.model.manifest().model().vocab
     }
@@ -63,7 +68,7 @@ impl Shared {
         if let Some(grammars) = self.grammars.get() {
             return grammars.lark(grammar);
         }
-        let grammars = Grammars::new(&self.model)?;
+        let grammars = Grammars::new(&self.model)?.limit(self.intake.constraint_bytes);
         self.grammars.get_or_init(|| grammars).lark(grammar)
     }
 }
@@ -99,6 +104,7 @@ impl Server {
             model,
             model_id: settings.model_id.clone().unwrap_or_else(|| name(dir)),
             settings,
+            intake: memory.intake,
             metrics: Metrics::default(),
             has_news: false.into(),
             is_stopping: false.into(),
@@ -125,7 +131,7 @@ impl Server {
         let mut runtime = tokio::runtime::Builder::new_current_thread();
         let runtime = runtime.enable_all().max_blocking_threads(1).thread_stack_size(STACK_BYTES);
         let (runtime, (orders, inbox)) = (runtime.build()?, mpsc::channel());
-        let app = App::new(shared.clone(), memory.intake, orders.clone());
+        let app = App::new(shared.clone(), orders.clone());
         thread::scope(|scope| {
             let builder = thread::Builder::new().name("scheduler".into()).stack_size(STACK_BYTES);
             let schedule = || Scheduler::new(&shared, prefixes, memory.state).run(inbox);

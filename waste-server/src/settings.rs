@@ -23,6 +23,7 @@ pub struct Settings {
     pub(crate) state_memory: Option<u64>,
     pub(crate) keep_alive: Duration,
     pub(crate) log: bool,
+    pub(crate) local_images: bool,
 }
 
 impl Default for Settings {
@@ -40,6 +41,7 @@ impl Default for Settings {
             state_memory: None,
             keep_alive: Duration::from_secs(5),
             log: true,
+            local_images: false,
         }
     }
 }
@@ -59,6 +61,12 @@ impl Settings {
     pub fn allow_origin(mut self, origin: &str) -> Self {
         self.origins.push(origin.trim_end_matches('/').into());
         self
+    }
+
+    /// Whether a request may name any image file that this process can read; off by default. Images
+    /// need a model that is opened [with vision](waste_model::Options::vision).
+    pub fn allow_local_images(self, allow: bool) -> Self {
+        Self { local_images: allow, ..self }
     }
 
     /// The most tokens in a reply whose request sets no limit; 4,096 by default.

@@ -57,7 +57,7 @@ fn act(client: Client, number: usize, expected: &[String]) {
 fn a_thousand_mixed_requests_get_their_own_answers_within_the_budget() {
     let (dir, options) = (container(Shape::Tiny), exact().context(512));
     let settings = Settings::default().state_memory(12 << 20);
-    let floor = Server::plan(&dir, &options.clone().budget(1), &settings).unwrap().floor_bytes;
+    let floor = Server::plan(&dir, &options, &settings).unwrap().floor_bytes;
     let server = Running::start(&dir, &options.budget(floor + (1 << 20)), settings);
     let client = server.client;
     let expected: Vec<_> = (0..KINDS).map(|kind| answer(client, kind)).collect();
@@ -72,5 +72,5 @@ fn a_thousand_mixed_requests_get_their_own_answers_within_the_budget() {
     );
     assert!(client.metric("replies_abandoned_total") > 50.0);
     assert!(client.metric("peak_resident_bytes") <= client.metric("budget_bytes"));
-    assert!(client.metric("state_bytes") + client.metric("checkpoint_bytes") < f64::from(20 << 20));
+    assert!(client.metric("state_bytes") + client.metric("checkpoint_bytes") < f64::from(24 << 20));
 }

@@ -22,16 +22,8 @@ use self::shared::{hide_unused, positive};
 use crate::failure::usage;
 
 /// Commands and options of the C engine and its tools that this version lacks.
-const UNSUPPORTED: &[&str] = &[
-    "--image",
-    "--max-patches",
-    "--session",
-    "--stream-trunk",
-    "--mirror",
-    "--experts-per-token",
-    "--measure",
-    "--cb-sample",
-];
+const UNSUPPORTED: &[&str] =
+    &["--session", "--stream-trunk", "--mirror", "--experts-per-token", "--measure", "--cb-sample"];
 
 /// Runs mixture-of-experts models far larger than RAM, streaming their experts from disk.
 #[derive(Debug, Parser)]

@@ -34,6 +34,12 @@ pub struct Serve {
     /// Let web pages of this origin use the server, or all with `*`; repeatable
     #[arg(long, value_name = "ORIGIN", help_heading = SERVER)]
     pub allow_origin: Vec<String>,
+    /// Take images, as base64 data: URLs
+    #[arg(long, help_heading = SERVER)]
+    pub vision: bool,
+    /// Also let requests name any image file that the server can read
+    #[arg(long, help_heading = SERVER)]
+    pub allow_local_images: bool,
     /// The most replies computed together
     #[arg(long, value_name = "N", default_value_t = 8, help_heading = SERVER)]
     #[arg(value_parser = Between::<usize>::new().range(1..=64))]

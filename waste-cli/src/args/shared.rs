@@ -18,6 +18,9 @@ pub struct Shared {
     /// Read the text from a file; `-` is standard input
     #[arg(long, value_name = "FILE")]
     pub file: Option<PathBuf>,
+    /// Put this image before the text; repeatable
+    #[arg(long, value_name = "FILE")]
+    pub image: Vec<PathBuf>,
     /// Print only JSON
     #[arg(long)]
     pub json: bool,
@@ -99,6 +102,9 @@ pub struct Engine {
     /// The most prompt positions in one batch [default: as the budget allows]
     #[arg(long, value_name = "N", value_parser = positive, help_heading = ENGINE)]
     pub chunk: Option<usize>,
+    /// Shrink images to this many patches, four to a position [default: as vision.json says]
+    #[arg(long, value_name = "N", value_parser = positive, help_heading = ENGINE)]
+    pub max_patches: Option<usize>,
     /// Whether the kernels may round activations
     #[arg(long, default_value = "fast", ignore_case = true, help_heading = ENGINE)]
     pub precision: Precision,
@@ -196,6 +202,8 @@ fn uses(command: &str, arg: &Arg) -> bool {
     let runs = talks || matches!(command, "eval" | "bench" | "perplexity" | "serve");
     match (arg.get_id().as_str(), arg.get_help_heading()) {
         ("file", _) => !describes && !matches!(command, "chat" | "bench" | "serve"),
+        ("image", _) => talks || command == "eval",
+        ("max_patches", _) => talks || matches!(command, "eval" | "serve" | "plan"),
         ("no_thinking", _) => command == "serve",
         ("max_tokens", _) if command == "serve" => true,
         ("quiet" | "yes", _) => !describes,

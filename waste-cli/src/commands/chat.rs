@@ -11,15 +11,17 @@ use waste_model::{Error, Model, Timing};
 use super::talk::{self, Talk};
 use crate::args::Shared;
 use crate::failure::is_cancelled;
+use crate::images;
 use crate::input::{self, Lines};
 use crate::output::{self, notice};
 
 const PROMPT: &str = "> ";
 const HELP: &str = "\
-/reset  forget the conversation
-/stats  tokens, speed and reads since the start
-/help   this list
-/exit   leave, as Ctrl-D does
+/reset       forget the conversation
+/image FILE  attach an image to the next message
+/stats       tokens, speed and reads since the start
+/help        this list
+/exit        leave, as Ctrl-D does
 Ctrl-C stops a reply. To send a line that starts with /, start it with //.";
 
 #[derive(Default)]
@@ -30,7 +32,11 @@ struct Totals {
 }
 
 pub fn chat(flags: &Shared) -> Result<()> {
-    let (model, watcher) = talk::open(flags)?;
+    let mut why_blind = None;
+    let (model, watcher) = talk::open(flags, |dir, mut options| {
+        (options, why_blind) = images::if_room(dir, options);
+        options
+    })?;
     let mut talk = Talk::new(&model, watcher, flags)?;
     let show = |text: &str| {
         if !flags.json {
@@ -56,7 +62,12 @@ pub fn chat(flags: &Shared) -> Result<()> {
                 talk.conversation.reset();
                 notice("the conversation is forgotten");
             }
-            "/save" | "/load" | "/image" => {
+            "/image" => match (path(&line), why_blind.as_ref().filter(|_| !model.takes_images())) {
+                (_, Some(reason)) => notice(format_args!("error: {reason}")),
+                (None, _) => notice("error: /image needs the name of a file"),
+                (Some(path), _) => talk.attach(&[path]).unwrap_or_else(complain),
+            },
+            "/save" | "/load" => {
                 notice(format_args!("this version does not support `{command}`"));
             }
             _ if command.starts_with("//") => {
@@ -69,6 +80,21 @@ pub fn chat(flags: &Shared) -> Result<()> {
         }
     }
     talk.close()
+}
+
+/// The rest of a command's line. A terminal may put quotes around a file that is dropped on it.
+fn path(line: &str) -> Option<&str> {
+    let rest = line.trim().split_once(char::is_whitespace)?.1.trim();
+    Some(
+        ['"', '\'']
+            .iter()
+            .find_map(|&mark| rest.strip_prefix(mark)?.strip_suffix(mark))
+            .unwrap_or(rest),
+    )
+}
+
+fn complain(error: anyhow::Error) {
+    notice(format_args!("error: {error:#}"));
 }
 
 /// Only a failure to print ends the chat.

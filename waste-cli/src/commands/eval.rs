@@ -7,13 +7,15 @@ use anyhow::{Result, bail};
 use serde_json::json;
 use waste_model::format::{self, AtomicFile};
 use waste_model::tokenizer::Mode;
-use waste_model::{Distribution, Logits, Model, Observer, Progress, Route, Segment, Session};
+use waste_model::{
+    Distribution, Image, Logits, Model, Observer, Progress, Route, Segment, Session,
+};
 
 use crate::args::{Eval, Shared, WithText};
 use crate::input::{self, Newlines, Text};
 use crate::units::rounded;
 use crate::watcher::{Watcher, report_profile};
-use crate::{environment, models, output};
+use crate::{environment, images, models, output};
 
 const DEFAULT_ROWS: usize = 10;
 
@@ -34,15 +36,21 @@ pub fn eval(args: &Eval) -> Result<()> {
     let options = environment::options(&flags.engine)?;
     let file = args.dump_logits.as_deref().map(create).transpose()?;
     let mut watcher = Watcher::new(flags.quiet)?;
-    let model = watcher.open(&models::container(&flags.model, flags)?, &options)?;
+    let dir = models::container(&flags.model, flags)?;
+    let model = watcher.open(&dir, &images::options(&dir, options, flags)?)?;
+    let images = images::encode(&model, &flags.image, model.plan().ctx, &mut watcher, flags.quiet)?;
     let ids = match prompt {
         Prompt::Ids(ids) => ids,
         Prompt::Text(text) => {
-            model.tokenizer()?.encode(&text.into_prompt(&model)?, Mode::Markup)?
+            let blocks: String = images.iter().map(Image::markup).collect();
+            model.tokenizer()?.encode(&(blocks + &text.into_prompt(&model)?), Mode::Markup)?
         }
     };
+    let positions: Vec<_> = images.iter().map(Image::positions).collect();
+    let (ids, starts) = model.expand_images(&ids, &positions)?;
 
     let mut session = model.session()?;
+    starts.into_iter().zip(images).try_for_each(|(start, image)| session.attach(start, image))?;
     watcher.watch(|watcher| match file {
         Some(file) => dump(&model, &mut session, &ids, Dump { watcher, file: Ok(file) }),
         None => model.eval(&mut session, &ids, watcher).map(drop),

@@ -11,7 +11,7 @@ use crate::units::{percent, size, size_up};
 use crate::{environment, output};
 
 pub fn plan(flags: &Shared) -> Result<()> {
-    let options = environment::options(&flags.engine)?;
+    let options = environment::options(&flags.engine)?.vision(!flags.image.is_empty());
     let (plan, download, manifest) = match models::describe(&flags.model)? {
         Description::Container(dir) => {
             (Plan::for_container(&dir, &options)?, None, Manifest::load(&dir)?)
@@ -52,6 +52,9 @@ fn to_json(plan: &Plan, manifest: &Manifest, download: Option<u64>, has_budget: 
         "physical_ram_bytes": plan.physical_ram_bytes,
         "usable_ram_bytes": plan.usable_ram_bytes,
     });
+    if plan.vision_bytes > 0 {
+        object["vision_bytes"] = plan.vision_bytes.into();
+    }
     if has_budget {
         object["budget_bytes"] = plan.budget_bytes.into();
         object["expert_cache_bytes"] = plan.expert_cache_bytes.map_or(json!(-1), Value::from);
@@ -81,6 +84,10 @@ fn print(plan: &Plan, manifest: &Manifest, download: Option<u64>, has_budget: bo
         ("floor", size_up(plan.floor_bytes)),
         ("recommended", size_up(plan.recommended_bytes)),
     ]);
+    if plan.vision_bytes > 0 {
+        let place = if plan.decoding_bytes > 0 { "of the scratch" } else { "more, when used" };
+        rows.push(("images", format!("{} {place}", size_up(plan.vision_bytes))));
+    }
     if plan.usable_ram_bytes > 0 {
         rows.push(("usable RAM", size(plan.usable_ram_bytes)));
     }

@@ -10,7 +10,7 @@ use crate::input::{Newlines, Text};
 
 pub fn run(WithText { shared: flags, text }: &WithText) -> Result<()> {
     let prompt = Text::open("prompt", text.as_deref(), flags.file.as_deref(), Newlines::Unix)?;
-    let (model, watcher) = talk::open(flags)?;
+    let (model, watcher) = talk::open(flags, |_, options| options)?;
     let prompt = prompt.into_prompt(&model)?;
     let mut talk = Talk::new(&model, watcher, flags)?;
     let reply = talk.turn(&prompt, if talk.conversation.is_raw() { &prompt } else { "" })?;

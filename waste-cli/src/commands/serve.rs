@@ -17,7 +17,7 @@ use crate::{environment, interrupt, models};
 
 pub fn serve(args: &Serve) -> Result<()> {
     let (flags, settings) = (&args.shared, settings(args));
-    let options = environment::options(&flags.engine)?;
+    let options = environment::options(&flags.engine)?.vision(args.vision);
     if !flags.model.exists() && models::hub_id(&flags.model).is_none() {
         return Err(usage(format_args!("{}: no such folder", flags.model.display())));
     }
@@ -39,6 +39,9 @@ pub fn serve(args: &Serve) -> Result<()> {
     let dir = models::container(&flags.model, flags)?;
     let open = |watcher: &mut Watcher| Ok(Server::open(&dir, &options, settings, watcher));
     let server = Watcher::new(flags.quiet)?.watch(open)?.map_err(bare)?;
+    if args.vision && !server.model().takes_images() {
+        notice("warning: --vision has no effect, since the model has no vision tower");
+    }
     talk::announce_budget(server.model(), flags);
 
     let is_terminated = Arc::new(AtomicBool::new(false));
@@ -66,6 +69,7 @@ fn settings(args: &Serve) -> Settings {
     let flags = &args.shared;
     let mut settings = Settings::default()
         .thinking(!flags.reply.no_thinking)
+        .allow_local_images(args.allow_local_images)
         .parallel(args.parallel)
         .queue(args.queue)
         .state_limit(args.state_limit)

@@ -1,26 +1,33 @@
 //! What `run` and `chat` share: a conversation whose replies are printed.
 
 use std::ops::ControlFlow;
+use std::path::Path;
 
 use anyhow::Result;
 use serde_json::json;
 use waste_model::{
-    Conversation, Error, Finish, Generation, Model, Piece, Reply, Stats, Timing, tokenizer,
+    Conversation, Error, Finish, Generation, Image, Model, Options, Piece, Reply, Stats, Timing,
+    tokenizer,
 };
 
 use crate::args::Shared;
 use crate::output::{self, Thoughts, notice};
 use crate::units::{percent, rounded, size, size_up};
 use crate::watcher::{Watcher, report_profile};
-use crate::{environment, interrupt, models};
+use crate::{environment, images, interrupt, models};
 
 /// Raw text seldom ends by itself.
 const RAW_TOKENS: usize = 128;
 
-pub fn open(flags: &Shared) -> Result<(Model, Watcher)> {
+/// `adjust` may change the options, once the container's folder is known.
+pub fn open(
+    flags: &Shared,
+    adjust: impl FnOnce(&Path, Options) -> Options,
+) -> Result<(Model, Watcher)> {
     let options = environment::options(&flags.engine)?;
     let mut watcher = Watcher::new(flags.quiet)?;
-    let model = watcher.open(&models::container(&flags.model, flags)?, &options)?;
+    let dir = models::container(&flags.model, flags)?;
+    let model = watcher.open(&dir, &adjust(&dir, images::options(&dir, options, flags)?))?;
     announce_budget(&model, flags);
     Ok((model, watcher))
 }
@@ -73,7 +80,17 @@ impl<'a> Talk<'a> {
             .sampling(reply.sampling())
             .max_tokens(limit.unwrap_or(usize::MAX))
             .stop_text(reply.stop.clone().unwrap_or_default());
-        Ok(Self { conversation, model, watcher, flags, generation })
+        let mut talk = Self { conversation, model, watcher, flags, generation };
+        talk.attach(&flags.image).map(|()| talk)
+    }
+
+    /// Encodes images for the next message.
+    pub fn attach(&mut self, paths: &[impl AsRef<Path>]) -> Result<()> {
+        let taken: usize = self.conversation.attached().iter().map(Image::positions).sum();
+        let room = self.conversation.room() - taken;
+        let images = images::encode(self.model, paths, room, &mut self.watcher, self.flags.quiet)?;
+        images.into_iter().for_each(|image| self.conversation.attach(image));
+        Ok(())
     }
 
     /// Prints the reply to `text` as it grows, after `echo`, and then its statistics.

@@ -55,7 +55,6 @@ fn what_this_version_lacks_is_refused_by_name() {
     let cases = [
         ("serve m --parallel 0", "--parallel"),
         ("serve nowhere", "no such folder"),
-        ("run m a --image a.png", "support `--image`"),
         ("chat m --session=s", "support `--session`"),
         ("convert --src m --out o --cb-sample 8", "support `--cb-sample`"),
         ("convert --src m --out o --experts 4", "support `--experts 4`"),

@@ -4,6 +4,7 @@ mod bad_input;
 mod checkpoint;
 mod converting;
 #[cfg(unix)]
+mod images;
 mod interruptions;
 #[cfg(target_os = "linux")]
 mod linux;

@@ -165,6 +165,6 @@ fn version_names_the_kernels() {
 fn help_lists_only_what_a_command_uses() {
     let desk = Desk::new();
     let [run, plan] = ["run", "plan"].map(|command| desk.waste(&[command, "--help"]).succeeds());
-    assert!(run.contains("--temp") && !run.contains("--image"));
+    assert!(run.contains("--temp") && !run.contains("--no-thinking"));
     assert!(plan.contains("--budget") && !plan.contains("--temp"));
 }

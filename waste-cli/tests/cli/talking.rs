@@ -8,7 +8,7 @@ use serde_json::Value;
 use crate::support::{Desk, Outcome};
 
 /// The objects that `chat --json` prints for `input`, and its notices.
-fn chat(desk: &Desk, input: &[u8], options: &[&str]) -> (Vec<Value>, String) {
+pub fn chat(desk: &Desk, input: &[u8], options: &[&str]) -> (Vec<Value>, String) {
     let mut command = desk.waste(&["chat", "m", "--json", "-n", "3"]);
     command.args(options);
     let assert = assert_cmd::Command::from_std(command).write_stdin(input).assert().success();

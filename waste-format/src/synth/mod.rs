@@ -61,7 +61,11 @@ pub fn write_manifest(
     let mut random = Random(seed);
     write_trunk(dir, &manifest, &mut random, &mut advance)?;
     write_experts(dir, &manifest, &mut random, &mut advance)?;
-    vocabulary::write(dir, model.vocab)?;
+    vocabulary::write(dir, model.vocab, !model.vision.is_empty())?;
+    let config = model.config().get("_outer").unwrap_or(model.config());
+    if let Some(tower) = config.get("vision_config") {
+        write_atomic(&dir.join("vision.json"), tower.to_string().as_bytes())?;
+    }
     manifest.record_checksums(dir, || progress(total, total))?;
     Container::publish(dir, manifest)
 }

@@ -12,9 +12,14 @@ use crate::{Error, write_atomic};
 pub(super) const SPECIALS: [&str; 6] =
     ["[BOS]", "[EOS]", "<|end_of_msg|>", "<|open|>", "<|close|>", "<|sep|>"];
 
+/// With a vision tower these follow, and there are as many fewer ordinary tokens.
+const MEDIA: [&str; 4] = ["<|media_begin|>", "<|media_content|>", "<|media_pad|>", "<|media_end|>"];
+
 /// Writes nothing if `vocab` has no room for every byte and the special tokens.
-pub(super) fn write(dir: &Path, vocab: usize) -> Result<(), Error> {
-    let Some(ordinary) = vocab.checked_sub(SPECIALS.len()).filter(|&n| n >= 256) else {
+pub(super) fn write(dir: &Path, vocab: usize, has_tower: bool) -> Result<(), Error> {
+    let media = if has_tower { &MEDIA[..] } else { &[] };
+    let Some(ordinary) = vocab.checked_sub(media.len() + SPECIALS.len()).filter(|&n| n >= 256)
+    else {
         return Ok(());
     };
     let mut ranks = String::new();
@@ -27,7 +32,8 @@ pub(super) fn write(dir: &Path, vocab: usize) -> Result<(), Error> {
     }
     write_atomic(&dir.join("tokenizer.model"), ranks.as_bytes())?;
 
-    let specials = (ordinary..).zip(SPECIALS).map(|(id, text)| json!({ "id": id, "text": text }));
+    let names = SPECIALS.iter().chain(media);
+    let specials = (ordinary..).zip(names).map(|(id, text)| json!({ "id": id, "text": text }));
     write_atomic(&dir.join("specials.json"), specials.collect::<Value>().to_string().as_bytes())?;
 
     let turn = |role| [format!("<|open|>{role}<|sep|>"), "<|end_of_msg|>".to_owned()];

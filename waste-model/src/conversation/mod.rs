@@ -7,7 +7,7 @@ use std::ops::ControlFlow;
 use waste_tokenizer::{Chat, ChatOptions, Message, Mode, Tokenizer};
 
 use self::thinking::Thinking;
-use crate::{Error, Generation, Generator, Model, Observer, Piece, Reply, Result};
+use crate::{Error, Generation, Generator, Image, Model, Observer, Piece, Reply, Result};
 
 /// A user's turns and a model's replies, on one session. Each turn computes only its new tokens.
 ///
@@ -29,12 +29,15 @@ use crate::{Error, Generation, Generator, Model, Observer, Piece, Reply, Result}
 /// ```
 #[derive(Debug)]
 pub struct Conversation<'m> {
+    model: &'m Model,
     generator: Generator<'m>,
     tokenizer: &'m Tokenizer,
     chat: Option<Chat<'m>>,
     system: Option<String>,
     options: ChatOptions,
     thinking: Option<Thinking>,
+    /// For the next message.
+    images: Vec<Image>,
 }
 
 impl<'m> Conversation<'m> {
@@ -52,8 +55,9 @@ impl<'m> Conversation<'m> {
     /// A conversation with no format: each turn is appended as markup, and the model continues it.
     pub fn raw(model: &'m Model) -> Result<Self> {
         let (tokenizer, options) = (model.tokenizer()?, ChatOptions::new());
-        let generator = Generator::new(model)?;
-        Ok(Self { generator, tokenizer, chat: None, system: None, options, thinking: None })
+        let (generator, images) = (Generator::new(model)?, Vec::new());
+        let (chat, system, thinking) = (None, None, None);
+        Ok(Self { model, generator, tokenizer, chat, system, options, thinking, images })
     }
 
     /// A conversation in which the model thinks before each answer, and keeps its earlier thoughts.
@@ -81,6 +85,16 @@ impl<'m> Conversation<'m> {
         Self { options: options.generation_prompt(true), ..self }
     }
 
+    /// Puts an image before the text of the next message that is answered.
+    pub fn attach(&mut self, image: Image) {
+        self.images.push(image);
+    }
+
+    /// The images that wait for that message.
+    pub fn attached(&self) -> &[Image] {
+        &self.images
+    }
+
     /// Adds a turn of the user, and generates the reply as [`Generator::generate`] does.
     ///
     /// A reply that is stopped or cut short is kept, and the next turn closes it.
@@ -99,20 +113,25 @@ impl<'m> Conversation<'m> {
             return Err(Error::EmptyPrompt);
         }
         self.refuse_if_far_too_long(text)?;
-        if let Some(thinking) = &mut self.thinking {
-            let earlier = self.generator.tokens();
-            let prompt = thinking.prompt(self.tokenizer, self.system.as_deref(), text, earlier)?;
-            let generator = &mut self.generator;
-            return thinking.reply(self.tokenizer, generation, on_piece, |generation, on_piece| {
-                generator.generate(&prompt, generation, observer, on_piece)
-            });
+        let positions: Vec<_> = self.images.iter().map(Image::positions).collect();
+        let (prompt, starts) = self.model.expand_images(&self.prompt(text)?, &positions)?;
+        for (start, image) in starts.into_iter().zip(&self.images) {
+            self.generator.attach(start, image.clone())?;
         }
-        let mut generation = generation.clone();
+        let (generator, mut generation) = (&mut self.generator, generation.clone());
         if let Some(chat) = self.chat {
             generation = generation.stop_ids(chat.stop_ids());
             generation = generation.stop_text(chat.stop_text().unwrap_or_default());
         }
-        self.generator.generate(&self.prompt(text)?, &generation, observer, on_piece)
+        let reply = match &mut self.thinking {
+            None => generator.generate(&prompt, &generation, observer, on_piece),
+            Some(thinking) => {
+                thinking.reply(self.tokenizer, generation, on_piece, |how, on_piece| {
+                    generator.generate(&prompt, how, observer, on_piece)
+                })
+            }
+        };
+        reply.inspect(|_| self.images.clear())
     }
 
     /// Rendering copies a text several times, which the budget allows only for one that nearly fits.
@@ -131,9 +150,14 @@ impl<'m> Conversation<'m> {
     }
 
     fn prompt(&self, text: &str) -> Result<Vec<u32>> {
-        let user = Message::user(text);
+        let blocks: Vec<_> = self.images.iter().map(Image::markup).collect();
+        if let Some(thinking) = &self.thinking {
+            let system = self.system.as_deref();
+            return thinking.prompt(self.tokenizer, system, blocks, text, self.tokens());
+        }
+        let user = blocks.iter().fold(Message::user(""), Message::markup).text(text);
         Ok(match (self.chat, self.tokens()) {
-            (None, _) => self.tokenizer.encode(text, Mode::Markup)?,
+            (None, _) => self.tokenizer.encode(&(blocks.concat() + text), Mode::Markup)?,
             (Some(chat), []) => {
                 let messages: Vec<_> =
                     self.system.iter().map(Message::system).chain([user]).collect();
@@ -158,8 +182,9 @@ impl<'m> Conversation<'m> {
         self.generator.room()
     }
 
-    /// Forgets every turn, and keeps the system text.
+    /// Forgets every turn and image, and keeps the system text.
     pub fn reset(&mut self) {
+        self.images.clear();
         self.generator.reset();
     }
 }

@@ -19,14 +19,15 @@ pub(super) struct Thinking {
 impl Thinking {
     pub fn new(tokenizer: &Tokenizer, effort: Option<&str>) -> Result<Self> {
         let thinking = Self { effort: effort.map(str::to_owned), closing: Vec::new() };
-        thinking.prompt(tokenizer, None, "", &[]).map(|_| thinking)
+        thinking.prompt(tokenizer, None, Vec::new(), "", &[]).map(|_| thinking)
     }
 
-    /// The tokens that follow `earlier` to add a turn of the user.
+    /// The tokens that follow `earlier` to add a turn of the user, with the markup of its `images`.
     pub fn prompt(
         &self,
         tokenizer: &Tokenizer,
         system: Option<&str>,
+        images: Vec<String>,
         text: &str,
         earlier: &[u32],
     ) -> Result<Vec<u32>> {
@@ -34,21 +35,23 @@ impl Thinking {
             [] => (system, self.effort.as_deref(), &[][..]),
             _ => (None, None, &self.closing[..]),
         };
-        let turns = system.map(|text| ("system", text)).into_iter().chain([("user", text)]);
-        let messages: Vec<_> = turns.map(|(role, t)| json!({"role": role, "content": t})).collect();
+        let parts = images.iter().map(|_| json!({"type": "image"}));
+        let parts: Vec<_> = parts.chain([json!({"type": "text", "text": text})]).collect();
+        let system = system.map(|text| json!({"role": "system", "content": text}));
+        let user = json!({"role": "user", "content": parts});
+        let messages: Vec<_> = system.into_iter().chain([user]).collect();
         let request = json!({"messages": messages, "thinking": true, "thinking_effort": effort});
-        Ok([closing, tokenizer.render(&Request::new(&request))?.ids()].concat())
+        Ok([closing, tokenizer.render(&Request::new(&request).images(images))?.ids()].concat())
     }
 
     /// Runs `generate`, and parts its tokens into thoughts and answer.
     pub fn reply(
         &mut self,
         tokenizer: &Tokenizer,
-        generation: &Generation,
+        mut generation: Generation,
         mut on_piece: impl FnMut(Piece) -> ControlFlow<()>,
         generate: impl FnOnce(&Generation, OnPiece) -> Result<Reply>,
     ) -> Result<Reply> {
-        let mut generation = generation.clone();
         let filter = StopFilter::new(&std::mem::take(&mut generation.stop_texts));
         let mut parts = Parts { filter, text: String::new(), reasoning: String::new() };
         let mut parser = tokenizer.reply_parser(&Request::new(&json!({"thinking": true})));

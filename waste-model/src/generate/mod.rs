@@ -14,7 +14,7 @@ use waste_tokenizer::Tokenizer;
 
 use self::sequence::{Predictor, Sequence};
 pub use self::stream::StopFilter;
-use crate::{Error, Model, Observer, Result, Sampling, Session};
+use crate::{Error, Image, Model, Observer, Result, Sampling, Session};
 
 /// How a reply is chosen and where it ends. By default it is greedy, and runs until the model ends
 /// it or the context is full.
@@ -204,7 +204,16 @@ impl<'m> Generator<'m> {
         observer: &mut dyn Observer,
         mut on_piece: impl FnMut(Piece) -> ControlFlow<()>,
     ) -> Result<Reply> {
-        self.0.generate(prompt, generation, observer, &mut on_piece)
+        let before = self.tokens().len();
+        let reply = self.0.generate(prompt, generation, observer, &mut on_piece);
+        reply.inspect_err(|_| self.0.predictor.session.detach(before))
+    }
+
+    /// Has the next prompt's placeholders from `offset` on take the embeddings of `image`. See
+    /// [`Model::expand_images`]. If that prompt fails, the image has to be attached again.
+    pub fn attach(&mut self, offset: usize, image: Image) -> Result<()> {
+        let position = self.tokens().len() + offset;
+        self.0.predictor.session.attach(position, image)
     }
 
     /// Every prompt and reply so far.
@@ -232,6 +241,7 @@ impl<'m> Generator<'m> {
     /// Forgets every token.
     pub fn reset(&mut self) {
         self.0.truncate(0);
+        self.0.predictor.session.detach(0);
     }
 }
 
@@ -269,7 +279,7 @@ impl Predictor for Running<'_> {
     }
 
     fn forget(&mut self) {
-        self.session.reset();
+        self.session.restart();
     }
 
     fn spell(&self, id: u32) -> &[u8] {

@@ -25,7 +25,7 @@ pub(super) trait Predictor {
 
 /// Tokens, of which the predictor has seen a prefix.
 pub(super) struct Sequence<P> {
-    predictor: P,
+    pub predictor: P,
     tokens: Vec<u32>,
 }
 

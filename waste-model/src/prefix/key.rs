@@ -1,6 +1,7 @@
 //! Names for every prefix of a sequence.
 
 use sha2::{Digest, Sha256};
+use waste_vision::{Picture, Preparation};
 
 /// Stands for the weights, the precision and every input up to one position.
 pub(super) type Mark = [u8; 16];
@@ -29,9 +30,17 @@ impl PrefixKey {
         self.extend_with(tokens, &[]);
     }
 
-    /// Appends tokens whose positions depend on more than their ids, as those of an image do.
-    /// `content` is a digest of the rest.
-    pub fn extend_with(&mut self, tokens: &[u32], content: &[u8]) {
+    /// Appends the placeholders of an image, which match only those of the same image.
+    pub fn extend_image(&mut self, placeholders: &[u32], picture: &Picture) {
+        let Preparation { mean, deviation, .. } = *picture.preparation();
+        let grid = picture.grid().map(|patches| patches as u32);
+        let digest = Sha256::new_with_prefix(bytemuck::bytes_of(&grid))
+            .chain_update(bytemuck::bytes_of(&[mean, deviation]))
+            .chain_update(picture.samples());
+        self.extend_with(placeholders, &digest.finalize());
+    }
+
+    fn extend_with(&mut self, tokens: &[u32], content: &[u8]) {
         for token in tokens {
             let before = self.digest(self.marks.len());
             self.marks.push(mark(&[&before, &token.to_le_bytes(), content]));

@@ -193,11 +193,10 @@ impl Prefixes {
             marks: key.marks[positions].to_vec(),
         };
         self.refresh(key, len);
+        self.promote(session, key);
         while let Some(start) = Some(self.cover(key, len).1).filter(|&reach| reach < len) {
             let rows = label(Kind::Rows, start..len.min(start + MAX_ROWS));
-            let (positions, bytes) = (rows.positions(), rows.bytes(session));
-            let write = |out: &mut dyn io::Write| session.write_rows(positions.clone(), out);
-            if !self.shelf.insert(rows, Content::Written(bytes, &write)) {
+            if !self.copy(session, rows, Shelf::insert) {
                 return false;
             }
         }
@@ -212,9 +211,39 @@ impl Prefixes {
         if len == 0 || !(self.is_recurrent || with_logits) || self.has_state(key, len, kind) {
             return true;
         }
-        let write = |out: &mut dyn io::Write| session.write_state(with_logits, out);
-        let content = Content::Written(session.state_bytes(with_logits), &write);
-        self.shelf.insert(label(kind, len - 1..len), content)
+        self.copy(session, label(kind, len - 1..len), Shelf::insert)
+    }
+
+    /// Hands `keep` the part of `session` that `label` describes.
+    fn copy<T>(
+        &mut self,
+        session: &Session,
+        label: Label,
+        keep: impl FnOnce(&mut Shelf, Label, Content) -> T,
+    ) -> T {
+        let (kind, positions, bytes) = (label.kind, label.positions(), label.bytes(session));
+        let write = |out: &mut dyn io::Write| match kind {
+            Kind::Rows => session.write_rows(positions.clone(), out),
+            kind => session.write_state(kind == Kind::StateAndLogits, out),
+        };
+        keep(&mut self.shelf, label, Content::Written(bytes, &write))
+    }
+
+    /// Brings what `session` holds of the entries on disk into RAM, so that they are read only once.
+    fn promote(&mut self, session: &Session, key: &PrefixKey) {
+        let len = session.tokens().len();
+        let held = self.matches(key).filter_map(|(index, kind, matching)| {
+            let entry = &self.shelf.entries[index];
+            let is_held = match kind {
+                Kind::Rows => matching == entry.label.positions() && matching.end <= len,
+                Kind::State => matching.end == len,
+                Kind::StateAndLogits => matching.end == len && session.logits().is_some(),
+            };
+            (is_held && entry.memory.is_none()).then(|| entry.label.clone())
+        });
+        for label in held.collect::<Vec<_>>() {
+            self.copy(session, label, |shelf, label, content| shelf.promote(&label, content));
+        }
     }
 
     /// The entries that match `key`, each with the positions for which it does.

@@ -15,6 +15,15 @@ pub(super) enum Content<'a> {
     Written(usize, &'a dyn Fn(&mut dyn Write) -> io::Result<()>),
 }
 
+impl Content<'_> {
+    fn len(&self) -> usize {
+        match self {
+            Self::Ready(bytes) => bytes.len(),
+            Self::Written(len, _) => *len,
+        }
+    }
+}
+
 #[derive(Default)]
 pub(super) struct Shelf {
     pub entries: Vec<Entry>,
@@ -61,31 +70,36 @@ impl Shelf {
             return false;
         }
         entry.file = self.write(&entry, &content);
-        entry.memory = match content {
-            Content::Ready(bytes) => self.has_memory(bytes.len(), &entry).then_some(bytes),
-            Content::Written(len, write) => {
-                let bytes = self.has_memory(len, &entry).then(|| AlignedBuf::zeroed(len).ok());
-                bytes
-                    .flatten()
-                    .and_then(|mut bytes| write(&mut &mut bytes[..]).ok().and(Some(bytes)))
-            }
-        };
+        self.fill(&mut entry, content);
         let is_kept = !entry.is_gone();
         self.entries.extend(is_kept.then_some(entry));
         is_kept
     }
 
-    fn has_memory(&mut self, bytes: usize, entry: &Entry) -> bool {
-        self.make_room(Place::Memory, resident(bytes), Some(entry))
+    /// Gives an entry that is only on disk a copy in RAM.
+    pub fn promote(&mut self, label: &Label, content: Content) {
+        let is_meant = |entry: &Entry| entry.memory.is_none() && entry.label == *label;
+        if let Some(index) = self.entries.iter().position(is_meant) {
+            let mut entry = self.entries.swap_remove(index);
+            self.fill(&mut entry, content);
+            self.entries.push(entry);
+        }
+    }
+
+    fn fill(&mut self, entry: &mut Entry, content: Content) {
+        if self.make_room(Place::Memory, resident(content.len()), Some(entry)) {
+            entry.memory = match content {
+                Content::Ready(bytes) => Some(bytes),
+                Content::Written(len, write) => AlignedBuf::zeroed(len)
+                    .ok()
+                    .and_then(|mut bytes| write(&mut &mut bytes[..]).ok().and(Some(bytes))),
+            };
+        }
     }
 
     fn write(&mut self, entry: &Entry, content: &Content) -> Option<Stored> {
-        let len = match content {
-            Content::Ready(bytes) => bytes.len(),
-            Content::Written(len, _) => *len,
-        };
         let path = self.folder.as_ref()?.path(&entry.label);
-        let file = Stored { path, bytes: Stored::size(&entry.label, len) };
+        let file = Stored { path, bytes: Stored::size(&entry.label, content.len()) };
         // A damaged file of this name is about to be replaced.
         self.entries.retain(|old| old.file.as_ref().is_none_or(|old| old.path != file.path));
         if !self.make_room(Place::Disk, file.bytes, Some(entry)) {

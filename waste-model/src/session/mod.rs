@@ -11,7 +11,7 @@ use waste_io::AlignedBuf;
 
 use self::pause::Pause;
 use crate::layers::State;
-use crate::{Error, Result};
+use crate::{Error, Image, Result};
 
 /// An empty list with room for the tokens of a context.
 pub(crate) fn token_list(context: usize) -> Result<Vec<u32>> {
@@ -38,6 +38,8 @@ pub struct Session {
     pause: Option<Pause>,
     /// In order of position. Those that the tokens have reached are filled.
     captures: Vec<Capture>,
+    /// In order, each with its first position. They stay so that the tokens can be run again.
+    pub(crate) images: Vec<(usize, Image)>,
 }
 
 /// A copy of the recurrent state as it is at one position, which is taken in passing.
@@ -67,6 +69,7 @@ impl Session {
                 has_logits,
                 pause,
                 captures,
+                images: Vec::new(),
             })
         });
         session.ok_or_else(|| no_memory(context))
@@ -78,7 +81,7 @@ impl Session {
         let mut copy = Self::new(self.model.clone(), states, self.context, self.logits.len())?;
         copy.tokens.extend_from_slice(&self.tokens);
         copy.logits.copy_from_slice(&self.logits);
-        copy.has_logits = self.has_logits;
+        (copy.has_logits, copy.images) = (self.has_logits, self.images.clone());
         Ok(copy)
     }
 
@@ -97,8 +100,42 @@ impl Session {
         self.has_logits.then_some(&self.logits)
     }
 
-    /// Forgets every token.
+    /// Has the placeholders from `position` on take the embeddings of `image`, in place of any image
+    /// there or later. Positions that the session has passed stay as they are.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::ForeignSession`] if another model encoded the image.
+    pub fn attach(&mut self, position: usize, image: Image) -> Result<()> {
+        if !Arc::ptr_eq(&image.0.model, &self.model) {
+            return Err(Error::ForeignSession);
+        }
+        self.pause.take_if(|pause| position < self.tokens.len() + pause.tokens.len());
+        self.images.retain(|(start, other)| start + other.positions() <= position);
+        self.images.push((position, image));
+        Ok(())
+    }
+
+    /// The embedding for `token` at `position`, if an image gives it.
+    pub(crate) fn image_row(&self, position: usize, token: u32) -> Option<&[f32]> {
+        let (start, image) = self.images.iter().rfind(|(start, _)| *start <= position)?;
+        let mut rows = image.embeddings().chunks(image.embeddings().len() / image.positions());
+        rows.nth(position - start).filter(|_| token == image.0.placeholder)
+    }
+
+    /// Forgets the images that start at `position` or later.
+    pub(crate) fn detach(&mut self, position: usize) {
+        self.images.retain(|(start, _)| *start < position);
+    }
+
+    /// Forgets every token and image.
     pub fn reset(&mut self) {
+        self.restart();
+        self.detach(0);
+    }
+
+    /// Forgets every token, in order to run them again.
+    pub(crate) fn restart(&mut self) {
         self.states.iter_mut().for_each(State::clear);
         self.tokens.clear();
         (self.has_logits, self.pause) = (false, None);
@@ -119,6 +156,7 @@ impl Session {
             self.has_logits = false;
         }
         self.pause = None;
+        self.detach(self.tokens.len());
         self.captures.retain(|capture| capture.position <= self.tokens.len());
         true
     }

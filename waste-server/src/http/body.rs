@@ -9,20 +9,16 @@ use axum::http::{StatusCode, header};
 use futures_util::StreamExt;
 use serde_json::Value;
 use tokio::sync::OwnedSemaphorePermit;
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout, timeout_at};
 use waste_model::format::decode_text;
 
 use super::App;
 use crate::failure::{Failure, Result};
-use crate::memory::Intake;
+use crate::memory::SMALL_BODY;
 
 const DEPTH: usize = 64;
-/// A body has this long, and a second more for each 256 KiB.
+/// A body may be silent for this long. In all it has a second more for each 256 KiB.
 const PATIENCE: Duration = Duration::from_secs(10);
-
-pub(super) fn permits(intake: &Intake, len: usize) -> u32 {
-    intake.cost(len).div_ceil(1024) as u32
-}
 
 /// Reads on for a while without keeping anything. Closing a socket with unread bytes resets it,
 /// and a client that is still sending would never see its refusal.
@@ -31,11 +27,11 @@ pub(super) fn discard(body: Body) {
     tokio::spawn(timeout(PATIENCE, chunks.count()));
 }
 
-/// The bytes, and the share of the budget for them and for what is made of them.
+/// The bytes, and the share of the budget for them.
 pub(super) async fn read(app: &App, request: Request) -> Result<(Vec<u8>, OwnedSemaphorePermit)> {
     let declared = request.headers().get(header::CONTENT_LENGTH);
     let declared = declared.and_then(|value| value.to_str().ok()?.parse::<u64>().ok());
-    let limit = app.intake.body_bytes;
+    let limit = app.shared.intake.body_bytes;
     let Some(len) = declared.filter(|&len| len <= limit as u64).map(|len| len as usize) else {
         discard(request.into_body());
         return Err(match declared {
@@ -43,18 +39,27 @@ pub(super) async fn read(app: &App, request: Request) -> Result<(Vec<u8>, OwnedS
             Some(len) => too_large(format!("the body has {len} bytes, and the limit is {limit}")),
         });
     };
-    let share = app.reading.clone().acquire_many_owned(permits(&app.intake, len)).await;
-    let (mut bytes, mut chunks) = (Vec::with_capacity(len), request.into_body().into_data_stream());
-    let read = async {
-        while let Some(Ok(chunk)) = chunks.next().await {
-            bytes.extend_from_slice(&chunk);
-        }
+    let share =
+        app.reading.clone().acquire_many_owned(if len > SMALL_BODY { len as u32 } else { 0 });
+    let Ok(Ok(share)) = timeout(2 * PATIENCE, share).await else {
+        discard(request.into_body());
+        return Err(Failure::new(
+            StatusCode::SERVICE_UNAVAILABLE,
+            "other large bodies are being read",
+        ));
     };
-    match timeout(PATIENCE + Duration::from_secs(len as u64 >> 18), read).await {
-        Err(_) => Err(Failure::new(StatusCode::REQUEST_TIMEOUT, "the body came too slowly")),
-        Ok(()) if bytes.len() < len => Err(malformed("is shorter than its Content-Length")),
-        Ok(()) => Ok((bytes, share.map_err(Failure::engine)?)),
+    let (mut bytes, mut chunks) = (Vec::with_capacity(len), request.into_body().into_data_stream());
+    let end = Instant::now() + PATIENCE + Duration::from_secs(len as u64 >> 18);
+    while bytes.len() < len {
+        match timeout_at(end.min(Instant::now() + PATIENCE), chunks.next()).await {
+            Ok(Some(Ok(chunk))) => bytes.extend_from_slice(&chunk),
+            Ok(_) => return Err(malformed("is shorter than its Content-Length")),
+            Err(_) => {
+                return Err(Failure::new(StatusCode::REQUEST_TIMEOUT, "the body came too slowly"));
+            }
+        }
     }
+    Ok((bytes, share))
 }
 
 fn too_large(message: String) -> Failure {

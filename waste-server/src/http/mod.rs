@@ -18,7 +18,6 @@ use tokio::net::TcpListener;
 use tokio::sync::Semaphore;
 use tokio::time::{interval, sleep, timeout};
 
-use crate::memory::Intake;
 use crate::order::Ticket;
 use crate::server::Shared;
 
@@ -35,20 +34,22 @@ pub(crate) type Orders = mpsc::Sender<Option<Ticket>>;
 pub(crate) struct App {
     shared: Arc<Shared>,
     orders: Orders,
-    intake: Intake,
-    /// A permit for each KiB that bodies may take while they are read and checked.
+    /// A permit for each byte of the bodies that have not been checked yet.
     reading: Arc<Semaphore>,
-    /// A permit for each of [`Intake::places`].
+    /// One for each place in the queue.
     places: Arc<Semaphore>,
+    /// One for each KiB that large replies may come to hold.
+    replying: Arc<Semaphore>,
     started: Instant,
     created: u64,
 }
 
 impl App {
-    pub fn new(shared: Arc<Shared>, intake: Intake, orders: Orders) -> Self {
-        let reading = Semaphore::new(body::permits(&intake, intake.body_bytes) as usize).into();
-        let places = Semaphore::new(intake.places).into();
-        Self { shared, orders, intake, reading, places, started: Instant::now(), created: now() }
+    pub fn new(shared: Arc<Shared>, orders: Orders) -> Self {
+        let permits =
+            [shared.intake.reading_bytes(), shared.intake.places, shared.intake.reply_bytes >> 10];
+        let [reading, places, replying] = permits.map(|count| Semaphore::new(count).into());
+        Self { shared, orders, reading, places, replying, started: Instant::now(), created: now() }
     }
 }
 
@@ -69,7 +70,7 @@ pub(crate) async fn serve(
 ) -> io::Result<()> {
     listener.set_nonblocking(true)?;
     let listener = TcpListener::from_std(listener)?;
-    let room = Arc::new(Semaphore::new(app.intake.connections));
+    let room = Arc::new(Semaphore::new(app.shared.intake.connections));
     let service = TowerToHyperService::new(routes::router(app.into()));
     let (connections, mut clock) = (GracefulShutdown::new(), interval(POLL));
     let mut builder = http1::Builder::new();

@@ -11,10 +11,11 @@ use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use axum::{Router, middleware};
 use serde_json::{Value, json};
+use tokio::sync::Semaphore;
 use waste_model::format::NEWEST_VERSION;
 
 use super::{App, body, guard, json_response};
-use crate::failure::{Failure, Result};
+use crate::failure::{Failure, Result, invalid};
 use crate::order::Ticket;
 use crate::request::{self, Checked};
 use crate::respond::Replies;
@@ -96,18 +97,25 @@ async fn generate(
     check: fn(&Shared, Value) -> Result<Checked>,
 ) -> Result<Response> {
     let (bytes, share) = body::read(&app, request).await?;
-    let (shared, intake) = (app.shared.clone(), app.intake);
+    let (shared, intake) = (app.shared.clone(), app.shared.intake);
     let checked = tokio::task::spawn_blocking(move || {
         let _share = share;
         check(&shared, body::parse(bytes, intake.values)?)
     });
     let Checked { order, style } = checked.await.map_err(Failure::engine)??;
 
-    let weight = (order.bytes() + style.echo.len()).div_ceil(intake.place_bytes);
-    let places = app.places.clone().try_acquire_many_owned(weight.min(intake.places) as u32);
-    let full =
-        |_| Failure::new(StatusCode::TOO_MANY_REQUESTS, "the queue is full").code("queue_full");
-    let (replies, steps) = Replies::new(app.shared.clone(), &order, style, places.map_err(full)?);
+    if order.reply_bytes() > intake.reply_bytes {
+        let reason = "with this many replies and scores, the RAM budget needs a lower limit";
+        return Err(invalid("max_tokens", reason));
+    }
+    let take = |permits: &Arc<Semaphore>, count: usize| {
+        let full =
+            Failure::new(StatusCode::TOO_MANY_REQUESTS, "the queue is full").code("queue_full");
+        permits.clone().try_acquire_many_owned(count as u32).map_err(|_| full)
+    };
+    let weight = (order.bytes() + style.echo.len()).div_ceil(intake.place_bytes).min(intake.places);
+    let shares = [take(&app.places, weight)?, take(&app.replying, order.reply_bytes() >> 10)?];
+    let (replies, steps) = Replies::new(app.shared.clone(), &order, style, shares);
     app.orders.send(Some(Ticket { order, steps })).map_err(|_| Failure::stopping())?;
     app.shared.has_news.store(true, SeqCst);
     replies.respond().await

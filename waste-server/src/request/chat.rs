@@ -2,18 +2,18 @@
 
 use serde_json::{Value, json};
 use waste_model::tokenizer::Request;
+use waste_model::{Constraint, Image};
 
-use super::{Checked, Fields, MOST_ALTERNATIVES, common, refuse_if_far_too_long};
+use super::{Checked, Fields, MOST_ALTERNATIVES, common, images, refuse_if_far_too_long};
 use crate::failure::{Failure, Result, invalid};
 use crate::server::Shared;
 
 pub(crate) fn chat(shared: &Shared, mut json: Value) -> Result<Checked> {
     let (fields, tokenizer) = (Fields(&json), shared.tokenizer());
-    fields.refuse_unsupported(&[("echo", json!(false))])?;
+    fields.refuse_unsupported(&[("echo", json!(false)), ("images", json!([]))])?;
     let mut checked = common(shared, fields, logprobs(fields)?)?;
     let (thinking, effort) = thinking(shared, fields)?;
     (json["thinking"], json["thinking_effort"]) = (thinking.into(), effort.into());
-    refuse_images(&json)?;
     let mut texts = Vec::new();
     for key in ["messages", "tools", "documents", "controls"] {
         gather(&json[key], thinking, &mut texts);
@@ -23,12 +23,18 @@ pub(crate) fn chat(shared: &Shared, mut json: Value) -> Result<Checked> {
     let refusal = |error| Failure::of_text("messages", error);
     let grammar = tokenizer.reply_grammar(&Request::new(&json)).map_err(refusal)?;
     tell_of_tool_choice(&mut json, tokenizer.can_think());
-    let prompt = tokenizer.render(&Request::new(&json)).map_err(refusal)?.into_ids();
-    checked.order.set_prompt(shared, "messages", prompt)?;
+    let parts = Request::new(&json).image_parts().map_err(refusal)?.into_iter();
+    let sources =
+        parts.map(|(path, part)| (path, &part[part["type"].as_str().unwrap_or_default()]));
+    let pictures = images::pictures(shared, sources)?;
+    let request = Request::new(&json).images(pictures.iter().map(|p| Image::markup_for(p.size())));
+    let prompt = tokenizer.render(&request).map_err(refusal)?.into_ids();
+    checked.order.set_prompt(shared, "messages", &prompt, pictures)?;
     if let Some(grammar) = &grammar {
         let has_format = !json["response_format"].is_null() && json["tool_choice"] != "required";
         let param = if has_format { "response_format" } else { "tools" };
-        shared.constraint(grammar).map_err(|error| invalid(param, error))?;
+        let start = |mut constraint: Constraint| constraint.forced(checked.order.max_tokens);
+        shared.constraint(grammar).and_then(start).map_err(|error| invalid(param, error))?;
     }
 
     let tools = json["tools"].as_array().into_iter().flatten();
@@ -75,22 +81,12 @@ fn thinking(shared: &Shared, fields: Fields) -> Result<(bool, Option<&'static st
     Ok((switch.unwrap_or(can_think && shared.settings.thinking), None))
 }
 
-fn refuse_images(json: &Value) -> Result<()> {
-    for (number, message) in json["messages"].as_array().into_iter().flatten().enumerate() {
-        let mut parts = message["content"].as_array().into_iter().flatten();
-        if let Some(part) = parts.position(|p| p["type"] == "image" || p["type"] == "image_url") {
-            let param = format!("messages[{number}].content[{part}]");
-            return Err(invalid(param, "this server takes no images").code("vision_disabled"));
-        }
-    }
-    Ok(())
-}
-
 /// Adds the strings in `value` that may reach the prompt.
 fn gather<'a>(value: &'a Value, thinking: bool, texts: &mut Vec<&'a str>) {
     match value {
         Value::String(text) => texts.push(text),
         Value::Array(items) => items.iter().for_each(|item| gather(item, thinking, texts)),
+        _ if value["type"] == "image" || value["type"] == "image_url" => {}
         Value::Object(members) => {
             for (key, member) in members {
                 let is_dropped = match key.as_str() {

@@ -1,9 +1,11 @@
 //! Requests for `/v1/completions`.
 
 use serde_json::{Value, json};
+use waste_model::Image;
 use waste_model::tokenizer::Mode;
+use waste_model::vision::Picture;
 
-use super::{Checked, Fields, MOST_ALTERNATIVES, common, refuse_if_far_too_long};
+use super::{Checked, Fields, MOST_ALTERNATIVES, common, images, refuse_if_far_too_long};
 use crate::failure::{Failure, Result, invalid};
 use crate::server::Shared;
 
@@ -20,22 +22,31 @@ pub(crate) fn completion(shared: &Shared, json: Value) -> Result<Checked> {
         return Err(invalid("echo", "cannot go with logprobs, since prompts are not scored"));
     }
     let mut checked = common(shared, fields, logprobs)?;
-    checked.order.set_prompt(shared, "prompt", prompt(shared, &json["prompt"])?)?;
+    let sources =
+        fields.get("images", "a list", Value::as_array)?.into_iter().flatten().enumerate();
+    let pictures = images::pictures(shared, sources.map(|(i, url)| (format!("images[{i}]"), url)))?;
+    let prompt = prompt(shared, &json["prompt"], &pictures)?;
+    checked.order.set_prompt(shared, "prompt", &prompt, pictures)?;
     if echo {
         checked.style.echo = shared.tokenizer().decode(&checked.order.prompt);
     }
     Ok(checked)
 }
 
-fn prompt(shared: &Shared, given: &Value) -> Result<Vec<u32>> {
+/// Images go before a text. Ids have a placeholder for each.
+fn prompt(shared: &Shared, given: &Value, pictures: &[Picture]) -> Result<Vec<u32>> {
     let one = match given.as_array().map(Vec::as_slice) {
         Some([one @ (Value::String(_) | Value::Array(_))]) => one,
         _ => given,
     };
     if let Some(text) = one.as_str() {
         refuse_if_far_too_long(shared, "prompt", &[text])?;
-        let ids = shared.tokenizer().encode(text, Mode::Text);
-        return ids.map_err(|error| Failure::of_text("prompt", error));
+        let blocks: String =
+            pictures.iter().map(|picture| Image::markup_for(picture.size())).collect();
+        let encode = |text, mode| {
+            shared.tokenizer().encode(text, mode).map_err(|e| Failure::of_text("prompt", e))
+        };
+        return Ok([encode(&blocks, Mode::Markup)?, encode(text, Mode::Text)?].concat());
     }
     let ids = |list: &Vec<Value>| list.iter().map(|id| id.as_u64()?.try_into().ok()).collect();
     let wrong = || invalid("prompt", "must be one string or one list of token ids");

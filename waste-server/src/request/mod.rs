@@ -3,12 +3,14 @@
 mod chat;
 mod completion;
 mod fields;
+mod images;
 
 use std::ops::ControlFlow;
 
 use serde_json::Value;
 use waste_model::Sampling;
 use waste_model::tokenizer::Mode;
+use waste_model::vision::Picture;
 
 pub(crate) use self::chat::chat;
 pub(crate) use self::completion::completion;
@@ -48,6 +50,7 @@ fn common(shared: &Shared, fields: Fields, logprobs: Option<usize>) -> Result<Ch
     fields.count("best_of", choices..=choices)?;
     let order = Order {
         prompt: Vec::new(),
+        images: Vec::new(),
         choices,
         sampling: sampling(fields, shared.vocab())?,
         max_tokens: limits.into_iter().flatten().next().unwrap_or(shared.settings.max_tokens),
@@ -131,7 +134,17 @@ fn refuse_if_far_too_long(shared: &Shared, param: &str, texts: &[&str]) -> Resul
 }
 
 impl Order {
-    fn set_prompt(&mut self, shared: &Shared, param: &str, prompt: Vec<u32>) -> Result<()> {
+    fn set_prompt(
+        &mut self,
+        shared: &Shared,
+        param: &str,
+        prompt: &[u32],
+        pictures: Vec<Picture>,
+    ) -> Result<()> {
+        let positions: Vec<_> = pictures.iter().map(Picture::positions).collect();
+        let expanded = shared.model.expand_images(prompt, &positions);
+        let (prompt, starts) = expanded.map_err(|error| invalid(param, error))?;
+        self.images = starts.into_iter().zip(pictures).collect();
         let (room, vocab) = (shared.model.plan().ctx.saturating_sub(prompt.len()), shared.vocab());
         if prompt.is_empty() {
             return Err(invalid(param, "is empty"));

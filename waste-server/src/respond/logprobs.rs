@@ -1,9 +1,12 @@
 //! The scores of tokens, in the form that each route has for them.
 
+use std::iter::once;
+use std::sync::Arc;
+
 use serde_json::{Map, Value, json};
 use waste_model::tokenizer::{Tokenizer, Utf8Decoder};
 
-use super::Replies;
+use super::{Pieces, Replies};
 use crate::order::Scored;
 
 /// Writes the scores of one reply, all at once or in parts.
@@ -15,36 +18,43 @@ pub(super) struct Scores {
 }
 
 impl Scores {
-    pub fn json(&mut self, replies: &Replies, tokens: &[Scored]) -> String {
-        let tokenizer = replies.shared.tokenizer();
-        let list = |each: &mut dyn FnMut(&Scored) -> Value| {
-            tokens.iter().map(|token| each(token).to_string()).collect::<Vec<_>>().join(",")
+    /// As JSON they take ten times the memory, so each piece is written only when it is sent.
+    pub fn json(&mut self, replies: &Replies, tokens: Vec<Scored>) -> Pieces {
+        let tokens = Arc::new(tokens);
+        let list = |before: &str, each: fn(&Tokenizer, &Scored) -> Value| {
+            let (shared, tokens) = (replies.shared.clone(), tokens.clone());
+            once(before.to_owned()).chain((0..tokens.len()).map(move |number| {
+                let comma = if number == 0 { "" } else { "," };
+                format!("{comma}{}", each(shared.tokenizer(), &tokens[number]))
+            }))
         };
         if !replies.is_scored {
-            return "null".into();
+            return Box::new(once("null".into()));
         } else if replies.is_chat {
-            let content = list(&mut |Scored { chosen, top }| {
+            let content = list(r#"{"content":["#, |tokenizer, Scored { chosen, top }| {
                 let mut json = entry(tokenizer, *chosen);
                 json["top_logprobs"] = top.iter().map(|&other| entry(tokenizer, other)).collect();
                 json
             });
-            return format!(r#"{{"content":[{content}],"refusal":null}}"#);
+            return Box::new(content.chain([r#"],"refusal":null}"#.into()]));
         }
-        let names = list(&mut |token| name(tokenizer, token.chosen.0).into());
-        let scores = list(&mut |token| token.chosen.1.into());
-        let top = list(&mut |Scored { chosen, top }| {
+        let names =
+            list(r#"{"tokens":["#, |tokenizer, token| name(tokenizer, token.chosen.0).into());
+        let scores = list(r#"],"token_logprobs":["#, |_, token| token.chosen.1.into());
+        let top = list(r#"],"top_logprobs":["#, |tokenizer, Scored { chosen, top }| {
             let all = top.iter().chain([chosen]);
             all.map(|&(id, score)| (name(tokenizer, id), score.into()))
                 .collect::<Map<_, _>>()
                 .into()
         });
-        let offsets = list(&mut |token| {
-            let text = self.decoder.push(tokenizer.token_bytes(token.chosen.0).unwrap_or_default());
-            let end = self.offset + text.chars().count();
-            std::mem::replace(&mut self.offset, end).into()
-        });
-        format!(
-            r#"{{"tokens":[{names}],"token_logprobs":[{scores}],"top_logprobs":[{top}],"text_offset":[{offsets}]}}"#
+        let offset = |token: &Scored| {
+            let bytes = replies.shared.tokenizer().token_bytes(token.chosen.0).unwrap_or_default();
+            let end = self.offset + self.decoder.push(bytes).chars().count();
+            std::mem::replace(&mut self.offset, end)
+        };
+        let offsets: Vec<_> = tokens.iter().map(offset).collect();
+        Box::new(
+            names.chain(scores).chain(top).chain([format!(r#"],"text_offset":{offsets:?}}}"#)]),
         )
     }
 }

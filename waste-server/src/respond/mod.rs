@@ -5,6 +5,7 @@ mod stream;
 mod whole;
 
 use std::hash::{BuildHasher, RandomState};
+use std::iter::once;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Instant;
@@ -19,6 +20,9 @@ use crate::http::now;
 use crate::order::{Order, Step};
 use crate::request::Style;
 use crate::server::Shared;
+
+/// JSON text, a piece at a time.
+type Pieces = Box<dyn Iterator<Item = String> + Send>;
 
 /// The replies to one request. Dropping them stops their work, and frees their place in the queue.
 pub(crate) struct Replies {
@@ -36,7 +40,7 @@ pub(crate) struct Replies {
     completion_tokens: usize,
     /// The least of any reply's, since the later ones reuse what the first computed.
     cached_tokens: usize,
-    _place: OwnedSemaphorePermit,
+    _shares: [OwnedSemaphorePermit; 2],
 }
 
 impl Replies {
@@ -44,7 +48,7 @@ impl Replies {
         shared: Arc<Shared>,
         order: &Order,
         style: Style,
-        place: OwnedSemaphorePermit,
+        shares: [OwnedSemaphorePermit; 2],
     ) -> (Self, UnboundedSender<Result<(usize, Step)>>) {
         let ((sender, steps), is_chat) = (unbounded_channel(), order.chat.is_some());
         let replies = Self {
@@ -61,7 +65,7 @@ impl Replies {
             prompt_tokens: order.prompt.len(),
             completion_tokens: 0,
             cached_tokens: order.prompt.len(),
-            _place: place,
+            _shares: shares,
         };
         (replies, sender)
     }
@@ -95,8 +99,8 @@ impl Replies {
         Ok(Some(step))
     }
 
-    /// A response or a chunk, from the JSON of its choices and any further members.
-    fn envelope(&self, choices: &str, more: &[(&str, Value)]) -> String {
+    /// A response or a chunk, from its choices and any further members.
+    fn envelope(&self, choices: Vec<Pieces>, more: &[(&str, Value)]) -> Pieces {
         let object = match (self.is_chat, self.style.stream) {
             (true, true) => "chat.completion.chunk",
             (true, false) => "chat.completion",
@@ -104,21 +108,31 @@ impl Replies {
         };
         let (id, created, model) = (&self.id, self.created, Value::from(&*self.shared.model_id));
         let more: String = more.iter().map(|(key, value)| format!(r#","{key}":{value}"#)).collect();
-        format!(
-            r#"{{"id":"{id}","object":"{object}","created":{created},"model":{model},"choices":[{choices}]{more}}}"#
-        )
+        let head =
+            format!(r#"{{"id":"{id}","object":"{object}","created":{created},"model":{model},"#);
+        let comma = |(number, choice)| (number > 0).then(|| ",".into()).into_iter().chain(choice);
+        let choices = choices.into_iter().enumerate().flat_map(comma);
+        Box::new(once(head + r#""choices":["#).chain(choices).chain([format!("]{more}}}")]))
     }
 
-    /// `logprobs` is JSON text, which as a value would take ten times the memory.
-    fn choice(&self, index: usize, body: &Value, logprobs: &str, reason: Option<&str>) -> String {
+    fn choice(
+        &self,
+        index: usize,
+        body: &Value,
+        scores: Option<Pieces>,
+        reason: Option<&str>,
+    ) -> Pieces {
         let key = match (self.is_chat, self.style.stream) {
             (true, true) => "delta",
             (true, false) => "message",
             (false, _) => "text",
         };
-        let reason = Value::from(reason);
-        format!(
-            r#"{{"index":{index},"{key}":{body},"logprobs":{logprobs},"finish_reason":{reason}}}"#
+        let head = format!(r#"{{"index":{index},"{key}":{body},"logprobs":"#);
+        let scores = scores.unwrap_or_else(|| Box::new(once("null".into())));
+        Box::new(
+            once(head)
+                .chain(scores)
+                .chain([format!(r#","finish_reason":{}}}"#, Value::from(reason))]),
         )
     }
 

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use tokio::time::timeout;
 
 use super::logprobs::Scores;
-use super::{Replies, call};
+use super::{Pieces, Replies, call};
 use crate::order::Step;
 
 const DONE: &str = "data: [DONE]\n\n";
@@ -46,7 +46,7 @@ impl Events {
             (false, "") => return String::new(),
             (false, echo) => echo.into(),
         };
-        (0..self.replies.choices).map(|index| self.chunk(index, &body, "null", None)).collect()
+        (0..self.replies.choices).map(|index| self.chunk(index, &body, None, None)).collect()
     }
 
     /// The next bytes, and itself unless they are the last.
@@ -63,39 +63,45 @@ impl Events {
         let (is_chat, (calls, scores)) = (self.replies.is_chat, &mut self.progress[index]);
         match step {
             Step::Reasoning(text) => {
-                self.chunk(index, &json!({"reasoning_content": text}), "null", None)
+                self.chunk(index, &json!({"reasoning_content": text}), None, None)
             }
             Step::Content(text, tokens) => {
-                let scores = scores.json(&self.replies, &tokens);
+                let scores = scores.json(&self.replies, tokens);
                 let body = if is_chat { json!({"content": text}) } else { text.into() };
-                self.chunk(index, &body, &scores, None)
+                self.chunk(index, &body, Some(scores), None)
             }
             Step::Call { name, arguments } => {
                 let number = std::mem::replace(calls, *calls + 1);
                 let parts = [call(&name, ""), json!({"function": {"arguments": arguments}})];
                 let chunk = |mut part: Value| {
                     part["index"] = number.into();
-                    self.chunk(index, &json!({"tool_calls": [part]}), "null", None)
+                    self.chunk(index, &json!({"tool_calls": [part]}), None, None)
                 };
                 parts.map(chunk).concat()
             }
-            Step::End { reason, .. } => self.chunk(
-                index,
-                &if is_chat { json!({}) } else { "".into() },
-                "null",
-                Some(reason),
-            ),
+            Step::End { reason, .. } => {
+                self.chunk(index, &if is_chat { json!({}) } else { "".into() }, None, Some(reason))
+            }
         }
     }
 
-    fn chunk(&self, index: usize, body: &Value, scores: &str, reason: Option<&str>) -> String {
-        event(self.replies.envelope(&self.replies.choice(index, body, scores, reason), &[]))
+    fn chunk(
+        &self,
+        index: usize,
+        body: &Value,
+        scores: Option<Pieces>,
+        reason: Option<&str>,
+    ) -> String {
+        let choice = self.replies.choice(index, body, scores, reason);
+        event(self.replies.envelope(vec![choice], &[]).collect::<String>())
     }
 
     fn closing(&self) -> String {
         let replies = &self.replies;
         let usage = replies.style.include_usage.then(|| replies.usage());
         let members = usage.into_iter().chain(replies.is_chat.then(|| replies.engine()));
-        members.map(|member| event(replies.envelope("", &[member]))).collect()
+        members
+            .map(|member| event(replies.envelope(Vec::new(), &[member]).collect::<String>()))
+            .collect()
     }
 }

@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use tokio::time::{sleep, timeout};
 
 use super::logprobs::Scores;
-use super::{Replies, call};
+use super::{Pieces, Replies, call};
 use crate::failure::Result;
 use crate::http::json_response;
 use crate::order::{Scored, Step};
@@ -21,32 +21,37 @@ const GRACE: Duration = Duration::from_secs(1);
 
 enum Stage<F> {
     Waiting(F),
+    Sending(Pieces),
     Failed,
-    Done,
 }
 
 /// A slow reply gets its headers early and then white space, which JSON allows before a value and
 /// which keeps clients and proxies from giving up.
 pub(super) async fn respond(replies: Replies) -> Result<Response> {
-    let keep_alive = replies.shared.settings.keep_alive;
+    let (keep_alive, is_scored) = (replies.shared.settings.keep_alive, replies.is_scored);
     let mut whole = Box::pin(collect(replies));
-    if let Ok(result) = timeout(GRACE.min(keep_alive), &mut whole).await {
-        return result.map(json_response);
-    }
-    let body = stream::unfold(Stage::Waiting(whole), move |stage| async move {
+    let first = match timeout(GRACE.min(keep_alive), &mut whole).await {
+        Ok(result) if is_scored => Stage::Sending(result?),
+        Ok(result) => return Ok(json_response(result?.collect::<String>())),
+        Err(_) => Stage::Waiting(whole),
+    };
+    let body = stream::unfold(first, move |stage| async move {
         match stage {
             Stage::Waiting(mut whole) => Some(match timeout(keep_alive, &mut whole).await {
                 Err(_) => (Ok(" ".into()), Stage::Waiting(whole)),
-                Ok(Ok(json)) => (Ok(json), Stage::Done),
+                Ok(Ok(pieces)) => (Ok(String::new()), Stage::Sending(pieces)),
                 Ok(Err(failure)) => (Ok(failure.to_json().to_string()), Stage::Failed),
             }),
+            Stage::Sending(mut pieces) => {
+                let text: String = pieces.by_ref().take(16).collect();
+                (!text.is_empty()).then_some((Ok(text), Stage::Sending(pieces)))
+            }
             // The status has said that all is well. Breaking the connection, once the error is on its
             // way, keeps a client from taking that for a reply.
             Stage::Failed => {
                 sleep(Duration::from_millis(20)).await;
-                Some((Err(io::Error::other("the reply failed")), Stage::Done))
+                Some((Err(io::Error::other("the reply failed")), Stage::Failed))
             }
-            Stage::Done => None,
         }
     });
     let headers =
@@ -63,7 +68,7 @@ struct Reply {
     reason: &'static str,
 }
 
-async fn collect(mut replies: Replies) -> Result<String> {
+async fn collect(mut replies: Replies) -> Result<Pieces> {
     let mut all: Vec<_> = (0..replies.choices).map(|_| Reply::default()).collect();
     while let Some((index, step)) = replies.next().await? {
         let reply = &mut all[index];
@@ -77,16 +82,19 @@ async fn collect(mut replies: Replies) -> Result<String> {
             Step::End { reason, .. } => reply.reason = reason,
         }
     }
-    let choice = |(index, reply): (usize, Reply)| {
-        let (scores, reason) = (Scores::default().json(&replies, &reply.scores), reply.reason);
+    let choice = |(index, mut reply): (usize, Reply)| {
+        let scores = Scores::default().json(&replies, std::mem::take(&mut reply.scores));
+        let reason = reply.reason;
         let body = match replies.is_chat {
             true => message(reply),
             false => (replies.style.echo.clone() + &reply.content).into(),
         };
-        replies.choice(index, &body, &scores, Some(reason))
+        replies.choice(index, &body, Some(scores), Some(reason))
     };
-    let choices = all.into_iter().enumerate().map(choice).collect::<Vec<_>>().join(",");
-    Ok(replies.envelope(&choices, &[replies.usage(), replies.engine()]))
+    let choices = all.into_iter().enumerate().map(choice).collect();
+    let pieces = replies.envelope(choices, &[replies.usage(), replies.engine()]);
+    // The replies keep their share of memory until the last piece has gone.
+    Ok(Box::new(pieces.inspect(move |_| _ = &replies)))
 }
 
 fn message(Reply { reasoning, content, calls, .. }: Reply) -> Value {

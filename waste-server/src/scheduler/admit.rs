@@ -1,5 +1,7 @@
 //! Starting the replies that wait, from as much as has been computed before.
 
+use std::rc::Rc;
+
 use waste_model::{PrefixKey, Result};
 
 use super::Scheduler;
@@ -9,25 +11,31 @@ use super::pool::{Claim, can_finish};
 
 pub(super) struct Waiting {
     pub slot: Slot,
+    pub arrival: u64,
     /// Of its prompt, once it is near enough to the front.
     pub key: Option<PrefixKey>,
 }
 
 impl Scheduler<'_> {
-    /// Replies start in order of arrival. Only one that waits for another's prompt is overtaken.
+    /// Replies start in order of arrival, those of the requests with the fewest running first. Besides,
+    /// only one that waits for another's prompt is overtaken.
     pub(super) fn admit(&mut self) {
         let (parallel, mut place) = (self.shared.settings.parallel, 0);
         while self.jobs.len() + place < parallel && place < self.waiting.len() {
-            let Waiting { slot, key } = &mut self.waiting[place];
+            let running = |slot: &Slot| {
+                self.jobs
+                    .iter()
+                    .filter(|job| Rc::ptr_eq(&job.choice.slot.ticket, &slot.ticket))
+                    .count()
+            };
+            let rest = &mut self.waiting.make_contiguous()[place..];
+            rest.sort_by_cached_key(|waiting| (running(&waiting.slot), waiting.arrival));
+            let Waiting { slot, key, .. } = &mut self.waiting[place];
             let (slot, order) = (slot.clone(), &slot.ticket.order);
-            let key = key.take().unwrap_or_else(|| {
-                let mut key = self.prefixes.key();
-                key.extend(&order.prompt);
-                key
-            });
+            let key = key.take().unwrap_or_else(|| order.key(self.prefixes.key()));
             let earlier = self.leftovers.recall(&slot, &key).to_vec();
             let positions = key.tokens().len() + earlier.len();
-            let claim = Claim::of(&self.shared.model, &slot.ticket.order, positions, true);
+            let claim = Claim::of(self.shared, &slot.ticket.order, positions, true);
             let is_early = self.is_being_computed(&key);
             if is_early || !self.has_room_for(claim) {
                 self.waiting[place].key = Some(key);
@@ -63,11 +71,11 @@ impl Scheduler<'_> {
         let choice = Choice::start(self.shared, slot.clone(), key, earlier)?;
         let (key, order) = (&choice.key, &slot.ticket.order);
         let saved = self.prefixes.reusable(key);
-        let layers = model.manifest().model().layers.len();
-        let parked = self.leftovers.best(key, layers, plan.recurrent_bytes == 0);
+        let parked = self.leftovers.best(key, self.shared.layers(), plan.recurrent_bytes == 0);
         let parked = parked.filter(|&(index, progress)| {
             let parked = self.leftovers.get(index);
-            let claim = Claim::of(model, order, parked.positions.max(key.tokens().len()), true);
+            let claim =
+                Claim::of(self.shared, order, parked.positions.max(key.tokens().len()), true);
             let checkpoints = parked.session.checkpoints() as u64 * plan.recurrent_bytes;
             let is_better = progress > saved || (progress == saved && saved > 0);
             is_better && self.has_room_for(claim.plus(checkpoints))
@@ -95,9 +103,19 @@ impl Scheduler<'_> {
         self.shared.metrics.prompt_tokens.add(order.prompt.len());
         self.shared.metrics.cached_tokens.add(cached);
         let (is_new, is_suspect, served, held) = (true, false, 0, claim.now);
-        let mut job = Job { choice, session, cached, is_new, is_suspect, served, inherited, held };
+        let mut job = Job {
+            choice,
+            session,
+            attached: 0,
+            cached,
+            is_new,
+            is_suspect,
+            served,
+            inherited,
+            held,
+        };
         self.plan_checkpoints(&mut job);
-        job.held = held.max(job.claim(model).now.min(self.capacity - self.held()));
+        job.held = held.max(job.claim().now.min(self.capacity - self.held()));
         self.jobs.push(job);
         self.make_room(0);
         Ok(())
@@ -106,10 +124,10 @@ impl Scheduler<'_> {
     /// They may take half of the memory that no reply holds, so that older ones are not all lost.
     fn plan_checkpoints(&self, job: &mut Job) {
         let (model, size) = (&self.shared.model, self.shared.model.plan().recurrent_bytes);
-        let free = self.capacity.saturating_sub(self.held() + job.claim(model).now);
+        let free = self.capacity.saturating_sub(self.held() + job.claim().now);
         let most = free.checked_div(2 * size).map_or(0, |count| count.max(1) as usize);
         for position in job.landmarks(model) {
-            let claims = [self.claims(), vec![job.claim(model).plus(size)]].concat();
+            let claims = [self.claims(), vec![job.claim().plus(size)]].concat();
             let has_room = job.session.checkpoints() < most && can_finish(&claims, self.capacity);
             if !has_room || job.session.checkpoint_at(position).is_err() {
                 return;

@@ -28,7 +28,7 @@ impl Slot {
 }
 
 pub(super) struct Choice<'a> {
-    shared: &'a Shared,
+    pub shared: &'a Shared,
     pub slot: Slot,
     /// The prompt, and the reply so far.
     pub key: PrefixKey,
@@ -90,8 +90,9 @@ impl<'a> Choice<'a> {
     /// Forced tokens get no logits, so a reply that is scored takes them one at a time instead.
     fn take_forced(&mut self) -> Result<()> {
         let can_skip = self.slot.ticket.order.logprobs.is_none() && self.reason.is_none();
+        let room = self.slot.ticket.order.max_tokens - self.reply().len();
         if let Some(constraint) = self.constraint.as_mut().filter(|_| can_skip) {
-            constraint.forced()?.into_iter().for_each(|token| self.take_settled(token));
+            constraint.forced(room)?.into_iter().for_each(|token| self.take_settled(token));
         }
         Ok(())
     }

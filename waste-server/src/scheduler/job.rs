@@ -1,5 +1,6 @@
 //! A reply under way, with its session.
 
+use waste_model::vision::Picture;
 use waste_model::{Logits, Model, Plan, Segment, Session};
 
 use super::choice::Choice;
@@ -11,6 +12,8 @@ const SHORT: usize = 16;
 pub(super) struct Job<'a> {
     pub choice: Choice<'a>,
     pub session: Session,
+    /// The position up to which the session has been given the prompt's images.
+    pub attached: usize,
     /// The prompt tokens that it did not have to compute.
     pub cached: usize,
     /// Whether it has yet to finish its prompt.
@@ -49,6 +52,17 @@ impl Job<'_> {
         }
     }
 
+    /// The first image that that pass needs and that has not been encoded, with its position.
+    pub fn next_image(&self, plan: &Plan) -> Option<(usize, &Picture)> {
+        let (seen, images) = (self.session.tokens().len(), &self.choice.slot.ticket.order.images);
+        let has_rest = |(start, picture): &&(usize, Picture)| {
+            start + picture.positions() > seen.max(self.attached)
+        };
+        let (start, picture) = images.iter().find(has_rest)?;
+        (self.session.paused().is_none() && *start < seen + self.chunk(plan))
+            .then_some((*start, picture))
+    }
+
     pub fn segment(&mut self, plan: &Plan) -> Segment<'_> {
         let (count, is_long) = (self.chunk(plan), self.is_long());
         let logits = if count == self.unseen() { Logits::Last } else { Logits::None };
@@ -57,10 +71,13 @@ impl Job<'_> {
     }
 
     /// What it needs for its next pass, and to finish.
-    pub fn claim(&self, model: &Model) -> Claim {
+    pub fn claim(&self) -> Claim {
         let positions = self.choice.key.tokens().len().max(self.inherited);
-        let claim = Claim::of(model, &self.choice.slot.ticket.order, positions, self.is_new);
-        claim.plus(self.session.checkpoints() as u64 * model.plan().recurrent_bytes)
+        let claim =
+            Claim::of(self.choice.shared, &self.choice.slot.ticket.order, positions, self.is_new);
+        claim.plus(
+            self.session.checkpoints() as u64 * self.choice.shared.model.plan().recurrent_bytes,
+        )
     }
 
     /// The positions of the prompt from which later prompts may go on, the likeliest first.

@@ -17,6 +17,8 @@ pub(super) struct Parked {
     /// The most positions that it has held, and the memory that it has now.
     pub positions: usize,
     pub bytes: u64,
+    /// The tokens that others have computed while it was in the way of their checkpoints.
+    pub age: usize,
 }
 
 /// Both lists have the newest last.
@@ -55,6 +57,14 @@ impl Leftovers {
         self.sessions.retain(|older| is_paused(older) || is_paused(&parked));
         self.sessions.push_back(parked);
         self.sessions.drain(..self.sessions.len().saturating_sub(SESSIONS));
+    }
+
+    /// Drops the sessions that may have cost others more tokens than they would save.
+    pub fn age(&mut self, tokens: usize, layers: usize) {
+        self.sessions.retain_mut(|parked| {
+            parked.age += tokens;
+            parked.age <= parked.progress(&parked.key, layers, false)
+        });
     }
 
     /// Drops sessions until they fit.

@@ -13,6 +13,7 @@ use std::rc::Rc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::mpsc::Receiver;
 
+use axum::http::StatusCode;
 use waste_model::{Error, Logits, Prefixes};
 
 use self::admit::Waiting;
@@ -36,6 +37,7 @@ pub(crate) struct Scheduler<'a> {
     leftovers: Leftovers,
     /// The bytes that those three share.
     capacity: u64,
+    arrivals: u64,
     passes: u64,
     /// The seconds that long prompts have had more than the other replies.
     lead: f64,
@@ -44,7 +46,17 @@ pub(crate) struct Scheduler<'a> {
 impl<'a> Scheduler<'a> {
     pub fn new(shared: &'a Shared, prefixes: Prefixes, capacity: u64) -> Self {
         let (waiting, jobs, leftovers) = Default::default();
-        Self { shared, waiting, jobs, prefixes, leftovers, capacity, passes: 0, lead: 0.0 }
+        Self {
+            shared,
+            waiting,
+            jobs,
+            prefixes,
+            leftovers,
+            capacity,
+            arrivals: 0,
+            passes: 0,
+            lead: 0.0,
+        }
     }
 
     pub fn run(mut self, inbox: Receiver<Option<Ticket>>) {
@@ -56,7 +68,12 @@ impl<'a> Scheduler<'a> {
             for ticket in first.into_iter().chain(inbox.try_iter()).flatten().map(Rc::new) {
                 let slots =
                     (0..ticket.order.choices).map(|index| Slot { ticket: ticket.clone(), index });
-                self.waiting.extend(slots.map(|slot| Waiting { slot, key: None }));
+                self.arrivals += 1;
+                self.waiting.extend(slots.map(|slot| Waiting {
+                    slot,
+                    arrival: self.arrivals,
+                    key: None,
+                }));
             }
             self.drop_abandoned();
             self.admit();
@@ -113,7 +130,11 @@ impl<'a> Scheduler<'a> {
     fn report(&self, slot: &Slot, error: &Error) {
         tracing::warn!("a request failed: {error}");
         self.shared.metrics.failed.add(1);
-        slot.send(Err(Failure::engine(error)));
+        slot.send(Err(match error {
+            // A retry would fail in the same way.
+            Error::Grammar { .. } => Failure::new(StatusCode::BAD_REQUEST, error),
+            _ => Failure::engine(error),
+        }));
     }
 
     /// Ends a job, and keeps what it has computed.
@@ -125,7 +146,13 @@ impl<'a> Scheduler<'a> {
         let is_saved = self.prefixes.save(&mut session, &choice.key, Logits::None);
         if !is_saved || session.paused().is_some() {
             let positions = inherited.max(choice.key.tokens().len());
-            self.leftovers.park(Parked { session, key: choice.key, positions, bytes: held });
+            self.leftovers.park(Parked {
+                session,
+                key: choice.key,
+                positions,
+                bytes: held,
+                age: 0,
+            });
         }
         self.make_room(0);
     }
@@ -136,13 +163,13 @@ impl<'a> Scheduler<'a> {
 
     /// What each job has now, and may come to need.
     fn claims(&self) -> Vec<Claim> {
-        let claim = |job: &Job| Claim { now: job.held, ..job.claim(&self.shared.model) };
+        let claim = |job: &Job| Claim { now: job.held, ..job.claim() };
         self.jobs.iter().map(claim).collect()
     }
 
     /// Gives a job the memory for its next pass, if it may have it.
     fn grant(&mut self, index: usize) -> bool {
-        let wanted = self.jobs[index].claim(&self.shared.model);
+        let wanted = self.jobs[index].claim();
         let may_grow = || {
             let mut claims = self.claims();
             claims[index] = wanted;

@@ -31,12 +31,18 @@ impl Scheduler<'_> {
     pub(super) fn step(&mut self) {
         let ready: Vec<_> = (0..self.jobs.len()).filter(|&index| self.grant(index)).collect();
         self.make_room(0);
+        let lacks_image =
+            |&index: &usize| self.jobs[index].next_image(self.shared.model.plan()).is_some();
+        let (blind, ready): (Vec<_>, Vec<_>) = ready.into_iter().partition(lacks_image);
         let (long, mut short): (Vec<_>, _) = ready.iter().partition(|&&i| self.jobs[i].is_long());
-        if long.is_empty() || short.is_empty() {
+        if (long.is_empty() && blind.is_empty()) || short.is_empty() {
             self.lead = 0.0;
         }
         let started = Instant::now();
-        if !long.is_empty() && self.lead <= 0.0 {
+        if !blind.is_empty() && self.lead <= 0.0 {
+            self.encode_image(blind[0]);
+            self.lead += started.elapsed().as_secs_f64();
+        } else if !long.is_empty() && self.lead <= 0.0 {
             let group = self.group(&long);
             let layer = self.jobs[group[0]].layer();
             self.pass(
@@ -65,7 +71,7 @@ impl Scheduler<'_> {
     /// than halfway waits for those behind it, so that the rest of the experts are read once for all.
     fn group(&self, long: &[usize]) -> Vec<usize> {
         let (plan, job) = (self.shared.model.plan(), |index: usize| &self.jobs[index]);
-        let layers = self.shared.model.manifest().model().layers.len();
+        let layers = self.shared.layers();
         let due = long.iter().copied().min_by_key(|&index| job(index).served).expect("a prompt");
         let may_join = |leader: usize, other: usize, tokens: usize| {
             let are_sound = !job(leader).is_suspect && !job(other).is_suspect;
@@ -93,6 +99,23 @@ impl Scheduler<'_> {
         group
     }
 
+    fn encode_image(&mut self, index: usize) {
+        let (shared, job) = (self.shared, &mut self.jobs[index]);
+        let Some((start, picture)) = job.next_image(shared.model.plan()) else { return };
+        let (slots, started) = (vec![job.choice.slot.clone()], Instant::now());
+        let mut watch = Watch { shared, slots, tokens: 1, first_layer: 0, started, slice: None };
+        let (end, image) =
+            (start + picture.positions(), shared.model.encode_image(picture, &mut watch));
+        match image.and_then(|image| job.session.attach(start, image)) {
+            Ok(()) => {
+                job.attached = end;
+                shared.metrics.images.add(1);
+            }
+            Err(Error::Cancelled) => {}
+            Err(error) => self.fail(index, &error),
+        }
+    }
+
     /// `members` are in ascending order.
     fn pass(&mut self, members: &[usize], slice: Option<Slice>) {
         let (shared, plan) = (self.shared, self.shared.model.plan());
@@ -115,6 +138,10 @@ impl Scheduler<'_> {
                 shared.metrics.passes.add(1);
                 shared.metrics.pass_tokens.add(watch.tokens as usize);
                 jobs.iter_mut().for_each(|job| job.is_suspect = false);
+                if self.leftovers.bytes() > self.capacity / 4 {
+                    self.leftovers.age(watch.tokens as usize, shared.layers());
+                    self.make_room(0);
+                }
                 // From the last, since a job that ends leaves the list.
                 members.iter().rev().for_each(|&index| self.settle(index));
             }

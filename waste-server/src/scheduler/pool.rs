@@ -4,10 +4,9 @@
 //! granted what it needs now, but only while every older one could still reach its limit. A reply
 //! that is refused waits with its state whole, and the oldest is never refused.
 
-use waste_model::Model;
-
 use crate::memory::reply_bytes;
 use crate::order::Order;
+use crate::server::Shared;
 
 /// The bytes that a reply needs.
 #[derive(Clone, Copy, Debug)]
@@ -18,14 +17,17 @@ pub(super) struct Claim {
 
 impl Claim {
     /// For a session of `positions`. A prompt that `is_new` may be paused.
-    pub fn of(model: &Model, order: &Order, positions: usize, is_new: bool) -> Self {
-        let (plan, vocab) = (model.plan(), model.manifest().model().vocab);
+    pub fn of(shared: &Shared, order: &Order, positions: usize, is_new: bool) -> Self {
+        let (model, plan) = (&shared.model, shared.model.plan());
         let longest = positions.max(order.prompt.len() + order.max_tokens);
         let paused = if is_new { positions.min(plan.batch_tokens) as u64 } else { 0 };
         let sessions =
             Self { now: plan.session_bytes(positions), most: plan.session_bytes(longest) };
-        let own = reply_bytes(plan, vocab, order.grammar.is_some());
-        sessions.plus(own + paused * plan.paused_token_bytes)
+        let grammar = order.grammar.as_ref().map_or(0, |_| shared.intake.constraint_bytes);
+        let own = reply_bytes(plan, shared.vocab()) + grammar;
+        let images: usize = order.images.iter().map(|(_, picture)| picture.positions()).sum();
+        let embeddings = (4 * images * model.manifest().model().hidden) as u64;
+        sessions.plus(own + embeddings + paused * plan.paused_token_bytes)
     }
 
     pub fn plus(self, bytes: u64) -> Self {

@@ -212,3 +212,21 @@ fn a_model_with_no_chat_format_still_completes() {
         (400, &json!("unsupported_chat_format"))
     );
 }
+
+#[test]
+fn other_ways_to_give_a_schema_are_enforced_and_a_loose_one_may_look_ahead() {
+    let (server, schema) = (tiny(Settings::default()), json!({"const": [7]}));
+    let ask = |fields| server.client.post(CHAT, &with(chat("Hi", 9), fields)).json();
+    let ways = [
+        json!({"response_schema": schema}),
+        json!({"response_format": {"type": "json_object", "schema": schema}}),
+    ];
+    assert!(ways.map(ask).iter().all(|reply| reply["choices"][0]["message"]["content"] == "[7]"));
+
+    let format = |strict, schema| json!({"response_format": {"type": "json_schema", "json_schema": {"strict": strict, "schema": schema}}});
+    let picky = json!({"type": "string", "pattern": "^(?!x)a+$"});
+    assert!(ask(format(false, picky.clone()))["error"].is_null());
+    assert!(ask(format(true, picky))["error"]["message"].as_str().unwrap().contains("look-around"));
+    let long = json!({"type": "array", "items": {"const": 1}, "minItems": 1000});
+    assert_eq!(ask(format(true, long))["choices"][0]["message"]["content"], "[1, 1, 1,");
+}

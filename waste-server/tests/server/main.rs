@@ -1,6 +1,7 @@
 //! The server through its socket, on tiny random models.
 
 mod grammars;
+mod images;
 mod manners;
 mod protocol;
 mod refusals;

@@ -78,3 +78,12 @@ fn a_shutdown_tells_each_client_and_saves_their_work() {
     }
     assert_eq!(cached(&tiny(settings()).client.ask(TEXT, &completion(&prompt, 1))), 100);
 }
+
+#[test]
+fn neither_a_stalled_upload_nor_a_request_for_many_replies_holds_others_up() {
+    let server = tiny(Settings::default().parallel(2));
+    let _stalled = server.client.send("POST /v1/completions", "Content-Length: 67108864\r\n", b"{");
+    let _many = server.client.post(TEXT, &with(endless(), json!({"max_tokens": 200})));
+    server.client.ask(TEXT, &with(completion("a", 1), json!({"padding": " ".repeat(99_000)})));
+    assert!(server.client.metric("replies_waiting") > 50.0);
+}

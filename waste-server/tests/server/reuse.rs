@@ -84,9 +84,7 @@ fn dropped_reasoning_a_vanished_note_and_a_changed_ending_still_hit() {
 fn at_the_floor_of_the_budget_a_full_context_is_still_reused() {
     for shape in [Shape::Tiny, Shape::TinyGranite] {
         let (dir, options) = (container(shape), exact().context(256));
-        let floor = Server::plan(&dir, &options.clone().budget(1), &Settings::default())
-            .unwrap()
-            .floor_bytes;
+        let floor = Server::plan(&dir, &options, &Settings::default()).unwrap().floor_bytes;
         let server = Running::start(&dir, &options.budget(floor), Settings::default());
         let reply = server.client.ask(TEXT, &completion(&prose(230, 1), 5));
         let longer = prose(230, 1) + reply["choices"][0]["text"].as_str().unwrap() + "more";
@@ -169,4 +167,24 @@ fn a_retry_gets_the_tokens_that_were_generated_already() {
         retry["choices"],
         tiny(Settings::default()).client.ask(TEXT, &request(done + 3))["choices"]
     );
+}
+
+#[test]
+fn a_prompt_that_nobody_comes_back_for_gives_way_to_checkpoints() {
+    let (dir, options) = (container(Shape::TinyGranite), exact().context(40_000));
+    let floor = Server::plan(&dir, &options, &Settings::default()).unwrap().floor_bytes;
+    let server = Running::start(&dir, &options.budget(floor + (8 << 20)), Settings::default());
+    let client = server.client;
+    let rival = client.post(TEXT, &with(completion("x", 900), json!({"stream": true})));
+    let long = client.start(TEXT, completion(&prose(30_000, 1), 1).to_string());
+    wait_for(client, "pauses_total", |pauses| pauses > 0.0);
+    drop((long, rival));
+    wait_for(client, "replies_running", |running| running == 0.0);
+    for salt in 2.. {
+        if client.metric("state_bytes") == 0.0 {
+            break;
+        }
+        assert!(salt < 40);
+        client.ask(TEXT, &completion(&format!("{salt}{}", prose(300, salt)), 1));
+    }
 }

@@ -55,6 +55,29 @@ impl<'a> Request<'a> {
     pub fn placeholders(self, take_images: bool) -> Self {
         Self { placeholders: take_images, ..self }
     }
+
+    /// The parts of messages that are images, in the order of the prompt. Each comes with its path,
+    /// such as `messages[1].content[0]`.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Request`] if a message is malformed.
+    pub fn image_parts(&self) -> Result<Vec<(String, &'a Value)>> {
+        let mut images = Vec::new();
+        // A turn that declares tools shows nothing else.
+        for turn in Conversation::read(self.json)?.turns.iter().filter(|turn| turn.tools.is_none())
+        {
+            for (number, part) in turn.parts.iter().enumerate() {
+                if matches!(part, read::Part::Image) {
+                    images.push((
+                        format!("{}.content[{number}]", turn.path),
+                        &turn.json["content"][number],
+                    ));
+                }
+            }
+        }
+        Ok(images)
+    }
 }
 
 /// How a model writes tools and thoughts, which its control tokens reveal.

@@ -38,9 +38,29 @@ impl Schema {
             Value::Object(_) if json.to_string().len() > SCHEMA_BYTES => {
                 refuse(field, format!("is over the limit of {} KiB", SCHEMA_BYTES >> 10))
             }
-            Value::Object(_) => Ok(Self { json: json.clone(), is_strict }),
+            Value::Object(_) => {
+                let mut json = json.clone();
+                if !is_strict {
+                    drop_irregular_patterns(&mut json);
+                }
+                Ok(Self { json, is_strict })
+            }
             _ => refuse(field, "must be a JSON schema"),
         }
+    }
+}
+
+/// No lexer can look around or refer back, and llguidance refuses such a pattern however lenient.
+fn drop_irregular_patterns(schema: &mut Value) {
+    const SIGNS: [&str; 8] = ["(?=", "(?!", "(?<=", "(?<!", "\\1", "\\k<", "\\b", "\\B"];
+    let is_irregular = |text: &str| SIGNS.iter().any(|sign| text.contains(sign));
+    match schema {
+        Value::Array(items) => items.iter_mut().for_each(drop_irregular_patterns),
+        Value::Object(members) => members.retain(|key, value| {
+            drop_irregular_patterns(value);
+            key != "pattern" || !value.as_str().is_some_and(is_irregular)
+        }),
+        _ => {}
     }
 }
 
@@ -94,6 +114,13 @@ impl<'a> Demand<'a> {
 fn answer(request: &Value) -> Result<Option<Schema>> {
     let format = &request["response_format"];
     match format.as_str().or(format["type"].as_str()) {
+        // These two are other servers' ways to give a schema.
+        None | Some("json_object") if !request["response_schema"].is_null() => {
+            Schema::new(&request["response_schema"], true, "response_schema").map(Some)
+        }
+        Some("json_object" | "json_schema") if !format["schema"].is_null() => {
+            Schema::new(&format["schema"], true, "response_format.schema").map(Some)
+        }
         None if format.is_null() => Ok(None),
         Some("text") => Ok(None),
         Some("json_object") => {

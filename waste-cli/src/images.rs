@@ -1,0 +1,70 @@
+//! The images of `--image` and `/image`.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, bail};
+use waste_model::vision::Picture;
+use waste_model::{Image, Model, Options, Plan};
+
+use crate::args::Shared;
+use crate::failure::usage;
+use crate::output::notice;
+use crate::watcher::Watcher;
+
+const MOST_IMAGES: usize = 32;
+
+/// Turns vision on for `--image`, and finds what faults it can before the model is loaded.
+pub fn options(dir: &Path, options: Options, flags: &Shared) -> Result<Options> {
+    if flags.image.is_empty() {
+        return Ok(options);
+    } else if flags.image.len() > MOST_IMAGES {
+        return Err(usage(format_args!("--image may be given {MOST_IMAGES} times at most")));
+    }
+    for path in &flags.image {
+        path.metadata().with_context(|| path.display().to_string())?;
+    }
+    let options = options.vision(true);
+    if Plan::for_container(dir, &options)?.vision_bytes == 0 {
+        bail!("{}: the model has no vision tower, so it takes no --image", dir.display());
+    }
+    Ok(options)
+}
+
+/// Turns vision on if there is room for it, and otherwise says why not.
+pub fn if_room(dir: &Path, options: Options) -> (Options, Option<String>) {
+    let with = options.clone().vision(true);
+    match Plan::for_container(dir, &with) {
+        Ok(plan) if plan.spare_bytes > 0 || plan.vision_bytes == 0 => (with, None),
+        Ok(plan) => {
+            let floor = crate::units::size_up(plan.floor_bytes);
+            (options, Some(format!("images need a --budget above {floor}")))
+        }
+        Err(error) => (options, Some(error.to_string())),
+    }
+}
+
+/// Reads them all before it encodes any, so that a bad file costs no time. `room` is the positions
+/// that they may take.
+pub fn encode(
+    model: &Model,
+    paths: &[impl AsRef<Path>],
+    room: usize,
+    watcher: &mut Watcher,
+    quiet: bool,
+) -> Result<Vec<Image>> {
+    let mut pictures = Vec::new();
+    for path in paths.iter().map(AsRef::as_ref) {
+        let picture = model.read_image(path)?;
+        let ([width, height], positions) = (picture.size(), picture.positions());
+        let name = path.display();
+        pictures.push(picture);
+        if pictures.iter().map(Picture::positions).sum::<usize>() >= room {
+            bail!(
+                "{name}: no room for its {positions} positions; raise --ctx, or lower --max-patches"
+            );
+        } else if !quiet {
+            notice(format_args!("{name}: {width} × {height} pixels take {positions} positions"));
+        }
+    }
+    pictures.iter().map(|picture| watcher.watch(|w| model.encode_image(picture, w))).collect()
+}

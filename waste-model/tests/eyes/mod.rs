@@ -1,0 +1,23 @@
+//! A tiny random model with a vision tower, and images for it.
+
+use serde_json::json;
+use tempfile::TempDir;
+use waste_model::format::synth::{self, Shape};
+
+pub fn container() -> TempDir {
+    let (dir, mut config) = (tempfile::tempdir().unwrap(), Shape::Tiny.config());
+    config["vision_config"] = json!({
+        "vt_hidden_size": 32, "vt_intermediate_size": 48, "vt_num_hidden_layers": 2,
+        "vt_num_attention_heads": 2, "init_pos_emb_width": 3, "init_pos_emb_height": 4,
+    });
+    config["eos_token_id"] = 312.into();
+    synth::write(dir.path(), &config, &Shape::Tiny.settings(), 1).unwrap();
+    dir
+}
+
+/// A grey TGA file with a pattern that depends on `salt`.
+pub fn bitmap([width, height]: [u16; 2], salt: usize) -> Vec<u8> {
+    let head = [&[0, 0, 3][..], &[0; 9], &width.to_le_bytes(), &height.to_le_bytes(), &[8, 0]];
+    let pixels = (0..usize::from(width) * usize::from(height)).map(|i| (i * salt / 7 + salt) as u8);
+    head.concat().into_iter().chain(pixels).collect()
+}

@@ -1,0 +1,87 @@
+//! The images of a prompt. They come from the request itself or, if allowed, from local files.
+
+use std::path::PathBuf;
+
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD_NO_PAD;
+use serde_json::Value;
+use waste_model::vision::Picture;
+
+use super::too_long;
+use crate::failure::{Result, invalid};
+use crate::server::Shared;
+
+/// Decodes each source, which comes with its path in the request.
+pub(super) fn pictures<'a>(
+    shared: &Shared,
+    sources: impl IntoIterator<Item = (String, &'a Value)>,
+) -> Result<Vec<Picture>> {
+    let (mut pictures, mut positions) = (Vec::new(), 0);
+    for (param, source) in sources {
+        if !shared.model.takes_images() {
+            let reason = match shared.model.plan().vision_bytes {
+                0 => "the model has no vision tower",
+                _ => "the server takes images only with --vision",
+            };
+            return Err(invalid(param, reason).code("vision_disabled"));
+        }
+        let picture = read(shared, source).map_err(|reason| invalid(&param, reason))?;
+        positions += picture.positions();
+        if positions >= shared.model.plan().ctx {
+            return Err(too_long(shared, &param, format_args!("over {positions}")));
+        }
+        pictures.push(picture);
+    }
+    Ok(pictures)
+}
+
+fn read(shared: &Shared, holder: &Value) -> Result<Picture, String> {
+    let source = [holder, &holder["url"], &holder["path"], &holder["data"]]
+        .into_iter()
+        .find_map(Value::as_str);
+    let source = source.ok_or("needs a string, or an object with `url`")?;
+    // A scheme of one letter is a Windows drive.
+    let is_scheme =
+        |name: &str| name.len() > 1 && name.bytes().all(|byte| byte.is_ascii_alphanumeric());
+    let scheme = source.split_once(':').filter(|(name, _)| is_scheme(name));
+    let path = match scheme.map(|(name, rest)| (name.to_ascii_lowercase(), rest)) {
+        Some((name, rest)) if name == "data" => {
+            return shared.model.decode_image(&data(rest)?).map_err(|error| error.to_string());
+        }
+        Some((name, _)) if name != "file" => {
+            return Err("the server fetches nothing; send the image as a base64 data: URL".into());
+        }
+        _ if !shared.settings.local_images => {
+            return Err(
+                "must be a base64 data: URL, since local files need --allow-local-images".into()
+            );
+        }
+        Some((_, rest)) => file_path(rest)?,
+        None => source.into(),
+    };
+    // Opening a pipe would hold up every other request.
+    if !path.is_file() {
+        return Err(format!("{}: not a file", path.display()));
+    }
+    shared.model.read_image(path).map_err(|error| error.to_string())
+}
+
+fn data(url: &str) -> Result<Vec<u8>, String> {
+    let is_base64 = |(kind, _): &(&str, &str)| {
+        kind.rsplit(';').next().is_some_and(|last| last.eq_ignore_ascii_case("base64"))
+    };
+    let (_, text) = url.split_once(',').filter(is_base64).ok_or("a data: URL must be base64")?;
+    // The `base64` command breaks its lines, and some encoders leave the padding out.
+    let digits: Vec<_> =
+        text.bytes().filter(|byte| !byte.is_ascii_whitespace() && *byte != b'=').collect();
+    BASE64_STANDARD_NO_PAD.decode(digits).map_err(|cause| format!("is not valid base64: {cause}"))
+}
+
+fn file_path(url: &str) -> Result<PathBuf, String> {
+    let path = url.strip_prefix("//localhost").or(url.strip_prefix("//")).unwrap_or(url);
+    let decoded = percent_encoding::percent_decode_str(path).decode_utf8().ok();
+    let path = decoded
+        .filter(|path| path.starts_with('/'))
+        .ok_or("must be a file: URL of this machine")?;
+    Ok(path[usize::from(cfg!(windows))..].into())
+}

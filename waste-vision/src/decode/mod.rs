@@ -1,0 +1,171 @@
+//! From the bytes of a file to its pixels.
+
+mod jpeg;
+mod psd;
+
+use std::io::Cursor;
+
+use image::metadata::Orientation;
+use image::{ColorType, ImageDecoder, ImageError, ImageFormat, ImageReader, Limits};
+
+use crate::{Error, Result};
+
+/// The most pixels in an image.
+pub const MAX_PIXELS: u64 = 1 << 26;
+const MAX_SIDE: u32 = 65_535;
+const CUT: &str = "the file is cut short";
+
+/// Pixels as their file has them. They are turned upright and converted line by line, since a copy
+/// of a large image would double its memory.
+pub(crate) struct Pixels {
+    bytes: Vec<u8>,
+    stored: [usize; 2],
+    /// Grey or red, green and blue; then alpha, if the count is even.
+    channels: usize,
+    /// The bytes of a sample, which are in this machine's order.
+    depth: usize,
+    orientation: Orientation,
+}
+
+/// Whether an orientation swaps the axes, and then whether it reverses the stored columns and rows.
+fn turns(orientation: Orientation) -> (bool, [bool; 2]) {
+    match orientation {
+        Orientation::NoTransforms => (false, [false, false]),
+        Orientation::FlipHorizontal => (false, [true, false]),
+        Orientation::Rotate180 => (false, [true, true]),
+        Orientation::FlipVertical => (false, [false, true]),
+        Orientation::Rotate90FlipH => (true, [false, false]),
+        Orientation::Rotate90 => (true, [false, true]),
+        Orientation::Rotate270FlipH => (true, [true, true]),
+        Orientation::Rotate270 => (true, [true, false]),
+    }
+}
+
+fn upright([width, height]: [usize; 2], orientation: Orientation) -> [usize; 2] {
+    if turns(orientation).0 { [height, width] } else { [width, height] }
+}
+
+impl Pixels {
+    /// The width and the height, upright.
+    pub fn size(&self) -> [usize; 2] {
+        upright(self.stored, self.orientation)
+    }
+
+    /// Writes an upright row, if `axis` is 0, or column as 8-bit RGBA.
+    pub fn line(&self, axis: usize, number: usize, out: &mut [[u8; 4]]) {
+        let (is_swapped, is_reversed) = turns(self.orientation);
+        let along = axis ^ usize::from(is_swapped);
+        let steps = [1, self.stored[0]].map(|pixels| pixels * self.channels * self.depth);
+        let place = |axis: usize, index: usize| {
+            steps[axis] * if is_reversed[axis] { self.stored[axis] - 1 - index } else { index }
+        };
+        let high = if cfg!(target_endian = "little") { self.depth - 1 } else { 0 };
+        let start = place(1 - along, number) + high;
+        for (index, out) in out.iter_mut().enumerate() {
+            let pixel = &self.bytes[start + place(along, index)..];
+            let at = |channel: usize| pixel[channel * self.depth];
+            *out = match self.channels {
+                1 => [at(0), at(0), at(0), 255],
+                2 => [at(0), at(0), at(0), at(1)],
+                3 => [at(0), at(1), at(2), 255],
+                _ => [at(0), at(1), at(2), at(3)],
+            };
+        }
+    }
+}
+
+/// A format of the `image` crate, its name, and the bytes for each pixel that its decoder may take
+/// besides its output.
+type Format = (ImageFormat, &'static str, u64);
+
+fn format(file: &[u8]) -> Result<Format> {
+    // TGA has no signature, only a header that few other files resemble.
+    let is_tga = matches!(file, [_, 0 | 1, 1..=3 | 9..=11, ..])
+        && matches!(file.get(16), Some(1 | 8 | 15 | 16 | 24 | 32));
+    Ok(match image::guess_format(file) {
+        Ok(format @ ImageFormat::Png) => (format, "PNG", 0),
+        Ok(format @ ImageFormat::Jpeg) => (format, "JPEG", 6),
+        Ok(format @ ImageFormat::Gif) => (format, "GIF", 5),
+        Ok(format @ ImageFormat::Bmp) => (format, "BMP", 0),
+        Ok(format @ ImageFormat::WebP) => (format, "WebP", 8),
+        _ if is_tga => (ImageFormat::Tga, "TGA", 2),
+        _ => return Err(Error::Unknown),
+    })
+}
+
+fn explain(name: &'static str, error: ImageError) -> Error {
+    match error {
+        ImageError::IoError(cause) if cause.kind() == std::io::ErrorKind::UnexpectedEof => {
+            Error::damaged(name, CUT)
+        }
+        other => Error::damaged(name, other.to_string().trim()),
+    }
+}
+
+/// A decoder that has read the header alone.
+fn open(file: &[u8], (format, name, _): Format) -> Result<(impl ImageDecoder, Orientation)> {
+    let mut reader = ImageReader::with_format(Cursor::new(file), format);
+    // This bounds metadata and line buffers. The pixels are checked apart.
+    let mut limits = Limits::no_limits();
+    limits.max_alloc = Some(if format == ImageFormat::Png { 16 << 20 } else { 5 * MAX_PIXELS });
+    reader.limits(limits);
+    let mut decoder = reader.into_decoder().map_err(|error| explain(name, error))?;
+    let orientation = decoder.orientation().unwrap_or(Orientation::NoTransforms);
+    Ok((decoder, orientation))
+}
+
+/// The upright width and height of the image in `file`, from its header.
+pub fn dimensions(file: &[u8]) -> Result<[usize; 2]> {
+    if file.starts_with(psd::SIGNATURE) {
+        return Ok(psd::Header::read(file)?.size.map(|side| side as usize));
+    }
+    let (decoder, orientation) = open(file, format(file)?)?;
+    Ok(upright(<[u32; 2]>::from(decoder.dimensions()).map(|side| side as usize), orientation))
+}
+
+/// `afford` is asked for the bytes that an image of some upright size takes to decode.
+pub(crate) fn decode(
+    file: &[u8],
+    afford: impl Fn([usize; 2], u64) -> Result<()>,
+) -> Result<Pixels> {
+    let admit = |name, [width, height]: [u32; 2], orientation, pixel_bytes: u64| {
+        let (pixels, stored) =
+            (u64::from(width) * u64::from(height), [width as usize, height as usize]);
+        if pixels == 0 {
+            return Err(Error::damaged(name, "it has no pixels"));
+        } else if pixels > MAX_PIXELS || width.max(height) > MAX_SIDE {
+            return Err(Error::TooLarge { width, height });
+        }
+        afford(upright(stored, orientation), pixels * pixel_bytes).map(|()| stored)
+    };
+    if file.starts_with(psd::SIGNATURE) {
+        let (header, orientation) = (psd::Header::read(file)?, Orientation::NoTransforms);
+        let stored = admit("PSD", header.size, orientation, 4)?;
+        return Ok(Pixels { bytes: header.decode()?, stored, channels: 4, depth: 1, orientation });
+    }
+    let format @ (kind, name, overhead) = format(file)?;
+    let (decoder, orientation) = open(file, format)?;
+    let (color, size) = (decoder.color_type(), decoder.dimensions().into());
+    let stored = admit(name, size, orientation, u64::from(color.bytes_per_pixel()) + overhead)?;
+    let is_whole = match (kind, file.get(4..).and_then(<[_]>::first_chunk)) {
+        (ImageFormat::Jpeg, _) => jpeg::is_whole(file),
+        // Its orientation comes last, and the decoder would not miss it.
+        (ImageFormat::WebP, Some(&rest)) => u32::from_le_bytes(rest) as usize <= file.len() - 8,
+        _ => true,
+    };
+    if !is_whole {
+        return Err(Error::damaged(name, CUT));
+    } else if matches!(color, ColorType::Rgb32F | ColorType::Rgba32F) {
+        return Err(Error::damaged(name, "its samples are floats"));
+    }
+    let mut bytes = vec![0; decoder.total_bytes() as usize];
+    decoder.read_image(&mut bytes).map_err(|error| explain(name, error))?;
+    let channels = usize::from(color.channel_count());
+    Ok(Pixels {
+        bytes,
+        stored,
+        channels,
+        depth: usize::from(color.bytes_per_pixel()) / channels,
+        orientation,
+    })
+}
