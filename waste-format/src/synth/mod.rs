@@ -63,7 +63,9 @@ pub fn write_manifest(
     write_experts(dir, &manifest, &mut random, &mut advance)?;
     vocabulary::write(dir, model.vocab, !model.vision.is_empty())?;
     let config = model.config().get("_outer").unwrap_or(model.config());
-    if let Some(tower) = config.get("vision_config") {
+    if let Some(mut tower) = config.get("vision_config").filter(|tower| tower.is_object()).cloned()
+    {
+        tower["media_placeholder_token_id"] = model.vocab.saturating_sub(2).into();
         write_atomic(&dir.join("vision.json"), tower.to_string().as_bytes())?;
     }
     manifest.record_checksums(dir, || progress(total, total))?;
@@ -100,7 +102,8 @@ fn write_trunk(
     for tensor in model.tensors().into_iter().chain(&model.vision) {
         let entry = manifest.entry(tensor);
         let (mean, std) = distribution(model, tensor, outputs.contains(&tensor));
-        let muted = if tensor.role == Role::Head { vocabulary::SPECIALS.len() } else { 0 };
+        let specials = vocabulary::specials(!model.vision.is_empty()).len();
+        let muted = if tensor.role == Role::Head { specials } else { 0 };
         let scale_bytes = 2 * entry.groups_per_row();
         let mut values = vec![0; entry.row_bytes];
         let mut scales = vec![0; entry.rows * scale_bytes];

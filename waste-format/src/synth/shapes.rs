@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::vocabulary::SPECIALS;
+use super::vocabulary::specials;
 use crate::{Settings, Storage};
 
 /// A ready-made model to synthesize.
@@ -20,16 +20,25 @@ pub enum Shape {
     K3Slice,
     /// Four layers of Kimi-Linear at true width: 2.9 GB. A token costs 4/26 of a Kimi-Linear token.
     LinearSlice,
+    /// Those layers of Kimi K3 with 16 experts each, and its whole vision tower: 2.5 GB.
+    K3Vision,
 }
 
 impl Shape {
     /// Every shape.
-    pub const ALL: &[Self] =
-        &[Self::Tiny, Self::TinyLinear, Self::TinyGranite, Self::K3Slice, Self::LinearSlice];
+    pub const ALL: &[Self] = &[
+        Self::Tiny,
+        Self::TinyLinear,
+        Self::TinyGranite,
+        Self::K3Slice,
+        Self::LinearSlice,
+        Self::K3Vision,
+    ];
 
     /// Its name on a command line.
     pub fn name(self) -> &'static str {
-        ["tiny", "tiny-linear", "tiny-granite", "k3-slice", "linear-slice"][self as usize]
+        ["tiny", "tiny-linear", "tiny-granite", "k3-slice", "linear-slice", "k3-vision"]
+            [self as usize]
     }
 
     /// The shape of that name, in any letter case.
@@ -41,7 +50,7 @@ impl Shape {
     pub fn settings(self) -> Settings {
         let settings = Settings::default().with_trunk(Storage::Q4G);
         match self {
-            Self::K3Slice | Self::LinearSlice => settings,
+            Self::K3Slice | Self::LinearSlice | Self::K3Vision => settings,
             Self::Tiny | Self::TinyLinear | Self::TinyGranite => settings.with_small_tensor(4096),
         }
     }
@@ -95,6 +104,14 @@ impl Shape {
                     "linear_attn_config": { "num_heads": 96 },
                 }),
             ],
+            Self::K3Vision => vec![
+                Self::K3Slice.config(),
+                json!({"num_experts": 16, "vision_config": {
+                    "vt_hidden_size": 1024, "vt_intermediate_size": 4096, "vt_num_hidden_layers": 27,
+                    "qkv_hidden_size": 1536, "vt_num_attention_heads": 12, "text_hidden_size": 7168,
+                    "init_pos_emb_height": 64, "init_pos_emb_width": 64, "patch_size": 14,
+                }}),
+            ],
             Self::LinearSlice => vec![
                 kimi(),
                 json!({
@@ -110,7 +127,7 @@ impl Shape {
             overlay(&mut config, layer);
         }
         let vocab = config["vocab_size"].as_u64().expect("every shape has a vocabulary");
-        let first_special = vocab - SPECIALS.len() as u64;
+        let first_special = vocab - specials(self == Self::K3Vision).len() as u64;
         config["bos_token_id"] = first_special.into();
         config["eos_token_id"] = (first_special + 2).into();
         config

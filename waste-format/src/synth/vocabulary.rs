@@ -9,17 +9,20 @@ use serde_json::{Value, json};
 use crate::{Error, write_atomic};
 
 /// The last ids of the vocabulary. The third ends a turn, as in the Kimi models.
-pub(super) const SPECIALS: [&str; 6] =
+const SPECIALS: [&str; 6] =
     ["[BOS]", "[EOS]", "<|end_of_msg|>", "<|open|>", "<|close|>", "<|sep|>"];
 
 /// With a vision tower these follow, and there are as many fewer ordinary tokens.
 const MEDIA: [&str; 4] = ["<|media_begin|>", "<|media_content|>", "<|media_pad|>", "<|media_end|>"];
 
+pub(super) fn specials(has_tower: bool) -> Vec<&'static str> {
+    SPECIALS.into_iter().chain(MEDIA.into_iter().filter(|_| has_tower)).collect()
+}
+
 /// Writes nothing if `vocab` has no room for every byte and the special tokens.
 pub(super) fn write(dir: &Path, vocab: usize, has_tower: bool) -> Result<(), Error> {
-    let media = if has_tower { &MEDIA[..] } else { &[] };
-    let Some(ordinary) = vocab.checked_sub(media.len() + SPECIALS.len()).filter(|&n| n >= 256)
-    else {
+    let names = specials(has_tower);
+    let Some(ordinary) = vocab.checked_sub(names.len()).filter(|&n| n >= 256) else {
         return Ok(());
     };
     let mut ranks = String::new();
@@ -32,7 +35,6 @@ pub(super) fn write(dir: &Path, vocab: usize, has_tower: bool) -> Result<(), Err
     }
     write_atomic(&dir.join("tokenizer.model"), ranks.as_bytes())?;
 
-    let names = SPECIALS.iter().chain(media);
     let specials = (ordinary..).zip(names).map(|(id, text)| json!({ "id": id, "text": text }));
     write_atomic(&dir.join("specials.json"), specials.collect::<Value>().to_string().as_bytes())?;
 
