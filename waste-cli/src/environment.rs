@@ -9,7 +9,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow};
 use waste_convert::{HubOptions, Store};
 use waste_model::format::decode_text;
-use waste_model::{Backend, Options};
+use waste_model::{Backend, Error, Options};
 
 use crate::args::Engine;
 use crate::failure::usage;
@@ -17,23 +17,17 @@ use crate::failure::usage;
 pub const MAX_THREADS: usize = 1024;
 
 pub fn options(flags: &Engine) -> Result<Options> {
-    let (lock_trunk, lock_cache) = locks()?;
     let mut options = Options::default()
         .budget(flags.budget)
         .context(flags.ctx.unwrap_or(0))
         .chunk(flags.chunk.unwrap_or(0))
-        .threads(threads(flags.threads)?)
-        .backend(backend()?)
-        .precision(flags.precision.into())
+        .threads(flags.threads)
         .cache_policy(flags.cache.into())
-        .verify(flags.verify || switch("WASTE_VERIFY") == Some(true))
-        .direct_io(!flags.no_direct_io && switch("WASTE_DIRECT") != Some(false))
-        .exclusive(flags.exclusive_open)
-        .lock_trunk(lock_trunk)
-        .lock_cache(lock_cache);
-    let variable = || text("WASTE_CPUS").map(|list| ("WASTE_CPUS", list));
-    if let Some((name, list)) = flags.cpus.clone().map(|list| ("--cpus", list)).or_else(variable) {
-        options = options.cpus(list.parse().context(name)?);
+        .verify(flags.verify)
+        .direct_io(!flags.no_direct_io)
+        .exclusive(flags.exclusive_open);
+    if let Some(list) = &flags.cpus {
+        options = options.cpus(list.parse().context("--cpus")?);
     }
     if let Some(patches) = flags.max_patches {
         options = options.max_patches(patches);
@@ -41,16 +35,15 @@ pub fn options(flags: &Engine) -> Result<Options> {
     if let Some(path) = &flags.usage {
         options = options.hotlist(path);
     }
-    if let Some(threads) = number("WASTE_IO_THREADS", 256)? {
-        options = options.io_threads(threads);
-    }
-    if let Some(reads) = number("WASTE_IO_DEPTH", 1 << 16)? {
-        options = options.io_depth(reads);
-    }
-    if let Some(experts) = number("WASTE_LOOKAHEAD", 64)? {
-        options = options.lookahead(experts);
-    }
-    Ok(options)
+    let options = options.variables(text).map_err(|error| match error {
+        // The C engine takes a bad list for a failure to open.
+        Error::Option { name: "WASTE_CPUS", .. } => error.into(),
+        _ => usage(error),
+    })?;
+    Ok(flags
+        .precision
+        .into_iter()
+        .fold(options, |options, precision| options.precision(precision.into())))
 }
 
 pub fn threads(flag: usize) -> Result<usize> {
@@ -114,18 +107,6 @@ fn home() -> Option<PathBuf> {
 fn path(name: &str) -> Option<PathBuf> {
     let path = PathBuf::from(value(name)?);
     Some(path.strip_prefix("~").ok().and_then(|rest| Some(home()?.join(rest))).unwrap_or(path))
-}
-
-fn locks() -> Result<(bool, bool)> {
-    match text("WASTE_MLOCK").map(|text| text.to_ascii_lowercase()).as_deref() {
-        None | Some("0" | "off") => Ok((false, false)),
-        Some("trunk") => Ok((true, false)),
-        Some("cache") => Ok((false, true)),
-        Some("1" | "all" | "both") => Ok((true, true)),
-        Some(other) => {
-            Err(usage(format_args!("WASTE_MLOCK is {other:?}; use trunk, cache, all or 0")))
-        }
-    }
 }
 
 pub fn value(name: &str) -> Option<OsString> {

@@ -10,7 +10,6 @@ mod interrupt;
 mod models;
 mod output;
 mod progress;
-mod routes;
 mod units;
 mod watcher;
 

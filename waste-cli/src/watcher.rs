@@ -1,26 +1,28 @@
 //! The observer of every load and pass: progress, Ctrl-C and the route dump.
 
 use std::ops::ControlFlow;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use anyhow::Result;
-use waste_model::{Model, Observer, Options, Phase, Progress, Route, Stage};
+use anyhow::{Context, Result};
+use waste_model::{Model, Observer, Options, Phase, Progress, Route, RouteLog, Stage};
 
 use crate::output::notice;
 use crate::progress::{self, Unit};
-use crate::routes::RouteDump;
 use crate::{environment, interrupt, units};
 
 pub struct Watcher {
     quiet: bool,
     /// The units of a pass over one token, which gets no bar.
     layers: u64,
-    routes: Option<RouteDump>,
+    routes: Option<RouteLog>,
 }
 
 impl Watcher {
     pub fn new(quiet: bool) -> Result<Self> {
-        let routes = environment::route_file().map(RouteDump::open).transpose()?;
+        let open = |path: PathBuf| {
+            RouteLog::open(&path).with_context(|| format!("WASTE_DUMP_ROUTE: {}", path.display()))
+        };
+        let routes = environment::route_file().map(open).transpose()?;
         Ok(Self { quiet, layers: 0, routes })
     }
 
@@ -38,8 +40,8 @@ impl Watcher {
         let result = interrupt::allow(|| work(self));
         progress::clear();
         // A dump that cannot be written is no reason to lose a reply.
-        if let Some(Err(error)) = self.routes.as_mut().map(RouteDump::flush) {
-            notice(format_args!("warning: {error:#}"));
+        if let Some(Err(error)) = self.routes.as_mut().map(RouteLog::flush) {
+            notice(format_args!("warning: WASTE_DUMP_ROUTE: {error}"));
         }
         Ok(result?)
     }
@@ -50,7 +52,7 @@ impl Observer for Watcher {
         match stage {
             _ if done == total => {
                 progress::clear();
-                self.routes.iter_mut().for_each(RouteDump::end_pass);
+                self.routes.iter_mut().for_each(RouteLog::end_pass);
             }
             _ if self.quiet => {}
             Stage::Trunk => progress::show("loading", Unit::Bytes, done, total),

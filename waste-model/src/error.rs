@@ -143,11 +143,20 @@ pub enum Error {
     /// A setting of sampling is out of range.
     #[error(transparent)]
     Sampling(#[from] crate::SamplingError),
-    /// A file or folder of saved state cannot be used.
+    /// A file or folder of saved state cannot be read or written.
     #[error("{}: {reason}", path.display())]
     #[non_exhaustive]
     State {
         /// The file or folder.
+        path: PathBuf,
+        /// What is wrong with it.
+        reason: String,
+    },
+    /// A session file is damaged, of other weights or too long for the context.
+    #[error("{}: cannot load this session: {reason}", path.display())]
+    #[non_exhaustive]
+    Session {
+        /// The file.
         path: PathBuf,
         /// What is wrong with it.
         reason: String,

@@ -39,12 +39,14 @@ mod plan;
 mod prefix;
 pub mod probe;
 mod profile;
+mod routes;
 mod sampling;
 mod scratch;
 mod session;
 mod state_file;
 mod supported;
 mod trunk;
+mod variables;
 
 pub use conversation::Conversation;
 pub use distribution::Distribution;
@@ -61,13 +63,24 @@ pub use perplexity::{Comparison, Perplexity, Score};
 pub use plan::Plan;
 pub use prefix::{PrefixKey, Prefixes};
 pub use profile::{Phase, Profile, Work};
+pub use routes::RouteLog;
 pub use sampling::{Sampler, Sampling, SamplingError};
 pub use session::{Logits, Segment, Session};
 pub use waste_cache::{HotlistError, Policy as CachePolicy, Stats};
 pub use waste_io::CpuList;
 pub use waste_kernels::Backend;
-pub use {
-    waste_format as format, waste_io as io, waste_tokenizer as tokenizer, waste_vision as vision,
-};
+pub use {waste_format as format, waste_io as io, waste_tokenizer as tokenizer};
+
+/// Images before they are encoded.
+pub mod vision {
+    pub use waste_vision::{Error, MAX_PIXELS, Picture, Preparation, dimensions};
+}
 
 const _: () = assert!(cfg!(target_endian = "little"), "stored floats are used in place");
+
+/// One line that names this version, the newest container format and the kernels.
+pub fn build_line(backend: Backend) -> String {
+    let (version, cpu) = (env!("CARGO_PKG_VERSION"), std::env::consts::ARCH);
+    let (container, kernels) = (format::NEWEST_VERSION, backend.name());
+    format!("WASTE {version} (container v{container}, backend {kernels}, crc32 crc32fast, {cpu})")
+}

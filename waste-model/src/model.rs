@@ -34,6 +34,7 @@ pub struct Model {
     cpus: Option<CpuList>,
     hotlist: PathBuf,
     pub(crate) access: Access,
+    pub(crate) fingerprint: std::sync::OnceLock<[u8; 32]>,
     pub(crate) eyes: Option<Eyes>,
     pub(crate) identity: Arc<()>,
     pub(crate) network: Network,
@@ -106,6 +107,7 @@ impl Model {
             cpus: options.cpus.clone(),
             hotlist,
             access,
+            fingerprint: Default::default(),
             eyes: tower.map(Eyes::new),
             identity: Arc::new(()),
             network,
@@ -161,11 +163,14 @@ impl Model {
         Ok(self.cpus.as_ref().map(CpuList::bind_scoped).transpose()?)
     }
 
+    pub(crate) fn check_own(&self, session: &Session) -> Result<()> {
+        Arc::ptr_eq(&session.model, &self.identity).then_some(()).ok_or(Error::ForeignSession)
+    }
+
     fn admit(&self, Segment { session, tokens, .. }: &Segment) -> Result<()> {
         let vocab = self.container.model().vocab;
-        if !Arc::ptr_eq(&session.model, &self.identity) {
-            Err(Error::ForeignSession)
-        } else if tokens.is_empty() {
+        self.check_own(session)?;
+        if tokens.is_empty() {
             Err(Error::EmptyPrompt)
         } else if tokens.len() > session.room() {
             Err(Error::ContextFull {

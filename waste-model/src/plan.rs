@@ -20,7 +20,7 @@ const MAX_THREADS: usize = 1024;
 const BATCHES: (usize, usize) = (64, 2048);
 /// Larger batches may take one part in this many of the budget above the floor.
 const BATCH_SHARE: u64 = 5;
-/// The memory for decoding an image: what the floor includes, which holds a JPEG of 12 megapixels,
+/// The memory for decoding an image: what the floor includes, which holds most photographs,
 /// and what the largest images take.
 const DECODING: (u64, u64) = (128 << 20, 1 << 30);
 /// More than the least may take one part in this many of the budget above the floor.

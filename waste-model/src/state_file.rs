@@ -6,6 +6,7 @@ use std::fs::{self, File};
 use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
 
 use sha2::{Digest, Sha256};
 
@@ -19,6 +20,9 @@ pub(crate) fn invalid(reason: &str) -> io::Error {
 impl Model {
     /// A hash of the config and the weights, which a copy of the container shares.
     pub(crate) fn fingerprint(&self, observer: &mut dyn Observer) -> Result<[u8; 32]> {
+        if let Some(known) = self.fingerprint.get() {
+            return Ok(*known);
+        }
         let go_on = || observer.progress(Progress { stage: Stage::Identifying, done: 0, total: 1 });
         let checksums = match self.manifest().weight_checksums(self.dir(), go_on) {
             Err(waste_format::Error::Cancelled) => return Err(Error::Cancelled),
@@ -27,7 +31,8 @@ impl Model {
         let mut config = self.manifest().model().config().clone();
         config.sort_all_objects();
         let hasher = Sha256::new_with_prefix(config.to_string());
-        Ok(hasher.chain_update(bytemuck::cast_slice(&checksums)).finalize().into())
+        let digest = hasher.chain_update(bytemuck::cast_slice(&checksums)).finalize();
+        Ok(*self.fingerprint.get_or_init(|| digest.into()))
     }
 }
 
@@ -36,6 +41,18 @@ pub(crate) struct PrivateFile {
     file: File,
     temporary: Temporary,
     path: PathBuf,
+}
+
+/// No writer that is alive leaves its file alone for this long.
+const ABANDONED: Duration = Duration::from_secs(600);
+
+/// Whether `name` is one that [`PrivateFile::create`] gives to a file on its way to being `of`.
+fn is_temporary(name: &str, of: &str) -> bool {
+    let numbers =
+        || name.strip_prefix(of)?.strip_prefix('.')?.strip_suffix(".tmp")?.split_once('-');
+    numbers().is_some_and(|(process, count)| {
+        process.parse::<u32>().is_ok() && count.parse::<u64>().is_ok()
+    })
 }
 
 struct Temporary(PathBuf);
@@ -78,6 +95,28 @@ impl PrivateFile {
         drop(file);
         fs::rename(&temporary.0, path)
     }
+
+    /// Also syncs the name, where the system can sync a folder, and deletes what a killed writer of
+    /// this file has left.
+    pub fn commit_durably(self) -> io::Result<()> {
+        let folder = Path::new(".").join(&self.path).with_file_name("");
+        let name = self.path.file_name().unwrap_or_default().to_string_lossy().into_owned();
+        self.commit()?;
+        for item in fs::read_dir(&folder).into_iter().flatten().flatten() {
+            let age = item
+                .metadata()
+                .and_then(|found| found.modified())
+                .ok()
+                .and_then(|time| time.elapsed().ok());
+            if item.file_name().to_str().is_some_and(|other| is_temporary(other, &name))
+                && age > Some(ABANDONED)
+            {
+                let _ = fs::remove_file(item.path());
+            }
+        }
+        let _ = File::open(folder).and_then(|folder| folder.sync_all());
+        Ok(())
+    }
 }
 
 /// Keeps the CRC-32 of all that passes through.
@@ -105,6 +144,9 @@ impl<T: Read> Checked<T> {
     pub fn verify(self) -> io::Result<()> {
         let mut rest = Vec::new();
         self.inner.take(5).read_to_end(&mut rest)?;
+        if rest.len() < 4 {
+            return Err(io::ErrorKind::UnexpectedEof.into());
+        }
         let is_whole = rest == self.crc.finalize().to_le_bytes();
         is_whole.then_some(()).ok_or_else(|| invalid("its checksum is wrong, so it is damaged"))
     }

@@ -117,3 +117,30 @@ fn check_images(weights: &str, container: &Path) {
         }
     }
 }
+
+#[test]
+fn the_c_engines_session_resumes_and_a_damaged_copy_changes_nothing() {
+    let (dir, scratch) = (fixtures().join("generated/tiny-linear"), tempfile::tempdir().unwrap());
+    let options = Options::default().precision(Precision::Exact);
+    let model = Model::open(dir.join("container-vq3r"), &options).unwrap();
+    let (mut session, file) = (model.session().unwrap(), dir.join("session/session.bin"));
+    assert!(model.load_session(&mut session, &file, &mut ()).unwrap().is_empty());
+
+    let (sound, copy) = (std::fs::read(&file).unwrap(), scratch.path().join("copy"));
+    let set = |at: usize, word: u32| [&sound[..at], &word.to_le_bytes(), &sound[at + 4..]].concat();
+    let cuts = [sound[..sound.len() - 1].to_vec(), [&sound[..], &[0]].concat()];
+    for damaged in
+        (1..14).map(|field| set(4 * field, 47)).chain([set(999 * 4, u32::MAX)]).chain(cuts)
+    {
+        std::fs::write(&copy, damaged).unwrap();
+        assert!(model.load_session(&mut session, &copy, &mut ()).is_err());
+    }
+    let other = Model::open(fixtures().join("generated/tiny-k3/container-vq3r"), &options).unwrap();
+    assert!(other.load_session(&mut other.session().unwrap(), &file, &mut ()).is_err());
+
+    let ids: Vec<u32> = numbers(&std::fs::read_to_string(dir.join("ids.txt")).unwrap());
+    let expected = std::fs::read(dir.join("logits-container-vq3r.f32")).unwrap();
+    let expected: Vec<f32> = bytemuck::pod_collect_to_vec(&expected);
+    let found = record(&model, &mut session, &ids[48..]).logits;
+    assert!(distance(&found, &expected[expected.len() / 80 * 48..]) <= 1e-2);
+}

@@ -98,6 +98,29 @@ fn photoshop_s_bitmaps_and_16_bit_samples_are_read() {
 }
 
 #[test]
+fn a_fourth_channel_is_transparency_only_if_the_layers_say_so() {
+    let file = psd([4, 8, 3], [1, 1], &[0, 7, 7, 7, 0]);
+    let with_layers = |count: i16| {
+        [&file[..34], &[0, 0, 0, 6, 0, 0, 0, 2], &count.to_be_bytes(), &file[38..]].concat()
+    };
+    assert_eq!(
+        [with_layers(1), with_layers(-1), file.clone()]
+            .map(|file| decode(&file).unwrap().samples()[0]),
+        [7, 255, 255]
+    );
+}
+
+#[test]
+fn a_frame_that_outgrows_its_image_is_refused() {
+    let mut gif = save(RgbaImage::new(900, 900), ImageFormat::Gif);
+    gif[6..10].copy_from_slice(&[9, 0, 9, 0]);
+    let canvas = b"RIFF\x28\0\0\0WEBPVP8X\x0a\0\0\0\0\0\0\0\x3f\0\0\x3f\0\0";
+    let webp = [&canvas[..], b"VP8 \x0a\0\0\0\0\0\0\x9d\x01\x2a\xe0\x2e\xe0\x2e"].concat();
+    assert!(decode(&gif).unwrap_err().to_string().contains("limit"));
+    assert!(decode(&webp).unwrap_err().to_string().contains("a frame is larger"));
+}
+
+#[test]
 fn a_setting_is_named_if_it_is_missing_wrong_or_of_another_tower() {
     let sound = json!({"vt_hidden_size": 8, "vt_intermediate_size": 8, "vt_num_hidden_layers": 1,
         "vt_num_attention_heads": 2, "init_pos_emb_width": 2, "init_pos_emb_height": 2, "in_patch_limit": 48});

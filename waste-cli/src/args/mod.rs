@@ -23,7 +23,7 @@ use crate::failure::usage;
 
 /// Commands and options of the C engine and its tools that this version lacks.
 const UNSUPPORTED: &[&str] =
-    &["--session", "--stream-trunk", "--mirror", "--experts-per-token", "--measure", "--cb-sample"];
+    &["--stream-trunk", "--mirror", "--experts-per-token", "--measure", "--cb-sample"];
 
 /// Runs mixture-of-experts models far larger than RAM, streaming their experts from disk.
 #[derive(Debug, Parser)]

@@ -21,6 +21,9 @@ pub struct Shared {
     /// Put this image before the text; repeatable
     #[arg(long, value_name = "FILE")]
     pub image: Vec<PathBuf>,
+    /// Resume the conversation in this file if it exists, and save it there
+    #[arg(long, value_name = "FILE")]
+    pub session: Option<PathBuf>,
     /// Print only JSON
     #[arg(long)]
     pub json: bool,
@@ -105,9 +108,9 @@ pub struct Engine {
     /// Shrink images to this many patches, four to a position [default: as vision.json says]
     #[arg(long, value_name = "N", value_parser = positive, help_heading = ENGINE)]
     pub max_patches: Option<usize>,
-    /// Whether the kernels may round activations
-    #[arg(long, default_value = "fast", ignore_case = true, help_heading = ENGINE)]
-    pub precision: Precision,
+    /// Whether the kernels may round activations [default: fast]
+    #[arg(long, ignore_case = true, help_heading = ENGINE)]
+    pub precision: Option<Precision>,
     /// Which expert leaves the cache: the least frequent or the least recent
     #[arg(long, value_name = "POLICY", default_value = "lfru", ignore_case = true)]
     #[arg(help_heading = ENGINE)]
@@ -207,7 +210,9 @@ fn uses(command: &str, arg: &Arg) -> bool {
         ("no_thinking", _) => command == "serve",
         ("max_tokens", _) if command == "serve" => true,
         ("quiet" | "yes", _) => !describes,
-        ("stop" | "system" | "raw" | "learn" | "thinking" | "thinking_effort", _) => talks,
+        ("session" | "stop" | "system" | "raw" | "learn" | "thinking" | "thinking_effort", _) => {
+            talks
+        }
         ("budget" | "ctx" | "threads" | "chunk", _) => runs || describes,
         (_, Some(REPLY)) => talks || command == "bench",
         (_, Some(ENGINE)) => runs,

@@ -2,7 +2,7 @@
 
 use std::io::{self, IsTerminal};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use rustyline::config::Behavior;
 use rustyline::error::ReadlineError;
 use rustyline::{Config, DefaultEditor};
@@ -19,6 +19,8 @@ const PROMPT: &str = "> ";
 const HELP: &str = "\
 /reset       forget the conversation
 /image FILE  attach an image to the next message
+/save FILE   write the conversation to a file
+/load FILE   go on with the one in a file
 /stats       tokens, speed and reads since the start
 /help        this list
 /exit        leave, as Ctrl-D does
@@ -62,14 +64,18 @@ pub fn chat(flags: &Shared) -> Result<()> {
                 talk.conversation.reset();
                 notice("the conversation is forgotten");
             }
-            "/image" => match (path(&line), why_blind.as_ref().filter(|_| !model.takes_images())) {
-                (_, Some(reason)) => notice(format_args!("error: {reason}")),
-                (None, _) => notice("error: /image needs the name of a file"),
-                (Some(path), _) => talk.attach(&[path]).unwrap_or_else(complain),
-            },
-            "/save" | "/load" => {
-                notice(format_args!("this version does not support `{command}`"));
+            "/image" if why_blind.is_some() && !model.takes_images() => {
+                why_blind.iter().for_each(|reason| notice(format_args!("error: {reason}")));
             }
+            "/image" | "/save" | "/load" => match (command.as_str(), path(&line)) {
+                (_, None) => Err(anyhow!("{command} needs the name of a file")),
+                ("/image", Some(path)) => talk.attach(&[path]),
+                ("/save", Some(path)) => {
+                    talk.save(path).map(|()| notice(format_args!("saved to {path}")))
+                }
+                (_, Some(path)) => talk.load(path),
+            }
+            .unwrap_or_else(complain),
             _ if command.starts_with("//") => {
                 turn(&mut talk, &line.replacen('/', "", 1), &mut totals)?
             }
@@ -104,11 +110,15 @@ fn turn(talk: &mut Talk, text: &str, totals: &mut Totals) -> Result<()> {
             totals.prefill += reply.prefill;
             totals.decode += reply.decode;
             totals.generated += reply.tokens.len();
+            std::mem::replace(&mut talk.kept, Ok(())).unwrap_or_else(complain);
         }
         Err(error) if is_cancelled(&error) => notice("stopped; that message is dropped"),
         Err(error) => match error.downcast::<Error>()? {
             error @ Error::ContextFull { .. } => {
                 notice(format_args!("error: {error}; /reset empties it, and --ctx sets it"));
+                if !talk.conversation.detach().is_empty() {
+                    notice("the images of that message are dropped");
+                }
             }
             error => notice(format_args!("error: {error}; that message is dropped")),
         },

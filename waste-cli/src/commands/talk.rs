@@ -50,6 +50,8 @@ pub struct Talk<'a> {
     watcher: Watcher,
     flags: &'a Shared,
     generation: Generation,
+    /// The outcome of saving the last turn, until it is reported.
+    pub kept: Result<()>,
 }
 
 impl<'a> Talk<'a> {
@@ -75,19 +77,40 @@ impl<'a> Talk<'a> {
             Some(system) => conversation = conversation.system(system),
             None => {}
         }
-        let limit = reply.max_tokens.or(conversation.is_raw().then_some(RAW_TOKENS));
         let generation = Generation::new()
             .sampling(reply.sampling())
-            .max_tokens(limit.unwrap_or(usize::MAX))
             .stop_text(reply.stop.clone().unwrap_or_default());
-        let mut talk = Self { conversation, model, watcher, flags, generation };
+        let mut talk = Self { conversation, model, watcher, flags, generation, kept: Ok(()) };
+        match &flags.session {
+            Some(path) if path.exists() => talk.load(path)?,
+            // A file that cannot be written should show before a reply is waited for.
+            _ => talk.keep()?,
+        }
         talk.attach(&flags.image).map(|()| talk)
+    }
+
+    pub fn save(&mut self, path: impl AsRef<Path>) -> Result<()> {
+        self.watcher.watch(|watcher| self.conversation.save(path, watcher))
+    }
+
+    pub fn load(&mut self, path: impl AsRef<Path>) -> Result<()> {
+        self.watcher.watch(|watcher| self.conversation.load(&path, watcher))?;
+        if !self.flags.quiet {
+            let (name, positions) = (path.as_ref().display(), self.conversation.tokens().len());
+            notice(format_args!("{name}: going on after {positions} positions"));
+        }
+        Ok(())
+    }
+
+    /// Saves to the file of `--session`, if there is one.
+    pub fn keep(&mut self) -> Result<()> {
+        self.flags.session.as_ref().map_or(Ok(()), |path| self.save(path))
     }
 
     /// Encodes images for the next message.
     pub fn attach(&mut self, paths: &[impl AsRef<Path>]) -> Result<()> {
         let taken: usize = self.conversation.attached().iter().map(Image::positions).sum();
-        let room = self.conversation.room() - taken;
+        let room = self.conversation.room().saturating_sub(taken);
         let images = images::encode(self.model, paths, room, &mut self.watcher, self.flags.quiet)?;
         images.into_iter().for_each(|image| self.conversation.attach(image));
         Ok(())
@@ -112,7 +135,12 @@ impl<'a> Talk<'a> {
             }
             if written.is_ok() { interrupt::check() } else { ControlFlow::Break(()) }
         };
-        let reply = self.watcher.watch(|w| self.conversation.say(text, &self.generation, w, print));
+        let limit =
+            self.flags.reply.max_tokens.or(self.conversation.is_raw().then_some(RAW_TOKENS));
+        let generation = self.generation.clone().max_tokens(limit.unwrap_or(usize::MAX));
+        let reply = self.watcher.watch(|w| self.conversation.say(text, &generation, w, print));
+        // A reader that has left is no reason to lose the turn.
+        self.kept = if reply.is_ok() { self.keep() } else { Ok(()) };
         thoughts.end();
         written?;
         if started {
@@ -159,7 +187,7 @@ impl<'a> Talk<'a> {
         if self.flags.engine.learn && self.model.stats().hit_rate().is_some() {
             self.model.save_hotlist()?;
         }
-        Ok(())
+        self.kept
     }
 }
 

@@ -12,10 +12,7 @@ use crate::{environment, output};
 pub const NUMBER: &str = env!("CARGO_PKG_VERSION");
 
 pub fn line() -> Result<String> {
-    let kernels = environment::backend()?.name();
-    Ok(format!(
-        "WASTE {NUMBER} (container v{CONTAINER}, backend {kernels}, crc32 crc32fast, {ARCH})"
-    ))
+    Ok(waste_model::build_line(environment::backend()?))
 }
 
 pub fn version(args: &Version) -> Result<()> {

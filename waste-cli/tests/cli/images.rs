@@ -68,6 +68,9 @@ fn a_chat_takes_an_image_at_any_point_and_a_bad_one_changes_nothing() {
     assert!(turns == plain && notices.contains("cut short") && notices.contains("needs the name"));
     assert_eq!(ids("/reset\nOne\n", &["--image=a b.tga"]).0, plain[..1]);
 
+    let (turns, notices) = ids("/image a b.tga\nOne\nOne\n", &["--ctx=40"]);
+    assert!(turns == plain[..1] && notices.contains("images of that message are dropped"));
+
     let floor = desk.waste(&["plan", "m", "--json"]).json()["floor_bytes"].to_string();
     let (turns, notices) = ids("/image a b.tga\nOne\n", &["--budget", &floor]);
     assert!(turns == plain[..1] && notices.contains("images need a --budget above"));

@@ -87,3 +87,25 @@ fn lines_typed_ahead_on_a_terminal_all_count() {
     assert!(shown.contains("decode 2 tokens") && shown.contains("unknown command"), "{shown}");
     assert!(script.wait().unwrap().success());
 }
+
+#[test]
+fn a_kill_during_a_save_leaves_the_old_file_whole() {
+    use std::os::unix::process::ExitStatusExt;
+
+    let (desk, run) = (Desk::new(), ["run", "m", "Hi", "-n=2", "-q", "--session=s"]);
+    desk.waste(&run).succeeds();
+    let old = std::fs::read(desk.path("s")).unwrap();
+    // The system kills a process that writes past this limit.
+    let mut limited = std::process::Command::new("sh");
+    limited.current_dir(desk.path("")).args(["-c", r#"ulimit -c 0; ulimit -f 20; exec "$0" "$@""#]);
+    assert!(
+        limited.arg(env!("CARGO_BIN_EXE_waste")).args(run).status().unwrap().signal().is_some()
+    );
+    assert!(std::fs::read(desk.path("s")).unwrap() == old);
+
+    let mut files = std::fs::read_dir(desk.path("")).unwrap().map(|item| item.unwrap().path());
+    let half = files.find(|path| path.extension().is_some_and(|end| end == "tmp")).unwrap();
+    std::fs::File::open(&half).unwrap().set_modified(std::time::UNIX_EPOCH).unwrap();
+    desk.waste(&run).succeeds();
+    assert!(!half.exists());
+}

@@ -98,12 +98,12 @@ fn chat_keeps_its_state_until_a_reset_and_its_system_turn_after() {
 fn chat_outlives_bad_lines_and_sends_none_to_the_model() {
     let desk = Desk::new();
     let long = "x".repeat(99);
-    let input = [&b"A\n/save f\n/nope\n\xff\n"[..], long.as_bytes(), b"\nB"].concat();
+    let input = [&b"A\n/load f\n/nope\n\xff\n"[..], long.as_bytes(), b"\nB"].concat();
     let (turns, notices) = chat(&desk, &input, &["--ctx", "99"]);
     let utf16: Vec<_> = "\u{feff}A\r\nB\r\n".encode_utf16().flat_map(u16::to_le_bytes).collect();
     let (clean, _) = chat(&desk, &utf16, &["--ctx", "99"]);
     assert_eq!((turns.len(), &turns[1]["ids"]), (2, &clean[1]["ids"]));
-    for part in ["support `/save`", "unknown command `/nope`", "not UTF-8", "context of 99"] {
+    for part in ["f: ", "unknown command `/nope`", "not UTF-8", "context of 99"] {
         assert!(notices.contains(part), "{notices}");
     }
 }
@@ -153,4 +153,30 @@ fn thoughts_go_to_standard_error_and_the_prompt_is_that_of_render() {
     let request = r#"{"messages": [{"role": "user", "content": "Hi"}], "thinking_effort": "low"}"#;
     let prompt = desk.waste(&["render", "m", request, "--json"]).json();
     assert_eq!(reply["prompt_tokens"], prompt["ids"].as_array().unwrap().len());
+}
+
+#[test]
+fn a_session_goes_on_as_if_the_program_had_never_ended() {
+    let (desk, sampled) = (Desk::new(), ["--temp=2", "--seed=1"]);
+    let ids = |input: &str, more: &[&str]| {
+        let (turns, notices) = chat(&desk, input.as_bytes(), &[&sampled, more].concat());
+        (Vec::from_iter(turns.iter().map(|turn| turn["ids"].clone())), notices)
+    };
+    let expected = ids("One\nTwo\n/save my chat\nThree\n", &["--system=Be brief."]).0;
+    let run = |text, more: &[&str]| {
+        let mut run = desk.waste(&["run", "m", text, "-n=3", "--json", "--session=s"]);
+        run.args(sampled).args(more).json()["ids"].take()
+    };
+    assert_eq!(run("One", &["--system=Be brief."]), expected[0]);
+    assert_eq!(ids("Two\n", &["--session=s"]).0, expected[1..2]);
+    assert_eq!(run("Three", &[]), expected[2]);
+    let (turns, notices) = ids("/load my chat\n/load m/chat.json\n/save no/where\nThree\n", &[]);
+    assert!(
+        turns == expected[2..] && notices.contains("not a session") && notices.contains("no/where")
+    );
+
+    desk.waste(&["run", "m", "Hi", "--session=no/where"]).fails(1, "no/where");
+    let before = fs::read(desk.path("m/chat.json")).unwrap();
+    desk.waste(&["run", "m", "Hi", "--session=m/chat.json"]).fails(1, "not a session");
+    assert_eq!(fs::read(desk.path("m/chat.json")).unwrap(), before);
 }

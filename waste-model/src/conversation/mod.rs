@@ -3,11 +3,13 @@
 mod thinking;
 
 use std::ops::ControlFlow;
+use std::path::Path;
 
+use serde_json::json;
 use waste_tokenizer::{Chat, ChatOptions, Message, Mode, Tokenizer};
 
 use self::thinking::Thinking;
-use crate::{Error, Generation, Generator, Image, Model, Observer, Piece, Reply, Result};
+use crate::{Error, Generation, Generator, Image, Model, Observer, Piece, Reply, Result, Session};
 
 /// A user's turns and a model's replies, on one session. Each turn computes only its new tokens.
 ///
@@ -90,6 +92,11 @@ impl<'m> Conversation<'m> {
         self.images.push(image);
     }
 
+    /// Takes back the images that wait for a message.
+    pub fn detach(&mut self) -> Vec<Image> {
+        std::mem::take(&mut self.images)
+    }
+
     /// The images that wait for that message.
     pub fn attached(&self) -> &[Image] {
         &self.images
@@ -163,8 +170,38 @@ impl<'m> Conversation<'m> {
                     self.system.iter().map(Message::system).chain([user]).collect();
                 chat.render(&messages, &self.options)?.into_ids()
             }
+            // The C engine's state has the whole closing of its last reply.
+            (Some(chat), [.., Session::UNKNOWN_TOKEN]) => {
+                let closing =
+                    chat.follow_up(&[], &[], &self.options.clone().generation_prompt(false))?;
+                chat.follow_up(&closing, &[user], &self.options)?
+            }
             (Some(chat), seen) => chat.follow_up(seen, &[user], &self.options)?,
         })
+    }
+
+    /// Writes the conversation to a file as [`Model::save_session`] does: its tokens and their state,
+    /// its system text and whether it thinks. Images that wait for a message are left out.
+    pub fn save(&self, path: impl AsRef<Path>, observer: &mut dyn Observer) -> Result<()> {
+        let thinking = self.thinking.as_ref().map(Thinking::to_json);
+        let note = json!({"raw": self.is_raw(), "system": self.system, "thinking": thinking});
+        self.generator.save_noted(note, path.as_ref(), observer)
+    }
+
+    /// Becomes the conversation in a file, or fails as [`Model::load_session`] does. A file that has
+    /// only a session is taken to end with a reply of this conversation's kind.
+    pub fn load(&mut self, path: impl AsRef<Path>, observer: &mut dyn Observer) -> Result<()> {
+        let note = self.generator.load_noted(path.as_ref(), observer)?;
+        self.thinking = match note["raw"].as_bool().filter(|_| !self.tokens().is_empty()) {
+            None => self.thinking.take().map(Thinking::closed),
+            Some(is_raw) => {
+                self.system = note["system"].as_str().map(Into::into);
+                let thinking = Thinking::from_json(&note["thinking"]);
+                self.chat = self.tokenizer.chat().ok().filter(|_| !is_raw && thinking.is_none());
+                thinking
+            }
+        };
+        Ok(())
     }
 
     /// Whether it has no chat format.

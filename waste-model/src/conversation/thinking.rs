@@ -2,7 +2,7 @@
 
 use std::ops::ControlFlow;
 
-use serde_json::json;
+use serde_json::{Value, json};
 use waste_tokenizer::{Event, Request, Tokenizer};
 
 use crate::{Finish, Generation, Piece, Reply, Result, StopFilter};
@@ -20,6 +20,20 @@ impl Thinking {
     pub fn new(tokenizer: &Tokenizer, effort: Option<&str>) -> Result<Self> {
         let thinking = Self { effort: effort.map(str::to_owned), closing: Vec::new() };
         thinking.prompt(tokenizer, None, Vec::new(), "", &[]).map(|_| thinking)
+    }
+
+    /// The same, after a reply that is whole.
+    pub fn closed(self) -> Self {
+        Self { closing: Vec::new(), ..self }
+    }
+
+    pub fn to_json(&self) -> Value {
+        json!({"effort": self.effort, "closing": self.closing})
+    }
+
+    pub fn from_json(json: &Value) -> Option<Self> {
+        let closing = serde_json::from_value(json["closing"].clone()).ok()?;
+        Some(Self { effort: json["effort"].as_str().map(Into::into), closing })
     }
 
     /// The tokens that follow `earlier` to add a turn of the user, with the markup of its `images`.

@@ -7,14 +7,15 @@ mod tests;
 
 use std::fmt;
 use std::ops::ControlFlow;
-use std::sync::Arc;
+use std::path::Path;
 use std::time::Duration;
 
+use serde_json::Value;
 use waste_tokenizer::Tokenizer;
 
 use self::sequence::{Predictor, Sequence};
 pub use self::stream::StopFilter;
-use crate::{Error, Image, Model, Observer, Result, Sampling, Session};
+use crate::{Image, Model, Observer, Result, Sampling, Session};
 
 /// How a reply is chosen and where it ends. By default it is greedy, and runs until the model ends
 /// it or the context is full.
@@ -178,9 +179,7 @@ impl<'m> Generator<'m> {
 
     /// Continues a session that `model` made.
     pub fn resume(model: &'m Model, session: Session) -> Result<Self> {
-        if !Arc::ptr_eq(&session.model, &model.identity) {
-            return Err(Error::ForeignSession);
-        }
+        model.check_own(&session)?;
         Sequence::new(Running { model, tokenizer: model.tokenizer().ok(), session }).map(Self)
     }
 
@@ -194,7 +193,7 @@ impl<'m> Generator<'m> {
     /// # Errors
     ///
     /// Those of [`Model::eval`]. The prompt must leave room for one token, and
-    /// [`Error::Cancelled`] means a stop before the first. After any error
+    /// [`Error::Cancelled`](crate::Error::Cancelled) means a stop before the first. After any error
     /// the sequence is as it was. If a pass failed in mid-reply, the next call rebuilds the state,
     /// which cannot rewind.
     pub fn generate(
@@ -236,6 +235,34 @@ impl<'m> Generator<'m> {
     pub fn into_session(mut self, observer: &mut dyn Observer) -> Result<Session> {
         self.0.catch_up(observer)?;
         Ok(self.0.into_predictor().session)
+    }
+
+    /// Writes the sequence to a file as [`Model::save_session`] does, without a pass.
+    pub fn save(&self, path: impl AsRef<Path>, observer: &mut dyn Observer) -> Result<()> {
+        self.save_noted(Value::Null, path.as_ref(), observer)
+    }
+
+    /// Replaces the sequence as [`Model::load_session`] does. It then goes on to the bit as the one
+    /// that was saved would have.
+    pub fn load(&mut self, path: impl AsRef<Path>, observer: &mut dyn Observer) -> Result<()> {
+        self.load_noted(path.as_ref(), observer).map(drop)
+    }
+
+    pub(crate) fn save_noted(
+        &self,
+        note: Value,
+        path: &Path,
+        observer: &mut dyn Observer,
+    ) -> Result<()> {
+        let Running { model, session, .. } = &self.0.predictor;
+        model.save_noted(session, &self.tokens()[session.tokens().len()..], note, path, observer)
+    }
+
+    pub(crate) fn load_noted(&mut self, path: &Path, observer: &mut dyn Observer) -> Result<Value> {
+        let Running { model, session, .. } = &mut self.0.predictor;
+        let (pending, note) = model.load_noted(session, path, observer)?;
+        self.0.restart_from_predictor(&pending);
+        Ok(note)
     }
 
     /// Forgets every token.

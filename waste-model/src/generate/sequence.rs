@@ -36,6 +36,12 @@ impl<P: Predictor> Sequence<P> {
         Ok(Self { predictor, tokens })
     }
 
+    /// Makes the tokens those that the predictor has seen, and then `unseen`.
+    pub fn restart_from_predictor(&mut self, unseen: &[u32]) {
+        self.tokens.clear();
+        self.tokens.extend(self.predictor.seen().iter().chain(unseen));
+    }
+
     pub fn into_predictor(self) -> P {
         self.predictor
     }

@@ -34,6 +34,12 @@ impl Eyes {
     pub fn new(config: Config) -> Self {
         Self { config, weights: Mutex::new(None), decoding: Mutex::new(()) }
     }
+
+    /// The settings that change its embeddings, and that its weights do not settle.
+    pub fn settings(&self) -> [u32; 4] {
+        let Config { heads, table, epsilon, projector_epsilon, .. } = self.config;
+        [heads as u32, table[0] as u32, epsilon.to_bits(), projector_epsilon.to_bits()]
+    }
 }
 
 /// The embeddings of an image, from [`Model::encode_image`]. Clones share them.
@@ -78,9 +84,9 @@ impl fmt::Debug for Image {
 
 impl Model {
     fn eyes(&self) -> Result<&Eyes> {
-        let reason = match self.plan().vision_bytes {
-            0 => "the model has no vision tower",
-            _ => "the model was opened without vision",
+        let reason = match tower::is_present(self.manifest()) {
+            false => "the model has no vision tower",
+            true => "the model was opened without vision",
         };
         self.eyes.as_ref().ok_or(Error::NoVision { reason })
     }
@@ -90,7 +96,8 @@ impl Model {
         self.eyes.is_some()
     }
 
-    fn placeholder(&self) -> Result<u32> {
+    /// The token whose positions an image takes, or [`Error::NoVision`].
+    pub fn image_placeholder(&self) -> Result<u32> {
         let named = || self.tokenizer.as_ref()?.control_id(PLACEHOLDER);
         let id = self.eyes()?.config.placeholder.or_else(named);
         id.ok_or(Error::NoVision { reason: "the model has no token for an image's positions" })
@@ -137,7 +144,7 @@ impl Model {
     ///
     /// The budget covers the embeddings of as many positions as the context has.
     pub fn encode_image(&self, picture: &Picture, observer: &mut dyn Observer) -> Result<Image> {
-        let (Eyes { config, weights, .. }, placeholder) = (self.eyes()?, self.placeholder()?);
+        let (Eyes { config, weights, .. }, placeholder) = (self.eyes()?, self.image_placeholder()?);
         let (positions, context) = (picture.positions(), self.plan().ctx);
         if *picture.preparation() != config.preparation {
             return Err(Error::Image {
@@ -197,7 +204,7 @@ impl Model {
         if positions.is_empty() {
             return Ok((tokens.to_vec(), Vec::new()));
         }
-        let (placeholder, images) = (self.placeholder()?, positions.len());
+        let (placeholder, images) = (self.image_placeholder()?, positions.len());
         let places = tokens.iter().filter(|&&token| token == placeholder).count();
         if places != images {
             let reason =

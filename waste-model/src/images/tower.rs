@@ -12,9 +12,13 @@ use crate::{Error, Model, Observer, Options, Result};
 
 const FILE: &str = "vision.json";
 
+pub(super) fn is_present(manifest: &Manifest) -> bool {
+    manifest.model().vision.iter().any(|tensor| manifest.find(&tensor.name).is_some())
+}
+
 /// The settings of the tower in `dir`, if it has one. A fault in them matters only with vision.
 pub(crate) fn config(dir: &Path, manifest: &Manifest, options: &Options) -> Result<Option<Config>> {
-    if !manifest.model().vision.iter().any(|tensor| manifest.find(&tensor.name).is_some()) {
+    if !is_present(manifest) {
         return Ok(None);
     }
     let names = std::fs::read_dir(dir).into_iter().flatten().flatten().map(|item| item.file_name());

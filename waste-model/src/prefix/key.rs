@@ -15,14 +15,15 @@ pub(super) fn mark(parts: &[&[u8]]) -> Mark {
 #[derive(Clone, Debug)]
 pub struct PrefixKey {
     seed: Mark,
+    tower: [u32; 4],
     tokens: Vec<u32>,
     /// For each token, the hash of the mark before it and of itself.
     pub(super) marks: Vec<Mark>,
 }
 
 impl PrefixKey {
-    pub(super) fn new(seed: Mark) -> Self {
-        Self { seed, tokens: Vec::new(), marks: Vec::new() }
+    pub(super) fn new(seed: Mark, tower: [u32; 4]) -> Self {
+        Self { seed, tower, tokens: Vec::new(), marks: Vec::new() }
     }
 
     /// Appends tokens.
@@ -36,6 +37,7 @@ impl PrefixKey {
         let grid = picture.grid().map(|patches| patches as u32);
         let digest = Sha256::new_with_prefix(bytemuck::bytes_of(&grid))
             .chain_update(bytemuck::bytes_of(&[mean, deviation]))
+            .chain_update(bytemuck::bytes_of(&self.tower))
             .chain_update(picture.samples());
         self.extend_with(placeholders, &digest.finalize());
     }

@@ -19,6 +19,7 @@ use self::entry::{Kind, Label, Place};
 use self::folder::Folder;
 pub use self::key::PrefixKey;
 use self::shelf::{Content, Shelf};
+use crate::images::Eyes;
 use crate::session::Capture;
 use crate::{Error, Logits, Model, Observer, Plan, Precision, Result, Session};
 
@@ -54,6 +55,7 @@ const FRESH_STATES: usize = 3;
 pub struct Prefixes {
     model: Arc<()>,
     seed: key::Mark,
+    tower: [u32; 4],
     is_recurrent: bool,
     shelf: Shelf,
 }
@@ -72,7 +74,8 @@ impl Prefixes {
         let (plan, mut shelf) = (model.plan(), Shelf::default());
         shelf.set_limit(Place::Index, Self::index_bytes(plan));
         let is_recurrent = plan.recurrent_bytes > 0;
-        Self { model: model.identity.clone(), seed: [0; 16], is_recurrent, shelf }
+        let tower = model.eyes.as_ref().map_or([0; 4], Eyes::settings);
+        Self { model: model.identity.clone(), seed: [0; 16], tower, is_recurrent, shelf }
     }
 
     /// A store that also keeps up to `limit` bytes in the folder `dir`, which it creates.
@@ -122,7 +125,7 @@ impl Prefixes {
 
     /// An empty key, for this store alone.
     pub fn key(&self) -> PrefixKey {
-        PrefixKey::new(self.seed)
+        PrefixKey::new(self.seed, self.tower)
     }
 
     /// How many tokens of `key` [`restore`](Self::restore) would give.

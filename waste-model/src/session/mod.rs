@@ -1,6 +1,8 @@
 //! The state of one sequence, and the requests that advance it.
 
 mod bytes;
+mod c_file;
+mod file;
 pub(crate) mod pause;
 
 use std::fmt;
@@ -49,6 +51,9 @@ pub(crate) struct Capture {
 }
 
 impl Session {
+    /// Stands for each token of a session that the C engine saved.
+    pub const UNKNOWN_TOKEN: u32 = u32::MAX;
+
     pub(crate) fn new(
         model: Arc<()>,
         states: Option<Vec<State>>,

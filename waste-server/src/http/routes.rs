@@ -1,6 +1,5 @@
 //! The routes.
 
-use std::env::consts::ARCH;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 
@@ -12,7 +11,6 @@ use axum::routing::{get, post};
 use axum::{Router, middleware};
 use serde_json::{Value, json};
 use tokio::sync::Semaphore;
-use waste_model::format::NEWEST_VERSION;
 
 use super::{App, body, guard, json_response};
 use crate::failure::{Failure, Result, invalid};
@@ -45,12 +43,10 @@ async fn unknown(request: Request) -> Response {
 }
 
 async fn health(State(app): Context) -> Response {
-    let (version, kernels) = (env!("CARGO_PKG_VERSION"), app.shared.model.backend().name());
-    let build = format!("container v{NEWEST_VERSION}, backend {kernels}, crc32 crc32fast, {ARCH}");
     json_response(json!({
         "status": "ok",
         "model": app.shared.model_id,
-        "engine": format!("WASTE {version} ({build})"),
+        "engine": waste_model::build_line(app.shared.model.backend()),
         "uptime_s": app.started.elapsed().as_secs(),
     }))
 }

@@ -19,8 +19,8 @@ pub(super) fn pictures<'a>(
     let (mut pictures, mut positions) = (Vec::new(), 0);
     for (param, source) in sources {
         if !shared.model.takes_images() {
-            let reason = match shared.model.plan().vision_bytes {
-                0 => "the model has no vision tower",
+            let reason = match shared.model.manifest().model().vision[..] {
+                [] => "the model has no vision tower",
                 _ => "the server takes images only with --vision",
             };
             return Err(invalid(param, reason).code("vision_disabled"));

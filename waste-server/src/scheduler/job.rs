@@ -88,8 +88,11 @@ impl Job<'_> {
         let turn = |back: usize| turns.iter().rev().nth(back).copied();
         // These are round numbers, so that prompts with a common start agree on them.
         let near_end = |step: usize| Some(len.checked_sub(step / 2)? / step * step);
+        let images = self.choice.slot.ticket.order.images.iter();
+        let images = images.map(|(start, picture)| *start..start + picture.positions());
         let all = [
             (len < tokens.len()).then_some(len),
+            images.clone().next_back().map(|image| image.end),
             turn(1),
             near_end(128),
             turn(2),
@@ -99,6 +102,9 @@ impl Job<'_> {
             near_end(2048),
         ];
         let least = self.session.tokens().len() + SHORT / 2;
-        all.into_iter().flatten().filter(|&position| position >= least).collect()
+        // To go on from inside an image, it would have to be encoded again.
+        let past_image =
+            |at| images.clone().find(|image| image.contains(&at)).map_or(at, |image| image.end);
+        all.into_iter().flatten().map(past_image).filter(|&position| position >= least).collect()
     }
 }

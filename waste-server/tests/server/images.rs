@@ -32,6 +32,9 @@ fn an_image_is_encoded_once_and_another_is_never_taken_for_it() {
     let server = start(10, Settings::default().state_dir(state.path()));
     let replies = [&first, &second].map(|image| server.client.ask(CHAT, &about(image, &[])));
     assert_ne!(replies[0]["choices"], replies[1]["choices"]);
+    let mut other_question = about(&first, &[]);
+    other_question["messages"][0]["content"][1]["text"] = "Where?".into();
+    server.client.ask(CHAT, &other_question);
     assert_eq!(server.client.metric("images_total"), 2.0);
     drop(server);
 

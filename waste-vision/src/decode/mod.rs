@@ -1,6 +1,6 @@
 //! From the bytes of a file to its pixels.
 
-mod jpeg;
+mod outline;
 mod psd;
 
 use std::io::Cursor;
@@ -84,7 +84,7 @@ fn format(file: &[u8]) -> Result<Format> {
         && matches!(file.get(16), Some(1 | 8 | 15 | 16 | 24 | 32));
     Ok(match image::guess_format(file) {
         Ok(format @ ImageFormat::Png) => (format, "PNG", 0),
-        Ok(format @ ImageFormat::Jpeg) => (format, "JPEG", 6),
+        Ok(format @ ImageFormat::Jpeg) => (format, "JPEG", 8),
         Ok(format @ ImageFormat::Gif) => (format, "GIF", 5),
         Ok(format @ ImageFormat::Bmp) => (format, "BMP", 0),
         Ok(format @ ImageFormat::WebP) => (format, "WebP", 8),
@@ -110,8 +110,8 @@ fn open(file: &[u8], (format, name, _): Format) -> Result<(impl ImageDecoder, Or
     limits.max_alloc = Some(if format == ImageFormat::Png { 16 << 20 } else { 5 * MAX_PIXELS });
     reader.limits(limits);
     let mut decoder = reader.into_decoder().map_err(|error| explain(name, error))?;
-    let orientation = decoder.orientation().unwrap_or(Orientation::NoTransforms);
-    Ok((decoder, orientation))
+    let orientation = outline::orientation(file).or_else(|| decoder.orientation().ok());
+    Ok((decoder, orientation.unwrap_or(Orientation::NoTransforms)))
 }
 
 /// The upright width and height of the image in `file`, from its header.
@@ -144,17 +144,24 @@ pub(crate) fn decode(
         return Ok(Pixels { bytes: header.decode()?, stored, channels: 4, depth: 1, orientation });
     }
     let format @ (kind, name, overhead) = format(file)?;
-    let (decoder, orientation) = open(file, format)?;
-    let (color, size) = (decoder.color_type(), decoder.dimensions().into());
+    let (mut decoder, orientation) = open(file, format)?;
+    let (color, size): (_, [u32; 2]) = (decoder.color_type(), decoder.dimensions().into());
+    let scans = (kind == ImageFormat::Jpeg).then(|| outline::jpeg_scans(file));
+    // A JPEG of one scan is decoded a few rows at a time.
+    let overhead = if scans == Some(Some(1)) { 1 } else { overhead };
     let stored = admit(name, size, orientation, u64::from(color.bytes_per_pixel()) + overhead)?;
-    let is_whole = match (kind, file.get(4..).and_then(<[_]>::first_chunk)) {
-        (ImageFormat::Jpeg, _) => jpeg::is_whole(file),
-        // Its orientation comes last, and the decoder would not miss it.
-        (ImageFormat::WebP, Some(&rest)) => u32::from_le_bytes(rest) as usize <= file.len() - 8,
-        _ => true,
-    };
-    if !is_whole {
+    if kind == ImageFormat::Gif {
+        // A frame may claim to be larger than the image.
+        let mut limits = Limits::no_limits();
+        limits.max_alloc = Some(overhead * (stored[0] * stored[1]) as u64 + (1 << 20));
+        decoder.set_limits(limits).map_err(|error| explain(name, error))?;
+    }
+    if scans == Some(None) {
         return Err(Error::damaged(name, CUT));
+    } else if let Some(fault) =
+        outline::webp_fault(file, size).filter(|_| kind == ImageFormat::WebP)
+    {
+        return Err(Error::damaged(name, fault));
     } else if matches!(color, ColorType::Rgb32F | ColorType::Rgba32F) {
         return Err(Error::damaged(name, "its samples are floats"));
     }

@@ -70,7 +70,7 @@ impl<'a> Header<'a> {
     /// The pixels as RGBA. The size must have been checked.
     pub fn decode(mut self) -> Result<Vec<u8>> {
         let (file, [width, height]) = (&mut self.rest, self.size.map(|side| side as usize));
-        let [palette, _resources, _layers] = [section(file)?, section(file)?, section(file)?];
+        let [palette, _resources, layers] = [section(file)?, section(file)?, section(file)?];
         if self.mode == Mode::Indexed && palette.len() < 768 {
             return Err(damaged("its palette is missing"));
         }
@@ -79,10 +79,17 @@ impl<'a> Header<'a> {
             1 => Some(take(file, 2 * self.channels * height)?),
             other => return Err(damaged(format_args!("compression {other} is not read"))),
         };
-        // Further channels are saved selections and spot colours.
-        let planes = match (self.mode, self.channels) {
-            (Mode::Cmyk, _) | (Mode::Rgb, 4) => 4,
-            (Mode::Rgb, _) => 3,
+        // Further channels are saved selections, unless a negative count of layers makes the first
+        // the transparency. With no layers to say so, a fourth is taken for it, as Pillow does.
+        let has_alpha = match layers {
+            [a, b, c, d, high, ..] if [*a, *b, *c, *d] != [0; 4] => {
+                *high >= 0x80 && self.channels > 3
+            }
+            _ => self.channels == 4,
+        };
+        let planes = match self.mode {
+            Mode::Cmyk => 4,
+            Mode::Rgb => 3 + usize::from(has_alpha),
             _ => 1,
         };
         let mut pixels = vec![[255; 4]; width * height];

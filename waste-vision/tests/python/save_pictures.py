@@ -89,6 +89,9 @@ def files() -> Iterator[tuple[str, bytes]]:
         for turn in range(1, 9):
             (exif := Image.Exif())[0x0112] = turn
             yield f"turned-{turn}.{kind}", saved(image.convert("RGB"), kind, exif=exif)
+    early = saved(image, "png", exif=exif)
+    start, end = early.index(b"eXIf") - 4, early.index(b"IDAT") - 4
+    yield "turned-late.png", early[:start] + early[end:-12] + early[start:end] + early[-12:]
 
 
 def main(folder: Path) -> None:

@@ -1,36 +1,37 @@
-//! The file of `WASTE_DUMP_ROUTE`.
+//! A log of the routers' choices.
 
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, BufWriter, Write};
-use std::path::PathBuf;
+use std::path::Path;
 
-use anyhow::{Context, Result};
-use waste_model::Route;
+use crate::Route;
 
 /// Appends a line per position and layer: those two, the experts, their weights, and the experts
-/// predicted for the next layer, or -1.
-pub struct RouteDump {
-    path: PathBuf,
+/// predicted for the next layer, or -1. It is for passes over one session.
+#[derive(Debug)]
+pub struct RouteLog {
     file: BufWriter<File>,
     /// By position. A prediction is reported with the layer that it is for, so a line waits for it.
     waiting: BTreeMap<usize, Line>,
     outcome: io::Result<()>,
 }
 
+#[derive(Debug)]
 struct Line {
     layer: usize,
     experts: usize,
     start: String,
 }
 
-impl RouteDump {
-    pub fn open(path: PathBuf) -> Result<Self> {
-        let file = File::options().append(true).create(true).open(&path);
-        let file = file.with_context(|| format!("WASTE_DUMP_ROUTE: {}", path.display()))?;
-        Ok(Self { path, file: BufWriter::new(file), waiting: BTreeMap::new(), outcome: Ok(()) })
+impl RouteLog {
+    /// Opens a file to append to, and creates it if need be.
+    pub fn open(path: impl AsRef<Path>) -> io::Result<Self> {
+        let file = BufWriter::new(File::options().append(true).create(true).open(path)?);
+        Ok(Self { file, waiting: BTreeMap::new(), outcome: Ok(()) })
     }
 
+    /// Takes what an [`Observer`](crate::Observer) is told.
     pub fn add(&mut self, route: &Route) {
         let mut start = format!("{} {}", route.position, route.layer);
         start.extend(route.experts.iter().map(|expert| format!(" {expert}")));
@@ -42,17 +43,17 @@ impl RouteDump {
         }
     }
 
-    /// Writes the lines of the last layer.
+    /// Ends a pass, whose last layer has no prediction to wait for.
     pub fn end_pass(&mut self) {
         for line in std::mem::take(&mut self.waiting).into_values() {
             self.write(&line, &[]);
         }
     }
 
-    pub fn flush(&mut self) -> Result<()> {
+    /// Ends a pass too, and reports any failure to write since the last call.
+    pub fn flush(&mut self) -> io::Result<()> {
         self.end_pass();
-        let outcome = std::mem::replace(&mut self.outcome, Ok(())).and(self.file.flush());
-        outcome.with_context(|| format!("WASTE_DUMP_ROUTE: {}", self.path.display()))
+        std::mem::replace(&mut self.outcome, Ok(())).and(self.file.flush())
     }
 
     fn write(&mut self, line: &Line, predicted: &[u32]) {

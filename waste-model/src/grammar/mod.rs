@@ -1,5 +1,7 @@
 //! Constrained decoding: replies that follow a grammar.
 
+mod gbnf;
+
 use std::fmt::{self, Display};
 use std::sync::Arc;
 
@@ -112,6 +114,14 @@ impl Grammars {
         let mut matcher = Matcher::new(Ok(parser.map_err(failure)?));
         matcher.compute_mask_or_eos().map_err(failure)?;
         Ok(Constraint { matcher, eos: self.eos, is_over: false })
+    }
+
+    /// As [`lark`](Self::lark), from a grammar in llama.cpp's GBNF, of up to 512 rules and 1 MiB.
+    ///
+    /// The parts between recursive rules are matched greedily. Where a grammar is ambiguous at their
+    /// ends, a few texts that it allows cannot be written. None that it forbids ever is.
+    pub fn gbnf(&self, grammar: &str) -> Result<Constraint> {
+        self.lark(&gbnf::to_lark(grammar).map_err(failure)?)
     }
 }
 

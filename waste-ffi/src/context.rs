@@ -1,0 +1,266 @@
+//! Opening a model, and asking about it.
+
+use std::ffi::{CStr, CString, c_char, c_void};
+use std::ops::ControlFlow;
+use std::path::Path;
+use std::ptr;
+use std::time::Duration;
+
+use waste_model::format::Manifest;
+use waste_model::{
+    CachePolicy, Error, Grammars, Image, Model, Observer, Options, Progress, Route, RouteLog,
+    Session,
+};
+
+use crate::boundary::{self, Out, guard, required};
+use crate::status::{Result, c_string, failure};
+use crate::*;
+
+/// The memory for following a grammar.
+pub(crate) const CONSTRAINT_BYTES: u64 = 16 << 20;
+
+/// An open model, and one sequence of tokens.
+pub struct waste_ctx {
+    pub(crate) model: Model,
+    pub(crate) session: Session,
+    /// The last token of a reply. It counts as part of the state, and goes through the model with
+    /// the next prompt, which saves a pass.
+    pub(crate) pending: Vec<u32>,
+    pub(crate) images: Vec<Image>,
+    pub(crate) grammars: Option<Grammars>,
+    pub(crate) watcher: Watcher,
+    pub(crate) detail: Option<CString>,
+    pub(crate) generated: u64,
+    pub(crate) generating: Duration,
+    arch: CString,
+    quantization: CString,
+}
+
+pub(crate) struct Watcher {
+    callback: waste_progress_cb,
+    user: *mut c_void,
+    routes: Option<RouteLog>,
+}
+
+impl Observer for Watcher {
+    fn progress(&mut self, Progress { done, total, .. }: Progress) -> ControlFlow<()> {
+        if let Some(routes) = self.routes.as_mut().filter(|_| done == total) {
+            // A log that cannot be written is no reason to lose a reply.
+            let _ = routes.flush();
+        }
+        // SAFETY: the caller gave this function, and this pointer for it.
+        match self.callback.map_or(0, |callback| unsafe { callback(done, total, self.user) }) {
+            0 => ControlFlow::Continue(()),
+            _ => ControlFlow::Break(()),
+        }
+    }
+
+    fn route(&mut self, route: &Route) {
+        self.routes.iter_mut().for_each(|routes| routes.add(route));
+    }
+}
+
+pub(crate) fn variable(name: &str) -> Option<String> {
+    std::env::var_os(name).map(|value| value.to_string_lossy().into_owned())
+}
+
+/// The options for `cfg`, whose strings are `cpus` and `usage`.
+pub(crate) fn options(
+    dir: &Path,
+    cfg: &waste_cfg,
+    cpus: Option<&[u8]>,
+    usage: Option<&[u8]>,
+) -> Result<Options> {
+    let policy = match cfg.cache_policy {
+        WASTE_CACHE_LRU => CachePolicy::Lru,
+        _ => CachePolicy::Frequency,
+    };
+    let vocab = Manifest::load(dir).map_err(Error::from)?.model().vocab;
+    let mut options = Options::default()
+        .budget(cfg.ram_budget_bytes)
+        .reserve(Grammars::memory_estimate(vocab) + CONSTRAINT_BYTES)
+        // The default gives way to a model whose own limit is lower.
+        .context(if cfg.ctx_tokens == 4096 { 0 } else { cfg.ctx_tokens as usize })
+        .threads(cfg.n_threads.max(0) as usize)
+        .cache_policy(policy)
+        .direct_io(cfg.use_direct_io != 0)
+        .vision(cfg.vision != 0)
+        .verify(cfg.verify_records != 0)
+        .exclusive(cfg.exclusive_open != 0);
+    if cpus.is_some_and(|list| !list.is_empty()) {
+        options = options.cpus(boundary::text(cpus, "cpu_list")?.parse().map_err(Error::Io)?);
+    }
+    if usage.is_some_and(|path| !path.is_empty()) {
+        options = options.hotlist(boundary::path(usage, "usage_path")?);
+    }
+    Ok(options.variables(variable)?)
+}
+
+/// Opens a container. A null `cfg` means the defaults. `*out` is null after a failure, whose cause
+/// `waste_last_error` gives.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn waste_open(
+    model_path: *const c_char,
+    cfg: *const waste_cfg,
+    out: *mut *mut waste_ctx,
+) -> waste_status {
+    // SAFETY: the crate's contract, which covers the strings of `cfg` too.
+    let (cfg, out, [dir, cpus, usage]) = unsafe {
+        let cfg = cfg.as_ref().copied().unwrap_or_default();
+        (
+            cfg,
+            Out::new(out),
+            [model_path, cfg.cpu_list, cfg.usage_path].map(|text| boundary::bytes(text)),
+        )
+    };
+    guard(|| {
+        let out = required(out, "out")?;
+        out.set(ptr::null_mut());
+        let dir = boundary::path(dir, "model_path")?;
+        let routes =
+            variable("WASTE_DUMP_ROUTE").filter(|path| !path.is_empty()).map(RouteLog::open);
+        let routes = routes
+            .transpose()
+            .map_err(|cause| failure(WASTE_E_IO, format_args!("WASTE_DUMP_ROUTE: {cause}")))?;
+        let model = Model::open(&dir, &options(&dir, &cfg, cpus, usage)?)?;
+        let context = waste_ctx {
+            session: model.session()?,
+            pending: Vec::new(),
+            images: Vec::new(),
+            grammars: None,
+            watcher: Watcher { callback: None, user: ptr::null_mut(), routes },
+            detail: None,
+            generated: 0,
+            generating: Duration::ZERO,
+            arch: c_string(&model.manifest().model().arch),
+            quantization: c_string(model.manifest().quantization()),
+            model,
+        };
+        out.set(Box::into_raw(context.into()));
+        Ok(())
+    })
+}
+
+/// Frees a context, which may be null.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn waste_close(ctx: *mut waste_ctx) {
+    // SAFETY: it came from `Box::into_raw`, and the caller gives it up.
+    let context = (!ctx.is_null()).then(|| unsafe { Box::from_raw(ctx) });
+    if let Some(context) = context {
+        guard(move || {
+            drop(context);
+            Ok(())
+        });
+    }
+}
+
+/// Sets the function that hears of each prompt's, token's and image's progress, or with null removes
+/// it. A call that it cancels gives `WASTE_E_CANCELLED`, and a cancelled prompt changes nothing.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn waste_set_progress(
+    ctx: *mut waste_ctx,
+    cb: waste_progress_cb,
+    user: *mut c_void,
+) -> waste_status {
+    // SAFETY: the crate's contract.
+    let context = unsafe { ctx.as_mut() };
+    guard(|| {
+        let watcher = &mut required(context, "ctx")?.watcher;
+        (watcher.callback, watcher.user) = (cb, user);
+        Ok(())
+    })
+}
+
+/// Null, or why the last `waste_eval` or `waste_generate` failed or was cut short. It lasts until the
+/// next of those.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn waste_error_detail(ctx: *const waste_ctx) -> *const c_char {
+    // SAFETY: the crate's contract.
+    unsafe { ctx.as_ref() }
+        .and_then(|context| context.detail.as_deref())
+        .map_or(ptr::null(), CStr::as_ptr)
+}
+
+/// # Safety
+///
+/// The crate's contract.
+unsafe fn answer<T>(
+    ctx: *const waste_ctx,
+    out: *mut T,
+    make: impl FnOnce(&waste_ctx) -> T,
+) -> waste_status {
+    // SAFETY: as the caller promises.
+    let (context, out) = unsafe { (ctx.as_ref(), Out::new(out)) };
+    guard(|| {
+        required(out, "out")?.set(make(required(context, "ctx")?));
+        Ok(())
+    })
+}
+
+/// The plan in force. Its `min_expert_cache` is the size of the actual cache.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn waste_memory_used(
+    ctx: *const waste_ctx,
+    out: *mut waste_memplan,
+) -> waste_status {
+    let make = |context: &waste_ctx| {
+        let plan = context.model.plan();
+        waste_memplan { min_expert_cache: plan.expert_cache_bytes.unwrap_or(0), ..plan.into() }
+    };
+    // SAFETY: the crate's contract.
+    unsafe { answer(ctx, out, make) }
+}
+
+/// Describes the model.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn waste_model_get_info(
+    ctx: *const waste_ctx,
+    out: *mut waste_model_info,
+) -> waste_status {
+    let make = |context: &waste_ctx| {
+        let (manifest, model) = (context.model.manifest(), context.model.manifest().model());
+        waste_model_info {
+            n_layers: model.layers.len() as u32,
+            n_experts: model.moe().experts as u32,
+            top_k: model.moe().top_k as u32,
+            hidden: model.hidden as u32,
+            ctx_max: context.model.plan().ctx as u32,
+            params_total: manifest.params_total(),
+            params_active: manifest.params_active(),
+            arch: context.arch.as_ptr(),
+            quant_summary: context.quantization.as_ptr(),
+        }
+    };
+    // SAFETY: the crate's contract.
+    unsafe { answer(ctx, out, make) }
+}
+
+/// The totals since the context was opened.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn waste_get_stats(
+    ctx: *const waste_ctx,
+    out: *mut waste_stats,
+) -> waste_status {
+    let make = |context: &waste_ctx| {
+        let stats = context.model.stats();
+        waste_stats {
+            tokens_generated: context.generated,
+            experts_hit: stats.hits,
+            experts_missed: stats.misses,
+            bytes_read: stats.bytes_read,
+            sec_total: context.generating.as_secs_f64(),
+            sec_io: stats.waited.as_secs_f64(),
+            direct_io: context.model.direct_io().into(),
+        }
+    };
+    // SAFETY: the crate's contract.
+    unsafe { answer(ctx, out, make) }
+}
+
+/// Writes which experts are hot to `usage_path`, so that the next open starts with them cached.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn waste_save_usage(ctx: *mut waste_ctx) -> waste_status {
+    // SAFETY: the crate's contract.
+    let context = unsafe { ctx.as_ref() };
+    guard(|| Ok(required(context, "ctx")?.model.save_hotlist()?))
+}

@@ -1,0 +1,52 @@
+//! Saving, loading and forgetting a context's tokens.
+
+use std::ffi::c_char;
+
+use crate::boundary::{self, guard, required};
+use crate::{waste_ctx, waste_status};
+
+/// Writes the state to a file, which appears whole or not at all and which only its owner can read.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn waste_state_save(
+    ctx: *mut waste_ctx,
+    path: *const c_char,
+) -> waste_status {
+    // SAFETY: the crate's contract.
+    let (context, path) = unsafe { (ctx.as_ref(), boundary::bytes(path)) };
+    guard(|| {
+        let (waste_ctx { model, session, pending, .. }, path) =
+            (required(context, "ctx")?, boundary::path(path, "path")?);
+        Ok(model.save_session(session, pending, path, &mut ())?)
+    })
+}
+
+/// Replaces the state by that of a file, which may be the C engine's. One that is damaged, of other
+/// weights or too long for the context gives `WASTE_E_FORMAT`, and changes nothing.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn waste_state_load(
+    ctx: *mut waste_ctx,
+    path: *const c_char,
+) -> waste_status {
+    // SAFETY: the crate's contract.
+    let (context, path) = unsafe { (ctx.as_mut(), boundary::bytes(path)) };
+    guard(|| {
+        let (waste_ctx { model, session, pending, .. }, path) =
+            (required(context, "ctx")?, boundary::path(path, "path")?);
+        let loaded = model.load_session(session, path, &mut ());
+        if session.tokens().is_empty() {
+            pending.clear();
+        }
+        *pending = loaded?;
+        Ok(())
+    })
+}
+
+/// Goes back to position 0, and keeps the cache, the totals and the queued images. `ctx` may be null.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn waste_state_reset(ctx: *mut waste_ctx) {
+    // SAFETY: the crate's contract.
+    if let Some(context) = unsafe { ctx.as_mut() } {
+        context.session.reset();
+        context.pending.clear();
+    }
+}

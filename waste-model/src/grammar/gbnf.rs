@@ -1,0 +1,256 @@
+//! From llama.cpp's grammar notation, GBNF, to llguidance's Lark.
+//!
+//! GBNF has characters, and Lark has a lexer before its parser. Whatever does not recur becomes a
+//! terminal, which the lexer matches far faster than the parser could.
+
+use std::collections::{HashMap, HashSet};
+
+const MOST_BYTES: usize = 1 << 20;
+const MOST_RULES: usize = 512;
+/// The most groups and repetitions inside one another.
+const DEPTH: usize = 32;
+
+type Result<T> = std::result::Result<T, String>;
+
+enum Node<'a> {
+    /// One character of a regular expression.
+    Character(String),
+    Rule(&'a str),
+    Sequence(Vec<Node<'a>>),
+    Choice(Vec<Node<'a>>),
+    Repeat(Box<Node<'a>>, String),
+}
+
+pub(super) fn to_lark(text: &str) -> Result<String> {
+    if text.len() > MOST_BYTES {
+        return Err("it is over the limit of 1 MiB".into());
+    }
+    let mut parser = Parser { rest: text.trim_start_matches('\u{feff}') };
+    let rules = parser.rules().map_err(|reason| {
+        let line = 1 + text[..text.len() - parser.rest.len()].matches('\n').count();
+        format!("line {line}: {reason}")
+    })?;
+    let numbers: HashMap<_, _> =
+        rules.iter().enumerate().map(|(number, rule)| (rule.0, number)).collect();
+    let mut writer = Writer { numbers, regular: HashSet::new(), text: String::new() };
+    while let Some((name, _)) =
+        rules.iter().find(|(name, body)| !writer.regular.contains(name) && writer.is_regular(body))
+    {
+        writer.regular.insert(name);
+    }
+    let start = writer.write(&Node::Rule("root"), false)?;
+    for (name, body) in &rules {
+        let (left, right) =
+            (writer.name(name)?, writer.write(body, writer.regular.contains(name))?);
+        writer.text += &format!("{left}: {right}\n");
+    }
+    Ok(format!("start: {start}\n{}", writer.text))
+}
+
+struct Parser<'a> {
+    rest: &'a str,
+}
+
+impl<'a> Parser<'a> {
+    /// Passes blanks and comments.
+    fn skip(&mut self) {
+        self.rest = self.rest.trim_start();
+        while self.rest.starts_with('#') {
+            self.rest = self.rest.trim_start_matches(|c| c != '\n' && c != '\r').trim_start();
+        }
+    }
+
+    fn eat(&mut self, mark: &str) -> bool {
+        self.rest.strip_prefix(mark).map(|rest| self.rest = rest).is_some()
+    }
+
+    fn next_is(&mut self, mark: &str) -> bool {
+        self.skip();
+        self.eat(mark)
+    }
+
+    fn take_while(&mut self, is_part: impl Fn(char) -> bool) -> &'a str {
+        self.skip();
+        let (word, rest) =
+            self.rest.split_at(self.rest.find(|c| !is_part(c)).unwrap_or(self.rest.len()));
+        self.rest = rest;
+        word
+    }
+
+    fn name(&mut self) -> &'a str {
+        self.take_while(|c| c.is_ascii_alphanumeric() || c == '-' || c == '_')
+    }
+
+    fn rules(&mut self) -> Result<Vec<(&'a str, Node<'a>)>> {
+        let mut rules: Vec<(&str, Node)> = Vec::new();
+        loop {
+            let name = self.name();
+            if name.is_empty() && self.rest.is_empty() {
+                return Ok(rules);
+            } else if name.is_empty() || !self.next_is("::=") {
+                return Err("expected a rule, as in `name ::= \"text\"`".into());
+            } else if rules.len() == MOST_RULES {
+                return Err(format!("there are over {MOST_RULES} rules"));
+            }
+            // The later of two definitions holds.
+            rules.retain(|rule| rule.0 != name);
+            rules.push((name, self.choice(0)?));
+        }
+    }
+
+    fn choice(&mut self, depth: usize) -> Result<Node<'a>> {
+        let mut choices = Vec::new();
+        while choices.is_empty() || self.next_is("|") {
+            let items = std::iter::from_fn(|| self.item(depth).transpose());
+            choices.push(Node::Sequence(items.collect::<Result<_>>()?));
+        }
+        Ok(Node::Choice(choices))
+    }
+
+    /// The next part of a sequence, unless that ends here.
+    fn item(&mut self, mut depth: usize) -> Result<Option<Node<'a>>> {
+        let deeper = |depth: usize| {
+            (depth < DEPTH).then_some(depth + 1).ok_or(format!("it is nested over {DEPTH} deep"))
+        };
+        let mut node = if self.next_is("\"") {
+            let characters = std::iter::from_fn(|| {
+                (!self.eat("\"")).then(|| self.character().map(Node::Character))
+            });
+            Node::Sequence(characters.collect::<Result<_>>()?)
+        } else if self.eat("[") {
+            Node::Character(self.class()?)
+        } else if self.eat(".") {
+            Node::Character("(?s:.)".into())
+        } else if self.eat("(") {
+            let group = self.choice(deeper(depth)?)?;
+            self.next_is(")").then_some(group).ok_or("expected `)`")?
+        } else {
+            let (before, name) = (self.rest, self.name());
+            if name.is_empty() || self.next_is("::=") {
+                self.rest = before;
+                return Ok(None);
+            }
+            Node::Rule(name)
+        };
+        while let Some(count) = self.repetition()? {
+            (depth, node) = (deeper(depth)?, Node::Repeat(node.into(), count));
+        }
+        Ok(Some(node))
+    }
+
+    fn repetition(&mut self) -> Result<Option<String>> {
+        if !self.next_is("{") {
+            return Ok(["*", "+", "?"].into_iter().find(|mark| self.eat(mark)).map(Into::into));
+        }
+        let number = |parser: &mut Self| parser.take_while(|c| c.is_ascii_digit());
+        let least = number(self);
+        let most = if self.next_is(",") { number(self) } else { least };
+        let is_sound = |text: &str| text.is_empty() || text.parse::<u16>().is_ok();
+        match self.next_is("}") && !least.is_empty() && is_sound(least) && is_sound(most) {
+            true => Ok(Some(format!("{{{least},{most}}}"))),
+            false => Err("expected `{n}`, `{n,}` or `{n,m}`, with numbers up to 65535".into()),
+        }
+    }
+
+    fn class(&mut self) -> Result<String> {
+        let mut class = String::from(if self.eat("^") { "[^" } else { "[" });
+        while !self.eat("]") {
+            class += &self.character()?;
+            if !self.rest.starts_with("-]") && self.eat("-") {
+                class = format!("{class}-{}", self.character()?);
+            }
+        }
+        Ok(class + "]")
+    }
+
+    /// As an escape, so that it means nothing else in a regular expression.
+    fn character(&mut self) -> Result<String> {
+        let mut chars = self.rest.chars();
+        let mut next = || chars.next().ok_or("a quote or a bracket is not closed");
+        let character = match next()? {
+            '\\' => match next()? {
+                't' => '\t',
+                'r' => '\r',
+                'n' => '\n',
+                itself @ ('\\' | '"' | '[' | ']' | '-') => itself,
+                kind @ ('x' | 'u' | 'U') => {
+                    let len = [('x', 2), ('u', 4)]
+                        .into_iter()
+                        .find(|pair| pair.0 == kind)
+                        .map_or(8, |pair| pair.1);
+                    let code = (0..len)
+                        .try_fold(0, |code, _| Some(code << 4 | next().ok()?.to_digit(16)?));
+                    code.and_then(char::from_u32).ok_or("an escape is not a character's code")?
+                }
+                other => return Err(format!("`\\{other}` is not an escape")),
+            },
+            plain => plain,
+        };
+        self.rest = chars.as_str();
+        Ok(format!("\\x{{{:x}}}", u32::from(character)))
+    }
+}
+
+struct Writer<'a> {
+    numbers: HashMap<&'a str, usize>,
+    /// The rules that lead to no recursion.
+    regular: HashSet<&'a str>,
+    text: String,
+}
+
+impl Writer<'_> {
+    fn is_regular(&self, node: &Node) -> bool {
+        match node {
+            Node::Character(_) => true,
+            Node::Rule(name) => self.regular.contains(name),
+            Node::Sequence(nodes) | Node::Choice(nodes) => {
+                nodes.iter().all(|node| self.is_regular(node))
+            }
+            Node::Repeat(node, _) => self.is_regular(node),
+        }
+    }
+
+    fn name(&self, rule: &str) -> Result<String> {
+        let number = self.numbers.get(rule).ok_or_else(|| format!("there is no rule `{rule}`"))?;
+        Ok(format!("{}{number}", if self.regular.contains(rule) { "R" } else { "r" }))
+    }
+
+    fn write(&mut self, node: &Node, in_terminal: bool) -> Result<String> {
+        if !in_terminal && self.is_regular(node) {
+            return self.terminal(std::slice::from_ref(node));
+        }
+        Ok(match node {
+            Node::Character(pattern) => format!("/{pattern}/"),
+            Node::Rule(name) => self.name(name)?,
+            Node::Repeat(_, count) if count == "{0,0}" => "\"\"".into(),
+            Node::Repeat(node, count) => format!("({}){count}", self.write(node, in_terminal)?),
+            Node::Choice(nodes) => {
+                let each = nodes.iter().map(|node| self.write(node, in_terminal));
+                format!("({})", each.collect::<Result<Vec<_>>>()?.join(" | "))
+            }
+            Node::Sequence(nodes) if in_terminal => self.all(nodes)?,
+            Node::Sequence(nodes) => {
+                let runs: Vec<_> =
+                    nodes.chunk_by(|a, b| self.is_regular(a) && self.is_regular(b)).collect();
+                let write = |run: &[Node]| match self.is_regular(&run[0]) {
+                    true => self.terminal(run),
+                    false => self.write(&run[0], false),
+                };
+                runs.into_iter().map(write).collect::<Result<Vec<_>>>()?.join(" ")
+            }
+        })
+    }
+
+    /// Regular nodes, one after another.
+    fn all(&mut self, nodes: &[Node]) -> Result<String> {
+        let each = nodes.iter().map(|node| self.write(node, true)).collect::<Result<Vec<_>>>()?;
+        Ok(if each.is_empty() { "\"\"".into() } else { each.join(" ") })
+    }
+
+    /// Adds a terminal for them, and gives its name.
+    fn terminal(&mut self, nodes: &[Node]) -> Result<String> {
+        let (body, name) = (self.all(nodes)?, format!("T{}", self.text.len()));
+        self.text += &format!("{name}: {body}\n");
+        Ok(name)
+    }
+}

@@ -1,0 +1,63 @@
+//! Grammars in llama.cpp's notation.
+#![cfg(feature = "grammar")]
+
+use waste_model::format::synth::{self, Shape};
+use waste_model::{Grammars, Model, Options};
+
+/// Its tokens are bytes, and 316 ends a text.
+fn grammars() -> Grammars {
+    let (dir, shape) = (tempfile::tempdir().unwrap(), Shape::Tiny);
+    synth::write(dir.path(), &shape.config(), &shape.settings(), 1).unwrap();
+    Grammars::new(&Model::open(&dir, &Options::default().threads(1)).unwrap()).unwrap()
+}
+
+#[test]
+fn a_grammar_allows_its_texts_and_no_others() {
+    let lists = "root ::= list # Recursive.\r\nlist ::= \"[\" ws (item (\",\" ws item)*)? \"]\"\r\n\
+        item ::= (\n  list |\n  [0-9]+\n) ws\nws ::= | \" \" ws\n";
+    let cases: [(&str, &[&str], &[&str]); _] = [
+        (r#"root ::= "yes" | "no""#, &["yes", "no"], &["", "ye", "noo"]),
+        (
+            r#"root ::= "a"{2} "b"{1,} "c"{0,2} "d"{0}"#,
+            &["aab", "aabbbcc"],
+            &["ab", "aabccc", "aabd"],
+        ),
+        (
+            r#"root ::= [^a-c\]\n] [x-] . "\x41\u00e9\U0001F980\"/""#,
+            &["é-\nAé🦀\"/"],
+            &["bx.Aé🦀\"/"],
+        ),
+        (
+            "\u{feff}root ::= a-b? \"\" a-b\na-b ::= \"ab\" | \"a\"",
+            &["a", "aab", "aba"],
+            &["b", "aaa"],
+        ),
+        (lists, &["[]", "[ 12 , [[3],  4]]"], &["[", "[1,]", "[]]", "1"]),
+        (r#"root ::= "(" root ")" | "x"?"#, &["", "(())", "(x)"], &["(", "(xx)"]),
+    ];
+    let grammars = grammars();
+    for (grammar, allowed, forbidden) in cases {
+        let allows = |text: &&str| {
+            let mut constraint = grammars.gbnf(grammar).unwrap();
+            text.bytes().map(u32::from).chain([316]).all(|token| constraint.accept(token).is_ok())
+        };
+        assert!(allowed.iter().all(allows) && !forbidden.iter().any(allows), "{grammar}");
+    }
+}
+
+#[test]
+fn a_fault_is_named() {
+    let (grammars, deep) = (grammars(), format!("root ::= {}", "(".repeat(9999)));
+    for (grammar, cause) in [
+        ("", "no rule `root`"),
+        ("root ::= other", "no rule `other`"),
+        ("root ::= \"a\"\n\nb ::= [a", "line 3: a quote or a bracket"),
+        ("root ::= \"\\q\"", "not an escape"),
+        ("root ::= \"a\"{2,1}", "range"),
+        ("root ::= \"a\" )", "expected a rule"),
+        (&deep, "nested"),
+    ] {
+        let refusal = grammars.gbnf(grammar).unwrap_err().to_string();
+        assert!(refusal.contains(cause), "{refusal}");
+    }
+}
