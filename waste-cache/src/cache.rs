@@ -2,14 +2,14 @@
 
 use std::fmt;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use waste_io::{ALIGN, AlignedBuf};
 
 use crate::reader::{Locked, Shared};
 use crate::reads::Delivery;
 use crate::state::{PATIENCE, State};
-use crate::sync::{Condvar, Mutex, MutexGuard, ReaderPool};
+use crate::sync::{Condvar, Instant, Mutex, MutexGuard, ReaderPool};
 use crate::{Demand, Kind, Options, ReadError, Reads, SetupError, Shape, Source, Stats};
 
 /// Bounded slots for expert records, and the threads that fill them.

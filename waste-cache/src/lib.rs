@@ -37,6 +37,8 @@ mod cache;
 mod error;
 mod history;
 mod hotlist;
+#[cfg(test)]
+mod interleavings;
 mod lookahead;
 mod options;
 mod reader;

@@ -1,4 +1,25 @@
-//! Every lock and thread of the crate comes from here, so that a model checker can stand in.
+//! Every lock, thread and clock of the crate comes from here, so that a model checker can stand in.
+//!
+//! It does in the unit tests, which can therefore build a cache only inside `explore`. The tests in
+//! `tests/` link the real ones.
 
-pub(crate) use parking_lot::{Condvar, Mutex, MutexGuard};
-pub(crate) use waste_io::ReaderPool;
+#[cfg(not(test))]
+pub(crate) use {
+    parking_lot::{Condvar, Mutex, MutexGuard},
+    std::time::Instant,
+    waste_io::ReaderPool,
+};
+
+#[cfg(test)]
+mod clock;
+#[cfg(test)]
+mod locks;
+#[cfg(test)]
+mod pool;
+
+#[cfg(test)]
+pub(crate) use self::{
+    clock::{Instant, explore, sleep},
+    locks::{Condvar, Mutex, MutexGuard},
+    pool::ReaderPool,
+};

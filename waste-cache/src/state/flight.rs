@@ -1,7 +1,7 @@
 //! Reads from start to finish, or to their timeout.
 
 use std::mem;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use waste_io::AlignedBuf;
 
@@ -9,6 +9,7 @@ use super::State;
 use crate::Fault;
 use crate::history::Key;
 use crate::slots::{Early, Phase};
+use crate::sync::Instant;
 
 /// The timeout is waited in this many parts. Counting parts instead of reading a clock means that
 /// a process that was suspended does not wake to find all its reads overdue.

@@ -7,8 +7,6 @@ mod flight;
 mod forecast;
 mod request;
 
-use std::time::Instant;
-
 use waste_io::AlignedBuf;
 
 use self::flight::Flight;
@@ -18,6 +16,7 @@ use self::request::Request;
 use crate::history::History;
 use crate::lookahead::Lookahead;
 use crate::slots::{Phase, Slots};
+use crate::sync::Instant;
 use crate::{Options, Shape, Stats};
 
 pub(crate) struct State<E> {

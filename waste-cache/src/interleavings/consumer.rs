@@ -1,0 +1,214 @@
+//! A consumer that makes random calls and checks everything it gets.
+
+use std::time::Duration;
+
+use super::disk::{Disk, Health, LONGEST_STALL, Name, Outcome, PART, RECORD_BYTES, TIMEOUT, bytes};
+use super::pick;
+use crate::slots::Phase;
+use crate::sync::{Instant, sleep};
+use crate::{Demand, ExpertCache, Fault, Kind, Options, Policy, ReadError, Shape};
+
+/// A prime, so that every stride visits each expert once.
+const EXPERTS: u32 = 5;
+/// The layers that scenarios use. One more is kept untouched for the last request.
+pub const LAYERS: [usize; 2] = [0, 1];
+
+/// What a consumer does between two waves, besides asking for the next.
+#[derive(Clone, Copy)]
+pub struct Habits {
+    pub guesses: bool,
+    pub gives_up: bool,
+}
+
+pub struct Consumer {
+    pub cache: ExpertCache<Disk>,
+    disk: Disk,
+    readers: usize,
+    /// The most misses that can be pinned at once.
+    window: usize,
+}
+
+/// One to four distinct experts, in varying order.
+pub fn some_experts() -> Vec<u32> {
+    let (first, stride) = (pick(&[0, 1, 2, 3, 4]), pick(&[1, 2, 3, 4]));
+    (0..pick(&[1, 2, 3, 4])).map(|n| (first + n * stride) % EXPERTS).collect()
+}
+
+fn demands(experts: &[u32]) -> Vec<Demand> {
+    experts.iter().map(|&expert| Demand { expert, tokens: 1 }).collect()
+}
+
+impl Consumer {
+    /// Builds a cache that is small enough for reads to compete for slots and readers.
+    pub fn new(health: Health) -> Self {
+        let (slots, readers) = (pick(&[1, 2, 3, 4]), pick(&[1, 2, 3]));
+        let shape = Shape {
+            layers: LAYERS.len() + 1,
+            experts: EXPERTS as usize,
+            record_bytes: RECORD_BYTES,
+            slots,
+        };
+        let options = Options::default()
+            .readers(readers)
+            .depth(pick(&[1, usize::MAX]))
+            .policy(pick(&[Policy::Frequency, Policy::Lru]))
+            .timeout(TIMEOUT);
+        let (disk, window) = (Disk::new(health), options.window(readers));
+        let cache = ExpertCache::new(disk.clone(), shape, options).unwrap();
+        Self { cache, disk, readers, window }
+    }
+
+    /// Guesses at a layer, reads it ahead, or does neither.
+    pub fn forecast(&mut self, layer: usize) {
+        match pick(&[0, 0, 1, 2]) {
+            0 => self.cache.predict(layer, &some_experts()),
+            1 => self.cache.read_ahead(layer),
+            _ => {}
+        }
+    }
+
+    /// Requests some experts, each of which must be delivered intact or named by an error, once.
+    pub fn request(&mut self, layer: usize, habits: Habits) {
+        let experts = some_experts();
+        let mut owed = experts.clone();
+        let mut cross_off = |expert| {
+            let place = owed.iter().position(|&owed| owed == expert);
+            owed.remove(place.expect("an expert came twice, or was not requested"));
+            owed.len()
+        };
+        let (slots, mut left) = (self.cache.shape().slots, experts.len());
+        self.cache.advance(pick(&[1, 16]));
+        let kind = pick(&[Kind::Decode, Kind::Bulk]);
+        let mut reads = self.cache.request(layer, &demands(&experts), kind);
+        while !(habits.gives_up && pick(&[true, false, false])) {
+            assert_eq!(reads.remaining(), left);
+            if habits.guesses && pick(&[true, false]) {
+                reads.predict(pick(&LAYERS), &some_experts());
+            }
+            let max = pick(&[1, 2, usize::MAX]);
+            sometimes_check_readers(reads.cache);
+            let start = Instant::now();
+            let next = reads.next_wave(max);
+            // Several reads may time out in a row, but the longest stall is never sat out.
+            assert!(start.elapsed() < PART * LONGEST_STALL / 2, "the wait did not time out");
+            match next {
+                Ok(Some(wave)) => {
+                    assert!((1..=max).contains(&wave.len()));
+                    // Readers run while the wave is held, as they do during its arithmetic.
+                    sleep(Duration::ZERO);
+                    for (index, record) in wave.iter() {
+                        assert_eq!(record, bytes((layer, experts[index])), "the wrong bytes");
+                        left = cross_off(experts[index]);
+                    }
+                }
+                Ok(None) => {
+                    assert_eq!(left, 0, "the request ended early");
+                    break;
+                }
+                Err(error) => {
+                    assert_eq!(error.layer, layer);
+                    left = cross_off(error.expert);
+                    check_cause(&error, &self.disk, slots);
+                }
+            }
+        }
+        drop(reads);
+        self.audit();
+        sometimes_check_readers(&self.cache);
+    }
+
+    /// Settles, after which only a read that was given up can change the statistics.
+    pub fn settle(&mut self) {
+        self.cache.settle();
+        let before = self.cache.stats();
+        sleep(PART);
+        let after = self.cache.stats();
+        assert!(after == before || !self.disk.log().stalled.is_empty(), "it had not settled");
+    }
+
+    /// Checks that the books agree with the slots, and that nothing is pinned.
+    fn audit(&self) {
+        let state = self.cache.shared.state.lock();
+        let count = |phase| state.slots.iter().filter(|slot| slot.phase == phase).count();
+        assert_eq!(state.slots.free_count(), count(Phase::Free));
+        assert_eq!(state.quarantined, count(Phase::Quarantined));
+        assert_eq!(state.is_reading(), count(Phase::Loading) > 0);
+        assert_eq!(state.readers, self.readers, "a stuck reader was not replaced");
+        let placed = state.history.uses.iter().filter(|used| used.slot.is_some()).count();
+        assert_eq!(placed, count(Phase::Loading) + count(Phase::Ready));
+        for (id, slot) in (0..).zip(state.slots.iter()) {
+            assert!(slot.pin.is_none() && !slot.fresh, "slot {id} is still pinned");
+            if matches!(slot.phase, Phase::Loading | Phase::Ready) {
+                assert_eq!(state.history.slot(slot.key), Some(id));
+            }
+            match slot.phase {
+                Phase::Ready => assert_eq!(*slot.record, bytes(state.history.name(slot.key))),
+                Phase::Free => assert_eq!(slot.record.len(), RECORD_BYTES),
+                Phase::Loading | Phase::Quarantined => assert!(slot.record.is_empty()),
+            }
+        }
+    }
+
+    /// Mends the disk and lets its stalls end. The next request must then fill every slot that its
+    /// depth allows at once, which it cannot if a slot or a wake-up was lost.
+    pub fn recover(mut self) {
+        self.disk.log().health = Health::SOUND;
+        sleep(PART * (LONGEST_STALL + 1));
+        self.audit();
+
+        let (layer, count) = (LAYERS.len(), self.cache.shape().slots.min(self.window));
+        let experts: Vec<_> = (0..count as u32).collect();
+        let mut reads = self.cache.request(layer, &demands(&experts), Kind::Decode);
+        sleep(PART);
+        let wave = reads.next_wave(usize::MAX).unwrap().unwrap();
+        assert_eq!(wave.len(), count, "a slot is lost");
+        assert!(wave.iter().all(|(index, record)| record == bytes((layer, experts[index]))));
+        drop(wave);
+        drop(reads);
+        self.leave();
+    }
+
+    /// Drops the cache, which waits for its readers, but no longer than the timeout.
+    pub fn leave(self) {
+        let Self { cache, disk, .. } = self;
+        let start = Instant::now();
+        drop(cache);
+        assert!(start.elapsed() <= TIMEOUT);
+        let stalled = !disk.log().stalled.is_empty();
+        assert!(stalled || !disk.is_held(), "a reader outlived the cache");
+        sleep(PART * (LONGEST_STALL + 1));
+        assert!(!disk.is_held(), "a reader outlived its stall");
+    }
+}
+
+/// Once every thread is at rest, no reader may be idle while a read could start. A lost wake-up of
+/// this kind costs only speed. The pause hides races, so it is rare.
+fn sometimes_check_readers(cache: &ExpertCache<Disk>) {
+    if pick(&[true, false, false, false, false]) {
+        // No stall ends in the middle of a part.
+        sleep(PART / 2);
+        let mut state = cache.shared.state.lock();
+        let busy = state.slots.iter().filter(|slot| slot.phase == Phase::Loading).count();
+        assert!(busy == state.readers || state.start().is_none(), "a reader sleeps through work");
+        drop(state);
+        sleep(PART / 2);
+    }
+}
+
+/// An error must tell of something that the disk did.
+fn check_cause(error: &ReadError<Name>, disk: &Disk, slots: usize) {
+    let (name, mut log) = ((error.layer, error.expert), disk.log());
+    let outcome = match &error.fault {
+        Fault::Source(failed) => {
+            assert_eq!(*failed, name);
+            Outcome::Error
+        }
+        Fault::Panicked(_) => Outcome::Panic,
+        Fault::Stalled(_) => {
+            let stalled = log.stalled.contains(&name) || log.stalled.len() >= slots;
+            return assert!(stalled, "{name:?} was given up without cause");
+        }
+    };
+    let place = log.failed.iter().position(|&failed| failed == (name, outcome));
+    log.failed.remove(place.expect("an error names a read that did not fail"));
+}

@@ -1,0 +1,93 @@
+//! The whole cache under seeded schedules. Each schedule also draws its own shape, calls and
+//! faults, so running a failed test again repeats the failure. For a longer search:
+//!
+//! ```text
+//! WASTE_SCHEDULES=10000 SHUTTLE_RANDOM_SEED=2 cargo test -p waste-cache --lib interleavings
+//! ```
+
+mod consumer;
+mod disk;
+
+use std::ops::ControlFlow;
+
+use shuttle::rand::{Rng, thread_rng};
+
+use self::consumer::{Consumer, Habits, LAYERS, some_experts};
+use self::disk::Health;
+use crate::sync::explore;
+use crate::{HotEntry, Hotlist};
+
+const PLAIN: Habits = Habits { guesses: false, gives_up: false };
+const GUESSING: Habits = Habits { guesses: true, gives_up: false };
+const FICKLE: Habits = Habits { guesses: true, gives_up: true };
+
+fn pick<T: Copy>(choices: &[T]) -> T {
+    choices[thread_rng().gen_range(0..choices.len())]
+}
+
+/// A few requests on a new cache. Reads may still be in flight afterwards.
+fn work(health: Health, habits: Habits) -> Consumer {
+    let mut consumer = Consumer::new(health);
+    for _ in 0..3 {
+        if habits.guesses {
+            consumer.forecast(pick(&LAYERS));
+        }
+        consumer.request(pick(&LAYERS), habits);
+    }
+    consumer
+}
+
+#[test]
+fn misses_take_turns_in_few_slots() {
+    explore(|| work(Health::SOUND, PLAIN).recover());
+}
+
+#[test]
+fn guesses_and_read_ahead_race_with_requests() {
+    explore(|| work(Health::SOUND, GUESSING).recover());
+}
+
+#[test]
+fn a_request_dropped_half_way_leaves_nothing_pinned() {
+    explore(|| work(Health::SOUND, FICKLE).recover());
+}
+
+#[test]
+fn a_failed_read_names_its_expert_and_frees_its_slot() {
+    explore(|| work(Health::FAILING, pick(&[PLAIN, GUESSING, FICKLE])).recover());
+}
+
+#[test]
+fn a_stalled_read_times_out_and_returns_its_slot_later() {
+    explore(|| work(Health::STALLING, PLAIN).recover());
+}
+
+#[test]
+fn stalls_and_failures_race_with_guesses_and_dropped_requests() {
+    explore(|| work(Health::DYING, FICKLE).recover());
+}
+
+#[test]
+fn settling_and_warming_end_whatever_the_disk_does() {
+    explore(|| {
+        let mut consumer = Consumer::new(pick(&[Health::SOUND, Health::DYING]));
+        consumer.forecast(pick(&LAYERS));
+        let entry = |expert| HotEntry { layer: 0, expert: expert as u16, hits: 1, last_seen: 0 };
+        let hotlist = Hotlist::new(0, some_experts().into_iter().map(entry).collect());
+        let steps = [ControlFlow::Continue(()), ControlFlow::Break(())];
+        consumer.cache.warm(&hotlist, |_, _| pick(&steps));
+        consumer.request(0, FICKLE);
+        consumer.forecast(pick(&LAYERS));
+        consumer.settle();
+        consumer.recover();
+    });
+}
+
+#[test]
+fn the_cache_drops_with_reads_in_flight() {
+    explore(|| {
+        let mut consumer = work(pick(&[Health::SOUND, Health::DYING]), FICKLE);
+        consumer.cache.read_ahead(pick(&LAYERS));
+        consumer.leave();
+    });
+}
