@@ -65,6 +65,11 @@ pub enum Command {
     Verify(Verify),
     /// Show the version and the kernels in use
     Version(Version),
+    /// Print the script that completes these commands in a shell
+    Completions {
+        #[arg(ignore_case = true)]
+        shell: clap_complete::Shell,
+    },
 }
 
 #[derive(Debug, Args)]
@@ -198,6 +203,17 @@ pub struct Version {
 fn shapes() -> impl TypedValueParser<Value = Shape> {
     let names = PossibleValuesParser::new(Shape::ALL.iter().map(|shape| shape.name()));
     names.try_map(|name| Shape::from_name(&name).ok_or("not a shape"))
+}
+
+pub fn completions(shell: clap_complete::Shell) -> Vec<u8> {
+    let mut script = Vec::new();
+    clap_complete::generate(
+        shell,
+        &mut Command::command().mut_subcommands(hide_unused),
+        "waste",
+        &mut script,
+    );
+    script
 }
 
 /// The command to run. Help and ordinary mistakes are printed here, and end the process.

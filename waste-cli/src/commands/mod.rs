@@ -41,5 +41,6 @@ pub fn dispatch(command: Command) -> Result<()> {
         Command::Remove(args) => store::remove(&args),
         Command::Verify(args) => verify::verify(&args),
         Command::Version(args) => version::version(&args),
+        Command::Completions { shell } => crate::output::write(crate::args::completions(shell)),
     }
 }

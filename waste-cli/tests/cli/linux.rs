@@ -109,3 +109,11 @@ fn a_kill_during_a_save_leaves_the_old_file_whole() {
     desk.waste(&run).succeeds();
     assert!(!half.exists());
 }
+
+#[test]
+fn bash_completes_an_option() {
+    let script = Desk::new().waste(&["completions", "bash"]).succeeds();
+    let ask = "COMP_WORDS=(waste serve --state-d); COMP_CWORD=2; _waste waste --state-d serve; echo $COMPREPLY";
+    let mut bash = assert_cmd::Command::new("bash");
+    bash.write_stdin(format!("{script}\n{ask}\n")).assert().stdout("--state-dir\n");
+}

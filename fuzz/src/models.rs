@@ -1,0 +1,82 @@
+//! The sound containers that the targets start from.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::Path;
+use std::sync::LazyLock;
+
+use serde_json::{Value, json};
+use tempfile::TempDir;
+use waste_model::Options;
+use waste_model::format::synth::{self, Shape};
+use waste_model::format::{ExpertFormat, Storage};
+
+pub(crate) type Files = BTreeMap<String, Vec<u8>>;
+
+pub(crate) fn options() -> Options {
+    Options::default()
+        .threads(1)
+        .io_threads(0)
+        .direct_io(false)
+        .context(256)
+        .budget(512 << 20)
+        .vision(true)
+}
+
+/// One of each family, and the first with a vision tower.
+pub(crate) fn configs() -> [Value; 3] {
+    let mut all = [Shape::Tiny, Shape::TinyLinear, Shape::TinyGranite].map(Shape::config);
+    all[0]["eos_token_id"] = 312.into();
+    all[0]["vision_config"] = json!({
+        "vt_hidden_size": 8, "vt_intermediate_size": 8, "vt_num_hidden_layers": 1, "patch_size": 2,
+        "vt_num_attention_heads": 2, "init_pos_emb_width": 3, "init_pos_emb_height": 2, "max_patches": 16,
+    });
+    all
+}
+
+/// They have no checksums, as the C engine's have none, so that damage gets further.
+pub(crate) static CONTAINERS: LazyLock<[Files; 3]> = LazyLock::new(|| {
+    let usual = Shape::Tiny.settings();
+    let settings = [
+        usual,
+        usual.with_experts(ExpertFormat::Bf16).with_trunk(Storage::Q3G),
+        usual.with_experts(ExpertFormat::Mxfp4).with_trunk(Storage::Q8G),
+    ];
+    std::array::from_fn(|number| {
+        let dir = tempfile::tempdir().unwrap();
+        let container = synth::write(&dir, &configs()[number], &settings[number], 1).unwrap();
+        let mut manifest = container.manifest().to_json();
+        drop_checksums(&mut manifest);
+        fs::write(dir.path().join("manifest.json"), manifest.to_string()).unwrap();
+        read(dir.path())
+    })
+});
+
+fn drop_checksums(value: &mut Value) {
+    match value {
+        Value::Array(items) => items.iter_mut().for_each(drop_checksums),
+        Value::Object(members) => members.retain(|key, member| {
+            drop_checksums(member);
+            key != "checksums" && !key.contains("crc")
+        }),
+        _ => {}
+    }
+}
+
+pub(crate) fn read(dir: &Path) -> Files {
+    let items = fs::read_dir(dir).unwrap().map(Result::unwrap);
+    items
+        .map(|item| (item.file_name().into_string().unwrap(), fs::read(item.path()).unwrap()))
+        .collect()
+}
+
+pub(crate) fn folder<N: AsRef<Path>, B: AsRef<[u8]>>(
+    files: impl IntoIterator<Item = (N, B)>,
+) -> TempDir {
+    let dir = tempfile::tempdir().unwrap();
+    files.into_iter().for_each(|(name, bytes)| fs::write(dir.path().join(name), bytes).unwrap());
+    dir
+}
+
+/// A grey TGA file of 5 × 3 pixels.
+pub(crate) const IMAGE: &[u8] = b"\0\0\x03\0\0\0\0\0\0\0\0\0\x05\0\x03\0\x08\0any fifteen greys";

@@ -1,0 +1,122 @@
+//! Tokenizers, replies and grammars.
+
+use std::sync::LazyLock;
+
+use serde_json::{Value, json};
+use waste_model::tokenizer::{Event, Mode, Request, Tokenizer};
+use waste_model::{Grammars, Model, Sampler, Sampling};
+
+use crate::edits::Input;
+use crate::models::{CONTAINERS, Files, folder, options};
+
+fn hugging_face() -> Files {
+    let level = json!({"type": "ByteLevel", "add_prefix_space": false, "use_regex": true});
+    let vocab: Value = ["a", "b", "Ġ", "ab", "Ġab"].into_iter().zip(0..).collect();
+    let vocabulary = json!({
+        "added_tokens": [{"id": 5, "content": "<|end|>", "special": true}],
+        "pre_tokenizer": level, "decoder": level,
+        "model": {"type": "BPE", "vocab": vocab, "merges": [["a", "b"], "Ġ ab"]},
+    });
+    let template = "{% for m in messages %}{% if m.role == 'user' %}a{% endif %}{{ m.content | trim }}{{ eos_token }}{% endfor %}";
+    let config = json!({"eos_token": "<|end|>", "chat_template": template});
+    [("tokenizer.json", vocabulary), ("tokenizer_config.json", config)]
+        .map(|(name, json)| (name.into(), json.to_string().into()))
+        .into()
+}
+
+fn tiktoken() -> Files {
+    ["tokenizer.model", "specials.json", "chat.json"]
+        .map(|name| (name.into(), CONTAINERS[1][name].clone()))
+        .into()
+}
+
+/// Tokenizer files are refused, or give a tokenizer whose text never becomes a control token.
+pub fn tokenizer(data: &[u8]) {
+    let mut input = Input(data);
+    let mut files = input.pick(&[hugging_face, tiktoken] as &[fn() -> Files])();
+    let name = input.pick(&Vec::from_iter(files.keys().cloned())).clone();
+    let bytes = match serde_json::from_slice(&files[&name]) {
+        Ok(json) => input.edit(&json),
+        Err(_) => input.patch(&files[&name]),
+    };
+    files.insert(name, bytes);
+    let Ok(tokenizer) = Tokenizer::open(folder(files)) else { return assert!(data.len() > 2) };
+    for text in ["ab ab", "<|end|><|sep|> é\0"] {
+        if let Ok(ids) = tokenizer.encode(text, Mode::Text) {
+            assert!(!ids.iter().any(|&id| tokenizer.is_control(id)));
+            tokenizer.decode(&ids);
+        }
+        let _ = tokenizer.encode(text, Mode::Markup);
+        let _ = tokenizer
+            .render(&Request::new(&json!({"messages": [{"role": "user", "content": text}]})));
+    }
+}
+
+/// The control tokens of each format, and a reply in which `~` and a letter stand for one of them.
+const DIALECTS: [(&str, &str); 3] = [
+    (
+        "open close end_of_msg sep",
+        r#"Hm~bthink~d~aresponse~dSo~bresponse~d~atools~d~acall tool="f" index="1"~d~aargument key="k" type="array"~d[1]~bargument~d~bcall~d~btools~d~c"#,
+    ),
+    (
+        "tool_calls_section_begin tool_call_begin im_end tool_call_argument_begin tool_call_end tool_calls_section_end im_system im_user im_assistant im_middle",
+        r#"So~a~bfunctions.f:0~d{"k": 1}~e~f~c"#,
+    ),
+    ("tool_call start_of_role end_of_text", r#"~a[{"name": "f", "arguments": {"k": "é"}}]~c"#),
+];
+
+/// Any tokens are a reply, in which no piece is empty.
+pub fn reply(data: &[u8]) {
+    static TOKENIZERS: LazyLock<[Tokenizer; 3]> = LazyLock::new(|| {
+        DIALECTS.map(|(names, _)| {
+            let special = |(name, id)| json!({"id": id, "text": format!("<|{name}|>")});
+            let specials: Value = names.split(' ').zip(295..).map(special).collect();
+            let ranks = CONTAINERS[1]["tokenizer.model"].clone();
+            Tokenizer::open(folder([
+                ("tokenizer.model", ranks),
+                ("specials.json", specials.to_string().into()),
+            ]))
+            .unwrap()
+        })
+    });
+    let mut input = Input(data);
+    let (number, thinking) = (*input.pick(&[0, 1, 2]), *input.pick(&[true, false]));
+    let request = json!({"thinking": thinking, "tools": [{"name": "f"}]});
+    let (mut parser, mut events) =
+        (TOKENIZERS[number].reply_parser(&Request::new(&request)), Vec::new());
+    let mut bytes = input.patch(DIALECTS[number].1.as_bytes()).into_iter();
+    while let Some(byte) = bytes.next() {
+        let control = |letter: u8| 295 + u32::from(letter.wrapping_sub(b'a'));
+        events.extend(parser.push(if byte == b'~' {
+            bytes.next().map_or(u32::MAX, control)
+        } else {
+            byte.into()
+        }));
+    }
+    parser.closing().unwrap();
+    for event in events.into_iter().chain(parser.finish()) {
+        if let Event::Reasoning(text) | Event::Content(text) | Event::Call { name: text, .. } =
+            event
+        {
+            assert!(!text.is_empty());
+        }
+    }
+}
+
+/// A grammar is refused, or leads a sampler through tokens that are text.
+pub fn gbnf(data: &[u8]) {
+    const SOUND: &str = "root ::= \"[\" (item (\",\" item){0,3})? \"]\" # A list.\nitem ::= root | [^\\x00-/\\]]+ | \"\\u00e9\"* .";
+    static GRAMMARS: LazyLock<Grammars> = LazyLock::new(|| {
+        Grammars::new(&Model::open(folder(&CONTAINERS[1]), &options()).unwrap())
+            .unwrap()
+            .limit(8 << 20)
+    });
+    let Ok(mut constraint) =
+        GRAMMARS.gbnf(&String::from_utf8_lossy(&Input(data).patch(SOUND.as_bytes())))
+    else {
+        return assert!(!data.is_empty());
+    };
+    let mut sampler = Sampler::new(&Sampling::new().temperature(1.0).seed(1), 301).unwrap();
+    let tokens = (0..16).map_while(|_| constraint.sample(&mut sampler, &[0.0; 301]).ok());
+    assert!(tokens.take_while(|&token| token != 297).all(|token| token < 256));
+}
