@@ -11,7 +11,7 @@ use waste_model::format::{self, Codebooks, ExpertRecord, Manifest, Part, Setting
 use waste_model::{Model, Plan, Precision};
 
 use crate::edits::Input;
-use crate::models::{CONTAINERS, IMAGE, configs, folder, options};
+use crate::models::{CONTAINERS, IMAGE, configs, folder, options, weights};
 
 static MANIFESTS: LazyLock<[Value; 3]> = LazyLock::new(|| {
     CONTAINERS.each_ref().map(|files| serde_json::from_slice(&files["manifest.json"]).unwrap())
@@ -92,7 +92,7 @@ pub fn container(data: &[u8]) {
         "experts-L1.bin",
         "manifest.json",
     ];
-    let (name, dir) = (*input.pick(&names), folder(files));
+    let (name, dir) = (*input.pick(&names), weights(files));
     let Some(sound) = files.get(name) else { return };
     let bytes = match serde_json::from_slice(sound) {
         Ok(json) => input.edit(&json),
@@ -122,6 +122,8 @@ pub fn safetensors(data: &[u8]) {
             ("num_local_experts", 3),
             ("intermediate_size", 8),
             ("vocab_size", 8),
+            ("bos_token_id", 0),
+            ("eos_token_id", 1),
         ] {
             config[key] = value.into();
         }

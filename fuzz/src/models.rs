@@ -78,5 +78,10 @@ pub(crate) fn folder<N: AsRef<Path>, B: AsRef<[u8]>>(
     dir
 }
 
+/// A container without its tokenizer, which would take most of the time to open.
+pub(crate) fn weights(files: &Files) -> TempDir {
+    folder(files.iter().filter(|(name, _)| *name != "tokenizer.model"))
+}
+
 /// A grey TGA file of 5 × 3 pixels.
 pub(crate) const IMAGE: &[u8] = b"\0\0\x03\0\0\0\0\0\0\0\0\0\x05\0\x03\0\x08\0any fifteen greys";

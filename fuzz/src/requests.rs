@@ -52,9 +52,9 @@ pub fn request(data: &[u8]) {
     );
     stream.write_all(&[head.as_bytes(), &body].concat()).unwrap();
 
-    // A long reply is left once it has got its headers and a little more.
+    // A slow reply is left, as a client may leave it.
     let mut response = Vec::new();
-    stream.set_read_timeout(Some(std::time::Duration::from_millis(1500))).unwrap();
+    stream.set_read_timeout(Some(std::time::Duration::from_millis(200))).unwrap();
     let _ = stream.take(4096).read_to_end(&mut response);
     let response = String::from_utf8_lossy(&response);
     assert!(

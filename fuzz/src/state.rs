@@ -8,12 +8,12 @@ use waste_cache::Hotlist;
 use waste_model::{Logits, Model, Prefixes, Session};
 
 use crate::edits::Input;
-use crate::models::{CONTAINERS, Files, IMAGE, folder, options, read};
+use crate::models::{CONTAINERS, Files, IMAGE, folder, options, read, weights};
 
 const TOKENS: [u32; 4] = [1, 318, 318, 2];
 
 static MODEL: LazyLock<(Model, TempDir)> = LazyLock::new(|| {
-    let dir = folder(&CONTAINERS[0]);
+    let dir = weights(&CONTAINERS[0]);
     (Model::open(&dir, &options()).unwrap(), dir)
 });
 

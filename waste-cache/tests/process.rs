@@ -48,7 +48,8 @@ fn pass(cache: &mut ExpertCache<Bank>, token: u32) {
 
 /// Bytes that read calls have returned to this process, and the length of the report itself.
 fn os_bytes_read() -> Option<(u64, u64)> {
-    let report = std::fs::read_to_string("/proc/self/io").ok()?;
+    let report =
+        std::fs::read_to_string("/proc/self/io").ok().filter(|_| cfg!(target_os = "linux"))?;
     let count = report.lines().find_map(|line| line.strip_prefix("rchar: "))?;
     Some((count.parse().ok()?, report.len() as u64))
 }

@@ -60,6 +60,7 @@ fn the_tower_joins_the_floor_only_with_vision() {
     );
     let blind = Model::open(&dir, &options().vision(false)).unwrap();
     assert!(blind.decode_image(b"").unwrap_err().to_string().contains("without vision"));
+    drop(blind);
 
     std::fs::write(dir.path().join("vision.json"), "{").unwrap();
     assert!(Model::open(&dir, &options()).unwrap_err().to_string().contains("vision.json"));

@@ -30,8 +30,11 @@ fn kill(mut command: Command, dice: &mut Dice) -> bool {
     let scale = 1 << (6 + dice.below(11));
     std::thread::sleep(Duration::from_micros(dice.below(scale)));
     child.kill().unwrap();
-    let code = child.wait().unwrap().code();
-    assert!(matches!(code, None | Some(0)), "{seen:?} {:?}", notices.collect::<Vec<_>>());
+    // Windows gives a killed process the code of a failure, but only a failure says why.
+    let code = child.wait().unwrap().code().filter(|&code| !cfg!(windows) || code != 1);
+    let seen: Vec<_> = seen.into_iter().chain(notices).flatten().collect();
+    let has_failed = seen.iter().any(|line| line.starts_with("waste:"));
+    assert!(matches!(code, None | Some(0)) && !has_failed, "{seen:?}");
     code.is_some()
 }
 
@@ -109,6 +112,7 @@ fn a_killed_conversion_from_an_unreliable_hub_resumes_to_the_same_bytes() {
 }
 
 #[test]
+#[cfg(unix)]
 fn a_limit_on_the_size_of_files_costs_nothing_that_was_finished() {
     let desk = setting(&["--lossless"]);
     // The first limit leaves room only for records. Unless it is ignored, its signal kills.

@@ -8,13 +8,12 @@ use tempfile::TempDir;
 use waste_convert::{
     Error, Experts, Options, Progress, Reclaim, Source, Stage, TrunkBits, estimate,
 };
-use waste_format::Container;
 use waste_format::synth::{self, Shape};
 
 use crate::release::{Release, layer_of};
 use crate::resume::run_until;
 use crate::support::run;
-use crate::{assert_refused, copy, fast, native, snapshot, utf16_lines};
+use crate::{assert_refused, fast, native, snapshot, utf16_lines};
 
 fn reclaiming(mut options: Options) -> Options {
     options.reclaim = Reclaim::On;
@@ -143,7 +142,7 @@ fn calibration_keeps_a_shard_until_the_layer_that_reads_its_trunk_tensors_is_don
 fn a_linked_shard_goes_only_if_it_is_this_snapshots_own_blob() {
     let (source, root) = (Release::granite().write_by_layer(), TempDir::new().unwrap());
     let at = |path: &str| root.path().join(path);
-    copy(&source, at("model/blobs"));
+    crate::copy(&source, at("model/blobs"));
     for dir in ["model/snapshots/new", "model/snapshots/old/deep"] {
         fs::create_dir_all(at(dir)).unwrap();
     }
@@ -161,5 +160,5 @@ fn a_linked_shard_goes_only_if_it_is_this_snapshots_own_blob() {
         assert_eq!(shards(at("model/blobs")), [1]);
     }
     assert!(!at("model/snapshots/new/part-0.safetensors").is_symlink());
-    Container::open(at("out")).unwrap();
+    waste_format::Container::open(at("out")).unwrap();
 }
