@@ -17,6 +17,8 @@ pub(crate) const PATIENCE: u32 = 4;
 
 pub(super) struct Flight {
     pub slot: u32,
+    /// Whether it began for the request that is open now.
+    pub requested: bool,
     /// Parts of the timeout that have run out during this read.
     strikes: u32,
 }
@@ -35,21 +37,21 @@ impl<E> State<E> {
         if let Some(&(index, key)) = self.request.misses.front() {
             let id = self.claim_for_miss()?;
             self.request.misses.pop_front();
-            let job = self.launch(id, key);
+            let job = self.launch(id, key, true);
             (self.slots[id].pin, self.slots[id].fresh) = (Some(index), true);
             self.request.fresh += 1;
             self.withdraw(id);
             return Some(job);
         }
         let (id, key, early) = self.claim_for_forecast()?;
-        let job = self.launch(id, key);
+        let job = self.launch(id, key, false);
         self.slots[id].early = Some(early);
         self.reserve(id);
         self.stats.guesses_issued += u64::from(early == Early::Guess);
         Some(job)
     }
 
-    fn launch(&mut self, id: u32, key: Key) -> Job {
+    fn launch(&mut self, id: u32, key: Key, requested: bool) -> Job {
         self.vacate(id);
         self.slots.reset(id, key, Phase::Loading);
         let (layer, expert) = self.history.name(key);
@@ -58,12 +60,13 @@ impl<E> State<E> {
         if self.flights.is_empty() {
             self.busy_since = Instant::now();
         }
-        self.flights.push(Flight { slot: id, strikes: 0 });
+        self.flights.push(Flight { slot: id, requested, strikes: 0 });
         Job { slot: id, layer, expert, record: mem::take(&mut self.slots[id].record) }
     }
 
-    /// Takes a job back, and says whether it came in time. An unrequested read fails silently: if
-    /// the expert is wanted after all, it is read again and reported then.
+    /// Takes a job back, and says whether it came in time. A read that began before the open
+    /// request fails silently, since the fault may have been mended meanwhile: if the expert is
+    /// wanted, it is read again and reported then.
     pub fn finish(&mut self, job: Job, result: Result<(), Fault<E>>) -> bool {
         let id = job.slot;
         if result.is_ok() {
@@ -75,8 +78,13 @@ impl<E> State<E> {
             self.slots.free(id);
             return false;
         }
+        let requested = self.flights.iter().any(|flight| flight.slot == id && flight.requested);
         self.land(id);
         if let Err(fault) = result {
+            if !requested && let Some(index) = self.slots[id].pin.take() {
+                self.request.fresh -= 1;
+                self.request.misses.push_front((index, self.slots[id].key));
+            }
             self.abandon(id, fault);
             self.slots.free(id);
         } else {

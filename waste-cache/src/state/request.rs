@@ -125,6 +125,7 @@ impl<E> State<E> {
             self.unpin(id);
         }
         for flight in 0..self.flights.len() {
+            self.flights[flight].requested = false;
             self.unpin(self.flights[flight].slot);
         }
     }

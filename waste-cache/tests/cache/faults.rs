@@ -68,3 +68,24 @@ fn a_guess_that_fails_or_stalls_fails_no_request() {
         assert_eq!(decode(&mut cache, 1, [7]), 0);
     }
 }
+
+#[test]
+fn a_read_that_began_before_a_request_cannot_fail_it() {
+    let starts: [fn(&mut Cache); 2] = [
+        |cache| cache.predict(1, &[7]),
+        |cache| {
+            let reads = cache.request(1, &demands([7]), Kind::Decode);
+            std::mem::forget(reads);
+        },
+    ];
+    for start in starts {
+        let (mut cache, disk) = cache(2, readers(1));
+        disk.spoil((1, 7), Trouble::FailLate);
+        start(&mut cache);
+        disk.await_start((1, 7));
+        let wanted = demands([7]);
+        let reads = cache.request(1, &wanted, Kind::Decode);
+        disk.mend((1, 7));
+        assert_eq!(drain(reads, 1, &wanted), [7]);
+    }
+}

@@ -15,6 +15,8 @@ pub enum Trouble {
     Fail,
     Panic,
     Hang,
+    /// Hangs, and fails although it has been mended.
+    FailLate,
 }
 
 #[derive(Default)]
@@ -55,11 +57,12 @@ impl Source for Disk {
         script.started.push(name);
         self.0.1.notify_all();
         record.fill(0xEE);
-        self.0
-            .1
-            .wait_while(&mut script, |script| script.troubles.get(&name) == Some(&Trouble::Hang));
-        match script.troubles.get(&name) {
-            Some(Trouble::Fail) => return Err("short read"),
+        let trouble = script.troubles.get(&name).copied();
+        self.0.1.wait_while(&mut script, |script| {
+            matches!(script.troubles.get(&name), Some(Trouble::Hang | Trouble::FailLate))
+        });
+        match trouble {
+            Some(Trouble::Fail | Trouble::FailLate) => return Err("short read"),
             Some(Trouble::Panic) => panic!("broken source"),
             _ => record[..8].copy_from_slice(&stamp(name)),
         }
