@@ -1,4 +1,4 @@
-//! Quality and memory on a real model, granite-3.1-1b-a400m-instruct. Run it with `--release`.
+//! Quality and memory on a real model, granite-3.1-1b-a400m-instruct. It needs an optimised build.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -71,6 +71,7 @@ fn granite_converts_and_answers_within_its_bounds() {
         "no:cacheprovider",
         "tests/python/test_server.py",
     ]);
+    client.arg("--basetemp").arg(dir.join("pytest"));
     client.env("WASTE_BINARY", env!("CARGO_BIN_EXE_waste")).env("WASTE_MODEL", dir.join("model"));
     assert!(client.status().unwrap().success(), "the openai client's tests");
 }

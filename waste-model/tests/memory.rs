@@ -1,4 +1,5 @@
-//! The budget as a ceiling on this whole process, which therefore runs only one test.
+//! The budget as a ceiling on this whole process, which therefore runs only one test. It has no
+//! harness, since that allocates when a test has run for a minute.
 
 use stats_alloc::{INSTRUMENTED_SYSTEM, Region, StatsAlloc};
 use waste_model::format::synth::{self, Shape};
@@ -8,8 +9,11 @@ use waste_model::{Model, Options, Plan};
 #[global_allocator]
 static ALLOCATOR: &StatsAlloc<std::alloc::System> = &INSTRUMENTED_SYSTEM;
 
-#[test]
-fn a_full_context_and_many_requests_stay_in_the_budget_without_allocating() {
+/// A full context and many requests stay in the budget without allocating.
+fn main() {
+    // An emulator is part of the process, and no part of the budget.
+    let emulator =
+        std::env::var_os("WASTE_EMULATED").map_or(0, |_| Resident::detect().unwrap().peak);
     let dir = tempfile::tempdir().unwrap();
     let mut config = Shape::Tiny.config();
     // Enough experts that caching them all would break the budget.
@@ -34,5 +38,7 @@ fn a_full_context_and_many_requests_stay_in_the_budget_without_allocating() {
     }
     let change = region.change();
     assert_eq!((change.allocations, change.reallocations), (0, 0));
-    assert!(Resident::detect().unwrap().peak <= budget);
+    let peak = Resident::detect().unwrap().peak;
+    assert!(peak - emulator <= budget, "{peak} bytes, less {emulator}, are over {budget}");
+    println!("{peak} bytes, less {emulator}, are within {budget}");
 }
