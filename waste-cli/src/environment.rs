@@ -26,7 +26,7 @@ pub fn options(flags: &Engine) -> Result<Options> {
         .verify(flags.verify)
         .direct_io(!flags.no_direct_io)
         .exclusive(flags.exclusive_open);
-    if let Some(list) = &flags.cpus {
+    if let Some(list) = flags.cpus.as_ref().filter(|list| !list.is_empty()) {
         options = options.cpus(list.parse().context("--cpus")?);
     }
     if let Some(patches) = flags.max_patches {

@@ -1,7 +1,11 @@
 //! Ctrl-C: a request to stop during work that can, and otherwise the end of the process.
 
+use std::io;
 use std::ops::ControlFlow;
-use std::sync::atomic::{AtomicU8, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU8, Ordering::SeqCst};
+use std::sync::{Arc, LazyLock};
+
+use signal_hook::{consts, flag};
 
 use crate::output::notice;
 
@@ -13,6 +17,8 @@ const WORKING: u8 = 1;
 const STOPPING: u8 = 2;
 
 static STATE: AtomicU8 = AtomicU8::new(IDLE);
+static IS_IDLE: LazyLock<Arc<AtomicBool>> = LazyLock::new(|| Arc::new(true.into()));
+static IS_TERMINATED: LazyLock<Arc<AtomicBool>> = LazyLock::new(Arc::default);
 
 pub fn install() {
     let on_signal = || {
@@ -25,14 +31,35 @@ pub fn install() {
     }
 }
 
+/// Makes SIGTERM, and the closing of the terminal, stop work as Ctrl-C does, so that it can be saved.
+pub fn stop_before_termination() -> io::Result<()> {
+    let signals = std::iter::once(consts::SIGTERM);
+    // Under `nohup` the output is no terminal, and SIGHUP has to stay ignored.
+    #[cfg(unix)]
+    let signals =
+        signals.chain(io::IsTerminal::is_terminal(&io::stdout()).then_some(consts::SIGHUP));
+    for signal in signals {
+        flag::register_conditional_default(signal, IS_IDLE.clone())?;
+        flag::register(signal, IS_TERMINATED.clone())?;
+    }
+    Ok(())
+}
+
+pub fn is_terminated() -> bool {
+    IS_TERMINATED.load(SeqCst)
+}
+
 /// Runs `work`, which polls [`check`]. A second Ctrl-C during it still ends the process.
 pub fn allow<T>(work: impl FnOnce() -> T) -> T {
     STATE.store(WORKING, SeqCst);
+    IS_IDLE.store(false, SeqCst);
     let result = work();
+    IS_IDLE.store(true, SeqCst);
     STATE.store(IDLE, SeqCst);
     result
 }
 
 pub fn check() -> ControlFlow<()> {
-    if STATE.load(SeqCst) == STOPPING { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+    let is_stopping = STATE.load(SeqCst) == STOPPING || is_terminated();
+    if is_stopping { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
 }

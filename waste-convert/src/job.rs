@@ -104,6 +104,10 @@ fn run(
         text.map(|text| Calibration::new(&plan.manifest, &side_files, text)).transpose()?;
     let recipe = plan.recipe(options, calibration.as_ref(), files.origin()?);
     let replaceable = |freed: u64| {
+        if options.skip_trunk && out.join(waste_format::TRUNK_FILE).exists() {
+            let reason = "replacing would delete the trunk, and skipping it would write no other";
+            return Err(Error::Usage(format!("{}: {reason}", out.display())));
+        }
         // A run that writes only a part, or deletes as it goes, is checked exactly later on.
         let is_whole = options.reclaim != Reclaim::On && !options.is_partial();
         let needed =

@@ -221,7 +221,9 @@ waste_status waste_open(const char *model_path,
 void waste_close(struct waste_ctx *ctx);
 
 // Sets the function that hears of each prompt's, token's and image's progress, or with null removes
-// it. A call that it cancels gives `WASTE_E_CANCELLED`, and a cancelled prompt changes nothing.
+// it. `done` and `total` start anew with each, in units of their own, and a cancel comes too late
+// once they are equal. A call that it cancels gives `WASTE_E_CANCELLED`. `waste_generate` has then
+// kept its prompt only if it has delivered a token.
 waste_status waste_set_progress(struct waste_ctx *ctx, waste_progress_cb cb, void *user);
 
 // Null, or why the last `waste_eval` or `waste_generate` failed or was cut short. It lasts until the
@@ -245,7 +247,9 @@ waste_status waste_save_usage(struct waste_ctx *ctx);
 // The callback runs on this thread, and gets the token that ends the reply too. Every token that it
 // has got is part of the state afterwards, so the next call passes only new ones. A prompt that is
 // empty, has an unknown id or leaves no room for a token gives `WASTE_E_ARG`, and changes nothing. A
-// reply that fills the context gives `WASTE_OK` and a `waste_error_detail`.
+// reply that fills the context gives `WASTE_OK` and a `waste_error_detail`. A `max_tokens` of 0 only
+// appends the prompt, and a `top_p` of 0 is off. A grammar that fails in mid-reply gives
+// `WASTE_E_ARG` too, and the state keeps what came before.
 waste_status waste_generate(struct waste_ctx *ctx,
                             const int32_t *prompt,
                             size_t n,
@@ -307,6 +311,7 @@ waste_status waste_plan_memory(const char *model_path,
                                struct waste_memplan *out);
 
 // Writes the state to a file, which appears whole or not at all and which only its owner can read.
+// It replaces only a state file or an empty one.
 waste_status waste_state_save(struct waste_ctx *ctx, const char *path);
 
 // Replaces the state by that of a file, which may be the C engine's. One that is damaged, of other

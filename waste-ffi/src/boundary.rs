@@ -17,11 +17,21 @@ thread_local! {
 
 /// Runs the body of an API function.
 pub(crate) fn guard(work: impl FnOnce() -> Result) -> waste_status {
+    let result = catch(work);
+    let status = result.as_ref().map_or_else(|failure| failure.status, |()| WASTE_OK);
+    // A thread that is ending has no place for the detail.
+    let _ = LAST_ERROR.try_with(|last| last.replace(result.err().map(|failure| failure.detail)));
+    status
+}
+
+/// Turns a panic into a failure, silently. One on a thread of the engine reaches the caller too.
+pub(crate) fn catch(work: impl FnOnce() -> Result) -> Result {
     static SILENCE: Once = Once::new();
     SILENCE.call_once(|| {
         let previous = panic::take_hook();
         panic::set_hook(Box::new(move |info| {
-            if !IS_INSIDE.get() {
+            let is_ours = || std::thread::current().name().is_some_and(|n| n.starts_with("waste-"));
+            if !IS_INSIDE.get() && !is_ours() {
                 previous(info);
             }
         }));
@@ -33,10 +43,7 @@ pub(crate) fn guard(work: impl FnOnce() -> Result) -> waste_status {
         Err(failure(WASTE_E_IO, format_args!("internal error: {text}")))
     });
     IS_INSIDE.set(was_inside);
-    let status = result.as_ref().map_or_else(|failure| failure.status, |()| WASTE_OK);
-    // A thread that is ending has no place for the detail.
-    let _ = LAST_ERROR.try_with(|last| last.replace(result.err().map(|failure| failure.detail)));
-    status
+    result
 }
 
 /// Why this thread's last call that gave a status failed, or null if it succeeded. It names the file
@@ -62,6 +69,11 @@ pub(crate) unsafe fn bytes<'a>(pointer: *const c_char) -> Option<&'a [u8]> {
 pub(crate) fn text<'a>(bytes: Option<&'a [u8]>, name: &str) -> Result<&'a str> {
     let text = str::from_utf8(required(bytes, name)?);
     text.map_err(|cause| failure(WASTE_E_ARG, format_args!("{name} is not UTF-8: {cause}")))
+}
+
+/// A path that stays right if the host changes its working folder.
+pub(crate) fn lasting_path(bytes: Option<&[u8]>, name: &str) -> Result<PathBuf> {
+    path(bytes, name).map(|path| std::path::absolute(&path).unwrap_or(path))
 }
 
 /// A path is any bytes on Unix, and UTF-8 elsewhere.

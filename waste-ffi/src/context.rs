@@ -91,7 +91,7 @@ pub(crate) fn options(
         options = options.cpus(boundary::text(cpus, "cpu_list")?.parse().map_err(Error::Io)?);
     }
     if usage.is_some_and(|path| !path.is_empty()) {
-        options = options.hotlist(boundary::path(usage, "usage_path")?);
+        options = options.hotlist(boundary::lasting_path(usage, "usage_path")?);
     }
     Ok(options.variables(variable)?)
 }
@@ -116,7 +116,7 @@ pub unsafe extern "C" fn waste_open(
     guard(|| {
         let out = required(out, "out")?;
         out.set(ptr::null_mut());
-        let dir = boundary::path(dir, "model_path")?;
+        let dir = boundary::lasting_path(dir, "model_path")?;
         let routes =
             variable("WASTE_DUMP_ROUTE").filter(|path| !path.is_empty()).map(RouteLog::open);
         let routes = routes
@@ -147,7 +147,7 @@ pub unsafe extern "C" fn waste_close(ctx: *mut waste_ctx) {
     // SAFETY: it came from `Box::into_raw`, and the caller gives it up.
     let context = (!ctx.is_null()).then(|| unsafe { Box::from_raw(ctx) });
     if let Some(context) = context {
-        guard(move || {
+        let _ = boundary::catch(move || {
             drop(context);
             Ok(())
         });
@@ -155,7 +155,9 @@ pub unsafe extern "C" fn waste_close(ctx: *mut waste_ctx) {
 }
 
 /// Sets the function that hears of each prompt's, token's and image's progress, or with null removes
-/// it. A call that it cancels gives `WASTE_E_CANCELLED`, and a cancelled prompt changes nothing.
+/// it. `done` and `total` start anew with each, in units of their own, and a cancel comes too late
+/// once they are equal. A call that it cancels gives `WASTE_E_CANCELLED`. `waste_generate` has then
+/// kept its prompt only if it has delivered a token.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn waste_set_progress(
     ctx: *mut waste_ctx,

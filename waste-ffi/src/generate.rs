@@ -133,7 +133,9 @@ impl waste_ctx {
 /// The callback runs on this thread, and gets the token that ends the reply too. Every token that it
 /// has got is part of the state afterwards, so the next call passes only new ones. A prompt that is
 /// empty, has an unknown id or leaves no room for a token gives `WASTE_E_ARG`, and changes nothing. A
-/// reply that fills the context gives `WASTE_OK` and a `waste_error_detail`.
+/// reply that fills the context gives `WASTE_OK` and a `waste_error_detail`. A `max_tokens` of 0 only
+/// appends the prompt, and a `top_p` of 0 is off. A grammar that fails in mid-reply gives
+/// `WASTE_E_ARG` too, and the state keeps what came before.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn waste_generate(
     ctx: *mut waste_ctx,
@@ -147,8 +149,10 @@ pub unsafe extern "C" fn waste_generate(
         // SAFETY: the crate's contract, which covers the pointers of `params` too.
         let (context, prompt, request) = unsafe {
             let params = params.as_ref().copied().unwrap_or_default();
-            let stops =
-                boundary::ids(params.stop_tokens, params.n_stop, "stop_tokens").unwrap_or_default();
+            let stops = match params.n_stop {
+                0 => &[],
+                count => boundary::ids(params.stop_tokens, count, "stop_tokens")?,
+            };
             let request = Request { params, grammar: boundary::bytes(params.grammar), stops };
             (required(ctx.as_mut(), "ctx")?, boundary::ids(prompt, n, "prompt"), request)
         };

@@ -6,17 +6,18 @@ use crate::boundary::{self, guard, required};
 use crate::{waste_ctx, waste_status};
 
 /// Writes the state to a file, which appears whole or not at all and which only its owner can read.
+/// It replaces only a state file or an empty one.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn waste_state_save(
     ctx: *mut waste_ctx,
     path: *const c_char,
 ) -> waste_status {
     // SAFETY: the crate's contract.
-    let (context, path) = unsafe { (ctx.as_ref(), boundary::bytes(path)) };
+    let (context, path) = unsafe { (ctx.as_mut(), boundary::bytes(path)) };
     guard(|| {
-        let (waste_ctx { model, session, pending, .. }, path) =
+        let (waste_ctx { model, session, pending, watcher, .. }, path) =
             (required(context, "ctx")?, boundary::path(path, "path")?);
-        Ok(model.save_session(session, pending, path, &mut ())?)
+        Ok(model.save_session(session, pending, path, watcher)?)
     })
 }
 
@@ -30,9 +31,9 @@ pub unsafe extern "C" fn waste_state_load(
     // SAFETY: the crate's contract.
     let (context, path) = unsafe { (ctx.as_mut(), boundary::bytes(path)) };
     guard(|| {
-        let (waste_ctx { model, session, pending, .. }, path) =
+        let (waste_ctx { model, session, pending, watcher, .. }, path) =
             (required(context, "ctx")?, boundary::path(path, "path")?);
-        let loaded = model.load_session(session, path, &mut ());
+        let loaded = model.load_session(session, path, watcher);
         if session.tokens().is_empty() {
             pending.clear();
         }

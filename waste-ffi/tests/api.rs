@@ -142,6 +142,9 @@ fn opening_fails_with_the_right_status_and_the_cause() {
     );
     assert_eq!(open(dir.path(), waste_cfg { cpu_list: c"3-1".as_ptr(), ..budget(0) }), WASTE_E_ARG);
     assert_eq!(open(&dir.path().join("absent"), budget(0)), WASTE_E_IO);
+    assert_eq!(open(&dir.path().join("trunk.bin"), budget(0)), WASTE_E_IO);
+    std::fs::remove_file(dir.path().join("manifest.json")).unwrap();
+    assert_eq!(open(dir.path(), budget(0)), WASTE_E_IO);
     std::fs::write(dir.path().join("manifest.json"), "{").unwrap();
     assert_eq!(open(dir.path(), budget(0)), WASTE_E_FORMAT);
     assert!(string(waste_last_error()).contains("manifest.json"));

@@ -1,6 +1,7 @@
 //! `manifest.json`: a model, and how each of its tensors is stored.
 
 use std::collections::HashMap;
+use std::io;
 use std::path::Path;
 
 use serde_json::{Map, Value, json};
@@ -59,12 +60,13 @@ impl Manifest {
     pub fn load(dir: impl AsRef<Path>) -> Result<Self, Error> {
         let dir = dir.as_ref();
         if !dir.metadata().map_err(Error::io(dir))?.is_dir() {
-            return Err(Error::invalid(dir, "not a folder, so not a container"));
+            let reason = "not a folder, so not a container";
+            return Err(Error::io(dir)(io::Error::new(io::ErrorKind::NotADirectory, reason)));
         }
         let path = dir.join(MANIFEST_FILE);
         if !path.try_exists().map_err(Error::io(&path))? {
             let reason = "missing: the folder is not a container, or its conversion is unfinished";
-            return Err(Error::invalid(&path, reason));
+            return Err(Error::io(&path)(io::Error::new(io::ErrorKind::NotFound, reason)));
         }
         Self::from_json(&read_json(&path)?).map_err(|fault| fault.in_file(path))
     }

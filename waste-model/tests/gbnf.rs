@@ -2,7 +2,7 @@
 #![cfg(feature = "grammar")]
 
 use waste_model::format::synth::{self, Shape};
-use waste_model::{Grammars, Model, Options};
+use waste_model::{Grammars, Model, Options, Sampler, Sampling};
 
 /// Its tokens are bytes, and 316 ends a text.
 fn grammars() -> Grammars {
@@ -59,5 +59,19 @@ fn a_fault_is_named() {
     ] {
         let refusal = grammars.gbnf(grammar).unwrap_err().to_string();
         assert!(refusal.contains(cause), "{refusal}");
+    }
+}
+
+#[test]
+fn a_grammar_that_forces_bytes_without_end_is_followed_one_token_at_a_time() {
+    let grammars = grammars();
+    for grammar in
+        ["root ::= \"a\"+ x\nx ::= \"a\" | \"a\" x", r#"root ::= (("a"{999}){999}){999}"#]
+    {
+        let mut constraint = grammars.gbnf(grammar).unwrap();
+        let mut sampler = Sampler::new(&Sampling::new(), 320).unwrap();
+        for _ in 0..4 {
+            assert_eq!(constraint.sample(&mut sampler, &[0.0; 320]).unwrap(), u32::from(b'a'));
+        }
     }
 }

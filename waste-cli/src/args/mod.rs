@@ -22,8 +22,14 @@ use self::shared::{hide_unused, positive};
 use crate::failure::usage;
 
 /// Commands and options of the C engine and its tools that this version lacks.
-const UNSUPPORTED: &[&str] =
-    &["--stream-trunk", "--mirror", "--experts-per-token", "--measure", "--cb-sample"];
+const UNSUPPORTED: &[&str] = &[
+    "--stream-trunk",
+    "--mirror",
+    "--experts-per-token",
+    "--measure",
+    "--cb-sample",
+    "--container",
+];
 
 /// Runs mixture-of-experts models far larger than RAM, streaming their experts from disk.
 #[derive(Debug, Parser)]
@@ -171,7 +177,7 @@ pub struct Verify {
     /// A container folder, or the hub id of a model in the store
     pub model: PathBuf,
     /// Also report the weights' error against this checkpoint folder
-    #[arg(long, value_name = "DIR")]
+    #[arg(long, alias = "src", value_name = "DIR")]
     pub source: Option<PathBuf>,
     #[command(flatten)]
     pub report: Report,

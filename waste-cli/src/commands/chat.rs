@@ -11,9 +11,9 @@ use waste_model::{Error, Model, Timing};
 use super::talk::{self, Talk};
 use crate::args::Shared;
 use crate::failure::is_cancelled;
-use crate::images;
 use crate::input::{self, Lines};
 use crate::output::{self, notice};
+use crate::{images, interrupt};
 
 const PROMPT: &str = "> ";
 const HELP: &str = "\
@@ -53,7 +53,9 @@ pub fn chat(flags: &Shared) -> Result<()> {
 
     let (mut reader, mut totals) = (Reader::new(flags.json)?, Totals::default());
     let most_bytes = input::most_bytes(&model)?;
-    while let Some(line) = reader.line(most_bytes)? {
+    while !interrupt::is_terminated()
+        && let Some(line) = reader.line(most_bytes)?
+    {
         let command = line.split_whitespace().next().unwrap_or_default().to_lowercase();
         match command.as_str() {
             "" => {}
@@ -63,6 +65,7 @@ pub fn chat(flags: &Shared) -> Result<()> {
             "/reset" => {
                 talk.conversation.reset();
                 notice("the conversation is forgotten");
+                talk.warn_of_replacing();
             }
             "/image" if why_blind.is_some() && !model.takes_images() => {
                 why_blind.iter().for_each(|reason| notice(format_args!("error: {reason}")));
@@ -73,7 +76,7 @@ pub fn chat(flags: &Shared) -> Result<()> {
                 ("/save", Some(path)) => {
                     talk.save(path).map(|()| notice(format_args!("saved to {path}")))
                 }
-                (_, Some(path)) => talk.load(path),
+                (_, Some(path)) => talk.load(path).map(|()| talk.warn_of_replacing()),
             }
             .unwrap_or_else(complain),
             _ if command.starts_with("//") => {
@@ -110,7 +113,6 @@ fn turn(talk: &mut Talk, text: &str, totals: &mut Totals) -> Result<()> {
             totals.prefill += reply.prefill;
             totals.decode += reply.decode;
             totals.generated += reply.tokens.len();
-            std::mem::replace(&mut talk.kept, Ok(())).unwrap_or_else(complain);
         }
         Err(error) if is_cancelled(&error) => notice("stopped; that message is dropped"),
         Err(error) => match error.downcast::<Error>()? {

@@ -12,7 +12,7 @@ use crate::units::size;
 use crate::{environment, output};
 
 pub fn info(flags: &Shared) -> Result<()> {
-    let options = environment::options(&flags.engine)?;
+    let options = environment::options(&flags.engine)?.vision(!flags.image.is_empty());
     let (plan, manifest) = match models::describe(&flags.model)? {
         Description::Container(dir) => {
             (Plan::for_container(&dir, &options)?, Container::open(&dir)?.manifest().clone())

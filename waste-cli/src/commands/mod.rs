@@ -6,6 +6,7 @@ mod convert;
 mod download;
 mod eval;
 mod info;
+mod keeper;
 mod perplexity;
 mod plan;
 mod render;

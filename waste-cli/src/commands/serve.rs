@@ -1,8 +1,6 @@
 //! `waste serve`.
 
 use std::net::TcpListener;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use anyhow::{Context, Result};
 use waste_model::format::Manifest;
@@ -44,11 +42,10 @@ pub fn serve(args: &Serve) -> Result<()> {
     }
     talk::announce_budget(server.model(), flags);
 
-    let is_terminated = Arc::new(AtomicBool::new(false));
-    signal_hook::flag::register(signal_hook::consts::SIGTERM, is_terminated.clone())?;
+    interrupt::stop_before_termination()?;
     interrupt::allow(|| {
         notice(format_args!("serving {} at http://{address}/v1", server.model_id()));
-        server.run(listener, || is_terminated.load(SeqCst) || interrupt::check().is_break())
+        server.run(listener, || interrupt::check().is_break())
     })?;
     Ok(())
 }

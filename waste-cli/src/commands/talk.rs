@@ -3,13 +3,14 @@
 use std::ops::ControlFlow;
 use std::path::Path;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use serde_json::json;
 use waste_model::{
     Conversation, Error, Finish, Generation, Image, Model, Options, Piece, Reply, Stats, Timing,
     tokenizer,
 };
 
+use super::keeper::Keeper;
 use crate::args::Shared;
 use crate::output::{self, Thoughts, notice};
 use crate::units::{percent, rounded, size, size_up};
@@ -50,8 +51,7 @@ pub struct Talk<'a> {
     watcher: Watcher,
     flags: &'a Shared,
     generation: Generation,
-    /// The outcome of saving the last turn, until it is reported.
-    pub kept: Result<()>,
+    keeper: Option<Keeper>,
 }
 
 impl<'a> Talk<'a> {
@@ -80,17 +80,35 @@ impl<'a> Talk<'a> {
         let generation = Generation::new()
             .sampling(reply.sampling())
             .stop_text(reply.stop.clone().unwrap_or_default());
-        let mut talk = Self { conversation, model, watcher, flags, generation, kept: Ok(()) };
-        match &flags.session {
-            Some(path) if path.exists() => talk.load(path)?,
+        let keeper = flags.session.as_deref().map(Keeper::new);
+        let mut talk = Self { conversation, model, watcher, flags, generation, keeper };
+        if let Some(path) = &flags.session {
+            interrupt::stop_before_termination()?;
             // A file that cannot be written should show before a reply is waited for.
-            _ => talk.keep()?,
+            if path.exists() { talk.load(path) } else { talk.keep() }?;
+        }
+        let sets_format = reply.system.is_some() || reply.thinking || effort.is_some() || reply.raw;
+        if sets_format && !talk.conversation.tokens().is_empty() && !flags.quiet {
+            notice("a saved conversation keeps its own system turn, format and thinking");
         }
         talk.attach(&flags.image).map(|()| talk)
     }
 
     pub fn save(&mut self, path: impl AsRef<Path>) -> Result<()> {
-        self.watcher.watch(|watcher| self.conversation.save(path, watcher))
+        let path = path.as_ref();
+        if self.conversation.tokens().is_empty() && path.metadata().is_ok_and(|f| f.len() > 0) {
+            bail!("{}: not replaced, since the conversation is empty", path.display());
+        }
+        self.watcher.watch(|watcher| self.conversation.save(path, watcher))?;
+        self.keeper.iter_mut().for_each(|keeper| keeper.wrote(path));
+        Ok(())
+    }
+
+    /// Says what becomes of the file of `--session`, now that the conversation is another.
+    pub fn warn_of_replacing(&self) {
+        if let Some(keeper) = &self.keeper {
+            notice(format_args!("the next reply replaces {}", keeper.path().display()));
+        }
     }
 
     pub fn load(&mut self, path: impl AsRef<Path>) -> Result<()> {
@@ -103,8 +121,10 @@ impl<'a> Talk<'a> {
     }
 
     /// Saves to the file of `--session`, if there is one.
-    pub fn keep(&mut self) -> Result<()> {
-        self.flags.session.as_ref().map_or(Ok(()), |path| self.save(path))
+    fn keep(&mut self) -> Result<()> {
+        let Some(keeper) = &mut self.keeper else { return Ok(()) };
+        // A stop that has ended the reply must not also cancel this.
+        keeper.save(|path| Ok(interrupt::allow(|| self.conversation.save(path, &mut ()))?))
     }
 
     /// Encodes images for the next message.
@@ -140,11 +160,14 @@ impl<'a> Talk<'a> {
         let generation = self.generation.clone().max_tokens(limit.unwrap_or(usize::MAX));
         let reply = self.watcher.watch(|w| self.conversation.say(text, &generation, w, print));
         // A reader that has left is no reason to lose the turn.
-        self.kept = if reply.is_ok() { self.keep() } else { Ok(()) };
+        let kept = if reply.is_ok() { self.keep() } else { Ok(()) };
         thoughts.end();
         written?;
         if started {
             output::write("\n")?;
+        }
+        if let Err(error) = kept {
+            notice(format_args!("warning: the turn is not saved yet: {error:#}"));
         }
         let reply = reply?;
         self.report(&reply, &self.model.stats().since(&before))?;
@@ -182,12 +205,15 @@ impl<'a> Talk<'a> {
     }
 
     /// Reports and saves what was asked for at the end.
-    pub fn close(self) -> Result<()> {
+    pub fn close(mut self) -> Result<()> {
         report_profile(self.model);
+        if self.keeper.as_ref().is_some_and(|keeper| keeper.is_behind) {
+            self.keep()?;
+        }
         if self.flags.engine.learn && self.model.stats().hit_rate().is_some() {
             self.model.save_hotlist()?;
         }
-        self.kept
+        Ok(())
     }
 }
 

@@ -180,3 +180,39 @@ fn a_session_goes_on_as_if_the_program_had_never_ended() {
     desk.waste(&["run", "m", "Hi", "--session=m/chat.json"]).fails(1, "not a session");
     assert_eq!(fs::read(desk.path("m/chat.json")).unwrap(), before);
 }
+
+#[test]
+fn saving_destroys_neither_another_file_nor_another_conversation() {
+    let desk = Desk::new();
+    desk.waste(&["run", "m", "Hi", "-n=2", "--session=s"]).succeeds();
+    let read = || ["s", "m/trunk.bin"].map(|name| fs::read(desk.path(name)).unwrap());
+    let before = read();
+    fs::write(desk.path("in"), "/save s\nHi\n/save m/trunk.bin\n").unwrap();
+    let mut chat = desk.waste(&["chat", "m", "-n=2"]);
+    let output = chat.stdin(fs::File::open(desk.path("in")).unwrap()).exits(0);
+    assert_eq!(String::from_utf8_lossy(&output.stderr).matches("not replaced").count(), 2);
+    assert!(read() == before);
+}
+
+#[test]
+fn a_session_file_that_is_taken_or_gone_is_not_passed_over_in_silence() {
+    use std::io::{BufRead, BufReader, Write};
+    use std::process::Stdio;
+
+    let desk = Desk::new();
+    fs::create_dir(desk.path("d")).unwrap();
+    let chat_after = |meanwhile: &dyn Fn()| {
+        let mut chat = desk.waste(&["chat", "m", "-n=2", "--session=d/s"]);
+        chat.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null());
+        let mut chat = chat.spawn().unwrap();
+        let mut lines = BufReader::new(chat.stdout.take().unwrap());
+        lines.read_line(&mut String::new()).unwrap();
+        meanwhile();
+        chat.stdin.take().unwrap().write_all(b"Hi\n").unwrap();
+        chat.wait().unwrap().code()
+    };
+    let other = || drop(desk.waste(&["run", "m", "Ho", "-n=2", "--session=d/s"]).succeeds());
+    assert_eq!(chat_after(&other), Some(0));
+    assert_eq!(fs::read_dir(desk.path("d")).unwrap().count(), 2);
+    assert_eq!(chat_after(&|| fs::remove_dir_all(desk.path("d")).unwrap()), Some(1));
+}

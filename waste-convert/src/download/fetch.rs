@@ -42,6 +42,10 @@ impl Fetcher<'_> {
             self.ledger().set(&file.name, false)?;
         }
         let path = file.growing_path(dir);
+        // Nothing would show that the start of a small file is another's.
+        if !file.is_shard && file.sha256.is_none() {
+            remove_file(&path)?;
+        }
         if !self.complete(file, &path)? {
             tracing::warn!("{} is not the hub's file; fetching it from the start", path.display());
             remove_file(&path)?;

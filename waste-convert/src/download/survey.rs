@@ -31,9 +31,9 @@ pub(super) fn survey(id: &HubId, dir: &Path, options: &DownloadOptions) -> Resul
         Some(bytes) => shard_names(bytes, &repository.url(INDEX_FILE))?,
         None => [SINGLE_FILE.to_owned()].into(),
     };
-    if let Some(bytes) = read_file(&local_index)?.filter(|bytes| !bytes.is_empty())
-        && shard_names(&bytes, &local_index.display().to_string())? != shards
-    {
+    let local_shards = read_file(&local_index)?.map(|bytes| shard_names(&bytes, INDEX_FILE));
+    let is_index_cut = matches!(local_shards, Some(Err(_)));
+    if local_shards.and_then(Result::ok).is_some_and(|names| names != shards) {
         let what = format!("the {INDEX_FILE} of another model");
         return Err(Error::Occupied { dir: dir.to_owned(), what });
     }
@@ -58,6 +58,7 @@ pub(super) fn survey(id: &HubId, dir: &Path, options: &DownloadOptions) -> Resul
         let bytes = size?.ok_or_else(|| Error::checkpoint(repository.url(&name), MISSING))?;
         let is_whole = match local {
             None => is_reclaimed,
+            Some(_) if is_index_cut && name == INDEX_FILE => false,
             // People edit these.
             Some(size) => size == bytes || size > 0 && !is_shard,
         };

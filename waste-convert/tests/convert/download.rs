@@ -97,6 +97,9 @@ fn a_half_done_folder_is_continued_and_what_is_wrong_in_it_replaced() {
     fs::write(at("part-2.safetensors"), [9; 500]).unwrap();
     fs::remove_file(at("tiktoken.model")).unwrap();
     fs::write(at("tiktoken.model.part"), "AA=").unwrap();
+    fs::remove_file(at("config.json")).unwrap();
+    fs::write(at("config.json.part"), "junk").unwrap();
+    fs::write(at("model.safetensors.index.json"), "{\"wei").unwrap();
 
     let hub = Hub::start(source.path(), |_, _| Behaviour::Serve);
     download(&dest, &options(&hub)).unwrap();

@@ -195,7 +195,7 @@ impl<'m> Generator<'m> {
     /// Those of [`Model::eval`]. The prompt must leave room for one token, and
     /// [`Error::Cancelled`](crate::Error::Cancelled) means a stop before the first. After any error
     /// the sequence is as it was. If a pass failed in mid-reply, the next call rebuilds the state,
-    /// which cannot rewind.
+    /// which cannot rewind; a sequence from the C engine's file keeps the unfinished reply instead.
     pub fn generate(
         &mut self,
         prompt: &[u32],

@@ -6,7 +6,7 @@ use std::time::Instant;
 use super::stream::TextStream;
 use super::{Finish, Generation, Piece, Reply, Timing};
 use crate::session::token_list;
-use crate::{Error, Observer, Result, Sampler};
+use crate::{Error, Observer, Result, Sampler, Session};
 
 /// All that generation needs of a model and its state.
 pub(super) trait Predictor {
@@ -55,8 +55,11 @@ impl<P: Predictor> Sequence<P> {
     }
 
     /// A recurrent state cannot rewind, and a copy to return to would not fit the budget. So one
-    /// that is past `len` starts over.
-    pub fn truncate(&mut self, len: usize) {
+    /// that is past `len` starts over. If its tokens are unknown it cannot, and keeps what it has seen.
+    pub fn truncate(&mut self, mut len: usize) {
+        if self.tokens[..len].contains(&Session::UNKNOWN_TOKEN) {
+            len = len.max(self.predictor.seen().len());
+        }
         self.tokens.truncate(len);
         if self.predictor.seen().len() > len {
             self.predictor.forget();

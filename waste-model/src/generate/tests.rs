@@ -231,3 +231,14 @@ proptest! {
         prop_assert_eq!(reply.finish == Finish::StopText, text.contains(&stop));
     }
 }
+
+#[test]
+fn a_state_whose_tokens_are_unknown_outlives_a_failure_in_mid_reply() {
+    let unknown = vec![crate::Session::UNKNOWN_TOKEN; 3];
+    let fault = Some((1, Error::EmptyPrompt));
+    let mut sequence = start(Scripted { seen: unknown.clone(), fault, ..scripted(&["a", "b"]) });
+    assert!(run(&mut sequence, &Generation::new()).is_err());
+    assert_eq!(sequence.predictor.seen, [&unknown[..], &PROMPT].concat());
+    run(&mut sequence, &Generation::new()).unwrap();
+    assert_eq!(sequence.predictor.passes[1], PROMPT);
+}

@@ -44,7 +44,8 @@ pub(super) fn to_lark(text: &str) -> Result<String> {
             (writer.name(name)?, writer.write(body, writer.regular.contains(name))?);
         writer.text += &format!("{left}: {right}\n");
     }
-    Ok(format!("start: {start}\n{}", writer.text))
+    // Looking for bytes that must follow would never end in a grammar that cannot end.
+    Ok(format!("%llguidance {{\"no_forcing\": true}}\nstart: {start}\n{}", writer.text))
 }
 
 struct Parser<'a> {

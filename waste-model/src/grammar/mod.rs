@@ -118,8 +118,8 @@ impl Grammars {
 
     /// As [`lark`](Self::lark), from a grammar in llama.cpp's GBNF, of up to 512 rules and 1 MiB.
     ///
-    /// The parts between recursive rules are matched greedily. Where a grammar is ambiguous at their
-    /// ends, a few texts that it allows cannot be written. None that it forbids ever is.
+    /// The parts between recursive rules are matched greedily. So a text cannot be written if one
+    /// of them could run on into what follows it. None that the grammar forbids ever is.
     pub fn gbnf(&self, grammar: &str) -> Result<Constraint> {
         self.lark(&gbnf::to_lark(grammar).map_err(failure)?)
     }

@@ -99,8 +99,9 @@ impl Model {
     /// Writes `session` to a file that is tied to these weights. `pending` are tokens that follow it
     /// and have not been through the model, such as the last of a reply.
     ///
-    /// The file appears whole or not at all, and only its owner can read it. For a container of the
-    /// C engine, the first save or load reads the trunk to identify the weights.
+    /// The file appears whole or not at all, and only its owner can read it. It replaces only a
+    /// session file or an empty one. For a container of the C engine,
+    /// the first save or load reads the trunk to identify the weights.
     pub fn save_session(
         &self,
         session: &Session,
@@ -141,6 +142,10 @@ impl Model {
             let (needed, room, context) = (pending.len(), session.room(), session.context);
             return Err(Error::ContextFull { needed, room, context });
         }
+        let vocab = self.manifest().model().vocab;
+        if let Some(&id) = pending.iter().find(|&&id| id as usize >= vocab) {
+            return Err(Error::UnknownToken { id, vocab });
+        }
         let (tokens, seen) = ([session.tokens(), pending].concat(), session.tokens().len());
         let images = session
             .images
@@ -155,7 +160,7 @@ impl Model {
         let head =
             Head { images: images.iter().map(describe).collect(), tokens, seen, has_logits, note };
         let write = || {
-            require_regular(path)?;
+            require_replaceable(path)?;
             // A link stays a link to the new file.
             let file = PrivateFile::create(&fs::canonicalize(path).unwrap_or(path.into()))?;
             let mut out = Checked::new(BufWriter::new(file.handle()));
@@ -206,6 +211,20 @@ impl Model {
         let Head { mut tokens, seen, note, .. } =
             head.inspect_err(|_| session.reset()).map_err(fail)?;
         Ok((tokens.split_off(seen), note))
+    }
+}
+
+/// Fails if `path` holds something that a mistyped name should not destroy.
+fn require_replaceable(path: &Path) -> io::Result<()> {
+    require_regular(path)?;
+    let (Ok(file), mut start) = (File::open(path), Vec::new()) else { return Ok(()) };
+    (&file).take(MAGIC.len() as u64).read_to_end(&mut start)?;
+    let is_session = MAGIC.starts_with(&start) || start.starts_with(&c_file::MAGIC.to_le_bytes());
+    let refusal = |reason| Err(io::Error::new(io::ErrorKind::AlreadyExists, reason));
+    match (is_session, file.metadata()?.permissions().readonly()) {
+        (false, _) => refusal("not a session file, so it is not replaced"),
+        (_, true) => refusal("read-only, so it is not replaced"),
+        _ => Ok(()),
     }
 }
 
