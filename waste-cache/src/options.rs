@@ -60,6 +60,7 @@ pub enum Policy {
 pub struct Options {
     pub(crate) policy: Policy,
     readers: Option<usize>,
+    drives: usize,
     depth: Option<usize>,
     pub(crate) lookahead: usize,
     pub(crate) timeout: Duration,
@@ -71,6 +72,7 @@ impl Default for Options {
         Self {
             policy: Policy::default(),
             readers: None,
+            drives: 1,
             depth: None,
             lookahead: 16,
             timeout: Duration::from_secs(120),
@@ -89,6 +91,11 @@ impl Options {
     /// reads for itself, and there is no lookahead, read-ahead or timeout.
     pub fn readers(self, readers: usize) -> Self {
         Self { readers: Some(readers), ..self }
+    }
+
+    /// The drives behind the source, each of which gets the default number of readers.
+    pub fn drives(self, drives: usize) -> Self {
+        Self { drives, ..self }
     }
 
     /// How many of a request's misses may be in flight, from the start of the read until their
@@ -120,7 +127,8 @@ impl Options {
     }
 
     pub(crate) fn reader_count(&self, record_bytes: usize) -> usize {
-        self.readers.unwrap_or_else(|| waste_io::default_readers(record_bytes))
+        let each = waste_io::default_readers(record_bytes);
+        self.readers.unwrap_or(each.saturating_mul(self.drives.max(1)).min(MAX_READERS))
     }
 
     pub(crate) fn window(&self, readers: usize) -> usize {

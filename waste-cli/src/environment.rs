@@ -19,6 +19,10 @@ pub const MAX_THREADS: usize = 1024;
 pub fn options(flags: &Engine) -> Result<Options> {
     let mut options = Options::default()
         .budget(flags.budget)
+        .stream_trunk(flags.stream_trunk)
+        .experts_per_token(flags.experts_per_token.unwrap_or(0))
+        // A wrong guess would put a position in the dump twice.
+        .drafts(!flags.no_drafts && route_file().is_none())
         .context(flags.ctx.unwrap_or(0))
         .chunk(flags.chunk.unwrap_or(0))
         .threads(flags.threads)
@@ -29,6 +33,7 @@ pub fn options(flags: &Engine) -> Result<Options> {
     if let Some(list) = flags.cpus.as_ref().filter(|list| !list.is_empty()) {
         options = options.cpus(list.parse().context("--cpus")?);
     }
+    options = flags.mirror.iter().fold(options, Options::mirror);
     if let Some(patches) = flags.max_patches {
         options = options.max_patches(patches);
     }

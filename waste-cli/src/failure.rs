@@ -59,6 +59,9 @@ pub fn report(error: &anyhow::Error) -> ExitCode {
     };
     let hint = match error.downcast_ref() {
         Some(waste_model::Error::ContextFull { .. }) => "; --ctx sets the context",
+        Some(waste_model::Error::Budget { .. }) => {
+            "; --stream-trunk allows the streaming floor of `waste plan`"
+        }
         Some(waste_model::Error::OutOfMemory { .. }) => "; a lower --ctx or --budget needs less",
         _ if code == UNFINISHED => "; a later run adds the rest",
         _ if matches!(error.downcast_ref(), Some(waste_convert::Error::Occupied { .. })) => {

@@ -37,7 +37,10 @@ pub fn if_room(dir: &Path, options: Options) -> (Options, Option<String>) {
         Ok(plan) if plan.spare_bytes > 0 || plan.vision_bytes == 0 => (with, None),
         Ok(plan) => {
             let floor = crate::units::size_up(plan.floor_bytes);
-            (options, Some(format!("images need a --budget above {floor}")))
+            (
+                options,
+                Some(format!("images need a --budget above {floor}, or --image at the start")),
+            )
         }
         Err(error) => (options, Some(error.to_string())),
     }

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail};
 use waste_convert::{HubId, Progress, Reclaim, Source, Stage};
 use waste_model::format::{self, Container, MANIFEST_FILE, Manifest, Settings};
+use waste_model::{Options, Plan};
 
 use crate::args::Shared;
 use crate::failure::usage;
@@ -97,6 +98,15 @@ pub fn container(name: &Path, flags: &Shared) -> Result<PathBuf> {
 pub enum Description {
     Container(PathBuf),
     Predicted(Box<Manifest>),
+}
+
+impl Description {
+    pub fn plan(&self, options: &Options) -> Result<Plan> {
+        Ok(match self {
+            Self::Container(dir) => Plan::for_container(dir, options)?,
+            Self::Predicted(manifest) => Plan::for_manifest(manifest, options)?,
+        })
+    }
 }
 
 /// Reads at most a config, and converts nothing.

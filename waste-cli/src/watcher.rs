@@ -12,8 +12,8 @@ use crate::{environment, interrupt, units};
 
 pub struct Watcher {
     quiet: bool,
-    /// The units of a pass over one token, which gets no bar.
-    layers: u64,
+    /// The units of the largest pass in mid-reply, which gets no bar.
+    step_units: u64,
     routes: Option<RouteLog>,
 }
 
@@ -23,13 +23,34 @@ impl Watcher {
             RouteLog::open(&path).with_context(|| format!("WASTE_DUMP_ROUTE: {}", path.display()))
         };
         let routes = environment::route_file().map(open).transpose()?;
-        Ok(Self { quiet, layers: 0, routes })
+        Ok(Self { quiet, step_units: 0, routes })
     }
 
     pub fn open(&mut self, dir: &Path, options: &Options) -> Result<Model> {
         let model = self.watch(|watcher| Model::open_with(dir, options, watcher))?;
-        self.layers = model.manifest().model().layers.len() as u64;
+        self.step_units =
+            (model.manifest().model().layers.len() * model.plan().draft_tokens) as u64;
+        self.announce(&model);
         Ok(model)
+    }
+
+    /// Says where a model runs slower or worse than it could.
+    pub fn announce(&self, model: &Model) {
+        let (plan, trained) = (model.plan(), model.manifest().model().moe().top_k);
+        if plan.experts_per_token < trained {
+            notice(format_args!(
+                "warning: a token uses {} of the {trained} experts that the model was trained with, \
+                 so answers are worse",
+                plan.experts_per_token,
+            ));
+        }
+        if plan.streamed_bytes > 0 && !self.quiet {
+            notice(format_args!(
+                "streaming the trunk: every token reads {} of it, and a budget of {} would hold it all",
+                units::size(plan.streamed_bytes),
+                units::size_up(plan.floor_bytes),
+            ));
+        }
     }
 
     /// Runs `work`, which Ctrl-C can stop.
@@ -57,8 +78,9 @@ impl Observer for Watcher {
             _ if self.quiet => {}
             Stage::Trunk => progress::show("loading", Unit::Bytes, done, total),
             Stage::Warming => progress::show("warming the cache", Unit::Steps, done, total),
+            Stage::Measuring => progress::show("measuring", Unit::Steps, done, total),
             Stage::Image => progress::show("image", Unit::Steps, done, total),
-            _ if total > self.layers => progress::show("prefill", Unit::Steps, done, total),
+            _ if total > self.step_units => progress::show("prefill", Unit::Steps, done, total),
             _ => {}
         }
         interrupt::check()

@@ -78,6 +78,8 @@ pub(crate) fn options(
     let vocab = Manifest::load(dir).map_err(Error::from)?.model().vocab;
     let mut options = Options::default()
         .budget(cfg.ram_budget_bytes)
+        // The callback gets each token's own counters, so each has a pass of its own.
+        .drafts(false)
         .reserve(Grammars::memory_estimate(vocab) + CONSTRAINT_BYTES)
         // The default gives way to a model whose own limit is lower.
         .context(if cfg.ctx_tokens == 4096 { 0 } else { cfg.ctx_tokens as usize })

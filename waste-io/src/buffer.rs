@@ -62,6 +62,28 @@ impl AlignedBuf {
             mapping: self.mapping.clone(),
         })
     }
+
+    /// Cuts off the first `len` bytes, a multiple of [`ALIGN`].
+    pub(crate) fn take_front(&mut self, len: usize) -> Self {
+        assert!(len <= self.len && len.is_multiple_of(ALIGN));
+        let front = Self { start: self.start, len, mapping: self.mapping.clone() };
+        // SAFETY: `len` is within the buffer, or at its end.
+        self.start = unsafe { self.start.add(len) };
+        self.len -= len;
+        front
+    }
+
+    /// Undoes [`take_front`](Self::take_front). Either part may be empty.
+    pub(crate) fn join(mut self, next: Self) -> Self {
+        if self.len == 0 {
+            return next;
+        }
+        let is_shared =
+            self.mapping.as_ref().map(Arc::as_ptr) == next.mapping.as_ref().map(Arc::as_ptr);
+        assert!(next.len == 0 || (is_shared && self.as_ptr_range().end == next.as_ptr()));
+        self.len += next.len;
+        self
+    }
 }
 
 impl Default for AlignedBuf {

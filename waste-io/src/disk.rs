@@ -1,4 +1,4 @@
-//! The room on a disk.
+//! The room on a disk, and its kind.
 
 use std::path::{Path, PathBuf};
 
@@ -14,6 +14,12 @@ pub fn free_bytes(path: impl AsRef<Path>) -> Option<u64> {
 pub fn same_volume(a: impl AsRef<Path>, b: impl AsRef<Path>) -> bool {
     let [a, b] = [a.as_ref(), b.as_ref()].map(|path| sys::volume(&existing(path)?));
     a.is_some() && a == b
+}
+
+/// Whether `path` is known to be on a removable drive, behind USB or on a network. Windows reports
+/// most USB drives as fixed.
+pub fn is_external(path: impl AsRef<Path>) -> bool {
+    existing(path.as_ref()).is_some_and(|path| sys::is_external(&path))
 }
 
 fn existing(path: &Path) -> Option<PathBuf> {

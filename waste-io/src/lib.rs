@@ -20,23 +20,29 @@
 mod buffer;
 mod cpu;
 mod disk;
+mod drives;
 mod error;
 mod file;
 mod limit;
 mod pool;
 mod ram;
+mod ring;
 mod sys;
 mod topology;
+mod window;
 
 pub use buffer::AlignedBuf;
 pub use cpu::{AffinityGuard, CpuList};
-pub use disk::{free_bytes, same_volume};
+pub use disk::{free_bytes, is_external, same_volume};
+pub use drives::Drives;
 pub use error::Error;
 pub use file::{Access, DirectFile};
 pub use limit::{DiskLimit, measure_disk};
 pub use pool::{Jobs, ReaderPool, default_readers};
 pub use ram::{Ram, Resident};
+pub use ring::Ring;
 pub use topology::default_threads;
+pub use window::Window;
 
 /// The multiple that a direct read's address, offset and length are kept to.
 pub const ALIGN: usize = 4096;

@@ -1,11 +1,8 @@
 //! Threads for blocking reads, kept apart from the compute threads.
 
-use std::convert::Infallible;
-use std::sync::Arc;
+use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
-
-use crossbeam::channel::{Receiver, Sender, bounded};
 
 use crate::Error;
 
@@ -20,8 +17,31 @@ pub trait Jobs: Send + Sync + 'static {
 pub struct ReaderPool {
     jobs: Arc<dyn Jobs>,
     threads: Vec<JoinHandle<()>>,
-    /// Each thread holds a sender, so the channel closes when the last one ends.
-    alive: (Sender<Infallible>, Receiver<Infallible>),
+    alive: Arc<Census>,
+}
+
+/// The number of threads that have not ended.
+#[derive(Default)]
+struct Census {
+    count: Mutex<usize>,
+    ending: Condvar,
+}
+
+/// Counts a thread until it is dropped, which covers a panic and a failure to start.
+struct Life(Arc<Census>);
+
+impl Life {
+    fn new(census: &Arc<Census>) -> Self {
+        *census.count.lock().unwrap_or_else(PoisonError::into_inner) += 1;
+        Self(census.clone())
+    }
+}
+
+impl Drop for Life {
+    fn drop(&mut self) {
+        *self.0.count.lock().unwrap_or_else(PoisonError::into_inner) -= 1;
+        self.0.ending.notify_all();
+    }
 }
 
 impl ReaderPool {
@@ -30,12 +50,12 @@ impl ReaderPool {
 
     /// A pool with no threads yet.
     pub fn new(jobs: Arc<dyn Jobs>) -> Self {
-        Self { jobs, threads: Vec::new(), alive: bounded(0) }
+        Self { jobs, threads: Vec::new(), alive: Arc::default() }
     }
 
     /// Adds a thread, at the start or in place of one that is stuck in a read.
     pub fn spawn(&mut self) -> Result<(), Error> {
-        let (jobs, alive) = (Arc::clone(&self.jobs), self.alive.0.clone());
+        let (jobs, alive) = (Arc::clone(&self.jobs), Life::new(&self.alive));
         let builder = thread::Builder::new().name("waste-reader".into());
         let thread = builder.stack_size(Self::STACK_BYTES).spawn(move || {
             while jobs.run_next() {}
@@ -49,9 +69,9 @@ impl ReaderPool {
     /// Waits up to `patience` for all threads to end, and says whether they did. A blocking read
     /// cannot be interrupted, so otherwise they are detached.
     pub fn join(self, patience: Duration) -> bool {
-        let (sender, receiver) = self.alive;
-        drop(sender);
-        let ended = receiver.recv_timeout(patience).is_err_and(|error| error.is_disconnected());
+        let count = self.alive.count.lock().unwrap_or_else(PoisonError::into_inner);
+        let waited = self.alive.ending.wait_timeout_while(count, patience, |count| *count > 0);
+        let ended = waited.is_ok_and(|(count, _)| *count == 0);
         ended && self.threads.into_iter().all(|thread| thread.join().is_ok())
     }
 }

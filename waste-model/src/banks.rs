@@ -1,35 +1,48 @@
 //! The routed experts: where their records come from, and how a record becomes matrices.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
 
 use waste_cache::{ExpertCache, Fault, Options, ReadError, SetupError, Shape, Source};
 use waste_format::{Container, ExpertFormat, ExpertRecord, Part, RecordLayout, VECTOR};
-use waste_io::{Access, DirectFile};
+use waste_io::{Access, DirectFile, Drives};
 use waste_kernels::{Codebooks, Matrix};
 
+use crate::mirrors::{Drive, warn_of_loss};
 use crate::supported::refused;
 use crate::{Error, Result};
 
-/// The open bank of each layer that has one.
+/// The open banks, in the container and in its mirrors.
 pub(crate) struct Banks {
-    files: Vec<Option<DirectFile>>,
+    /// The container's own comes first.
+    copies: Vec<Drive>,
+    pub drives: Arc<Drives>,
     layout: RecordLayout,
     verify: bool,
 }
 
 impl Banks {
-    pub fn open(container: &Container, access: Access, verify: bool) -> Result<Self> {
+    pub fn open(container: &Container, options: &crate::Options) -> Result<Self> {
+        let (manifest, access) = (container.manifest(), options.access());
         let open = |layer| container.bank_path(layer).map(|path| DirectFile::open(path, access));
         let files = (0..container.model().layers.len()).map(|layer| open(layer).transpose());
-        let layout = container.manifest().record_layout().clone();
-        Ok(Self { files: files.collect::<Result<_, _>>()?, layout, verify })
+        let own = Drive { dir: container.dir().into(), files: files.collect::<Result<_, _>>()? };
+        let mirror = |dir: &PathBuf| own.mirror(dir, manifest.banks(), access);
+        let mut copies: Vec<_> = options.mirrors.iter().filter_map(mirror).collect();
+        copies.insert(0, own);
+        Ok(Self::new(copies, manifest.record_layout(), options.verify))
     }
 
     /// The bank of one layer alone, or none.
     pub fn single(path: Option<&Path>, layer: usize, layout: &RecordLayout) -> Result<Self> {
         let mut files: Vec<_> = (0..layer).map(|_| None).collect();
         files.push(path.map(|path| DirectFile::open(path, Access::Direct)).transpose()?);
-        Ok(Self { files, layout: layout.clone(), verify: true })
+        Ok(Self::new(vec![Drive { dir: PathBuf::new(), files }], layout, true))
+    }
+
+    fn new(copies: Vec<Drive>, layout: &RecordLayout, verify: bool) -> Self {
+        Self { drives: Drives::new(copies.len()).into(), copies, layout: layout.clone(), verify }
     }
 
     pub fn into_cache(self, shape: Shape, options: Options) -> Result<ExpertCache<Self>> {
@@ -39,23 +52,53 @@ impl Banks {
         })
     }
 
+    /// Those of the container itself.
     pub fn files(&self) -> impl Iterator<Item = &DirectFile> {
-        self.files.iter().flatten()
+        self.copies[0].files.iter().flatten()
     }
 
-    fn file(&self, layer: usize) -> Result<&DirectFile, String> {
-        self.files[layer].as_ref().ok_or_else(|| "the layer has no experts".to_owned())
+    /// Those of its mirrors too.
+    pub fn all_files(&self) -> impl Iterator<Item = &DirectFile> {
+        self.copies.iter().flat_map(|copy| copy.files.iter().flatten())
+    }
+
+    /// Stops using a drive that has not answered for `patience`, and says whether there was one.
+    pub fn drop_silent(&self, patience: Duration) -> bool {
+        let warn = |&drive: &usize| warn_of_loss(&self.copies[drive].dir, "it does not answer");
+        self.drives.drop_silent(patience).inspect(warn).is_some()
     }
 
     /// Adds the file to a failure of the cache.
     pub fn explain(&self, error: ReadError<String>) -> Error {
         let ReadError { layer, expert, .. } = error;
-        let path = self.file(layer).map(|file| file.path().to_owned()).unwrap_or_default();
+        let path =
+            self.copies[0].file(layer).map(|file| file.path().to_owned()).unwrap_or_default();
         let reason = match error.fault {
             Fault::Source(reason) => reason,
             fault => fault.to_string(),
         };
         Error::Expert { path, layer, expert, reason }
+    }
+
+    fn read_from(
+        &self,
+        drive: usize,
+        layer: usize,
+        expert: u32,
+        record: &mut [u8],
+    ) -> Result<(), String> {
+        let file = self.copies[drive].file(layer).ok_or("the layer has no experts")?;
+        let offset = u64::from(expert) * self.layout.record_bytes() as u64;
+        file.read_exact_at(record, offset).map_err(|error| match error {
+            waste_io::Error::Read { cause, .. } => cause.to_string(),
+            waste_io::Error::Short { .. } => "short read; the bank has been cut".to_owned(),
+            other => other.to_string(),
+        })?;
+        // Only samples of a mirror have been compared, and a bad copy must not change a token.
+        let verifies = self.verify || drive > 0;
+        ExpertRecord::parse(record, layer, expert as usize, &self.layout)
+            .and_then(|record| if verifies { record.verify_crc() } else { Ok(()) })
+            .map_err(|error| error.to_string())
     }
 }
 
@@ -63,15 +106,17 @@ impl Source for Banks {
     type Error = String;
 
     fn read(&self, layer: usize, expert: u32, record: &mut [u8]) -> Result<(), String> {
-        let offset = u64::from(expert) * self.layout.record_bytes() as u64;
-        self.file(layer)?.read_exact_at(record, offset).map_err(|error| match error {
-            waste_io::Error::Read { cause, .. } => cause.to_string(),
-            waste_io::Error::Short { .. } => "short read; the bank has been cut".to_owned(),
-            other => other.to_string(),
-        })?;
-        ExpertRecord::parse(record, layer, expert as usize, &self.layout)
-            .and_then(|record| if self.verify { record.verify_crc() } else { Ok(()) })
-            .map_err(|error| error.to_string())
+        let holds = |drive: usize| self.copies[drive].file(layer).is_some();
+        let on_loss = |drive: usize, reason: String| {
+            let cause = format_args!("expert {expert} of layer {layer}: {reason}");
+            warn_of_loss(&self.copies[drive].dir, cause);
+        };
+        self.drives.read(
+            record.len(),
+            holds,
+            |drive| self.read_from(drive, layer, expert, record),
+            on_loss,
+        )
     }
 }
 

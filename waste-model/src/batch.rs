@@ -7,7 +7,7 @@ use waste_kernels::{Engine, Method};
 use crate::layers::State;
 use crate::profile::{Clock, Phase};
 use crate::scratch::FEW;
-use crate::trunk::{Trunk, Weight};
+use crate::trunk::{Weight, Weights};
 use crate::{Precision, Segment};
 
 /// A run of one segment's tokens in a batch.
@@ -71,6 +71,15 @@ impl<'a> Batch<'a, '_> {
         }
     }
 
+    /// If the batch is a draft, adds these to its tape.
+    pub fn record(&mut self, parts: &[&[f32]]) {
+        for tape in self.segments.iter_mut().filter_map(|segment| segment.tape.as_mut()) {
+            for part in parts {
+                tape.split_off_mut(..part.len()).expect("in `tape_floats`").copy_from_slice(part);
+            }
+        }
+    }
+
     /// Calls `work` with each piece's rows and its session's state in `layer`.
     pub fn for_states(&mut self, layer: usize, mut work: impl FnMut(Range<usize>, &mut State)) {
         for piece in self.pieces {
@@ -90,6 +99,8 @@ impl<'a> Batch<'a, '_> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Arithmetic {
     Exact,
+    /// For a draft, each of whose tokens has to come out as if it ran alone.
+    Single,
     Few,
     Many,
 }
@@ -110,6 +121,7 @@ impl Arithmetic {
     pub fn method(self, tokens: usize) -> Method {
         match self {
             Self::Exact => Method::Exact,
+            Self::Single => Method::Vector,
             Self::Few if tokens <= Self::VECTOR_TOKENS => Method::Vector,
             Self::Few | Self::Many => Method::Tile,
         }
@@ -120,7 +132,7 @@ impl Arithmetic {
 pub(crate) struct Context<'a> {
     pub engine: &'a mut Engine,
     pub clock: &'a mut Clock,
-    pub trunk: &'a Trunk,
+    pub trunk: Weights<'a>,
     pub arithmetic: Arithmetic,
     /// The rows of the batch.
     pub tokens: usize,
@@ -130,7 +142,17 @@ pub(crate) struct Context<'a> {
 /// Is shown the names of some trunk matrices, and the rows that they are about to multiply.
 pub(crate) type Watch<'a> = &'a mut dyn FnMut(&[&str], &[f32]);
 
-impl Context<'_> {
+impl<'a> Context<'a> {
+    pub fn new(
+        engine: &'a mut Engine,
+        clock: &'a mut Clock,
+        trunk: Weights<'a>,
+        arithmetic: Arithmetic,
+        tokens: usize,
+    ) -> Self {
+        Self { engine, clock, trunk, arithmetic, tokens, watch: None }
+    }
+
     pub fn method(&self) -> Method {
         self.arithmetic.method(self.tokens)
     }
@@ -138,6 +160,7 @@ impl Context<'_> {
     /// The method for an expert that `tokens` tokens chose.
     pub fn expert_method(&self, tokens: usize) -> Method {
         match self.arithmetic.method(tokens) {
+            method if self.arithmetic == Arithmetic::Single => method,
             Method::Vector if tokens > 1 && !self.engine.backend().has_tables() => Method::Tile,
             method => method,
         }

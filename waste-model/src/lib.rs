@@ -22,14 +22,17 @@ mod banks;
 mod batch;
 mod conversation;
 mod distribution;
+mod draft;
 mod error;
 mod exclusive;
+mod forecast;
 mod generate;
 #[cfg(feature = "grammar")]
 mod grammar;
 mod images;
 mod layers;
 mod limits;
+mod mirrors;
 mod model;
 mod network;
 mod observer;
@@ -50,7 +53,9 @@ mod variables;
 
 pub use conversation::Conversation;
 pub use distribution::Distribution;
+pub use draft::Drafter;
 pub use error::{Error, Result};
+pub use forecast::{Forecast, Speed};
 pub use generate::{Finish, Generation, Generator, Piece, Reply, StopFilter, Timing};
 #[cfg(feature = "grammar")]
 pub use grammar::{Constraint, Grammars};

@@ -3,11 +3,12 @@
 use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use waste_cache::{ExpertCache, Hotlist, Stats};
 use waste_format::{Container, Manifest};
-use waste_io::{Access, AffinityGuard, CpuList, Ram};
+use waste_io::{Access, AffinityGuard, CpuList, DirectFile, Ram};
 use waste_kernels::{Backend, Engine};
 use waste_tokenizer::Tokenizer;
 
@@ -18,7 +19,8 @@ use crate::network::{Network, Runtime};
 use crate::observer::{Progress, Stage};
 use crate::profile::Clock;
 use crate::scratch::{Needs, Scratch, is_granted};
-use crate::{Error, Observer, Options, Plan, Profile, Result, Segment, Session};
+use crate::trunk::{Feed, Splits, Streamed};
+use crate::{Error, Logits, Observer, Options, Plan, Profile, Result, Segment, Session};
 
 /// A container's weights, with the threads and the memory to run them.
 ///
@@ -33,6 +35,7 @@ pub struct Model {
     backend: Backend,
     cpus: Option<CpuList>,
     hotlist: PathBuf,
+    read_timeout: Duration,
     pub(crate) access: Access,
     pub(crate) fingerprint: std::sync::OnceLock<[u8; 32]>,
     pub(crate) eyes: Option<Eyes>,
@@ -55,9 +58,11 @@ struct Snapshot {
 }
 
 impl Snapshot {
-    fn of(Runtime { cache, clock, .. }: &Runtime) -> Self {
-        let direct_io = cache.source().files().all(|file| file.is_direct());
-        Self { stats: cache.stats(), profile: clock.profile.clone(), direct_io }
+    fn of(Runtime { cache, feed, clock, .. }: &Runtime) -> Self {
+        let direct_io = cache.source().all_files().all(|file| file.is_direct());
+        let mut stats = cache.stats();
+        stats.bytes_read += feed.bytes_read();
+        Self { stats, profile: clock.profile.clone(), direct_io }
     }
 }
 
@@ -86,11 +91,15 @@ impl Model {
             other => Some(Arc::new(other?)),
         };
         tokenizer.iter().try_for_each(|tokenizer| tokenizer.check_fit(container.model().vocab))?;
-        let access = if options.buffered { Access::Buffered } else { Access::Direct };
-        let banks = Banks::open(&container, access, options.verify)?;
-        let mut runtime = start(&container, banks, slots, &plan, tower.as_ref(), options)?;
+        let (access, layers) = (options.access(), container.model().layers.len());
+        let banks = Banks::open(&container, options)?;
+        let streamed = Splits::of(manifest).streamed(plan.kept_matrices, layers);
+        let streamed: Vec<_> = streamed.into_iter().map(Streamed::new).collect();
+        let trunk = || DirectFile::open(container.trunk_path(), access);
+        let feed = Feed::start(trunk()?, &streamed, banks.drives.clone(), options)?;
+        let mut runtime = start(&container, (banks, feed), slots, &plan, tower.as_ref(), options)?;
 
-        let network = Network::load(&container, access, observer)?;
+        let network = Network::load(&container, &trunk()?, &streamed, observer)?;
         if options.lock_trunk
             && let Err(error) = network.trunk.lock()
         {
@@ -106,6 +115,7 @@ impl Model {
             backend: runtime.engine.backend(),
             cpus: options.cpus.clone(),
             hotlist,
+            read_timeout: options.timeout(),
             access,
             fingerprint: Default::default(),
             eyes: tower.map(Eyes::new),
@@ -144,18 +154,59 @@ impl Model {
     /// On failure every session is as it was. A pass allocates nothing, unless it is
     /// [paused](Segment::pausable).
     pub fn forward(&self, segments: &mut [Segment], observer: &mut dyn Observer) -> Result<()> {
+        self.attempt(segments, observer)?;
+        segments.iter_mut().for_each(Segment::commit);
+        Ok(())
+    }
+
+    /// A pass whose tokens stay tentative.
+    pub(crate) fn attempt(
+        &self,
+        segments: &mut [Segment],
+        observer: &mut dyn Observer,
+    ) -> Result<()> {
         segments.iter().try_for_each(|segment| self.admit(segment))?;
         if segments.is_empty() {
             return Ok(());
         }
         let _bound = self.bind()?;
         let mut runtime = self.runtime.lock();
-        let pass = self.network.forward(&mut runtime, segments, observer);
+        let mut pass = self.network.forward(&mut runtime, segments, observer);
+        // A drive that fails is replaced within the read, but one that hangs shows only here.
+        if matches!(pass, Err(Error::Expert { .. }))
+            && runtime.cache.source().drop_silent(self.read_timeout / 2)
+            && self.can_repeat(segments)
+        {
+            pass = self.network.forward(&mut runtime, segments, observer);
+        }
         *self.snapshot.lock() = Snapshot::of(&runtime);
-        pass?;
-        segments.iter_mut().for_each(Segment::commit);
         self.warn_of_fallback(&runtime);
-        Ok(())
+        pass
+    }
+
+    /// Whether a pass that failed in a layer has given out no logits, and left nothing used up.
+    fn can_repeat(&self, segments: &[Segment]) -> bool {
+        let tokens: usize = segments.iter().map(|segment| segment.tokens.len()).sum();
+        let is_silent = |s: &Segment| s.logits != Logits::All || tokens <= self.plan.batch_tokens;
+        segments.iter().all(|segment| segment.tape.is_none() && is_silent(segment))
+    }
+
+    /// Commits the first `tokens` of a draft of `count`, and the `logits` after them.
+    pub(crate) fn keep(
+        &self,
+        session: &mut Session,
+        tokens: &[u32],
+        count: usize,
+        tape: &[f32],
+        logits: &[f32],
+    ) {
+        if tokens.len() < count {
+            // The pass itself has shown that binding works.
+            let _bound = self.bind();
+            self.network.take_back(&mut self.runtime.lock(), session, tape, [tokens.len(), count]);
+        }
+        session.next_logits.copy_from_slice(logits);
+        session.commit(tokens, Logits::Last);
     }
 
     /// Keeps the calling thread on the compute threads' CPUs while the result lives.
@@ -186,7 +237,7 @@ impl Model {
     }
 
     fn warn_of_fallback(&self, runtime: &Runtime) {
-        let mut files = runtime.cache.source().files();
+        let mut files = runtime.cache.source().all_files();
         if let Some((file, cause)) = files.find_map(|file| Some((file, file.fallback()?))) {
             self.fallback.call_once(|| {
                 let path = file.path().display();
@@ -245,7 +296,8 @@ impl Model {
         self.snapshot().direct_io
     }
 
-    /// The expert cache's totals since the model was opened.
+    /// The expert cache's totals since the model was opened. The bytes read include those of a
+    /// streamed trunk.
     pub fn stats(&self) -> Stats {
         self.snapshot().stats
     }
@@ -283,7 +335,7 @@ impl fmt::Debug for Model {
 /// Starts the threads and reserves the memory. None of it is resident yet.
 fn start(
     container: &Container,
-    banks: Banks,
+    (banks, feed): (Banks, Feed),
     slots: usize,
     plan: &Plan,
     tower: Option<&waste_vision::Config>,
@@ -293,7 +345,7 @@ fn start(
     let (layers, experts) = (model.layers.len(), model.moe().experts);
     let shape =
         waste_cache::Shape { layers, experts, record_bytes: plan.record_bytes as usize, slots };
-    let cache = banks.into_cache(shape, options.cache.clone())?;
+    let cache = banks.into_cache(shape, options.cache.clone().timeout(options.timeout()))?;
     if let Some(error) = cache.lock_error() {
         tracing::warn!("the expert cache is not locked in RAM: {error}");
     }
@@ -316,8 +368,11 @@ fn start(
     let refused = || Error::OutOfMemory { what: format!("a batch of {batch} positions") };
     let scratch =
         Scratch::new(model, &needs).filter(|_| is_granted(needs.engine.memory(plan.threads)));
+    let mut scratch = scratch.ok_or_else(refused)?;
+    scratch.moe.top_k = plan.experts_per_token;
     Ok(Runtime {
-        scratch: scratch.ok_or_else(refused)?,
+        scratch,
+        feed,
         engine: Engine::new(backend, plan.threads, needs.engine, bind)
             .map_err(|cause| waste_io::Error::Spawn { cause })?,
         cache,

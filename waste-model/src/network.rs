@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use waste_cache::ExpertCache;
 use waste_format::Container;
-use waste_io::{Access, DirectFile};
+use waste_io::DirectFile;
 use waste_kernels::{Engine, Method};
 
 use crate::banks::{Banks, Decoder};
@@ -14,13 +14,14 @@ use crate::observer::{Stage, report};
 use crate::profile::{Clock, Phase};
 use crate::scratch::{HEAD_ROWS, Scratch};
 use crate::session::pause;
-use crate::trunk::{Binder, Trunk, Weight};
-use crate::{Error, Logits, Observer, Precision, Result, Segment};
+use crate::trunk::{Binder, Feed, Streamed, Trunk, Weight};
+use crate::{Error, Logits, Observer, Precision, Result, Segment, Session};
 
 /// Everything that a pass changes, other than sessions.
 pub(crate) struct Runtime {
     pub engine: Engine,
     pub cache: ExpertCache<Banks>,
+    pub feed: Feed,
     pub scratch: Scratch,
     pub pieces: Vec<Piece>,
     pub clock: Clock,
@@ -40,16 +41,19 @@ pub(crate) struct Network {
 }
 
 impl Network {
+    /// Reads all of the trunk in `file` but what each layer has `streamed`.
     pub fn load(
         container: &Container,
-        access: Access,
+        file: &DirectFile,
+        streamed: &[Streamed],
         observer: &mut dyn Observer,
     ) -> Result<Self> {
         let model = container.model();
-        let file = DirectFile::open(container.trunk_path(), access)?;
-        let mut binder = Binder::new(container.manifest(), &file);
-        let layers = (0..model.layers.len())
-            .map(|layer| Layer::bind(model, layer, &mut binder, || Decoder::of(container, layer)));
+        let mut binder = Binder::new(container.manifest(), file);
+        let layers = streamed.iter().enumerate().map(|(layer, streamed)| {
+            binder.streamed = Some(streamed);
+            Layer::bind(model, layer, &mut binder, || Decoder::of(container, layer))
+        });
         let layers = layers.collect::<Result<_>>()?;
         let head = binder.matrix(model.head.as_ref().unwrap_or(&model.embedding));
         Ok(Self {
@@ -78,12 +82,18 @@ impl Network {
         segments: &mut [Segment],
         observer: &mut dyn Observer,
     ) -> Result<()> {
-        let Runtime { engine, cache, scratch, pieces, clock, precision, batch_tokens } = runtime;
+        let Runtime { engine, cache, feed, scratch, pieces, clock, precision, batch_tokens } =
+            runtime;
         let total: usize = segments.iter().map(|segment| segment.tokens.len()).sum();
         let wanted: usize = segments.iter().map(|segment| segment.wanted().len()).sum();
         let wanted = wanted.min(*batch_tokens);
-        let head_method = Arithmetic::new(*precision, wanted).method(wanted);
-        let arithmetic = Arithmetic::new(*precision, total.min(*batch_tokens));
+        let is_draft = segments[0].tape.is_some();
+        let choose = |tokens| match precision {
+            Precision::Fast if is_draft => Arithmetic::Single,
+            _ => Arithmetic::new(*precision, tokens),
+        };
+        let (head_method, arithmetic) =
+            (choose(wanted).method(wanted), choose(total.min(*batch_tokens)));
         // Every batch reads its experts anew, so none should be much smaller than the others.
         let limit = total.div_ceil(total.div_ceil(*batch_tokens));
         let can_pause = total <= *batch_tokens && segments.iter().all(|segment| segment.pausable);
@@ -95,13 +105,13 @@ impl Network {
         while next_batch(pieces, segments, limit) {
             let mut batch = Batch { segments, pieces, blank: None };
             let tokens = batch.tokens();
-            let trunk = &self.trunk;
-            let cx = &mut Context { engine, clock, trunk, arithmetic, tokens, watch: None };
+            let resident = self.trunk.with(&[]);
             let size = tokens * self.head.cols();
             if first == 0 {
                 cache.advance(tokens);
                 let ids =
                     batch.rows().map(|(segment, token)| batch.segments[segment].tokens[token]);
+                let cx = &mut Context::new(engine, clock, resident, arithmetic, tokens);
                 self.embedding.forward(cx, ids, &mut scratch.x[..size])?;
                 batch.place_images(&mut scratch.x[..size]);
             }
@@ -111,6 +121,10 @@ impl Network {
                         pause::keep(batch.segments, number, self.head.cols(), scratch);
                     }
                 })?;
+                clock.lap(Phase::Other);
+                let weights = self.trunk.with(feed.get(number)?);
+                clock.lap(Phase::Waiting);
+                let cx = &mut Context::new(engine, clock, weights, arithmetic, tokens);
                 layer.forward(
                     self.layers.get(number + 1),
                     cx,
@@ -119,15 +133,32 @@ impl Network {
                     scratch,
                     observer,
                 )?;
+                feed.release();
                 check(&self.dir, &scratch.x[..size], number)?;
                 done += tokens;
             }
+            let cx = &mut Context::new(engine, clock, resident, arithmetic, tokens);
             self.head(cx, head_method, &mut batch, scratch, observer)?;
             clock.lap(Phase::Other);
         }
         // The work is done, so a request to stop comes too late to save any.
         let _ = report(observer, Stage::Forward, work, work);
         Ok(())
+    }
+
+    /// Takes back all but `kept` of the `count` tokens of a draft that `session` holds tentatively.
+    pub fn take_back(
+        &self,
+        Runtime { engine, scratch, clock, .. }: &mut Runtime,
+        session: &mut Session,
+        mut tape: &[f32],
+        [kept, count]: [usize; 2],
+    ) {
+        clock.restart();
+        for (layer, state) in self.layers.iter().zip(&mut session.states) {
+            layer.attention.take_back(engine, state, &mut tape, [kept, count], &mut scratch.arena);
+        }
+        clock.lap(Phase::Attention);
     }
 
     /// Computes the logits that the batch's segments want, a few positions at a time.

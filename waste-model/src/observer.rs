@@ -20,7 +20,8 @@ pub trait Observer {
         let _ = (segment, position, logits);
     }
 
-    /// The experts that one position chose in one layer.
+    /// The experts that one position chose in one layer. With [drafts](crate::Options::drafts), a
+    /// position whose token was guessed wrongly comes again.
     fn route(&mut self, route: &Route) {
         let _ = route;
     }
@@ -54,6 +55,8 @@ pub enum Stage {
     Identifying,
     /// Encoding an image, in blocks of the vision tower.
     Image,
+    /// Measuring the machine for a [`Forecast`](crate::Forecast). It has no unit.
+    Measuring,
 }
 
 /// What a router chose.

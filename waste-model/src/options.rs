@@ -4,8 +4,11 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use waste_cache::Policy;
-use waste_io::CpuList;
+use waste_format::model as spec;
+use waste_io::{Access, CpuList};
 use waste_kernels::Backend;
+
+use crate::{Error, Result};
 
 /// How much rounding the kernels may do.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -23,7 +26,8 @@ pub enum Precision {
 ///
 /// Only [`precision`](Self::precision), [`backend`](Self::backend) and [`chunk`](Self::chunk) can
 /// change a logit, and only by rounding. The others leave every bit as it is, except that
-/// [`max_patches`](Self::max_patches) changes what is seen of an image.
+/// [`max_patches`](Self::max_patches) changes what is seen of an image, and
+/// [`experts_per_token`](Self::experts_per_token) what is used of the model.
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct Options {
@@ -43,15 +47,44 @@ pub struct Options {
     pub(crate) hotlist: Option<PathBuf>,
     pub(crate) vision: bool,
     pub(crate) max_patches: Option<usize>,
+    pub(crate) stream_trunk: bool,
+    pub(crate) mirrors: Vec<PathBuf>,
+    pub(crate) no_drafts: bool,
+    experts_per_token: usize,
+    read_timeout: Option<Duration>,
 }
 
 impl Options {
     /// The ceiling on the process's resident memory, in bytes, with one session.
     ///
     /// The default, 0, takes what the model can use, within three quarters of the usable RAM and
-    /// within what is free.
+    /// within what is free. If that is below the floor, it [streams the trunk](Self::stream_trunk).
     pub fn budget(self, bytes: u64) -> Self {
         Self { budget: bytes, ..self }
+    }
+
+    /// Whether a budget may be as low as [`Plan::streaming_floor_bytes`](crate::Plan), so that every
+    /// pass reads the part of the trunk that does not fit; off by default.
+    pub fn stream_trunk(self, stream_trunk: bool) -> Self {
+        Self { stream_trunk, ..self }
+    }
+
+    /// Adds a folder on another drive with copies of some or all of the banks. Reads are shared out
+    /// by each drive's speed. One that differs from the container or fails is dropped with a warning.
+    pub fn mirror(mut self, dir: impl Into<PathBuf>) -> Self {
+        self.mirrors.push(dir.into());
+        Self { cache: self.cache.drives(1 + self.mirrors.len()), ..self }
+    }
+
+    /// Whether replies are [drafted](crate::Drafter) where that pays; on by default.
+    pub fn drafts(self, drafts: bool) -> Self {
+        Self { no_drafts: !drafts, ..self }
+    }
+
+    /// Runs only a token's best experts, which reads less and gives worse answers. The default, 0, is
+    /// as many as the model was trained with.
+    pub fn experts_per_token(self, experts_per_token: usize) -> Self {
+        Self { experts_per_token, ..self }
     }
 
     /// Bytes of the budget that the caller keeps for data of its own. They raise the floor.
@@ -142,10 +175,10 @@ impl Options {
         Self { cache: self.cache.depth(reads), ..self }
     }
 
-    /// How long a pass waits for a silent disk before it fails with
-    /// [`Error::Expert`](crate::Error::Expert); two minutes by default. Synchronous reads have no limit.
+    /// How long a pass waits for a silent disk before it fails; two minutes by default.
+    /// Synchronous reads have no limit.
     pub fn read_timeout(self, timeout: Duration) -> Self {
-        Self { cache: self.cache.timeout(timeout), ..self }
+        Self { read_timeout: Some(timeout), ..self }
     }
 
     /// Keeps the trunk out of swap. A refusal is a warning.
@@ -162,5 +195,33 @@ impl Options {
     /// container.
     pub fn hotlist(self, path: impl Into<PathBuf>) -> Self {
         Self { hotlist: Some(path.into()), ..self }
+    }
+
+    pub(crate) fn timeout(&self) -> Duration {
+        self.read_timeout.unwrap_or(Duration::from_secs(120))
+    }
+
+    pub(crate) fn access(&self) -> Access {
+        if self.buffered { Access::Buffered } else { Access::Direct }
+    }
+
+    pub(crate) fn top_k(&self, model: &spec::Model) -> Result<usize> {
+        match (self.experts_per_token, model.moe().top_k) {
+            (0, trained) => Ok(trained),
+            (given, trained) if given <= trained => Ok(given),
+            (given, trained) => Err(Error::Option {
+                name: "experts_per_token",
+                reason: format!(
+                    "{given} is more than the {trained} that the model was trained with"
+                ),
+            }),
+        }
+    }
+
+    /// Only what decides how fast a layer runs, for a model other than the one that these are for.
+    pub(crate) fn for_stand_in(&self) -> Self {
+        let Self { threads, backend, precision, buffered, verify, experts_per_token, .. } = *self;
+        let (cpus, other) = (self.cpus.clone(), Self::default());
+        Self { threads, cpus, backend, precision, buffered, verify, experts_per_token, ..other }
     }
 }

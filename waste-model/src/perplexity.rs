@@ -81,35 +81,42 @@ impl Perplexity {
     /// Options for opening the container `model` beside the container `base`, in that order.
     ///
     /// Both have the context of a window, and the base model is [exact](Precision::Exact) and runs
-    /// in batches as large as fit. The budget of `options`, given or automatic, covers the two
+    /// all its experts in batches as large as fit. The budget of `options`, given or automatic, covers the two
     /// models and the logits that [`measure`](Self::measure) holds.
     pub fn share(&self, model: &Path, base: &Path, options: &Options) -> Result<[Options; 2]> {
         self.validate()?;
-        let ours = options.clone().context(self.window).budget(0);
-        let theirs = ours.clone().precision(Precision::Exact).chunk(0).reserve(0);
+        let ours = options.clone().context(self.window).budget(0).drafts(false);
+        let mut theirs =
+            ours.clone().precision(Precision::Exact).chunk(0).reserve(0).experts_per_token(0);
+        theirs.mirrors.clear();
         let plans = [Plan::for_container(model, &ours)?, Plan::for_container(base, &theirs)?];
         let vocab = waste_format::Manifest::load(base)?.model().vocab;
         let held = (self.held_rows(vocab) * vocab * size_of::<f32>()) as u64;
-        let floor = held + plans[0].floor_bytes + plans[1].floor_bytes;
-        let wants = plans.each_ref().map(|plan| plan.budget_bytes - plan.floor_bytes);
+        // The limits of one automatic budget hold for the two together.
+        let ram = Ram::detect();
+        let limit = crate::plan::automatic_limit(ram).unwrap_or(u64::MAX);
+        let fits = held + plans[0].floor_bytes + plans[1].floor_bytes <= limit;
+        let streams = options.stream_trunk || (options.budget == 0 && !fits);
+        let floors =
+            plans.each_ref().map(|p| if streams { p.streaming_floor_bytes } else { p.floor_bytes });
+        let floor = held + floors[0] + floors[1];
+        let wants = [0, 1].map(|which| plans[which].budget_bytes.saturating_sub(floors[which]));
 
         let context = self.window;
         let spare = match options.budget {
             0 => {
-                let ram = Ram::detect();
                 if let Some(available) = ram.available.filter(|&free| free < floor) {
                     return Err(Error::NotEnoughRam { available, floor, context });
                 }
-                // The limits of one automatic budget hold for the two together.
-                let limit = crate::plan::automatic_limit(ram).unwrap_or(u64::MAX);
                 limit.saturating_sub(floor).min(wants[0] + wants[1])
             }
             budget => budget.checked_sub(floor).ok_or(Error::Budget { budget, floor, context })?,
         };
         let first = u128::from(spare) * u128::from(wants[0]);
         let first = (first / u128::from(wants[0] + wants[1]).max(1)) as u64;
-        let budgets = [plans[0].floor_bytes + first, plans[1].floor_bytes + (spare - first)];
-        Ok([ours.budget(budgets[0]), theirs.budget(budgets[1])])
+        let budgets = [floors[0] + first, floors[1] + (spare - first)];
+        Ok([ours.budget(budgets[0]), theirs.budget(budgets[1])]
+            .map(|each| each.stream_trunk(streams)))
     }
 
     /// Scores `text`, in which markers stay text. `on_window` receives the score so far.

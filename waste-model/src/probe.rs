@@ -110,8 +110,7 @@ impl<'a> Probe<'a> {
         let table = Embedding::on_disk(self.manifest, &self.dir.join(TRUNK_FILE))?;
         let mut stream = vec![0.0; ids.len() * self.manifest.model().hidden];
         let Self { engine, clock, trunk, .. } = self;
-        let (arithmetic, tokens) = (Arithmetic::Many, ids.len());
-        let cx = &mut Context { engine, clock, trunk, arithmetic, tokens, watch: None };
+        let cx = &mut Context::new(engine, clock, trunk.with(&[]), Arithmetic::Many, ids.len());
         table.forward(cx, ids.iter().copied(), &mut stream)?;
         Ok(stream)
     }
@@ -128,14 +127,7 @@ impl<'a> Probe<'a> {
     ) -> Result<()> {
         let (pieces, tokens) = self.load(windows, stream);
         let Self { engine, clock, trunk, state, scratch, .. } = self;
-        let cx = &mut Context {
-            engine,
-            clock,
-            trunk,
-            arithmetic: Arithmetic::Many,
-            tokens,
-            watch: None,
-        };
+        let cx = &mut Context::new(engine, clock, trunk.with(&[]), Arithmetic::Many, tokens);
         let batch = &mut Batch { segments: &mut [], pieces: &pieces, blank: Some(state) };
         let seen = routed.inputs.len();
         self.layer.preview(cx, batch, scratch, routed);
@@ -152,8 +144,8 @@ impl<'a> Probe<'a> {
     ) -> Result<Vec<f32>> {
         let (pieces, tokens) = self.load(windows, stream);
         let Self { engine, clock, trunk, state, scratch, cache, .. } = self;
-        let (arithmetic, watch) = (Arithmetic::Many, Some(&mut watch as _));
-        let cx = &mut Context { engine, clock, trunk, arithmetic, tokens, watch };
+        let cx = &mut Context::new(engine, clock, trunk.with(&[]), Arithmetic::Many, tokens);
+        cx.watch = Some(&mut watch);
         let batch = &mut Batch { segments: &mut [], pieces: &pieces, blank: Some(state) };
         cache.advance(tokens);
         self.layer.forward(None, cx, batch, cache, scratch, &mut ())?;

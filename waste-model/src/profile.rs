@@ -18,7 +18,7 @@ pub enum Phase {
     Routing,
     /// Products with routed experts.
     Experts,
-    /// Waiting for experts to arrive from disk.
+    /// Waiting for experts, or for a streamed trunk, to arrive from disk.
     Waiting,
     /// The output head.
     Head,

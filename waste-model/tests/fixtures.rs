@@ -78,7 +78,7 @@ fn lossless_conversions_give_the_checkpoints_logits() {
 }
 
 #[test]
-fn kimi_k3_fits_in_30_gib() {
+fn kimi_k3_fits_in_30_gib_or_streams_in_6() {
     let config = format::read_json(&fixtures().join("public/kimi-k3/config.json")).unwrap();
     let model = format::Model::from_config(&config).unwrap();
     let manifest = Manifest::predict(&model, &Settings::default()).unwrap();
@@ -86,7 +86,27 @@ fn kimi_k3_fits_in_30_gib() {
     println!("{plan:#?}");
     assert_eq!((plan.ctx, plan.record_bytes), (4096, 12_406_784));
     assert_eq!(plan.working_set_bytes >> 30, 17);
-    assert!(plan.floor_bytes < 30 << 30);
+    assert!(plan.floor_bytes < 30 << 30 && plan.streaming_floor_bytes < 6 << 30);
+    let stand_in = format::synth::stand_in(&manifest, 0).unwrap();
+    assert!(
+        stand_in.disk_bytes() < 3 << 29 && stand_in.record_layout().record_bytes() == 12_406_784
+    );
+}
+
+#[test]
+fn the_c_engines_unaligned_trunks_stream_to_the_bit() {
+    for model in ["tiny-k3", "tiny-linear"] {
+        let dir = fixtures().join("generated").join(model).join("container-vq3r");
+        let resident = Model::open(&dir, &Options::default()).unwrap();
+        let options = Options::default().stream_trunk(true);
+        let streamed = Model::open(&dir, &options.budget(resident.plan().streaming_floor_bytes));
+        let streamed = streamed.unwrap();
+        assert!(streamed.plan().streamed_bytes > 0, "{model}");
+        for ids in [&[5][..], &[9; 20]] {
+            let [a, b] = [&resident, &streamed].map(|m| record(m, &mut m.session().unwrap(), ids));
+            assert!(a == b, "{model}");
+        }
+    }
 }
 
 /// Holds `container` to the expected embeddings and logits of tiny-k3's images.

@@ -21,9 +21,17 @@ fn main() {
     config.pointer_mut(text.unwrap_or("")).unwrap()["num_experts"] = 4096.into();
     synth::write(dir.path(), &config, &Shape::Tiny.settings(), 1).unwrap();
 
-    let options = Options::default().context(300).threads(2);
-    let budget = Plan::for_container(&dir, &options).unwrap().floor_bytes + (2 << 20);
-    let model = Model::open(&dir, &options.budget(budget)).unwrap();
+    // The container is its own mirror.
+    let options = Options::default().context(300).threads(2).stream_trunk(true).mirror(dir.path());
+    let plan = Plan::for_container(&dir, &options).unwrap();
+    for budget in [plan.streaming_floor_bytes, plan.floor_bytes + (2 << 20)] {
+        let model = Model::open(&dir, &options.clone().budget(budget)).unwrap();
+        assert_eq!(model.plan().streamed_bytes > 0, budget < plan.floor_bytes);
+        run(&model, budget, emulator);
+    }
+}
+
+fn run(model: &Model, budget: u64, emulator: u64) {
     assert!(model.manifest().disk_bytes() > budget);
     let ids: Vec<u32> = (0..300).map(|i| i * 7 % 256).collect();
     let mut session = model.session().unwrap();
@@ -31,7 +39,7 @@ fn main() {
     assert_eq!(session.room(), 0);
 
     let region = Region::new(ALLOCATOR);
-    for request in 0..200 {
+    for request in 0..100 {
         session.reset();
         model.eval(&mut session, &ids[request..request + 2], &mut ()).unwrap();
         model.eval(&mut session, &ids[request + 2..request + 3], &mut ()).unwrap();

@@ -103,7 +103,6 @@ impl Memory {
         let base = (reply + pause(&bare)).saturating_add(settings.state_memory.unwrap_or(0));
         let floor = plan(Intake::new(&bare, settings, 0), base)?;
         let intake = Intake::new(&bare, settings, floor.spare_bytes);
-        // Reserving more never makes a batch larger, so the pause that is reserved stays enough.
         let longer_pause = |state| Ok::<_, Error>(pause(&plan(intake, state)?) - pause(&bare));
         let mut state = base;
         if settings.state_memory.is_none() {
@@ -113,17 +112,22 @@ impl Memory {
             let wanted = (settings.parallel as u64 + 8) * (left.state_bytes + reply);
             state += share.min(left.spare_bytes).min(wanted);
         }
+        let batch = plan(intake, state)?.batch_tokens;
         state = state.saturating_add(longer_pause(state)?);
 
-        let mut plan = plan(intake, state)?;
+        let mut options = with(intake, state);
+        let mut plan = Plan::for_container(dir, &options)?;
+        // If the trunk streams, reserving more can make a batch outgrow the pause that is reserved.
+        if plan.batch_tokens > batch {
+            options = options.chunk(batch);
+            plan = Plan::for_container(dir, &options)?;
+        }
         (plan.scratch_bytes, plan.floor_bytes) = (floor.scratch_bytes, floor.floor_bytes);
+        plan.streaming_floor_bytes = floor.streaming_floor_bytes;
         plan.recommended_bytes = floor.recommended_bytes;
         // The plan has room for these if it has any for images.
         let embeddings = if plan.decoding_bytes > 0 { (4 * plan.ctx * hidden) as u64 } else { 0 };
-        let (options, state) = (
-            with(intake, state),
-            state.saturating_add(plan.state_bytes + embeddings + intake.constraint_bytes),
-        );
+        let state = state.saturating_add(plan.state_bytes + embeddings + intake.constraint_bytes);
         Ok(Self { options, plan, state, intake })
     }
 }

@@ -34,9 +34,11 @@ pub(crate) struct Attention<'a> {
 
 pub(crate) fn turns(config: &Config, grid: [usize; 2]) -> Vec<(f32, f32)> {
     let d = config.head_dim;
-    let frequencies = (0..d / 4).map(|i| 10_000f32.powf(4.0 * i as f32 / d as f32).recip());
-    let angles = |place| frequencies.clone().map(move |rate| (place as f32 * rate).sin_cos());
-    (0..grid[0].max(grid[1])).flat_map(angles).collect()
+    let angle = |at: usize| {
+        let (place, i) = (at / (d / 4), at % (d / 4));
+        (place as f32 * 10_000f32.powf(4.0 * i as f32 / d as f32).recip()).sin_cos()
+    };
+    (0..grid[0].max(grid[1]) * (d / 4)).map(angle).collect()
 }
 
 impl Attention<'_> {

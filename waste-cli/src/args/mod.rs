@@ -22,14 +22,7 @@ use self::shared::{hide_unused, positive};
 use crate::failure::usage;
 
 /// Commands and options of the C engine and its tools that this version lacks.
-const UNSUPPORTED: &[&str] = &[
-    "--stream-trunk",
-    "--mirror",
-    "--experts-per-token",
-    "--measure",
-    "--cb-sample",
-    "--container",
-];
+const UNSUPPORTED: &[&str] = &["--cb-sample", "--container"];
 
 /// Runs mixture-of-experts models far larger than RAM, streaming their experts from disk.
 #[derive(Debug, Parser)]
@@ -50,7 +43,7 @@ pub enum Command {
     /// Show the prompt for a chat request in JSON
     Render(WithText),
     /// Show the memory that a container, a hub id or a config.json needs
-    Plan(Plain),
+    Plan(Plan),
     /// Describe a model
     Info(Plain),
     /// Measure the speed of prefill and decode
@@ -92,6 +85,18 @@ pub struct Report {
 pub struct Plain {
     #[command(flatten)]
     pub shared: Shared,
+}
+
+#[derive(Debug, Args)]
+pub struct Plan {
+    #[command(flatten)]
+    pub shared: Shared,
+    /// Time this machine's drive and kernels, and predict the speed
+    #[arg(long)]
+    pub measure: bool,
+    /// A folder on the drive to time [default: the container, or the store]
+    #[arg(long, value_name = "DIR", requires = "measure")]
+    pub drive: Option<PathBuf>,
 }
 
 #[derive(Debug, Args)]

@@ -93,6 +93,18 @@ pub struct Engine {
     #[arg(long, value_name = "SIZE", default_value = "0", value_parser = parse_size)]
     #[arg(allow_hyphen_values = true, help_heading = ENGINE)]
     pub budget: u64,
+    /// Allow a budget below the floor, by reading part of the trunk for every token
+    #[arg(long, help_heading = ENGINE)]
+    pub stream_trunk: bool,
+    /// Share reads with a folder on another drive that has copies of banks; repeatable
+    #[arg(long, value_name = "DIR", help_heading = ENGINE)]
+    pub mirror: Vec<PathBuf>,
+    /// Run fewer experts than the model was trained with: faster, and worse
+    #[arg(long, value_name = "N", value_parser = positive, help_heading = ENGINE)]
+    pub experts_per_token: Option<usize>,
+    /// Give each token a pass of its own, even where a reply repeats earlier text
+    #[arg(long, help_heading = ENGINE)]
+    pub no_drafts: bool,
     /// Positions for prompt and output together [default: 4096]
     #[arg(long, value_name = "N", value_parser = positive, help_heading = ENGINE)]
     pub ctx: Option<usize>,
@@ -213,7 +225,9 @@ fn uses(command: &str, arg: &Arg) -> bool {
         ("session" | "stop" | "system" | "raw" | "learn" | "thinking" | "thinking_effort", _) => {
             talks
         }
-        ("budget" | "ctx" | "threads" | "chunk", _) => runs || describes,
+        ("budget" | "ctx" | "threads" | "chunk" | "stream_trunk", _) => runs || describes,
+        ("experts_per_token" | "precision", _) => runs || command == "plan",
+        ("no_drafts", _) => talks || command == "serve",
         (_, Some(REPLY)) => talks || command == "bench",
         (_, Some(ENGINE)) => runs,
         _ => true,

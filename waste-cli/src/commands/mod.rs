@@ -5,6 +5,7 @@ mod chat;
 mod convert;
 mod download;
 mod eval;
+mod forecast;
 mod info;
 mod keeper;
 mod perplexity;
@@ -31,7 +32,7 @@ pub fn dispatch(command: Command) -> Result<()> {
         Command::Tokenize(args) => tokens::tokenize(&args),
         Command::Detokenize(args) => tokens::detokenize(&args),
         Command::Render(args) => render::render(&args),
-        Command::Plan(args) => plan::plan(&args.shared),
+        Command::Plan(args) => plan::plan(&args),
         Command::Info(args) => info::info(&args.shared),
         Command::Bench(args) => bench::bench(&args),
         Command::Perplexity(args) => perplexity::perplexity(&args),

@@ -20,7 +20,7 @@ pub fn perplexity(args: &args::Perplexity) -> Result<()> {
         return Err(usage("--ctx must be at least 3, or no token is scored"));
     }
     let mut text = Text::open("text", None, flags.file.as_deref(), Newlines::Unix)?;
-    let options = environment::options(&flags.engine)?.context(window);
+    let options = environment::options(&flags.engine)?.context(window).drafts(false);
     let measure = Perplexity::new().window(window).max_windows(args.chunks.unwrap_or(usize::MAX));
 
     let mut watcher = Watcher::new(flags.quiet)?;
@@ -29,7 +29,7 @@ pub fn perplexity(args: &args::Perplexity) -> Result<()> {
     plan.expert_cache()?;
     let most_bytes = match flags.engine.budget {
         0 => usize::MAX,
-        budget => input::FREE_BYTES.saturating_add((budget - plan.floor_bytes) as usize),
+        budget => input::FREE_BYTES.saturating_add((budget - plan.least_budget()) as usize),
     };
     match args.chunks {
         None => text.read(most_bytes.saturating_add(1))?,

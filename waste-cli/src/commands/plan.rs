@@ -5,38 +5,47 @@ use serde_json::{Value, json};
 use waste_model::Plan;
 use waste_model::format::Manifest;
 
-use crate::args::Shared;
+use super::forecast::Report;
+use crate::args::{self, Shared};
 use crate::models::{self, Description};
 use crate::units::{percent, size, size_up};
 use crate::{environment, output};
 
-pub fn plan(flags: &Shared) -> Result<()> {
+pub fn plan(args: &args::Plan) -> Result<()> {
+    let flags = &args.shared;
     let options = environment::options(&flags.engine)?.vision(!flags.image.is_empty());
-    let (plan, download, manifest) = match models::describe(&flags.model)? {
-        Description::Container(dir) => {
-            (Plan::for_container(&dir, &options)?, None, Manifest::load(&dir)?)
-        }
-        Description::Predicted(manifest) => {
-            let download = Some(manifest.model().source_bytes());
-            (Plan::for_manifest(&manifest, &options)?, download, *manifest)
-        }
+    let description = models::describe(&flags.model)?;
+    let plan = description.plan(&options)?;
+    let (manifest, download) = match &description {
+        Description::Container(dir) => (&Manifest::load(dir)?, None),
+        Description::Predicted(manifest) => (&**manifest, Some(manifest.model().source_bytes())),
     };
-    show(&plan, &manifest, download, flags)
+    let report = args.measure.then(|| Report::measure(&description, manifest, &options, args));
+    show(&plan, manifest, download, report.transpose()?, flags)
 }
 
 /// Fails after printing, if the budget is below the floor.
-pub fn show(plan: &Plan, manifest: &Manifest, download: Option<u64>, flags: &Shared) -> Result<()> {
+pub fn show(
+    plan: &Plan,
+    manifest: &Manifest,
+    download: Option<u64>,
+    report: Option<Report>,
+    flags: &Shared,
+) -> Result<()> {
     if flags.json {
-        output::line(to_json(plan, manifest, download, flags.engine.budget > 0))?;
+        let mut object = to_json(plan, manifest, download, flags.engine.budget > 0);
+        report.iter().for_each(|report| report.add_json(&mut object));
+        output::line(object)?;
     } else {
         print(plan, manifest, download, flags.engine.budget > 0)?;
+        report.iter().try_for_each(Report::print)?;
     }
     Ok(plan.expert_cache().map(drop)?)
 }
 
 /// The experts that one token uses. Unlike the working set, it leaves dense layers out.
 fn token_bytes(plan: &Plan, manifest: &Manifest) -> u64 {
-    plan.record_bytes * (manifest.banks().len() * manifest.model().moe().top_k) as u64
+    plan.record_bytes * (manifest.banks().len() * plan.experts_per_token) as u64
 }
 
 fn to_json(plan: &Plan, manifest: &Manifest, download: Option<u64>, has_budget: bool) -> Value {
@@ -59,6 +68,8 @@ fn to_json(plan: &Plan, manifest: &Manifest, download: Option<u64>, has_budget: 
         object["budget_bytes"] = plan.budget_bytes.into();
         object["expert_cache_bytes"] = plan.expert_cache_bytes.map_or(json!(-1), Value::from);
     }
+    object["streaming_floor_bytes"] = plan.streaming_floor_bytes.into();
+    object["streamed_bytes"] = plan.streamed_bytes.into();
     object["record_bytes"] = plan.record_bytes.into();
     object["expert_bytes_per_token"] = token_bytes(plan, manifest).into();
     object["batch_tokens"] = plan.batch_tokens.into();
@@ -82,6 +93,7 @@ fn print(plan: &Plan, manifest: &Manifest, download: Option<u64>, has_budget: bo
         ("scratch", size(plan.scratch_bytes)),
         ("minimum cache", size(plan.min_expert_cache)),
         ("floor", size_up(plan.floor_bytes)),
+        ("streaming floor", size_up(plan.streaming_floor_bytes)),
         ("recommended", size_up(plan.recommended_bytes)),
     ]);
     if plan.vision_bytes > 0 {
@@ -91,8 +103,11 @@ fn print(plan: &Plan, manifest: &Manifest, download: Option<u64>, has_budget: bo
     if plan.usable_ram_bytes > 0 {
         rows.push(("usable RAM", size(plan.usable_ram_bytes)));
     }
-    if !has_budget && (1..plan.floor_bytes).contains(&plan.usable_ram_bytes) {
-        rows.push(("budget", "none: the floor is above this machine's RAM".to_owned()));
+    if !has_budget && (1..plan.streaming_floor_bytes).contains(&plan.usable_ram_bytes) {
+        rows.push((
+            "budget",
+            "none: even the streaming floor is above this machine's RAM".to_owned(),
+        ));
     } else if let Some(cache) = plan.expert_cache_bytes {
         let all: u64 = manifest.banks().iter().map(|bank| bank.bytes).sum();
         let share = percent(Some(cache as f64 / all as f64));
@@ -101,6 +116,9 @@ fn print(plan: &Plan, manifest: &Manifest, download: Option<u64>, has_budget: bo
             ("expert cache", format!("{}, {share} of the experts", size(cache))),
             ("prefill batch", format!("{} tokens", plan.batch_tokens)),
         ]);
+        if plan.streamed_bytes > 0 {
+            rows.push(("streamed trunk", format!("{} a token", size(plan.streamed_bytes))));
+        }
     }
     output::table(&rows)
 }

@@ -22,7 +22,7 @@ pub fn serve(args: &Serve) -> Result<()> {
     if args.plan {
         let dir = models::existing(&flags.model)?;
         let plan = Server::plan(&dir, &options, &settings).map_err(bare)?;
-        return plan::show(&plan, &Manifest::load(&dir)?, None, flags);
+        return plan::show(&plan, &Manifest::load(&dir)?, None, None, flags);
     }
 
     // A port that is taken should not cost the minutes of a download or a load.
@@ -36,7 +36,9 @@ pub fn serve(args: &Serve) -> Result<()> {
     }
     let dir = models::container(&flags.model, flags)?;
     let open = |watcher: &mut Watcher| Ok(Server::open(&dir, &options, settings, watcher));
-    let server = Watcher::new(flags.quiet)?.watch(open)?.map_err(bare)?;
+    let mut watcher = Watcher::new(flags.quiet)?;
+    let server = watcher.watch(open)?.map_err(bare)?;
+    watcher.announce(server.model());
     if args.vision && !server.model().takes_images() {
         notice("warning: --vision has no effect, since the model has no vision tower");
     }

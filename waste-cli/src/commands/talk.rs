@@ -184,6 +184,7 @@ impl<'a> Talk<'a> {
                 "prompt_tokens": reply.prefill.tokens,
                 "prefill_tok_per_s": rounded(reply.prefill.rate(), 4),
                 "decode_tok_per_s": rounded(reply.decode.rate(), 4),
+                "drafted_tokens": reply.drafted,
                 "experts_hit": stats.hits,
                 "experts_missed": stats.misses,
                 "bytes_read": stats.bytes_read,
@@ -199,7 +200,10 @@ impl<'a> Talk<'a> {
                 _ => "",
             };
             let line = summary(reply.prefill, reply.decode, reply.tokens.len(), stats);
-            notice(format_args!("{line}{ending}"));
+            match reply.drafted {
+                0 => notice(format_args!("{line}{ending}")),
+                drafted => notice(format_args!("{line}, {drafted} tokens from drafts{ending}")),
+            }
         }
         Ok(())
     }

@@ -55,7 +55,6 @@ fn what_this_version_lacks_is_refused_by_name() {
     let cases = [
         ("serve m --parallel 0", "--parallel"),
         ("serve nowhere", "no such folder"),
-        ("chat m --mirror=s", "support `--mirror`"),
         ("convert --src m --out o --cb-sample 8", "support `--cb-sample`"),
         ("convert --src m --out o --experts 4", "support `--experts 4`"),
         ("convert --src m --out o --device mps", "support `--device mps`"),

@@ -168,3 +168,35 @@ fn help_lists_only_what_a_command_uses() {
     assert!(run.contains("--temp") && !run.contains("--no-thinking"));
     assert!(plan.contains("--budget") && !plan.contains("--temp"));
 }
+
+#[test]
+fn measuring_predicts_a_speed_for_each_budget_and_leaves_nothing_behind() {
+    let desk = Desk::new();
+    fs::write(desk.path("config.json"), Shape::TinyGranite.config().to_string()).unwrap();
+    let plan = desk.waste(&["plan", "config.json", "--measure", "--json"]).json();
+    let speeds = plan["speeds"].as_array().unwrap();
+    let decode = speeds.iter().map(|row| row["decode_tok_per_s"].as_f64().unwrap());
+    assert!(
+        speeds.len() >= 3 && decode.clone().is_sorted() && decode.clone().all(|rate| rate > 0.0)
+    );
+    assert_eq!(speeds[0]["budget_bytes"], plan["streaming_floor_bytes"]);
+    assert_eq!(fs::read_dir(desk.path("store")).unwrap().count(), 0);
+    desk.waste(&["plan", "m", "--measure", "--drive=absent"]).fails(1, "absent");
+}
+
+#[test]
+fn a_streamed_trunk_a_lost_mirror_and_fewer_experts_are_announced_once() {
+    let desk = Desk::new();
+    let budget = desk.waste(&["plan", "m", "--json"]).json()["streaming_floor_bytes"].to_string();
+    let run = ["run", "m", "Hi", "-n=4"];
+    desk.waste(&run).args(["--budget", &budget]).fails(1, "--stream-trunk");
+    let expected = desk.waste(&run).succeeds();
+    let streamed = desk.waste(&run).args(["--budget", &budget, "--stream-trunk"]).exits(0);
+    let mirrored = desk.waste(&run).args(["--mirror=absent", "--mirror=m"]).exits(0);
+    for (output, word) in [(streamed, "streaming the trunk"), (mirrored, "without this copy")] {
+        assert_eq!(output.stdout, expected.as_bytes());
+        assert_eq!(String::from_utf8_lossy(&output.stderr).matches(word).count(), 1);
+    }
+    desk.waste(&run).args(["-q", "--experts-per-token=2"]).fails(0, "2 of the 4 experts");
+    desk.waste(&run).arg("--experts-per-token=5").fails(1, "more than the 4");
+}

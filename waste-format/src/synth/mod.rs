@@ -6,6 +6,7 @@
 
 mod random;
 mod shapes;
+mod stand_in;
 mod vocabulary;
 
 use std::fs;
@@ -21,6 +22,7 @@ use crate::{
 };
 use random::Random;
 pub use shapes::Shape;
+pub use stand_in::stand_in;
 
 /// Marks a folder whose content can be replaced without loss.
 const MARKER_FILE: &str = "random-weights.txt";

@@ -80,3 +80,10 @@ pub fn performance_cores() -> Option<usize> {
     let cores = sysctl(c"hw.perflevel0.physicalcpu").or_else(|| sysctl(c"hw.physicalcpu"))?;
     cores.try_into().ok()
 }
+
+pub fn is_external(path: &Path) -> bool {
+    // From <sys/mount.h>; the libc crate lacks it.
+    const MNT_REMOVABLE: u32 = 0x200;
+    let is_local = |flags: u32| flags & libc::MNT_LOCAL.cast_unsigned() != 0;
+    rustix::fs::statfs(path).is_ok_and(|s| s.f_flags & MNT_REMOVABLE != 0 || !is_local(s.f_flags))
+}

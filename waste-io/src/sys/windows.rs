@@ -15,8 +15,8 @@ use windows_sys::Win32::Foundation::{
 };
 use windows_sys::Win32::Storage::FileSystem::{
     FILE_FLAG_NO_BUFFERING, FILE_FLAG_OVERLAPPED, FILE_FLAG_RANDOM_ACCESS, FILE_SHARE_DELETE,
-    FILE_SHARE_READ, FILE_SHARE_WRITE, GetDiskFreeSpaceExW, GetVolumePathNameW, ReOpenFile,
-    ReadFile,
+    FILE_SHARE_READ, FILE_SHARE_WRITE, GetDiskFreeSpaceExW, GetDriveTypeW, GetVolumePathNameW,
+    ReOpenFile, ReadFile,
 };
 use windows_sys::Win32::System::IO::{GetOverlappedResult, OVERLAPPED};
 use windows_sys::Win32::System::Memory::{
@@ -31,6 +31,7 @@ use windows_sys::Win32::System::Threading::{
     CreateEventW, GetCurrentProcess, GetCurrentThread, GetProcessWorkingSetSize,
     GetThreadGroupAffinity, SetProcessWorkingSetSize, SetThreadGroupAffinity,
 };
+use windows_sys::Win32::System::WindowsProgramming::{DRIVE_REMOTE, DRIVE_REMOVABLE};
 
 use crate::{ALIGN, Access, Ram, Resident};
 
@@ -115,6 +116,12 @@ pub fn volume(path: &Path) -> Option<Vec<u16>> {
     check(unsafe { GetVolumePathNameW(path.as_ptr(), root.as_mut_ptr(), room) }).ok()?;
     root.truncate(root.iter().position(|&unit| unit == 0)? + 1);
     Some(root)
+}
+
+pub fn is_external(path: &Path) -> bool {
+    // SAFETY: the root ends in a NUL.
+    let kind = volume(path).map(|root| unsafe { GetDriveTypeW(root.as_ptr()) });
+    matches!(kind, Some(DRIVE_REMOVABLE | DRIVE_REMOTE))
 }
 
 /// Zeroed pages, which join the working set when first touched.

@@ -15,7 +15,7 @@ use waste_tokenizer::Tokenizer;
 
 use self::sequence::{Predictor, Sequence};
 pub use self::stream::StopFilter;
-use crate::{Image, Model, Observer, Result, Sampling, Session};
+use crate::{Drafter, Image, Model, Observer, Result, Sampling, Session};
 
 /// How a reply is chosen and where it ends. By default it is greedy, and runs until the model ends
 /// it or the context is full.
@@ -145,6 +145,8 @@ pub struct Reply {
     pub prefill: Timing,
     /// The passes that give the other tokens.
     pub decode: Timing,
+    /// How many of those came from [drafts](crate::Options::drafts), with no pass of their own.
+    pub drafted: usize,
 }
 
 /// A sequence of tokens that a model continues, call after call.
@@ -180,7 +182,8 @@ impl<'m> Generator<'m> {
     /// Continues a session that `model` made.
     pub fn resume(model: &'m Model, session: Session) -> Result<Self> {
         model.check_own(&session)?;
-        Sequence::new(Running { model, tokenizer: model.tokenizer().ok(), session }).map(Self)
+        let (tokenizer, drafter) = (model.tokenizer().ok(), Drafter::new(model)?);
+        Sequence::new(Running { model, tokenizer, session, drafter }).map(Self)
     }
 
     /// Appends `prompt` and then a reply, which `on_piece` receives as it grows. Either callback
@@ -204,6 +207,8 @@ impl<'m> Generator<'m> {
         mut on_piece: impl FnMut(Piece) -> ControlFlow<()>,
     ) -> Result<Reply> {
         let before = self.tokens().len();
+        // A callback that panicked may have left a draft.
+        self.0.predictor.drafter.discard();
         let reply = self.0.generate(prompt, generation, observer, &mut on_piece);
         reply.inspect_err(|_| self.0.predictor.session.detach(before))
     }
@@ -282,6 +287,7 @@ struct Running<'m> {
     model: &'m Model,
     tokenizer: Option<&'m Tokenizer>,
     session: Session,
+    drafter: Drafter,
 }
 
 impl Predictor for Running<'_> {
@@ -299,6 +305,25 @@ impl Predictor for Running<'_> {
 
     fn predict(&mut self, tokens: &[u32], observer: &mut dyn Observer) -> Result<&[f32]> {
         self.model.eval(&mut self.session, tokens, observer)
+    }
+
+    fn step(
+        &mut self,
+        sequence: &[u32],
+        most: usize,
+        observer: &mut dyn Observer,
+    ) -> Result<(&[f32], bool)> {
+        let was_foreseen = sequence.last().is_some_and(|&token| self.drafter.follow(token));
+        if !was_foreseen {
+            self.settle();
+            self.drafter.propose(sequence, most);
+            self.drafter.run(self.model, &mut self.session, observer)?;
+        }
+        Ok((self.drafter.logits(&self.session), was_foreseen))
+    }
+
+    fn settle(&mut self) {
+        self.drafter.settle(self.model, &mut self.session);
     }
 
     fn logits(&self) -> Option<&[f32]> {

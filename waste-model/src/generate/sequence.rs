@@ -16,6 +16,17 @@ pub(super) trait Predictor {
     fn seen(&self) -> &[u32];
     /// Appends `tokens` and gives the logits after them, or fails and changes nothing.
     fn predict(&mut self, tokens: &[u32], observer: &mut dyn Observer) -> Result<&[f32]>;
+    /// As [`predict`](Self::predict) for the last token of `sequence`, in a reply that has `most`
+    /// more at most. It may run ahead, so nothing else may be called until it is settled. The flag
+    /// says that an earlier pass had foreseen the token.
+    fn step(
+        &mut self,
+        sequence: &[u32],
+        most: usize,
+        observer: &mut dyn Observer,
+    ) -> Result<(&[f32], bool)>;
+    /// Makes the state that of the tokens given so far.
+    fn settle(&mut self);
     /// The logits after the tokens in the state, if it has them.
     fn logits(&self) -> Option<&[f32]>;
     fn forget(&mut self);
@@ -93,8 +104,9 @@ impl<P: Predictor> Sequence<P> {
         let begun = if prompt.is_empty() { self.begun_character() } else { Vec::new() };
         let before = self.tokens.len();
         self.tokens.extend_from_slice(prompt);
-        self.reply(&begun, sampler, generation, observer, on_piece)
-            .inspect_err(|_| self.truncate(before))
+        let reply = self.reply(&begun, sampler, generation, observer, on_piece);
+        self.predictor.settle();
+        reply.inspect_err(|_| self.truncate(before))
     }
 
     /// The bytes of a character that the tokens end inside.
@@ -117,7 +129,7 @@ impl<P: Predictor> Sequence<P> {
     ) -> Result<Reply> {
         let start = self.tokens.len();
         let mut stream = TextStream::new(&generation.stop_texts, begun);
-        let (mut prefill, mut decode) = (Timing::default(), Timing::default());
+        let (mut prefill, mut decode, mut drafted) = (Timing::default(), Timing::default(), 0);
         let mut token = self.advance(&mut sampler, &mut prefill, observer)?;
         let finish = loop {
             let is_stop = generation.stop_ids.contains(&token)
@@ -135,10 +147,17 @@ impl<P: Predictor> Sequence<P> {
             } else if flow.is_break() {
                 break Finish::Stopped;
             }
-            token = match self.advance(&mut sampler, &mut decode, observer) {
+            let left =
+                generation.max_tokens.map_or(usize::MAX, |most| most - (self.tokens.len() - start));
+            let (started, most) = (Instant::now(), left.min(self.room()));
+            let (logits, was_foreseen) = match self.predictor.step(&self.tokens, most, observer) {
                 Err(Error::Cancelled) => break Finish::Stopped,
                 other => other?,
             };
+            token = sampler.sample(logits);
+            decode += Timing { tokens: 1, time: started.elapsed() };
+            drafted += usize::from(was_foreseen);
+            self.tokens.push(token);
         };
         let text = stream.finish(matches!(finish, Finish::MaxTokens | Finish::Stopped));
         if !text.is_empty() {
@@ -154,6 +173,7 @@ impl<P: Predictor> Sequence<P> {
             finish,
             prefill,
             decode,
+            drafted,
         })
     }
 

@@ -59,6 +59,17 @@ impl Predictor for Scripted {
         Ok(&self.logits)
     }
 
+    fn step(
+        &mut self,
+        all: &[u32],
+        _: usize,
+        observer: &mut dyn Observer,
+    ) -> Result<(&[f32], bool)> {
+        self.predict(&all[all.len() - 1..], observer).map(|logits| (logits, false))
+    }
+
+    fn settle(&mut self) {}
+
     fn logits(&self) -> Option<&[f32]> {
         (!self.seen.is_empty()).then_some(&self.logits)
     }

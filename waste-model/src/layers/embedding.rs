@@ -83,5 +83,9 @@ fn read_row(
         file.read_exact_at(bytes, start + u64::from(id) * bytes.len() as u64)?;
     }
     backend.decode_row(&view(entry.storage, [1, entry.cols], entry.group, values, scales), 0, out);
-    if out.iter().all(|value| value.is_finite()) { Ok(()) } else { Err(not_finite(file, entry)) }
+    if out.iter().all(|value| value.is_finite()) {
+        Ok(())
+    } else {
+        Err(not_finite(file.path(), entry))
+    }
 }

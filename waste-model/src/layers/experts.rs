@@ -171,7 +171,10 @@ impl Experts {
                 written += tokens;
                 let (start, count) =
                     (assignments.first_token[expert as usize] as usize, tokens as usize);
-                let size = count.div_ceil(count.div_ceil(JOB_TOKENS));
+                let method = cx.expert_method(count);
+                let most =
+                    if method == Method::Vector { Arithmetic::VECTOR_TOKENS } else { JOB_TOKENS };
+                let size = count.div_ceil(count.div_ceil(most));
                 for first in (start..start + count).step_by(size) {
                     let tokens = first..(start + count).min(first + size);
                     if (rows + tokens.len()) * self.inner > pipeline.gate.len() {
@@ -179,7 +182,7 @@ impl Experts {
                         rows = 0;
                     }
                     rows += tokens.len();
-                    pipeline.jobs.push(Job { record, tokens, method: cx.expert_method(count) });
+                    pipeline.jobs.push(Job { record, tokens, method });
                 }
             }
             self.finish(cx, &wave, &assignments.tokens, pipeline, &mut outputs);

@@ -26,7 +26,7 @@ impl Layer {
     ) {
         s.moe.forget_guesses();
         let Some(moe) = self.moe().filter(|_| cache.wants_prediction(self.number)) else { return };
-        let (experts, top_k) = moe.choice();
+        let (experts, top_k) = (moe.experts(), s.moe.top_k);
         if cx.tokens <= FEW {
             let count = cache.lookahead().min(cx.tokens * top_k);
             cache.predict(self.number, self.guess(moe, cx, count, s));
@@ -40,7 +40,7 @@ impl Layer {
     pub(super) fn look_far_ahead(&self, cx: &mut Context, previous: &mut Request, s: &mut Scratch) {
         let wanted = cx.tokens <= FEW && previous.reads.wants_early_prediction(self.number);
         if let Some(moe) = self.moe().filter(|_| wanted) {
-            let count = previous.lookahead.min((cx.tokens * moe.choice().1).div_ceil(2));
+            let count = previous.lookahead.min((cx.tokens * s.moe.top_k).div_ceil(2));
             previous.reads.predict(self.number, self.guess(moe, cx, count, s));
         }
     }

@@ -18,7 +18,6 @@ use crate::{Observer, Result, Route};
 pub(super) struct Moe {
     layer: usize,
     width: usize,
-    top_k: usize,
     logits: Weight,
     router: Router,
     shared: Option<Mlp>,
@@ -36,7 +35,8 @@ struct Latent {
 
 /// The routes of a batch, and room to run them.
 pub(crate) struct MoeScratch {
-    top_k: usize,
+    /// The experts that a token uses, which may be lowered from the model's.
+    pub top_k: usize,
     /// For each token, its experts and their weights.
     chosen: Vec<u32>,
     weights: Vec<f32>,
@@ -105,7 +105,6 @@ impl Moe {
         Ok(Self {
             layer,
             width: moe.width,
-            top_k: moe.top_k,
             logits: binder.matrix(&moe.router.weight),
             router: Router::new(&moe.router, bias),
             shared: moe.shared.as_ref().map(|shared| Mlp::bind(model, shared, binder)),
@@ -224,9 +223,8 @@ impl Moe {
         cx.clock.lap(Phase::Routing);
     }
 
-    /// The number of experts, and how many of them a token chooses.
-    pub fn choice(&self) -> (usize, usize) {
-        (self.logits.rows(), self.top_k)
+    pub fn experts(&self) -> usize {
+        self.logits.rows()
     }
 
     /// The `count` experts that the router rates highest for any token of `x`.

@@ -94,7 +94,11 @@ impl Prefixes {
     ) -> Result<Self> {
         let (folder, entries) = Folder::open(dir.as_ref())?;
         let is_exact = model.runtime.lock().precision == Precision::Exact;
-        let seed = key::mark(&[&model.fingerprint(observer)?, &[is_exact.into()]]);
+        let (fingerprint, top_k) = (model.fingerprint(observer)?, model.plan().experts_per_token);
+        let mut seed = key::mark(&[&fingerprint, &[is_exact.into()]]);
+        if top_k < model.manifest().model().moe().top_k {
+            seed = key::mark(&[&seed, &(top_k as u64).to_le_bytes()]);
+        }
         let mut shelf = Shelf::default();
         (shelf.folder, shelf.entries) = (Some(folder), entries);
         shelf.set_limit(Place::Disk, limit);

@@ -219,7 +219,7 @@ impl Session {
         }
     }
 
-    fn commit(&mut self, tokens: &[u32], logits: Logits) {
+    pub(crate) fn commit(&mut self, tokens: &[u32], logits: Logits) {
         self.states.iter_mut().for_each(State::commit);
         self.tokens.extend_from_slice(tokens);
         self.has_logits = logits != Logits::None;
@@ -258,12 +258,14 @@ pub struct Segment<'a> {
     pub(crate) tokens: &'a [u32],
     pub(crate) logits: Logits,
     pub(crate) pausable: bool,
+    /// For a draft, which is alone in its pass: the room for what its KDA layers are given.
+    pub(crate) tape: Option<&'a mut [f32]>,
 }
 
 impl<'a> Segment<'a> {
     /// Appends `tokens` to `session`, with logits for the last.
     pub fn new(session: &'a mut Session, tokens: &'a [u32]) -> Self {
-        Self { session, tokens, logits: Logits::Last, pausable: false }
+        Self { session, tokens, logits: Logits::Last, pausable: false, tape: None }
     }
 
     /// Chooses which tokens get logits.

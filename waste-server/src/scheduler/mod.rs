@@ -14,7 +14,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::mpsc::Receiver;
 
 use axum::http::StatusCode;
-use waste_model::{Error, Logits, Prefixes};
+use waste_model::{Drafter, Error, Logits, Prefixes};
 
 use self::admit::Waiting;
 use self::choice::Slot;
@@ -37,6 +37,8 @@ pub(crate) struct Scheduler<'a> {
     leftovers: Leftovers,
     /// The bytes that those three share.
     capacity: u64,
+    /// For a reply that runs alone. Replies that share a pass already share its reads.
+    drafter: Option<Drafter>,
     arrivals: u64,
     passes: u64,
     /// The seconds that long prompts have had more than the other replies.
@@ -53,6 +55,7 @@ impl<'a> Scheduler<'a> {
             prefixes,
             leftovers,
             capacity,
+            drafter: Drafter::new(&shared.model).ok(),
             arrivals: 0,
             passes: 0,
             lead: 0.0,
@@ -106,6 +109,12 @@ impl<'a> Scheduler<'a> {
         {
             return self.fail(index, &error);
         }
+        self.conclude(index, before, is_ready);
+    }
+
+    /// Saves a job whose reply has grown from `before` tokens if that is due, and ends it if it is over.
+    fn conclude(&mut self, index: usize, before: usize, is_ready: bool) {
+        let job = &mut self.jobs[index];
         let tokens = job.choice.reply().len();
         let is_landmark = before / REPLY_INTERVAL != tokens / REPLY_INTERVAL;
         if (job.is_new && (is_ready || job.served > 0)) || is_landmark {

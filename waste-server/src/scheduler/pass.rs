@@ -62,7 +62,12 @@ impl Scheduler<'_> {
             if let Some(&suspect) = short.iter().find(|&&index| self.jobs[index].is_suspect) {
                 short = vec![suspect];
             }
-            self.pass(&short, None);
+            match self.jobs[..] {
+                [ref job] if job.unseen() == 1 && !job.is_new && self.drafter.is_some() => {
+                    self.draft()
+                }
+                _ => self.pass(&short, None),
+            }
             self.lead -= started.elapsed().as_secs_f64();
         }
     }
@@ -102,8 +107,7 @@ impl Scheduler<'_> {
     fn encode_image(&mut self, index: usize) {
         let (shared, job) = (self.shared, &mut self.jobs[index]);
         let Some((start, picture)) = job.next_image(shared.model.plan()) else { return };
-        let (slots, started) = (vec![job.choice.slot.clone()], Instant::now());
-        let mut watch = Watch { shared, slots, tokens: 1, first_layer: 0, started, slice: None };
+        let mut watch = Watch::single(shared, &job.choice.slot);
         let (end, image) =
             (start + picture.positions(), shared.model.encode_image(picture, &mut watch));
         match image.and_then(|image| job.session.attach(start, image)) {
@@ -113,6 +117,43 @@ impl Scheduler<'_> {
             }
             Err(Error::Cancelled) => {}
             Err(error) => self.fail(index, &error),
+        }
+    }
+
+    /// A pass for the only reply, which may get it several tokens further.
+    fn draft(&mut self) {
+        let (shared, Job { choice, session, served, is_suspect, .. }) =
+            (self.shared, &mut self.jobs[0]);
+        let Some(drafter) = &mut self.drafter else { return };
+        self.passes += 1;
+        (*served, *is_suspect) = (self.passes, false);
+        let mut watch = Watch::single(shared, &choice.slot);
+        let (before, seen, mut choosing) = (choice.reply().len(), session.tokens().len(), Ok(()));
+        drafter.propose(choice.key.tokens(), choice.slot.ticket.order.max_tokens - before);
+        let pass = drafter.step(&shared.model, session, &mut watch, |logits| {
+            let known = choice.reply().len();
+            choosing = choice.advance(logits);
+            // Tokens that a grammar forces have a pass of their own.
+            let &[token] = &choice.reply()[known..] else { return None };
+            (choosing.is_ok() && choice.reason.is_none()).then_some(token)
+        });
+        match pass.and(choosing) {
+            Ok(()) => {
+                let tokens = session.tokens().len() - seen;
+                self.count_pass(tokens);
+                self.conclude(0, before, true);
+            }
+            Err(Error::Cancelled) => {}
+            Err(error) => self.fail(0, &error),
+        }
+    }
+
+    fn count_pass(&mut self, tokens: usize) {
+        self.shared.metrics.passes.add(1);
+        self.shared.metrics.pass_tokens.add(tokens);
+        if self.leftovers.bytes() > self.capacity / 4 {
+            self.leftovers.age(tokens, self.shared.layers());
+            self.make_room(0);
         }
     }
 
@@ -135,13 +176,8 @@ impl Scheduler<'_> {
         let mut segments: Vec<_> = jobs.iter_mut().map(|job| job.segment(plan)).collect();
         match shared.model.forward(&mut segments, &mut watch) {
             Ok(()) => {
-                shared.metrics.passes.add(1);
-                shared.metrics.pass_tokens.add(watch.tokens as usize);
                 jobs.iter_mut().for_each(|job| job.is_suspect = false);
-                if self.leftovers.bytes() > self.capacity / 4 {
-                    self.leftovers.age(watch.tokens as usize, shared.layers());
-                    self.make_room(0);
-                }
+                self.count_pass(watch.tokens as usize);
                 // From the last, since a job that ends leaves the list.
                 members.iter().rev().for_each(|&index| self.settle(index));
             }
@@ -160,6 +196,14 @@ struct Watch<'a> {
     first_layer: usize,
     started: Instant,
     slice: Option<Slice>,
+}
+
+impl<'a> Watch<'a> {
+    /// For work that only its client's leaving or a shutdown stops.
+    fn single(shared: &'a Shared, slot: &Slot) -> Self {
+        let (slots, started) = (vec![slot.clone()], Instant::now());
+        Self { shared, slots, tokens: 1, first_layer: 0, started, slice: None }
+    }
 }
 
 impl Observer for Watch<'_> {

@@ -182,3 +182,20 @@ fn limits_are_lowered_to_the_room_and_the_model_may_end_sooner() {
         assert_eq!(reply["choices"][0]["finish_reason"], reason);
     }
 }
+
+#[test]
+fn a_lone_reply_that_repeats_itself_takes_fewer_passes_and_is_the_same() {
+    let dir = container(waste_model::format::synth::Shape::Tiny);
+    let request = |prompt: &str| {
+        let more = json!({"logit_bias": {"97": 10}, "temperature": 1, "seed": 3, "logprobs": 2});
+        with(completion(prompt, 30), more)
+    };
+    let [(plain, all), (drafted, fewer)] = [false, true].map(|drafts| {
+        let running = Running::start(&dir, &exact().drafts(drafts), Settings::default());
+        let ask = |prompt: &str| running.client.ask(TEXT, &request(prompt))["choices"].take();
+        let (prompt, first) = ("a".repeat(30), ask(&"a".repeat(30)));
+        let second = ask(&(prompt + first[0]["text"].as_str().unwrap()));
+        ([first, second], running.client.metric("passes_total"))
+    });
+    assert!(plain == drafted && fewer < all, "{fewer} passes of {all}");
+}

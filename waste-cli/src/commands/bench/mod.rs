@@ -33,7 +33,8 @@ struct Measurement {
 pub fn bench(args: &Bench) -> Result<()> {
     let flags = &args.shared;
     let tokens = flags.reply.max_tokens.unwrap_or(DEFAULT_TOKENS);
-    let mut options = environment::options(&flags.engine)?;
+    // Drafts would measure how much the text repeats itself.
+    let mut options = environment::options(&flags.engine)?.drafts(false);
     let dir = models::container(&flags.model, flags)?;
     let needed = args.prompt_tokens.unwrap_or(PROMPT.len()).saturating_add(tokens);
     if flags.engine.ctx.is_none() && needed > Plan::for_container(&dir, &Options::default())?.ctx {

@@ -1,7 +1,8 @@
 //! Kimi Delta Attention between its projections.
 
-use waste_attn::{KdaInputs, KdaShape, KdaWeights};
+use waste_attn::{KdaInputs, KdaShape, KdaState, KdaWeights};
 use waste_format::model as spec;
+use waste_kernels::Engine;
 
 use super::{State, span};
 use crate::Result;
@@ -29,6 +30,12 @@ pub(super) fn shape(kda: &spec::Kda) -> KdaShape {
 fn buffers(shape: KdaShape, tokens: usize) -> [usize; 8] {
     let (all, one) = (shape.heads * shape.head_dim, shape.head_dim);
     [all, all, all, all, all, one, one, shape.heads].map(|width| tokens * width)
+}
+
+/// The widths of what the recurrence is given for a token: query, key, value, decay and beta.
+pub(super) fn inputs(shape: KdaShape) -> [usize; 5] {
+    let all = shape.heads * shape.head_dim;
+    [all, all, all, all, shape.heads]
 }
 
 pub(super) fn needs(kda: &spec::Kda, needs: &mut Needs) {
@@ -84,6 +91,7 @@ impl Kda {
             cx.project(gate_low, [(&self.gate, gate)]);
         }
 
+        batch.record(&[q, k, v, decay, beta]);
         let KdaShape { heads, head_dim, .. } = self.shape;
         batch.for_states(layer, |rows, state| {
             let State::Recurrent(state) = state else { unreachable!("this layer made the state") };
@@ -96,5 +104,22 @@ impl Kda {
         });
         cx.clock.lap(Phase::Attention);
         cx.project(gate, [(&self.out, out)]);
+    }
+
+    /// Takes a draft of `count` tokens from `tape`, and advances `state` by the first `kept` anew.
+    pub(super) fn replay(
+        &self,
+        engine: &mut Engine,
+        state: &mut KdaState,
+        tape: &mut &[f32],
+        [kept, count]: [usize; 2],
+        arena: &mut Arena,
+    ) {
+        let [q, k, v, decay, beta] = inputs(self.shape)
+            .map(|width| &tape.split_off(..count * width).expect("recorded")[..kept * width]);
+        let [unused] = arena.take([q.len()]);
+        unused.fill(0.0);
+        state.roll_back();
+        self.core.forward(engine, state, KdaInputs { qkv: [q, k, v], decay, beta }, unused);
     }
 }

@@ -8,6 +8,7 @@ use std::ops::Range;
 
 use waste_attn::{History, KdaState};
 use waste_format::model as spec;
+use waste_kernels::Engine;
 
 use crate::Result;
 use crate::batch::{Batch, Context};
@@ -49,6 +50,35 @@ impl Attention {
             spec::Attention::Mla(mla) => (mla::core(mla).position_floats() as u64, 0),
             spec::Attention::Gqa(gqa) => (gqa::core(gqa).position_floats() as u64, 0),
             other => refused(other),
+        }
+    }
+
+    /// What a draft records for each token, so that its state can go back to any of them.
+    pub fn tape_floats(attention: &spec::Attention) -> usize {
+        match attention {
+            spec::Attention::Kda(kda) => kda::inputs(kda::shape(kda)).iter().sum(),
+            _ => 0,
+        }
+    }
+
+    /// Takes back all but `kept` of the `count` tentative tokens of a draft.
+    pub fn take_back(
+        &self,
+        engine: &mut Engine,
+        state: &mut State,
+        tape: &mut &[f32],
+        [kept, count]: [usize; 2],
+        arena: &mut Arena,
+    ) {
+        match (self, state) {
+            (Self::Kda(kda), State::Recurrent(state)) => {
+                kda.replay(engine, state, tape, [kept, count], arena);
+            }
+            (_, State::History(history)) => {
+                history.commit();
+                history.truncate(history.positions() - (count - kept));
+            }
+            (_, State::Recurrent(_)) => unreachable!("this layer made the state"),
         }
     }
 

@@ -1,5 +1,7 @@
 //! Dividing a RAM budget between the trunk, the state, scratch memory and the expert cache.
 
+mod shares;
+
 use std::path::Path;
 
 use waste_attn::History;
@@ -8,9 +10,11 @@ use waste_io::Ram;
 use waste_kernels::Codebooks;
 use waste_tokenizer::Tokenizer;
 
+use self::shares::{Knob, Wants};
 use crate::layers::Attention;
-use crate::scratch::{Needs, blocks};
-use crate::{Error, Options, Result, Sampler, images};
+use crate::scratch::{FEW, Needs, blocks};
+use crate::trunk::{self, Splits};
+use crate::{Error, Options, Result, Sampler, draft, images};
 
 const DEFAULT_CONTEXT: usize = 4096;
 /// Positions are exact in an `f32` up to here.
@@ -18,13 +22,9 @@ const MAX_CONTEXT: usize = 1 << 24;
 const MAX_THREADS: usize = 1024;
 /// The batch that the floor includes, and the largest that is chosen unasked.
 const BATCHES: (usize, usize) = (64, 2048);
-/// Larger batches may take one part in this many of the budget above the floor.
-const BATCH_SHARE: u64 = 5;
 /// The memory for decoding an image: what the floor includes, which holds most photographs,
 /// and what the largest images take.
 const DECODING: (u64, u64) = (128 << 20, 1 << 30);
-/// More than the least may take one part in this many of the budget above the floor.
-const DECODING_SHARE: u64 = 16;
 /// The program's code, its stacks and the allocator's slack.
 const PROCESS_BYTES: u64 = 20 << 20;
 
@@ -34,7 +34,8 @@ const PROCESS_BYTES: u64 = 20 << 20;
 pub struct Plan {
     /// The positions that a session holds.
     pub ctx: usize,
-    /// The resident weights. An embedding table that is not also the head stays on disk.
+    /// The weights that every token needs. An embedding table that is not also the head is left out,
+    /// and stays on disk.
     pub trunk_bytes: u64,
     /// One session with a full context. Each further session adds as much to the budget.
     pub state_bytes: u64,
@@ -43,8 +44,12 @@ pub struct Plan {
     pub scratch_bytes: u64,
     /// The smallest expert cache: the experts of one token in two layers.
     pub min_expert_cache: u64,
-    /// The sum of those four, which is the least budget.
+    /// The sum of those four, which is the least budget that holds the whole trunk.
     pub floor_bytes: u64,
+    /// The least budget if the trunk may [stream](Options::stream_trunk).
+    pub streaming_floor_bytes: u64,
+    /// The part of the trunk that every pass reads under this budget.
+    pub streamed_bytes: u64,
     /// The floor plus three working sets, or plus all experts if that is less.
     pub recommended_bytes: u64,
     /// The experts of one token, counted for every layer.
@@ -61,6 +66,10 @@ pub struct Plan {
     pub expert_cache_bytes: Option<u64>,
     /// The most positions in one batch under that budget.
     pub batch_tokens: usize,
+    /// The most positions in a pass that checks a [draft](Options::drafts); 1 if there are none.
+    pub draft_tokens: usize,
+    /// The experts that a token uses in each layer.
+    pub experts_per_token: usize,
     /// The compute threads.
     pub threads: usize,
     /// What lies between the floor and the budget given, or the most that would be chosen.
@@ -79,6 +88,9 @@ pub struct Plan {
     pub vision_bytes: u64,
     /// The memory for decoding one image file, which grows with the budget.
     pub decoding_bytes: u64,
+    may_stream: bool,
+    /// Which of the [`Splits`] of the trunk is in force.
+    pub(crate) kept_matrices: usize,
 }
 
 impl Plan {
@@ -107,12 +119,12 @@ impl Plan {
         crate::supported::check(manifest)?;
         let (model, moe) = (manifest.model(), manifest.model().moe());
         let (ctx, threads) = (context(model, options)?, threads(options)?);
+        let top_k = options.top_k(model)?;
         let record_bytes = manifest.record_layout().record_bytes() as u64;
         let records = |count: usize| record_bytes.saturating_mul(count as u64);
         let all_experts = records(model.moe_layers().count() * moe.experts);
 
-        let resident = model.tensors().into_iter().skip(usize::from(model.head.is_some()));
-        let trunk_bytes = resident.map(|tensor| manifest.entry(tensor).bytes()).sum();
+        let (trunk_bytes, splits) = (trunk::trunk_bytes(manifest), Splits::of(manifest));
         let states =
             model.layers.iter().map(|layer| Attention::state_floats(&layer.attention, ctx));
         let state_bytes =
@@ -131,37 +143,44 @@ impl Plan {
             overhead(manifest, options),
             options.reserved,
         ]);
-        let min_expert_cache = records(2 * moe.top_k).min(all_experts);
-        let floor_bytes = sum([trunk_bytes, state_bytes, scratch_bytes, min_expert_cache]);
-        let working_set_bytes = records(moe.top_k * model.layers.len());
+        let min_expert_cache = records(2 * top_k).min(all_experts);
+        let floor = |trunk| sum([trunk, state_bytes, scratch_bytes, min_expert_cache]);
+        let (floor_bytes, streaming_floor_bytes) =
+            (floor(trunk_bytes), floor(splits.least_memory()));
+        let working_set_bytes = records(top_k * model.layers.len());
         let useful =
             working_set_bytes.saturating_mul(3).min(records(moe.experts * model.layers.len()));
 
         let growth = |tokens| batch_bytes(tokens) - batch_bytes(smallest);
-        let uncached = all_experts - min_expert_cache;
-        let more_decoding = sees * (DECODING.1 - DECODING.0);
-        let everything = sum([floor_bytes, uncached, growth(largest), more_decoding]);
-        let ceiling = match options.budget {
-            0 => automatic_limit(ram).unwrap_or(floor_bytes.saturating_add(useful)),
-            given => given,
+        let longest_draft = if options.no_drafts { 1 } else { smallest.min(FEW) };
+        let wants = Wants {
+            batch: Knob { least: smallest, most: largest, cost: &growth },
+            batch_first: options.chunk > 0,
+            draft: Knob { least: 1, most: longest_draft, cost: &|n| draft::bytes(model, n) },
+            cache: all_experts - min_expert_cache,
+            decoding: sees * (DECODING.1 - DECODING.0),
+            working_set: working_set_bytes,
         };
-        let budget_bytes = match options.budget {
-            0 => everything.min(ceiling).max(floor_bytes),
-            given => given,
+        let everything = floor_bytes.saturating_add(wants.bytes());
+        let (ceiling, budget_bytes) = match options.budget {
+            0 => {
+                let ceiling = automatic_limit(ram).unwrap_or(floor_bytes.saturating_add(useful));
+                (ceiling, everything.min(ceiling).max(streaming_floor_bytes))
+            }
+            given => (given, given),
         };
-        let share = budget_bytes.saturating_sub(floor_bytes) / DECODING_SHARE;
-        let unused = budget_bytes.saturating_sub(everything - more_decoding);
-        let more_decoding = more_decoding.min(share.max(unused));
-        let spare = budget_bytes.checked_sub(floor_bytes + more_decoding);
-        let for_batches = spare.map_or(0, |spare| match options.chunk {
-            0 => (spare / BATCH_SHARE).max(spare.saturating_sub(uncached)),
-            _ => spare,
-        });
-        let batch_tokens = last_that(smallest, largest, |tokens| growth(tokens) <= for_batches);
-        let expert_cache_bytes = spare.map(|spare| {
-            let extra = (spare - growth(batch_tokens)).min(uncached);
-            min_expert_cache + extra / record_bytes * record_bytes
-        });
+        let may_stream = options.stream_trunk || options.budget == 0;
+        let (shares, split) = match budget_bytes.checked_sub(streaming_floor_bytes) {
+            Some(spare) if may_stream && budget_bytes < floor_bytes => {
+                wants.streaming(spare, &splits)
+            }
+            _ => {
+                (wants.resident(budget_bytes.saturating_sub(floor_bytes)), splits.within(u64::MAX))
+            }
+        };
+        let is_enough = budget_bytes >= floor(split.memory);
+        let expert_cache_bytes =
+            is_enough.then(|| min_expert_cache + shares.cache / record_bytes * record_bytes);
         let parts = model.layers.iter().map(|layer| Attention::checkpoint_floats(&layer.attention));
         let (position, recurrent) =
             parts.fold((0, 0), |sum, part| (sum.0 + part.0, sum.1 + part.1));
@@ -172,6 +191,8 @@ impl Plan {
             scratch_bytes,
             min_expert_cache,
             floor_bytes,
+            streaming_floor_bytes,
+            streamed_bytes: split.streamed,
             recommended_bytes: floor_bytes.saturating_add(useful),
             working_set_bytes,
             record_bytes,
@@ -179,7 +200,9 @@ impl Plan {
             usable_ram_bytes: ram.usable.unwrap_or(0),
             budget_bytes,
             expert_cache_bytes,
-            batch_tokens,
+            batch_tokens: shares.batch_tokens,
+            draft_tokens: shares.draft_tokens,
+            experts_per_token: top_k,
             threads,
             spare_bytes: ceiling.saturating_sub(floor_bytes),
             surplus_bytes: ceiling.saturating_sub(everything),
@@ -187,7 +210,9 @@ impl Plan {
             paused_token_bytes: (4 * model.hidden * (1 + blocks(model))) as u64,
             position_bytes: 4 * position,
             vision_bytes,
-            decoding_bytes: sees * DECODING.0 + more_decoding,
+            decoding_bytes: sees * DECODING.0 + shares.decoding,
+            may_stream,
+            kept_matrices: split.kept,
         })
     }
 
@@ -198,15 +223,20 @@ impl Plan {
         self.state_bytes - self.position_bytes * (rows(self.ctx) - rows(positions.min(self.ctx)))
     }
 
+    /// The floor that applies: the streaming one if the options allow that.
+    pub fn least_budget(&self) -> u64 {
+        if self.may_stream { self.streaming_floor_bytes } else { self.floor_bytes }
+    }
+
     /// The bytes of the expert cache, or [`Error::Budget`] if the budget is below the floor.
     pub fn expert_cache(&self) -> Result<u64> {
-        let (budget, floor, context) = (self.budget_bytes, self.floor_bytes, self.ctx);
+        let (budget, floor, context) = (self.budget_bytes, self.least_budget(), self.ctx);
         self.expert_cache_bytes.ok_or(Error::Budget { budget, floor, context })
     }
 
     /// The slots of the expert cache, or why the plan cannot be carried out.
     pub(crate) fn admit(&self, options: &Options, ram: Ram) -> Result<usize> {
-        let (budget, floor, context) = (self.budget_bytes, self.floor_bytes, self.ctx);
+        let (budget, floor, context) = (self.budget_bytes, self.least_budget(), self.ctx);
         let cache = self.expert_cache()?;
         if let Some(available) = ram.available.filter(|&free| options.budget == 0 && free < floor) {
             return Err(Error::NotEnoughRam { available, floor, context });
@@ -234,15 +264,6 @@ fn cap(usable: u64) -> u64 {
 /// The most that is taken unasked: within the cap, and with a tenth of the free RAM left over.
 pub(crate) fn automatic_limit(ram: Ram) -> Option<u64> {
     [ram.usable.map(cap), ram.available.map(|free| free / 10 * 9)].into_iter().flatten().min()
-}
-
-/// The largest number from `low` to `high` that `fits`, which holds for `low` and up to some point.
-fn last_that(mut low: usize, mut high: usize, fits: impl Fn(usize) -> bool) -> usize {
-    while low < high {
-        let middle = (low + high).div_ceil(2);
-        (low, high) = if fits(middle) { (middle, high) } else { (low, middle - 1) };
-    }
-    low
 }
 
 /// What is resident besides weights, state, the tokenizer and the buffers of a batch.
@@ -329,6 +350,28 @@ mod tests {
         assert!(matches!(refusal, Err(Error::NotEnoughRam { available: GIB, .. })));
         let options = options.budget(3 * GIB);
         assert!(plan(&options, ram).admit(&options, ram).unwrap() > 32);
+    }
+
+    #[test]
+    fn below_the_floor_ram_goes_to_the_trunk_before_the_cache() {
+        let (ram, options) = (ram(64 * GIB, 60 * GIB), Options::default().stream_trunk(true));
+        let Plan { streaming_floor_bytes: least, floor_bytes, min_expert_cache, .. } =
+            plan(&options, ram);
+        assert!(plan(&options.clone().budget(least - 1), ram).expert_cache().is_err());
+        for budget in (least..floor_bytes).step_by(20 << 20) {
+            let plan = plan(&options.clone().budget(budget), ram);
+            assert!(plan.streamed_bytes >= floor_bytes - budget);
+            assert!(plan.expert_cache().unwrap() < min_expert_cache + (64 << 20));
+        }
+        assert_eq!(plan(&options.budget(floor_bytes), ram).streamed_bytes, 0);
+    }
+
+    #[test]
+    fn the_automatic_budget_streams_a_trunk_that_does_not_fit() {
+        let (ram, options) = (ram(2 * GIB, 2 * GIB), Options::default());
+        let plan = plan(&options, ram);
+        assert!(plan.budget_bytes == 3 * GIB / 2 && plan.streamed_bytes > 0);
+        assert!(plan.admit(&options, ram).is_ok());
     }
 
     #[test]

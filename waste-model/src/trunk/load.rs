@@ -1,17 +1,17 @@
-//! The resident weights: binding tensors by description, and reading them.
+//! Binding tensors by their description, and reading the resident ones.
 
 use std::ops::Range;
-use std::sync::Arc;
 
 use crc32fast::Hasher;
-use rayon::prelude::*;
-use waste_format::{Manifest, Storage, Tensor, TrunkEntry};
+use parking_lot::Mutex;
+use waste_format::{Manifest, Tensor, TrunkEntry};
 use waste_io::{AlignedBuf, DirectFile};
-use waste_kernels::Matrix;
+use waste_kernels::{Backend, Engine, Sizes};
 
+use super::check::{Floats, floats, is_finite};
+use super::{Streamed, Trunk, Weight, not_finite};
+use crate::Result;
 use crate::observer::{Observer, Stage, report};
-use crate::supported::refused;
-use crate::{Error, Result};
 
 /// Threads that read the trunk, each through a buffer of one piece.
 const READERS: usize = 4;
@@ -19,70 +19,12 @@ const PIECE: usize = 2 << 20;
 /// Pieces between two reports of progress.
 const ROUND: usize = 128;
 
-/// A matrix of the trunk, by its place in memory.
-#[derive(Clone, Debug)]
-pub(crate) struct Weight {
-    pub name: Arc<str>,
-    storage: Storage,
-    shape: [usize; 2],
-    group: usize,
-    values: Range<usize>,
-    scales: Range<usize>,
-}
-
-impl Weight {
-    pub fn rows(&self) -> usize {
-        self.shape[0]
-    }
-
-    pub fn cols(&self) -> usize {
-        self.shape[1]
-    }
-}
-
-/// Views stored bytes as a matrix. F32 values must be aligned.
-pub(crate) fn view<'a>(
-    storage: Storage,
-    [rows, cols]: [usize; 2],
-    group: usize,
-    values: &'a [u8],
-    scales: &'a [u8],
-) -> Matrix<'a> {
-    match storage {
-        Storage::F32 => Matrix::f32(rows, cols, bytemuck::cast_slice(values)),
-        Storage::Bf16 => Matrix::bf16(rows, cols, values),
-        Storage::Q3G | Storage::Q4G | Storage::Q8G => {
-            Matrix::grouped([rows, cols], storage.bits() as u32, group, values, scales)
-        }
-        other => refused(&other),
-    }
-}
-
-/// Every resident matrix, in one allocation.
-pub(crate) struct Trunk(AlignedBuf);
-
-impl Trunk {
-    pub fn matrix(&self, weight: &Weight) -> Matrix<'_> {
-        let (values, scales) = (&self.0[weight.values.clone()], &self.0[weight.scales.clone()]);
-        view(weight.storage, weight.shape, weight.group, values, scales)
-    }
-
-    pub fn bytes(&self) -> &[u8] {
-        &self.0
-    }
-
-    pub fn lock(&self) -> Result<(), waste_io::Error> {
-        self.0.lock()
-    }
-}
-
 /// A range of the file that goes to the next free place in memory.
 struct Section<'a> {
     entry: &'a TrunkEntry,
     file: Range<u64>,
     start: usize,
-    /// The size of a float, and the exponent bits of its last two bytes. Integers have none.
-    floats: Option<(usize, u16)>,
+    floats: Floats,
 }
 
 /// The part of a section that one thread reads and checks at a time.
@@ -97,13 +39,15 @@ struct Piece<'a> {
 pub(crate) struct Binder<'a> {
     manifest: &'a Manifest,
     file: &'a DirectFile,
+    /// The matrices of the layer being bound that stay on disk.
+    pub streamed: Option<&'a Streamed>,
     sections: Vec<Section<'a>>,
     end: usize,
 }
 
 impl<'a> Binder<'a> {
     pub fn new(manifest: &'a Manifest, file: &'a DirectFile) -> Self {
-        Self { manifest, file, sections: Vec::new(), end: 0 }
+        Self { manifest, file, streamed: None, sections: Vec::new(), end: 0 }
     }
 
     /// Reads a small F32 tensor at once.
@@ -117,35 +61,31 @@ impl<'a> Binder<'a> {
         values.truncate(tensor.elements());
         match values.iter().all(|value| value.is_finite()) {
             true => Ok(values),
-            false => Err(not_finite(self.file, entry)),
+            false => Err(not_finite(self.file.path(), entry)),
         }
     }
 
     /// Reserves a matrix's place. [`read`](Self::read) fills it.
     pub fn matrix(&mut self, tensor: &Tensor) -> Weight {
         let entry = self.manifest.entry(tensor);
-        let floats = match entry.storage {
-            Storage::F32 => Some((4, 0x7f80)),
-            Storage::Bf16 => Some((2, 0x7f80)),
-            Storage::Q3G | Storage::Q4G | Storage::Q8G => None,
-            other => refused(&other),
-        };
+        let parts = [entry.values.clone(), entry.scales.clone()];
+        let streamed = self.streamed.filter(|layer| layer.entries.contains(entry));
+        let [values, scales] = [0, 1].map(|part| match streamed {
+            Some(layer) => layer.window.place(&parts[part]),
+            None => self.place(entry, parts[part].clone(), floats(entry)[part]),
+        });
         Weight {
             name: tensor.name.as_str().into(),
             storage: entry.storage,
             shape: [entry.rows, entry.cols],
             group: entry.group,
-            values: self.place(entry, entry.values.clone(), floats),
-            scales: self.place(entry, entry.scales.clone(), Some((2, 0x7c00))),
+            is_streamed: streamed.is_some(),
+            values,
+            scales,
         }
     }
 
-    fn place(
-        &mut self,
-        entry: &'a TrunkEntry,
-        file: Range<u64>,
-        floats: Option<(usize, u16)>,
-    ) -> Range<usize> {
+    fn place(&mut self, entry: &'a TrunkEntry, file: Range<u64>, floats: Floats) -> Range<usize> {
         let start = self.end;
         let end = start + (file.end - file.start) as usize;
         self.sections.push(Section { entry, file, start, floats });
@@ -166,13 +106,19 @@ impl<'a> Binder<'a> {
         }
         pieces.sort_unstable_by_key(|piece| piece.offset);
 
-        let pool = rayon::ThreadPoolBuilder::new().num_threads(READERS).build();
-        let pool = pool.map_err(|e| waste_io::Error::Spawn { cause: std::io::Error::other(e) })?;
+        let readers = Engine::new(Backend::portable(), READERS, Sizes::default(), |_| {});
+        let mut readers = readers.map_err(|cause| waste_io::Error::Spawn { cause })?;
         let (mut done, total) = (0, pieces.iter().map(|piece| piece.bytes.len()).sum());
         for round in pieces.chunks_mut(ROUND) {
             report(observer, Stage::Trunk, done, total)?;
-            let read = |piece: &mut Piece| self.read_piece(piece);
-            pool.install(|| round.par_iter_mut().with_max_len(1).try_for_each(read))?;
+            let outcome = Mutex::new(Ok(()));
+            let pieces = round.iter_mut().take_while(|_| outcome.lock().is_ok());
+            readers.for_each(pieces, |_, piece| {
+                if let Err(error) = self.read_piece(piece) {
+                    *outcome.lock() = Err(error);
+                }
+            });
+            outcome.into_inner()?;
             done += round.iter().map(|piece| piece.bytes.len()).sum::<usize>();
         }
         self.check_crcs(pieces)?;
@@ -186,9 +132,9 @@ impl<'a> Binder<'a> {
         if entry.crc.is_some() {
             piece.crc.update(piece.bytes);
         }
-        match floats.is_none_or(|(size, exponent)| finite(piece.bytes, size, exponent)) {
+        match is_finite(piece.bytes, floats) {
             true => Ok(()),
-            false => Err(not_finite(self.file, entry)),
+            false => Err(not_finite(self.file.path(), entry)),
         }
     }
 
@@ -202,18 +148,4 @@ impl<'a> Binder<'a> {
         }
         Ok(())
     }
-}
-
-/// Whether no float of `size` bytes has all its `exponent` bits set. Without an early exit, the
-/// loops compile to vector code.
-fn finite(bytes: &[u8], size: usize, exponent: u16) -> bool {
-    let sound = |top: [u8; 2]| u16::from_le_bytes(top) & exponent != exponent;
-    match size {
-        2 => bytes.as_chunks().0.iter().fold(true, |all, &top| all & sound(top)),
-        _ => bytes.as_chunks().0.iter().fold(true, |all, &[_, _, a, b]| all & sound([a, b])),
-    }
-}
-
-pub(crate) fn not_finite(file: &DirectFile, entry: &TrunkEntry) -> Error {
-    Error::Tensor { path: file.path().to_owned(), tensor: entry.name.clone() }
 }

@@ -1,0 +1,110 @@
+//! `waste plan --measure`.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use serde_json::{Value, json};
+use waste_model::format::Manifest;
+use waste_model::{Forecast, Options, Plan, Speed};
+
+use crate::models::Description;
+use crate::output::{self, notice};
+use crate::units::{rounded, size, size_up};
+use crate::watcher::Watcher;
+use crate::{args, environment, interrupt};
+
+/// Bytes a second. Any NVMe drive reads more, and SATA or most USB ones less.
+const SLOW_DRIVE: f64 = 1e9;
+/// Smaller reads say little of a drive's speed.
+const LARGE_READ: usize = 512 << 10;
+
+pub struct Report {
+    dir: PathBuf,
+    forecast: Forecast,
+    /// By rising budget, each with what is special about it.
+    rows: Vec<(Plan, Speed, &'static str)>,
+}
+
+impl Report {
+    pub fn measure(
+        model: &Description,
+        manifest: &Manifest,
+        options: &Options,
+        args: &args::Plan,
+    ) -> Result<Self> {
+        let dir = match (&args.drive, model) {
+            (Some(dir), _) | (None, Description::Container(dir)) => dir.clone(),
+            (None, Description::Predicted(_)) => {
+                let root = environment::store()?.root().to_owned();
+                std::fs::create_dir_all(&root).with_context(|| root.display().to_string())?;
+                root
+            }
+        };
+        interrupt::stop_before_termination()?;
+        let measure = |watcher: &mut Watcher| Forecast::measure(manifest, &dir, options, watcher);
+        let forecast = Watcher::new(args.shared.quiet)?.watch(measure).map_err(|error| {
+            let is_about_files =
+                matches!(error.downcast_ref(), Some(waste_model::Error::Format(_)));
+            let hint = "measuring writes to a folder, which --drive may name";
+            if is_about_files { error.context(hint) } else { error }
+        })?;
+        warn(&forecast, &dir, manifest.record_layout().record_bytes());
+
+        let plan = model.plan(options)?;
+        let budgets = [
+            (plan.budget_bytes, if args.shared.engine.budget > 0 { "given" } else { "automatic" }),
+            (plan.streaming_floor_bytes, "streaming floor"),
+            (plan.floor_bytes, "floor"),
+            (plan.recommended_bytes, "recommended"),
+        ];
+        let mut rows = Vec::new();
+        for (budget, name) in budgets {
+            let plan = model.plan(&options.clone().budget(budget).stream_trunk(true))?;
+            rows.extend(forecast.speed(&plan).map(|speed| (plan, speed, name)));
+        }
+        rows.sort_by_key(|(plan, ..)| plan.budget_bytes);
+        rows.dedup_by_key(|(plan, ..)| plan.budget_bytes);
+        Ok(Self { dir, forecast, rows })
+    }
+
+    pub fn add_json(&self, object: &mut Value) {
+        let row = |(plan, speed, name): &(Plan, Speed, &str)| {
+            json!({
+                "name": name,
+                "budget_bytes": plan.budget_bytes,
+                "decode_tok_per_s": rounded(speed.decode, 4),
+                "prefill_tok_per_s": rounded(speed.prefill, 4),
+            })
+        };
+        object["disk_gb_per_s"] = rounded(self.forecast.disk / 1e9, 2).into();
+        object["direct_io"] = self.forecast.direct_io.into();
+        object["external_drive"] = self.forecast.is_external.into();
+        object["speeds"] = self.rows.iter().map(row).collect();
+    }
+
+    pub fn print(&self) -> Result<()> {
+        let (dir, rate) = (self.dir.display(), size(self.forecast.disk as u64));
+        output::line(format_args!(
+            "\nThe drive of {dir} reads {rate}/s. Expected tokens a second:"
+        ))?;
+        output::line(format_args!("{:>10} {:>9} {:>9}", "budget", "decode", "prefill"))?;
+        self.rows.iter().try_for_each(|(plan, Speed { decode, prefill, .. }, name)| {
+            let is_over = (1..plan.budget_bytes).contains(&plan.usable_ram_bytes);
+            let note = if is_over { ", above this machine's RAM" } else { "" };
+            let budget = size_up(plan.budget_bytes);
+            output::line(format_args!("{budget:>10} {decode:9.2} {prefill:9.2}  {name}{note}"))
+        })
+    }
+}
+
+fn warn(forecast: &Forecast, dir: &Path, record_bytes: usize) {
+    let is_slow = forecast.disk < SLOW_DRIVE && record_bytes >= LARGE_READ;
+    let faults = [
+        (is_slow, "is slow; an internal NVMe drive reads several times as fast"),
+        (forecast.is_external, "is external or on a network, which may be slower over a long run"),
+        (!forecast.direct_io, "refuses direct reads, so its figure may be the page cache's"),
+    ];
+    for (_, fault) in faults.into_iter().filter(|(applies, _)| *applies) {
+        notice(format_args!("warning: the drive of {} {fault}", dir.display()));
+    }
+}

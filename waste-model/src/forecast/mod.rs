@@ -1,0 +1,197 @@
+//! Foretelling a model's speed on this machine, before it is downloaded.
+//!
+//! A few of its layers are written with random weights and run by the real engine, once from RAM and
+//! once from the drive. Their times are then scaled to the whole model.
+
+mod bench;
+
+use std::path::Path;
+use std::time::Duration;
+
+use waste_format::{Manifest, Role, synth};
+
+use self::bench::{BATCHES, Bench, Times};
+use crate::observer::{Stage, report};
+use crate::{Error, Observer, Options, Plan, Result};
+
+/// The stand-in has at least this many bytes, so that it does not fit the CPU's caches.
+const STAND_IN_BYTES: u64 = 600 << 20;
+const DISK_TIME: Duration = Duration::from_millis(1500);
+const CONTEXT: usize = 256;
+/// The share of the experts outside the cache's fair share that text finds there anyway.
+const LOCALITY: f64 = 0.12;
+
+/// What this machine was measured to do with a model's layers.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Forecast {
+    /// The bytes a second that the drive reads, as whole experts in random order.
+    pub disk: f64,
+    /// False if the drive refused direct reads, so that this figure may be the page cache's.
+    pub direct_io: bool,
+    /// Whether the drive is known to be removable, behind USB or on a network.
+    pub is_external: bool,
+    size: Size,
+    costs: Costs,
+}
+
+/// The seconds that the whole model takes.
+#[derive(Clone, Debug)]
+struct Costs {
+    /// For one token, with everything in RAM.
+    decode: f64,
+    /// For each token of a batch, and each expert that the batch uses.
+    batched_token: f64,
+    batched_expert: f64,
+    /// What each byte read adds, by waiting or by slowing the arithmetic.
+    read: f64,
+}
+
+/// What the stand-in took.
+struct Samples {
+    cached: Times,
+    batches: [Times; 2],
+    streamed: Times,
+    /// The bytes that each of those streamed tokens read.
+    bytes: f64,
+}
+
+impl Costs {
+    fn fit(samples: &Samples, ours: &Size, whole: &Size, top_k: f64) -> Self {
+        let Samples { cached, batches: [few, many], streamed, bytes } = samples;
+        // A choice is one token's use of one expert. Both batches use nearly every expert.
+        let choices = BATCHES.map(|tokens| tokens as f64 * top_k * ours.moe_layers);
+        let slope = (many.experts - few.experts) / (choices[1] - choices[0]);
+        let per_choice = slope.clamp(0.0, many.experts / choices[1]);
+        let layers = whole.layers / ours.layers;
+        let batch = many.matrices * whole.layer_bytes / ours.layer_bytes + many.rest * layers;
+        let added = (streamed.busy() + streamed.waiting - cached.busy()).max(0.0);
+        Self {
+            decode: cached.matrices * whole.matrix_bytes() / ours.matrix_bytes()
+                + cached.experts * whole.moe_layers / ours.moe_layers
+                + cached.rest * layers,
+            batched_token: batch / BATCHES[1] as f64 + per_choice * top_k * whole.moe_layers,
+            batched_expert: (many.experts - per_choice * choices[1]) / ours.all_experts(),
+            read: if *bytes > 0.0 { added / bytes } else { 0.0 },
+        }
+    }
+}
+
+/// Tokens a second.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Speed {
+    /// Of a reply early in the context, without drafts.
+    pub decode: f64,
+    /// Of a first prompt of [`Forecast::PROMPT_TOKENS`].
+    pub prefill: f64,
+}
+
+impl Forecast {
+    /// The length of the prompt that [`Speed::prefill`] is for.
+    pub const PROMPT_TOKENS: usize = 512;
+
+    /// Measures the drive of `dir`, and the kernels that `options` choose. For some seconds it holds
+    /// about 1.5 GB, or for lossless K3 twice that, in that folder, and as much RAM.
+    pub fn measure(
+        manifest: &Manifest,
+        dir: impl AsRef<Path>,
+        options: &Options,
+        observer: &mut dyn Observer,
+    ) -> Result<Self> {
+        let dir = dir.as_ref();
+        let scratch = tempfile::Builder::new().prefix(".waste-measure-").tempdir_in(dir);
+        let scratch = scratch.map_err(waste_format::Error::io(dir))?;
+        let stand_in = synth::stand_in(manifest, STAND_IN_BYTES);
+        let stand_in = stand_in.map_err(|fault| fault.in_file(waste_format::MANIFEST_FILE))?;
+        let progress = |done, total| {
+            observer.progress(crate::Progress { stage: Stage::Measuring, done, total: 2 * total })
+        };
+        let written = match synth::write_manifest(&scratch, stand_in, 1, progress) {
+            Err(waste_format::Error::Cancelled) => return Err(Error::Cancelled),
+            other => other?,
+        };
+        let stand_in = written.manifest();
+
+        let options = options.for_stand_in().context(CONTEXT.min(context_limit(stand_in)));
+        let mut bench = Bench { dir: scratch.path(), observer, steps: 0 };
+        let (cached, batches) = bench.cached(&options, stand_in.disk_bytes())?;
+        let (streamed, bytes) = bench.streamed(&options)?;
+        let record = manifest.record_layout().record_bytes();
+        let banks: Vec<_> =
+            stand_in.banks().iter().map(|bank| scratch.path().join(&bank.file)).collect();
+        let readers = waste_io::default_readers(record).max(4);
+        let disk = waste_io::measure_disk(&banks, record, readers, DISK_TIME)?;
+        report(bench.observer, Stage::Measuring, 1, 1)?;
+
+        let (samples, size) = (Samples { cached, batches, streamed, bytes }, Size::of(manifest));
+        let top_k = options.top_k(manifest.model())? as f64;
+        Ok(Self {
+            disk: disk.gb_per_s() * 1e9,
+            direct_io: disk.direct,
+            is_external: waste_io::is_external(dir),
+            costs: Costs::fit(&samples, &Size::of(stand_in), &size, top_k),
+            size,
+        })
+    }
+
+    /// The speed to expect under a plan for the model, or `None` if that is below the floor.
+    pub fn speed(&self, plan: &Plan) -> Option<Speed> {
+        let Size { moe_layers: layers, experts, .. } = self.size;
+        let (costs, top_k) = (&self.costs, plan.experts_per_token as f64);
+        let (record, trunk) = (plan.record_bytes as f64, plan.streamed_bytes as f64);
+        let slots = plan.expert_cache_bytes? as f64 / record;
+        let uncached = (1.0 - slots / (layers * experts)).max(0.0);
+        let seconds = |work: f64, bytes: f64| (work + bytes * costs.read).max(bytes / self.disk);
+
+        let misses = uncached * (1.0 - LOCALITY * (slots / (layers * top_k)).min(1.0));
+        let decode = seconds(costs.decode, trunk + misses * layers * top_k * record);
+
+        let prompt = Self::PROMPT_TOKENS.min(plan.ctx);
+        let batches = prompt.div_ceil(plan.batch_tokens) as f64;
+        let used = layers * experts * (1.0 - (1.0 - top_k / experts).powf(prompt as f64 / batches));
+        let work = prompt as f64 * costs.batched_token + batches * used * costs.batched_expert;
+        let bytes = batches * trunk + used * record * (1.0 + (batches - 1.0) * uncached);
+        Some(Speed { decode: decode.recip(), prefill: prompt as f64 / seconds(work, bytes) })
+    }
+}
+
+fn context_limit(manifest: &Manifest) -> usize {
+    manifest.model().max_context.unwrap_or(usize::MAX)
+}
+
+/// The quantities that a model's times grow with.
+#[derive(Clone, Debug)]
+struct Size {
+    layers: f64,
+    moe_layers: f64,
+    experts: f64,
+    layer_bytes: f64,
+    head_bytes: f64,
+}
+
+impl Size {
+    fn of(manifest: &Manifest) -> Self {
+        let model = manifest.model();
+        let bytes = |tensor| manifest.entry(tensor).bytes() as f64;
+        let in_layers = model.tensors().into_iter();
+        Self {
+            layers: model.layers.len() as f64,
+            moe_layers: manifest.banks().len() as f64,
+            experts: model.moe().experts as f64,
+            layer_bytes: in_layers
+                .filter(|t| matches!(t.role, Role::Matrix | Role::Router))
+                .map(bytes)
+                .sum(),
+            head_bytes: bytes(model.head.as_ref().unwrap_or(&model.embedding)),
+        }
+    }
+
+    fn matrix_bytes(&self) -> f64 {
+        self.layer_bytes + self.head_bytes
+    }
+
+    fn all_experts(&self) -> f64 {
+        self.moe_layers * self.experts
+    }
+}
