@@ -9,8 +9,6 @@ sysroot=${WASTE_CROSS:-$HOME/.cache/waste-cross}/$rust_version
 library=$sysroot/lib/rustlib/src/rust/library
 # These would replace a target's own flags, which name the sysroot.
 unset RUSTFLAGS RUSTDOCFLAGS
-# Tests of resident memory leave out what the emulator has at their start.
-export WASTE_EMULATED=1
 
 install_packages() {
     local package missing=() root=()

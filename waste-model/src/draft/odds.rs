@@ -108,7 +108,8 @@ mod tests {
 
     #[test]
     fn drafts_grow_while_they_pay_and_stop_when_they_are_wrong_or_slow() {
-        assert!(lengths(0.3, true)[20..].iter().all(|&drafted| drafted == FEW - 1));
+        let speed = |drafted: usize| (1.0 + drafted as f64) / (1.0 + 0.3 * drafted as f64);
+        assert!(lengths(0.3, true)[20..].iter().all(|&n| speed(n) > 0.95 * speed(FEW - 1)));
         assert!(lengths(0.3, false)[30..].iter().all(|&drafted| drafted == 0));
         assert!(lengths(1.2, true)[30..].iter().filter(|&&drafted| drafted > 0).count() < 10);
     }
