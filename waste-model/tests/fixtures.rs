@@ -55,6 +55,10 @@ fn the_c_engines_containers_give_the_expected_logits() {
         let weights = format!("container-{format}");
         check(model, &weights, &fixtures().join("generated").join(model).join(&weights));
     }
+}
+
+#[test]
+fn the_c_engines_tower_gives_the_expected_embeddings() {
     check_images("container-vq3r", &fixtures().join("generated/tiny-k3/container-vq3r"));
 }
 
