@@ -8,7 +8,7 @@ mod bench;
 use std::path::Path;
 use std::time::Duration;
 
-use waste_format::{Manifest, Role, synth};
+use waste_format::{Container, Manifest, Role, synth};
 
 use self::bench::{BATCHES, Bench, Times};
 use crate::observer::{Stage, report};
@@ -18,8 +18,11 @@ use crate::{Error, Observer, Options, Plan, Result};
 const STAND_IN_BYTES: u64 = 600 << 20;
 const DISK_TIME: Duration = Duration::from_millis(1500);
 const CONTEXT: usize = 256;
-/// The share of the experts outside the cache's fair share that text finds there anyway.
-const LOCALITY: f64 = 0.12;
+/// The share of the experts outside the cache's fair share that text finds there anyway. It is 0
+/// with random weights, and 0.3 in Granite.
+const LOCALITY: f64 = 0.15;
+/// The share of the drive's speed that experts get, since a layer's are known only shortly before it runs.
+const EXPERT_DUTY: f64 = 0.85;
 
 /// What this machine was measured to do with a model's layers.
 #[derive(Clone, Debug)]
@@ -118,8 +121,16 @@ impl Forecast {
         let (cached, batches) = bench.cached(&options, stand_in.disk_bytes())?;
         let (streamed, bytes) = bench.streamed(&options)?;
         let record = manifest.record_layout().record_bytes();
-        let banks: Vec<_> =
-            stand_in.banks().iter().map(|bank| scratch.path().join(&bank.file)).collect();
+        // A drive may serve what it has just written from a cache, so older files say more.
+        let paths = |manifest: &Manifest, dir: &Path| {
+            Vec::from_iter(manifest.banks().iter().map(|bank| dir.join(&bank.file)))
+        };
+        let banks = match Container::open(dir) {
+            Ok(own) if own.manifest().record_layout().record_bytes() == record => {
+                paths(own.manifest(), dir)
+            }
+            _ => paths(stand_in, scratch.path()),
+        };
         let readers = waste_io::default_readers(record).max(4);
         let disk = waste_io::measure_disk(&banks, record, readers, DISK_TIME)?;
         report(bench.observer, Stage::Measuring, 1, 1)?;
@@ -142,17 +153,20 @@ impl Forecast {
         let (record, trunk) = (plan.record_bytes as f64, plan.streamed_bytes as f64);
         let slots = plan.expert_cache_bytes? as f64 / record;
         let uncached = (1.0 - slots / (layers * experts)).max(0.0);
-        let seconds = |work: f64, bytes: f64| (work + bytes * costs.read).max(bytes / self.disk);
+        let seconds = |work: f64, trunk: f64, experts: f64| {
+            (work + (trunk + experts) * costs.read).max((trunk + experts / EXPERT_DUTY) / self.disk)
+        };
 
         let misses = uncached * (1.0 - LOCALITY * (slots / (layers * top_k)).min(1.0));
-        let decode = seconds(costs.decode, trunk + misses * layers * top_k * record);
+        let decode = seconds(costs.decode, trunk, misses * layers * top_k * record);
 
         let prompt = Self::PROMPT_TOKENS.min(plan.ctx);
         let batches = prompt.div_ceil(plan.batch_tokens) as f64;
         let used = layers * experts * (1.0 - (1.0 - top_k / experts).powf(prompt as f64 / batches));
         let work = prompt as f64 * costs.batched_token + batches * used * costs.batched_expert;
-        let bytes = batches * trunk + used * record * (1.0 + (batches - 1.0) * uncached);
-        Some(Speed { decode: decode.recip(), prefill: prompt as f64 / seconds(work, bytes) })
+        let bytes = used * record * (1.0 + (batches - 1.0) * uncached);
+        let prefill = seconds(work, batches * trunk, bytes);
+        Some(Speed { decode: decode.recip(), prefill: prompt as f64 / prefill })
     }
 }
 
