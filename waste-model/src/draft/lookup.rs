@@ -2,14 +2,33 @@
 
 /// Matches are not told apart beyond this length.
 pub(super) const LONGEST: usize = 24;
+/// The most tokens that a small edit takes out or puts in, and the least that must match before it.
+const EDIT: usize = 3;
+const BEFORE_EDIT: usize = 4;
+
+fn common_end(a: &[u32], b: &[u32]) -> usize {
+    a.iter().rev().zip(b.iter().rev()).take(LONGEST).take_while(|(a, b)| a == b).count()
+}
+
+/// How many tokens match at the ends of `a` and `b`. Those before one small edit count too, so that a
+/// text which is being corrected is taken up again at once.
+fn likeness(a: &[u32], b: &[u32]) -> usize {
+    let exact = common_end(a, b);
+    if exact == 0 {
+        return 0;
+    }
+    let before = |tokens: &[u32], edit: usize| tokens.len().saturating_sub(exact + edit);
+    let edits = (0..=EDIT).flat_map(|out| (0..=EDIT).map(move |into| (out, into)));
+    let earlier = edits.map(|(out, into)| common_end(&a[..before(a, out)], &b[..before(b, into)]));
+    (exact + earlier.filter(|&length| length >= BEFORE_EDIT).max().unwrap_or(0)).min(LONGEST)
+}
 
 /// Appends `count` tokens at most to `guess`, and gives the length of the match that they follow.
 /// That is the longest earlier occurrence of the end of `tokens`, and of several the latest.
 pub(super) fn continuation(tokens: &[u32], count: usize, guess: &mut Vec<u32>) -> usize {
     let mut best = (0, 0);
     for end in (1..tokens.len()).rev() {
-        let pairs = tokens[..end].iter().rev().zip(tokens.iter().rev());
-        let matched = pairs.take(LONGEST).take_while(|(a, b)| a == b).count();
+        let matched = likeness(&tokens[..end], tokens);
         if matched > best.0 {
             best = (matched, end);
         }
@@ -35,6 +54,9 @@ mod tests {
             (&[1, 2, 7, 8, 2, 9, 1, 2], 2, &[7, 8, 2]),
             (&[1, 5, 1, 6, 0, 1], 1, &[6, 0, 1]),
             (&[4, 5, 4, 5], 2, &[4, 5, 4]),
+            // With 5 replaced by 0 0, the first 6 is still a better match than the second.
+            (&[1, 2, 3, 4, 5, 6, 7, 8, 9, 6, 9, 1, 2, 3, 4, 0, 0, 6], 5, &[7, 8, 9]),
+            (&[2, 3, 4, 5, 6, 7, 8, 9, 6, 9, 2, 3, 4, 0, 0, 6], 1, &[9, 2, 3]),
         ];
         for (tokens, matched, expected) in cases {
             let mut guess = Vec::new();
