@@ -18,8 +18,10 @@ fn likeness(a: &[u32], b: &[u32]) -> usize {
         return 0;
     }
     let before = |tokens: &[u32], edit: usize| tokens.len().saturating_sub(exact + edit);
-    let edits = (0..=EDIT).flat_map(|out| (0..=EDIT).map(move |into| (out, into)));
-    let earlier = edits.map(|(out, into)| common_end(&a[..before(a, out)], &b[..before(b, into)]));
+    let ends = (0..=EDIT).flat_map(|out| (0..=EDIT).map(move |into| (out, into)));
+    let ends = ends.map(|(out, into)| (before(a, out), before(b, into)));
+    // `a` is the start of `b`, and that a text matches itself says nothing.
+    let earlier = ends.filter(|(i, j)| i < j).map(|(i, j)| common_end(&a[..i], &b[..j]));
     (exact + earlier.filter(|&length| length >= BEFORE_EDIT).max().unwrap_or(0)).min(LONGEST)
 }
 
