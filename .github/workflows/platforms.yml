@@ -19,16 +19,18 @@ jobs:
       fail-fast: false
       matrix:
         include:
-          - { runner: ubuntu-22.04, name: linux-x86_64 }
-          - { runner: ubuntu-22.04-arm, name: linux-arm64 }
-          - { runner: macos-15, name: macos-arm64 }
+          # The container's older C library lets the archives run on older distributions too.
+          - { runner: ubuntu-24.04, name: linux-x86_64, container: "rust:1.95-bookworm" }
+          - { runner: ubuntu-24.04-arm, name: linux-arm64, container: "rust:1.95-bookworm" }
+          - { runner: macos-26, name: macos-arm64 }
           - { runner: windows-2025, name: windows-x86_64 }
     runs-on: ${{ matrix.runner }}
+    container: ${{ matrix.container }}
     timeout-minutes: 60
     env:
       ARCHIVE: waste-${{ matrix.name }}
     steps:
-      - uses: actions/checkout@v5
+      - uses: actions/checkout@v7
       - run: rustup toolchain install 1.95 --profile minimal && rustup default 1.95
       - run: cargo test --locked
       - run: cargo build --locked --release -p waste-cli
@@ -41,7 +43,7 @@ jobs:
             if [[ -f target/release/$file ]]; then cp "target/release/$file" "$ARCHIVE"; fi
           done
           tar -czf "$ARCHIVE.tar.gz" "$ARCHIVE"
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v7
         with:
           name: ${{ env.ARCHIVE }}
           path: ${{ env.ARCHIVE }}.tar.gz
