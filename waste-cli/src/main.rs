@@ -15,7 +15,15 @@ mod watcher;
 
 use std::process::ExitCode;
 
+use waste_model::io::{disable_power_throttling, raise_open_file_limit};
+
+/// This is far more than a large model on several drives and a server's connections need together.
+const OPEN_FILES: u64 = 1 << 16;
+
 fn main() -> ExitCode {
+    // Most work runs as well without either of these, so a system that refuses one is no error.
+    let _ = raise_open_file_limit(OPEN_FILES);
+    let _ = disable_power_throttling();
     output::show_warnings();
     let result = args::parse().and_then(|command| {
         interrupt::install();

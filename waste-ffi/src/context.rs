@@ -19,6 +19,9 @@ use crate::*;
 /// The memory for following a grammar.
 pub(crate) const CONSTRAINT_BYTES: u64 = 16 << 20;
 
+/// A higher limit on open files could break a host program that calls `select`.
+const OPEN_FILES: u64 = 1024;
+
 /// An open model, and one sequence of tokens.
 pub struct waste_ctx {
     pub(crate) model: Model,
@@ -124,6 +127,8 @@ pub unsafe extern "C" fn waste_open(
         let routes = routes
             .transpose()
             .map_err(|cause| failure(WASTE_E_IO, format_args!("WASTE_DUMP_ROUTE: {cause}")))?;
+        // If this is refused, a model with few files still opens, and any other names the cause.
+        let _ = waste_model::io::raise_open_file_limit(OPEN_FILES);
         let model = Model::open(&dir, &options(&dir, &cfg, cpus, usage)?)?;
         let context = waste_ctx {
             session: model.session()?,

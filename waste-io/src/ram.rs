@@ -14,7 +14,7 @@ pub struct Ram {
     /// `physical`, lowered to the tightest limit of this process's cgroup and its ancestors.
     pub usable: Option<u64>,
     /// What could be taken now without swapping or passing one of those limits. The page cache
-    /// counts as available.
+    /// counts as available. On Windows, this is also no more than the process may still commit.
     pub available: Option<u64>,
 }
 
@@ -32,6 +32,26 @@ impl Resident {
     /// Asks the system.
     pub fn detect() -> Option<Self> {
         sys::resident()
+    }
+}
+
+/// The figures that Windows gives, in bytes.
+#[cfg(any(windows, test))]
+pub(crate) struct WindowsMemory {
+    pub physical: u64,
+    /// The RAM that no process is using.
+    pub free: u64,
+    /// What this process may still allocate before it reaches the commit limit.
+    pub committable: u64,
+}
+
+#[cfg(any(windows, test))]
+impl WindowsMemory {
+    /// Windows charges every allocation against its commit limit, whether or not the pages are ever
+    /// touched. With a small page file, allocations therefore fail while much RAM is still free.
+    pub fn ram(&self) -> Ram {
+        let (physical, available) = (Some(self.physical), Some(self.free.min(self.committable)));
+        Ram { physical, usable: physical, available }
     }
 }
 
@@ -152,4 +172,16 @@ fn field(text: &str, key: &str) -> Option<u64> {
 /// The bytes in a line such as `MemTotal: 16 kB`.
 pub(crate) fn kibibytes(text: &str, key: &str) -> Option<u64> {
     field(text, key)?.checked_mul(1024)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::WindowsMemory;
+
+    #[test]
+    fn ram_that_windows_would_not_commit_is_not_available() {
+        let ram = |committable| WindowsMemory { physical: 64, free: 50, committable }.ram();
+        assert_eq!((ram(20).available, ram(20).usable), (Some(20), Some(64)));
+        assert_eq!(ram(90).available, Some(50));
+    }
 }

@@ -41,12 +41,29 @@ pub(crate) fn count_cores(devices: &std::path::Path, cpus: &[usize]) -> usize {
     cpus.iter().map(core).collect::<std::collections::BTreeSet<_>>().len()
 }
 
+/// The cores of one kind, as macOS describes them under `hw.perflevelN`.
+#[cfg(any(target_os = "macos", test))]
+pub(crate) struct PerformanceLevel {
+    pub name: Option<String>,
+    pub cores: usize,
+}
+
+/// Counts the cores of the first level, which is the fastest, and of each later level that is known
+/// to be fast too. An M5 Pro or Max has "Super" cores first, and most of its cores in a second level
+/// called "Performance". On other chips the second level is "Efficiency".
+#[cfg(any(target_os = "macos", test))]
+pub(crate) fn count_apple_cores(levels: &[PerformanceLevel]) -> Option<usize> {
+    let (fastest, others) = levels.split_first()?;
+    let fast = others.iter().filter(|level| level.name.as_deref() == Some("Performance"));
+    Some(fastest.cores + fast.map(|level| level.cores).sum::<usize>())
+}
+
 #[cfg(test)]
 mod tests {
     use std::fs;
     use std::path::Path;
 
-    use super::count_cores;
+    use super::{PerformanceLevel, count_apple_cores, count_cores};
 
     fn write(root: &Path, path: &str, text: &str) {
         fs::create_dir_all(root.join(path).parent().unwrap()).unwrap();
@@ -68,6 +85,22 @@ mod tests {
         assert_eq!(count_cores(dir.path(), &[0, 1, 2, 3, 4, 5, 6]), 2);
         assert_eq!(count_cores(dir.path(), &[1, 4]), 1);
         assert_eq!(count_cores(dir.path(), &[4, 5, 6]), 3);
+    }
+
+    #[test]
+    fn apple_s_super_and_performance_cores_both_count() {
+        let level = |name: &str, cores| PerformanceLevel { name: Some(name.into()), cores };
+        let unnamed = |cores| PerformanceLevel { name: None, cores };
+        for (chip, levels, expected) in [
+            ("M4 Max", vec![level("Performance", 12), level("Efficiency", 4)], Some(12)),
+            ("M5", vec![level("Super", 4), level("Efficiency", 6)], Some(4)),
+            ("M5 Pro", vec![level("Super", 5), level("Performance", 10)], Some(15)),
+            ("M5 Max", vec![level("Super", 6), level("Performance", 12)], Some(18)),
+            ("levels without names", vec![unnamed(8), unnamed(2)], Some(8)),
+            ("no levels", vec![], None),
+        ] {
+            assert_eq!(count_apple_cores(&levels), expected, "{chip}");
+        }
     }
 
     #[test]

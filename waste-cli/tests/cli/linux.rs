@@ -47,6 +47,14 @@ fn memory_that_the_system_refuses_is_an_error() {
 }
 
 #[test]
+fn a_low_soft_limit_on_open_files_is_raised_as_far_as_the_hard_one() {
+    let desk = Desk::new();
+    let line = "ulimit -Sn 5; ulimit -Hn 200; exec \"$0\" run m Hi -n 2 --threads 1";
+    let mut command = Command::new("/bin/sh");
+    command.env_clear().current_dir(desk.path("")).args(["-c", line, WASTE]).succeeds();
+}
+
+#[test]
 fn the_bytes_read_are_those_that_the_kernel_counts() {
     let desk = Desk::new();
     // Its embedding is its head, so a pass reads nothing but experts.

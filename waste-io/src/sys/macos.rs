@@ -1,12 +1,13 @@
 #![allow(unsafe_code)]
 
-use std::ffi::CStr;
+use std::ffi::{CStr, CString};
 use std::fs::File;
 use std::path::Path;
 use std::{io, mem, ptr};
 
 use rustix::fs::fcntl_nocache;
 
+use crate::topology::{PerformanceLevel, count_apple_cores};
 use crate::{Access, Ram, Resident};
 
 pub fn open(path: &Path, access: Access) -> io::Result<File> {
@@ -31,14 +32,31 @@ pub fn reopen_buffered(file: &File) -> io::Result<File> {
 /// macOS has no call for this.
 pub fn drop_cached(_: &File, _: u64, _: usize) {}
 
-/// An integer of 32 or 64 bits: on a little-endian machine either reads right from a zeroed `u64`.
-fn sysctl(name: &CStr) -> Option<u64> {
-    let (mut value, mut len) = (0u64, size_of::<u64>());
+/// Reads the value called `name` into the start of `N` zeroed bytes.
+fn sysctl_bytes<const N: usize>(name: &CStr) -> Option<[u8; N]> {
+    let (mut value, mut len) = ([0; N], N);
     // SAFETY: `name` ends in NUL, and at most `len` bytes are written to `value`.
     let status = unsafe {
-        libc::sysctlbyname(name.as_ptr(), (&raw mut value).cast(), &mut len, ptr::null_mut(), 0)
+        libc::sysctlbyname(name.as_ptr(), value.as_mut_ptr().cast(), &mut len, ptr::null_mut(), 0)
     };
     (status == 0).then_some(value)
+}
+
+/// Reads an integer of 32 or 64 bits. Every Mac is little-endian, so either width reads right.
+fn sysctl(name: &CStr) -> Option<u64> {
+    sysctl_bytes(name).map(u64::from_le_bytes)
+}
+
+fn sysctl_text(name: &CStr) -> Option<String> {
+    let bytes = sysctl_bytes::<128>(name)?;
+    Some(CStr::from_bytes_until_nul(&bytes).ok()?.to_string_lossy().into_owned())
+}
+
+/// The highest soft limit on open files that the kernel accepts, even with no hard limit.
+pub fn max_open_files() -> u64 {
+    // From <sys/syslimits.h>.
+    const OPEN_MAX: u64 = 10_240;
+    sysctl(c"kern.maxfilesperproc").unwrap_or(OPEN_MAX)
 }
 
 pub fn ram() -> Ram {
@@ -77,8 +95,13 @@ pub fn set_affinity(_: &[usize]) -> io::Result<()> {
 }
 
 pub fn performance_cores() -> Option<usize> {
-    let cores = sysctl(c"hw.perflevel0.physicalcpu").or_else(|| sysctl(c"hw.physicalcpu"))?;
-    cores.try_into().ok()
+    let level = |index| {
+        let key = |field| CString::new(format!("hw.perflevel{index}.{field}")).ok();
+        let cores = sysctl(&key("physicalcpu")?)?.try_into().ok()?;
+        Some(PerformanceLevel { name: sysctl_text(&key("name")?), cores })
+    };
+    let levels: Vec<_> = (0..sysctl(c"hw.nperflevels").unwrap_or(1)).map_while(level).collect();
+    count_apple_cores(&levels).or_else(|| sysctl(c"hw.physicalcpu")?.try_into().ok())
 }
 
 pub fn is_external(path: &Path) -> bool {

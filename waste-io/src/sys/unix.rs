@@ -9,6 +9,7 @@ use std::ptr::{self, NonNull};
 
 use rustix::io::Errno;
 use rustix::mm::{self, MapFlags, ProtFlags};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::HUGE_PAGE;
 
@@ -30,6 +31,23 @@ pub fn free_bytes(path: &Path) -> Option<u64> {
 
 pub fn volume(path: &Path) -> Option<u64> {
     path.metadata().ok().map(|metadata| metadata.dev())
+}
+
+pub fn raise_open_file_limit(wanted: u64) -> io::Result<()> {
+    // `None` stands for no limit.
+    let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
+    #[cfg(target_os = "macos")]
+    let wanted = wanted.min(super::max_open_files());
+    let raised = wanted.min(maximum.unwrap_or(u64::MAX));
+    if current.is_some_and(|current| current < raised) {
+        setrlimit(Resource::Nofile, Rlimit { current: Some(raised), maximum })?;
+    }
+    Ok(())
+}
+
+/// Only Windows has this setting.
+pub fn disable_power_throttling() -> io::Result<()> {
+    Ok(())
 }
 
 /// Anonymous zeroed pages.

@@ -29,10 +29,14 @@ use windows_sys::Win32::System::SystemInformation::{
 };
 use windows_sys::Win32::System::Threading::{
     CreateEventW, GetCurrentProcess, GetCurrentThread, GetProcessWorkingSetSize,
-    GetThreadGroupAffinity, SetProcessWorkingSetSize, SetThreadGroupAffinity,
+    GetThreadGroupAffinity, PROCESS_POWER_THROTTLING_CURRENT_VERSION,
+    PROCESS_POWER_THROTTLING_EXECUTION_SPEED, PROCESS_POWER_THROTTLING_STATE,
+    ProcessPowerThrottling, SetProcessInformation, SetProcessWorkingSetSize,
+    SetThreadGroupAffinity,
 };
 use windows_sys::Win32::System::WindowsProgramming::{DRIVE_REMOTE, DRIVE_REMOVABLE};
 
+use crate::ram::WindowsMemory;
 use crate::{ALIGN, Access, Ram, Resident};
 
 const GROUP: usize = usize::BITS as usize;
@@ -124,7 +128,28 @@ pub fn is_external(path: &Path) -> bool {
     matches!(kind, Some(DRIVE_REMOVABLE | DRIVE_REMOTE))
 }
 
-/// Zeroed pages, which join the working set when first touched.
+/// Windows has no limit on a process's open files that a model could reach.
+pub fn raise_open_file_limit(_: u64) -> io::Result<()> {
+    Ok(())
+}
+
+pub fn disable_power_throttling() -> io::Result<()> {
+    // A mechanism that is in the control mask and not in the state mask is turned off.
+    let state = PROCESS_POWER_THROTTLING_STATE {
+        Version: PROCESS_POWER_THROTTLING_CURRENT_VERSION,
+        ControlMask: PROCESS_POWER_THROTTLING_EXECUTION_SPEED,
+        StateMask: 0,
+    };
+    let (address, size) = ((&raw const state).cast(), size_of_val(&state) as u32);
+    // SAFETY: the process's own handle is always valid, and `state` is the structure that this
+    // class of information takes.
+    check(unsafe {
+        SetProcessInformation(GetCurrentProcess(), ProcessPowerThrottling, address, size)
+    })
+}
+
+/// Zeroed pages, which join the working set when first touched. All of them count against the
+/// system's commit limit from the start.
 pub struct Mapping(NonNull<u8>);
 
 // SAFETY: a mapping belongs to the process, and this type never touches its bytes.
@@ -171,9 +196,15 @@ pub fn ram() -> Ram {
     let dw_length = size_of::<MEMORYSTATUSEX>() as u32;
     let mut status = MEMORYSTATUSEX { dwLength: dw_length, ..Default::default() };
     // SAFETY: the structure states its own size.
-    let known = unsafe { GlobalMemoryStatusEx(&mut status) } != 0;
-    let physical = known.then_some(status.ullTotalPhys);
-    Ram { physical, usable: physical, available: known.then_some(status.ullAvailPhys) }
+    if unsafe { GlobalMemoryStatusEx(&mut status) } == 0 {
+        return Ram::default();
+    }
+    WindowsMemory {
+        physical: status.ullTotalPhys,
+        free: status.ullAvailPhys,
+        committable: status.ullAvailPageFile,
+    }
+    .ram()
 }
 
 pub fn resident() -> Option<Resident> {
