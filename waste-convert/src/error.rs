@@ -101,7 +101,7 @@ impl Error {
     }
 }
 
-fn size(bytes: u64) -> String {
+pub(crate) fn size(bytes: u64) -> String {
     let power = (bytes.max(1).ilog2() / 10).clamp(1, 4);
     let unit = ["KB", "MB", "GB", "TB"][power as usize - 1];
     format!("{:.2} {unit}", bytes as f64 / (1u64 << (10 * power)) as f64)

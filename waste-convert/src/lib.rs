@@ -43,6 +43,7 @@ mod reclaim;
 mod side_files;
 mod source;
 mod space;
+mod storage;
 mod store;
 mod trunk;
 mod verify;

@@ -12,11 +12,13 @@ use std::sync::Arc;
 use waste_format::{Bank, ExpertRecord, RecordLayout, write_atomic};
 
 use crate::checkpoint::summarize;
+use crate::error::size;
 use crate::ledger::{Ledger, RECLAIMED, RECLAIMED_HEADERS};
 use crate::output::Output;
 use crate::plan::Plan;
 use crate::progress::Reporter;
-use crate::source::{Files, entry_names, remove_file};
+use crate::source::Files;
+use crate::storage::{Storage, remove_links};
 use crate::work::Work;
 use crate::{Error, Reclaim, Result};
 
@@ -48,10 +50,15 @@ pub(crate) fn check_apart(source: &Path, out: &Path) -> Result<()> {
 }
 
 impl<'a> Reclaimer<'a> {
+    /// Warns at once about the shards that will not be deleted.
     pub fn new(files: &Files, plan: &'a Plan, mode: Reclaim) -> Option<Self> {
         let dir = files.folder().filter(|_| mode != Reclaim::Off)?.to_owned();
         let shards = plan.inputs().flat_map(|input| &input.shards);
-        let left = shards.filter(|name| dir.join(&***name).symlink_metadata().is_ok()).collect();
+        let mut left: BTreeSet<_> = shards.collect();
+        left.retain(|name| dir.join(&***name).symlink_metadata().is_ok());
+        let is_shared = |path: &Path| path.exists() && Storage::find(path).is_none();
+        let kept = left.extract_if(.., |name| is_shared(&dir.join(&***name)));
+        warn_kept(&kept.map(|name| dir.join(&**name)).collect::<Vec<_>>());
         Some(Self { plan, dir, is_dry: mode == Reclaim::Dry, left, checked: BTreeSet::new() })
     }
 
@@ -59,12 +66,12 @@ impl<'a> Reclaimer<'a> {
     /// undone.
     pub fn gains(&self, work: &Work, rest: &Work, out: &Path) -> Vec<u64> {
         let mut later: BTreeSet<_> = rest.shards(self.plan).into_iter().flatten().collect();
-        let size = |name: &str| {
-            let file = storage(&self.dir.join(name)).filter(|_| !self.is_dry)?;
+        let freed = |name: &str| {
+            let file = Storage::find(&self.dir.join(name)).filter(|_| !self.is_dry)?.file;
             Some(file.metadata().ok().filter(|_| waste_io::same_volume(&file, out))?.len())
         };
         let gain = |step: BTreeSet<_>| {
-            step.into_iter().filter(|&name| later.insert(name)).filter_map(size).sum()
+            step.into_iter().filter(|&name| later.insert(name)).filter_map(freed).sum()
         };
         let mut gains: Vec<u64> = work.shards(self.plan).into_iter().rev().map(gain).collect();
         gains.reverse();
@@ -97,47 +104,40 @@ impl<'a> Reclaimer<'a> {
         let path = self.dir.join(name);
         if self.plan.shards.reclaimed.contains(name) {
             // A run that was killed between a blob and its link left the link.
-            return if path.exists() || self.is_dry { Ok(()) } else { remove_file(&path) };
+            return if path.exists() || self.is_dry { Ok(()) } else { remove_links(&path) };
         }
-        let Some(file) = storage(&path) else {
-            tracing::warn!("keeping {}: it links to a file that others may use", path.display());
-            return Ok(());
-        };
         if self.is_dry {
             tracing::info!("would delete {}", path.display());
             return Ok(());
         }
+        let Some((storage, _lock)) = Storage::find_and_lock(&path)? else {
+            warn_kept(&[path]);
+            return Ok(());
+        };
         let headers = self.dir.join(RECLAIMED_HEADERS);
         fs::create_dir_all(&headers).map_err(Error::io(&headers))?;
         write_atomic(&headers.join(name), &summarize(files, name)?.0)?;
         Ledger::open(&self.dir, RECLAIMED)?.set(name, true)?;
-        remove_file(&file)?;
-        remove_file(&path)?;
+        storage.delete()?;
         tracing::info!("deleted {}", path.display());
         Ok(())
     }
 }
 
-/// The file with a shard's bytes, if it belongs to this checkpoint alone: the shard itself, or the
-/// blob of a Hugging Face cache that nothing else in that cache links to.
-fn storage(shard: &Path) -> Option<PathBuf> {
-    if !shard.is_symlink() {
-        return Some(shard.to_owned());
+fn warn_kept(shards: &[PathBuf]) {
+    let bytes = size(shards.iter().filter_map(|path| Some(path.metadata().ok()?.len())).sum());
+    match shards {
+        [] => {}
+        [shard] => tracing::warn!(
+            "keeping {} ({bytes}): it links to a file that others may use",
+            shard.display()
+        ),
+        [first, ..] => tracing::warn!(
+            "keeping {} shards ({bytes}), such as {}: they link to files that others may use",
+            shards.len(),
+            first.display()
+        ),
     }
-    let (blob, snapshot) = (shard.canonicalize().ok()?, shard.parent()?.canonicalize().ok()?);
-    let snapshots = snapshot.parent().filter(|dir| dir.ends_with("snapshots"))?;
-    let is_cached = blob.parent()? == snapshots.with_file_name("blobs").canonicalize().ok()?;
-    (is_cached && links(snapshots, &blob)? == 1).then_some(blob)
-}
-
-/// How many links under `dir` lead to `blob`.
-fn links(dir: &Path, blob: &Path) -> Option<usize> {
-    let count = |path: PathBuf| match path.is_symlink() {
-        true => Some(path.canonicalize().is_ok_and(|target| target == blob).into()),
-        false if path.is_dir() => links(&path, blob),
-        false => Some(0),
-    };
-    entry_names(dir).ok()?.into_iter().map(|name| count(dir.join(name))).sum()
 }
 
 /// Checks the header and the checksum of every record.

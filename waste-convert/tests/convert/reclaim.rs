@@ -162,3 +162,102 @@ fn a_linked_shard_goes_only_if_it_is_this_snapshots_own_blob() {
     assert!(!at("model/snapshots/new/part-0.safetensors").is_symlink());
     waste_format::Container::open(at("out")).unwrap();
 }
+
+/// A Hugging Face cache whose shards are in the store that all its models share.
+#[cfg(unix)]
+mod shared_store {
+    use std::os::unix::fs::symlink;
+    use std::path::PathBuf;
+
+    use super::*;
+
+    struct Cache(TempDir);
+
+    impl Cache {
+        fn new() -> Self {
+            let cache = Self(TempDir::new().unwrap());
+            let source = Release::granite().write_by_layer();
+            crate::copy(&source, cache.snapshot());
+            for shard in 0..4 {
+                let path = cache.snapshot().join(format!("part-{shard}.safetensors"));
+                fs::create_dir_all(cache.blob(shard).parent().unwrap()).unwrap();
+                fs::rename(&path, cache.blob(shard)).unwrap();
+                cache.link("models--a--b", shard);
+                symlink(format!("../../blobs/etag-{shard}"), path).unwrap();
+            }
+            fs::write(cache.at("blobs/.huggingface-shared-blobs"), "1\n").unwrap();
+            cache
+        }
+
+        fn at(&self, path: &str) -> PathBuf {
+            self.0.path().join(path)
+        }
+
+        fn snapshot(&self) -> PathBuf {
+            self.at("models--a--b/snapshots/commit")
+        }
+
+        fn blob(&self, shard: usize) -> PathBuf {
+            self.at(&format!("blobs/{shard}{shard}/{}", shard.to_string().repeat(64)))
+        }
+
+        /// Makes `model` a user of a shard's blob, and returns its link.
+        fn link(&self, model: &str, shard: usize) -> PathBuf {
+            let (link, blob) = (format!("{model}/blobs/etag-{shard}"), self.blob(shard));
+            fs::create_dir_all(self.at(model).join("blobs")).unwrap();
+            symlink(Path::new("../..").join(blob.strip_prefix(&self.0).unwrap()), self.at(&link))
+                .unwrap();
+            let listed = fs::read_to_string(blob.with_extension("refs")).unwrap_or_default();
+            fs::write(blob.with_extension("refs"), format!("{listed}{link}\n")).unwrap();
+            self.at(&link)
+        }
+
+        /// Converts the snapshot, and returns the numbers of the shards whose bytes are left.
+        fn reclaim(&self) -> Vec<usize> {
+            run(self.snapshot(), self.at("out"), &reclaiming(native())).unwrap();
+            let left: Vec<_> = (0..4).filter(|&shard| self.blob(shard).exists()).collect();
+            assert_eq!(shards(self.snapshot()), left);
+            for shard in 0..4 {
+                let link = self.at(&format!("models--a--b/blobs/etag-{shard}"));
+                assert_eq!(link.is_symlink(), left.contains(&shard), "{link:?}");
+            }
+            left
+        }
+    }
+
+    #[test]
+    fn a_blob_is_freed_unless_another_model_or_snapshot_uses_it() {
+        let cache = Cache::new();
+        let other_model = cache.link("models--other--model", 1);
+        fs::remove_file(cache.link("models--deleted--model", 2)).unwrap();
+        fs::create_dir(cache.at("models--a--b/snapshots/old")).unwrap();
+        symlink("../../blobs/etag-3", cache.at("models--a--b/snapshots/old/shard")).unwrap();
+        assert_eq!(cache.reclaim(), [1, 3]);
+        assert!(other_model.exists() && !cache.blob(0).with_extension("refs").exists());
+
+        fs::remove_file(other_model).unwrap();
+        assert_eq!(cache.reclaim(), [3]);
+    }
+
+    #[test]
+    fn a_blob_stays_if_its_users_cannot_be_known() {
+        let cache = Cache::new();
+        fs::write(cache.at("blobs/.huggingface-shared-blobs"), "2\n").unwrap();
+        assert_eq!(cache.reclaim(), [0, 1, 2, 3]);
+
+        fs::write(cache.at("blobs/.huggingface-shared-blobs"), "1\n").unwrap();
+        fs::remove_file(cache.blob(0).with_extension("refs")).unwrap();
+        fs::write(cache.blob(1).with_extension("refs"), "").unwrap();
+        assert_eq!(cache.reclaim(), [0, 1]);
+    }
+
+    #[test]
+    fn the_links_that_a_kill_left_behind_are_removed() {
+        let cache = Cache::new();
+        cache.reclaim();
+        cache.link("models--a--b", 2);
+        let shard = cache.snapshot().join("part-2.safetensors");
+        symlink("../../blobs/etag-2", &shard).unwrap();
+        assert!(cache.reclaim().is_empty() && !shard.is_symlink());
+    }
+}
