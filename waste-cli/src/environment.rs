@@ -82,17 +82,32 @@ pub fn hub() -> Result<HubOptions> {
     let cache = || path("XDG_CACHE_HOME").or_else(|| Some(home()?.join(".cache")));
     let folder = path("HF_HOME").or_else(|| Some(cache()?.join("huggingface")));
     let within = |name| folder.as_ref().map(|folder| folder.join(name));
-    let saved_token = || read_token(&path("HF_TOKEN_PATH").or_else(|| within("token"))?);
+    let given_token = |name: &str| Some((text(name)?, name.to_owned()));
+    let saved_token = || {
+        let file = path("HF_TOKEN_PATH").or_else(|| within("token"))?;
+        let is_allowed = hub_switch("HF_HUB_DISABLE_IMPLICIT_TOKEN") != Some(true);
+        Some((is_allowed.then(|| read_token(&file))??, file.display().to_string()))
+    };
 
     let mut hub = HubOptions::default();
     hub.endpoint = text("HF_ENDPOINT").unwrap_or(hub.endpoint);
-    hub.token = text("HF_TOKEN").or_else(|| text("HUGGING_FACE_HUB_TOKEN")).or_else(saved_token);
+    (hub.token, hub.token_source) = given_token("HF_TOKEN")
+        .or_else(|| given_token("HUGGING_FACE_HUB_TOKEN"))
+        .or_else(saved_token)
+        .unzip();
+    hub.offline =
+        hub_switch("HF_HUB_OFFLINE").or_else(|| hub_switch("TRANSFORMERS_OFFLINE")) == Some(true);
     hub.cache =
         path("HF_HUB_CACHE").or_else(|| path("HUGGINGFACE_HUB_CACHE")).or_else(|| within("hub"));
     if let Some(seconds @ 1..) = number("HF_HUB_DOWNLOAD_TIMEOUT", 1 << 20)? {
         hub.stall_timeout = Duration::from_secs(seconds as u64);
     }
     Ok(hub)
+}
+
+/// A switch of Hugging Face's tools, for which every value but these four means off.
+fn hub_switch(name: &str) -> Option<bool> {
+    text(name).map(|text| ["1", "on", "yes", "true"].contains(&&*text.to_ascii_lowercase()))
 }
 
 /// Most models need no token, so a file that cannot be read is only worth a warning.

@@ -1,9 +1,10 @@
 //! `convert`, `download`, `list` and `remove`.
 
-use std::fs;
-use std::io::Write;
+use std::io::{self, Read, Write};
+use std::net::{Ipv4Addr, Shutdown, TcpListener, TcpStream};
 use std::process::Command;
 use std::sync::{Arc, Mutex};
+use std::{fs, thread};
 
 use serde_json::{Value, json};
 
@@ -120,4 +121,103 @@ fn requests_go_through_the_proxy() {
     convert.env("HTTP_PROXY", &proxy.endpoint).succeeds();
     assert_eq!(hub.requests(), 0);
     convert.env("NO_PROXY", "127.0.0.1").fails(1, "check the model's name");
+}
+
+/// Speaks SOCKS5 to `client`, and connects it to `hub` whatever address it names.
+fn relay_socks(mut client: &TcpStream, hub: &str) -> io::Result<()> {
+    let (mut greeting, mut request) = ([0; 3], [0; 10]);
+    client.read_exact(&mut greeting)?;
+    assert_eq!(greeting, [5, 1, 0], "version 5, with no password");
+    client.write_all(&[5, 0])?;
+    client.read_exact(&mut request)?;
+    assert_eq!(request[..8], [5, 1, 0, 1, 127, 0, 0, 1], "a connection to an IPv4 address");
+    let server = TcpStream::connect(hub)?;
+    client.write_all(&[5, 0, 0, 1, 0, 0, 0, 0, 0, 0])?;
+    thread::scope(|scope| {
+        scope.spawn(|| io::copy(&mut { client }, &mut &server));
+        io::copy(&mut &server, &mut { client })?;
+        client.shutdown(Shutdown::Write)
+    })
+}
+
+#[test]
+fn requests_go_through_a_socks_proxy() {
+    let (desk, behind_proxy) = setting();
+    let hub = Hub::serve(desk.path("nothing"));
+    let proxy = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
+    let address = proxy.local_addr().unwrap();
+    thread::spawn(move || {
+        for client in proxy.incoming().flatten() {
+            let target = behind_proxy.endpoint.replace("http://", "");
+            thread::spawn(move || relay_socks(&client, &target));
+        }
+    });
+    for scheme in ["socks5", "socks5h"] {
+        let mut convert = waste(&desk, &hub, &format!("convert a/b {scheme} --lossless"));
+        convert.env("ALL_PROXY", format!("{scheme}://{address}")).succeeds();
+    }
+    assert_eq!(hub.requests(), 0);
+}
+
+#[test]
+fn in_offline_mode_only_the_cache_is_read() {
+    let (desk, hub) = setting();
+    let offline = |line: &str| {
+        let mut command = waste(&desk, &hub, line);
+        command.env("HF_HUB_OFFLINE", "True");
+        command
+    };
+    for line in ["plan a/b", "run a/b Hi", "convert a/b out --lossless", "download a/b dest"] {
+        offline(line).fails(1, "HF_HUB_OFFLINE");
+    }
+    waste(&desk, &hub, "plan a/b").env("TRANSFORMERS_OFFLINE", "1").fails(1, "offline mode");
+
+    let (model, commit) = (desk.path("hf/hub/models--a--b"), "a".repeat(40));
+    let cached = model.join("snapshots").join(&commit);
+    fs::create_dir_all(&cached).unwrap();
+    fs::create_dir(model.join("refs")).unwrap();
+    fs::write(model.join("refs/main"), &commit).unwrap();
+    fs::copy(desk.path("src/config.json"), cached.join("config.json")).unwrap();
+    offline("plan a/b").succeeds();
+    offline("convert a/b out --lossless").fails(1, "HF_HUB_OFFLINE");
+    checkpoint::write(&cached);
+    offline("convert a/b out --lossless").succeeds();
+    assert_eq!(hub.requests(), 0);
+
+    waste(&desk, &hub, "plan c/d").env("HF_HUB_OFFLINE", "false").succeeds();
+}
+
+#[test]
+fn a_rejected_token_is_named_by_where_it_came_from() {
+    let (desk, _) = setting();
+    let hub = Hub::relay(desk.path("src"), |head, response, mut stream| {
+        let is_refused =
+            head.iter().any(|line| line.contains("Bearer") || line.contains("private"));
+        let refusal =
+            b"HTTP/1.1 401 Unauthorized\r\nContent-Length: 0\r\nConnection: close\r\n\r\n";
+        stream.write_all(if is_refused { refusal } else { response })
+    });
+    let file = desk.path("hf").join("token");
+    fs::create_dir(desk.path("hf")).unwrap();
+    fs::write(&file, "stale").unwrap();
+    let named = format!("the access token from {}", file.display());
+    waste(&desk, &hub, "download a/public dest").fails(0, &named);
+    waste(&desk, &hub, "plan a/private").fails(1, &named);
+    waste(&desk, &hub, "plan a/private").env("HF_TOKEN", "stale").fails(1, "token from HF_TOKEN");
+    let mut anonymous = waste(&desk, &hub, "plan a/private");
+    anonymous.env("HF_HUB_DISABLE_IMPLICIT_TOKEN", "1").fails(1, "give an access token");
+}
+
+#[test]
+#[cfg(unix)]
+fn shards_that_cannot_be_reclaimed_are_named_before_the_work() {
+    let (desk, hub) = setting();
+    fs::create_dir(desk.path("links")).unwrap();
+    for name in snapshot(&desk.path("src")).keys() {
+        std::os::unix::fs::symlink(desk.path("src").join(name), desk.path("links").join(name))
+            .unwrap();
+    }
+    // The lack of space stops the run before it converts anything.
+    let line = "convert links out --lossless --reclaim on --min-free 8000000T";
+    waste(&desk, &hub, line).fails(1, "keeping 6 shards");
 }

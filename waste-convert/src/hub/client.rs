@@ -10,19 +10,25 @@ use std::time::{Duration, Instant};
 use ureq::http::Response;
 use ureq::{Agent, Body};
 
-use super::response::{Attempt, Failure, header, refusal};
+use super::response::{
+    Attempt, Failure, grants_access, header, is_content, is_redirect, position, refusal,
+};
+use super::token::Token;
 use super::transport::{agent, follow, origin};
 use super::{HubOptions, is_commit};
 use crate::recipe::is_hex;
 use crate::{Error, Result};
 
-const MAX_REDIRECTS: usize = 8;
+/// The requests that one attempt may make on its way through redirects.
+const MAX_STEPS: usize = 16;
 const MAX_PAUSE: Duration = Duration::from_secs(60);
 
 pub(super) struct Client {
-    agent: Agent,
-    /// With the endpoint and the token trimmed.
+    /// There is none in offline mode.
+    agent: Option<Agent>,
+    /// The options, with the endpoint trimmed.
     pub options: HubOptions,
+    token: Token,
     origin: String,
     /// The commit that every read refers to, once one is known.
     pub commit: OnceLock<String>,
@@ -34,11 +40,21 @@ pub(super) struct Client {
 /// What answers have shown of one file.
 #[derive(Default)]
 pub(super) struct Known {
-    /// Where it last redirected to. Going there directly halves the requests, and keeps them clear
-    /// of the hub's own rate limit.
-    target: Option<String>,
+    route: Route,
     pub sha256: Option<String>,
     pub size: Option<u64>,
+}
+
+/// Where the bytes of a file come from.
+#[derive(Clone, Default, PartialEq)]
+enum Route {
+    #[default]
+    Unknown,
+    /// The hub sends them itself.
+    Direct,
+    /// The hub redirects to this address. Going there directly halves the requests, and keeps them
+    /// clear of the hub's own rate limit.
+    Redirected(String),
 }
 
 impl Client {
@@ -47,14 +63,10 @@ impl Client {
         let url = options.endpoint.trim().trim_end_matches('/').to_owned();
         let fault = |reason: &str| Error::Hub { url: url.clone(), reason: reason.into() };
         options.endpoint = url.clone();
-        options.token =
-            options.token.map(|token| token.trim().to_owned()).filter(|t| !t.is_empty());
-        if options.token.iter().any(|token| !token.bytes().all(|byte| byte.is_ascii_graphic())) {
-            return Err(fault("the access token holds characters that no token has"));
-        }
         Ok(Self {
+            token: Token::new(&options).map_err(|reason| fault(&reason))?,
             origin: origin(&url).ok_or_else(|| fault("not an http:// or https:// address"))?,
-            agent: agent(&options).map_err(fault)?,
+            agent: (!options.offline).then(|| agent(&options)).transpose().map_err(fault)?,
             options,
             commit: OnceLock::new(),
             known: Mutex::default(),
@@ -120,31 +132,59 @@ impl Client {
         url: &str,
         range: Option<&Range<u64>>,
     ) -> Attempt<Response<Body>> {
-        if let Some(target) = self.known(name, |known| known.target.clone()) {
-            // Such addresses expire. Whatever went wrong, the hub has a fresh one.
-            match self.send(&target, range) {
-                Ok(response) if matches!(response.status().as_u16(), 200 | 206) => {
-                    return Ok(response);
-                }
-                _ => self.known(name, |known| known.target = None),
-            };
+        let route = self.known(name, |known| known.route.clone());
+        if let Route::Redirected(address) = &route {
+            match self.send(address, range) {
+                Ok(response) if is_content(&response) => return Ok(response),
+                // Such addresses expire. Whatever went wrong, the hub has a fresh one.
+                _ => self.known(name, |known| known.route = Route::Unknown),
+            }
         }
-        let mut url = url.to_owned();
-        for hop in 0..=MAX_REDIRECTS {
-            let (response, at_hub) = (self.send(&url, range)?, self.is_hub(&url));
+        self.resolve(name, url, range, route == Route::Direct)
+    }
+
+    /// Follows redirects from `start` to the file's bytes, and remembers where they led.
+    ///
+    /// The hub signs the address in a redirect for the range that the request named, and the file
+    /// host then refuses every other range. So the hub is asked without a range, unless it is known
+    /// to send this file itself, and a redirect that answers a range is asked for again without.
+    fn resolve(
+        &self,
+        name: &str,
+        start: &str,
+        range: Option<&Range<u64>>,
+        is_direct: bool,
+    ) -> Attempt<Response<Body>> {
+        let mut url = start.to_owned();
+        let mut sent_range = range.filter(|_| is_direct);
+        let mut has_asked_without_range = false;
+        for _ in 0..MAX_STEPS {
+            let (response, at_hub) = (self.send(&url, sent_range)?, self.is_hub(&url));
+            has_asked_without_range |= sent_range.is_none();
             if at_hub {
                 self.learn(name, &response);
             }
-            match response.status().as_u16() {
-                200 | 206 => {
-                    self.known(name, |known| known.target = (hop > 0).then_some(url));
+            if is_content(&response) {
+                let route =
+                    if url == start { Route::Direct } else { Route::Redirected(url.clone()) };
+                self.known(name, |known| known.route = route);
+                // The whole file will do for a range at its start, if it comes with its size.
+                let starts_file = range.is_some_and(|range| range.start == 0);
+                if sent_range == range
+                    || starts_file && matches!(position(&response), Ok((0, Some(_))))
+                {
                     return Ok(response);
                 }
-                301..=303 | 307 | 308 => {
-                    let target = header(&response, "location").and_then(|to| follow(&url, to));
-                    url = target.ok_or(Failure::Final("redirected to no safe address".into()))?;
-                }
-                _ => return Err(refusal(&response, at_hub, self.options.token.is_some())),
+                sent_range = range;
+            } else if !is_redirect(&response) {
+                return Err(refusal(&response, at_hub, &self.token));
+            } else if has_asked_without_range {
+                let target = header(&response, "location").and_then(|to| follow(&url, to));
+                url = target.ok_or(Failure::Final("redirected to no safe address".into()))?;
+                (sent_range, has_asked_without_range) =
+                    (range.filter(|_| !self.is_hub(&url)), false);
+            } else {
+                sent_range = None;
             }
         }
         Err(Failure::Final("too many redirects".into()))
@@ -165,13 +205,41 @@ impl Client {
         origin(url).is_some_and(|origin| origin.eq_ignore_ascii_case(&self.origin))
     }
 
+    /// Sends a request, with the token if it goes to the hub.
+    ///
+    /// The hub answers an expired token with 401 even for a public model, so such a request is
+    /// repeated without the token.
     fn send(&self, url: &str, range: Option<&Range<u64>>) -> Attempt<Response<Body>> {
-        let mut request = self.agent.get(url).header("accept-encoding", "identity");
+        let secret = self.token.secret().filter(|_| self.is_hub(url));
+        let response = self.get(url, range, secret)?;
+        if secret.is_none() || response.status() != 401 {
+            return Ok(response);
+        }
+        let anonymous = self.get(url, range, None)?;
+        if grants_access(&anonymous) {
+            self.token.set_aside();
+        } else if matches!(anonymous.status().as_u16(), 403 | 404) {
+            // The first answer is the one which shows that the token is at fault.
+            return Ok(response);
+        }
+        Ok(anonymous)
+    }
+
+    fn get(
+        &self,
+        url: &str,
+        range: Option<&Range<u64>>,
+        secret: Option<&str>,
+    ) -> Attempt<Response<Body>> {
+        let Some(agent) = &self.agent else {
+            return Err(Failure::Final("not fetched in offline mode (HF_HUB_OFFLINE)".into()));
+        };
+        let mut request = agent.get(url).header("accept-encoding", "identity");
         if let Some(range) = range {
             request = request.header("range", format!("bytes={}-{}", range.start, range.end - 1));
         }
-        if let Some(token) = self.options.token.as_ref().filter(|_| self.is_hub(url)) {
-            request = request.header("authorization", format!("Bearer {token}"));
+        if let Some(secret) = secret {
+            request = request.header("authorization", format!("Bearer {secret}"));
         }
         let response = request.call().map_err(|cause| Failure::Passing(cause.to_string(), None))?;
         self.answered.store(true, Relaxed);

@@ -4,6 +4,7 @@ mod cache;
 mod client;
 mod repository;
 mod response;
+mod token;
 mod transport;
 
 use std::fmt;
@@ -89,8 +90,14 @@ impl fmt::Display for HubId {
 pub struct HubOptions {
     /// The hub's address; `https://huggingface.co` by default.
     pub endpoint: String,
-    /// The access token. It goes to the endpoint only, never to where that redirects.
+    /// The access token. It goes to the endpoint only, never to where that redirects. If the hub
+    /// rejects it, a public model is read without it.
     pub token: Option<String>,
+    /// Where the token was found, such as the name of a variable or the path of a file. Messages
+    /// about the token name this.
+    pub token_source: Option<String>,
+    /// Sends no request at all, so that only the files in `cache` can be read.
+    pub offline: bool,
     /// The cache of Hugging Face's own tools, such as `~/.cache/huggingface/hub`. Files that it
     /// holds are not fetched, and if it holds any shard of a revision, that fixes the commit.
     pub cache: Option<PathBuf>,
@@ -111,6 +118,8 @@ impl Default for HubOptions {
         Self {
             endpoint: "https://huggingface.co".to_owned(),
             token: None,
+            token_source: None,
+            offline: false,
             cache: None,
             connections: 8,
             retries: 10,
@@ -125,6 +134,8 @@ impl fmt::Debug for HubOptions {
         f.debug_struct("HubOptions")
             .field("endpoint", &self.endpoint)
             .field("has_token", &self.token.is_some())
+            .field("token_source", &self.token_source)
+            .field("offline", &self.offline)
             .field("cache", &self.cache)
             .field("connections", &self.connections)
             .finish_non_exhaustive()

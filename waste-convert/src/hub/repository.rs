@@ -58,7 +58,8 @@ impl Repository {
         let cache = options.cache.as_deref().and_then(|root| Cache::find(root, id));
         let cached = || {
             let cache = cache.as_ref()?;
-            cache.commit(id.revision().unwrap_or("main")).filter(|c| cache.shard_bytes(c) > 0)
+            let commit = cache.commit(id.revision().unwrap_or("main"))?;
+            (options.offline || cache.shard_bytes(&commit) > 0).then_some(commit)
         };
         if let Some(commit) = commit.filter(|c| is_commit(c)).map(str::to_owned).or_else(cached) {
             client.commit.get_or_init(|| commit);

@@ -8,6 +8,7 @@ use jiff::fmt::rfc2822::DateTimeParser;
 use ureq::Body;
 use ureq::http::Response;
 
+use super::token::Token;
 use crate::Error;
 
 const MAX_RETRY_AFTER: Duration = Duration::from_secs(600);
@@ -37,17 +38,31 @@ pub(super) fn header<'a, B>(response: &'a Response<B>, name: &str) -> Option<&'a
     Some(response.headers().get(name)?.to_str().ok()?.trim())
 }
 
+pub(super) fn is_content<B>(response: &Response<B>) -> bool {
+    matches!(response.status().as_u16(), 200 | 206)
+}
+
+pub(super) fn is_redirect<B>(response: &Response<B>) -> bool {
+    matches!(response.status().as_u16(), 301..=303 | 307 | 308)
+}
+
+/// Whether the hub lets the sender of the request read the repository, even if it lacks the file.
+pub(super) fn grants_access<B>(response: &Response<B>) -> bool {
+    let lacks_file =
+        response.status() == 404 && header(response, "x-error-code") != Some("RepoNotFound");
+    is_content(response) || is_redirect(response) || lacks_file
+}
+
 /// The meaning of a status that is neither content nor a redirect. From a file host, even a
 /// refusal may pass, since the hub signs its addresses for a limited time.
-pub(super) fn refusal<B>(response: &Response<B>, at_hub: bool, has_token: bool) -> Failure {
+pub(super) fn refusal<B>(response: &Response<B>, at_hub: bool, token: &Token) -> Failure {
     let status = response.status();
-    let token = match has_token {
-        true => "check that the access token (HF_TOKEN) is valid and may read it",
-        false => "give an access token (HF_TOKEN)",
-    };
+    let token = token.advice(status.as_u16());
     let advice = match (status.as_u16(), header(response, "x-error-code")) {
         (416, _) => "the file is cut short".into(),
         (408 | 429 | ..=399 | 500.., _) => return passing(response),
+        // A mirror may have forwarded the request to the real hub, which gives this code.
+        (404, Some("EntryNotFound")) => return Failure::NotFound,
         _ if !at_hub => return passing(response),
         (_, Some("GatedRepo")) => {
             format!("the model is gated. Accept its terms on its page, and {token}")

@@ -202,3 +202,16 @@ fn a_download_needs_room_and_the_folder_to_itself_and_stops_when_asked() {
     download(&dest, &options).unwrap();
     assert_copied(&source, &dest);
 }
+
+#[test]
+fn a_partial_shard_is_continued_from_a_mirror_that_sends_it_itself() {
+    let (source, dest) = (release(), TempDir::new().unwrap());
+    let name = "part-1.safetensors";
+    fs::write(dest.path().join(name), &snapshot(&source)[name][..7000]).unwrap();
+    let mirror = Hub::start(source.path(), |_, _| Behaviour::Direct);
+    download(&dest, &options(&mirror)).unwrap();
+    assert_copied(&source, &dest);
+    let requests = mirror.take_log().into_iter().filter(|request| request.path.ends_with(name));
+    let starts: Vec<_> = requests.map(|request| request.range.map(|(first, _)| first)).collect();
+    assert_eq!(starts, [None, Some(7000)]);
+}

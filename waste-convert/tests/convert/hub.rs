@@ -10,7 +10,7 @@ use tempfile::TempDir;
 use waste_convert::{Error, HubId, Options, Source, Stage, Store, convert, estimate};
 use waste_format::{Container, Manifest};
 
-use crate::mock::{Behaviour, COMMIT, Hub};
+use crate::mock::{Behaviour, COMMIT, Hub, Request};
 use crate::release::Release;
 use crate::support::run;
 use crate::{assert_refused, copy, native, snapshot};
@@ -68,6 +68,83 @@ fn a_model_is_read_once_at_one_commit_and_found_in_the_store() {
     assert!((download..download + 3 * 70_000).contains(&sent));
 }
 
+/// The requests for shards that came to the hub itself.
+fn shard_requests(hub: &Hub) -> Vec<Request> {
+    let log = hub.take_log().into_iter();
+    log.filter(|request| request.at_hub && request.path.ends_with(".safetensors")).collect()
+}
+
+#[test]
+fn each_shard_is_resolved_once_without_a_range_and_again_when_its_address_expires() {
+    let source = Release::granite().write(3);
+    for expires in [false, true] {
+        let is_expired = AtomicBool::new(expires);
+        let hub = Hub::start(source.path(), move |_, request| match request.range {
+            Some((8.., _)) if is_expired.swap(false, SeqCst) => Behaviour::Status(403),
+            _ => Behaviour::Serve,
+        });
+        let (out, mut options) = (TempDir::new().unwrap(), through(&hub));
+        options.hub.retries = 0;
+        fetch(out.path(), &options).unwrap();
+        assert_same_as_local(&source, out.path());
+        let ranges: Vec<_> = shard_requests(&hub).iter().map(|request| request.range).collect();
+        assert_eq!(ranges, vec![None; 3 + usize::from(expires)]);
+    }
+}
+
+#[test]
+fn a_mirror_that_forwards_to_the_hub_leads_to_an_address_for_every_range() {
+    let (source, out) = (Release::granite().write(3), TempDir::new().unwrap());
+    let hub = Hub::start(source.path(), |_, _| Behaviour::Serve);
+    let port = hub.endpoint.rsplit(':').next().unwrap().parse().unwrap();
+    let mirror = Hub::start(source.path(), move |_, _| Behaviour::Forward(port));
+    fetch(out.path(), &through(&mirror)).unwrap();
+    assert_same_as_local(&source, out.path());
+    assert_eq!(shard_requests(&mirror).len(), 3);
+    assert!(hub.take_log().iter().all(|request| request.authorization.is_none()));
+}
+
+#[test]
+fn a_mirror_that_sends_shards_itself_is_asked_for_ranges_after_its_first_answer() {
+    let (source, out) = (Release::granite().write(3), TempDir::new().unwrap());
+    let mirror = Hub::start(source.path(), |_, _| Behaviour::Direct);
+    fetch(out.path(), &through(&mirror)).unwrap();
+    assert_same_as_local(&source, out.path());
+    assert_eq!(shard_requests(&mirror).iter().filter(|request| request.range.is_none()).count(), 3);
+}
+
+#[test]
+fn a_token_that_is_stale_or_expires_on_the_way_does_not_stop_a_public_model() {
+    let source = Release::granite().write(1);
+    for expiry in [0, 1, 2] {
+        let hub = Hub::start(source.path(), move |number, request| match request.authorization {
+            Some(_) if number >= expiry => Behaviour::Status(401),
+            _ => Behaviour::Serve,
+        });
+        let out = TempDir::new().unwrap();
+        fetch(out.path(), &through(&hub)).unwrap();
+        assert_same_as_local(&source, out.path());
+        let log = hub.take_log();
+        assert_eq!(
+            log.iter().filter(|request| request.authorization.is_some()).count(),
+            expiry + 1
+        );
+    }
+}
+
+#[test]
+fn a_stale_token_is_named_when_only_part_of_a_model_is_public() {
+    let (source, out) = (Release::granite().write(1), TempDir::new().unwrap());
+    let hub = Hub::start(source.path(), |_, request| match request.authorization {
+        Some(_) => Behaviour::Status(401),
+        None if request.path.ends_with(".safetensors") => Behaviour::Refuse(403, "GatedRepo"),
+        None => Behaviour::Serve,
+    });
+    let mut options = through(&hub);
+    options.hub.token_source = Some("the keychain".into());
+    assert_refused(fetch(out.path(), &options), "token from the keychain, which the hub rejects");
+}
+
 #[test]
 fn an_unreliable_hub_gives_the_same_bytes() {
     let (source, out) = (Release::granite().write(2), TempDir::new().unwrap());
@@ -118,9 +195,10 @@ fn an_outage_is_reported_and_the_next_run_keeps_the_commit() {
 fn a_refusal_says_what_to_do_and_is_not_retried() {
     let (empty, out) = (TempDir::new().unwrap(), TempDir::new().unwrap());
     for (behaviour, words, requests) in [
-        (Behaviour::Status(401), "HF_TOKEN", 1),
+        // A request that gets a 401 is sent once more, without the token.
+        (Behaviour::Status(401), "HF_TOKEN", 2),
         (Behaviour::Refuse(403, "GatedRepo"), "gated. Accept its terms", 1),
-        (Behaviour::Refuse(401, "RepoNotFound"), "does not exist, or is private. Check", 1),
+        (Behaviour::Refuse(401, "RepoNotFound"), "does not exist, or is private. Check", 2),
         (Behaviour::Refuse(404, "RevisionNotFound"), "no such branch, tag or commit", 1),
         (Behaviour::Serve, "check the model's name", 1),
         (Behaviour::HangUp, "tried 3 times", 3),

@@ -1,4 +1,6 @@
 //! A hub on the loopback interface, with a second port as its file host.
+//!
+//! Like the real hub, it signs a redirect for the range that the request named, if it named one.
 
 use std::fs;
 use std::io::{self, BufRead, BufReader, Read, Write};
@@ -40,6 +42,10 @@ pub enum Behaviour {
     Corrupt,
     /// Sends this in place of the file.
     Send(&'static str),
+    /// Sends even a large file from the hub's own port, as some mirrors do.
+    Direct,
+    /// Redirects to the same path on the hub that has this port, as other mirrors do.
+    Forward(u16),
 }
 
 type Script = dyn Fn(usize, &Request) -> Behaviour + Send + Sync;
@@ -94,9 +100,12 @@ impl Hub {
         let header = |name: &str| lines.iter().find_map(|line| line.strip_prefix(name));
         let Some(target) = header("GET ") else { return Ok(()) };
         let range = header("range: bytes=").and_then(|range| range.split_once('-'));
+        let target = target.split(' ').next().unwrap();
+        let (path, signed_range) = target.split_once("?range=").unwrap_or((target, ""));
+        let asked_range = header("range: bytes=").unwrap_or_default();
         let request = Request {
             at_hub,
-            path: target.split(' ').next().unwrap().to_owned(),
+            path: path.to_owned(),
             range: range.map(|(first, last)| (first.parse().unwrap(), last.parse().unwrap())),
             authorization: header("authorization: ").map(str::to_owned),
         };
@@ -118,10 +127,17 @@ impl Hub {
             (Behaviour::Refuse(status, code), ..) => {
                 (status, format!("x-error-code: {code}\r\n"), &[][..])
             }
-            (_, Err(_), _) => (404, String::new(), &[][..]),
-            (_, Ok(file), _) if at_hub && is_in_lfs(name) => {
+            (Behaviour::Forward(port), ..) => {
+                (308, format!("location: http://127.0.0.1:{port}{path}\r\n"), &[][..])
+            }
+            _ if !["", asked_range].contains(&signed_range) => (403, String::new(), &[][..]),
+            (_, Err(_), _) => (404, "x-error-code: EntryNotFound\r\n".into(), &[][..]),
+            (_, Ok(file), _)
+                if at_hub && is_in_lfs(name) && !matches!(behaviour, Behaviour::Direct) =>
+            {
                 let (host, hash) = (&self.file_host, sha256(file));
-                (302, format!("location: {host}/{name}\r\nx-linked-etag: \"{hash}\"\r\n"), &[][..])
+                let location = format!("{host}/{name}?range={asked_range}");
+                (302, format!("location: {location}\r\nx-linked-etag: \"{hash}\"\r\n"), &[][..])
             }
             (Behaviour::IgnoreRange, Ok(file), _) | (_, Ok(file), None) => {
                 (200, String::new(), &file[..])
