@@ -2,7 +2,6 @@
 
 use std::cmp::Reverse;
 use std::fs::{self, File};
-use std::hash::{BuildHasher, RandomState};
 use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
 
@@ -49,6 +48,13 @@ pub struct HotlistError {
     pub path: PathBuf,
     /// Of kind [`io::ErrorKind::InvalidData`] if the file is malformed.
     pub cause: io::Error,
+}
+
+impl HotlistError {
+    /// The error for a hotlist that the caller reads or writes by its own means.
+    pub fn new(path: impl Into<PathBuf>, cause: io::Error) -> Self {
+        Self { path: path.into(), cause }
+    }
 }
 
 fn invalid(reason: &str) -> io::Error {
@@ -125,20 +131,18 @@ impl Hotlist {
     }
 
     /// Replaces a file in one step, so that a reader sees the old list or the new one.
+    ///
+    /// It does not wait for the disk, since a list that a power cut spoils only costs speed. For
+    /// more than that, write [`to_bytes`](Self::to_bytes) by your own means, as `waste-model` does.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<(), HotlistError> {
         let path = path.as_ref();
-        // Several engines may share a container, so each save has a name of its own.
-        let temp = path.with_added_extension(format!("{:x}.tmp", RandomState::new().hash_one(())));
         let save = || {
-            let mut file = File::create_new(&temp)?;
-            file.write_all(&self.to_bytes())?;
-            file.sync_all()?;
-            drop(file);
-            fs::rename(&temp, path)
+            let folder = Path::new(".").join(path).with_file_name("");
+            // Unlike the default for temporary files, `File::create_new` lets other users read it.
+            let mut file = tempfile::Builder::new().make_in(folder, |at| File::create_new(at))?;
+            file.as_file_mut().write_all(&self.to_bytes())?;
+            Ok(file.into_temp_path().persist(path)?)
         };
-        save().map_err(|cause| {
-            let _ = fs::remove_file(&temp);
-            HotlistError { path: path.into(), cause }
-        })
+        save().map_err(|cause| HotlistError::new(path, cause))
     }
 }

@@ -5,7 +5,8 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 use waste_format::{
-    CODEBOOKS_FILE, Container, MANIFEST_FILE, Manifest, TRUNK_FILE, read_json, write_atomic,
+    AtomicFile, CODEBOOKS_FILE, Container, MANIFEST_FILE, Manifest, TRUNK_FILE, read_json,
+    write_atomic,
 };
 
 use crate::calibrate::streams_file;
@@ -94,10 +95,25 @@ impl Output {
             Some(what) => return Err(Error::Occupied { dir: dir.to_owned(), what }),
             None => foreign.iter().try_for_each(|(name, _)| output.remove(name))?,
         }
+        output.remove_temporary_files()?;
         if output.size(PARTIAL_TRUNK_FILE) > 0 {
             output.journal.trunk_tensors = recorded;
         }
         Ok(output)
+    }
+
+    /// Deletes what killed runs were writing, before the free space is counted. This run may not
+    /// write the same files again.
+    fn remove_temporary_files(&self) -> Result<()> {
+        let records = [JOURNAL_FILE, MANIFEST_FILE, TRUNK_SEAL_FILE, CHAT_FILE];
+        for name in entry_names(&self.dir)? {
+            let Some(name) = name.strip_suffix(".tmp") else { continue };
+            let is_named = records.contains(&name) || side_files::NAMES.contains(&name);
+            if is_named || is_weights(name) || Share::is_file_name(name) {
+                AtomicFile::remove_leftover(&self.path(name));
+            }
+        }
+        Ok(())
     }
 
     /// The name and settings of a share that contradicts this run's.

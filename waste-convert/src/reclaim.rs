@@ -159,6 +159,9 @@ fn read_back(
         reporter.report()?;
     }
     // A bank that was copied here may not have reached the disk. Windows syncs no read-only handle.
-    let synced = File::options().append(true).open(path).map_or(Ok(()), |file| file.sync_all());
+    let synced = File::options()
+        .append(true)
+        .open(path)
+        .map_or(Ok(()), |file| waste_format::sync_file(&file));
     synced.map_err(Error::io(path))
 }

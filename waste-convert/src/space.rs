@@ -32,7 +32,7 @@ pub(crate) fn needed(
     };
     let layer = |work: &LayerWork| {
         let bank = work.bank.map(|bank| &manifest.banks()[bank]);
-        // A killed run leaves its temporary file, which is overwritten.
+        // A killed run's temporary file that could not be deleted is overwritten.
         let bank = bank.map(|b| b.bytes.saturating_sub(output.size(&format!("{}.tmp", b.file))));
         entries(&work.trunk) + bank.unwrap_or(0)
     };

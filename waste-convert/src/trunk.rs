@@ -72,7 +72,7 @@ impl TrunkFile {
     }
 
     pub fn sync(&self) -> Result<()> {
-        self.file.sync_all().map_err(Error::io(&self.path))
+        waste_format::sync_file(&self.file).map_err(Error::io(&self.path))
     }
 }
 

@@ -1,9 +1,8 @@
-//! Reading JSON as people save it, and writing files that appear whole or not at all.
+//! Reading JSON as people save it.
 
 use std::borrow::Cow;
-use std::fs::{self, File};
-use std::io::{BufWriter, Write};
-use std::path::{Path, PathBuf};
+use std::fs;
+use std::path::Path;
 
 use serde_json::Value;
 
@@ -51,68 +50,4 @@ pub fn decode_text<'a>(bytes: &'a [u8], origin: &Path) -> Result<Cow<'a, [u8]>, 
         [0, 1..=255, ..] => utf16(bytes, u16::from_be_bytes),
         _ => Ok(bytes.into()),
     }
-}
-
-/// A file written under a temporary name, which takes its real name on [`commit`](Self::commit).
-/// Dropping it before that removes what was written.
-#[derive(Debug)]
-pub struct AtomicFile {
-    // Declared before `temporary` so that it closes first.
-    file: BufWriter<File>,
-    temporary: RemoveOnDrop,
-    path: PathBuf,
-    written: u64,
-}
-
-#[derive(Debug)]
-struct RemoveOnDrop(PathBuf);
-
-impl Drop for RemoveOnDrop {
-    fn drop(&mut self) {
-        // After a commit there is nothing to remove, and a leftover is overwritten next time.
-        let _ = fs::remove_file(&self.0);
-    }
-}
-
-impl AtomicFile {
-    /// Starts the file that is to become `path`.
-    pub fn create(path: &Path) -> Result<Self, Error> {
-        let mut temporary = path.as_os_str().to_owned();
-        temporary.push(".tmp");
-        let file = BufWriter::new(File::create(&temporary).map_err(Error::io(path))?);
-        let temporary = RemoveOnDrop(temporary.into());
-        Ok(Self { file, temporary, path: path.to_owned(), written: 0 })
-    }
-
-    /// Appends `bytes`.
-    pub fn append(&mut self, bytes: &[u8]) -> Result<(), Error> {
-        self.written += bytes.len() as u64;
-        self.file.write_all(bytes).map_err(Error::io(&self.path))
-    }
-
-    /// Appends zeros up to `offset`, which is not before the end.
-    pub(crate) fn pad_to(&mut self, offset: u64) -> Result<(), Error> {
-        self.append(&vec![0; (offset - self.written) as usize])
-    }
-
-    /// Syncs the content, then gives the file its name.
-    pub fn commit(self) -> Result<(), Error> {
-        let Self { file, temporary, path, .. } = self;
-        let finish = || {
-            file.into_inner()?.sync_all()?;
-            fs::rename(&temporary.0, &path)
-        };
-        finish().map_err(Error::io(&path))?;
-        // Makes the rename durable. Windows and some network file systems cannot sync a folder.
-        let folder = path.parent().filter(|p| !p.as_os_str().is_empty()).unwrap_or(Path::new("."));
-        let _ = File::open(folder).and_then(|folder| folder.sync_all());
-        Ok(())
-    }
-}
-
-/// Writes a whole file through an [`AtomicFile`].
-pub fn write_atomic(path: &Path, bytes: &[u8]) -> Result<(), Error> {
-    let mut file = AtomicFile::create(path)?;
-    file.append(bytes)?;
-    file.commit()
 }

@@ -27,6 +27,7 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+mod atomic;
 mod checksums;
 mod codebooks;
 mod container;
@@ -41,11 +42,12 @@ mod record;
 pub mod synth;
 mod trunk;
 
+pub use atomic::{AtomicFile, remove_abandoned, sync_file, write_atomic};
 pub use codebooks::Codebooks;
 pub use container::Container;
 pub use error::{Error, FieldError};
 pub use experts::{ExpertFormat, INDEX_BLOCK, Part, VECTOR, Vq};
-pub use files::{AtomicFile, decode_text, parse_json, read_json, write_atomic};
+pub use files::{decode_text, parse_json, read_json};
 pub use manifest::{Bank, Manifest, NEWEST_VERSION};
 pub use model::{Model, Role, Tensor};
 pub use predict::Settings;

@@ -29,6 +29,7 @@ mod forecast;
 mod generate;
 #[cfg(feature = "grammar")]
 mod grammar;
+mod hotlist;
 mod images;
 mod layers;
 mod limits;
@@ -70,6 +71,7 @@ pub use prefix::{PrefixKey, Prefixes};
 pub use profile::{Phase, Profile, Work};
 pub use routes::RouteLog;
 pub use sampling::{Sampler, Sampling, SamplingError};
+pub use session::save::SessionFile;
 pub use session::{Logits, Segment, Session};
 pub use waste_cache::{HotlistError, Policy as CachePolicy, Stats};
 pub use waste_io::CpuList;

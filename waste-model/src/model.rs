@@ -319,7 +319,8 @@ impl Model {
     /// Saves which experts are hot, so that the next open starts with them cached. It takes a
     /// turn, as a pass does.
     pub fn save_hotlist(&self) -> Result<()> {
-        Ok(self.runtime.lock().cache.hotlist().save(&self.hotlist)?)
+        let hotlist = self.runtime.lock().cache.hotlist();
+        Ok(crate::hotlist::save(&hotlist, &self.hotlist)?)
     }
 }
 

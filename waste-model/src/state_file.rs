@@ -1,12 +1,6 @@
-//! What files of saved state share: they are private, appear whole, end in a checksum and are tied
-//! to the weights.
+//! What files of saved state share: they end in a checksum and are tied to the weights.
 
-use std::ffi::OsString;
-use std::fs::{self, File};
 use std::io::{self, Read, Write};
-use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::time::Duration;
 
 use sha2::{Digest, Sha256};
 
@@ -36,87 +30,21 @@ impl Model {
     }
 }
 
-/// A file that only its owner can read, under a temporary name until it is committed.
-pub(crate) struct PrivateFile {
-    file: File,
-    temporary: Temporary,
-    path: PathBuf,
-}
-
-/// No writer that is alive leaves its file alone for this long.
-const ABANDONED: Duration = Duration::from_secs(600);
-
-/// Whether `name` is one that [`PrivateFile::create`] gives to a file on its way to being `of`.
-fn is_temporary(name: &str, of: &str) -> bool {
-    let numbers =
-        || name.strip_prefix(of)?.strip_prefix('.')?.strip_suffix(".tmp")?.split_once('-');
-    numbers().is_some_and(|(process, count)| {
-        process.parse::<u32>().is_ok() && count.parse::<u64>().is_ok()
-    })
-}
-
-struct Temporary(PathBuf);
-
-impl Drop for Temporary {
-    fn drop(&mut self) {
-        // After a commit there is nothing to remove.
-        let _ = fs::remove_file(&self.0);
+/// What the system said, for an error that is to name the file in its own way.
+pub(crate) fn io_cause(error: waste_format::Error) -> io::Error {
+    match error {
+        waste_format::Error::Io { cause, .. } => cause,
+        other => io::Error::other(other),
     }
 }
 
-impl PrivateFile {
-    pub fn create(path: &Path) -> io::Result<Self> {
-        static COUNT: AtomicU64 = AtomicU64::new(0);
-        let mut options = File::options();
-        #[cfg(unix)]
-        std::os::unix::fs::OpenOptionsExt::mode(&mut options, 0o600);
-        options.write(true).create_new(true);
-        loop {
-            let mut name = OsString::from(path);
-            name.push(format!(".{}-{}.tmp", std::process::id(), COUNT.fetch_add(1, Relaxed)));
-            match options.open(&name) {
-                Err(cause) if cause.kind() == io::ErrorKind::AlreadyExists => {}
-                file => {
-                    let (file, temporary) = (file?, Temporary(name.into()));
-                    return Ok(Self { file, temporary, path: path.into() });
-                }
-            }
-        }
-    }
-
-    pub fn handle(&self) -> &File {
-        &self.file
-    }
-
-    /// Syncs the content, then gives the file its name.
-    pub fn commit(self) -> io::Result<()> {
-        let Self { file, temporary, path } = self;
-        file.sync_all()?;
-        drop(file);
-        fs::rename(&temporary.0, path)
-    }
-
-    /// Also syncs the name, where the system can sync a folder, and deletes what a killed writer of
-    /// this file has left.
-    pub fn commit_durably(self) -> io::Result<()> {
-        let folder = Path::new(".").join(&self.path).with_file_name("");
-        let name = self.path.file_name().unwrap_or_default().to_string_lossy().into_owned();
-        self.commit()?;
-        for item in fs::read_dir(&folder).into_iter().flatten().flatten() {
-            let age = item
-                .metadata()
-                .and_then(|found| found.modified())
-                .ok()
-                .and_then(|time| time.elapsed().ok());
-            if item.file_name().to_str().is_some_and(|other| is_temporary(other, &name))
-                && age > Some(ABANDONED)
-            {
-                let _ = fs::remove_file(item.path());
-            }
-        }
-        let _ = File::open(folder).and_then(|folder| folder.sync_all());
-        Ok(())
-    }
+/// Earlier releases wrote a state file as `NAME.PID-COUNT.tmp`. Given such a name without its
+/// `.tmp`, this returns `NAME`.
+pub(crate) fn old_temporary_target(stem: &str) -> Option<&str> {
+    let (name, numbers) = stem.rsplit_once('.')?;
+    let (process, count) = numbers.split_once('-')?;
+    let is_number = |text: &str| text.parse::<u64>().is_ok_and(|number| number.to_string() == text);
+    (is_number(process) && is_number(count)).then_some(name)
 }
 
 /// Keeps the CRC-32 of all that passes through.

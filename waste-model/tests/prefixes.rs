@@ -244,3 +244,13 @@ fn stored_checkpoints_of_version_1_still_open() {
         assert!(logits.iter().zip(cold(&model, tokens)).all(|(a, b)| (a - b).abs() < 5e-4));
     }
 }
+
+#[test]
+fn opening_a_folder_removes_the_checkpoints_that_a_killed_process_was_writing() {
+    let ((_dir, model), folder) = (exact(Shape::Tiny), tempdir().unwrap());
+    let path = |ending| folder.path().join(format!("{}.prefix{ending}", "a1".repeat(16)));
+    let (left, users) = ([".4321-7.tmp", ".waste-a1B2c3D4e5F6.tmp"].map(path), path(".copy.tmp"));
+    left.iter().chain([&users]).for_each(|path| fs::write(path, "half").unwrap());
+    drop(on_disk(&model, &folder));
+    assert!(!left.iter().any(|path| path.exists()) && users.exists());
+}

@@ -73,9 +73,7 @@ pub fn chat(flags: &Shared) -> Result<()> {
             "/image" | "/save" | "/load" => match (command.as_str(), path(&line)) {
                 (_, None) => Err(anyhow!("{command} needs the name of a file")),
                 ("/image", Some(path)) => talk.attach(&[path]),
-                ("/save", Some(path)) => {
-                    talk.save(path).map(|()| notice(format_args!("saved to {path}")))
-                }
+                ("/save", Some(path)) => talk.save(path),
                 (_, Some(path)) => talk.load(path).map(|()| talk.warn_of_replacing()),
             }
             .unwrap_or_else(complain),

@@ -81,7 +81,8 @@ fn create(path: &Path) -> Result<AtomicFile> {
     if path.symlink_metadata().is_ok_and(|found| !found.is_file()) {
         bail!("{}: not a regular file", path.display());
     }
-    Ok(AtomicFile::create(path)?)
+    format::remove_abandoned(path, |_| false);
+    Ok(AtomicFile::create_unique(path)?)
 }
 
 fn dump(

@@ -10,7 +10,7 @@ use waste_model::{
     tokenizer,
 };
 
-use super::keeper::Keeper;
+use super::session_saver::SessionSaver;
 use crate::args::Shared;
 use crate::output::{self, Thoughts, notice};
 use crate::units::{percent, rounded, size, size_up};
@@ -51,7 +51,7 @@ pub struct Talk<'a> {
     watcher: Watcher,
     flags: &'a Shared,
     generation: Generation,
-    keeper: Option<Keeper>,
+    saver: Option<SessionSaver>,
 }
 
 impl<'a> Talk<'a> {
@@ -80,8 +80,8 @@ impl<'a> Talk<'a> {
         let generation = Generation::new()
             .sampling(reply.sampling())
             .stop_text(reply.stop.clone().unwrap_or_default());
-        let keeper = flags.session.as_deref().map(Keeper::new);
-        let mut talk = Self { conversation, model, watcher, flags, generation, keeper };
+        let saver = flags.session.as_deref().map(SessionSaver::new);
+        let mut talk = Self { conversation, model, watcher, flags, generation, saver };
         if let Some(path) = &flags.session {
             interrupt::stop_before_termination()?;
             // A file that cannot be written should show before a reply is waited for.
@@ -94,20 +94,30 @@ impl<'a> Talk<'a> {
         talk.attach(&flags.image).map(|()| talk)
     }
 
+    /// Saves the conversation to a file of the user's choice, and says so.
     pub fn save(&mut self, path: impl AsRef<Path>) -> Result<()> {
         let path = path.as_ref();
         if self.conversation.tokens().is_empty() && path.metadata().is_ok_and(|f| f.len() > 0) {
             bail!("{}: not replaced, since the conversation is empty", path.display());
         }
-        self.watcher.watch(|watcher| self.conversation.save(path, watcher))?;
-        self.keeper.iter_mut().for_each(|keeper| keeper.wrote(path));
+        let saved_to = match self.saver.as_mut().filter(|saver| saver.saves_to(path)) {
+            Some(saver) => {
+                saver.save(&self.conversation)?;
+                saver.path()
+            }
+            None => {
+                self.watcher.watch(|watcher| self.conversation.save(path, watcher))?;
+                path
+            }
+        };
+        notice(format_args!("saved to {}", saved_to.display()));
         Ok(())
     }
 
     /// Says what becomes of the file of `--session`, now that the conversation is another.
     pub fn warn_of_replacing(&self) {
-        if let Some(keeper) = &self.keeper {
-            notice(format_args!("the next reply replaces {}", keeper.path().display()));
+        if let Some(saver) = &self.saver {
+            notice(format_args!("the next reply replaces {}", saver.path().display()));
         }
     }
 
@@ -122,9 +132,7 @@ impl<'a> Talk<'a> {
 
     /// Saves to the file of `--session`, if there is one.
     fn keep(&mut self) -> Result<()> {
-        let Some(keeper) = &mut self.keeper else { return Ok(()) };
-        // A stop that has ended the reply must not also cancel this.
-        keeper.save(|path| Ok(interrupt::allow(|| self.conversation.save(path, &mut ()))?))
+        self.saver.as_mut().map_or(Ok(()), |saver| saver.save(&self.conversation))
     }
 
     /// Encodes images for the next message.
@@ -211,7 +219,7 @@ impl<'a> Talk<'a> {
     /// Reports and saves what was asked for at the end.
     pub fn close(mut self) -> Result<()> {
         report_profile(self.model);
-        if self.keeper.as_ref().is_some_and(|keeper| keeper.is_behind) {
+        if self.saver.as_ref().is_some_and(|saver| saver.is_behind) {
             self.keep()?;
         }
         if self.flags.engine.learn && self.model.stats().hit_rate().is_some() {

@@ -113,7 +113,6 @@ fn a_kill_during_a_save_leaves_the_old_file_whole() {
 
     let mut files = std::fs::read_dir(desk.path("")).unwrap().map(|item| item.unwrap().path());
     let half = files.find(|path| path.extension().is_some_and(|end| end == "tmp")).unwrap();
-    std::fs::File::open(&half).unwrap().set_modified(std::time::UNIX_EPOCH).unwrap();
     desk.waste(&run).succeeds();
     assert!(!half.exists());
 }

@@ -9,6 +9,7 @@ mod interruptions;
 #[cfg(target_os = "linux")]
 mod linux;
 mod reports;
+mod saving;
 mod serving;
 #[path = "../support/mod.rs"]
 mod support;

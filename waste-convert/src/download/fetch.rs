@@ -98,7 +98,7 @@ impl Fetcher<'_> {
             output.write_all(&chunk).map_err(Error::io(path))?;
             self.received.fetch_add(chunk.len() as u64, Relaxed);
         }
-        output.sync_all().map_err(Error::io(path))?;
+        waste_format::sync_file(&output).map_err(Error::io(path))?;
         Ok(agrees(&hash))
     }
 

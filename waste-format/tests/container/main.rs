@@ -1,5 +1,6 @@
 //! The format, through its public API and on containers of its own making.
 
+mod atomic;
 mod checksums;
 mod config;
 mod damage;

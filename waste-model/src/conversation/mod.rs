@@ -9,6 +9,7 @@ use serde_json::json;
 use waste_tokenizer::{Chat, ChatOptions, Message, Mode, Tokenizer};
 
 use self::thinking::Thinking;
+use crate::session::save::{Destination, SessionFile};
 use crate::{Error, Generation, Generator, Image, Model, Observer, Piece, Reply, Result, Session};
 
 /// A user's turns and a model's replies, on one session. Each turn computes only its new tokens.
@@ -183,9 +184,19 @@ impl<'m> Conversation<'m> {
     /// Writes the conversation to a file as [`Model::save_session`] does: its tokens and their state,
     /// its system text and whether it thinks. Images that wait for a message are left out.
     pub fn save(&self, path: impl AsRef<Path>, observer: &mut dyn Observer) -> Result<()> {
+        self.save_to(Destination::Path(path.as_ref()), observer)
+    }
+
+    /// Like [`save`](Self::save), but never replaces what another writer has saved in `file`. The
+    /// conversation then goes to a file beside it, which [`SessionFile::path`] names afterwards.
+    pub fn save_shared(&self, file: &mut SessionFile, observer: &mut dyn Observer) -> Result<()> {
+        self.save_to(Destination::Shared(file), observer)
+    }
+
+    fn save_to(&self, destination: Destination, observer: &mut dyn Observer) -> Result<()> {
         let thinking = self.thinking.as_ref().map(Thinking::to_json);
         let note = json!({"raw": self.is_raw(), "system": self.system, "thinking": thinking});
-        self.generator.save_noted(note, path.as_ref(), observer)
+        self.generator.save_noted(note, destination, observer)
     }
 
     /// Becomes the conversation in a file, or fails as [`Model::load_session`] does. A file that has

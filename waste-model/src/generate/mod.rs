@@ -15,6 +15,7 @@ use waste_tokenizer::Tokenizer;
 
 use self::sequence::{Predictor, Sequence};
 pub use self::stream::StopFilter;
+use crate::session::save::Destination;
 use crate::{Drafter, Image, Model, Observer, Result, Sampling, Session};
 
 /// How a reply is chosen and where it ends. By default it is greedy, and runs until the model ends
@@ -244,7 +245,7 @@ impl<'m> Generator<'m> {
 
     /// Writes the sequence to a file as [`Model::save_session`] does, without a pass.
     pub fn save(&self, path: impl AsRef<Path>, observer: &mut dyn Observer) -> Result<()> {
-        self.save_noted(Value::Null, path.as_ref(), observer)
+        self.save_noted(Value::Null, Destination::Path(path.as_ref()), observer)
     }
 
     /// Replaces the sequence as [`Model::load_session`] does. It then goes on to the bit as the one
@@ -256,11 +257,12 @@ impl<'m> Generator<'m> {
     pub(crate) fn save_noted(
         &self,
         note: Value,
-        path: &Path,
+        destination: Destination,
         observer: &mut dyn Observer,
     ) -> Result<()> {
         let Running { model, session, .. } = &self.0.predictor;
-        model.save_noted(session, &self.tokens()[session.tokens().len()..], note, path, observer)
+        let pending = &self.tokens()[session.tokens().len()..];
+        model.save_noted(session, pending, note, destination, observer)
     }
 
     pub(crate) fn load_noted(&mut self, path: &Path, observer: &mut dyn Observer) -> Result<Value> {

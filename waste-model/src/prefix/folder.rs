@@ -1,18 +1,21 @@
 //! The files of checkpoints. `docs/format.md` gives their layout.
 
 use std::fs::{self, File, TryLockError};
-use std::io::{self, BufReader, BufWriter, Read, Write};
+use std::io::{self, BufReader, Read, Write};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, UNIX_EPOCH};
 
+use waste_format::{AtomicFile, remove_abandoned};
+
 use super::entry::{Entry, Kind, Label};
 use super::{MAX_ROWS, key};
-use crate::state_file::{Checked, PrivateFile, invalid};
+use crate::state_file::{Checked, invalid, io_cause, old_temporary_target};
 use crate::{Error, Result};
 
 const MAGIC: [u8; 8] = *b"WASTEPFX";
 const VERSION: u32 = 1;
 const EXTENSION: &str = "prefix";
+const LOCK_FILE: &str = "prefixes.lock";
 const HEADER_BYTES: usize = 24;
 
 /// A folder that no other process is using.
@@ -35,12 +38,14 @@ impl Folder {
         #[cfg(unix)]
         std::os::unix::fs::DirBuilderExt::mode(&mut builder, 0o700);
         builder.recursive(true).create(dir).map_err(fail)?;
-        let lock = File::options().append(true).create(true).open(dir.join("prefixes.lock"));
+        let lock = File::options().append(true).create(true).open(dir.join(LOCK_FILE));
         let lock = lock.map_err(fail)?;
         // A file system that has no locks is used without one.
         if let Err(TryLockError::WouldBlock) = lock.try_lock() {
             return Err(fail(io::Error::other("another process keeps its checkpoints here")));
         }
+
+        remove_abandoned(&dir.join(LOCK_FILE), |_| false);
 
         let mut entries = Vec::new();
         for item in fs::read_dir(dir).map_err(fail)? {
@@ -50,10 +55,12 @@ impl Folder {
             if stem.len() != 32 || !stem.bytes().all(|byte| byte.is_ascii_hexdigit()) {
                 continue;
             }
-            match ending.strip_prefix(EXTENSION) {
-                Some("") => entries.extend(list(path)),
-                Some(rest) if rest.ends_with(".tmp") => drop(fs::remove_file(&path)),
-                _ => {}
+            let old_target = name.strip_suffix(".tmp").and_then(old_temporary_target);
+            if ending == EXTENSION {
+                entries.extend(list(path));
+            } else if old_target == Some(&format!("{stem}.{EXTENSION}")) {
+                // Earlier releases lock the folder too, so the writer of this file is dead.
+                let _ = fs::remove_file(&path);
             }
         }
         Ok((Self { dir: dir.into(), _lock: lock }, entries))
@@ -108,12 +115,12 @@ impl Stored {
         label: &Label,
         content: impl FnOnce(&mut dyn Write) -> io::Result<()>,
     ) -> io::Result<()> {
-        let file = PrivateFile::create(&self.path)?;
-        let mut out = Checked::new(BufWriter::new(file.handle()));
+        let mut file = AtomicFile::create_private(&self.path).map_err(io_cause)?;
+        let mut out = Checked::new(&mut file);
         out.write_all(&head(label))?;
         content(&mut out)?;
         out.seal()?;
-        file.commit()
+        file.commit_without_folder_sync().map_err(io_cause)
     }
 
     /// What `content` has read is to be trusted only if this succeeds.

@@ -1,7 +1,7 @@
 //! Session files. `docs/format.md` gives their layout.
 
 use std::fs::{self, File};
-use std::io::{self, BufReader, BufWriter, Read, Seek, Write};
+use std::io::{self, BufReader, Read, Seek, Write};
 use std::path::Path;
 use std::sync::Arc;
 
@@ -9,12 +9,13 @@ use bytemuck::{cast_slice, cast_slice_mut};
 use serde_json::Value;
 use waste_io::AlignedBuf;
 
+use super::save::Destination;
 use super::{Session, c_file};
 use crate::images::Encoded;
-use crate::state_file::{Checked, PrivateFile, invalid};
+use crate::state_file::{Checked, invalid};
 use crate::{Error, Image, Model, Observer, Result};
 
-const MAGIC: [u8; 8] = *b"WASTESES";
+pub(super) const MAGIC: [u8; 8] = *b"WASTESES";
 const VERSION: u32 = 1;
 const NOTE_BYTES: usize = 64 << 20;
 
@@ -109,7 +110,7 @@ impl Model {
         path: impl AsRef<Path>,
         observer: &mut dyn Observer,
     ) -> Result<()> {
-        self.save_noted(session, pending, Value::Null, path.as_ref(), observer)
+        self.save_noted(session, pending, Value::Null, Destination::Path(path.as_ref()), observer)
     }
 
     /// Replaces `session` by that in a file, ours or the C engine's, and gives its pending tokens.
@@ -134,7 +135,7 @@ impl Model {
         session: &Session,
         pending: &[u32],
         note: Value,
-        path: &Path,
+        mut destination: Destination,
         observer: &mut dyn Observer,
     ) -> Result<()> {
         self.check_own(session)?;
@@ -159,21 +160,17 @@ impl Model {
         let (has_logits, fingerprint) = (session.has_logits, self.fingerprint(observer)?);
         let head =
             Head { images: images.iter().map(describe).collect(), tokens, seen, has_logits, note };
-        let write = || {
-            require_replaceable(path)?;
-            // A link stays a link to the new file.
-            let file = PrivateFile::create(&fs::canonicalize(path).unwrap_or(path.into()))?;
-            let mut out = Checked::new(BufWriter::new(file.handle()));
+        let content = |file: &mut dyn Write| {
+            let mut out = Checked::new(file);
             head.write(&fingerprint, &mut out)?;
             images.iter().try_for_each(|(_, image)| out.write_all(&image.0.rows))?;
             session.write_rows(0..seen, &mut out)?;
             if seen > 0 {
                 session.write_state(has_logits, &mut out)?;
             }
-            out.seal()?;
-            file.commit_durably()
+            out.seal()
         };
-        write().map_err(failure(path))
+        destination.save(&content).map_err(|cause| failure(destination.path())(cause))
     }
 
     pub(crate) fn load_noted(
@@ -215,7 +212,7 @@ impl Model {
 }
 
 /// Fails if `path` holds something that a mistyped name should not destroy.
-fn require_replaceable(path: &Path) -> io::Result<()> {
+pub(super) fn require_replaceable(path: &Path) -> io::Result<()> {
     require_regular(path)?;
     let (Ok(file), mut start) = (File::open(path), Vec::new()) else { return Ok(()) };
     (&file).take(MAGIC.len() as u64).read_to_end(&mut start)?;

@@ -3,7 +3,9 @@
 mod bytes;
 mod c_file;
 mod file;
+mod lock;
 pub(crate) mod pause;
+pub(crate) mod save;
 
 use std::fmt;
 use std::ops::Range;
