@@ -28,6 +28,7 @@ mod pool;
 mod process;
 mod ram;
 mod ring;
+mod stdin;
 mod sys;
 mod topology;
 mod window;
@@ -43,6 +44,7 @@ pub use pool::{Jobs, ReaderPool, default_readers};
 pub use process::{disable_power_throttling, raise_open_file_limit};
 pub use ram::{Ram, Resident};
 pub use ring::Ring;
+pub use stdin::stdin_has_data;
 pub use topology::default_threads;
 pub use window::Window;
 

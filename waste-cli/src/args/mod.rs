@@ -4,6 +4,7 @@ mod convert;
 mod download;
 mod serve;
 mod shared;
+mod unused;
 
 use std::path::PathBuf;
 
@@ -17,9 +18,12 @@ use waste_model::format::synth::Shape;
 pub use self::convert::Convert;
 pub use self::download::Download;
 pub use self::serve::Serve;
+use self::shared::positive;
 pub use self::shared::{Engine, Shared};
-use self::shared::{hide_unused, positive};
+use self::unused::hide_unused;
 use crate::failure::usage;
+use crate::input::is_stdin;
+use crate::output::notice;
 
 /// Commands and options of the C engine and its tools that this version lacks.
 const UNSUPPORTED: &[&str] = &["--cb-sample", "--container"];
@@ -69,6 +73,26 @@ pub enum Command {
         #[arg(ignore_case = true)]
         shell: clap_complete::Shell,
     },
+}
+
+impl Command {
+    /// Whether the command takes a text, and gets all of it from elsewhere than standard input.
+    pub fn passes_over_stdin(&self) -> bool {
+        let (shared, argument) = match self {
+            Self::Run(input) | Self::Render(input) | Self::Tokenize(Tokenize { input, .. }) => {
+                (&input.shared, input.text.as_deref())
+            }
+            Self::Eval(Eval { prompt, ids, .. }) => {
+                (&prompt.shared, ids.as_deref().or(prompt.text.as_deref()))
+            }
+            Self::Detokenize(Detokenize { shared, ids }) => (shared, ids.as_deref()),
+            Self::Perplexity(Perplexity { shared, .. }) => (shared, None),
+            _ => return false,
+        };
+        let has_text = argument.is_some() || shared.file.is_some();
+        let mut files = shared.file.iter().chain(&shared.image);
+        has_text && argument != Some("-") && !files.any(|path| is_stdin(path))
+    }
 }
 
 #[derive(Debug, Args)]
@@ -229,8 +253,14 @@ pub fn completions(shell: clap_complete::Shell) -> Vec<u8> {
 
 /// The command to run. Help and ordinary mistakes are printed here, and end the process.
 pub fn parse() -> Result<Command> {
-    let matches = Command::command().mut_subcommands(hide_unused).try_get_matches();
-    matches.and_then(|matches| Command::from_arg_matches(&matches)).map_err(|error| {
+    let mut definition = Command::command().mut_subcommands(hide_unused);
+    let parsed = definition.try_get_matches_from_mut(std::env::args_os()).and_then(|matches| {
+        for warning in unused::warnings(&definition, &matches) {
+            notice(format_args!("warning: {warning}"));
+        }
+        Command::from_arg_matches(&matches)
+    });
+    parsed.map_err(|error| {
         let word = match error.kind() {
             ErrorKind::UnknownArgument => error.get(ContextKind::InvalidArg),
             ErrorKind::InvalidSubcommand => error.get(ContextKind::InvalidSubcommand),

@@ -2,14 +2,14 @@
 
 use std::path::PathBuf;
 
-use clap::{Arg, Args, ValueEnum};
+use clap::{Args, ValueEnum};
 use waste_model::{CachePolicy, Sampling};
 
 use crate::environment::MAX_THREADS;
 use crate::units::parse_size;
 
-const ENGINE: &str = "Engine";
-const REPLY: &str = "Reply";
+pub const ENGINE: &str = "Engine";
+pub const REPLY: &str = "Reply";
 
 #[derive(Debug, Args)]
 pub struct Shared {
@@ -193,43 +193,4 @@ fn top_p(text: &str) -> anyhow::Result<f32> {
     let value = text.parse()?;
     Sampling::new().top_p(value).validate()?;
     Ok(value)
-}
-
-/// Keeps the options that `command` has no use for out of its help.
-pub fn hide_unused(command: clap::Command) -> clap::Command {
-    let name = command.get_name().to_owned();
-    if !command.get_arguments().any(|arg| arg.get_id() == "model") {
-        return command;
-    }
-    command.mut_args(|arg| match (name.as_str(), arg.get_id().as_str()) {
-        ("eval", "top_k") => arg.help("The number of rows; 0 gives 10").help_heading(None),
-        ("perplexity", "ctx") => arg.help("The tokens in a window [default: 512]"),
-        _ => {
-            let used = uses(&name, &arg);
-            arg.hide(!used)
-        }
-    })
-}
-
-fn uses(command: &str, arg: &Arg) -> bool {
-    let talks = matches!(command, "run" | "chat");
-    let describes = matches!(command, "plan" | "info");
-    let runs = talks || matches!(command, "eval" | "bench" | "perplexity" | "serve");
-    match (arg.get_id().as_str(), arg.get_help_heading()) {
-        ("file", _) => !describes && !matches!(command, "chat" | "bench" | "serve"),
-        ("image", _) => talks || command == "eval",
-        ("max_patches", _) => talks || matches!(command, "eval" | "serve" | "plan"),
-        ("no_thinking", _) => command == "serve",
-        ("max_tokens", _) if command == "serve" => true,
-        ("quiet" | "yes", _) => !describes,
-        ("session" | "stop" | "system" | "raw" | "learn" | "thinking" | "thinking_effort", _) => {
-            talks
-        }
-        ("budget" | "ctx" | "threads" | "chunk" | "stream_trunk", _) => runs || describes,
-        ("experts_per_token" | "precision", _) => runs || command == "plan",
-        ("no_drafts", _) => talks || command == "serve",
-        (_, Some(REPLY)) => talks || command == "bench",
-        (_, Some(ENGINE)) => runs,
-        _ => true,
-    }
 }

@@ -11,7 +11,7 @@ use waste_model::{Error, Model, Timing};
 use super::talk::{self, Talk};
 use crate::args::Shared;
 use crate::failure::is_cancelled;
-use crate::input::{self, Lines};
+use crate::input::{self, Lines, SEPARATOR, Text};
 use crate::output::{self, notice};
 use crate::{images, interrupt};
 
@@ -34,11 +34,14 @@ struct Totals {
 }
 
 pub fn chat(flags: &Shared) -> Result<()> {
+    let file = flags.file.as_deref().map(|file| Text::open_prompt(None, Some(file))).transpose()?;
     let mut why_blind = None;
     let (model, watcher) = talk::open(flags, |dir, mut options| {
         (options, why_blind) = images::if_room(dir, options);
         options
     })?;
+    // The text of `--file`, until a message has taken it along.
+    let mut attached = file.map(|text| text.into_prompt(&model)).transpose()?;
     let mut talk = Talk::new(&model, watcher, flags)?;
     let show = |text: &str| {
         if !flags.json {
@@ -50,12 +53,22 @@ pub fn chat(flags: &Shared) -> Result<()> {
     let raw = if talk.conversation.is_raw() { ", no chat format" } else { "" };
     let (arch, context) = (&model.manifest().model().arch, model.plan().ctx);
     show(&format!("{arch}, context {context}{raw}. /help lists the commands."))?;
+    if attached.is_some() && !flags.quiet {
+        notice("the text of --file goes with the first message");
+    }
 
     let (mut reader, mut totals) = (Reader::new(flags.json)?, Totals::default());
     let most_bytes = input::most_bytes(&model)?;
-    while !interrupt::is_terminated()
-        && let Some(line) = reader.line(most_bytes)?
-    {
+    while !interrupt::is_terminated() {
+        let Some(line) = reader.line(most_bytes)? else {
+            // A script that gives only a file wants the reply to it. Ctrl-D only wants to leave.
+            if matches!(reader, Reader::Pipe { .. })
+                && let Some(text) = attached.take()
+            {
+                turn(&mut talk, &text, &mut None, &mut totals)?;
+            }
+            break;
+        };
         let command = line.split_whitespace().next().unwrap_or_default().to_lowercase();
         match command.as_str() {
             "" => {}
@@ -78,13 +91,16 @@ pub fn chat(flags: &Shared) -> Result<()> {
             }
             .unwrap_or_else(complain),
             _ if command.starts_with("//") => {
-                turn(&mut talk, &line.replacen('/', "", 1), &mut totals)?
+                turn(&mut talk, &line.replacen('/', "", 1), &mut attached, &mut totals)?
             }
             _ if command.starts_with('/') => {
                 notice(format_args!("unknown command `{command}`; /help lists them"));
             }
-            _ => turn(&mut talk, &line, &mut totals)?,
+            _ => turn(&mut talk, &line, &mut attached, &mut totals)?,
         }
+    }
+    if attached.is_some() {
+        notice("warning: the text of --file was not sent, since no message was answered");
     }
     talk.close()
 }
@@ -104,10 +120,17 @@ fn complain(error: anyhow::Error) {
     notice(format_args!("error: {error:#}"));
 }
 
-/// Only a failure to print ends the chat.
-fn turn(talk: &mut Talk, text: &str, totals: &mut Totals) -> Result<()> {
-    match talk.turn(text, "") {
+/// Sends `text`, followed by the `attached` text if any. Only a failure to print ends the chat.
+fn turn(
+    talk: &mut Talk,
+    text: &str,
+    attached: &mut Option<String>,
+    totals: &mut Totals,
+) -> Result<()> {
+    let joined = attached.as_ref().map(|attached| format!("{text}{SEPARATOR}{attached}"));
+    match talk.turn(joined.as_deref().unwrap_or(text), "") {
         Ok(reply) => {
+            *attached = None;
             totals.prefill += reply.prefill;
             totals.decode += reply.decode;
             totals.generated += reply.tokens.len();
@@ -118,6 +141,9 @@ fn turn(talk: &mut Talk, text: &str, totals: &mut Totals) -> Result<()> {
                 notice(format_args!("error: {error}; /reset empties it, and --ctx sets it"));
                 if !talk.conversation.detach().is_empty() {
                     notice("the images of that message are dropped");
+                }
+                if attached.take().is_some() {
+                    notice("the text of --file is dropped");
                 }
             }
             error => notice(format_args!("error: {error}; that message is dropped")),

@@ -12,7 +12,7 @@ use waste_model::{
 };
 
 use crate::args::{Eval, Shared, WithText};
-use crate::input::{self, Newlines, Text};
+use crate::input::{self, Text};
 use crate::units::rounded;
 use crate::watcher::{Watcher, report_profile};
 use crate::{environment, images, models, output};
@@ -28,10 +28,7 @@ pub fn eval(args: &Eval) -> Result<()> {
     let WithText { shared: flags, text } = &args.prompt;
     let prompt = match &args.ids {
         Some(ids) => Prompt::Ids(input::ids(ids)?),
-        None => {
-            let (text, file) = (text.as_deref(), flags.file.as_deref());
-            Prompt::Text(Text::open("prompt", text, file, Newlines::Unix)?)
-        }
+        None => Prompt::Text(Text::open_prompt(text.as_deref(), flags.file.as_deref())?),
     };
     let options = environment::options(&flags.engine)?;
     let file = args.dump_logits.as_deref().map(create).transpose()?;

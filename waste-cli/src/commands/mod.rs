@@ -22,8 +22,19 @@ mod version;
 use anyhow::Result;
 
 use crate::args::Command;
+use crate::input::warn_of_unused_stdin;
 
 pub fn dispatch(command: Command) -> Result<()> {
+    // Nothing waits for a pipe, so one that is still empty gets a second look at the end.
+    let may_fill_later = command.passes_over_stdin() && !warn_of_unused_stdin();
+    let result = execute(command);
+    if may_fill_later {
+        warn_of_unused_stdin();
+    }
+    result
+}
+
+fn execute(command: Command) -> Result<()> {
     match command {
         Command::Run(args) => run::run(&args),
         Command::Chat(args) => chat::chat(&args.shared),

@@ -6,10 +6,10 @@ use waste_model::Finish;
 use super::talk::{self, Talk};
 use crate::args::WithText;
 use crate::failure::Ending;
-use crate::input::{Newlines, Text};
+use crate::input::Text;
 
 pub fn run(WithText { shared: flags, text }: &WithText) -> Result<()> {
-    let prompt = Text::open("prompt", text.as_deref(), flags.file.as_deref(), Newlines::Unix)?;
+    let prompt = Text::open_prompt(text.as_deref(), flags.file.as_deref())?;
     let (model, watcher) = talk::open(flags, |_, options| options)?;
     let prompt = prompt.into_prompt(&model)?;
     let mut talk = Talk::new(&model, watcher, flags)?;

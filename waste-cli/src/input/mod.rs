@@ -13,6 +13,7 @@ use waste_model::tokenizer::{Mode, Tokenizer};
 
 use self::encoding::{as_utf8, not_utf8};
 use crate::failure::usage;
+use crate::output::notice;
 
 const MAX_BYTES: usize = 64 << 20;
 /// Text of this size is part of every floor.
@@ -20,6 +21,8 @@ pub const FREE_BYTES: usize = 2 << 20;
 /// No word is longer, so what follows this far after a token cannot change it.
 const SETTLING_BYTES: usize = 1 << 20;
 const BLOCK: usize = 64 << 10;
+/// What stands between a typed prompt and the text of `--file`.
+pub const SEPARATOR: &str = "\n\n";
 
 /// What becomes of the line endings inside a file.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -71,6 +74,18 @@ impl Text {
             return Err(usage(format_args!("no {what}: {source}")));
         }
         Ok(text)
+    }
+
+    /// Like [`open`](Self::open), but given both an argument and a file, it joins them.
+    pub fn open_prompt(argument: Option<&str>, file: Option<&Path>) -> Result<Self> {
+        let mut prompt = Self::open("prompt", argument, file, Newlines::Unix)?;
+        let start = match (argument, file) {
+            (None | Some(""), _) | (_, None) => return Ok(prompt),
+            (Some("-"), Some(file)) if is_stdin(file) => return Ok(prompt),
+            _ => Self::open("prompt", argument, None, Newlines::Unix)?.into_whole()?,
+        };
+        prompt.text.insert_str(0, &(start + SEPARATOR));
+        Ok(prompt)
     }
 
     fn from_file(path: &Path, newlines: Newlines) -> Result<Self> {
@@ -189,6 +204,20 @@ fn open(path: &Path) -> io::Result<Box<dyn BufRead>> {
     let mut head = Vec::new();
     reader.by_ref().take(BLOCK as u64).read_to_end(&mut head)?;
     as_utf8(io::Cursor::new(head).chain(BufReader::new(reader)))
+}
+
+/// Whether `path` is a name for standard input.
+pub fn is_stdin(path: &Path) -> bool {
+    ["-", "/dev/stdin", "/dev/fd/0", "/proc/self/fd/0"].into_iter().any(|name| path == name)
+}
+
+/// Warns if text is waiting on standard input, and returns whether it is.
+pub fn warn_of_unused_stdin() -> bool {
+    let has_data = waste_model::io::stdin_has_data();
+    if has_data {
+        notice("warning: the text on standard input is not used; `--file -` reads it");
+    }
+    has_data
 }
 
 fn over_limit() -> io::Error {

@@ -15,3 +15,4 @@ mod serving;
 mod support;
 mod talking;
 mod text;
+mod unused;

@@ -3,6 +3,7 @@
 
 use std::fs::File;
 use std::io;
+use std::os::fd::AsFd;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
 use std::ptr::{self, NonNull};
@@ -108,4 +109,10 @@ impl Drop for Mapping {
         // SAFETY: the range is this mapping, and every buffer in it has been dropped.
         let _ = unsafe { mm::munmap(self.start.as_ptr().cast(), self.len) };
     }
+}
+
+pub fn stdin_has_data() -> bool {
+    let Ok(stdin) = io::stdin().as_fd().try_clone_to_owned().map(File::from) else { return false };
+    crate::stdin::is_unfinished_file(&stdin)
+        || rustix::io::ioctl_fionread(&stdin).is_ok_and(|bytes| bytes > 0)
 }

@@ -5,7 +5,7 @@ use std::io;
 use std::mem::offset_of;
 use std::os::windows::ffi::OsStrExt;
 use std::os::windows::fs::OpenOptionsExt;
-use std::os::windows::io::{AsRawHandle, FromRawHandle, OwnedHandle};
+use std::os::windows::io::{AsHandle, AsRawHandle, FromRawHandle, OwnedHandle};
 use std::path::Path;
 use std::ptr::{self, NonNull};
 
@@ -22,6 +22,7 @@ use windows_sys::Win32::System::IO::{GetOverlappedResult, OVERLAPPED};
 use windows_sys::Win32::System::Memory::{
     MEM_COMMIT, MEM_RELEASE, MEM_RESERVE, PAGE_READWRITE, VirtualAlloc, VirtualFree, VirtualLock,
 };
+use windows_sys::Win32::System::Pipes::PeekNamedPipe;
 use windows_sys::Win32::System::ProcessStatus::{K32GetProcessMemoryInfo, PROCESS_MEMORY_COUNTERS};
 use windows_sys::Win32::System::SystemInformation::{
     GROUP_AFFINITY, GetLogicalProcessorInformationEx, GlobalMemoryStatusEx, MEMORYSTATUSEX,
@@ -98,6 +99,20 @@ pub fn read_at(file: &File, buf: &mut [u8], offset: u64) -> io::Result<usize> {
         Err(error) if is(&error, ERROR_HANDLE_EOF) => Ok(0),
         result => result.map(|()| got as usize),
     }
+}
+
+pub fn stdin_has_data() -> bool {
+    let peek = || {
+        let stdin = File::from(io::stdin().as_handle().try_clone_to_owned().ok()?);
+        let (handle, none, mut bytes) = (stdin.as_raw_handle(), ptr::null_mut(), 0);
+        // SAFETY: `stdin` keeps the handle open, `bytes` is writable, and the other pointers may be null.
+        let is_pipe = unsafe { PeekNamedPipe(handle, ptr::null_mut(), 0, none, &mut bytes, none) };
+        Some(if is_pipe != 0 { bytes > 0 } else { crate::stdin::is_unfinished_file(&stdin) })
+    };
+    // Any call on a synchronous handle waits while another process is blocked in reading it.
+    let (sender, receiver) = std::sync::mpsc::channel();
+    let _ = std::thread::Builder::new().spawn(move || sender.send(peek()));
+    receiver.recv_timeout(std::time::Duration::from_millis(250)) == Ok(Some(true))
 }
 
 pub fn free_bytes(path: &Path) -> Option<u64> {

@@ -1,0 +1,128 @@
+//! Options that a command accepts, as the C engine's commands do, but has no use for. They are left
+//! out of its help, and giving one brings a warning.
+
+use std::path::PathBuf;
+
+use clap::parser::ValueSource;
+use clap::{Arg, ArgMatches, Command};
+
+use super::shared::{ENGINE, REPLY};
+
+/// Keeps the options that `command` has no use for out of its help.
+pub fn hide_unused(command: Command) -> Command {
+    let name = command.get_name().to_owned();
+    if !has_shared_options(&command) {
+        return command;
+    }
+    command.mut_args(|arg| match (name.as_str(), arg.get_id().as_str()) {
+        ("eval", "top_k") => arg.help("The number of rows; 0 gives 10").help_heading(None),
+        ("perplexity", "ctx") => arg.help("The tokens in a window [default: 512]"),
+        ("run" | "eval", "file") => {
+            arg.help("Read text from a file, to follow the prompt if any; `-` is standard input")
+        }
+        ("chat", "file") => arg.help("Add the text of a file to the first message"),
+        _ => {
+            let used = uses(&name, &arg);
+            arg.hide(!used)
+        }
+    })
+}
+
+fn has_shared_options(command: &Command) -> bool {
+    command.get_arguments().any(|arg| arg.get_id() == "budget")
+}
+
+/// Whether one of the shared options can have an effect in `command`.
+fn uses(command: &str, arg: &Arg) -> bool {
+    let talks = matches!(command, "run" | "chat");
+    let describes = matches!(command, "plan" | "info");
+    let runs = talks || matches!(command, "eval" | "bench" | "perplexity" | "serve");
+    match (arg.get_id().as_str(), arg.get_help_heading()) {
+        ("file", _) => !describes && !matches!(command, "bench" | "serve"),
+        ("image", _) => talks || describes || command == "eval",
+        ("max_patches", _) => talks || describes || matches!(command, "eval" | "serve"),
+        ("no_thinking", _) => command == "serve",
+        ("max_tokens", _) if command == "serve" => true,
+        ("top_k", _) if command == "eval" => true,
+        ("quiet", _) => command != "info",
+        ("yes", _) => !describes,
+        ("session" | "stop" | "system" | "raw" | "learn" | "thinking" | "thinking_effort", _) => {
+            talks
+        }
+        ("budget" | "ctx" | "threads" | "cpus" | "chunk", _) => runs || describes,
+        ("stream_trunk" | "experts_per_token", _) => runs || describes,
+        ("precision" | "no_direct_io" | "verify", _) => runs || command == "plan",
+        ("no_drafts", _) => talks || describes || matches!(command, "eval" | "serve"),
+        (_, Some(REPLY)) => talks || command == "bench",
+        (_, Some(ENGINE)) => runs,
+        _ => true,
+    }
+}
+
+/// A warning for each argument on the command line that will have no effect.
+pub fn warnings(root: &Command, matches: &ArgMatches) -> Vec<String> {
+    let Some((name, matches)) = matches.subcommand() else { return Vec::new() };
+    let command = root.find_subcommand(name).expect("it has been parsed");
+    let call = Call { command, matches };
+    let given = command.get_arguments().filter(|arg| call.has(arg.get_id().as_str()));
+    let warn = |arg: &Arg| {
+        let what = arg.get_long().map_or("the argument".to_owned(), |long| format!("--{long}"));
+        Some(format!("{what} has no effect {}", call.why_unused(arg)?))
+    };
+    given.filter_map(warn).collect()
+}
+
+/// A command with its arguments.
+struct Call<'a> {
+    command: &'a Command,
+    matches: &'a ArgMatches,
+}
+
+impl Call<'_> {
+    /// Whether this argument, which the command must accept, is on the command line.
+    fn has(&self, id: &str) -> bool {
+        self.matches.value_source(id) == Some(ValueSource::CommandLine)
+    }
+
+    /// The end of the sentence "it has no effect", if that is so.
+    fn why_unused(&self, arg: &Arg) -> Option<String> {
+        let (name, id) = (self.command.get_name(), arg.get_id().as_str());
+        let without = |other| (!self.has(other)).then(|| format!("without {}", flag(other)));
+        let beside = |other| self.has(other).then(|| format!("together with {}", flag(other)));
+        match (name, id) {
+            // These ask for what the command does in any case.
+            (_, "quiet") | ("run" | "chat", "no_thinking") | ("serve", "thinking") => None,
+            // A hub id is converted first, on these threads.
+            (_, "threads") if self.may_convert() => None,
+            _ if has_shared_options(self.command) && !uses(name, arg) => {
+                Some(format!("in `waste {name}`"))
+            }
+            ("run" | "eval", "max_patches") => without("image"),
+            ("plan", "precision" | "no_direct_io" | "verify") => without("measure"),
+            ("serve", "json") => without("plan"),
+            ("serve", "state_limit") => without("state_dir"),
+            ("serve", "allow_local_images" | "max_patches") => without("vision"),
+            ("tokenize" | "render", "text") | ("detokenize", "ids") => beside("file"),
+            ("convert", "trunk_bits") => beside("trunk8"),
+            ("convert", "effort") if self.keeps_experts() => {
+                Some("on experts that are kept as released".to_owned())
+            }
+            ("download", "jobs" | "min_free" | "yes") => beside("check"),
+            _ => None,
+        }
+    }
+
+    fn may_convert(&self) -> bool {
+        let model = self.matches.try_get_one::<PathBuf>("model");
+        model.is_ok_and(|model| model.is_some_and(|model| !model.exists()))
+    }
+
+    fn keeps_experts(&self) -> bool {
+        let format = self.matches.get_one("expert_format");
+        self.has("lossless") || matches!(format, Some(waste_convert::Experts::Native))
+    }
+}
+
+fn flag(id: &str) -> String {
+    format!("--{}", id.replace('_', "-"))
+}
