@@ -2,8 +2,10 @@
 
 use std::fs::File;
 use std::io::Read;
+use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 
+use crate::checksums::seal_manifest;
 use crate::files::file_size;
 use crate::record::{HEADER_BYTES, Header};
 use crate::{
@@ -35,6 +37,24 @@ impl Container {
         let container = Self::check(dir.as_ref(), manifest)?;
         let text = format!("{:#}\n", container.manifest.to_json());
         write_atomic(&container.dir.join(MANIFEST_FILE), text.as_bytes())?;
+        Ok(container)
+    }
+
+    /// Accepts deliberate edits of the manifest and the side files of the container in `dir`, by
+    /// recording their checksums anew. Nothing is written unless the container then opens.
+    ///
+    /// The checksums of the weights stay as they are, so this never hides damage to those. A
+    /// container that had no checksum of its manifest gains one.
+    pub fn seal(dir: impl AsRef<Path>) -> Result<Self, Error> {
+        let (dir, path) = (dir.as_ref(), dir.as_ref().join(MANIFEST_FILE));
+        let mut json = Manifest::read(dir)?;
+        let mut manifest = Manifest::from_json(&json).map_err(|fault| fault.in_file(&path))?;
+        manifest.seal(dir, || ControlFlow::Continue(()))?;
+        let container = Self::check(dir, manifest)?;
+        // Only the checksums are replaced, so that keys which this version ignores survive.
+        json["checksums"] = container.manifest.checksums.to_json().into();
+        seal_manifest(&mut json);
+        write_atomic(&path, format!("{json:#}\n").as_bytes())?;
         Ok(container)
     }
 

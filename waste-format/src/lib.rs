@@ -43,6 +43,7 @@ pub mod synth;
 mod trunk;
 
 pub use atomic::{AtomicFile, remove_abandoned, sync_file, write_atomic};
+pub use checksums::EmbeddingBlocks;
 pub use codebooks::Codebooks;
 pub use container::Container;
 pub use error::{Error, FieldError};

@@ -6,7 +6,7 @@ use std::path::Path;
 
 use serde_json::{Map, Value, json};
 
-use crate::checksums::{Checksums, set_crc};
+use crate::checksums::{Checksums, how_to_seal, is_manifest_intact, seal_manifest, set_crc};
 use crate::fields::Fields;
 use crate::{
     Codebooks, Error, ExpertFormat, FieldError, MANIFEST_FILE, Model, RecordLayout, Storage,
@@ -56,9 +56,26 @@ pub struct Manifest {
 }
 
 impl Manifest {
-    /// Reads the manifest of the container in `dir`, and no other file.
+    /// Reads the manifest of the container in `dir`, and no other file. One that contradicts its
+    /// own checksum is refused; [`Container::seal`](crate::Container::seal) accepts an edit.
     pub fn load(dir: impl AsRef<Path>) -> Result<Self, Error> {
-        let dir = dir.as_ref();
+        let (dir, path) = (dir.as_ref(), dir.as_ref().join(MANIFEST_FILE));
+        let json = Self::read(dir)?;
+        // A field that is impossible, or from a newer version, is the more useful thing to name.
+        let manifest = Self::from_json(&json).map_err(|fault| fault.in_file(&path))?;
+        if !is_manifest_intact(&json).map_err(|fault| fault.in_file(&path))? {
+            let reason = format!(
+                "does not match its own checksum, so it is damaged or has been edited; copy it \
+                 again, or repeat the conversion. {}",
+                how_to_seal(dir)
+            );
+            return Err(Error::invalid(&path, reason));
+        }
+        Ok(manifest)
+    }
+
+    /// The JSON in the manifest file of the container in `dir`.
+    pub(crate) fn read(dir: &Path) -> Result<Value, Error> {
         if !dir.metadata().map_err(Error::io(dir))?.is_dir() {
             let reason = "not a folder, so not a container";
             return Err(Error::io(dir)(io::Error::new(io::ErrorKind::NotADirectory, reason)));
@@ -68,10 +85,10 @@ impl Manifest {
             let reason = "missing: the folder is not a container, or its conversion is unfinished";
             return Err(Error::io(&path)(io::Error::new(io::ErrorKind::NotFound, reason)));
         }
-        Self::from_json(&read_json(&path)?).map_err(|fault| fault.in_file(path))
+        read_json(&path)
     }
 
-    /// Validates the content of a `manifest.json`.
+    /// Validates the content of a `manifest.json`, without comparing it with its own checksum.
     pub fn from_json(json: &Value) -> Result<Self, FieldError> {
         let top = Fields::new(json, "")?;
         let version = top.required_int("format_version", 0..=u32::MAX as usize)?;
@@ -90,7 +107,7 @@ impl Manifest {
         let entries = top.required("trunk", top.array("trunk")?)?.iter().enumerate();
         let trunk = entries.map(|(index, entry)| TrunkEntry::parse(entry, index, version));
         let mut manifest = Self::new(model, layout, banks, trunk.collect::<Result<_, _>>()?)?;
-        manifest.checksums = Checksums::parse(&top)?;
+        manifest.checksums = Checksums::parse(&top, manifest.entry(&manifest.model.embedding))?;
         let extras = top.map().iter().filter(|(key, _)| !KEYS.contains(&key.as_str()));
         manifest.extras = extras.map(|(key, value)| (key.clone(), value.clone())).collect();
         Ok(manifest)
@@ -156,7 +173,12 @@ impl Manifest {
             self.checksums.to_json().into(),
         ];
         let known = KEYS.map(String::from).into_iter().zip(values);
-        known.filter(|(_, value)| !value.is_null()).chain(self.extras.clone()).collect()
+        let mut json =
+            known.filter(|(_, value)| !value.is_null()).chain(self.extras.clone()).collect();
+        if self.checksums.is_sealed {
+            seal_manifest(&mut json);
+        }
+        json
     }
 
     /// The lowest format version that can express it, which is the one written.

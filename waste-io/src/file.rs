@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use crate::{ALIGN, AlignedBuf, Error, sys};
+use crate::{ALIGN, AlignedBuf, Error, FileStamp, sys};
 
 /// The longest single call; macOS and Windows take 32-bit lengths.
 const MAX_CALL: usize = 1 << 30;
@@ -25,7 +25,7 @@ pub enum Access {
 #[derive(Debug)]
 pub struct DirectFile {
     path: PathBuf,
-    size: u64,
+    opened: FileStamp,
     access: Access,
     file: File,
     /// Why direct access was refused, and the handle used in its place.
@@ -59,7 +59,7 @@ impl DirectFile {
         };
         let this = Self {
             path: path.into(),
-            size: file.metadata()?.len(),
+            opened: FileStamp::of(&file)?,
             access,
             file,
             fallback: OnceLock::new(),
@@ -78,7 +78,17 @@ impl DirectFile {
 
     /// Its length in bytes when it was opened.
     pub fn size(&self) -> u64 {
-        self.size
+        self.opened.size
+    }
+
+    /// Its stamp when it was opened.
+    pub fn opened_stamp(&self) -> FileStamp {
+        self.opened
+    }
+
+    /// Its stamp now. It is that of the open file, whatever has become of its path.
+    pub fn stamp(&self) -> Result<FileStamp, Error> {
+        FileStamp::of(&self.file).map_err(|cause| Error::Open { path: self.path.clone(), cause })
     }
 
     /// Whether reads bypass the page cache. Some file systems refuse only at the first read.

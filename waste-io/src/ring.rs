@@ -21,7 +21,10 @@ pub struct Ring {
     lent: Option<(usize, AlignedBuf)>,
 }
 
+type Inspect = Box<dyn Fn(&DirectFile, usize, &[u8]) + Send + Sync>;
+
 struct Shared {
+    inspect: Inspect,
     file: DirectFile,
     drives: Arc<Drives>,
     windows: Vec<Window>,
@@ -118,12 +121,21 @@ impl Jobs for Shared {
         self.work.notify_one();
 
         let result = self.read(window, number * PIECE, &mut piece);
-        let slot = &mut self.lock().slots[slot];
-        slot.pieces[number] = piece;
-        slot.flights -= 1;
+        let mut state = self.lock();
+        let target = &mut state.slots[slot];
+        target.pieces[number] = piece;
         if let Err(error) = result {
-            (slot.error, slot.unread) = (Some(error), 0);
+            (target.error, target.unread) = (Some(error), 0);
         }
+        if let Slot { unread: 0, flights: 1, error: None, .. } = target {
+            // This was the last piece. It stays in flight until the window has been inspected.
+            let buffer = target.gather();
+            drop(state);
+            (self.inspect)(&self.file, window, &buffer[..self.windows[window].bytes()]);
+            state = self.lock();
+            state.slots[slot].rest = buffer;
+        }
+        state.slots[slot].flights -= 1;
         self.arrival.notify_one();
         true
     }
@@ -144,6 +156,18 @@ impl Ring {
         drives: Arc<Drives>,
         timeout: Duration,
     ) -> Result<Self, Error> {
+        Self::inspected(file, windows, drives, timeout, |_, _, _| {})
+    }
+
+    /// As [`new`](Self::new). Each time a window has been read, and before it is given out, a
+    /// reader thread calls `inspect` with the file, the window's number and its bytes.
+    pub fn inspected(
+        file: DirectFile,
+        windows: Vec<Window>,
+        drives: Arc<Drives>,
+        timeout: Duration,
+        inspect: impl Fn(&DirectFile, usize, &[u8]) + Send + Sync + 'static,
+    ) -> Result<Self, Error> {
         assert!(windows.iter().all(|window| window.bytes() > 0), "a window is empty");
         let bytes = windows.iter().map(Window::bytes).max().expect("there is a window");
         let mut slots: [Slot; Self::BUFFERS] = Default::default();
@@ -153,7 +177,8 @@ impl Ring {
         }
         let state = Mutex::new(State { slots, due: 0, is_closing: false });
         let (work, arrival) = Default::default();
-        let shared = Arc::new(Shared { file, drives, windows, state, work, arrival });
+        let inspect = Box::new(inspect);
+        let shared = Arc::new(Shared { inspect, file, drives, windows, state, work, arrival });
         let mut pool = ReaderPool::new(shared.clone());
         let started = (0..default_readers(PIECE)).try_for_each(|_| pool.spawn());
         // Built even after a failure, so that dropping it ends the threads that did start.
@@ -179,6 +204,12 @@ impl Ring {
             other => other,
         }?;
         Ok(&self.lent.insert(lent).1[..bytes])
+    }
+
+    /// The window that [`get`](Self::get) last gave, or nothing if that has been released.
+    pub fn lent(&self) -> &[u8] {
+        let bytes = self.shared.windows[self.shared.lock().due].bytes();
+        self.lent.as_ref().map_or(&[], |(_, buffer)| &buffer[..bytes])
     }
 
     /// Ends the use of the last window, so that its buffer can receive another.

@@ -2,13 +2,16 @@
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use waste_cache::{ExpertCache, Fault, Options, ReadError, SetupError, Shape, Source};
-use waste_format::{Container, ExpertFormat, ExpertRecord, Part, RecordLayout, VECTOR};
+use waste_format::{Bank, Container, ExpertFormat, Part, RecordLayout, VECTOR};
 use waste_io::{Access, DirectFile, Drives};
 use waste_kernels::{Codebooks, Matrix};
 
+use crate::bank_file::{BankFile, RecordFault};
+use crate::integrity::CheckPolicy;
 use crate::mirrors::{Drive, warn_of_loss};
 use crate::supported::refused;
 use crate::{Error, Result};
@@ -19,30 +22,41 @@ pub(crate) struct Banks {
     copies: Vec<Drive>,
     pub drives: Arc<Drives>,
     layout: RecordLayout,
-    verify: bool,
+    has_found_damage: AtomicBool,
 }
 
 impl Banks {
     pub fn open(container: &Container, options: &crate::Options) -> Result<Self> {
         let (manifest, access) = (container.manifest(), options.access());
-        let open = |layer| container.bank_path(layer).map(|path| DirectFile::open(path, access));
-        let files = (0..container.model().layers.len()).map(|layer| open(layer).transpose());
-        let own = Drive { dir: container.dir().into(), files: files.collect::<Result<_, _>>()? };
+        let mut own = Drive::empty(container.dir(), container.model().layers.len());
+        for bank in manifest.banks() {
+            let file = BankFile::open(container.dir(), bank, access, options.check_policy())?;
+            own.files[bank.layer] = Some(file);
+        }
         let mirror = |dir: &PathBuf| own.mirror(dir, manifest.banks(), access);
         let mut copies: Vec<_> = options.mirrors.iter().filter_map(mirror).collect();
         copies.insert(0, own);
-        Ok(Self::new(copies, manifest.record_layout(), options.verify))
+        Ok(Self::new(copies, manifest.record_layout()))
     }
 
-    /// The bank of one layer alone, or none.
-    pub fn single(path: Option<&Path>, layer: usize, layout: &RecordLayout) -> Result<Self> {
-        let mut files: Vec<_> = (0..layer).map(|_| None).collect();
-        files.push(path.map(|path| DirectFile::open(path, Access::Direct)).transpose()?);
-        Ok(Self::new(vec![Drive { dir: PathBuf::new(), files }], layout, true))
+    /// One bank in `dir` alone, or none.
+    pub fn single(dir: &Path, bank: Option<&Bank>, layout: &RecordLayout) -> Result<Self> {
+        let mut own = Drive::empty(dir, bank.map_or(0, |bank| bank.layer + 1));
+        if let Some(bank) = bank {
+            let file = BankFile::open(dir, bank, Access::Direct, CheckPolicy::EveryRead)?;
+            own.files[bank.layer] = Some(file);
+        }
+        Ok(Self::new(vec![own], layout))
     }
 
-    fn new(copies: Vec<Drive>, layout: &RecordLayout, verify: bool) -> Self {
-        Self { drives: Drives::new(copies.len()).into(), copies, layout: layout.clone(), verify }
+    fn new(copies: Vec<Drive>, layout: &RecordLayout) -> Self {
+        let drives = Drives::new(copies.len()).into();
+        Self { drives, copies, layout: layout.clone(), has_found_damage: false.into() }
+    }
+
+    /// Whether a record of the container's own banks has been read and found damaged.
+    pub fn has_found_damage(&self) -> bool {
+        self.has_found_damage.load(Ordering::Relaxed)
     }
 
     pub fn into_cache(self, shape: Shape, options: Options) -> Result<ExpertCache<Self>> {
@@ -54,12 +68,12 @@ impl Banks {
 
     /// Those of the container itself.
     pub fn files(&self) -> impl Iterator<Item = &DirectFile> {
-        self.copies[0].files.iter().flatten()
+        self.copies[0].files.iter().flatten().map(|bank| &bank.file)
     }
 
     /// Those of its mirrors too.
     pub fn all_files(&self) -> impl Iterator<Item = &DirectFile> {
-        self.copies.iter().flat_map(|copy| copy.files.iter().flatten())
+        self.copies.iter().flat_map(|copy| copy.files.iter().flatten()).map(|bank| &bank.file)
     }
 
     /// Stops using a drive that has not answered for `patience`, and says whether there was one.
@@ -72,7 +86,7 @@ impl Banks {
     pub fn explain(&self, error: ReadError<String>) -> Error {
         let ReadError { layer, expert, .. } = error;
         let path =
-            self.copies[0].file(layer).map(|file| file.path().to_owned()).unwrap_or_default();
+            self.copies[0].file(layer).map(|bank| bank.file.path().to_owned()).unwrap_or_default();
         let reason = match error.fault {
             Fault::Source(reason) => reason,
             fault => fault.to_string(),
@@ -88,17 +102,12 @@ impl Banks {
         record: &mut [u8],
     ) -> Result<(), String> {
         let file = self.copies[drive].file(layer).ok_or("the layer has no experts")?;
-        let offset = u64::from(expert) * self.layout.record_bytes() as u64;
-        file.read_exact_at(record, offset).map_err(|error| match error {
-            waste_io::Error::Read { cause, .. } => cause.to_string(),
-            waste_io::Error::Short { .. } => "short read; the bank has been cut".to_owned(),
-            other => other.to_string(),
-        })?;
-        // Only samples of a mirror have been compared, and a bad copy must not change a token.
-        let verifies = self.verify || drive > 0;
-        ExpertRecord::parse(record, layer, expert as usize, &self.layout)
-            .and_then(|record| if verifies { record.verify_crc() } else { Ok(()) })
-            .map_err(|error| error.to_string())
+        file.read(&self.layout, expert as usize, record).map_err(|fault| {
+            if drive == 0 && matches!(fault, RecordFault::Damaged(_)) {
+                self.has_found_damage.store(true, Ordering::Relaxed);
+            }
+            fault.to_string()
+        })
     }
 }
 

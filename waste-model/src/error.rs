@@ -109,6 +109,14 @@ pub enum Error {
         /// The first layer that did. The output head counts as one past the last.
         layer: usize,
     },
+    /// A file of weights was written to while the model was open, and cannot be shown to hold the
+    /// same weights as before.
+    #[error("{}: overwritten while the model was open; open the model again", path.display())]
+    #[non_exhaustive]
+    Overwritten {
+        /// The file.
+        path: PathBuf,
+    },
     /// There are no tokens to run.
     #[error("the prompt is empty")]
     EmptyPrompt,

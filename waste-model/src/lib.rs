@@ -18,6 +18,7 @@
 //!
 //! The library never prints or reads the environment. Warnings go to [`tracing`].
 
+mod bank_file;
 mod banks;
 mod batch;
 mod conversation;
@@ -31,6 +32,7 @@ mod generate;
 mod grammar;
 mod hotlist;
 mod images;
+mod integrity;
 mod layers;
 mod limits;
 mod mirrors;

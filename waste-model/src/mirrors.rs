@@ -6,6 +6,9 @@ use std::path::{Path, PathBuf};
 use waste_format::Bank;
 use waste_io::{Access, DirectFile};
 
+use crate::bank_file::BankFile;
+use crate::integrity::CheckPolicy;
+
 /// The blocks of each bank that are compared, from its first to its last.
 const SAMPLES: u64 = 8;
 const SAMPLE_BYTES: usize = 16 << 10;
@@ -13,11 +16,16 @@ const SAMPLE_BYTES: usize = 16 << 10;
 /// A folder, and the open bank of each layer that it has.
 pub(crate) struct Drive {
     pub dir: PathBuf,
-    pub files: Vec<Option<DirectFile>>,
+    pub files: Vec<Option<BankFile>>,
 }
 
 impl Drive {
-    pub fn file(&self, layer: usize) -> Option<&DirectFile> {
+    /// A drive for a model of `layers` layers, with no bank open yet.
+    pub fn empty(dir: &Path, layers: usize) -> Self {
+        Self { dir: dir.to_owned(), files: (0..layers).map(|_| None).collect() }
+    }
+
+    pub fn file(&self, layer: usize) -> Option<&BankFile> {
         self.files.get(layer)?.as_ref()
     }
 
@@ -29,13 +37,15 @@ impl Drive {
     fn try_mirror(&self, dir: &Path, banks: &[Bank], access: Access) -> Result<Self, String> {
         dir.read_dir().map_err(|cause| cause.to_string())?;
         let mut files: Vec<_> = self.files.iter().map(|_| None).collect();
-        for Bank { layer, file, .. } in banks.iter().filter(|bank| dir.join(&bank.file).exists()) {
-            let own = self.file(*layer).expect("the container has every bank");
-            let copy = DirectFile::open(dir.join(file), access).map_err(|e| e.to_string())?;
-            if !are_alike(own, &copy).map_err(|error| error.to_string())? {
-                return Err(format!("its {file} differs from the container's"));
+        for bank in banks.iter().filter(|bank| dir.join(&bank.file).exists()) {
+            let own = self.file(bank.layer).expect("the container has every bank");
+            // Only samples of a mirror are compared, and a bad copy must not change a token.
+            let copy = BankFile::open(dir, bank, access, CheckPolicy::EveryRead);
+            let copy = copy.map_err(|error| error.to_string())?;
+            if !are_alike(&own.file, &copy.file).map_err(|error| error.to_string())? {
+                return Err(format!("its {} differs from the container's", bank.file));
             }
-            files[*layer] = Some(copy);
+            files[bank.layer] = Some(copy);
         }
         match files.iter().any(Option::is_some) {
             true => Ok(Self { dir: dir.to_owned(), files }),

@@ -15,6 +15,7 @@ use waste_tokenizer::Tokenizer;
 use crate::banks::Banks;
 use crate::exclusive::Claim;
 use crate::images::{self, Eyes};
+use crate::integrity::{CheckPolicy, Identity};
 use crate::network::{Network, Runtime};
 use crate::observer::{Progress, Stage};
 use crate::profile::Clock;
@@ -39,7 +40,8 @@ pub struct Model {
     pub(crate) access: Access,
     pub(crate) fingerprint: std::sync::OnceLock<[u8; 32]>,
     pub(crate) eyes: Option<Eyes>,
-    pub(crate) identity: Arc<()>,
+    pub(crate) identity: Arc<Identity>,
+    check_policy: CheckPolicy,
     pub(crate) network: Network,
     pub(crate) runtime: Mutex<Runtime>,
     /// Warns of the page cache once, since some file systems refuse direct I/O only at a read.
@@ -86,11 +88,7 @@ impl Model {
         let plan = Plan::new(manifest, tokenizer_bytes, tower.as_ref(), options, ram)?;
         let tower = tower.filter(|_| options.vision);
         let slots = plan.admit(options, ram)?;
-        let tokenizer = match Tokenizer::open(dir) {
-            Err(waste_tokenizer::Error::NoTokenizer { .. }) => None,
-            other => Some(Arc::new(other?)),
-        };
-        tokenizer.iter().try_for_each(|tokenizer| tokenizer.check_fit(container.model().vocab))?;
+        let tokenizer = open_tokenizer(&container)?.map(Arc::new);
         let (access, layers) = (options.access(), container.model().layers.len());
         let banks = Banks::open(&container, options)?;
         let streamed = Splits::of(manifest).streamed(plan.kept_matrices, layers);
@@ -99,7 +97,8 @@ impl Model {
         let feed = Feed::start(trunk()?, &streamed, banks.drives.clone(), options)?;
         let mut runtime = start(&container, (banks, feed), slots, &plan, tower.as_ref(), options)?;
 
-        let network = Network::load(&container, &trunk()?, &streamed, observer)?;
+        let check_policy = options.check_policy();
+        let network = Network::load(&container, &trunk()?, &streamed, check_policy, observer)?;
         if options.lock_trunk
             && let Err(error) = network.trunk.lock()
         {
@@ -119,7 +118,8 @@ impl Model {
             access,
             fingerprint: Default::default(),
             eyes: tower.map(Eyes::new),
-            identity: Arc::new(()),
+            identity: Arc::default(),
+            check_policy,
             network,
             snapshot: Mutex::new(Snapshot::of(&runtime)),
             _claim: claim,
@@ -181,7 +181,19 @@ impl Model {
         }
         *self.snapshot.lock() = Snapshot::of(&runtime);
         self.warn_of_fallback(&runtime);
+        if self.shows_unchecked_damage(&runtime, &pass) {
+            self.identity.note_damage();
+        }
         pass
+    }
+
+    /// Whether a pass has shown that weights which earlier passes used unchecked are not sound.
+    fn shows_unchecked_damage(&self, runtime: &Runtime, pass: &Result<()>) -> bool {
+        let is_not_finite = matches!(pass, Err(Error::NotFinite { .. } | Error::Tensor { .. }));
+        match self.check_policy {
+            CheckPolicy::Never => is_not_finite || runtime.cache.source().has_found_damage(),
+            _ => is_not_finite && self.manifest().trunk().iter().any(|entry| entry.crc.is_none()),
+        }
     }
 
     /// Whether a pass that failed in a layer has given out no logits, and left nothing used up.
@@ -331,6 +343,22 @@ impl fmt::Debug for Model {
             .field("plan", &self.plan)
             .finish_non_exhaustive()
     }
+}
+
+/// The container's tokenizer, if it has one.
+fn open_tokenizer(container: &Container) -> Result<Option<Tokenizer>> {
+    let mut tokenizer = match Tokenizer::open(container.dir()) {
+        Err(waste_tokenizer::Error::NoTokenizer { .. }) => return Ok(None),
+        other => other?,
+    };
+    tokenizer.check_fit(container.model().vocab)?;
+    if let Some(path) = container.manifest().missing_chat_file(container.dir()) {
+        if tokenizer.chat().is_ok() {
+            tracing::warn!("{}: missing; using the container's other chat format", path.display());
+        }
+        tokenizer.report_missing_chat_format(path);
+    }
+    Ok(Some(tokenizer))
 }
 
 /// Starts the threads and reserves the memory. None of it is resident yet.

@@ -9,6 +9,7 @@ use waste_kernels::{Engine, Method};
 
 use crate::banks::{Banks, Decoder};
 use crate::batch::{Arithmetic, Batch, Context, Piece, next_batch};
+use crate::integrity::CheckPolicy;
 use crate::layers::{Embedding, Layer, State, Stream, Tap};
 use crate::observer::{Stage, report};
 use crate::profile::{Clock, Phase};
@@ -46,6 +47,7 @@ impl Network {
         container: &Container,
         file: &DirectFile,
         streamed: &[Streamed],
+        policy: CheckPolicy,
         observer: &mut dyn Observer,
     ) -> Result<Self> {
         let model = container.model();
@@ -60,7 +62,9 @@ impl Network {
             dir: container.dir().to_owned(),
             embedding: match model.head {
                 None => Embedding::resident(model, &head),
-                Some(_) => Embedding::on_disk(container.manifest(), file.path())?,
+                Some(_) => {
+                    Embedding::on_disk(container.manifest(), container.dir(), policy, observer)?
+                }
             },
             layers,
             head_input: Tap::bind(model, &model.output_mixer, &model.final_norm, &binder)?,

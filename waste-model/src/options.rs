@@ -8,6 +8,7 @@ use waste_format::model as spec;
 use waste_io::{Access, CpuList};
 use waste_kernels::Backend;
 
+use crate::integrity::CheckPolicy;
 use crate::{Error, Result};
 
 /// How much rounding the kernels may do.
@@ -42,6 +43,7 @@ pub struct Options {
     pub(crate) chunk: usize,
     pub(crate) buffered: bool,
     pub(crate) verify: bool,
+    skip_checks: bool,
     pub(crate) cache: waste_cache::Options,
     pub(crate) lock_trunk: bool,
     pub(crate) hotlist: Option<PathBuf>,
@@ -150,9 +152,20 @@ impl Options {
         Self { buffered: !direct, ..self }
     }
 
-    /// Whether each expert's checksum is verified as it is read; off by default.
+    /// Whether weights are compared with their checksums on every read; off by default.
+    ///
+    /// Without it, each expert and each part of the trunk that stays on disk is checked the first
+    /// time that it is read, and on every read once its file has changed.
     pub fn verify(self, verify: bool) -> Self {
         Self { verify, ..self }
+    }
+
+    /// Whether to leave out the checks of first reads, so that damaged weights may be used; off by
+    /// default. [`verify`](Self::verify) outranks it.
+    ///
+    /// What is read while the model opens is still checked, and so are mirrors and changed files.
+    pub fn skip_checks(self, skip_checks: bool) -> Self {
+        Self { skip_checks, ..self }
     }
 
     /// Which expert gives up its slot in the cache.
@@ -201,6 +214,14 @@ impl Options {
         self.read_timeout.unwrap_or(Duration::from_secs(120))
     }
 
+    pub(crate) fn check_policy(&self) -> CheckPolicy {
+        match (self.verify, self.skip_checks) {
+            (true, _) => CheckPolicy::EveryRead,
+            (false, true) => CheckPolicy::Never,
+            (false, false) => CheckPolicy::FirstRead,
+        }
+    }
+
     pub(crate) fn access(&self) -> Access {
         if self.buffered { Access::Buffered } else { Access::Direct }
     }
@@ -221,7 +242,7 @@ impl Options {
     /// Only what decides how fast a layer runs, for a model other than the one that these are for.
     pub(crate) fn for_stand_in(&self) -> Self {
         let Self { threads, backend, precision, buffered, verify, experts_per_token, .. } = *self;
-        let (cpus, other) = (self.cpus.clone(), Self::default());
+        let (cpus, other) = (self.cpus.clone(), Self::default().skip_checks(self.skip_checks));
         Self { threads, cpus, backend, precision, buffered, verify, experts_per_token, ..other }
     }
 }

@@ -12,6 +12,7 @@ use waste_kernels::{Activation, Backend, Engine, Floats};
 
 use crate::banks::{Banks, Decoder};
 use crate::batch::{Arithmetic, Batch, Context, Piece};
+use crate::integrity::CheckPolicy;
 use crate::layers::{Embedding, Layer, State};
 use crate::network::check;
 use crate::profile::Clock;
@@ -83,8 +84,7 @@ impl<'a> Probe<'a> {
         let mut binder = Binder::new(manifest, &file);
         let layer = Layer::bind(model, number, &mut binder, decoder)?;
         let bank = manifest.banks().iter().find(|bank| bank.layer == number && codebooks.is_some());
-        let banks =
-            Banks::single(bank.map(|bank| dir.join(&bank.file)).as_deref(), number, layout)?;
+        let banks = Banks::single(dir, bank, layout)?;
         let (experts, record_bytes) = (model.moe().experts, layout.record_bytes());
         let shape = waste_cache::Shape { layers: number + 1, experts, record_bytes, slots: SLOTS };
 
@@ -107,7 +107,7 @@ impl<'a> Probe<'a> {
 
     /// The stream that enters layer 0.
     pub fn embed(&mut self, ids: &[u32]) -> Result<Vec<f32>> {
-        let table = Embedding::on_disk(self.manifest, &self.dir.join(TRUNK_FILE))?;
+        let table = Embedding::on_disk(self.manifest, &self.dir, CheckPolicy::Never, &mut ())?;
         let mut stream = vec![0.0; ids.len() * self.manifest.model().hidden];
         let Self { engine, clock, trunk, .. } = self;
         let cx = &mut Context::new(engine, clock, trunk.with(&[]), Arithmetic::Many, ids.len());

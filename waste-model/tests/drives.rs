@@ -135,6 +135,7 @@ fn fewer_experts_run_as_a_model_configured_for_so_many() {
         let mut manifest = Manifest::load(&dir).unwrap().to_json();
         manifest["config"][key] = 2.into();
         fs::write(dir.path().join("manifest.json"), manifest.to_string()).unwrap();
+        waste_model::format::Container::seal(&dir).unwrap();
         assert!(run(&Model::open(&dir, &options).unwrap()) == fewer);
         let refusal = Model::open(&dir, &options.experts_per_token(3)).unwrap_err();
         assert!(matches!(refusal, Error::Option { name: "experts_per_token", .. }));

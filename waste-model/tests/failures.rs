@@ -85,14 +85,18 @@ fn a_bank_cut_while_open_names_the_expert_and_the_next_request_works() {
 }
 
 #[test]
-fn swapped_records_are_refused_and_flipped_bits_when_verifying() {
+fn swapped_records_and_flipped_bits_are_refused() {
     let (dir, manifest) = tiny();
     let (layout, bank) = (manifest.record_layout(), &manifest.banks()[0]);
     let (path, size) = (dir.path().join(&bank.file), layout.record_bytes());
     let flip = |record: &mut [u8]| record[layout.values(Part::Up).start] ^= 1;
     let bytes = edit(&path, |bytes| bytes.chunks_mut(size).for_each(flip));
-    let message = failure(&dir, &Options::default().verify(true));
-    assert!(message.contains(&bank.file) && message.contains("checksum"), "{message}");
+    for options in [Options::default(), Options::default().skip_checks(true).verify(true)] {
+        let message = failure(&dir, &options);
+        assert!(message.contains(&bank.file) && message.contains("checksum"), "{message}");
+    }
+    let unchecked = Model::open(&dir, &Options::default().skip_checks(true)).unwrap();
+    unchecked.eval(&mut unchecked.session().unwrap(), &[0, 1, 2], &mut ()).unwrap();
 
     std::fs::write(&path, [&bytes[size..], &bytes[..size]].concat()).unwrap();
     assert!(failure(&dir, &Options::default()).contains(&bank.file));
@@ -126,7 +130,7 @@ fn an_expert_weight_that_is_not_finite_is_an_error() {
         bytes.chunks_mut(layout.record_bytes()).for_each(spoil)
     });
     for precision in [Precision::Fast, Precision::Exact] {
-        let message = failure(&dir, &Options::default().precision(precision));
+        let message = failure(&dir, &Options::default().skip_checks(true).precision(precision));
         assert!(message.contains(&format!("layer {} gave a value that is not finite", bank.layer)));
     }
 }

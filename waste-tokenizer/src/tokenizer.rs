@@ -55,6 +55,13 @@ impl Tokenizer {
         Err(Error::damaged(&self.path, reason))
     }
 
+    /// Says that the chat format belongs in the file `path`, which is missing. Unless another file
+    /// has supplied one, [`chat`](Self::chat) then fails with an [`Error::Io`] that names it, so
+    /// that callers do not take the model for one without a chat format.
+    pub fn report_missing_chat_format(&mut self, path: PathBuf) {
+        self.chat.get_or_insert(Format::Missing { path });
+    }
+
     /// An upper bound on the resident bytes that opening the tokenizer in `dir` and using it from
     /// one thread add to a process, from the sizes of its files alone. It is 0 if there is none.
     ///

@@ -52,3 +52,33 @@ fn a_checksum_that_is_no_crc_is_named() {
         assert_refused(Manifest::from_json(&json), path.rsplit('/').next().unwrap());
     }
 }
+
+#[test]
+fn a_manifest_may_be_saved_again_by_any_tool() {
+    let (dir, container) = tiny(VQ3R);
+    let mut json = container.manifest().to_json();
+    json.sort_all_objects();
+    let text = json.to_string().replace(".0,", ",");
+    assert!(text.contains("\"bits_per_weight\":3,"), "{text}");
+    fs::write(dir.path().join("manifest.json"), text.replace("e-", "E-0")).unwrap();
+    Container::open(&dir).unwrap();
+}
+
+#[test]
+fn the_special_tokens_of_a_tokenizer_config_are_checked_and_its_template_is_not() {
+    let (dir, _) = tiny(VQ3R);
+    let path = dir.path().join("tokenizer_config.json");
+    let write = |eos, template| {
+        fs::write(&path, json!({ "eos_token": eos, "chat_template": template }).to_string())
+    };
+    write("[EOS]", "one").unwrap();
+    Container::seal(&dir).unwrap();
+    write("[EOS]", "another").unwrap();
+    Container::open(&dir).unwrap();
+    write("[BOS]", "one").unwrap();
+    assert_refused(Container::open(&dir), "tokenizer_config.json: the checksum of its special");
+    fs::remove_file(&path).unwrap();
+    assert_refused(Container::open(&dir), "tokenizer_config.json: missing");
+    Container::seal(&dir).unwrap();
+    Container::open(&dir).unwrap();
+}

@@ -54,6 +54,7 @@ fn the_records_codebook_id_outranks_the_manifests() {
     let mut json = container.manifest().to_json();
     set(&mut json, "layers/2/codebook_base", json!(0));
     fs::write(dir.path().join("manifest.json"), json.to_string()).unwrap();
+    Container::seal(&dir).unwrap();
     assert_eq!(Container::open(&dir).unwrap().manifest().record_layout().codebook_base(2), 9);
 }
 

@@ -29,12 +29,16 @@ fn a_sample_of_every_version_opens_and_verifies() {
 /// The samples' checksums come from zlib, by the rules of `docs/format.md`.
 #[test]
 fn a_sample_of_every_version_keeps_its_checksums() {
-    for (name, version) in [("v0-checksums", 0), ("v1-checksums", 1)] {
+    for (name, version) in [("v0-checksums", 0), ("v1-checksums", 1), ("v0-sealed", 0)] {
         let dir = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/samples").join(name);
         let stored = read_json(&dir.join("manifest.json")).unwrap();
         let mut manifest = Container::open(&dir).unwrap().manifest().clone();
         assert_eq!((manifest.format_version(), manifest.to_json()), (version, stored.clone()));
         manifest.record_checksums(&dir, || ControlFlow::Continue(())).unwrap();
-        assert_eq!(manifest.to_json(), stored);
+        let mut recorded = manifest.to_json();
+        // The earlier samples lack the kinds of checksum that were added after them.
+        let checksums = recorded["checksums"].as_object_mut().unwrap();
+        checksums.retain(|key, _| name == "v0-sealed" || stored["checksums"].get(key).is_some());
+        assert_eq!(recorded, stored);
     }
 }

@@ -16,6 +16,7 @@ use waste_vision::{Config, Picture};
 use self::tower::Weights;
 pub(crate) use self::tower::{config, predicted_config, tower_bytes};
 use crate::batch::Arithmetic;
+use crate::integrity::Identity;
 use crate::observer::{Stage, report};
 use crate::{Error, Model, Observer, Result};
 
@@ -47,7 +48,7 @@ impl Eyes {
 pub struct Image(pub(crate) Arc<Encoded>);
 
 pub(crate) struct Encoded {
-    pub model: Arc<()>,
+    pub model: Arc<Identity>,
     pub placeholder: u32,
     pub size: [usize; 2],
     pub positions: usize,

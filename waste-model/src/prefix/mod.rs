@@ -20,6 +20,7 @@ use self::folder::Folder;
 pub use self::key::PrefixKey;
 use self::shelf::{Content, Shelf};
 use crate::images::Eyes;
+use crate::integrity::Identity;
 use crate::session::Capture;
 use crate::{Error, Logits, Model, Observer, Plan, Precision, Result, Session};
 
@@ -53,7 +54,7 @@ const FRESH_STATES: usize = 3;
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 pub struct Prefixes {
-    model: Arc<()>,
+    model: Arc<Identity>,
     seed: key::Mark,
     tower: [u32; 4],
     is_recurrent: bool,
@@ -193,6 +194,9 @@ impl Prefixes {
     pub fn save(&mut self, session: &mut Session, key: &PrefixKey, logits: Logits) -> bool {
         assert!(Arc::ptr_eq(&session.model, &self.model), "a session of the store's model");
         assert!(key.tokens().starts_with(session.tokens()), "the session's own key");
+        if !self.model.may_store_state() {
+            return false;
+        }
         let (len, captures) = (session.tokens().len(), session.take_captures());
         let label = |kind, positions: Range<usize>| Label {
             kind,

@@ -147,6 +147,10 @@ impl Model {
         if let Some(&id) = pending.iter().find(|&&id| id as usize >= vocab) {
             return Err(Error::UnknownToken { id, vocab });
         }
+        if !self.identity.may_store_state() {
+            let reason = "not saved, since the session was computed from damaged weights".into();
+            return Err(Error::State { path: destination.path().to_owned(), reason });
+        }
         let (tokens, seen) = ([session.tokens(), pending].concat(), session.tokens().len());
         let images = session
             .images

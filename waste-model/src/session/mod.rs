@@ -14,6 +14,7 @@ use std::sync::Arc;
 use waste_io::AlignedBuf;
 
 use self::pause::Pause;
+use crate::integrity::Identity;
 use crate::layers::State;
 use crate::{Error, Image, Result};
 
@@ -31,7 +32,7 @@ fn no_memory(context: usize) -> Error {
 /// What a model remembers of one sequence of tokens.
 pub struct Session {
     /// Identifies the model that made it.
-    pub(crate) model: Arc<()>,
+    pub(crate) model: Arc<Identity>,
     pub(crate) states: Vec<State>,
     tokens: Vec<u32>,
     context: usize,
@@ -57,7 +58,7 @@ impl Session {
     pub const UNKNOWN_TOKEN: u32 = u32::MAX;
 
     pub(crate) fn new(
-        model: Arc<()>,
+        model: Arc<Identity>,
         states: Option<Vec<State>>,
         context: usize,
         vocab: usize,

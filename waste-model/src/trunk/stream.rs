@@ -2,10 +2,12 @@
 
 use std::sync::Arc;
 
+use parking_lot::Mutex;
 use waste_format::TrunkEntry;
-use waste_io::{DirectFile, Drives, Ring, Window};
+use waste_io::{DirectFile, Drives, FileStamp, Ring, Window};
 
 use super::{check, split};
+use crate::integrity::{ReadChecks, check_unmodified};
 use crate::{Options, Result};
 
 /// The streamed matrices of one layer.
@@ -19,16 +21,27 @@ impl Streamed {
     pub fn new(entries: Vec<&TrunkEntry>) -> Self {
         Self { window: split::window(&entries), entries: entries.into_iter().cloned().collect() }
     }
+
+    /// Checks the matrices in `bytes`, which hold the window, as resident ones are at loading.
+    fn check(&self, file: &DirectFile, stamp: FileStamp, bytes: &[u8]) -> Result<()> {
+        self.entries.iter().try_for_each(|entry| {
+            if entry.crc.is_none() {
+                check_unmodified(file, stamp)?;
+            }
+            let parts = [&entry.values, &entry.scales].map(|part| &bytes[self.window.place(part)]);
+            check::matrix(file.path(), entry, parts)
+        })
+    }
 }
 
 /// Hands each layer the matrices that it lacks, and meanwhile reads those of the next.
 pub(crate) struct Feed {
-    path: std::path::PathBuf,
     /// None if the whole trunk is resident.
     ring: Option<Ring>,
-    /// For each window of the ring: its layer, its matrices, and whether they have to be checked.
-    windows: Vec<(usize, Streamed, bool)>,
-    always_checks: bool,
+    /// The layer of each window of the ring.
+    layers: Vec<usize>,
+    /// What the reader threads found when they last read each window.
+    verdicts: Arc<[Mutex<Result<()>>]>,
 }
 
 impl Feed {
@@ -39,30 +52,33 @@ impl Feed {
         drives: Arc<Drives>,
         options: &Options,
     ) -> Result<Self> {
-        let layers =
-            layers.iter().cloned().enumerate().filter(|(_, layer)| layer.window.bytes() > 0);
-        let windows: Vec<_> = layers.map(|(number, layer)| (number, layer, true)).collect();
-        let path = file.path().to_owned();
-        let ring = (!windows.is_empty()).then(|| {
-            let all = windows.iter().map(|(_, layer, _)| layer.window.clone()).collect();
-            Ring::new(file, all, drives, options.timeout())
-        });
-        Ok(Self { path, ring: ring.transpose()?, windows, always_checks: options.verify })
+        let all = layers.iter().cloned().enumerate().filter(|(_, layer)| layer.window.bytes() > 0);
+        let (layers, streamed): (Vec<_>, Vec<_>) = all.unzip();
+        let verdicts: Arc<[_]> = layers.iter().map(|_| Mutex::new(Ok(()))).collect();
+        let windows = streamed.iter().map(|layer| layer.window.clone()).collect();
+        let (checks, found) =
+            (ReadChecks::new(options.check_policy(), layers.len()), verdicts.clone());
+        let inspect = move |file: &DirectFile, window: usize, bytes: &[u8]| {
+            let check = |stamp| streamed[window].check(file, stamp, bytes);
+            *found[window].lock() = checks.after_read(file, window, check);
+        };
+        let ring = (!layers.is_empty())
+            .then(|| Ring::inspected(file, windows, drives, options.timeout(), inspect));
+        Ok(Self { ring: ring.transpose()?, layers, verdicts })
     }
 
-    /// Waits for a layer's bytes. The first time they are checked as resident ones are at loading.
+    /// Waits for a layer's bytes, and fails if their check did.
     pub fn get(&mut self, layer: usize) -> Result<&[u8]> {
-        let number = self.windows.binary_search_by_key(&layer, |(layer, ..)| *layer);
-        let (Some(ring), Ok(number)) = (&mut self.ring, number) else { return Ok(&[]) };
-        let (bytes, (_, streamed, needs_check)) = (ring.get(number)?, &mut self.windows[number]);
-        if *needs_check {
-            for entry in &streamed.entries {
-                let parts = [&entry.values, &entry.scales].map(|part| streamed.window.place(part));
-                check::matrix(&self.path, entry, parts.map(|place| &bytes[place]))?;
-            }
-            *needs_check = self.always_checks;
+        let (Some(ring), Ok(window)) = (&mut self.ring, self.layers.binary_search(&layer)) else {
+            return Ok(&[]);
+        };
+        ring.get(window)?;
+        // The window was read ahead, so its file may have been restored since. This reads it anew.
+        if self.verdicts[window].lock().is_err() {
+            ring.get(window)?;
         }
-        Ok(bytes)
+        std::mem::replace(&mut *self.verdicts[window].lock(), Ok(()))?;
+        Ok(ring.lent())
     }
 
     /// Frees the last layer's buffer for reading ahead.

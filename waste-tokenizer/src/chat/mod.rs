@@ -5,8 +5,8 @@ mod jinja;
 mod message;
 mod seal;
 
-use std::fmt;
 use std::path::PathBuf;
+use std::{fmt, io};
 
 pub use message::{ChatOptions, Message, Prompt, Role, Segment};
 
@@ -33,6 +33,7 @@ struct Turns<'a> {
 pub(crate) enum Format {
     Usable(Usable),
     Unusable { path: PathBuf, what: String },
+    Missing { path: PathBuf },
 }
 
 pub(crate) struct Usable {
@@ -63,6 +64,11 @@ impl Format {
         match self {
             Self::Usable(format) => Ok(Chat { format, encoder }),
             Self::Unusable { path, what } => Err(Error::unsupported(path, what)),
+            Self::Missing { path } => {
+                let reason = "missing, and it holds the model's chat format; copy it again, or \
+                              repeat the conversion";
+                Err(Error::io(path, io::Error::new(io::ErrorKind::NotFound, reason)))
+            }
         }
     }
 }

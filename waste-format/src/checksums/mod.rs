@@ -1,6 +1,10 @@
 //! The CRC-32s that tie a container's files to its manifest.
 
-use std::fs::{self, File};
+mod embedding;
+mod json;
+mod side_files;
+
+use std::fs::File;
 use std::io::{Read, Seek, SeekFrom};
 use std::ops::{ControlFlow, Range};
 use std::path::{Path, PathBuf};
@@ -8,23 +12,18 @@ use std::path::{Path, PathBuf};
 use crc32fast::Hasher;
 use serde_json::{Value, json};
 
+pub use self::embedding::EmbeddingBlocks;
+pub(crate) use self::json::{is_manifest_intact, seal_manifest};
+use self::side_files::SideFiles;
 use crate::fields::Fields;
 use crate::files::file_size;
 use crate::record::HEADER_BYTES;
-use crate::{
-    Bank, CODEBOOKS_FILE, Error, FieldError, Manifest, Part, TRUNK_FILE, TrunkEntry, decode_text,
-};
+use crate::{Bank, CODEBOOKS_FILE, Error, FieldError, Manifest, Part, TRUNK_FILE, TrunkEntry};
 
-/// The side files that decide what a token id means, and are therefore checked at open.
-const VOCABULARY_FILES: [&str; 3] = ["tokenizer.model", "specials.json", "tokenizer.json"];
-/// The side files that people may edit. Their checksums only show whether they did.
-const SETTINGS_FILES: [&str; 4] =
-    ["tokenizer_config.json", "chat.json", "chat_template.jinja", "vision.json"];
-const MAX_SIDE_FILE_BYTES: u64 = 256 << 20;
 const PIECE: usize = 1 << 20;
 
 // These two are part of the stored format.
-const SAMPLE_ROWS: u64 = 64;
+const SAMPLE_ROWS: usize = 64;
 const BANK_TAIL_BYTES: u64 = 64;
 
 type Progress<'a> = &'a mut dyn FnMut() -> ControlFlow<()>;
@@ -34,29 +33,41 @@ type Progress<'a> = &'a mut dyn FnMut() -> ControlFlow<()>;
 pub(crate) struct Checksums {
     codebooks: Option<u32>,
     embedding_sample: Option<u32>,
-    side_files: Vec<(&'static str, u32)>,
+    embedding_blocks: Option<EmbeddingBlocks>,
+    side_files: SideFiles,
+    /// Whether the manifest has a checksum of itself, which is computed whenever it is written.
+    pub is_sealed: bool,
 }
 
 impl Checksums {
-    pub fn parse(top: &Fields) -> Result<Self, FieldError> {
+    /// `table` is the entry of the embedding table.
+    pub fn parse(top: &Fields, table: &TrunkEntry) -> Result<Self, FieldError> {
         let Some(all) = top.object("checksums")? else { return Ok(Self::default()) };
-        let mut side_files = Vec::new();
-        if let Some(listed) = all.object("side_files")? {
-            for name in VOCABULARY_FILES.into_iter().chain(SETTINGS_FILES) {
-                side_files.extend(listed.crc(name)?.map(|crc| (name, crc)));
-            }
-        }
-        let (codebooks, embedding_sample) = (all.crc("codebooks")?, all.crc("embedding_sample")?);
-        Ok(Self { codebooks, embedding_sample, side_files })
+        let blocks = all.object("embedding_blocks")?;
+        Ok(Self {
+            codebooks: all.crc("codebooks")?,
+            embedding_sample: all.crc("embedding_sample")?,
+            embedding_blocks: blocks.map(|all| EmbeddingBlocks::parse(&all, table)).transpose()?,
+            side_files: SideFiles::parse(&all)?,
+            is_sealed: all.crc(json::MANIFEST_KEY)?.is_some(),
+        })
     }
 
     pub fn to_json(&self) -> Option<Value> {
-        let side_files: Value = self.side_files.iter().copied().collect();
-        let mut all = json!({ "side_files": side_files });
+        let mut all = json!({});
+        self.side_files.write(&mut all);
         set_crc(&mut all, "codebooks", self.codebooks);
         set_crc(&mut all, "embedding_sample", self.embedding_sample);
+        if let Some(blocks) = &self.embedding_blocks {
+            all["embedding_blocks"] = blocks.to_json();
+        }
         (*self != Self::default()).then_some(all)
     }
+}
+
+/// The sentence that ends every error about a file which people may have changed on purpose.
+pub(crate) fn how_to_seal(dir: &Path) -> String {
+    format!("If the change is deliberate, accept it with `waste seal {}`", dir.display())
 }
 
 pub(crate) fn set_crc(object: &mut Value, key: &str, crc: Option<u32>) {
@@ -72,7 +83,38 @@ impl TrunkEntry {
     }
 
     fn ranges(&self) -> [Range<u64>; 2] {
-        [self.values.clone(), self.scales.clone()]
+        self.row_ranges(0..self.rows)
+    }
+
+    /// The places of the values and of the scales of some rows.
+    fn row_ranges(&self, rows: Range<usize>) -> [Range<u64>; 2] {
+        [&self.values, &self.scales].map(|all| {
+            let bytes = (all.end - all.start) / self.rows as u64;
+            all.start + rows.start as u64 * bytes..all.start + rows.end as u64 * bytes
+        })
+    }
+}
+
+impl Bank {
+    /// The size of the header that starts each record.
+    pub const HEADER_BYTES: usize = HEADER_BYTES;
+
+    /// The header of each record, if the manifest's checksum vouches for them. `read` fills a buffer
+    /// from an offset of the bank.
+    pub fn recorded_headers<E>(
+        &self,
+        mut read: impl FnMut(&mut [u8], u64) -> Result<(), E>,
+    ) -> Result<Option<Vec<[u8; HEADER_BYTES]>>, E> {
+        let mut headers = vec![[0; HEADER_BYTES]; self.experts];
+        let offsets = (0..self.bytes).step_by(self.bytes as usize / self.experts);
+        headers.iter_mut().zip(offsets).try_for_each(|(header, offset)| read(header, offset))?;
+        Ok(Some(headers)
+            .filter(|all| self.headers_crc == Some(crc32fast::hash(all.as_flattened()))))
+    }
+
+    /// Whether the manifest has a checksum of the bank's headers.
+    pub fn has_checksum(&self) -> bool {
+        self.headers_crc.is_some()
     }
 }
 
@@ -97,15 +139,25 @@ impl Manifest {
             let bank = &mut self.banks[number];
             (bank.ends_crc, bank.headers_crc) = (Some(ends), Some(headers));
         }
-        let mut side_files = Vec::new();
-        for name in VOCABULARY_FILES.into_iter().chain(SETTINGS_FILES) {
-            if let Some(path) = find(dir, name)? {
-                side_files.push((name, hash_text(&path)?));
-            }
-        }
         let codebooks = self.layout.format().vq().map(|_| self.hash_codebooks(dir)).transpose()?;
         let embedding_sample = Some(hash(&trunk, self.sample(), &mut progress)?);
-        self.checksums = Checksums { codebooks, embedding_sample, side_files };
+        self.checksums = Checksums { codebooks, embedding_sample, ..Checksums::default() };
+        self.seal(dir, progress)
+    }
+
+    /// Accepts the side files in `dir` and the manifest itself as they are now. The checksums of
+    /// the weights stay, so that damage to those still shows.
+    pub(crate) fn seal(
+        &mut self,
+        dir: &Path,
+        progress: impl FnMut() -> ControlFlow<()>,
+    ) -> Result<(), Error> {
+        if self.entry(&self.model().embedding).crc.is_none() {
+            self.checksums.embedding_sample = None;
+        }
+        self.checksums.embedding_blocks = self.embedding_blocks(dir, progress)?;
+        self.checksums.side_files = SideFiles::record(dir)?;
+        self.checksums.is_sealed = true;
         Ok(())
     }
 
@@ -134,7 +186,8 @@ impl Manifest {
         for bank in &self.banks {
             note(self.check_headers(dir, bank, &mut progress))?;
         }
-        VOCABULARY_FILES.into_iter().try_for_each(|name| note(self.check_side_file(dir, name)))?;
+        let side_files = &self.checksums.side_files;
+        side_files.vocabulary().try_for_each(|name| note(side_files.check(dir, name)))?;
         Ok(damaged)
     }
 
@@ -143,24 +196,12 @@ impl Manifest {
     pub fn check_small_parts(&self, dir: impl AsRef<Path>) -> Vec<Error> {
         let dir = dir.as_ref();
         let banks = self.banks.iter().map(|bank| self.check_headers(dir, bank, &mut go_on));
-        let listed = self.checksums.side_files.iter().map(|(name, _)| *name);
-        let vocabulary = listed.filter(|name| VOCABULARY_FILES.contains(name)).map(|name| {
-            find(dir, name)?.ok_or_else(|| Error::invalid(&dir.join(name), "missing"))?;
-            self.check_side_file(dir, name)
-        });
+        let side_files = &self.checksums.side_files;
+        let vocabulary = side_files
+            .vocabulary()
+            .map(|name| side_files.require(dir, name).and_then(|()| side_files.check(dir, name)));
         let all = std::iter::once(self.check_codebooks(dir)).chain(banks).chain(vocabulary);
         all.filter_map(Result::err).collect()
-    }
-
-    /// The files in `dir` that people may edit, and that have changed or gone since their checksums
-    /// were recorded.
-    pub fn edited_files(&self, dir: impl AsRef<Path>) -> Vec<PathBuf> {
-        let dir = dir.as_ref();
-        let is_edited = |&&(name, crc): &&(&str, u32)| {
-            let now = || hash_text(&find(dir, name).ok()??).ok();
-            SETTINGS_FILES.contains(&name) && now() != Some(crc)
-        };
-        self.checksums.side_files.iter().filter(is_edited).map(|(name, _)| dir.join(name)).collect()
     }
 
     /// The CRCs that stand for the weights in `dir`: of each tensor that the model uses in order of
@@ -196,7 +237,9 @@ impl Manifest {
         compare(&trunk, table, self.checksums.embedding_sample, sample)?;
         self.check_codebooks(dir)?;
         self.banks.iter().try_for_each(|bank| self.check_ends(dir, bank))?;
-        VOCABULARY_FILES.into_iter().try_for_each(|name| self.check_side_file(dir, name))
+        let side_files = &self.checksums.side_files;
+        side_files.vocabulary().try_for_each(|name| side_files.check(dir, name))?;
+        if self.checksums.is_sealed { side_files.check_complete(dir) } else { Ok(()) }
     }
 
     fn hash_codebooks(&self, dir: &Path) -> Result<u32, Error> {
@@ -221,24 +264,12 @@ impl Manifest {
         compare(&path, "the first and last experts", bank.ends_crc, ends)
     }
 
-    /// A container without its tokenizer still runs token ids, so a missing file is no fault here.
-    fn check_side_file(&self, dir: &Path, name: &str) -> Result<(), Error> {
-        let stored = self.checksums.side_files.iter().find(|(listed, _)| *listed == name);
-        let Some(&(_, crc)) = stored else { return Ok(()) };
-        let Some(path) = find(dir, name)? else { return Ok(()) };
-        compare(&path, "its text", Some(crc), || hash_text(&path))
-    }
-
     /// The values and scales of rows spread over the embedding table, its first and last included.
     fn sample(&self) -> impl Iterator<Item = Range<u64>> {
         let entry = self.entry(&self.model().embedding);
-        let rows = entry.rows as u64;
         (0..SAMPLE_ROWS).flat_map(move |i| {
-            let row = i * (rows - 1) / (SAMPLE_ROWS - 1);
-            entry.ranges().map(|all| {
-                let bytes = (all.end - all.start) / rows;
-                all.start + row * bytes..all.start + (row + 1) * bytes
-            })
+            let row = i * (entry.rows - 1) / (SAMPLE_ROWS - 1);
+            entry.row_ranges(row..row + 1)
         })
     }
 
@@ -282,44 +313,42 @@ fn hash(
     ranges: impl IntoIterator<Item = Range<u64>>,
     progress: Progress,
 ) -> Result<u32, Error> {
-    let size = file_size(path)?;
-    let mut file = File::open(path).map_err(Error::io(path))?;
-    let (mut hasher, mut piece) = (Hasher::new(), Vec::new());
-    for range in ranges {
-        if range.end > size {
-            return Err(Error::invalid(path, format!("cut short at {size} bytes")));
-        }
-        for start in range.clone().step_by(PIECE) {
-            progress().continue_value().ok_or(Error::Cancelled)?;
-            piece.resize(PIECE.min((range.end - start) as usize), 0);
-            let read = file.seek(SeekFrom::Start(start)).and_then(|_| file.read_exact(&mut piece));
-            read.map_err(Error::io(path))?;
-            hasher.update(&piece);
-        }
-    }
-    Ok(hasher.finalize())
+    Ok(Reader::open(path)?.hash(ranges, progress)?.finalize())
 }
 
-/// The CRC of a text as UTF-8 without white space, which is the same however an editor saves it.
-fn hash_text(path: &Path) -> Result<u32, Error> {
-    if file_size(path)? > MAX_SIDE_FILE_BYTES {
-        return Err(Error::invalid(path, "larger than the 256 MiB allowed for a side file"));
-    }
-    let bytes = fs::read(path).map_err(Error::io(path))?;
-    // Whether the file is sound text is for its reader to say.
-    let mut text = decode_text(&bytes, path).map_or_else(|_| bytes.clone(), Into::into);
-    text.retain(|byte| !matches!(byte, b' ' | b'\t' | b'\r' | b'\n'));
-    Ok(crc32fast::hash(&text))
+/// An open file whose ranges are hashed a piece at a time.
+struct Reader<'a> {
+    path: &'a Path,
+    file: File,
+    size: u64,
+    piece: Vec<u8>,
 }
 
-/// A side file in any letter case. Lower case sorts last and wins, as it does for the tokenizer.
-fn find(dir: &Path, name: &str) -> Result<Option<PathBuf>, Error> {
-    let mut found = None;
-    for entry in fs::read_dir(dir).map_err(Error::io(dir))? {
-        let spelling = entry.map_err(Error::io(dir))?.file_name();
-        if spelling.eq_ignore_ascii_case(name) {
-            found = found.max(Some(spelling));
-        }
+impl<'a> Reader<'a> {
+    fn open(path: &'a Path) -> Result<Self, Error> {
+        let size = file_size(path)?;
+        Ok(Self { path, file: File::open(path).map_err(Error::io(path))?, size, piece: Vec::new() })
     }
-    Ok(found.map(|spelling| dir.join(spelling)))
+
+    fn hash(
+        &mut self,
+        ranges: impl IntoIterator<Item = Range<u64>>,
+        progress: Progress,
+    ) -> Result<Hasher, Error> {
+        let Self { path, file, size, piece } = self;
+        let mut hasher = Hasher::new();
+        for range in ranges {
+            if range.end > *size {
+                return Err(Error::invalid(path, format!("cut short at {size} bytes")));
+            }
+            for start in range.clone().step_by(PIECE) {
+                progress().continue_value().ok_or(Error::Cancelled)?;
+                piece.resize(PIECE.min((range.end - start) as usize), 0);
+                let read = file.seek(SeekFrom::Start(start)).and_then(|_| file.read_exact(piece));
+                read.map_err(Error::io(path))?;
+                hasher.update(piece);
+            }
+        }
+        Ok(hasher)
+    }
 }
