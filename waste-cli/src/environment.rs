@@ -40,11 +40,15 @@ pub fn options(flags: &Engine) -> Result<Options> {
     if let Some(path) = &flags.usage {
         options = options.hotlist(path);
     }
-    let options = options.variables(text).map_err(|error| match error {
+    let mut options = options.variables(text).map_err(|error| match error {
         // The C engine takes a bad list for a failure to open.
         Error::Option { name: "WASTE_CPUS", .. } => error.into(),
         _ => usage(error),
     })?;
+    if flags.no_verify {
+        // This comes after the variables, so that it wins over `WASTE_VERIFY`.
+        options = options.verify(false).skip_checks(true);
+    }
     Ok(flags
         .precision
         .into_iter()

@@ -66,6 +66,8 @@ pub enum Command {
     Remove(Remove),
     /// Read a whole container, and name every damaged part
     Verify(Verify),
+    /// Accept your edits of a container's manifest or tokenizer, by renewing their checksums
+    Seal(Seal),
     /// Show the version and the kernels in use
     Version(Version),
     /// Print the script that completes these commands in a shell
@@ -210,6 +212,15 @@ pub struct Verify {
     pub source: Option<PathBuf>,
     #[command(flatten)]
     pub report: Report,
+}
+
+#[derive(Debug, Args)]
+pub struct Seal {
+    /// A container folder, or the hub id of a model in the store
+    pub model: PathBuf,
+    /// Print only JSON
+    #[arg(long)]
+    pub json: bool,
 }
 
 #[derive(Debug, Args)]

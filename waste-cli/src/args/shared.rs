@@ -130,9 +130,12 @@ pub struct Engine {
     /// Read through the page cache
     #[arg(long, help_heading = ENGINE)]
     pub no_direct_io: bool,
-    /// Check each expert's checksum as it is read
+    /// Check the checksums of weights on every read, not only on the first
     #[arg(long, help_heading = ENGINE)]
     pub verify: bool,
+    /// Do not check weights on their first read, so that damaged ones may be used
+    #[arg(long, conflicts_with = "verify", help_heading = ENGINE)]
+    pub no_verify: bool,
     /// Fail if another process has the container open with this option
     #[arg(long, help_heading = ENGINE)]
     pub exclusive_open: bool,

@@ -51,7 +51,7 @@ fn uses(command: &str, arg: &Arg) -> bool {
         }
         ("budget" | "ctx" | "threads" | "cpus" | "chunk", _) => runs || describes,
         ("stream_trunk" | "experts_per_token", _) => runs || describes,
-        ("precision" | "no_direct_io" | "verify", _) => runs || command == "plan",
+        ("precision" | "no_direct_io" | "verify" | "no_verify", _) => runs || command == "plan",
         ("no_drafts", _) => talks || describes || matches!(command, "eval" | "serve"),
         (_, Some(REPLY)) => talks || command == "bench",
         (_, Some(ENGINE)) => runs,
@@ -98,7 +98,7 @@ impl Call<'_> {
                 Some(format!("in `waste {name}`"))
             }
             ("run" | "eval", "max_patches") => without("image"),
-            ("plan", "precision" | "no_direct_io" | "verify") => without("measure"),
+            ("plan", "precision" | "no_direct_io" | "verify" | "no_verify") => without("measure"),
             ("serve", "json") => without("plan"),
             ("serve", "state_limit") => without("state_dir"),
             ("serve", "allow_local_images" | "max_patches") => without("vision"),

@@ -11,6 +11,7 @@ mod perplexity;
 mod plan;
 mod render;
 mod run;
+mod seal;
 mod serve;
 mod session_saver;
 mod store;
@@ -53,6 +54,7 @@ fn execute(command: Command) -> Result<()> {
         Command::List(args) => store::list(&args),
         Command::Remove(args) => store::remove(&args),
         Command::Verify(args) => verify::verify(&args),
+        Command::Seal(args) => seal::seal(&args),
         Command::Version(args) => version::version(&args),
         Command::Completions { shell } => crate::output::write(crate::args::completions(shell)),
     }

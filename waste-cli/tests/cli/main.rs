@@ -2,6 +2,7 @@
 
 mod bad_input;
 mod checkpoint;
+mod checks;
 mod converting;
 #[cfg(unix)]
 mod images;
