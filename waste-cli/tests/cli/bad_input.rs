@@ -119,7 +119,7 @@ fn verifying_finds_a_flipped_bit() {
     let record = bank.len() / 16;
     bank.chunks_mut(record).for_each(|record| record[1000] ^= 1);
     fs::write(&path, bank).unwrap();
-    desk.waste(&["eval", "m", "a"]).exits(0);
+    desk.waste(&["eval", "m", "a"]).fails(1, "of layer 1");
     desk.waste(&["eval", "m", "a", "--verify"]).fails(1, "of layer 1");
     desk.waste(&["eval", "m", "a"]).env("WASTE_VERIFY", "yes").fails(1, "experts-L1.bin");
 }

@@ -99,6 +99,7 @@ fn bench_generates_what_it_is_asked_even_if_every_token_ends_a_text() {
     let mut manifest: Value = serde_json::from_slice(&fs::read(&path).unwrap()).unwrap();
     manifest["config"]["eos_token_id"] = (1..320).collect();
     fs::write(&path, manifest.to_string()).unwrap();
+    desk.waste(&["seal", "m"]).succeeds();
     assert_eq!(desk.waste(&["run", "m", "Hi", "--json"]).json()["finish"], "stop_id");
 
     let mut bench = desk.waste(&["bench", "m", "-n", "5", "--prompt-tokens", "90", "--json"]);

@@ -71,6 +71,9 @@ fn a_full_context_ends_a_reply_with_a_note() {
 fn a_model_with_no_chat_format_continues_the_text() {
     let desk = Desk::new();
     fs::remove_file(desk.path("m/chat.json")).unwrap();
+    // A format that is lost is an error, until `seal` says that it was removed on purpose.
+    desk.waste(&["run", "m", "Once", "-n", "2"]).fails(1, "chat.json: missing");
+    desk.waste(&["seal", "m"]).succeeds();
     assert!(desk.waste(&["run", "m", "Once", "-n", "2"]).succeeds().starts_with("Once"));
 }
 
