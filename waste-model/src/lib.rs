@@ -62,14 +62,14 @@ pub use forecast::{Forecast, Speed};
 pub use generate::{Finish, Generation, Generator, Piece, Reply, StopFilter, Timing};
 #[cfg(feature = "grammar")]
 pub use grammar::{Constraint, Grammars};
-pub use images::Image;
+pub use images::{Image, ImageEncoding};
 pub use limits::{Limit, Limits};
 pub use model::Model;
 pub use observer::{Observer, Progress, Route, Stage};
 pub use options::{Options, Precision};
 pub use perplexity::{Comparison, Perplexity, Score};
 pub use plan::Plan;
-pub use prefix::{PrefixKey, Prefixes};
+pub use prefix::{PendingSave, PrefixKey, Prefixes};
 pub use profile::{Phase, Profile, Work};
 pub use routes::RouteLog;
 pub use sampling::{Sampler, Sampling, SamplingError};

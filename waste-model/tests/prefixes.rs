@@ -220,6 +220,42 @@ fn a_file_is_read_once_if_there_is_memory_for_it() {
 }
 
 #[test]
+fn a_pending_save_keeps_its_copy_or_else_needs_its_session() {
+    for (memory, needs_session) in [(PLENTY, false), (0, true)] {
+        let ((_dir, model), folder, tokens) = (exact(Shape::Tiny), tempdir().unwrap(), ids(20, 1));
+        let (mut prefixes, mut session) = (on_disk(&model, &folder), model.session().unwrap());
+        prefixes.set_memory(memory);
+        let key = key(&prefixes, &tokens);
+        session.checkpoint_at(9).unwrap();
+        let logits = model.eval(&mut session, &tokens, &mut ()).unwrap().to_vec();
+        let mut pending = prefixes.start_save(&mut session, &key, Logits::Last);
+        assert!(pending.needs_session() == needs_session && files(folder.path()).is_empty());
+
+        // What is yet to be written stays counted, and a file that is not there is never offered.
+        prefixes.set_memory(0);
+        assert_eq!(prefixes.memory_bytes(), prefixes.pinned_bytes());
+        assert_eq!(prefixes.reusable(&key), if needs_session { 0 } else { 20 });
+        pending.write(needs_session.then_some(&session));
+        assert!(prefixes.finish_save(pending) && prefixes.memory_bytes() == 0);
+        assert!(run(&model, &mut prefixes, &tokens, &[]) == (20, logits));
+        assert_eq!(run(&model, &mut prefixes, &tokens[..12], &[]).0, 9);
+    }
+}
+
+#[test]
+fn a_save_whose_files_cannot_be_written_says_so_and_is_made_up_for() {
+    let ((_dir, model), folder, tokens) = (exact(Shape::Tiny), tempdir().unwrap(), ids(20, 1));
+    let (mut prefixes, mut session) = (on_disk(&model, &folder), model.session().unwrap());
+    let key = key(&prefixes, &tokens);
+    model.eval(&mut session, &tokens, &mut ()).unwrap();
+    let unwritten = prefixes.start_save(&mut session, &key, Logits::Last);
+    assert!(unwritten.is_whole() && !prefixes.finish_save(unwritten));
+    assert_eq!((prefixes.reusable(&key), prefixes.disk_bytes()), (0, 0));
+    assert!(prefixes.save(&mut session, &key, Logits::Last));
+    assert_eq!(prefixes.reusable(&key), 20);
+}
+
+#[test]
 fn a_folder_serves_one_store_at_a_time() {
     let ((_dir, model), folder) = (exact(Shape::Tiny), tempdir().unwrap());
     let _first = on_disk(&model, &folder);

@@ -13,7 +13,7 @@ use crate::Settings;
 use crate::http::{self, App};
 use crate::memory::{Intake, Memory};
 use crate::metrics::Metrics;
-use crate::scheduler::Scheduler;
+use crate::scheduler::{Scheduler, Writers};
 
 /// Compiling a grammar recurses as deep as its references go.
 const STACK_BYTES: usize = 16 << 20;
@@ -134,7 +134,8 @@ impl Server {
         let app = App::new(shared.clone(), orders.clone());
         thread::scope(|scope| {
             let builder = thread::Builder::new().name("scheduler".into()).stack_size(STACK_BYTES);
-            let schedule = || Scheduler::new(&shared, prefixes, memory.state).run(inbox);
+            let writers = Writers::spawn(scope, &shared, &orders)?;
+            let schedule = || Scheduler::new(&shared, prefixes, memory.state, writers).run(inbox);
             let scheduler = builder.spawn_scoped(scope, schedule)?;
             let stopper = Stopper(&shared, orders);
             let is_over = || should_stop() || scheduler.is_finished();

@@ -97,10 +97,32 @@ impl Tower<'_> {
         &self,
         (engine, method): (&mut Engine, Method),
         picture: &Picture,
-        mut scratch: &mut [f32],
+        scratch: &mut [f32],
         out: &mut [f32],
         mut progress: impl FnMut(usize) -> ControlFlow<()>,
     ) -> ControlFlow<()> {
+        for number in 0..self.blocks.len() {
+            progress(number)?;
+            self.encode_block(engine, method, picture, number, scratch, out);
+        }
+        ControlFlow::Continue(())
+    }
+
+    /// Does one block's share of [`encode`](Self::encode). The blocks must be run in order, with the
+    /// same `scratch`, and the last writes `out`. The engine may do other work between them.
+    ///
+    /// # Panics
+    ///
+    /// If a size is not as the config says, or there is no block of this `number`.
+    pub fn encode_block(
+        &self,
+        engine: &mut Engine,
+        method: Method,
+        picture: &Picture,
+        number: usize,
+        mut scratch: &mut [f32],
+        out: &mut [f32],
+    ) {
         let (config, grid, patches) = (self.config, picture.grid(), 4 * picture.positions());
         let [x, queries, keys, values, narrow, wide] = config
             .buffers(patches)
@@ -111,13 +133,13 @@ impl Tower<'_> {
         let mut attention = Attention { config, grid, queries, keys, values, turns };
         let cx = &mut Context { engine, method, narrow, wide };
 
-        self.embed(cx, picture, x);
-        for (number, block) in self.blocks.iter().enumerate() {
-            progress(number)?;
-            block.forward(cx, &mut attention, x);
+        if number == 0 {
+            self.embed(cx, picture, x);
         }
-        self.project(cx, grid[0], x, out);
-        ControlFlow::Continue(())
+        self.blocks[number].forward(cx, &mut attention, x);
+        if number + 1 == self.blocks.len() {
+            self.project(cx, grid[0], x, out);
+        }
     }
 
     /// `x = patch · pixels + table(row, column)`

@@ -1,11 +1,11 @@
 //! Images: from a file to the embeddings that take a prompt's positions.
 
+mod encoding;
 mod tower;
 
 use std::fmt;
 use std::fs::File;
 use std::io::Read;
-use std::ops::ControlFlow;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -13,12 +13,11 @@ use parking_lot::Mutex;
 use waste_io::AlignedBuf;
 use waste_vision::{Config, Picture};
 
+pub use self::encoding::ImageEncoding;
 use self::tower::Weights;
 pub(crate) use self::tower::{config, predicted_config, tower_bytes};
-use crate::batch::Arithmetic;
 use crate::integrity::Identity;
-use crate::observer::{Stage, report};
-use crate::{Error, Model, Observer, Result};
+use crate::{Error, Model, Result};
 
 const PLACEHOLDER: &str = "<|media_pad|>";
 
@@ -26,14 +25,21 @@ const PLACEHOLDER: &str = "<|media_pad|>";
 pub(crate) struct Eyes {
     config: Config,
     /// Loaded for the first image.
-    weights: Mutex<Option<Weights>>,
+    weights: Mutex<Option<Arc<Weights>>>,
     /// The plan has room to decode one file at a time.
     decoding: Mutex<()>,
+    /// It also has room to encode one image at a time.
+    encoding: Mutex<()>,
 }
 
 impl Eyes {
     pub fn new(config: Config) -> Self {
-        Self { config, weights: Mutex::new(None), decoding: Mutex::new(()) }
+        Self {
+            config,
+            weights: Mutex::new(None),
+            decoding: Mutex::new(()),
+            encoding: Mutex::new(()),
+        }
     }
 
     /// The settings that change its embeddings, and that its weights do not settle.
@@ -139,55 +145,6 @@ impl Model {
             reason: cause.to_string(),
         };
         Picture::decode(file, preparation, memory).map_err(fail)
-    }
-
-    /// Runs the vision tower, which the first call loads. It takes a turn, as a pass does.
-    ///
-    /// The budget covers the embeddings of as many positions as the context has.
-    pub fn encode_image(&self, picture: &Picture, observer: &mut dyn Observer) -> Result<Image> {
-        let (Eyes { config, weights, .. }, placeholder) = (self.eyes()?, self.image_placeholder()?);
-        let (positions, context) = (picture.positions(), self.plan().ctx);
-        if *picture.preparation() != config.preparation {
-            return Err(Error::Image {
-                path: None,
-                reason: "it was prepared for another model".into(),
-            });
-        } else if positions > context {
-            return Err(Error::ContextFull { needed: positions, room: context, context });
-        }
-        let mut weights = weights.lock();
-        let weights = match &mut *weights {
-            Some(weights) => weights,
-            none => none.insert(Weights::load(self, observer)?),
-        };
-        let mut scratch = AlignedBuf::zeroed(4 * config.scratch_floats(4 * positions))?;
-        let mut rows = AlignedBuf::zeroed(4 * positions * self.manifest().model().hidden)?;
-        let [scratch, out] = [&mut scratch, &mut rows].map(|bytes| bytemuck::cast_slice_mut(bytes));
-
-        let (_bound, mut runtime) = (self.bind()?, self.runtime.lock());
-        let method = Arithmetic::new(runtime.precision, usize::MAX).method(usize::MAX);
-        let progress = |done| match report(observer, Stage::Image, done, config.layers) {
-            Ok(()) => ControlFlow::Continue(()),
-            Err(_) => ControlFlow::Break(()),
-        };
-        let flow = weights.tower(config).encode(
-            (&mut runtime.engine, method),
-            picture,
-            scratch,
-            out,
-            progress,
-        );
-        flow.continue_value().ok_or(Error::Cancelled)?;
-        // The work is done, so a request to stop comes too late to save any.
-        let _ = report(observer, Stage::Image, config.layers, config.layers);
-        if !out.iter().all(|value| value.is_finite()) {
-            return Err(Error::Tensor {
-                path: self.dir().into(),
-                tensor: "the vision tower's output".into(),
-            });
-        }
-        let (model, size) = (self.identity.clone(), picture.size());
-        Ok(Image(Arc::new(Encoded { model, placeholder, size, positions, rows })))
     }
 
     /// Repeats each placeholder in `tokens` for the `positions` of its image. It gives the longer

@@ -1,7 +1,9 @@
 //! One piece of a checkpoint, and how much it is worth keeping.
 
 use std::cmp::Reverse;
+use std::io::{self, Write};
 use std::ops::Range;
+use std::sync::Arc;
 
 use waste_io::AlignedBuf;
 
@@ -45,12 +47,33 @@ impl Label {
             kind => session.state_bytes(kind == Kind::StateAndLogits),
         }
     }
+
+    /// Writes its content, which `session` must hold.
+    pub fn write(&self, session: &Session, out: &mut dyn Write) -> io::Result<()> {
+        match self.kind {
+            Kind::Rows => session.write_rows(self.positions(), out),
+            kind => session.write_state(kind == Kind::StateAndLogits, out),
+        }
+    }
+}
+
+/// How an entry's file stands to the entry.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum FileState {
+    Current,
+    /// The entry has been used since the file's time was set.
+    Used,
+    /// A pending save has yet to write the file. If the entry `is_pinned`, that is from its memory.
+    Pending {
+        is_pinned: bool,
+    },
 }
 
 pub(super) struct Entry {
     pub label: Label,
-    pub memory: Option<AlignedBuf>,
+    pub memory: Option<Arc<AlignedBuf>>,
     pub file: Option<Stored>,
+    pub file_state: FileState,
     /// When it last mattered, in nanoseconds since 1970.
     pub used: u64,
 }
@@ -80,13 +103,36 @@ impl Entry {
         }
     }
 
-    pub fn vacate(&mut self, place: Place) {
+    pub fn is_at(&self, file: &Stored) -> bool {
+        self.file.as_ref().is_some_and(|own| own.path == file.path)
+    }
+
+    pub fn is_pending(&self) -> bool {
+        matches!(self.file_state, FileState::Pending { .. })
+    }
+
+    pub fn is_pinned(&self) -> bool {
+        self.file_state == FileState::Pending { is_pinned: true }
+    }
+
+    pub fn is_readable(&self) -> bool {
+        self.memory.is_some() || !self.is_pending()
+    }
+
+    /// Whether it can give up its room in `place` now.
+    pub fn can_vacate(&self, place: Place) -> bool {
+        match place {
+            Place::Memory => !self.is_pinned(),
+            Place::Disk | Place::Index => !self.is_pending(),
+        }
+    }
+
+    /// Gives up its room in `place`, and returns the file that is to be deleted.
+    pub fn vacate(&mut self, place: Place) -> Option<Stored> {
         if !matches!(place, Place::Disk) {
             self.memory = None;
         }
-        if !matches!(place, Place::Memory) {
-            self.file.take().into_iter().for_each(Stored::remove);
-        }
+        self.file.take_if(|_| !matches!(place, Place::Memory))
     }
 
     pub fn is_gone(&self) -> bool {

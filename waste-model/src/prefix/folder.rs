@@ -7,7 +7,7 @@ use std::time::{Duration, UNIX_EPOCH};
 
 use waste_format::{AtomicFile, remove_abandoned};
 
-use super::entry::{Entry, Kind, Label};
+use super::entry::{Entry, FileState, Kind, Label};
 use super::{MAX_ROWS, key};
 use crate::state_file::{Checked, invalid, io_cause, old_temporary_target};
 use crate::{Error, Result};
@@ -25,6 +25,7 @@ pub(super) struct Folder {
 }
 
 /// A file in it.
+#[derive(Clone)]
 pub(super) struct Stored {
     pub path: PathBuf,
     pub bytes: u64,
@@ -81,6 +82,7 @@ fn list(path: PathBuf) -> Option<Entry> {
         label: label.unwrap_or(Label { kind: Kind::State, start: 0, marks: Vec::new() }),
         memory: None,
         file: Some(Stored { path, bytes: metadata.len() }),
+        file_state: FileState::Current,
         used: used.map_or(0, |time| time.as_nanos() as u64),
     })
 }

@@ -7,6 +7,7 @@
 mod entry;
 mod folder;
 mod key;
+mod pending;
 mod shelf;
 
 use std::fmt;
@@ -15,9 +16,10 @@ use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
-use self::entry::{Kind, Label, Place};
+use self::entry::{Entry, Kind, Label, Place};
 use self::folder::Folder;
 pub use self::key::PrefixKey;
+pub use self::pending::PendingSave;
 use self::shelf::{Content, Shelf};
 use crate::images::Eyes;
 use crate::integrity::Identity;
@@ -104,6 +106,7 @@ impl Prefixes {
         (shelf.folder, shelf.entries) = (Some(folder), entries);
         shelf.set_limit(Place::Disk, limit);
         shelf.set_limit(Place::Index, Self::index_bytes(model.plan()));
+        shelf.take_pending().write(None);
         Ok(Self { seed, shelf, ..Self::new(model) })
     }
 
@@ -121,6 +124,12 @@ impl Prefixes {
     /// The RAM that checkpoints hold.
     pub fn memory_bytes(&self) -> u64 {
         self.shelf.size(Place::Memory)
+    }
+
+    /// The part of that RAM which [pending saves](Self::start_save) have yet to write. It cannot be
+    /// freed until they are finished, whatever the limit.
+    pub fn pinned_bytes(&self) -> u64 {
+        self.shelf.pinned_bytes()
     }
 
     /// The size of their files.
@@ -144,7 +153,7 @@ impl Prefixes {
     }
 
     /// Makes `session` the longest saved prefix of `key`, and gives its length. That is all of
-    /// `key` only if the session then has its logits. A damaged file is deleted, with a warning.
+    /// `key` only if the session then has its logits. A damaged file is given up, with a warning.
     pub fn restore(&mut self, session: &mut Session, key: &PrefixKey) -> Result<usize> {
         let (context, needed) = (session.tokens().len() + session.room(), key.tokens().len());
         if !Arc::ptr_eq(&session.model, &self.model) {
@@ -192,6 +201,34 @@ impl Prefixes {
     ///
     /// If `key` does not start with the session's tokens, or the session is another model's.
     pub fn save(&mut self, session: &mut Session, key: &PrefixKey, logits: Logits) -> bool {
+        let mut pending = self.start_save(session, key, logits);
+        pending.write(Some(session));
+        self.finish_save(pending)
+    }
+
+    /// Does the part of [`save`](Self::save) that is in RAM, and returns the rest. Another thread
+    /// can [write](PendingSave::write) that while the store is in use.
+    ///
+    /// # Panics
+    ///
+    /// As `save` does.
+    pub fn start_save(
+        &mut self,
+        session: &mut Session,
+        key: &PrefixKey,
+        logits: Logits,
+    ) -> PendingSave {
+        let is_partial = !self.insert(session, key, logits);
+        PendingSave { is_partial, ..self.shelf.take_pending() }
+    }
+
+    /// Takes back a save that this store started, and says what [`save`](Self::save) would have.
+    pub fn finish_save(&mut self, pending: PendingSave) -> bool {
+        self.shelf.finish(pending)
+    }
+
+    /// Adds the entries that the store lacks, and says whether all of the session found room.
+    fn insert(&mut self, session: &mut Session, key: &PrefixKey, logits: Logits) -> bool {
         assert!(Arc::ptr_eq(&session.model, &self.model), "a session of the store's model");
         assert!(key.tokens().starts_with(session.tokens()), "the session's own key");
         if !self.model.may_store_state() {
@@ -205,16 +242,19 @@ impl Prefixes {
         };
         self.refresh(key, len);
         self.promote(session, key);
-        while let Some(start) = Some(self.cover(key, len).1).filter(|&reach| reach < len) {
+        while let Some(start) = Some(self.cover(key, len, |_| true).1).filter(|&reach| reach < len)
+        {
             let rows = label(Kind::Rows, start..len.min(start + MAX_ROWS));
-            if !self.copy(session, rows, Shelf::insert) {
+            if !self.shelf.insert(rows, Content::Session(session)) {
                 return false;
             }
         }
         for Capture { position, state } in captures {
             if position < len && !self.has_state(key, position, Kind::State) {
-                self.shelf
-                    .insert(label(Kind::State, position - 1..position), Content::Ready(state));
+                self.shelf.insert(
+                    label(Kind::State, position - 1..position),
+                    Content::Captured(state.into()),
+                );
             }
         }
         let with_logits = logits != Logits::None && session.logits().is_some();
@@ -222,22 +262,7 @@ impl Prefixes {
         if len == 0 || !(self.is_recurrent || with_logits) || self.has_state(key, len, kind) {
             return true;
         }
-        self.copy(session, label(kind, len - 1..len), Shelf::insert)
-    }
-
-    /// Hands `keep` the part of `session` that `label` describes.
-    fn copy<T>(
-        &mut self,
-        session: &Session,
-        label: Label,
-        keep: impl FnOnce(&mut Shelf, Label, Content) -> T,
-    ) -> T {
-        let (kind, positions, bytes) = (label.kind, label.positions(), label.bytes(session));
-        let write = |out: &mut dyn io::Write| match kind {
-            Kind::Rows => session.write_rows(positions.clone(), out),
-            kind => session.write_state(kind == Kind::StateAndLogits, out),
-        };
-        keep(&mut self.shelf, label, Content::Written(bytes, &write))
+        self.shelf.insert(label(kind, len - 1..len), Content::Session(session))
     }
 
     /// Brings what `session` holds of the entries on disk into RAM, so that they are read only once.
@@ -253,7 +278,7 @@ impl Prefixes {
             (is_held && entry.memory.is_none()).then(|| entry.label.clone())
         });
         for label in held.collect::<Vec<_>>() {
-            self.copy(session, label, |shelf, label, content| shelf.promote(&label, content));
+            self.shelf.promote(&label, session);
         }
     }
 
@@ -276,9 +301,18 @@ impl Prefixes {
         self.states(key, len).any(|(_, kind, end)| end == len && kind >= least)
     }
 
-    /// The rows of up to `len` positions from the start, and how far they reach without a gap.
-    fn cover(&self, key: &PrefixKey, len: usize) -> (Vec<(usize, Range<usize>)>, usize) {
-        let mut all: Vec<_> = self.matches(key).filter(|entry| entry.1 == Kind::Rows).collect();
+    /// The rows of up to `len` positions from the start, among the entries that `counts` accepts, and
+    /// how far they reach without a gap.
+    fn cover(
+        &self,
+        key: &PrefixKey,
+        len: usize,
+        counts: fn(&Entry) -> bool,
+    ) -> (Vec<(usize, Range<usize>)>, usize) {
+        let is_wanted =
+            |index: usize, kind| kind == Kind::Rows && counts(&self.shelf.entries[index]);
+        let mut all: Vec<_> =
+            self.matches(key).filter(|&(index, kind, _)| is_wanted(index, kind)).collect();
         all.sort_by_key(|(.., positions)| positions.start);
         let (mut rows, mut reach) = (Vec::new(), 0);
         for (index, _, positions) in all {
@@ -292,15 +326,22 @@ impl Prefixes {
 
     fn recipe(&self, key: &PrefixKey) -> Recipe {
         let whole = key.tokens().len();
-        let reach = self.cover(key, whole).1;
+        let reach = self.cover(key, whole, Entry::is_readable).1;
         let is_useful = |&(_, kind, end): &(usize, Kind, usize)| match end == whole {
             true => kind == Kind::StateAndLogits,
             false => self.is_recurrent,
         };
-        let state = self.states(key, reach).filter(is_useful).max_by_key(|&(.., end)| end);
+        let states = self.states(key, reach).filter(is_useful);
+        let state = states
+            .filter(|&(index, ..)| self.shelf.entries[index].is_readable())
+            .max_by_key(|&(.., end)| end);
         let without = if self.is_recurrent { 0 } else { reach.min(whole.saturating_sub(1)) };
         let len = state.map_or(without, |(.., end)| end);
-        Recipe { len, rows: self.cover(key, len).0, state: state.map(|(index, ..)| index) }
+        Recipe {
+            len,
+            rows: self.cover(key, len, Entry::is_readable).0,
+            state: state.map(|(index, ..)| index),
+        }
     }
 
     /// Marks as just used what the next prompts of this sequence are likely to start from.
@@ -309,7 +350,7 @@ impl Prefixes {
         states.sort_by_key(|&(.., end)| std::cmp::Reverse(end));
         let last = |wanted, count| states.iter().filter(move |state| state.1 == wanted).take(count);
         let states = last(Kind::State, FRESH_STATES).chain(last(Kind::StateAndLogits, 1));
-        let rows = self.cover(key, len).0.into_iter().map(|(index, _)| index);
+        let rows = self.cover(key, len, |_| true).0.into_iter().map(|(index, _)| index);
         self.shelf.tick();
         rows.chain(states.map(|state| state.0)).for_each(|index| self.shelf.touch(index));
     }

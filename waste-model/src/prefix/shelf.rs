@@ -1,29 +1,33 @@
 //! The entries of a store, and which of them give way when room runs out.
 
-use std::io::{self, Write};
+use std::sync::Arc;
 use std::time::UNIX_EPOCH;
 
 use waste_io::AlignedBuf;
 
-use super::entry::{Entry, Label, Place, resident};
+use super::entry::{Entry, FileState, Label, Place, resident};
 use super::folder::{Folder, Stored};
+use super::pending::{PendingFile, PendingSave, Source};
+use crate::Session;
 
 /// What an entry is to hold.
 pub(super) enum Content<'a> {
-    Ready(AlignedBuf),
-    /// Its size, and how to write it.
-    Written(usize, &'a dyn Fn(&mut dyn Write) -> io::Result<()>),
+    /// A state that was copied during a pass.
+    Captured(Arc<AlignedBuf>),
+    /// The part of a session that the entry's label describes.
+    Session(&'a Session),
 }
 
 impl Content<'_> {
-    fn len(&self) -> usize {
+    fn len(&self, label: &Label) -> usize {
         match self {
-            Self::Ready(bytes) => bytes.len(),
-            Self::Written(len, _) => *len,
+            Self::Captured(bytes) => bytes.len(),
+            Self::Session(session) => label.bytes(session),
         }
     }
 }
 
+/// It never touches the disk itself while it is in use, but leaves that to the next [`PendingSave`].
 #[derive(Default)]
 pub(super) struct Shelf {
     pub entries: Vec<Entry>,
@@ -31,6 +35,8 @@ pub(super) struct Shelf {
     /// The most bytes for each [`Place`].
     limits: [u64; 3],
     clock: u64,
+    /// What the next pending save is to do.
+    pending: PendingSave,
     /// Whether the last write failed, so that a full disk is reported once.
     is_failing: bool,
 }
@@ -38,6 +44,11 @@ pub(super) struct Shelf {
 impl Shelf {
     pub fn size(&self, place: Place) -> u64 {
         self.entries.iter().map(|entry| entry.size(place)).sum()
+    }
+
+    pub fn pinned_bytes(&self) -> u64 {
+        let pinned = self.entries.iter().filter(|entry| entry.is_pinned());
+        pinned.map(|entry| entry.size(Place::Memory)).sum()
     }
 
     pub fn set_limit(&mut self, place: Place, bytes: u64) {
@@ -55,81 +66,126 @@ impl Shelf {
     pub fn touch(&mut self, index: usize) {
         let entry = &mut self.entries[index];
         entry.used = self.clock;
-        entry.file.iter().for_each(|file| file.touch(entry.used));
+        if entry.file_state == FileState::Current {
+            entry.file_state = FileState::Used;
+        }
     }
 
     pub fn discard(&mut self, index: usize) {
-        self.entries.swap_remove(index).vacate(Place::Index);
+        self.pending.obsolete.extend(self.entries.swap_remove(index).file);
+    }
+
+    /// Takes the work on files that has built up.
+    pub fn take_pending(&mut self) -> PendingSave {
+        for entry in self.entries.iter_mut().filter(|entry| entry.file_state == FileState::Used) {
+            entry.file_state = FileState::Current;
+            self.pending.used.extend(entry.file.clone().map(|file| (file, entry.used)));
+        }
+        std::mem::take(&mut self.pending)
+    }
+
+    /// Records how the writes of `save` went, and says whether all of its session is still kept.
+    pub fn finish(&mut self, save: PendingSave) -> bool {
+        let mut is_whole = save.is_whole();
+        for PendingFile { file, used, source, outcome, .. } in save.files {
+            let is_written = matches!(outcome, Some(Ok(())));
+            if let (Some(Err(cause)), false) = (outcome, self.is_failing) {
+                tracing::warn!("{}: {cause}; not saved to disk", file.path.display());
+            }
+            self.is_failing = !is_written;
+            let Some(entry) = self.entries.iter_mut().find(|entry| entry.is_at(&file)) else {
+                continue;
+            };
+            entry.file_state =
+                if entry.used == used { FileState::Current } else { FileState::Used };
+            entry.file.take_if(|_| !is_written);
+            is_whole &= !entry.is_gone() || matches!(source, Source::Captured(_));
+        }
+        self.entries.retain(|entry| !entry.is_gone());
+        // What was pinned may have outlasted a lower limit.
+        self.make_room(Place::Memory, 0, None);
+        is_whole
     }
 
     /// Keeps an entry in RAM and on disk, as far as it is worth the room, and says whether it is
     /// in either.
     pub fn insert(&mut self, label: Label, content: Content) -> bool {
-        let mut entry = Entry { label, memory: None, file: None, used: self.clock };
+        let file_state = FileState::Current;
+        let mut entry = Entry { label, memory: None, file: None, file_state, used: self.clock };
         if !self.make_room(Place::Index, entry.size(Place::Index), Some(&entry)) {
             return false;
         }
-        entry.file = self.write(&entry, &content);
-        self.fill(&mut entry, content);
+        self.fill(&mut entry, &content);
+        self.plan_file(&mut entry, content);
         let is_kept = !entry.is_gone();
         self.entries.extend(is_kept.then_some(entry));
         is_kept
     }
 
     /// Gives an entry that is only on disk a copy in RAM.
-    pub fn promote(&mut self, label: &Label, content: Content) {
+    pub fn promote(&mut self, label: &Label, session: &Session) {
         let is_meant = |entry: &Entry| entry.memory.is_none() && entry.label == *label;
         if let Some(index) = self.entries.iter().position(is_meant) {
             let mut entry = self.entries.swap_remove(index);
-            self.fill(&mut entry, content);
+            self.fill(&mut entry, &Content::Session(session));
             self.entries.push(entry);
         }
     }
 
-    fn fill(&mut self, entry: &mut Entry, content: Content) {
-        if self.make_room(Place::Memory, resident(content.len()), Some(entry)) {
+    fn fill(&mut self, entry: &mut Entry, content: &Content) {
+        let len = content.len(&entry.label);
+        if self.make_room(Place::Memory, resident(len), Some(entry)) {
             entry.memory = match content {
-                Content::Ready(bytes) => Some(bytes),
-                Content::Written(len, write) => AlignedBuf::zeroed(len)
-                    .ok()
-                    .and_then(|mut bytes| write(&mut &mut bytes[..]).ok().and(Some(bytes))),
+                Content::Captured(bytes) => Some(bytes.clone()),
+                Content::Session(session) => AlignedBuf::zeroed(len).ok().and_then(|mut bytes| {
+                    entry.label.write(session, &mut &mut bytes[..]).ok().map(|()| bytes.into())
+                }),
             };
         }
     }
 
-    fn write(&mut self, entry: &Entry, content: &Content) -> Option<Stored> {
-        let path = self.folder.as_ref()?.path(&entry.label);
-        let file = Stored { path, bytes: Stored::size(&entry.label, content.len()) };
+    /// Makes room for the file of a new entry, and has the next pending save write it.
+    fn plan_file(&mut self, entry: &mut Entry, content: Content) {
+        let Some(folder) = &self.folder else { return };
+        let bytes = Stored::size(&entry.label, content.len(&entry.label));
+        let file = Stored { path: folder.path(&entry.label), bytes };
+        if self.entries.iter().any(|old| old.is_at(&file) && old.is_pending()) {
+            return;
+        }
         // A damaged file of this name is about to be replaced.
-        self.entries.retain(|old| old.file.as_ref().is_none_or(|old| old.path != file.path));
+        self.entries.retain(|old| !old.is_at(&file));
         if !self.make_room(Place::Disk, file.bytes, Some(entry)) {
-            return None;
+            return;
         }
-        let written = file.write(&entry.label, |out| match content {
-            Content::Ready(bytes) => out.write_all(bytes),
-            Content::Written(_, write) => write(out),
-        });
-        let was_failing = std::mem::replace(&mut self.is_failing, written.is_err());
-        match written {
-            Ok(()) => file.touch(entry.used),
-            Err(_) if was_failing => {}
-            Err(cause) => tracing::warn!("{}: {cause}; not saved to disk", file.path.display()),
-        }
-        (!self.is_failing).then_some(file)
+        // Half of the memory stays free to be taken back, however far the disk falls behind.
+        let can_pin = self.pinned_bytes() + entry.size(Place::Memory)
+            <= self.limits[Place::Memory as usize] / 2;
+        let source = match (&entry.memory, content) {
+            (Some(bytes), _) if can_pin => Source::Pinned(bytes.clone()),
+            (_, Content::Captured(bytes)) => Source::Captured(bytes),
+            (_, Content::Session(_)) => Source::Session,
+        };
+        entry.file_state = FileState::Pending { is_pinned: matches!(source, Source::Pinned(_)) };
+        entry.file = Some(file.clone());
+        let (label, used) = (entry.label.clone(), entry.used);
+        self.pending.files.push(PendingFile { file, label, used, source, outcome: None });
     }
 
     /// Frees `bytes` from entries that are worth less than `newcomer`, or nothing if they do not
-    /// have that much.
+    /// have that much. With no newcomer, it frees as much of the excess as it can.
     fn make_room(&mut self, place: Place, bytes: u64, newcomer: Option<&Entry>) -> bool {
         let mut excess = (self.size(place) + bytes).saturating_sub(self.limits[place as usize]);
         if excess == 0 {
             return true;
         }
         let gives_way = |entry: &&mut Entry| {
-            entry.size(place) > 0 && newcomer.is_none_or(|new| entry.worth() < new.worth())
+            entry.size(place) > 0
+                && entry.can_vacate(place)
+                && newcomer.is_none_or(|new| entry.worth() < new.worth())
         };
         let mut lesser: Vec<_> = self.entries.iter_mut().filter(gives_way).collect();
-        if lesser.iter().map(|entry| entry.size(place)).sum::<u64>() < excess {
+        if newcomer.is_some() && lesser.iter().map(|entry| entry.size(place)).sum::<u64>() < excess
+        {
             return false;
         }
         lesser.sort_by_key(|entry| entry.worth());
@@ -138,9 +194,19 @@ impl Shelf {
                 break;
             }
             excess = excess.saturating_sub(entry.size(place));
-            entry.vacate(place);
+            self.pending.obsolete.extend(entry.vacate(place));
         }
         self.entries.retain(|entry| !entry.is_gone());
-        true
+        excess == 0
+    }
+}
+
+impl Drop for Shelf {
+    /// Records the order of use for the next start.
+    fn drop(&mut self) {
+        let mut pending = self.take_pending();
+        // Only a panic in the middle of a save leaves any, and their session is gone.
+        pending.files.clear();
+        pending.write(None);
     }
 }

@@ -5,9 +5,13 @@ use tempfile::TempDir;
 use waste_model::format::synth::{self, Shape};
 
 pub fn container() -> TempDir {
+    container_with_blocks(2)
+}
+
+pub fn container_with_blocks(blocks: usize) -> TempDir {
     let (dir, mut config) = (tempfile::tempdir().unwrap(), Shape::Tiny.config());
     config["vision_config"] = json!({
-        "vt_hidden_size": 32, "vt_intermediate_size": 48, "vt_num_hidden_layers": 2,
+        "vt_hidden_size": 32, "vt_intermediate_size": 48, "vt_num_hidden_layers": blocks,
         "vt_num_attention_heads": 2, "init_pos_emb_width": 3, "init_pos_emb_height": 4,
     });
     config["eos_token_id"] = 312.into();

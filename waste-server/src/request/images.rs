@@ -8,7 +8,7 @@ use serde_json::Value;
 use waste_model::vision::Picture;
 
 use super::too_long;
-use crate::failure::{Result, invalid};
+use crate::failure::{Failure, Result, invalid};
 use crate::server::Shared;
 
 /// Decodes each source, which comes with its path in the request.
@@ -31,6 +31,10 @@ pub(super) fn pictures<'a>(
             return Err(too_long(shared, &param, format_args!("over {positions}")));
         }
         pictures.push(picture);
+    }
+    if !pictures.is_empty() {
+        // If the scheduler had to read the tower, every reply would wait.
+        shared.model.load_vision_tower(&mut ()).map_err(Failure::engine)?;
     }
     Ok(pictures)
 }

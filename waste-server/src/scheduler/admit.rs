@@ -8,6 +8,7 @@ use super::Scheduler;
 use super::choice::{Choice, Slot};
 use super::job::Job;
 use super::pool::{Claim, can_finish};
+use super::writers::LendableSession;
 
 pub(super) struct Waiting {
     pub slot: Slot,
@@ -53,17 +54,25 @@ impl Scheduler<'_> {
         }
     }
 
-    /// Whether a running prompt is about to give at least half of what `key` still lacks.
+    /// Whether a running prompt, or a session that is being written, is about to give at least half
+    /// of what `key` still lacks.
     fn is_being_computed(&self, key: &PrefixKey) -> bool {
-        self.jobs.iter().filter(|job| job.is_new).any(|job| {
-            let (common, saved) = (job.choice.key.common(key), self.prefixes.reusable(key));
-            common > job.session.tokens().len().max(saved)
-                && 2 * (common - saved) >= key.tokens().len() - saved
-        })
+        let gives_half = |common: usize| {
+            let saved = self.prefixes.reusable(key);
+            common > saved && 2 * (common - saved) >= key.tokens().len() - saved
+        };
+        let running = self.jobs.iter().filter(|job| job.is_new).filter_map(|job| {
+            Some(job.choice.key.common(key)).filter(|&common| common > job.session.tokens().len())
+        });
+        let lent = self.jobs.iter().filter(|job| job.session.is_lent()).map(|job| &job.choice.key);
+        let lent = lent.chain(self.retired.iter().map(|retired| &retired.key));
+        running.chain(lent.map(|other| other.common(key))).any(gives_half)
     }
 
     fn has_room_for(&self, claim: Claim) -> bool {
-        self.jobs.is_empty() || can_finish(&[self.claims(), vec![claim]].concat(), self.capacity)
+        let claims = [self.claims(), vec![claim]].concat();
+        (self.jobs.is_empty() || can_finish(&claims, self.capacity))
+            && !self.must_wait_for_writes(claim.now)
     }
 
     fn start(&mut self, slot: &Slot, key: PrefixKey, earlier: &[u32], claim: Claim) -> Result<()> {
@@ -103,9 +112,12 @@ impl Scheduler<'_> {
         self.shared.metrics.prompt_tokens.add(order.prompt.len());
         self.shared.metrics.cached_tokens.add(cached);
         let (is_new, is_suspect, served, held) = (true, false, 0, claim.now);
+        self.jobs_started += 1;
         let mut job = Job {
+            id: self.jobs_started,
             choice,
-            session,
+            session: LendableSession::new(session),
+            encoding: None,
             attached: 0,
             cached,
             is_new,
@@ -115,7 +127,8 @@ impl Scheduler<'_> {
             held,
         };
         self.plan_checkpoints(&mut job);
-        job.held = held.max(job.claim().now.min(self.capacity - self.held()));
+        let free = self.capacity.saturating_sub(self.held() + self.writing_bytes());
+        job.held = held.max(job.claim().now.min(free));
         self.jobs.push(job);
         self.make_room(0);
         Ok(())
@@ -124,11 +137,14 @@ impl Scheduler<'_> {
     /// They may take half of the memory that no reply holds, so that older ones are not all lost.
     fn plan_checkpoints(&self, job: &mut Job) {
         let (model, size) = (&self.shared.model, self.shared.model.plan().recurrent_bytes);
-        let free = self.capacity.saturating_sub(self.held() + job.claim().now);
+        let free =
+            self.capacity.saturating_sub(self.held() + self.writing_bytes() + job.claim().now);
         let most = free.checked_div(2 * size).map_or(0, |count| count.max(1) as usize);
         for position in job.landmarks(model) {
             let claims = [self.claims(), vec![job.claim().plus(size)]].concat();
-            let has_room = job.session.checkpoints() < most && can_finish(&claims, self.capacity);
+            let has_room = job.session.checkpoints() < most
+                && can_finish(&claims, self.capacity)
+                && !self.must_wait_for_writes(job.claim().now + size);
             if !has_room || job.session.checkpoint_at(position).is_err() {
                 return;
             }

@@ -1,17 +1,21 @@
 //! A reply under way, with its session.
 
 use waste_model::vision::Picture;
-use waste_model::{Logits, Model, Plan, Segment, Session};
+use waste_model::{ImageEncoding, Logits, Model, Plan, Segment};
 
 use super::choice::Choice;
 use super::pool::Claim;
+use super::writers::LendableSession;
 
 /// Up to this many tokens go along with other replies' single ones, and hardly slow them.
 const SHORT: usize = 16;
 
 pub(super) struct Job<'a> {
+    pub id: u64,
     pub choice: Choice<'a>,
-    pub session: Session,
+    pub session: LendableSession,
+    /// Its [next image](Self::next_image), once the encoding of that has begun.
+    pub encoding: Option<ImageEncoding<'a>>,
     /// The position up to which the session has been given the prompt's images.
     pub attached: usize,
     /// The prompt tokens that it did not have to compute.

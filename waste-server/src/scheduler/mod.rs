@@ -7,6 +7,8 @@ mod leftovers;
 mod pass;
 mod pool;
 mod reader;
+mod saving;
+mod writers;
 
 use std::collections::VecDeque;
 use std::rc::Rc;
@@ -19,8 +21,10 @@ use waste_model::{Drafter, Error, Logits, Prefixes};
 use self::admit::Waiting;
 use self::choice::Slot;
 use self::job::Job;
-use self::leftovers::{Leftovers, Parked};
+use self::leftovers::Leftovers;
 use self::pool::{Claim, can_finish};
+use self::saving::{Ending, Retired};
+pub(crate) use self::writers::Writers;
 use crate::failure::Failure;
 use crate::order::{Step, Ticket};
 use crate::server::Shared;
@@ -35,18 +39,24 @@ pub(crate) struct Scheduler<'a> {
     jobs: Vec<Job<'a>>,
     prefixes: Prefixes,
     leftovers: Leftovers,
-    /// The bytes that those three share.
+    retired: Vec<Retired>,
+    /// The bytes that those four share.
     capacity: u64,
+    writers: Writers,
+    endings: Vec<Ending>,
     /// For a reply that runs alone. Replies that share a pass already share its reads.
     drafter: Option<Drafter>,
     arrivals: u64,
+    jobs_started: u64,
     passes: u64,
+    /// Whether an image, rather than a long prompt, is next when both are ready.
+    is_image_next: bool,
     /// The seconds that long prompts have had more than the other replies.
     lead: f64,
 }
 
 impl<'a> Scheduler<'a> {
-    pub fn new(shared: &'a Shared, prefixes: Prefixes, capacity: u64) -> Self {
+    pub fn new(shared: &'a Shared, prefixes: Prefixes, capacity: u64, writers: Writers) -> Self {
         let (waiting, jobs, leftovers) = Default::default();
         Self {
             shared,
@@ -54,19 +64,26 @@ impl<'a> Scheduler<'a> {
             jobs,
             prefixes,
             leftovers,
+            retired: Vec::new(),
             capacity,
+            writers,
+            endings: Vec::new(),
             drafter: Drafter::new(&shared.model).ok(),
             arrivals: 0,
+            jobs_started: 0,
             passes: 0,
+            is_image_next: true,
             lead: 0.0,
         }
     }
 
     pub fn run(mut self, inbox: Receiver<Option<Ticket>>) {
+        let mut has_worked = false;
         while !self.shared.is_stopping.load(SeqCst) {
             self.publish();
             let is_idle = self.jobs.is_empty() && self.waiting.is_empty();
-            let first = if is_idle { inbox.recv().ok() } else { None };
+            let awaits_write = !has_worked && !self.writers.is_idle();
+            let first = if is_idle || awaits_write { inbox.recv().ok() } else { None };
             self.shared.has_news.store(false, SeqCst);
             for ticket in first.into_iter().chain(inbox.try_iter()).flatten().map(Rc::new) {
                 let slots =
@@ -78,16 +95,22 @@ impl<'a> Scheduler<'a> {
                     key: None,
                 }));
             }
+            while let Some(write) = self.writers.try_take() {
+                self.finish_write(write);
+            }
             self.drop_abandoned();
             self.admit();
             self.publish();
-            self.step();
+            has_worked = self.step();
         }
         drop(inbox);
         let slots = self.jobs.iter().map(|job| &job.choice.slot);
         let slots = slots.chain(self.waiting.iter().map(|waiting| &waiting.slot));
         slots.for_each(|slot| slot.send(Err(Failure::stopping())));
         (0..self.jobs.len()).rev().for_each(|index| self.retire(index));
+        while let Some(write) = self.writers.take() {
+            self.finish_write(write);
+        }
     }
 
     fn drop_abandoned(&mut self) {
@@ -119,15 +142,15 @@ impl<'a> Scheduler<'a> {
         let is_landmark = before / REPLY_INTERVAL != tokens / REPLY_INTERVAL;
         if (job.is_new && (is_ready || job.served > 0)) || is_landmark {
             let logits = if job.is_new { Logits::Last } else { Logits::None };
-            self.prefixes.save(&mut job.session, &job.choice.key, logits);
+            self.save(index, logits);
         }
+        let job = &mut self.jobs[index];
         job.is_new &= !is_ready;
         if let Some(reason) = job.choice.reason {
-            // A client that has its reply can count on the checkpoint being on disk.
-            let (slot, cached) = (job.choice.slot.clone(), job.cached);
+            let step = Step::End { reason, tokens, cached: job.cached };
+            self.endings.push(Ending { job: job.id, slot: job.choice.slot.clone(), step });
             self.retire(index);
-            self.publish();
-            slot.send(Ok(Step::End { reason, tokens, cached }));
+            self.send_endings();
         }
     }
 
@@ -146,26 +169,6 @@ impl<'a> Scheduler<'a> {
         }));
     }
 
-    /// Ends a job, and keeps what it has computed.
-    fn retire(&mut self, index: usize) {
-        let Job { choice, mut session, inherited, held, .. } = self.jobs.remove(index);
-        if choice.reason.is_none() {
-            self.leftovers.remember(&choice.slot, &choice.key, choice.reply());
-        }
-        let is_saved = self.prefixes.save(&mut session, &choice.key, Logits::None);
-        if !is_saved || session.paused().is_some() {
-            let positions = inherited.max(choice.key.tokens().len());
-            self.leftovers.park(Parked {
-                session,
-                key: choice.key,
-                positions,
-                bytes: held,
-                age: 0,
-            });
-        }
-        self.make_room(0);
-    }
-
     fn held(&self) -> u64 {
         self.jobs.iter().map(|job| job.held).sum()
     }
@@ -178,13 +181,17 @@ impl<'a> Scheduler<'a> {
 
     /// Gives a job the memory for its next pass, if it may have it.
     fn grant(&mut self, index: usize) -> bool {
-        let wanted = self.jobs[index].claim();
+        if self.jobs[index].session.is_lent() {
+            return false;
+        }
+        let (wanted, held) = (self.jobs[index].claim(), self.jobs[index].held);
         let may_grow = || {
             let mut claims = self.claims();
             claims[index] = wanted;
-            index == 0 || can_finish(&claims, self.capacity)
+            (index == 0 || can_finish(&claims, self.capacity))
+                && !self.must_wait_for_writes(wanted.now - held)
         };
-        let is_granted = wanted.now <= self.jobs[index].held || may_grow();
+        let is_granted = wanted.now <= held || may_grow();
         if is_granted {
             self.jobs[index].held = wanted.now;
         }
@@ -193,8 +200,8 @@ impl<'a> Scheduler<'a> {
 
     /// Leaves to earlier work what the jobs and `more` bytes do not take.
     fn make_room(&mut self, more: u64) {
-        let free = self.capacity.saturating_sub(self.held() + more);
-        self.leftovers.shrink(free);
+        let free = self.capacity.saturating_sub(self.held() + self.retired_bytes() + more);
+        self.leftovers.shrink(free.saturating_sub(self.prefixes.pinned_bytes()));
         self.prefixes.set_memory(free - self.leftovers.bytes());
     }
 
@@ -202,7 +209,7 @@ impl<'a> Scheduler<'a> {
         let metrics = &self.shared.metrics;
         metrics.running.set(self.jobs.len() as u64);
         metrics.waiting.set(self.waiting.len() as u64);
-        metrics.state_bytes.set(self.held() + self.leftovers.bytes());
+        metrics.state_bytes.set(self.held() + self.retired_bytes() + self.leftovers.bytes());
         metrics.checkpoint_bytes.set(self.prefixes.memory_bytes());
         metrics.checkpoint_disk_bytes.set(self.prefixes.disk_bytes());
     }

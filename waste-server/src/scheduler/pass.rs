@@ -1,7 +1,8 @@
 //! Choosing the next forward pass, and running it.
 //!
 //! Replies that need a few tokens share one pass. A long prompt has a pass of its own, shared with
-//! other prompts, which is paused between layers so that each side gets half of the time.
+//! other prompts, which is paused between layers so that each side gets half of the time. An image
+//! is encoded on the side of the long prompts, one block of the vision tower at a time.
 
 use std::ops::ControlFlow;
 use std::sync::atomic::Ordering::SeqCst;
@@ -28,7 +29,8 @@ struct Slice {
 }
 
 impl Scheduler<'_> {
-    pub(super) fn step(&mut self) {
+    /// Does the next piece of work, and says whether any was ready.
+    pub(super) fn step(&mut self) -> bool {
         let ready: Vec<_> = (0..self.jobs.len()).filter(|&index| self.grant(index)).collect();
         self.make_room(0);
         let lacks_image =
@@ -39,17 +41,24 @@ impl Scheduler<'_> {
             self.lead = 0.0;
         }
         let started = Instant::now();
-        if !blind.is_empty() && self.lead <= 0.0 {
-            self.encode_image(blind[0]);
+        // The budget has room for one encoding, so an image that has begun is finished first.
+        let begun = self.jobs.iter().position(|job| job.encoding.is_some());
+        let image = begun.or(blind.first().copied());
+        if let Some(index) = image.filter(|_| self.is_image_next || long.is_empty())
+            && self.lead <= 0.0
+        {
+            self.is_image_next = false;
+            self.encode_image(index);
             self.lead += started.elapsed().as_secs_f64();
         } else if !long.is_empty() && self.lead <= 0.0 {
+            self.is_image_next = true;
             let group = self.group(&long);
             let layer = self.jobs[group[0]].layer();
             self.pass(
                 &group,
                 Some(Slice {
                     seconds: SLICE.max(-self.lead),
-                    has_rivals: group.len() < ready.len(),
+                    has_rivals: group.len() < ready.len() || image.is_some(),
                     meeting: long
                         .iter()
                         .map(|&i| self.jobs[i].layer())
@@ -69,7 +78,10 @@ impl Scheduler<'_> {
                 _ => self.pass(&short, None),
             }
             self.lead -= started.elapsed().as_secs_f64();
+        } else {
+            return false;
         }
+        true
     }
 
     /// The prompts that run next, in order of age. They take turns, except that one which is less
@@ -104,19 +116,27 @@ impl Scheduler<'_> {
         group
     }
 
+    /// Takes a job's next image through one more block of the vision tower.
     fn encode_image(&mut self, index: usize) {
         let (shared, job) = (self.shared, &mut self.jobs[index]);
+        let begun = job.encoding.take();
         let Some((start, picture)) = job.next_image(shared.model.plan()) else { return };
-        let mut watch = Watch::single(shared, &job.choice.slot);
-        let (end, image) =
-            (start + picture.positions(), shared.model.encode_image(picture, &mut watch));
-        match image.and_then(|image| job.session.attach(start, image)) {
-            Ok(()) => {
-                job.attached = end;
-                shared.metrics.images.add(1);
+        let end = start + picture.positions();
+        tracing::debug!("encoding a block of an image");
+        let encoding = begun.map_or_else(|| shared.model.start_image(picture.clone(), &mut ()), Ok);
+        let stepped = encoding.and_then(|mut encoding| {
+            match encoding.step()? {
+                None => job.encoding = Some(encoding),
+                Some(image) => {
+                    job.session.attach(start, image)?;
+                    job.attached = end;
+                    shared.metrics.images.add(1);
+                }
             }
-            Err(Error::Cancelled) => {}
-            Err(error) => self.fail(index, &error),
+            Ok(())
+        });
+        if let Err(error) = stepped {
+            self.fail(index, &error);
         }
     }
 

@@ -2,7 +2,8 @@
 //!
 //! A session takes memory only as it grows, and most replies end long before their limit. So each is
 //! granted what it needs now, but only while every older one could still reach its limit. A reply
-//! that is refused waits with its state whole, and the oldest is never refused.
+//! that is refused waits with its state whole, and the oldest waits only for memory that a checkpoint
+//! is being written from.
 
 use crate::memory::reply_bytes;
 use crate::order::Order;

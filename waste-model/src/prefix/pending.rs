@@ -1,0 +1,88 @@
+//! The part of a save that touches the disk, which any thread can do.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::{fmt, io};
+
+use waste_io::AlignedBuf;
+
+use super::entry::Label;
+use super::folder::Stored;
+use crate::Session;
+
+/// The files that a save has yet to write, from [`Prefixes::start_save`](super::Prefixes::start_save).
+///
+/// It must go back to [`Prefixes::finish_save`](super::Prefixes::finish_save), since the store keeps
+/// room for these files until then.
+#[derive(Default)]
+#[must_use]
+pub struct PendingSave {
+    /// Files that have given way to the new ones.
+    pub(super) obsolete: Vec<Stored>,
+    /// Files that have been used since their time was last set, each with the time of that use.
+    pub(super) used: Vec<(Stored, u64)>,
+    pub(super) files: Vec<PendingFile>,
+    /// Whether some part of the session has room neither in RAM nor on disk.
+    pub(super) is_partial: bool,
+}
+
+pub(super) struct PendingFile {
+    pub file: Stored,
+    pub label: Label,
+    pub used: u64,
+    pub source: Source,
+    /// It is `None` until the write has been tried.
+    pub outcome: Option<io::Result<()>>,
+}
+
+/// Where the content of a file is until it has been written.
+pub(super) enum Source {
+    /// In the store's own copy, which counts as its memory and cannot give way meanwhile.
+    Pinned(Arc<AlignedBuf>),
+    /// In a copy that the session took during a pass, and that still counts as the session's memory.
+    Captured(Arc<AlignedBuf>),
+    Session,
+}
+
+impl PendingSave {
+    /// Whether there is nothing for [`write`](Self::write) to do.
+    pub fn is_empty(&self) -> bool {
+        self.obsolete.is_empty() && self.used.is_empty() && self.files.is_empty()
+    }
+
+    /// Whether all of the session has found room, provided that the files can be written.
+    pub fn is_whole(&self) -> bool {
+        !self.is_partial
+    }
+
+    /// Whether the store had too little RAM to spare for a copy of everything. The session must then
+    /// stay as it is, and keep all of its share of the budget, until the files are written.
+    pub fn needs_session(&self) -> bool {
+        self.files.iter().any(|file| !matches!(file.source, Source::Pinned(_)))
+    }
+
+    /// Writes and syncs the files. A failure is reported when the save is finished.
+    ///
+    /// # Panics
+    ///
+    /// If it [needs](Self::needs_session) the session that was saved, and is not given it.
+    pub fn write(&mut self, session: Option<&Session>) {
+        self.obsolete.drain(..).for_each(Stored::remove);
+        self.used.drain(..).for_each(|(file, used)| file.touch(used));
+        for PendingFile { file, label, used, source, outcome } in &mut self.files {
+            tracing::debug!("writing the checkpoint {}", file.path.display());
+            let written = file.write(label, |out| match source {
+                Source::Pinned(bytes) | Source::Captured(bytes) => out.write_all(bytes),
+                Source::Session => label.write(session.expect("the session that was saved"), out),
+            });
+            *outcome = Some(written.inspect(|()| file.touch(*used)));
+        }
+    }
+}
+
+impl fmt::Debug for PendingSave {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let files: Vec<&PathBuf> = self.files.iter().map(|pending| &pending.file.path).collect();
+        f.debug_struct("PendingSave").field("files", &files).finish_non_exhaustive()
+    }
+}

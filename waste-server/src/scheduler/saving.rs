@@ -1,0 +1,115 @@
+//! Saving what replies have computed, and ending them once that is on disk.
+//!
+//! A save copies the session into the prefix cache, and a writer thread takes it from there while
+//! the reply goes on. If there is no room for the copy, the writer borrows the session itself, and
+//! that one reply waits.
+
+use waste_model::{Logits, PrefixKey};
+
+use super::Scheduler;
+use super::choice::Slot;
+use super::job::Job;
+use super::leftovers::Parked;
+use super::writers::{LendableSession, Write};
+use crate::order::Step;
+
+/// A job that has ended, and whose session waits for a writer.
+pub(super) struct Retired {
+    id: u64,
+    session: LendableSession,
+    pub key: PrefixKey,
+    /// The most positions that the session has held.
+    positions: usize,
+    /// The memory that the job was granted.
+    held: u64,
+    /// Whether all of the session found room. It is `None` until the last save has begun.
+    is_saved: Option<bool>,
+}
+
+/// The last step of a reply, which is held back until the job's checkpoints are on disk.
+pub(super) struct Ending {
+    pub job: u64,
+    pub slot: Slot,
+    pub step: Step,
+}
+
+impl Scheduler<'_> {
+    /// Saves a job that goes on.
+    pub(super) fn save(&mut self, index: usize, logits: Logits) {
+        let job = &mut self.jobs[index];
+        let save = self.prefixes.start_save(&mut job.session, &job.choice.key, logits);
+        match save.is_empty() {
+            true => drop(self.prefixes.finish_save(save)),
+            false => self.writers.start(job.id, save, &job.session),
+        }
+    }
+
+    /// Ends a job, and keeps what it has computed.
+    pub(super) fn retire(&mut self, index: usize) {
+        let Job { id, choice, session, inherited, held, .. } = self.jobs.remove(index);
+        if choice.reason.is_none() {
+            self.leftovers.remember(&choice.slot, &choice.key, choice.reply());
+        }
+        let positions = inherited.max(choice.key.tokens().len());
+        self.release(Retired { id, session, key: choice.key, positions, held, is_saved: None });
+        self.make_room(0);
+    }
+
+    /// Saves a retired session for the last time and lets it go, as far as no writer has it.
+    fn release(&mut self, mut retired: Retired) {
+        if retired.is_saved.is_none() && !retired.session.is_lent() {
+            let save = self.prefixes.start_save(&mut retired.session, &retired.key, Logits::None);
+            retired.is_saved = Some(save.is_whole());
+            match save.is_empty() {
+                true => drop(self.prefixes.finish_save(save)),
+                false => self.writers.start(retired.id, save, &retired.session),
+            }
+        }
+        if retired.session.is_lent() {
+            self.retired.push(retired);
+        } else if retired.is_saved == Some(false) || retired.session.paused().is_some() {
+            let Retired { session, key, positions, held, .. } = retired;
+            let session = session.into_inner();
+            self.leftovers.park(Parked { session, key, positions, bytes: held, age: 0 });
+        }
+    }
+
+    /// Takes a write back from its thread.
+    pub(super) fn finish_write(&mut self, mut write: Write) {
+        let is_whole = self.prefixes.finish_save(std::mem::take(&mut write.save));
+        let is_lender = |retired: &Retired| write.has_session() && retired.id == write.job;
+        let lender = self.retired.iter().position(is_lender);
+        drop(write);
+        if let Some(mut retired) = lender.map(|index| self.retired.remove(index)) {
+            retired.is_saved = retired.is_saved.and(Some(is_whole));
+            self.release(retired);
+        }
+        self.make_room(0);
+        self.send_endings();
+    }
+
+    /// Ends the replies whose checkpoints are all on disk, since their clients count on that.
+    pub(super) fn send_endings(&mut self) {
+        self.publish();
+        let is_due = |ending: &mut Ending| !self.writers.is_writing_for(ending.job);
+        for Ending { slot, step, .. } in self.endings.extract_if(.., is_due) {
+            slot.send(Ok(step));
+        }
+    }
+
+    /// The memory of the sessions whose jobs have ended.
+    pub(super) fn retired_bytes(&self) -> u64 {
+        self.retired.iter().map(|retired| retired.held).sum()
+    }
+
+    /// The memory that no job can have until the writers are done with it.
+    pub(super) fn writing_bytes(&self) -> u64 {
+        self.retired_bytes() + self.prefixes.pinned_bytes()
+    }
+
+    /// Whether the jobs cannot have `more` bytes until a write has ended.
+    pub(super) fn must_wait_for_writes(&self, more: u64) -> bool {
+        let writing = self.writing_bytes();
+        writing > 0 && self.held() + writing + more > self.capacity
+    }
+}
