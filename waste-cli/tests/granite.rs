@@ -70,6 +70,7 @@ fn granite_converts_and_answers_within_its_bounds() {
         "-p",
         "no:cacheprovider",
         "tests/python/test_server.py",
+        "tests/python/test_shapes.py",
     ]);
     client.arg("--basetemp").arg(dir.join("pytest"));
     client.env("WASTE_BINARY", env!("CARGO_BIN_EXE_waste")).env("WASTE_MODEL", dir.join("model"));

@@ -73,13 +73,13 @@ def test_chat(client: openai.OpenAI) -> None:
 
 def test_a_stream_has_whole_emoji(client: openai.OpenAI) -> None:
     question = "Repeat exactly this, and nothing else: 🦀🎉 안녕"
-    chunks = list(ask(client, question, stream=True, stream_options={"include_usage": True}))
-    text = "".join(chunk.choices[0].delta.content or "" for chunk in chunks if chunk.choices)
+    stream = ask(client, question, stream=True)
+    text = "".join(chunk.choices[0].delta.content or "" for chunk in stream)
     assert re.search("[\U0001f300-\U0001faff]", text) and "\ufffd" not in text
     whole = ask(client, question)
     assert text == whole.choices[0].message.content
-    counts = [chunk.usage.completion_tokens for chunk in chunks if chunk.usage]
-    assert counts == [whole.usage.completion_tokens]
+    *_, last = ask(client, question, stream=True, stream_options={"include_usage": True})
+    assert last.usage.completion_tokens == whole.usage.completion_tokens
 
 
 def test_a_tool_call_and_its_result(client: openai.OpenAI) -> None:

@@ -3,9 +3,9 @@
 use std::path::Path;
 use std::time::Duration;
 
-use axum::body::Body;
+use axum::body::{Body, BodyDataStream};
 use axum::extract::Request;
-use axum::http::{StatusCode, header};
+use axum::http::{HeaderMap, StatusCode, header};
 use futures_util::StreamExt;
 use serde_json::Value;
 use tokio::sync::OwnedSemaphorePermit;
@@ -29,37 +29,77 @@ pub(super) fn discard(body: Body) {
 
 /// The bytes, and the share of the budget for them.
 pub(super) async fn read(app: &App, request: Request) -> Result<(Vec<u8>, OwnedSemaphorePermit)> {
-    let declared = request.headers().get(header::CONTENT_LENGTH);
-    let declared = declared.and_then(|value| value.to_str().ok()?.parse::<u64>().ok());
-    let limit = app.shared.intake.body_bytes;
-    let Some(len) = declared.filter(|&len| len <= limit as u64).map(|len| len as usize) else {
-        discard(request.into_body());
-        return Err(match declared {
-            None => Failure::new(StatusCode::LENGTH_REQUIRED, "the body needs a Content-Length"),
-            Some(len) => too_large(format!("the body has {len} bytes, and the limit is {limit}")),
-        });
+    let declared = declared_length(request.headers(), app.shared.intake.body_bytes);
+    let mut chunks = request.into_body().into_data_stream();
+    let body = match declared {
+        Ok(declared) => receive(app, declared, &mut chunks).await,
+        Err(failure) => Err(failure),
     };
-    let share =
-        app.reading.clone().acquire_many_owned(if len > SMALL_BODY { len as u32 } else { 0 });
-    let Ok(Ok(share)) = timeout(2 * PATIENCE, share).await else {
-        discard(request.into_body());
-        return Err(Failure::new(
-            StatusCode::SERVICE_UNAVAILABLE,
-            "other large bodies are being read",
-        ));
-    };
-    let (mut bytes, mut chunks) = (Vec::with_capacity(len), request.into_body().into_data_stream());
-    let end = Instant::now() + PATIENCE + Duration::from_secs(len as u64 >> 18);
-    while bytes.len() < len {
-        match timeout_at(end.min(Instant::now() + PATIENCE), chunks.next()).await {
-            Ok(Some(Ok(chunk))) => bytes.extend_from_slice(&chunk),
-            Ok(_) => return Err(malformed("is shorter than its Content-Length")),
-            Err(_) => {
-                return Err(Failure::new(StatusCode::REQUEST_TIMEOUT, "the body came too slowly"));
-            }
-        }
+    if body.is_err() {
+        discard(Body::from_stream(chunks));
     }
+    body
+}
+
+/// The length that the headers give, or `None` for a body that comes in chunks.
+fn declared_length(headers: &HeaderMap, limit: usize) -> Result<Option<usize>> {
+    // hyper has refused any encoding that does not end in `chunked`, and it takes the chunks apart.
+    if headers.contains_key(header::TRANSFER_ENCODING) {
+        return Ok(None);
+    }
+    let declared = headers.get(header::CONTENT_LENGTH);
+    match declared.and_then(|value| value.to_str().ok()?.parse::<u64>().ok()) {
+        Some(len) if len <= limit as u64 => Ok(Some(len as usize)),
+        Some(len) => Err(too_large(format!("the body has {len} bytes, and the limit is {limit}"))),
+        None => Err(Failure::new(
+            StatusCode::LENGTH_REQUIRED,
+            "the body needs a Content-Length, or Transfer-Encoding: chunked",
+        )),
+    }
+}
+
+async fn receive(
+    app: &App,
+    declared: Option<usize>,
+    chunks: &mut BodyDataStream,
+) -> Result<(Vec<u8>, OwnedSemaphorePermit)> {
+    let limit = app.shared.intake.body_bytes;
+    let mut room = declared.unwrap_or(SMALL_BODY);
+    let mut share = reserve(app, room).await?;
+    let (mut bytes, mut started) = (Vec::with_capacity(room), Instant::now());
+    loop {
+        let allowance = Duration::from_secs(declared.unwrap_or(bytes.len()) as u64 >> 18);
+        let deadline = Instant::now().min(started + allowance) + PATIENCE;
+        let too_slow = |_| Failure::new(StatusCode::REQUEST_TIMEOUT, "the body came too slowly");
+        let chunk = match timeout_at(deadline, chunks.next()).await.map_err(too_slow)? {
+            None => break,
+            Some(Ok(chunk)) => chunk,
+            Some(Err(_)) if declared.is_some() => {
+                return Err(malformed("is shorter than its Content-Length"));
+            }
+            Some(Err(_)) => return Err(malformed("has a chunk that is malformed or cut short")),
+        };
+        if bytes.len() + chunk.len() > limit {
+            return Err(too_large(format!("the body has more bytes than the limit of {limit}")));
+        } else if bytes.len() + chunk.len() > room {
+            // It asks for the most at once. Bodies that grew bit by bit could all wait for each other.
+            (room, share, started) = (limit, reserve(app, limit).await?, Instant::now());
+            bytes.reserve_exact(room - bytes.len());
+        }
+        bytes.extend_from_slice(&chunk);
+    }
+    bytes.shrink_to_fit();
+    drop(share.split(share.num_permits().saturating_sub(bytes.len())));
     Ok((bytes, share))
+}
+
+/// Waits for the share of the budget that a body of `len` bytes needs.
+async fn reserve(app: &App, len: usize) -> Result<OwnedSemaphorePermit> {
+    let permits = if len > SMALL_BODY { len as u32 } else { 0 };
+    let share = timeout(2 * PATIENCE, app.reading.clone().acquire_many_owned(permits)).await;
+    let busy =
+        || Failure::new(StatusCode::SERVICE_UNAVAILABLE, "other large bodies are being read");
+    share.ok().and_then(Result::ok).ok_or_else(busy)
 }
 
 fn too_large(message: String) -> Failure {
@@ -71,8 +111,8 @@ fn malformed(reason: impl std::fmt::Display) -> Failure {
 }
 
 /// A JSON object in UTF-8 or UTF-16, of at most `most_values`.
-pub(super) fn parse(bytes: Vec<u8>, most_values: usize) -> Result<Value> {
-    let text = decode_text(&bytes, Path::new("")).map_err(|_| malformed("is not valid UTF-16"))?;
+pub(super) fn parse(bytes: &[u8], most_values: usize) -> Result<Value> {
+    let text = decode_text(bytes, Path::new("")).map_err(|_| malformed("is not valid UTF-16"))?;
     let (depth, values) = measure(&text);
     if depth > DEPTH {
         return Err(malformed(format_args!("is nested deeper than the limit of {DEPTH}")));

@@ -96,7 +96,11 @@ async fn generate(
     let (shared, intake) = (app.shared.clone(), app.shared.intake);
     let checked = tokio::task::spawn_blocking(move || {
         let _share = share;
-        check(&shared, body::parse(bytes, intake.values)?)
+        check(&shared, {
+            let json = body::parse(&bytes, intake.values)?;
+            drop(bytes);
+            json
+        })
     });
     let Checked { order, style } = checked.await.map_err(Failure::engine)??;
 

@@ -92,16 +92,26 @@ impl Events {
         scores: Option<Pieces>,
         reason: Option<&str>,
     ) -> String {
-        let choice = self.replies.choice(index, body, scores, reason);
-        event(self.replies.envelope(vec![choice], &[]).collect::<String>())
+        let replies = &self.replies;
+        let choice = replies.choice(index, body, scores, reason);
+        let more = match replies.style.include_usage {
+            true => Some(("usage", Value::Null)),
+            false => self.totals().filter(|_| replies.unfinished == 0),
+        };
+        event(replies.envelope(vec![choice], more.as_slice()).collect::<String>())
+    }
+
+    /// The engine's totals, which go in a chat's last chunk. They get no chunk of their own, since
+    /// clients read the first choice of every chunk unless they have asked for `usage`.
+    fn totals(&self) -> Option<(&'static str, Value)> {
+        self.replies.is_chat.then(|| self.replies.engine())
     }
 
     fn closing(&self) -> String {
-        let replies = &self.replies;
-        let usage = replies.style.include_usage.then(|| replies.usage());
-        let members = usage.into_iter().chain(replies.is_chat.then(|| replies.engine()));
-        members
-            .map(|member| event(replies.envelope(Vec::new(), &[member]).collect::<String>()))
-            .collect()
+        if !self.replies.style.include_usage {
+            return String::new();
+        }
+        let members: Vec<_> = [self.replies.usage()].into_iter().chain(self.totals()).collect();
+        event(self.replies.envelope(Vec::new(), &members).collect::<String>())
     }
 }

@@ -98,8 +98,9 @@ async fn collect(mut replies: Replies) -> Result<Pieces> {
 }
 
 fn message(Reply { reasoning, content, calls, .. }: Reply) -> Value {
-    let content = Some(content).filter(|text| !text.is_empty());
-    let mut message = json!({"role": "assistant", "content": content});
+    // Clients expect a string unless there are calls, even if the reply ended before any text.
+    let content = Some(content).filter(|text| !text.is_empty() || calls.is_empty());
+    let mut message = json!({"role": "assistant", "content": content, "refusal": null});
     if !reasoning.is_empty() {
         message["reasoning_content"] = reasoning.into();
     }

@@ -177,7 +177,7 @@ fn a_call_streams_whole_or_not_at_all() {
 
         let half = whole["usage"]["completion_tokens"].as_u64().unwrap() / 2;
         let cut = &choices(client, &with(request, json!({"max_tokens": half})))[0];
-        assert_eq!(cut["message"], json!({"role": "assistant", "content": null}));
+        assert_eq!(cut["message"], json!({"role": "assistant", "content": "", "refusal": null}));
         assert_eq!(cut["finish_reason"], "length");
     });
 }

@@ -48,7 +48,7 @@ fn a_seeded_chat_is_the_library_s_reply_to_the_rendered_prompt() {
     let generation = Generation::new().sampling(sampling).max_tokens(24);
     let go_on = |_: waste_model::Piece| ControlFlow::Continue(());
     let expected = Generator::new(&model).unwrap().generate(&prompt, &generation, &mut (), go_on);
-    let message = json!({"role": "assistant", "content": expected.unwrap().text});
+    let message = json!({"role": "assistant", "content": expected.unwrap().text, "refusal": null});
     let choice =
         json!({"index": 0, "message": message, "logprobs": null, "finish_reason": "length"});
     assert_eq!(reply["choices"], json!([choice]));
@@ -68,17 +68,37 @@ fn a_stream_has_the_same_text_in_whole_characters_and_then_its_totals() {
     let text = joined(&events, "/delta/content");
     assert!(text.contains('é') && text == whole["choices"][0]["message"]["content"]);
 
-    let [first, .., end, usage, engine] = &events[..] else { panic!("{events:?}") };
+    let [first, .., end, usage] = &events[..] else { panic!("{events:?}") };
     assert_eq!(first["choices"][0]["delta"], json!({"role": "assistant", "content": ""}));
     assert_eq!(end["choices"][0]["finish_reason"], "length");
     assert_eq!(usage["usage"]["prompt_tokens"], cached(usage));
-    assert_eq!(
-        (&engine["choices"], &engine["waste"]["tokens_generated"]),
-        (&json!([]), &json!(60))
-    );
+    assert_eq!((&usage["choices"], &usage["waste"]["tokens_generated"]), (&json!([]), &json!(60)));
+    let has_null_usage = |event: &Value| event.get("usage") == Some(&Value::Null);
+    assert!(events[..events.len() - 1].iter().all(has_null_usage));
     assert!(
         events.iter().all(|e| e["id"] == first["id"] && e["object"] == "chat.completion.chunk")
     );
+}
+
+#[test]
+fn every_chunk_has_a_choice_unless_usage_is_asked_for() {
+    let server = tiny(Settings::default());
+    for (path, request) in [(CHAT, chat("Say hello.", 3)), (TEXT, completion("Hello", 3))] {
+        let request = with(request, json!({"stream": true, "n": 2}));
+        let events = server.client.post(path, &request).events();
+        for (number, event) in (1..).zip(&events) {
+            assert!(event["choices"][0].is_object() && event.get("usage").is_none(), "{event}");
+            assert_eq!(event.get("waste").is_some(), path == CHAT && number == events.len());
+        }
+    }
+}
+
+#[test]
+fn a_reply_that_ends_before_any_text_has_an_empty_string() {
+    let server = tiny(Settings::default());
+    let request = with(chat("Hi", 2), json!({"thinking": true}));
+    let message = server.client.ask(CHAT, &request)["choices"][0]["message"].take();
+    assert_eq!((&message["content"], message.get("tool_calls")), (&json!(""), None));
 }
 
 #[test]
