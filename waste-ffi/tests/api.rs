@@ -236,6 +236,25 @@ fn a_reply_follows_its_grammar_to_the_end() {
 }
 
 #[test]
+fn a_deep_grammar_needs_no_large_stack_and_a_vast_one_is_refused() {
+    let grammar = |rule: fn(usize) -> String| {
+        let rules: String = (0..400).map(|n| format!("r{n} ::= {}\n", rule(n + 1))).collect();
+        CString::new(format!("root ::= r0\n{rules}r400 ::= [a-z]")).unwrap()
+    };
+    let check = move || {
+        let context = Context::open(0, 0);
+        let status = |grammar: CString| {
+            let params = waste_gen_params { grammar: grammar.as_ptr(), ..up_to(2) };
+            context.generate(&[1], &params, 0).0
+        };
+        assert_eq!(status(grammar(|next| format!("[a-z] r{next}"))), WASTE_OK);
+        assert_eq!(status(grammar(|next| format!("r{next} r{next}"))), WASTE_E_ARG);
+        assert!(string(unsafe { waste_error_detail(context.0) }).contains("limit of 16.0 MiB"));
+    };
+    std::thread::Builder::new().stack_size(512 << 10).spawn(check).unwrap().join().unwrap();
+}
+
+#[test]
 fn a_saved_state_goes_on_in_another_context() {
     let [context, other] = [0; 2].map(|_| Context::open(0, 0));
     let [file, absent, wrong] =

@@ -3,56 +3,70 @@
 //! GBNF has characters, and Lark has a lexer before its parser. Whatever does not recur becomes a
 //! terminal, which the lexer matches far faster than the parser could.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
+
+use serde_json::Value;
+
+use super::budget::{Budget, Result};
+use super::pattern::Extent;
 
 const MOST_BYTES: usize = 1 << 20;
 const MOST_RULES: usize = 512;
 /// The most groups and repetitions inside one another.
 const DEPTH: usize = 32;
-
-type Result<T> = std::result::Result<T, String>;
+/// The memory for one node of the tree, or for one character of a class.
+const NODE_BYTES: u64 = 128;
+/// The lexer copies a terminal into each sequence that uses it. This is the memory for one character.
+const COPY_BYTES: u64 = 16;
 
 enum Node<'a> {
     /// One character of a regular expression.
     Character(String),
+    /// A quoted string.
+    Text(String),
     Rule(&'a str),
     Sequence(Vec<Node<'a>>),
     Choice(Vec<Node<'a>>),
     Repeat(Box<Node<'a>>, String),
 }
 
-pub(super) fn to_lark(text: &str) -> Result<String> {
+pub(super) fn to_lark(text: &str, budget: &mut Budget) -> Result<String> {
     if text.len() > MOST_BYTES {
         return Err("it is over the limit of 1 MiB".into());
     }
-    let mut parser = Parser { rest: text.trim_start_matches('\u{feff}') };
+    let mut parser = Parser { rest: text.trim_start_matches('\u{feff}'), budget };
     let rules = parser.rules().map_err(|reason| {
         let line = 1 + text[..text.len() - parser.rest.len()].matches('\n').count();
         format!("line {line}: {reason}")
     })?;
     let numbers: HashMap<_, _> =
         rules.iter().enumerate().map(|(number, rule)| (rule.0, number)).collect();
-    let mut writer = Writer { numbers, regular: HashSet::new(), text: String::new() };
-    while let Some((name, _)) =
-        rules.iter().find(|(name, body)| !writer.regular.contains(name) && writer.is_regular(body))
+    let mut writer = Writer { numbers, regular: HashMap::new(), text: String::new() };
+    while let Some((name, body)) = rules
+        .iter()
+        .find(|(name, body)| !writer.regular.contains_key(name) && writer.is_regular(body))
     {
-        writer.regular.insert(name);
+        writer.regular.insert(name, writer.measure(body, budget)?);
+    }
+    for (_, body) in rules.iter().filter(|(name, _)| !writer.regular.contains_key(name)) {
+        writer.measure(body, budget)?;
     }
     let start = writer.write(&Node::Rule("root"), false)?;
     for (name, body) in &rules {
         let (left, right) =
-            (writer.name(name)?, writer.write(body, writer.regular.contains(name))?);
+            (writer.name(name)?, writer.write(body, writer.regular.contains_key(name))?);
         writer.text += &format!("{left}: {right}\n");
     }
     // Looking for bytes that must follow would never end in a grammar that cannot end.
     Ok(format!("%llguidance {{\"no_forcing\": true}}\nstart: {start}\n{}", writer.text))
 }
 
-struct Parser<'a> {
+struct Parser<'a, 'b> {
     rest: &'a str,
+    budget: &'b mut Budget,
 }
 
-impl<'a> Parser<'a> {
+impl<'a> Parser<'a, '_> {
     /// Passes blanks and comments.
     fn skip(&mut self) {
         self.rest = self.rest.trim_start();
@@ -113,11 +127,10 @@ impl<'a> Parser<'a> {
         let deeper = |depth: usize| {
             (depth < DEPTH).then_some(depth + 1).ok_or(format!("it is nested over {DEPTH} deep"))
         };
+        self.budget.spend(NODE_BYTES)?;
         let mut node = if self.next_is("\"") {
-            let characters = std::iter::from_fn(|| {
-                (!self.eat("\"")).then(|| self.character().map(Node::Character))
-            });
-            Node::Sequence(characters.collect::<Result<_>>()?)
+            let characters = std::iter::from_fn(|| (!self.eat("\"")).then(|| self.character()));
+            Node::Text(characters.collect::<Result<_>>()?)
         } else if self.eat("[") {
             Node::Character(self.class()?)
         } else if self.eat(".") {
@@ -134,6 +147,7 @@ impl<'a> Parser<'a> {
             Node::Rule(name)
         };
         while let Some(count) = self.repetition()? {
+            self.budget.spend(NODE_BYTES)?;
             (depth, node) = (deeper(depth)?, Node::Repeat(node.into(), count));
         }
         Ok(Some(node))
@@ -148,7 +162,7 @@ impl<'a> Parser<'a> {
         let most = if self.next_is(",") { number(self) } else { least };
         let is_sound = |text: &str| text.is_empty() || text.parse::<u16>().is_ok();
         match self.next_is("}") && !least.is_empty() && is_sound(least) && is_sound(most) {
-            true => Ok(Some(format!("{{{least},{most}}}"))),
+            true => Ok(Some(format!("{{{},{most}}}", least.parse().unwrap_or(0u16)))),
             false => Err("expected `{n}`, `{n,}` or `{n,m}`, with numbers up to 65535".into()),
         }
     }
@@ -156,16 +170,16 @@ impl<'a> Parser<'a> {
     fn class(&mut self) -> Result<String> {
         let mut class = String::from(if self.eat("^") { "[^" } else { "[" });
         while !self.eat("]") {
-            class += &self.character()?;
+            self.budget.spend(NODE_BYTES)?;
+            class += &escape(self.character()?);
             if !self.rest.starts_with("-]") && self.eat("-") {
-                class = format!("{class}-{}", self.character()?);
+                class += &format!("-{}", escape(self.character()?));
             }
         }
         Ok(class + "]")
     }
 
-    /// As an escape, so that it means nothing else in a regular expression.
-    fn character(&mut self) -> Result<String> {
+    fn character(&mut self) -> Result<char> {
         let mut chars = self.rest.chars();
         let mut next = || chars.next().ok_or("a quote or a bracket is not closed");
         let character = match next()? {
@@ -188,22 +202,27 @@ impl<'a> Parser<'a> {
             plain => plain,
         };
         self.rest = chars.as_str();
-        Ok(format!("\\x{{{:x}}}", u32::from(character)))
+        Ok(character)
     }
+}
+
+/// Writes a character so that it means nothing else in a regular expression.
+fn escape(character: char) -> String {
+    format!("\\x{{{:x}}}", u32::from(character))
 }
 
 struct Writer<'a> {
     numbers: HashMap<&'a str, usize>,
     /// The rules that lead to no recursion.
-    regular: HashSet<&'a str>,
+    regular: HashMap<&'a str, Extent>,
     text: String,
 }
 
 impl Writer<'_> {
     fn is_regular(&self, node: &Node) -> bool {
         match node {
-            Node::Character(_) => true,
-            Node::Rule(name) => self.regular.contains(name),
+            Node::Character(_) | Node::Text(_) => true,
+            Node::Rule(name) => self.regular.contains_key(name),
             Node::Sequence(nodes) | Node::Choice(nodes) => {
                 nodes.iter().all(|node| self.is_regular(node))
             }
@@ -211,9 +230,33 @@ impl Writer<'_> {
         }
     }
 
+    /// Pays for the terminals in `node`, with the regular rules that they use written out.
+    fn measure(&self, node: &Node, budget: &mut Budget) -> Result<Extent> {
+        let mut each = |nodes: &[Node]| -> Result<Vec<_>> {
+            nodes.iter().map(|node| self.measure(node, budget)).collect()
+        };
+        Ok(match node {
+            Node::Character(_) => Extent::text(1),
+            Node::Text(text) => Extent::text(text.len() as u64),
+            Node::Rule(name) => self.regular.get(name).copied().unwrap_or(Extent::text(1)),
+            Node::Choice(nodes) => Extent::choice(&each(nodes)?),
+            Node::Sequence(nodes) => {
+                let extent = Extent::sequence(&each(nodes)?)?;
+                if nodes.len() > 1 {
+                    budget.spend(extent.length.saturating_mul(COPY_BYTES))?;
+                }
+                extent
+            }
+            Node::Repeat(node, count) => {
+                let is_optional = count == "*" || count == "?" || count.starts_with("{0,");
+                self.measure(node, budget)?.repeat(u64::from(!is_optional))
+            }
+        })
+    }
+
     fn name(&self, rule: &str) -> Result<String> {
         let number = self.numbers.get(rule).ok_or_else(|| format!("there is no rule `{rule}`"))?;
-        Ok(format!("{}{number}", if self.regular.contains(rule) { "R" } else { "r" }))
+        Ok(format!("{}{number}", if self.regular.contains_key(rule) { "R" } else { "r" }))
     }
 
     fn write(&mut self, node: &Node, in_terminal: bool) -> Result<String> {
@@ -222,6 +265,8 @@ impl Writer<'_> {
         }
         Ok(match node {
             Node::Character(pattern) => format!("/{pattern}/"),
+            // Lark takes JSON's escapes, and no raw DEL.
+            Node::Text(text) => Value::from(&**text).to_string().replace('\x7f', "\\u007f"),
             Node::Rule(name) => self.name(name)?,
             Node::Repeat(_, count) if count == "{0,0}" => "\"\"".into(),
             Node::Repeat(node, count) => format!("({}){count}", self.write(node, in_terminal)?),

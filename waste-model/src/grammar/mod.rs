@@ -1,20 +1,32 @@
 //! Constrained decoding: replies that follow a grammar.
+//!
+//! llguidance compiles and follows grammars. It recurses and multiplies freely while it compiles, and
+//! cannot be stopped, so each grammar is first measured against a memory budget.
 
+mod budget;
+mod constraint;
+mod failure;
 mod gbnf;
+mod lark;
+mod pattern;
+mod schema;
 
-use std::fmt::{self, Display};
 use std::sync::Arc;
+use std::{fmt, thread};
 
+use llguidance::ParserFactory;
 use llguidance::api::TopLevelGrammar;
 use llguidance::toktrie::{TokEnv, TokRxInfo, TokTrie, TokenizerEnv};
-use llguidance::{Matcher, ParserFactory};
 use waste_tokenizer::{Mode, Tokenizer};
 
-use crate::{Error, Model, Result, Sampler};
+use self::budget::Budget;
+pub use self::constraint::Constraint;
+use self::failure::failure;
+use crate::{Model, Result};
 
-/// About the memory of one state of the lexer. A string of bounded length needs a few for each
-/// character.
-const STATE_BYTES: u64 = 1600;
+/// The stack of the thread that compiles a grammar. Only the part that is used takes RAM, and the
+/// budget pays for that part. The rest is a margin for unoptimised builds.
+const STACK_BYTES: usize = 128 << 20;
 
 /// A model's vocabulary, indexed so that grammars can be matched against it.
 ///
@@ -36,7 +48,7 @@ const STATE_BYTES: u64 = 1600;
 /// ```
 pub struct Grammars {
     factory: ParserFactory,
-    eos: u32,
+    limit: u64,
 }
 
 struct Vocabulary {
@@ -55,15 +67,6 @@ impl TokenizerEnv for Vocabulary {
             ids.unwrap_or_else(|_| self.trie.greedy_tokenize(text.as_bytes()))
         })
     }
-}
-
-fn failure(cause: impl Display) -> Error {
-    let reason = cause.to_string();
-    // The lines between these quote the grammar.
-    let lines =
-        reason.lines().enumerate().filter(|(n, line)| *n == 0 || line.starts_with("error: "));
-    let lines: Vec<_> = lines.map(|(_, line)| line.trim_start_matches("error: ")).collect();
-    Error::Grammar { reason: lines.join(" ").chars().take(500).collect() }
 }
 
 impl Grammars {
@@ -87,14 +90,14 @@ impl Grammars {
         let vocabulary: TokEnv = Arc::new(Vocabulary { trie, tokenizer });
         let mut factory = ParserFactory::new_simple(&vocabulary).map_err(failure)?;
         factory.quiet();
-        factory.limits_mut().verbose_errors = false;
-        Ok(Self { factory, eos }.limit(96 << 20))
+        Ok(Self { factory, limit: 0 }.limit(96 << 20))
     }
 
-    /// About the most RAM that a [`Constraint`] takes before it gives up; 96 MiB by default.
+    /// About the most RAM that compiling a grammar, or following it, may take; 96 MiB by default.
     #[must_use]
     pub fn limit(mut self, bytes: u64) -> Self {
-        self.factory.limits_mut().max_lexer_states = (bytes / STATE_BYTES) as usize;
+        *self.factory.limits_mut() = budget::parser_limits(bytes);
+        self.limit = bytes;
         self
     }
 
@@ -106,14 +109,14 @@ impl Grammars {
     /// The constraint for one reply, from a grammar in llguidance's dialect of Lark, such as
     /// [`Tokenizer::reply_grammar`] gives. `%json` embeds a JSON schema, and `<[7]>` is token 7.
     ///
+    /// The grammar is compiled on a thread of its own, so the caller's stack may be small.
+    ///
     /// # Errors
     ///
-    /// [`Error::Grammar`] if it is malformed or too large, or allows nothing.
+    /// [`Error::Grammar`](crate::Error::Grammar) if it is malformed, allows nothing, or is over a limit,
+    /// which the error names.
     pub fn lark(&self, grammar: &str) -> Result<Constraint> {
-        let parser = self.factory.create_parser(TopLevelGrammar::from_lark(grammar.into()));
-        let mut matcher = Matcher::new(Ok(parser.map_err(failure)?));
-        matcher.compute_mask_or_eos().map_err(failure)?;
-        Ok(Constraint { matcher, eos: self.eos, is_over: false })
+        on_large_stack(|| self.compile(grammar, Budget::new(self.limit)))
     }
 
     /// As [`lark`](Self::lark), from a grammar in llama.cpp's GBNF, of up to 512 rules and 1 MiB.
@@ -121,68 +124,32 @@ impl Grammars {
     /// The parts between recursive rules are matched greedily. So a text cannot be written if one
     /// of them could run on into what follows it. None that the grammar forbids ever is.
     pub fn gbnf(&self, grammar: &str) -> Result<Constraint> {
-        self.lark(&gbnf::to_lark(grammar).map_err(failure)?)
+        on_large_stack(|| {
+            let mut budget = Budget::new(self.limit);
+            self.compile(&gbnf::to_lark(grammar, &mut budget).map_err(failure)?, budget)
+        })
     }
+
+    fn compile(&self, grammar: &str, mut budget: Budget) -> Result<Constraint> {
+        let can_force = lark::check(grammar, &mut budget).map_err(failure)?.can_force;
+        let options = if can_force { "" } else { "\n%llguidance {\"no_forcing\": true}\n" };
+        let grammar = TopLevelGrammar::from_lark(format!("{grammar}{options}"));
+        let parser = self.factory.create_parser(grammar);
+        Constraint::start(parser.map_err(failure)?, &budget)
+    }
+}
+
+fn on_large_stack(compile: impl FnOnce() -> Result<Constraint> + Send) -> Result<Constraint> {
+    thread::scope(|scope| {
+        let builder = thread::Builder::new().name("grammar".into()).stack_size(STACK_BYTES);
+        let refusal = |cause| failure(format_args!("no thread can be started for it: {cause}"));
+        let thread = builder.spawn_scoped(scope, compile).map_err(refusal)?;
+        thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    })
 }
 
 impl fmt::Debug for Grammars {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Grammars").finish_non_exhaustive()
-    }
-}
-
-/// Where one reply stands in its grammar. The reply ends with an end-of-text token.
-///
-/// Each method gives [`Error::Grammar`] if the grammar proves too complex to follow.
-pub struct Constraint {
-    matcher: Matcher,
-    eos: u32,
-    is_over: bool,
-}
-
-impl Constraint {
-    /// Has `sampler` choose among the tokens that may come next, and goes past that token.
-    pub fn sample(&mut self, sampler: &mut Sampler, logits: &[f32]) -> Result<u32> {
-        let allowed = self.matcher.compute_mask_or_eos().map_err(failure)?;
-        let token = sampler.sample_among(logits, Some(allowed.as_slice()));
-        self.accept(token).map(|()| token)
-    }
-
-    /// Goes past the tokens that must come next, up to `most`, and gives them. They need no logits, so
-    /// a model can take them all in one pass. The sampler should [accept](Sampler::accept) them.
-    pub fn forced(&mut self, most: usize) -> Result<Vec<u32>> {
-        let mut tokens = Vec::new();
-        while !self.is_over && tokens.len() < most {
-            let mut more = match self.matcher.is_stopped() {
-                true => vec![self.eos],
-                false => self.matcher.compute_ff_tokens(),
-            };
-            if let Some(cause) = self.matcher.get_error() {
-                return Err(failure(cause));
-            } else if more.is_empty() {
-                break;
-            }
-            more.truncate(most - tokens.len());
-            more.iter().try_for_each(|&token| self.accept(token))?;
-            tokens.extend(more);
-        }
-        Ok(tokens)
-    }
-
-    /// Goes past a token that was settled otherwise, or fails if the grammar forbids it.
-    pub fn accept(&mut self, token: u32) -> Result<()> {
-        let is_eos =
-            self.matcher.tok_env().map_err(failure)?.tok_trie().eos_tokens().contains(&token);
-        self.is_over |= is_eos;
-        match is_eos && self.matcher.is_stopped() {
-            true => Ok(()),
-            false => self.matcher.consume_token(token).map_err(failure),
-        }
-    }
-}
-
-impl fmt::Debug for Constraint {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Constraint").field("is_over", &self.is_over).finish_non_exhaustive()
     }
 }
