@@ -6,8 +6,7 @@ use serde::de::{Deserializer, MapAccess, Visitor};
 use serde_json::Value;
 use serde_json::value::RawValue;
 
-/// The deepest nesting that is read, as in `serde_json`.
-const MAX_DEPTH: usize = 128;
+use crate::nesting::{FEW_LEVELS, MOST_LEVELS, with_stack};
 
 /// With no spaces, and with keys sorted at every depth if `sorted`.
 pub(crate) fn compact(value: &Value, sorted: bool) -> String {
@@ -40,7 +39,11 @@ pub(crate) struct Member {
 /// A JSON text with `, ` and `: ` between its parts, or nothing if it is not JSON. It never becomes
 /// a `Value`, which would round long integers.
 pub(crate) fn respell(text: &str) -> Option<String> {
-    respell_within(serde_json::from_str(text).ok()?, MAX_DEPTH)
+    with_stack(may_be_deep(text), || respell_within(serde_json::from_str(text).ok()?, MOST_LEVELS))
+}
+
+fn may_be_deep(text: &str) -> bool {
+    text.matches(['[', '{']).nth(FEW_LEVELS).is_some()
 }
 
 fn respell_within(raw: &RawValue, depth: usize) -> Option<String> {
@@ -61,7 +64,7 @@ fn respell_within(raw: &RawValue, depth: usize) -> Option<String> {
 
 /// The keys of a JSON object in order, or nothing if `text` is not one.
 pub(crate) fn members(text: &str) -> Option<Vec<Member>> {
-    members_within(text, MAX_DEPTH - 1)
+    with_stack(may_be_deep(text), || members_within(text, MOST_LEVELS - 1))
 }
 
 fn members_within(text: &str, depth: usize) -> Option<Vec<Member>> {

@@ -40,6 +40,7 @@ mod encoder;
 mod error;
 mod json;
 mod load;
+mod nesting;
 mod reply;
 mod request;
 mod split;

@@ -159,7 +159,7 @@ impl Tokenizer {
     ///
     /// [`Error::Request`], and those of [`chat`](Self::chat) and [`Chat::render`].
     pub fn render(&self, request: &Request) -> Result<Prompt> {
-        crate::request::render(self, request)
+        request.within_limits(|| crate::request::render(self, request))
     }
 
     /// A parser for the tokens that follow the prompt of `request`.
@@ -177,7 +177,7 @@ impl Tokenizer {
     ///
     /// [`Error::Request`] if one of those is malformed, or a schema is over 256 KiB.
     pub fn reply_grammar(&self, request: &Request) -> Result<Option<String>> {
-        crate::request::grammar::grammar(self, request)
+        request.within_limits(|| crate::request::grammar::grammar(self, request))
     }
 
     /// Whether the model has a channel for thoughts, as Kimi K3 has.

@@ -7,17 +7,20 @@ use jiff::ZonedDateTime;
 use jiff::civil::Date;
 use jiff::tz::TimeZone;
 use minijinja::syntax::SyntaxConfig;
-use minijinja::value::{Kwargs, Serde};
+use minijinja::value::{Kwargs, Serde, ValueKind};
 use minijinja::{Environment, ErrorKind, Value};
 use serde_json::json;
 
 use super::seal::{Seal, random_digits};
-use super::{Message, Renderer, Segment, Turns, probe_options};
+use super::{Message, Renderer, Segment, Turns, chains, probe_options};
 use crate::encoder::{Encoder, Mode};
 use crate::load::Config;
+use crate::nesting::{MOST_LEVELS, is_deeper, with_stack};
 use crate::{Error, Result, json};
 
 const MAX_INDENT: usize = 64;
+/// The most memory for the value that `tojson` writes.
+const MAX_JSON_BYTES: usize = 64 << 20;
 const MAX_SOURCE_BYTES: usize = 1 << 20;
 /// The instructions that a template may run, and how many more for each message.
 const FUEL: u64 = 5_000_000;
@@ -36,7 +39,8 @@ impl Template {
         }
         // Python's Jinja reads every line ending as a line feed, inside literals too.
         let source = source.replace("\r\n", "\n").replace('\r', "\n");
-        if let Err(error) = environment().template_from_str(&source)
+        chains::check(&source).map_err(|what| Error::unsupported(path, what))?;
+        if let Some(error) = with_stack(true, || environment().template_from_str(&source).err())
             && error.detail().is_some_and(|detail| detail.contains("unexpected end of"))
         {
             return Err(Error::damaged(path, format!("the chat template is cut short: {error}")));
@@ -100,13 +104,19 @@ impl Template {
 
 impl Renderer for Template {
     fn render(&self, encoder: &Encoder, turns: &Turns<'_>) -> Result<Vec<Segment>> {
+        let mut variables = turns.options.variables.iter();
+        if let Some((name, _)) = variables.find(|(_, value)| is_deeper(value, MOST_LEVELS)) {
+            let reason = format!("`{name}` is nested over the limit of {MOST_LEVELS} levels");
+            return Err(Error::Conversation(reason));
+        }
         let seal = Seal::new(encoder);
+        let run = |earlier: &[Message]| with_stack(true, || self.run(&seal, earlier, turns));
         if !turns.after_reply {
-            return Ok(seal.segments(&self.run(&seal, &[], turns)?));
+            return Ok(seal.segments(&run(&[])?));
         }
         // A template renders whole conversations only, so give it a reply that can be found again.
         let reply = random_digits();
-        let text = self.run(&seal, &[Message::user("Hello"), Message::assistant(&reply)], turns)?;
+        let text = run(&[Message::user("Hello"), Message::assistant(&reply)])?;
         let dropped = || Error::Conversation("the chat template drops the model's replies".into());
         Ok(seal.segments(text.rsplit_once(&reply).ok_or_else(dropped)?.1))
     }
@@ -134,12 +144,33 @@ fn tojson(value: &Value, args: Kwargs) -> Result<String, minijinja::Error> {
         None => [if indent.is_some() { "," } else { ", " }, ": "].map(String::from),
     };
     let ascii = args.get::<Option<bool>>("ensure_ascii")?.unwrap_or(false);
+    check_extent(value, MOST_LEVELS, &mut { MAX_JSON_BYTES })?;
     let mut value = serde_json::to_value(value).map_err(invalid)?;
     if args.get::<Option<bool>>("sort_keys")?.unwrap_or(false) {
         value.sort_all_objects();
     }
     args.assert_all_used()?;
     Ok(json::write(&value, indent, separators, ascii))
+}
+
+/// Fuel does not cover our own filters, and a template can build a value that contains itself, or
+/// that doubles with each level.
+fn check_extent(value: &Value, levels: usize, bytes: &mut usize) -> Result<(), minijinja::Error> {
+    let too_large = || invalid(format!("tojson writes at most {} MiB", MAX_JSON_BYTES >> 20));
+    let size = size_of::<serde_json::Value>() + value.as_str().map_or(0, str::len);
+    *bytes = bytes.checked_sub(size).ok_or_else(too_large)?;
+    if !matches!(value.kind(), ValueKind::Seq | ValueKind::Map | ValueKind::Iterable) {
+        return Ok(());
+    }
+    let too_deep = || invalid(format!("tojson writes at most {MOST_LEVELS} levels"));
+    let levels = levels.checked_sub(1).ok_or_else(too_deep)?;
+    for item in value.try_iter()? {
+        check_extent(&item, levels, bytes)?;
+        if value.kind() == ValueKind::Map {
+            check_extent(&value.get_item(&item)?, levels, bytes)?;
+        }
+    }
+    Ok(())
 }
 
 fn start_of_day((year, month, day): (i16, i8, i8)) -> Result<ZonedDateTime> {

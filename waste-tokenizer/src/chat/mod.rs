@@ -1,6 +1,7 @@
 //! Conversations to prompts.
 
 mod affixes;
+mod chains;
 mod jinja;
 mod message;
 mod seal;

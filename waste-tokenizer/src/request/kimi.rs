@@ -40,12 +40,12 @@ pub(super) fn render(conversation: &Conversation) -> Result<Vec<Segment>> {
                     return refuse(&turn.path, "answers no call");
                 };
                 results += 1;
-                let result = format!("## Return of {id}\n{}", turn.texts().collect::<String>());
+                let result = format!("## Return of {id}\n{}", turn.text());
                 out.extend([header(system, "tool"), text(&result), markup(end)]);
                 continue;
             }
         }
-        out.extend(turn.texts().map(text));
+        out.push(text(&turn.text()));
         if !turn.calls.is_empty() {
             out.push(markup(calls_begin));
             for (call, id) in turn.calls.iter().zip(&ids) {

@@ -9,6 +9,7 @@ pub(crate) mod xtml;
 
 use serde_json::Value;
 
+use crate::nesting::{FEW_LEVELS, MOST_LEVELS, is_deeper, with_stack};
 use crate::{ChatOptions, Error, Prompt, Result, Tokenizer};
 use read::Conversation;
 
@@ -63,6 +64,25 @@ impl<'a> Request<'a> {
     ///
     /// [`Error::Request`] if a message is malformed.
     pub fn image_parts(&self) -> Result<Vec<(String, &'a Value)>> {
+        self.within_limits(|| self.find_images())
+    }
+
+    /// Runs `work`, which may recurse over the JSON, unless that is nested too deep.
+    pub(crate) fn within_limits<T: Send>(
+        &self,
+        work: impl FnOnce() -> Result<T> + Send,
+    ) -> Result<T> {
+        let is_deep = is_deeper(self.json, FEW_LEVELS);
+        let mut fields = self.json.as_object().filter(|_| is_deep).into_iter().flatten();
+        match fields.find(|(_, value)| is_deeper(value, MOST_LEVELS - 1)) {
+            Some((key, _)) => {
+                refuse(key, format!("is nested over the limit of {MOST_LEVELS} levels"))
+            }
+            None => with_stack(is_deep, work),
+        }
+    }
+
+    fn find_images(&self) -> Result<Vec<(String, &'a Value)>> {
         let mut images = Vec::new();
         // A turn that declares tools shows nothing else.
         for turn in Conversation::read(self.json)?.turns.iter().filter(|turn| turn.tools.is_none())

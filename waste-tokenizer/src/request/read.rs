@@ -184,12 +184,13 @@ impl<'a> Turn<'a> {
         })
     }
 
-    /// The parts that are text.
-    pub fn texts(&self) -> impl Iterator<Item = &'a str> {
-        self.parts.iter().filter_map(|part| match part {
-            Part::Text(text) => Some(*text),
-            Part::Image => None,
-        })
+    /// The text of all parts. A line feed keeps them apart, since most formats take one string.
+    pub fn text(&self) -> String {
+        let texts = self.parts.iter().filter_map(|part| match part {
+            Part::Text(text) if !text.is_empty() => Some(*text),
+            _ => None,
+        });
+        texts.collect::<Vec<_>>().join("\n")
     }
 }
 

@@ -33,7 +33,7 @@ pub(super) fn render(
             Speaker::User => Role::User,
             Speaker::Assistant => Role::Assistant,
         };
-        let message = turn.texts().fold(Message::new(role, ""), Message::text);
+        let message = Message::new(role, turn.text());
         let calls: Vec<_> = turn.calls.iter().map(call).collect();
         Ok(match calls.is_empty() {
             true => message,

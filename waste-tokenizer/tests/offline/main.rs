@@ -4,6 +4,7 @@ mod chat_json;
 mod damage;
 mod encoding;
 mod jinja;
+mod nesting;
 mod replies;
 mod requests;
 mod support;

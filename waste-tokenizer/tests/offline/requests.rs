@@ -127,3 +127,19 @@ fn arguments_nested_too_deeply_stay_a_string() {
         text(&MODELS[0], json!({"messages": [{"role": "assistant", "tool_calls": [call]}]}));
     assert!(prompt.contains(&format!("json type=\"object\"<|sep|>{deep}")));
 }
+
+#[test]
+fn text_parts_stay_apart_except_for_kimi_k3() {
+    let parts = ["12", "", "30"].map(|text| json!({"type": "text", "text": text}));
+    let plain = Folder::tiktoken().with("chat.json", CHAT_JSON).open().unwrap();
+    let [k3, linear, granite] = &*MODELS;
+    for (model, joined) in
+        [(k3, "1230"), (linear, "12\n30"), (granite, "12\n30"), (&plain, "12\n30")]
+    {
+        let prompt = text(model, json!({"messages": [{"role": "user", "content": parts}]}));
+        assert!(prompt.contains(joined), "{prompt}");
+    }
+    let call = json!({"role": "assistant", "tool_calls": [{"name": "f"}]});
+    let result = json!({"messages": [call, {"role": "tool", "content": parts}]});
+    assert!([linear, granite].iter().all(|model| text(model, result.clone()).contains("12\n30")));
+}

@@ -3,6 +3,8 @@
 //! They hold strings raw, where a JSON schema's string keywords cannot reach. A call whose schema
 //! does not fit them is written as one `json` element, which the format has too.
 
+use std::collections::HashSet;
+
 use serde_json::{Map, Value};
 
 use super::demand::Schema;
@@ -14,6 +16,28 @@ const ANNOTATIONS: [&str; 8] =
 const DEFINITIONS: [&str; 2] = ["$defs", "definitions"];
 /// The most references and choices that are followed for one argument.
 const STEPS: usize = 64;
+/// The most bytes of forms for one tool. Definitions are copied to each argument that uses them, so
+/// their size multiplies.
+const FORM_BYTES: usize = super::GRAMMAR_BYTES / 4;
+/// The most names in a `type` that repeats none.
+const TYPES: usize = 7;
+
+/// The work that is left before a schema is written as a `json` element instead.
+struct Allowance {
+    steps: usize,
+    bytes: usize,
+}
+
+impl Allowance {
+    fn spend(&mut self, bytes: usize) -> Option<()> {
+        self.bytes = self.bytes.checked_sub(bytes)?;
+        Some(())
+    }
+
+    fn keep(&mut self, form: Form) -> Option<Form> {
+        self.spend(form.1.len()).map(|()| form)
+    }
+}
 
 /// A type attribute, and the grammar of the text that goes with it.
 type Form = (&'static str, String);
@@ -47,13 +71,12 @@ fn properties(root: &Schema) -> Option<Vec<(&str, bool, Vec<Form>)>> {
     if !has_only(keywords, &known) || !required.iter().all(is_listed) {
         return None;
     }
-    // Definitions are copied to each argument that uses them, so their size multiplies.
-    let (mut all, mut bytes) = (Vec::new(), 0);
+    let required: HashSet<_> = required.iter().filter_map(Value::as_str).collect();
+    let (mut all, mut left) = (Vec::new(), Allowance { steps: STEPS, bytes: FORM_BYTES });
     for (key, schema) in properties {
-        let forms = forms(schema, root, &mut { STEPS }).filter(|forms| !forms.is_empty())?;
-        bytes += forms.iter().map(|form| form.1.len()).sum::<usize>();
-        (bytes < super::GRAMMAR_BYTES / 4).then_some(())?;
-        all.push((key.as_str(), required.iter().any(|name| name == key), forms));
+        left.steps = STEPS;
+        let forms = forms(schema, root, &mut left).filter(|forms| !forms.is_empty())?;
+        all.push((key.as_str(), required.contains(key.as_str()), forms));
     }
     Some(all)
 }
@@ -62,23 +85,28 @@ fn has_only(keywords: &Map<String, Value>, known: &[&str]) -> bool {
     keywords.keys().all(|key| known.contains(&key.as_str()) || ANNOTATIONS.contains(&key.as_str()))
 }
 
-fn forms(schema: &Value, root: &Schema, steps: &mut usize) -> Option<Vec<Form>> {
+fn forms(schema: &Value, root: &Schema, left: &mut Allowance) -> Option<Vec<Form>> {
     let keywords = schema.as_object()?;
-    *steps = steps.checked_sub(1)?;
+    left.steps = left.steps.checked_sub(1)?;
+    left.spend(keywords.len())?;
     if let (Some(target), true) = (schema["$ref"].as_str(), has_only(keywords, &["$ref"])) {
-        return forms(root.json.pointer(target.strip_prefix('#')?)?, root, steps);
+        left.spend(target.len())?;
+        return forms(root.json.pointer(target.strip_prefix('#')?)?, root, left);
     } else if let (Some(any), true) = (schema["anyOf"].as_array(), has_only(keywords, &["anyOf"])) {
-        let each = any.iter().map(|schema| forms(schema, root, steps));
+        let each = any.iter().map(|schema| forms(schema, root, left));
         return Some(each.collect::<Option<Vec<_>>>()?.concat());
     }
     let types = match &schema["type"] {
         Value::Null => None,
+        Value::Array(types) if types.len() > TYPES => return None,
         Value::Array(types) => Some(&types[..]),
         one => Some(std::slice::from_ref(one)),
     };
     let constant = keywords.get("const").map(std::slice::from_ref);
     match (schema["enum"].as_array().map(Vec::as_slice), constant) {
-        (None, None) => types?.iter().map(|name| typed(schema, name.as_str()?, root)).collect(),
+        (None, None) => {
+            types?.iter().map(|name| left.keep(typed(schema, name.as_str()?, root)?)).collect()
+        }
         (Some(values), None) | (None, Some(values)) => {
             let has_type = |value: &&Value| {
                 let is_whole = value.is_i64() || value.is_u64();
@@ -86,7 +114,8 @@ fn forms(schema: &Value, root: &Schema, steps: &mut usize) -> Option<Vec<Form>> 
                 types.is_none_or(|types| types.iter().any(fits))
             };
             has_only(keywords, &["type", "enum", "const"]).then_some(())?;
-            values.iter().filter(has_type).map(fixed).collect()
+            left.spend(values.len())?;
+            values.iter().filter(has_type).map(|value| left.keep(fixed(value)?)).collect()
         }
         _ => None,
     }
