@@ -16,8 +16,10 @@ pub(crate) const SMALL_BODY: usize = 16 << 10;
 const CONNECTION_BYTES: usize = (36 << 10) + SMALL_BODY;
 /// About the samples of one image of 1,024 patches.
 const PLACE_IMAGE_BYTES: usize = 640 << 10;
-/// What following a grammar may take: at the floor, and where the budget has room.
-const CONSTRAINT_BYTES: (u64, u64) = (8 << 20, 96 << 20);
+/// What compiling or following a grammar may take: at the floor, and where the budget has room.
+const CONSTRAINT_BYTES: (u64, u64) = (7680 << 10, 96 << 20);
+/// The least memory for the compiled grammars in the queue, which holds a few ordinary ones.
+const QUEUED_GRAMMAR_BYTES: u64 = 1 << 20;
 
 /// How the budget is divided.
 pub(crate) struct Memory {
@@ -42,8 +44,10 @@ pub(crate) struct Intake {
     pub place_bytes: usize,
     /// For all replies that are several or scored, until they are sent.
     pub reply_bytes: usize,
-    /// For following one grammar.
+    /// For compiling one grammar, and for following one.
     pub constraint_bytes: u64,
+    /// For the grammar that is being compiled, and the compiled ones whose replies have not started.
+    pub grammar_pool_bytes: u64,
 }
 
 impl Intake {
@@ -54,6 +58,8 @@ impl Intake {
         let body_bytes = (least + spare / 64).min(MOST_BODY) as usize;
         let images = if plan.decoding_bytes > 0 { PLACE_IMAGE_BYTES } else { 0 };
         let places = settings.parallel + settings.queue;
+        let constraint_bytes = (CONSTRAINT_BYTES.0 + spare / 64).min(CONSTRAINT_BYTES.1);
+        let queued_grammars = (QUEUED_GRAMMAR_BYTES + spare / 64).min(CONSTRAINT_BYTES.1);
         Self {
             connections: places + 184,
             body_bytes,
@@ -61,7 +67,8 @@ impl Intake {
             places,
             place_bytes: (32 << 10) + 12 * plan.ctx + images,
             reply_bytes: (3 << 20) + body_bytes,
-            constraint_bytes: (CONSTRAINT_BYTES.0 + spare / 64).min(CONSTRAINT_BYTES.1),
+            constraint_bytes,
+            grammar_pool_bytes: constraint_bytes + queued_grammars,
         }
     }
 
@@ -74,7 +81,7 @@ impl Intake {
         let checking = 2 * self.body_bytes + VALUE_BYTES * self.values;
         let waiting = self.places * self.place_bytes + self.connections * CONNECTION_BYTES;
         (self.reading_bytes() + checking + waiting + self.reply_bytes) as u64
-            + self.constraint_bytes
+            + self.grammar_pool_bytes
     }
 }
 

@@ -6,6 +6,7 @@ use waste_model::vision::Picture;
 use waste_model::{PrefixKey, Sampling};
 
 use crate::failure::Failure;
+use crate::request::Grammar;
 
 /// A request that has been checked.
 pub(crate) struct Order {
@@ -20,20 +21,19 @@ pub(crate) struct Order {
     pub stops: Vec<String>,
     /// How many alternatives to score beside each token, if tokens are scored at all.
     pub logprobs: Option<usize>,
-    pub grammar: Option<String>,
+    pub grammar: Option<Grammar>,
     /// For a chat, as much of the request as the parser of its reply needs.
     pub chat: Option<Value>,
 }
 
 impl Order {
-    /// About the memory that it holds.
+    /// About the memory that it holds, apart from its grammar, which has a pool of its own.
     pub fn bytes(&self) -> usize {
         let stops: usize = self.stops.iter().map(|stop| 64 + stop.len()).sum();
         let chat = self.chat.as_ref().map_or(0, |chat| 16 * chat.to_string().len());
-        let grammar = self.grammar.as_ref().map_or(0, String::len);
         let images: usize = self.images.iter().map(|(_, picture)| picture.samples().len()).sum();
         let numbers = 4 * self.prompt.len() + 8 * self.sampling.logit_bias.len();
-        numbers + images + stops + chat + grammar
+        numbers + images + stops + chat
     }
 
     /// What its replies may hold until they are sent, unless it is a single one without scores.

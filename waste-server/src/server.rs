@@ -13,6 +13,7 @@ use crate::Settings;
 use crate::http::{self, App};
 use crate::memory::{Intake, Memory};
 use crate::metrics::Metrics;
+use crate::request::GrammarPool;
 use crate::scheduler::{Scheduler, Writers};
 
 /// Compiling a grammar recurses as deep as its references go.
@@ -47,6 +48,7 @@ pub(crate) struct Shared {
     /// Set with each new order, so that a long pass makes way for it.
     pub has_news: AtomicBool,
     pub is_stopping: AtomicBool,
+    pub grammar_pool: Arc<GrammarPool>,
     grammars: OnceLock<Grammars>,
 }
 
@@ -108,6 +110,7 @@ impl Server {
             metrics: Metrics::default(),
             has_news: false.into(),
             is_stopping: false.into(),
+            grammar_pool: GrammarPool::new(memory.intake.grammar_pool_bytes),
             grammars: OnceLock::new(),
         };
         Ok(Self { shared: shared.into(), prefixes, memory })

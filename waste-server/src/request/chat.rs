@@ -1,10 +1,10 @@
 //! Requests for `/v1/chat/completions`.
 
 use serde_json::{Value, json};
+use waste_model::Image;
 use waste_model::tokenizer::Request;
-use waste_model::{Constraint, Image};
 
-use super::{Checked, Fields, MOST_ALTERNATIVES, common, images, refuse_if_far_too_long};
+use super::{Checked, Fields, Grammar, MOST_ALTERNATIVES, common, images, refuse_if_far_too_long};
 use crate::failure::{Failure, Result, invalid};
 use crate::server::Shared;
 
@@ -33,14 +33,13 @@ pub(crate) fn chat(shared: &Shared, mut json: Value) -> Result<Checked> {
     if let Some(grammar) = &grammar {
         let has_format = !json["response_format"].is_null() && json["tool_choice"] != "required";
         let param = if has_format { "response_format" } else { "tools" };
-        let start = |mut constraint: Constraint| constraint.forced(checked.order.max_tokens);
-        shared.constraint(grammar).and_then(start).map_err(|error| invalid(param, error))?;
+        checked.order.grammar =
+            Some(Grammar::compile(shared, param, grammar, checked.order.choices)?);
     }
 
     let tools = json["tools"].as_array().into_iter().flatten();
     let names = tools.map(|tool| json!({"name": tool.get("function").unwrap_or(tool)["name"]}));
     checked.order.chat = Some(json!({"thinking": thinking, "tools": names.collect::<Value>()}));
-    checked.order.grammar = grammar;
     let turn_end = tokenizer.chat().ok().and_then(|chat| chat.stop_text());
     checked.order.stops.extend(turn_end.map(str::to_owned));
     Ok(checked)

@@ -3,6 +3,7 @@
 mod chat;
 mod completion;
 mod fields;
+mod grammar;
 mod images;
 
 use std::ops::ControlFlow;
@@ -15,6 +16,7 @@ use waste_model::vision::Picture;
 pub(crate) use self::chat::chat;
 pub(crate) use self::completion::completion;
 use self::fields::Fields;
+pub(crate) use self::grammar::{Grammar, GrammarPool};
 use crate::failure::{Failure, Result, invalid};
 use crate::order::Order;
 use crate::server::Shared;
@@ -107,8 +109,10 @@ fn stops(fields: Fields) -> Result<Vec<String>> {
 
 fn too_long(shared: &Shared, param: &str, tokens: impl std::fmt::Display) -> Failure {
     let context = shared.model.plan().ctx;
+    // Clients such as LiteLLM know an overflow by OpenAI's first sentence.
     let reason = format!(
-        "the prompt has {tokens} tokens, which leaves no room in the context of {context}; --ctx sets it"
+        "This model's maximum context length is {context} tokens. However, the prompt has {tokens} \
+         tokens, which leaves no room for a reply. Shorten it, or raise the server's --ctx."
     );
     invalid(param, reason).code("context_length_exceeded")
 }

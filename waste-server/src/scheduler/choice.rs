@@ -7,6 +7,7 @@ use waste_model::{Constraint, Distribution, PrefixKey, Result, Sampler};
 use super::reader::Reader;
 use crate::failure::Failure;
 use crate::order::{Scored, Step, Ticket};
+use crate::request::Grammar;
 use crate::server::Shared;
 
 /// One of the replies that an order asks for.
@@ -51,7 +52,7 @@ impl<'a> Choice<'a> {
             shared,
             key,
             sampler: Sampler::new(&sampling, shared.vocab())?,
-            constraint: order.grammar.as_ref().map(|text| shared.constraint(text)).transpose()?,
+            constraint: order.grammar.as_ref().map(Grammar::start),
             reader: Reader::new(shared.tokenizer(), order),
             reason: None,
             slot,

@@ -230,3 +230,41 @@ fn other_ways_to_give_a_schema_are_enforced_and_a_loose_one_may_look_ahead() {
     let long = json!({"type": "array", "items": {"const": 1}, "minItems": 1000});
     assert_eq!(ask(format(true, long))["choices"][0]["message"]["content"], "[1, 1, 1,");
 }
+
+fn answering(schema: Value) -> Value {
+    let format = json!({"type": "json_schema", "json_schema": {"name": "s", "schema": schema}});
+    with(chat("Hi", 4), json!({"response_format": format}))
+}
+
+fn wide(properties: usize) -> Value {
+    let each = (0..properties).map(|n| (format!("p{n}"), json!({"type": "string"})));
+    json!({"type": "object", "properties": each.collect::<Value>()})
+}
+
+#[test]
+fn a_deep_or_wide_schema_is_refused_by_its_limit_and_an_ordinary_one_is_served() {
+    let dir = dialect(GRANITE, Some(TEMPLATE));
+    let server = Running::start(&dir, &exact(), Settings::default());
+    let link = |n| json!({"type": "array", "items": {"$ref": format!("#/$defs/d{}", n + 1)}});
+    let mut links: Value = (0..3000).map(|n| (format!("d{n}"), link(n))).collect();
+    links["d3000"] = json!({"type": "string"});
+    let deep = json!({"properties": {"k": {"$ref": "#/$defs/d0"}}, "$defs": links});
+
+    for (schema, limit) in [(deep, "limit of 256 levels"), (wide(7000), "limit of")] {
+        let tools =
+            json!({"tools": [{"name": "f", "parameters": schema}], "tool_choice": "required"});
+        let calling = with(chat("Hi", 4), tools);
+        let response = server.client.post(CHAT, &answering(schema));
+        assert_eq!(response.status, 400);
+        let error = &response.json()["error"];
+        assert!(error["message"].as_str().unwrap().contains(limit), "{error}");
+        assert_eq!(error["param"], "response_format");
+        assert_eq!(server.client.post(CHAT, &calling).status, 400);
+    }
+    assert_eq!(server.client.metric("passes_total"), 0.0);
+
+    let several = with(answering(wide(600)), json!({"n": 3}));
+    for choice in choices(server.client, &several) {
+        assert!(choice["message"]["content"].as_str().unwrap().starts_with('{'), "{choice}");
+    }
+}

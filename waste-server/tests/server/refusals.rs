@@ -61,7 +61,10 @@ fn a_bad_field_is_named_before_any_work() {
     for (path, request) in
         [(CHAT, chat(&prose(4090, 1), 1)), (TEXT, completion(&prose(900_000, 1), 1))]
     {
-        assert_eq!(error(server.client.post(path, &request)).1["code"], "context_length_exceeded");
+        let error = error(server.client.post(path, &request)).1;
+        assert_eq!(error["code"], "context_length_exceeded");
+        let sentence = "This model's maximum context length is 4096 tokens.";
+        assert!(error["message"].as_str().unwrap().contains(sentence), "{error}");
     }
     for prompt in [json!(""), json!(["a", "b"]), json!([320]), json!(null)] {
         assert_eq!(
