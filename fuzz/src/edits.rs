@@ -35,7 +35,7 @@ impl Input<'_> {
     }
 
     /// It takes no more bytes than it needs.
-    fn below(&mut self, limit: usize) -> usize {
+    pub fn below(&mut self, limit: usize) -> usize {
         let bytes = limit.saturating_sub(1).checked_ilog(256).map_or(0, |log| log + 1);
         (0..bytes).fold(0, |number, _| number << 8 | usize::from(self.byte())) % limit.max(1)
     }

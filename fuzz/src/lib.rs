@@ -7,6 +7,7 @@ mod containers;
 mod edits;
 mod models;
 mod requests;
+mod schemas;
 mod state;
 mod text;
 

@@ -10,6 +10,7 @@ use waste_server::{Server, Settings};
 
 use crate::edits::Input;
 use crate::models::{CONTAINERS, folder, options};
+use crate::schemas;
 
 fn bodies() -> [(&'static str, Value); 3] {
     let image = "data:;base64,AAADAAAAAAAAAAAAAQABAAgAfw==";
@@ -44,8 +45,11 @@ pub fn request(data: &[u8]) {
         address
     });
     let (mut input, bodies) = (Input(data), bodies());
-    let (path, sound) = input.pick(&bodies);
-    let (body, mut stream) = (input.edit(sound), TcpStream::connect(*SERVER).unwrap());
+    let (path, body) = match bodies.get(input.below(bodies.len() + 1)) {
+        Some((path, sound)) => (*path, input.edit(sound)),
+        None => ("chat/completions", schemas::request(input).to_string().into_bytes()),
+    };
+    let mut stream = TcpStream::connect(*SERVER).unwrap();
     let head = format!(
         "POST /v1/{path} HTTP/1.1\r\nConnection: close\r\nContent-Length: {}\r\n\r\n",
         body.len()
