@@ -1,7 +1,7 @@
 //! An HTTP server for one WASTE model, in OpenAI's protocol.
 //!
-//! One thread speaks HTTP, one checks requests, and one schedules forward passes. Requests share
-//! passes, and start from the longest prefix that has been computed before.
+//! One thread speaks HTTP, a few check requests, one schedules forward passes, and a few write
+//! checkpoints. Requests share passes, and start from the longest prefix that has been computed before.
 //!
 //! ```no_run
 //! use waste_model::Options;

@@ -20,6 +20,8 @@ const PLACE_IMAGE_BYTES: usize = 640 << 10;
 const CONSTRAINT_BYTES: (u64, u64) = (7680 << 10, 96 << 20);
 /// The least memory for the compiled grammars in the queue, which holds a few ordinary ones.
 const QUEUED_GRAMMAR_BYTES: u64 = 1 << 20;
+/// What the budget must have to spare for a second large body and a second grammar at a time.
+const SPARE_FOR_TWO_CHECKERS: u64 = 256 << 20;
 
 /// How the budget is divided.
 pub(crate) struct Memory {
@@ -46,7 +48,9 @@ pub(crate) struct Intake {
     pub reply_bytes: usize,
     /// For compiling one grammar, and for following one.
     pub constraint_bytes: u64,
-    /// For the grammar that is being compiled, and the compiled ones whose replies have not started.
+    /// How many large bodies are checked at a time, and also how many grammars are compiled.
+    pub heavy_checkers: usize,
+    /// For the grammars that are being compiled, and the compiled ones whose replies have not started.
     pub grammar_pool_bytes: u64,
 }
 
@@ -60,6 +64,7 @@ impl Intake {
         let places = settings.parallel + settings.queue;
         let constraint_bytes = (CONSTRAINT_BYTES.0 + spare / 64).min(CONSTRAINT_BYTES.1);
         let queued_grammars = (QUEUED_GRAMMAR_BYTES + spare / 64).min(CONSTRAINT_BYTES.1);
+        let heavy_checkers = if spare < SPARE_FOR_TWO_CHECKERS { 1 } else { 2 };
         Self {
             connections: places + 184,
             body_bytes,
@@ -68,21 +73,29 @@ impl Intake {
             place_bytes: (32 << 10) + 12 * plan.ctx + images,
             reply_bytes: (3 << 20) + body_bytes,
             constraint_bytes,
-            grammar_pool_bytes: constraint_bytes + queued_grammars,
+            heavy_checkers,
+            grammar_pool_bytes: heavy_checkers as u64 * constraint_bytes + queued_grammars,
         }
     }
 
-    /// For the bodies that have been or are being read, and wait to be checked.
+    /// For the bodies that have been or are being read, and wait to be checked. Checking a small
+    /// body borrows from this too.
     pub fn reading_bytes(&self) -> usize {
         2 * self.body_bytes
     }
 
     fn bytes(&self) -> u64 {
-        let checking = 2 * self.body_bytes + VALUE_BYTES * self.values;
+        let checking = self.heavy_checkers * (2 * self.body_bytes + VALUE_BYTES * self.values);
         let waiting = self.places * self.place_bytes + self.connections * CONNECTION_BYTES;
         (self.reading_bytes() + checking + waiting + self.reply_bytes) as u64
             + self.grammar_pool_bytes
     }
+}
+
+/// What checking a small body takes, of `len` bytes and with this many JSON `values`. Its text is
+/// copied several times on its way to being tokens.
+pub(crate) fn light_check_bytes(len: usize, values: usize) -> usize {
+    8 * len + VALUE_BYTES * values
 }
 
 /// What a reply holds besides its session and its grammar.

@@ -3,21 +3,21 @@
 use std::net::TcpListener;
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-use std::sync::{Arc, OnceLock, mpsc};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError, mpsc};
 use std::{fmt, io, thread};
 
 use waste_model::tokenizer::Tokenizer;
 use waste_model::{Constraint, Grammars, Model, Observer, Options, Plan, Prefixes};
 
 use crate::Settings;
-use crate::http::{self, App};
+use crate::http::{self, App, Checkers};
 use crate::memory::{Intake, Memory};
 use crate::metrics::Metrics;
 use crate::request::GrammarPool;
 use crate::scheduler::{Scheduler, Writers};
 
 /// Compiling a grammar recurses as deep as its references go.
-const STACK_BYTES: usize = 16 << 20;
+pub(crate) const STACK_BYTES: usize = 16 << 20;
 
 /// Why a server does not start, or stops unasked.
 #[derive(Debug, thiserror::Error)]
@@ -50,6 +50,8 @@ pub(crate) struct Shared {
     pub is_stopping: AtomicBool,
     pub grammar_pool: Arc<GrammarPool>,
     grammars: OnceLock<Grammars>,
+    /// The budget has room to index the vocabulary once.
+    indexing: Mutex<()>,
 }
 
 impl Shared {
@@ -67,11 +69,16 @@ impl Shared {
 
     /// The vocabulary is indexed for the first grammar, which many servers never see.
     pub fn constraint(&self, grammar: &str) -> waste_model::Result<Constraint> {
-        if let Some(grammars) = self.grammars.get() {
-            return grammars.lark(grammar);
-        }
-        let grammars = Grammars::new(&self.model)?.limit(self.intake.constraint_bytes);
-        self.grammars.get_or_init(|| grammars).lark(grammar)
+        let turn = self.indexing.lock().unwrap_or_else(PoisonError::into_inner);
+        let grammars = match self.grammars.get() {
+            Some(grammars) => grammars,
+            None => {
+                let grammars = Grammars::new(&self.model)?.limit(self.intake.constraint_bytes);
+                self.grammars.get_or_init(|| grammars)
+            }
+        };
+        drop(turn);
+        grammars.lark(grammar)
     }
 }
 
@@ -112,6 +119,7 @@ impl Server {
             is_stopping: false.into(),
             grammar_pool: GrammarPool::new(memory.intake.grammar_pool_bytes),
             grammars: OnceLock::new(),
+            indexing: Mutex::new(()),
         };
         Ok(Self { shared: shared.into(), prefixes, memory })
     }
@@ -130,12 +138,12 @@ impl Server {
     /// layer and is saved, and each open request gets an error.
     pub fn run(self, listener: TcpListener, should_stop: impl Fn() -> bool) -> Result<(), Error> {
         let Self { shared, prefixes, memory } = self;
-        // One thread checks all requests, so that their memory and their CPU time stay bounded.
-        let mut runtime = tokio::runtime::Builder::new_current_thread();
-        let runtime = runtime.enable_all().max_blocking_threads(1).thread_stack_size(STACK_BYTES);
-        let (runtime, (orders, inbox)) = (runtime.build()?, mpsc::channel());
-        let app = App::new(shared.clone(), orders.clone());
+        let (orders, inbox) = mpsc::channel();
         thread::scope(|scope| {
+            // Its tasks keep the checkers going, so it must be dropped before the scope waits for them.
+            let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+            let checkers = Checkers::spawn(scope, &shared.intake)?;
+            let app = App::new(shared.clone(), orders.clone(), checkers);
             let builder = thread::Builder::new().name("scheduler".into()).stack_size(STACK_BYTES);
             let writers = Writers::spawn(scope, &shared, &orders)?;
             let schedule = || Scheduler::new(&shared, prefixes, memory.state, writers).run(inbox);

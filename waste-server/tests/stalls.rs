@@ -19,6 +19,8 @@ use waste_model::format::synth::Shape;
 use waste_server::{Server, Settings};
 
 const WRITING: &str = "writing the checkpoint";
+const COMPILING: &str = "compiling a grammar";
+const CHECKING: &str = "checking a request";
 const ENCODING: &str = "encoding a block of an image";
 
 struct Holds {
@@ -161,6 +163,65 @@ fn with_no_room_for_a_copy_the_session_itself_is_written_and_stays_counted() {
     let server = Running::start(&dir, &exact().context(2048), settings());
     let usage = server.client.ask(CHAT, &large)["usage"].take();
     assert_eq!(usage["prompt_tokens_details"]["cached_tokens"], usage["prompt_tokens"]);
+}
+
+#[test]
+fn a_grammar_that_is_being_compiled_holds_up_no_request_without_one() {
+    let (_turn, dir) = (take_turn(), container(Shape::Tiny));
+    let server = Running::start(&dir, &exact(), Settings::default());
+    let small = completion("Once", 4);
+    let large = with(small.clone(), json!({"padding": " ".repeat(300_000)}));
+    let expected = text(server.client, &small);
+
+    let gate = Gate::close(COMPILING, &[1, 2]);
+    let slow = with(chat("Hi", 4), json!({"response_format": {"type": "json_object"}}));
+    // There are more of them than the server has threads.
+    let waiting = [(); 12].map(|()| server.client.start(CHAT, slow.to_string()));
+    gate.wait_for(1);
+    for request in [&small, &large] {
+        assert_eq!(text(server.client, request), expected);
+    }
+    assert_is_healthy(server.client);
+    drop(gate);
+    for stream in waiting {
+        let content = Response::of(stream).json()["choices"][0]["message"]["content"].take();
+        assert!(content.as_str().unwrap().starts_with('{'));
+    }
+}
+
+#[test]
+fn with_room_in_the_budget_it_holds_up_no_other_grammar_either() {
+    let (_turn, dir) = (take_turn(), container(Shape::Tiny));
+    let server = Running::start(&dir, &exact().budget(512 << 20), Settings::default());
+    let request = with(chat("Hi", 4), json!({"response_format": {"type": "json_object"}}));
+    let gate = Gate::close(COMPILING, &[1]);
+    let slow = server.client.start(CHAT, request.to_string());
+    gate.wait_for(1);
+    let other = server.client.ask(CHAT, &request);
+    gate.open(1);
+    assert_eq!(Response::of(slow).json()["choices"], other["choices"]);
+}
+
+#[test]
+fn a_slow_check_holds_up_no_small_request() {
+    let (_turn, dir) = (take_turn(), container(Shape::Tiny));
+    let server = Running::start(&dir, &exact(), Settings::default());
+    let small = completion("Once", 4);
+    let large = with(small.clone(), json!({"padding": " ".repeat(300_000)}));
+    let expected = text(server.client, &small);
+
+    let gate = Gate::close(CHECKING, &[1, 2]);
+    let slow = [(1, &large), (2, &small)].map(|(number, request)| {
+        let stream = server.client.start(TEXT, request.to_string());
+        gate.wait_for(number);
+        stream
+    });
+    assert_eq!(text(server.client, &small), expected);
+    assert_is_healthy(server.client);
+    drop(gate);
+    for stream in slow {
+        assert_eq!(Response::of(stream).json()["choices"][0]["text"], expected);
+    }
 }
 
 #[test]

@@ -14,9 +14,11 @@ use waste_model::format::decode_text;
 
 use super::App;
 use crate::failure::{Failure, Result};
-use crate::memory::SMALL_BODY;
+use crate::memory::{SMALL_BODY, light_check_bytes};
 
 const DEPTH: usize = 64;
+/// The most memory that a check may need and still count as light.
+const LIGHT_CHECK_BYTES: usize = 768 << 10;
 /// A body may be silent for this long. In all it has a second more for each 256 KiB.
 const PATIENCE: Duration = Duration::from_secs(10);
 
@@ -102,6 +104,20 @@ async fn reserve(app: &App, len: usize) -> Result<OwnedSemaphorePermit> {
     share.ok().and_then(Result::ok).ok_or_else(busy)
 }
 
+/// The memory for checking a body, if that is sure to be quick and the memory is free now.
+pub(super) fn light_share(app: &App, bytes: &[u8]) -> Option<OwnedSemaphorePermit> {
+    // Only UTF-16 has zero bytes, and it cannot be measured until it is decoded.
+    if light_check_bytes(bytes.len(), 0) > LIGHT_CHECK_BYTES || bytes.contains(&0) {
+        return None;
+    }
+    let needed = light_check_bytes(bytes.len(), measure(bytes).1);
+    // A small file can be a large image.
+    let may_have_image =
+        app.shared.model.takes_images() && bytes.windows(6).any(|word| word == b"\"image");
+    let is_light = needed <= LIGHT_CHECK_BYTES && !may_have_image;
+    is_light.then(|| app.reading.clone().try_acquire_many_owned(needed as u32).ok())?
+}
+
 fn too_large(message: String) -> Failure {
     Failure::new(StatusCode::PAYLOAD_TOO_LARGE, message)
 }
@@ -111,8 +127,8 @@ fn malformed(reason: impl std::fmt::Display) -> Failure {
 }
 
 /// A JSON object in UTF-8 or UTF-16, of at most `most_values`.
-pub(super) fn parse(bytes: &[u8], most_values: usize) -> Result<Value> {
-    let text = decode_text(bytes, Path::new("")).map_err(|_| malformed("is not valid UTF-16"))?;
+pub(super) fn parse(bytes: Vec<u8>, most_values: usize) -> Result<Value> {
+    let text = decode_text(&bytes, Path::new("")).map_err(|_| malformed("is not valid UTF-16"))?;
     let (depth, values) = measure(&text);
     if depth > DEPTH {
         return Err(malformed(format_args!("is nested deeper than the limit of {DEPTH}")));

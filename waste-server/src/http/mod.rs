@@ -1,6 +1,7 @@
 //! Connections, and the way from a socket to a route.
 
 mod body;
+mod checkers;
 mod guard;
 mod routes;
 
@@ -18,6 +19,7 @@ use tokio::net::TcpListener;
 use tokio::sync::Semaphore;
 use tokio::time::{interval, sleep, timeout};
 
+pub(crate) use self::checkers::Checkers;
 use crate::order::Ticket;
 use crate::server::Shared;
 
@@ -34,6 +36,7 @@ pub(crate) type Orders = mpsc::Sender<Option<Ticket>>;
 pub(crate) struct App {
     shared: Arc<Shared>,
     orders: Orders,
+    checkers: Checkers,
     /// A permit for each byte of the bodies that have not been checked yet.
     reading: Arc<Semaphore>,
     /// One for each place in the queue.
@@ -45,11 +48,20 @@ pub(crate) struct App {
 }
 
 impl App {
-    pub fn new(shared: Arc<Shared>, orders: Orders) -> Self {
+    pub fn new(shared: Arc<Shared>, orders: Orders, checkers: Checkers) -> Self {
         let permits =
             [shared.intake.reading_bytes(), shared.intake.places, shared.intake.reply_bytes >> 10];
         let [reading, places, replying] = permits.map(|count| Semaphore::new(count).into());
-        Self { shared, orders, reading, places, replying, started: Instant::now(), created: now() }
+        Self {
+            shared,
+            orders,
+            checkers,
+            reading,
+            places,
+            replying,
+            started: Instant::now(),
+            created: now(),
+        }
     }
 }
 

@@ -15,7 +15,7 @@ use tokio::sync::Semaphore;
 use super::{App, body, guard, json_response};
 use crate::failure::{Failure, Result, invalid};
 use crate::order::Ticket;
-use crate::request::{self, Checked};
+use crate::request::{self, Checked, Grammar, GrammarSource};
 use crate::respond::Replies;
 use crate::server::Shared;
 
@@ -94,15 +94,14 @@ async fn generate(
 ) -> Result<Response> {
     let (bytes, share) = body::read(&app, request).await?;
     let (shared, intake) = (app.shared.clone(), app.shared.intake);
-    let checked = tokio::task::spawn_blocking(move || {
-        let _share = share;
-        check(&shared, {
-            let json = body::parse(&bytes, intake.values)?;
-            drop(bytes);
-            json
-        })
+    let light_share = body::light_share(&app, &bytes);
+    let pool = if light_share.is_some() { &app.checkers.light } else { &app.checkers.heavy };
+    let checked = pool.run(move || {
+        let _shares = (share, light_share);
+        tracing::debug!("checking a request of {} bytes", bytes.len());
+        check(&shared, body::parse(bytes, intake.values)?)
     });
-    let Checked { order, style } = checked.await.map_err(Failure::engine)??;
+    let Checked { mut order, style, grammar } = checked.await?;
 
     if order.reply_bytes() > intake.reply_bytes {
         let reason = "with this many replies and scores, the RAM budget needs a lower limit";
@@ -113,8 +112,20 @@ async fn generate(
             Failure::new(StatusCode::TOO_MANY_REQUESTS, "the queue is full").code("queue_full");
         permits.clone().try_acquire_many_owned(count as u32).map_err(|_| full)
     };
-    let weight = (order.bytes() + style.echo.len()).div_ceil(intake.place_bytes).min(intake.places);
-    let shares = [take(&app.places, weight)?, take(&app.replying, order.reply_bytes() >> 10)?];
+    let weight = |bytes: usize| bytes.div_ceil(intake.place_bytes).min(intake.places);
+    let own = weight(order.bytes() + style.echo.len());
+    let shares = [take(&app.places, own)?, take(&app.replying, order.reply_bytes() >> 10)?];
+    if let Some(GrammarSource { param, text }) = grammar {
+        // The grammar's text takes room in the queue until it has been compiled.
+        let places = take(&app.places, weight(order.bytes() + text.len()).saturating_sub(own))?;
+        let (shared, replies) = (app.shared.clone(), order.choices);
+        let compiled = app.checkers.grammars.run(move || {
+            let _places = places;
+            tracing::debug!("compiling a grammar of {} bytes", text.len());
+            Grammar::compile(&shared, param, &text, replies)
+        });
+        order.grammar = Some(compiled.await?);
+    }
     let (replies, steps) = Replies::new(app.shared.clone(), &order, style, shares);
     app.orders.send(Some(Ticket { order, steps })).map_err(|_| Failure::stopping())?;
     app.shared.has_news.store(true, SeqCst);

@@ -4,7 +4,9 @@ use serde_json::{Value, json};
 use waste_model::Image;
 use waste_model::tokenizer::Request;
 
-use super::{Checked, Fields, Grammar, MOST_ALTERNATIVES, common, images, refuse_if_far_too_long};
+use super::{
+    Checked, Fields, GrammarSource, MOST_ALTERNATIVES, common, images, refuse_if_far_too_long,
+};
 use crate::failure::{Failure, Result, invalid};
 use crate::server::Shared;
 
@@ -30,11 +32,10 @@ pub(crate) fn chat(shared: &Shared, mut json: Value) -> Result<Checked> {
     let request = Request::new(&json).images(pictures.iter().map(|p| Image::markup_for(p.size())));
     let prompt = tokenizer.render(&request).map_err(refusal)?.into_ids();
     checked.order.set_prompt(shared, "messages", &prompt, pictures)?;
-    if let Some(grammar) = &grammar {
+    if let Some(text) = grammar {
         let has_format = !json["response_format"].is_null() && json["tool_choice"] != "required";
         let param = if has_format { "response_format" } else { "tools" };
-        checked.order.grammar =
-            Some(Grammar::compile(shared, param, grammar, checked.order.choices)?);
+        checked.grammar = Some(GrammarSource { param, text });
     }
 
     let tools = json["tools"].as_array().into_iter().flatten();

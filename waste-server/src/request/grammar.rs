@@ -18,10 +18,8 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// The memory for the grammar that is being compiled, and for those in the queue.
+/// The memory for the grammars that are being compiled, and for those in the queue.
 pub(crate) struct GrammarPool {
-    /// Grammars are compiled one at a time.
-    compiler: Mutex<()>,
     free: Mutex<u64>,
     released: Condvar,
 }
@@ -34,7 +32,7 @@ struct Share {
 
 impl GrammarPool {
     pub fn new(bytes: u64) -> Arc<Self> {
-        Arc::new(Self { compiler: Mutex::new(()), free: bytes.into(), released: Condvar::new() })
+        Arc::new(Self { free: bytes.into(), released: Condvar::new() })
     }
 
     fn take(self: &Arc<Self>, bytes: u64, wait: Duration) -> Option<Share> {
@@ -60,6 +58,13 @@ impl Drop for Share {
     }
 }
 
+/// A grammar that has not been compiled.
+pub(crate) struct GrammarSource {
+    /// The field of the request that a refusal names.
+    pub param: &'static str,
+    pub text: String,
+}
+
 /// A compiled grammar, from which each reply to a request gets its constraint.
 pub(crate) struct Grammar {
     /// Of its text.
@@ -82,7 +87,6 @@ impl Grammar {
             let reason = "the memory for grammars is taken by requests in the queue";
             Failure::new(StatusCode::TOO_MANY_REQUESTS, reason).code("queue_full")
         };
-        let _turn = lock(&shared.grammar_pool.compiler);
         let share = shared.grammar_pool.take(shared.intake.constraint_bytes, WAIT);
         let mut share = share.ok_or_else(full)?;
         let constraint = shared.constraint(text).map_err(|error| invalid(param, error))?;

@@ -16,7 +16,7 @@ use waste_model::vision::Picture;
 pub(crate) use self::chat::chat;
 pub(crate) use self::completion::completion;
 use self::fields::Fields;
-pub(crate) use self::grammar::{Grammar, GrammarPool};
+pub(crate) use self::grammar::{Grammar, GrammarPool, GrammarSource};
 use crate::failure::{Failure, Result, invalid};
 use crate::order::Order;
 use crate::server::Shared;
@@ -29,6 +29,8 @@ const STOP_BYTES: usize = 64 << 10;
 pub(crate) struct Checked {
     pub order: Order,
     pub style: Style,
+    /// It has yet to be compiled, and put into the order.
+    pub grammar: Option<GrammarSource>,
 }
 
 /// How the replies are to be sent.
@@ -66,7 +68,7 @@ fn common(shared: &Shared, fields: Fields, logprobs: Option<usize>) -> Result<Ch
         include_usage: fields.switch("stream_options.include_usage")?.unwrap_or(false),
         echo: String::new(),
     };
-    Ok(Checked { order, style })
+    Ok(Checked { order, style, grammar: None })
 }
 
 fn sampling(fields: Fields, vocab: usize) -> Result<Sampling> {
