@@ -152,6 +152,7 @@ fn rules_are_bounded_as_schemas_are() {
         let doubling = gbnf(100, |next| format!("{next} {next}")).replace("root?", "[ab]");
         for (grammar, limit) in [
             (doubling, MEMORY),
+            (format!("root ::= {}[a]{}", "(".repeat(31), ")".repeat(31)), "limit of 30 levels"),
             (gbnf(500, |next| format!("{}{next}{}", "(".repeat(25), ")".repeat(25))), MEMORY),
             (format!("root ::= {}", ".".repeat(1_000_000)), MEMORY),
             (format!("root ::= [{}]", "a-b".repeat(300_000)), MEMORY),

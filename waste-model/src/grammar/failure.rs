@@ -25,6 +25,8 @@ fn limit_behind(message: &str) -> Option<String> {
         Some(format!("the limit of {MOST_ROW_ITEMS} ways to continue at one place"))
     } else if says(&["number of symbols"]) {
         Some(format!("the limit of {MOST_SYMBOLS} symbols"))
+    } else if says(&["lark grammar too deeply nested"]) {
+        Some("the limit of 30 levels of groups".into())
     } else if says(&["too many states"]) {
         Some("the limit of memory for a grammar".into())
     } else if says(&["Too many items"]) {
