@@ -16,7 +16,7 @@ use crate::metrics::Metrics;
 use crate::request::GrammarPool;
 use crate::scheduler::{Scheduler, Writers};
 
-/// Compiling a grammar recurses as deep as its references go.
+/// Parsing a body recurses as deep as its JSON goes, and unoptimised builds have large frames.
 pub(crate) const STACK_BYTES: usize = 16 << 20;
 
 /// Why a server does not start, or stops unasked.
