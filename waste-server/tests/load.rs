@@ -53,12 +53,23 @@ fn act(client: Client, number: usize, expected: &[String]) {
     }
 }
 
+/// The most memory that this process has had resident. On Linux the kernel's figure is read here, so
+/// that none of the server's code has a say.
+fn peak_resident_bytes() -> u64 {
+    if !cfg!(target_os = "linux") {
+        return waste_model::io::Resident::detect().unwrap().peak;
+    }
+    let status = std::fs::read_to_string("/proc/self/status").unwrap();
+    let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();
+    peak.trim_end_matches("kB").trim().parse::<u64>().unwrap() << 10
+}
+
 #[test]
 fn a_thousand_mixed_requests_get_their_own_answers_within_the_budget() {
     let (dir, options) = (container(Shape::Tiny), exact().context(512));
     let settings = Settings::default().state_memory(12 << 20);
-    let floor = Server::plan(&dir, &options, &settings).unwrap().floor_bytes;
-    let server = Running::start(&dir, &options.budget(floor + (1 << 20)), settings);
+    let budget = Server::plan(&dir, &options, &settings).unwrap().floor_bytes + (1 << 20);
+    let server = Running::start(&dir, &options.budget(budget), settings);
     let client = server.client;
     let expected: Vec<_> = (0..KINDS).map(|kind| answer(client, kind)).collect();
     thread::scope(|scope| {
@@ -71,6 +82,7 @@ fn a_thousand_mixed_requests_get_their_own_answers_within_the_budget() {
         (expected[0].clone(), 0.0)
     );
     assert!(client.metric("replies_abandoned_total") > 50.0);
-    assert!(client.metric("peak_resident_bytes") <= client.metric("budget_bytes"));
+    let peak = peak_resident_bytes();
+    assert!(peak <= budget, "{peak} bytes were resident, with a budget of {budget}");
     assert!(client.metric("state_bytes") + client.metric("checkpoint_bytes") < f64::from(24 << 20));
 }

@@ -12,6 +12,8 @@ mod linux;
 mod reports;
 mod saving;
 mod serving;
+#[cfg(target_os = "linux")]
+mod soak;
 #[path = "../support/mod.rs"]
 mod support;
 mod talking;

@@ -1,0 +1,187 @@
+//! `serve` under mixed requests, hostile schemas among them, with its memory as Linux reports it.
+
+#[allow(dead_code)]
+#[path = "../../../waste-server/tests/support/client.rs"]
+mod client;
+
+use std::io::{BufRead, BufReader};
+use std::process::{Child, Stdio};
+use std::{fs, thread};
+
+use serde_json::{Value, json};
+
+use self::client::{CHAT, Client, Response, TEXT, joined};
+use crate::support::{Desk, Outcome};
+
+const FLAGS: [&str; 4] =
+    ["--ctx=1024", "--precision=exact", "--state-memory=12M", "--no-direct-io"];
+const ORDINARY_KINDS: usize = 12;
+
+/// A server that is killed when dropped.
+struct Server {
+    process: Child,
+    client: Client,
+}
+
+impl Server {
+    fn start(desk: &Desk, more: &[&str]) -> Self {
+        let mut command = desk.waste(&["serve", "m", "--port=0", "-q"]);
+        let mut process = command.args(FLAGS).args(more).stderr(Stdio::piped()).spawn().unwrap();
+        let mut lines = BufReader::new(process.stderr.take().unwrap()).lines().map(Result::unwrap);
+        let address =
+            lines.find_map(|line| line.split_once("http://")?.1.split('/').next()?.parse().ok());
+        thread::spawn(move || lines.for_each(|line| eprintln!("{line}")));
+        Self { process, client: Client(address.unwrap()) }
+    }
+
+    fn peak_resident_bytes(&self) -> u64 {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.process.id())).unwrap();
+        let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();
+        peak.trim_end_matches("kB").trim().parse::<u64>().unwrap() << 10
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        let _ = self.process.kill();
+        let _ = self.process.wait();
+    }
+}
+
+/// Under its bias a random model writes nothing but letters, unless a grammar says otherwise.
+fn chat(text: &str, fields: Value) -> Value {
+    let letters: Value = (b'a'..=b'z').map(|byte| (byte.to_string(), 100)).collect();
+    let mut request = fields;
+    request["messages"] = json!([{"role": "user", "content": text}]);
+    (request["max_tokens"], request["logit_bias"]) = (6.into(), letters);
+    request
+}
+
+fn format(schema: Value) -> Value {
+    json!({"response_format": {"type": "json_schema", "json_schema": {"name": "s", "schema": schema}}})
+}
+
+fn wide(properties: usize) -> Value {
+    let each = (0..properties).map(|number| (format!("p{number}"), json!({"type": "string"})));
+    json!({"type": "object", "properties": each.collect::<Value>()})
+}
+
+/// A chain of definitions, each of which `link` makes from a reference to the next.
+fn chain(len: usize, link: fn(Value) -> Value) -> Value {
+    let reference = |number: usize| json!({"$ref": format!("#/$defs/d{number}")});
+    let mut links: Value = (0..len).map(|n| (format!("d{n}"), link(reference(n + 1)))).collect();
+    links[format!("d{len}")] = json!({"type": "string"});
+    json!({"type": "object", "properties": {"k": reference(0)}, "required": ["k"], "$defs": links})
+}
+
+fn ordinary(kind: usize) -> Value {
+    let children = json!({"type": "array", "items": {"$ref": "#"}});
+    let fields = match kind % 6 {
+        0 => json!({"temperature": 1, "seed": kind}),
+        1 => json!({"logprobs": true, "top_logprobs": 20}),
+        2 => json!({"padding": " ".repeat(300_000)}),
+        3 => format(json!({"type": "object", "properties": {"children": children}})),
+        4 => format(json!({"enum": ["yes", "no", "maybe"]})),
+        _ => json!({"stop": "e"}),
+    };
+    chat(&format!("{} Question {kind}?", "A common start.".repeat(kind % 3)), fields)
+}
+
+/// Schemas that are deep, wide, or small until their references are followed.
+fn hostile() -> Vec<String> {
+    let objects = (0..400).map(|n| json!({"type": "object", "required": [format!("p{n}")]}));
+    let schemas = [
+        chain(3000, |next| json!({"type": "array", "items": next})),
+        chain(2500, |next| json!({"type": "object", "properties": {"k": next}})),
+        chain(40, |next| json!({"allOf": [next, next]})),
+        wide(7000),
+        wide(300),
+        json!({"anyOf": objects.collect::<Value>()}),
+    ];
+    schemas.into_iter().map(|schema| chat("Hi", format(schema)).to_string()).collect()
+}
+
+/// Asks again while the server says that its queue is full, as clients do.
+fn post(client: Client, body: &str) -> Response {
+    let mut tries = std::iter::repeat_with(|| Response::of(client.start(CHAT, body)));
+    tries.find(|response| response.status != 429).unwrap()
+}
+
+fn choices(client: Client, kind: usize) -> Value {
+    let reply = post(client, &ordinary(kind).to_string()).json();
+    assert!(reply["choices"].is_array(), "{reply}");
+    reply["choices"].clone()
+}
+
+fn act_as_an_ordinary_client(client: Client, number: usize, solo: &[Value]) {
+    let kind = number * 5 % ORDINARY_KINDS;
+    match number % 7 {
+        0..3 => assert_eq!(choices(client, kind), solo[kind]),
+        3..5 => {
+            let mut request = ordinary(kind);
+            request["stream"] = true.into();
+            let events = post(client, &request.to_string()).events();
+            assert_eq!(joined(&events, "/delta/content"), solo[kind][0]["message"]["content"]);
+        }
+        5 => assert_eq!(client.get("/health").status, 200),
+        // It leaves in the middle, and its checkpoint pushes others out.
+        _ => {
+            let prompt = format!("{number} is a prompt that nobody has sent before");
+            let request = json!({"prompt": prompt, "max_tokens": 300, "stream": true});
+            client.post(TEXT, &request).chunk();
+        }
+    }
+}
+
+fn act_as_a_hostile_client(client: Client, body: &str) {
+    let response = post(client, body);
+    let (status, reply) = (response.status, response.json());
+    match reply["error"]["message"].as_str() {
+        None => assert!(status == 200 && reply["choices"].is_array(), "{reply}"),
+        Some(message) => assert!(
+            status == 400 && message.starts_with("response_format") && message.contains("limit"),
+            "{status} {reply}"
+        ),
+    }
+}
+
+/// Kimi K3's prompt quotes the schema, so hostile ones would be refused for their length before they
+/// were compiled. Under another name for one of its tokens, the format is no longer K3's.
+fn desk_with_a_plain_chat_format() -> Desk {
+    let desk = Desk::new();
+    for path in ["m/specials.json", "m/chat.json"].map(|name| desk.path(name)) {
+        fs::write(&path, fs::read_to_string(&path).unwrap().replace("<|sep|>", "<|say|>")).unwrap();
+    }
+    desk.waste(&["seal", "m"]).succeeds();
+    desk
+}
+
+#[test]
+fn deep_and_wide_schemas_change_no_other_reply_and_stay_within_the_budget() {
+    let desk = desk_with_a_plain_chat_format();
+    let solo: Vec<_> = {
+        let server = Server::start(&desk, &[]);
+        (0..ORDINARY_KINDS).map(|kind| choices(server.client, kind)).collect()
+    };
+    let plan = desk.waste(&["serve", "m", "--plan", "--json"]).args(FLAGS).json();
+    let budget = plan["floor_bytes"].as_u64().unwrap();
+    let more = [&format!("--budget={budget}"), "--state-dir=state", "--state-limit=4M"];
+    let (server, hostile) = (Server::start(&desk, &more), hostile());
+    let (client, solo, hostile) = (server.client, &solo, &hostile);
+
+    thread::scope(|scope| {
+        for first in 0..8 {
+            scope.spawn(move || {
+                (first..400).step_by(8).for_each(|n| act_as_an_ordinary_client(client, n, solo));
+            });
+        }
+        for first in [0, 2, 4] {
+            let bodies = hostile.iter().cycle().skip(first).take(2 * hostile.len());
+            scope.spawn(move || bodies.for_each(|body| act_as_a_hostile_client(client, body)));
+        }
+    });
+    assert_eq!(choices(client, 0), solo[0]);
+    assert_eq!(client.metric("replies_failed_total"), 0.0);
+    let peak = server.peak_resident_bytes();
+    assert!(peak <= budget, "{peak} bytes were resident, with a budget of {budget}");
+}
