@@ -16,8 +16,8 @@ use crate::metrics::Metrics;
 use crate::request::GrammarPool;
 use crate::scheduler::{Scheduler, Writers};
 
-/// Parsing a body recurses as deep as its JSON goes, and unoptimised builds have large frames.
-pub(crate) const STACK_BYTES: usize = 16 << 20;
+/// The scheduler's stack. Following a grammar recurses, and unoptimised builds have large frames.
+const STACK_BYTES: usize = 16 << 20;
 
 /// Why a server does not start, or stops unasked.
 #[derive(Debug, thiserror::Error)]

@@ -5,12 +5,12 @@ use std::thread;
 
 use serde_json::Value;
 
+use crate::{has_large_stack, spawn_with_large_stack};
+
 /// The most levels of arrays and objects in JSON, as in `serde_json`'s parser.
 pub(crate) const MOST_LEVELS: usize = 128;
 /// Any thread's stack has room for this many levels.
 pub(crate) const FEW_LEVELS: usize = 12;
-/// Only the part of a stack that is used takes RAM.
-const STACK_BYTES: usize = 128 << 20;
 
 /// Whether `value` has more than `levels` of arrays and objects. It takes no stack.
 pub(crate) fn is_deeper(value: &Value, levels: usize) -> bool {
@@ -34,7 +34,7 @@ pub(crate) fn is_deeper(value: &Value, levels: usize) -> bool {
 /// If the system refuses a thread, it runs on the caller's. The limits on nesting are such that
 /// the stack of an ordinary thread is enough.
 pub(crate) fn with_stack<T: Send>(is_deep: bool, work: impl FnOnce() -> T + Send) -> T {
-    if !is_deep {
+    if !is_deep || has_large_stack() {
         return work();
     }
     let work = Mutex::new(Some(work));
@@ -42,10 +42,8 @@ pub(crate) fn with_stack<T: Send>(is_deep: bool, work: impl FnOnce() -> T + Send
         let work = work.lock().ok().and_then(|mut work| work.take());
         work.expect("only one thread runs the work")()
     };
-    thread::scope(|scope| {
-        match thread::Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, run) {
-            Ok(thread) => thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)),
-            Err(_) => run(),
-        }
+    thread::scope(|scope| match spawn_with_large_stack(scope, "nesting", run) {
+        Ok(thread) => thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)),
+        Err(_) => run(),
     })
 }

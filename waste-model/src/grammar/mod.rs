@@ -17,16 +17,12 @@ use std::{fmt, thread};
 use llguidance::ParserFactory;
 use llguidance::api::TopLevelGrammar;
 use llguidance::toktrie::{TokEnv, TokRxInfo, TokTrie, TokenizerEnv};
-use waste_tokenizer::{Mode, Tokenizer};
+use waste_tokenizer::{Mode, Tokenizer, has_large_stack, spawn_with_large_stack};
 
 use self::budget::Budget;
 pub use self::constraint::Constraint;
 use self::failure::failure;
 use crate::{Model, Result};
-
-/// The stack of the thread that compiles a grammar. Only the part that is used takes RAM, and the
-/// budget pays for that part. The rest is a margin for unoptimised builds.
-const STACK_BYTES: usize = 128 << 20;
 
 /// A model's vocabulary, indexed so that grammars can be matched against it.
 ///
@@ -139,11 +135,14 @@ impl Grammars {
     }
 }
 
+/// The part of the stack that compiling uses is paid for by the grammar's budget.
 fn on_large_stack(compile: impl FnOnce() -> Result<Constraint> + Send) -> Result<Constraint> {
+    if has_large_stack() {
+        return compile();
+    }
     thread::scope(|scope| {
-        let builder = thread::Builder::new().name("grammar".into()).stack_size(STACK_BYTES);
         let refusal = |cause| failure(format_args!("no thread can be started for it: {cause}"));
-        let thread = builder.spawn_scoped(scope, compile).map_err(refusal)?;
+        let thread = spawn_with_large_stack(scope, "grammar", compile).map_err(refusal)?;
         thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
     })
 }

@@ -6,14 +6,14 @@
 
 use std::io;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::thread::{Builder, Scope};
+use std::thread::Scope;
 
 use crossbeam_channel::{Sender, unbounded};
 use tokio::sync::oneshot;
+use waste_model::tokenizer::spawn_with_large_stack;
 
 use crate::failure::{Failure, Result};
 use crate::memory::Intake;
-use crate::server::STACK_BYTES;
 
 const LIGHT_CHECKERS: usize = 2;
 
@@ -50,8 +50,7 @@ impl Pool {
     ) -> io::Result<Self> {
         let (queue, tasks) = unbounded::<Task>();
         for tasks in std::iter::repeat_n(tasks, threads) {
-            let builder = Builder::new().name(name.into()).stack_size(STACK_BYTES);
-            builder.spawn_scoped(scope, move || {
+            spawn_with_large_stack(scope, name, move || {
                 // A panic fails its own request, whose result never comes, and no other.
                 tasks.iter().for_each(|task| drop(catch_unwind(AssertUnwindSafe(task))));
             })?;

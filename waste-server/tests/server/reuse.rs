@@ -99,7 +99,9 @@ fn eight_clients_share_passes_and_each_gets_its_own_answer() {
     let alone = tiny(Settings::default());
     let expected: Vec<_> = (0..8).map(|salt| ask(alone.client, salt)).collect();
     // With too little memory for all, the younger ones wait with their state whole.
-    for settings in [Settings::default(), Settings::default().state_memory(0)] {
+    // With a folder as well, the writers borrow their sessions.
+    let (state, tight) = (tempdir().unwrap(), Settings::default().state_memory(0));
+    for settings in [Settings::default(), tight.clone(), tight.state_dir(state.path())] {
         let server = tiny(settings);
         let clients: Vec<_> =
             (0..8).map(|salt| thread::spawn(move || ask(server.client, salt))).collect();
