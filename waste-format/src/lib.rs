@@ -27,33 +27,26 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
-mod atomic;
-mod checksums;
-mod codebooks;
+mod blocks;
 mod container;
 mod error;
-mod experts;
-mod fields;
+mod families;
 mod files;
-mod manifest;
+mod formats;
 pub mod model;
-mod predict;
-mod record;
+mod random;
 pub mod synth;
-mod trunk;
 
-pub use atomic::{AtomicFile, remove_abandoned, sync_file, write_atomic};
-pub use checksums::EmbeddingBlocks;
-pub use codebooks::Codebooks;
-pub use container::Container;
+pub use container::{
+    Bank, Container, EmbeddingBlocks, ExpertMatrix, ExpertRecord, Manifest, NEWEST_VERSION, PAGE,
+    RecordError, RecordLayout, Settings, TrunkEntry,
+};
 pub use error::{Error, FieldError};
-pub use experts::{ExpertFormat, INDEX_BLOCK, Part, VECTOR, Vq};
-pub use files::{decode_text, parse_json, read_json};
-pub use manifest::{Bank, Manifest, NEWEST_VERSION};
+pub use files::{
+    AtomicFile, decode_text, parse_json, read_json, remove_abandoned, sync_file, write_atomic,
+};
+pub use formats::{Codebooks, ExpertFormat, GROUP, INDEX_BLOCK, Part, Storage, VECTOR, Vq};
 pub use model::{Model, Role, Tensor};
-pub use predict::Settings;
-pub use record::{ExpertMatrix, ExpertRecord, PAGE, RecordError, RecordLayout};
-pub use trunk::{GROUP, Storage, TrunkEntry};
 
 /// The file that describes a container. A folder without it is unfinished.
 pub const MANIFEST_FILE: &str = "manifest.json";

@@ -4,9 +4,10 @@
 //! its six special tokens are the last ids. An untied head gives those a logit of 0, so that a
 //! sampled run seldom ends early.
 
-mod random;
+mod experts;
 mod shapes;
 mod stand_in;
+mod trunk;
 mod vocabulary;
 
 use std::fs;
@@ -15,12 +16,8 @@ use std::path::Path;
 
 use serde_json::Value;
 
-use crate::model::{Attention, FeedForward};
-use crate::{
-    AtomicFile, CODEBOOKS_FILE, Codebooks, Container, Error, MANIFEST_FILE, Manifest, Model, Part,
-    Role, Settings, TRUNK_FILE, Tensor, write_atomic,
-};
-use random::Random;
+use crate::random::Random;
+use crate::{Container, Error, MANIFEST_FILE, Manifest, Model, Settings, Tensor, write_atomic};
 pub use shapes::Shape;
 pub use stand_in::stand_in;
 
@@ -60,9 +57,9 @@ pub fn write_manifest(
         done += bytes;
         progress(done, total).continue_value().ok_or(Error::Cancelled)
     };
-    let mut random = Random(seed);
-    write_trunk(dir, &manifest, &mut random, &mut advance)?;
-    write_experts(dir, &manifest, &mut random, &mut advance)?;
+    let mut random = Random::new(seed);
+    trunk::write(dir, &manifest, &mut random, &mut advance)?;
+    experts::write(dir, &manifest, &mut random, &mut advance)?;
     vocabulary::write(dir, model.vocab, !model.vision.is_empty())?;
     let config = model.config().get("_outer").unwrap_or(model.config());
     if let Some(mut tower) = config.get("vision_config").filter(|tower| tower.is_object()).cloned()
@@ -74,6 +71,7 @@ pub fn write_manifest(
     Container::publish(dir, manifest)
 }
 
+/// Makes `dir` ready for a random container, unless it holds anything else.
 fn claim(dir: &Path) -> Result<(), Error> {
     fs::create_dir_all(dir).map_err(Error::io(dir))?;
     let marker = dir.join(MARKER_FILE);
@@ -89,106 +87,5 @@ fn claim(dir: &Path) -> Result<(), Error> {
     }
 }
 
+/// Is told of the bytes that have just been written, and fails if the caller has cancelled.
 type Advance<'a> = &'a mut dyn FnMut(u64) -> Result<(), Error>;
-
-fn write_trunk(
-    dir: &Path,
-    manifest: &Manifest,
-    random: &mut Random,
-    advance: Advance,
-) -> Result<(), Error> {
-    let model = manifest.model();
-    let outputs = residual_outputs(model);
-    let mut file = AtomicFile::create(&dir.join(TRUNK_FILE))?;
-    let mut written = 0;
-    for tensor in model.tensors().into_iter().chain(&model.vision) {
-        let entry = manifest.entry(tensor);
-        let (mean, std) = distribution(model, tensor, outputs.contains(&tensor));
-        let specials = vocabulary::specials(!model.vision.is_empty()).len();
-        let muted = if tensor.role == Role::Head { specials } else { 0 };
-        let scale_bytes = 2 * entry.groups_per_row();
-        let mut values = vec![0; entry.row_bytes];
-        let mut scales = vec![0; entry.rows * scale_bytes];
-        file.pad_to(entry.values.start)?;
-        for row in 0..entry.rows {
-            let std = if row + muted < entry.rows { std } else { 0.0 };
-            let scales = &mut scales[row * scale_bytes..][..scale_bytes];
-            random.trunk_row(entry, (mean, std), &mut values, scales);
-            file.append(&values)?;
-        }
-        file.append(&scales)?;
-        advance(entry.end() - written)?;
-        written = entry.end();
-    }
-    file.commit()
-}
-
-/// The matrices that add to the residual stream.
-fn residual_outputs(model: &Model) -> Vec<&Tensor> {
-    let mut outputs = Vec::new();
-    for layer in &model.layers {
-        outputs.push(match &layer.attention {
-            Attention::Kda(kda) => &kda.out,
-            Attention::Mla(mla) => &mla.out,
-            Attention::Gqa(gqa) => &gqa.out,
-        });
-        match &layer.feed_forward {
-            FeedForward::Dense(mlp) => outputs.push(&mlp.down),
-            FeedForward::Moe(moe) => {
-                outputs.extend(moe.shared.iter().map(|mlp| &mlp.down));
-                outputs.extend(moe.latent.iter().map(|latent| &latent.up));
-            }
-        }
-    }
-    outputs
-}
-
-/// The mean and standard deviation of a tensor's values.
-fn distribution(model: &Model, tensor: &Tensor, is_output: bool) -> (f32, f32) {
-    let unit = (tensor.cols() as f32).sqrt().recip();
-    match tensor.role {
-        // A tied table must be small, or every token would predict itself.
-        Role::Embedding if model.head.is_none() => (0.0, 0.1 / model.embedding_multiplier),
-        Role::Embedding => (0.0, 1.0 / model.embedding_multiplier),
-        Role::Head => (0.0, 2.0 * unit / model.logit_multiplier),
-        Role::Matrix if is_output => (0.0, 0.4 * unit / model.residual_multiplier),
-        Role::Matrix | Role::Router | Role::Vision => (0.0, unit),
-        Role::Norm if model.head.is_none() && *tensor == model.final_norm => {
-            let gain = 20.0 * unit * model.embedding_multiplier / model.logit_multiplier;
-            (gain, 0.05 * gain)
-        }
-        Role::Norm => (1.0, 0.05),
-        Role::Mixer => (0.0, 0.2 * unit),
-        Role::Convolution => (0.0, unit),
-        Role::DecayLog => (0.0, 0.1),
-        Role::DecayBias => (-2.0, 0.5),
-        Role::RouterBias => (0.0, 0.02),
-    }
-}
-
-fn write_experts(
-    dir: &Path,
-    manifest: &Manifest,
-    random: &mut Random,
-    advance: Advance,
-) -> Result<(), Error> {
-    let layout = manifest.record_layout();
-    if let Some(vq) = layout.format().vq() {
-        let parts = 0..manifest.banks().len() * Part::ALL.len();
-        let centroids: Vec<_> = parts.flat_map(|_| random.codebooks(vq)).collect();
-        write_atomic(&dir.join(CODEBOOKS_FILE), &Codebooks::encode(vq, 0, &centroids))?;
-        advance(manifest.codebook_bytes())?;
-    }
-    let mut record = vec![0; layout.record_bytes()];
-    for bank in manifest.banks() {
-        let mut file = AtomicFile::create(&dir.join(&bank.file))?;
-        for expert in 0..bank.experts {
-            random.expert(layout, &mut record);
-            layout.seal(&mut record, bank.layer, expert);
-            file.append(&record)?;
-            advance(record.len() as u64)?;
-        }
-        file.commit()?;
-    }
-    Ok(())
-}

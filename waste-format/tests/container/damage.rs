@@ -66,12 +66,12 @@ fn a_manifest_reads_however_an_editor_saved_it() {
     let utf16 =
         |text: &str, order: fn(u16) -> [u8; 2]| text.encode_utf16().flat_map(order).collect();
     let (little, big) = (u16::to_le_bytes, u16::to_be_bytes);
-    for bytes in
-        [utf16(&marked, little), utf16(&marked, big), utf16(&text, little), marked.into_bytes()]
-    {
+    for bytes in [utf16(&marked, little), utf16(&marked, big), marked.into_bytes()] {
         fs::write(dir.path().join("manifest.json"), bytes).unwrap();
         assert_eq!(Container::open(&dir).unwrap().model(), container.model());
     }
+    fs::write(dir.path().join("manifest.json"), utf16(&text, little)).unwrap();
+    assert_refused(Container::open(&dir), "UTF-16 with a byte order mark");
     fs::write(dir.path().join("manifest.json"), "[".repeat(100_000)).unwrap();
     assert_refused(Container::open(&dir), "manifest.json: not valid JSON");
 }

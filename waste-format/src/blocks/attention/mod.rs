@@ -1,0 +1,42 @@
+//! The kinds of attention, one module for each.
+
+mod gqa;
+mod kda;
+mod mla;
+
+pub use self::gqa::Gqa;
+pub use self::kda::Kda;
+pub use self::mla::Mla;
+use super::tensor::Tensor;
+
+/// A layer's attention.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub enum Attention {
+    /// Kimi Delta Attention: a gated linear recurrence.
+    Kda(Box<Kda>),
+    /// Multi-head latent attention, with no positional encoding.
+    Mla(Box<Mla>),
+    /// Grouped-query attention with rotary positions.
+    Gqa(Box<Gqa>),
+}
+
+impl Attention {
+    /// Its tensors.
+    pub fn tensors(&self) -> Vec<&Tensor> {
+        match self {
+            Self::Kda(kda) => kda.tensors(),
+            Self::Mla(mla) => mla.tensors(),
+            Self::Gqa(gqa) => gqa.tensors(),
+        }
+    }
+
+    /// The projection whose result is added to the residual stream.
+    pub(crate) fn output(&self) -> &Tensor {
+        match self {
+            Self::Kda(kda) => &kda.out,
+            Self::Mla(mla) => &mla.out,
+            Self::Gqa(gqa) => &gqa.out,
+        }
+    }
+}

@@ -1,0 +1,36 @@
+//! The kinds of feed-forward block.
+
+use super::mlp::Mlp;
+use super::moe::Moe;
+use super::tensor::Tensor;
+
+/// A layer's feed-forward block.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub enum FeedForward {
+    /// One MLP.
+    Dense(Box<Mlp>),
+    /// Routed experts.
+    Moe(Box<Moe>),
+}
+
+impl FeedForward {
+    /// Its trunk tensors.
+    pub fn tensors(&self) -> Vec<&Tensor> {
+        match self {
+            Self::Dense(mlp) => mlp.tensors(),
+            Self::Moe(moe) => moe.tensors(),
+        }
+    }
+
+    /// The trunk matrices whose results are added to the residual stream.
+    pub(crate) fn outputs(&self) -> Vec<&Tensor> {
+        match self {
+            Self::Dense(mlp) => vec![&mlp.down],
+            Self::Moe(moe) => {
+                let shared = moe.shared.iter().map(|mlp| &mlp.down);
+                shared.chain(moe.latent.iter().map(|latent| &latent.up)).collect()
+            }
+        }
+    }
+}

@@ -1,0 +1,62 @@
+//! A gated MLP, which serves as a dense feed-forward block and as a shared expert.
+
+use super::tensor::{Scope, Tensor};
+use crate::files::fields::{Fields, Result};
+
+/// How an MLP combines its gate `g` and its up projection `p`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub enum Activation {
+    /// `g · σ(g) · p`
+    Silu,
+    /// `β₁ · tanh(g / β₁) · σ(g) · β₂ · tanh(p / β₂)`
+    Situ {
+        /// `β₁`.
+        beta: f32,
+        /// `β₂`. Without it the last factor is `p`.
+        linear_beta: Option<f32>,
+    },
+}
+
+/// `down · activation(gate · x, up · x)`
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Mlp {
+    /// The inner width.
+    pub inner: usize,
+    /// `[inner, hidden]`.
+    pub gate: Tensor,
+    /// `[inner, hidden]`.
+    pub up: Tensor,
+    /// `[hidden, inner]`.
+    pub down: Tensor,
+}
+
+impl Activation {
+    pub(crate) fn from_config(text: &Fields) -> Result<Self> {
+        match text.text("hidden_act")? {
+            None | Some("silu" | "swish") => Ok(Self::Silu),
+            Some("situ") => Ok(Self::Situ {
+                beta: text.positive("activation_situ_beta")?.unwrap_or(1.0),
+                linear_beta: text.positive("activation_situ_linear_beta")?,
+            }),
+            Some(_) => Err(text.unsupported("hidden_act")),
+        }
+    }
+}
+
+impl Mlp {
+    /// The MLP whose tensors are `gate_proj`, `up_proj` and `down_proj` under `at`.
+    pub(crate) fn new(at: &Scope, hidden: usize, inner: usize) -> Self {
+        Self {
+            inner,
+            gate: at.matrix("gate_proj", inner, hidden),
+            up: at.matrix("up_proj", inner, hidden),
+            down: at.matrix("down_proj", hidden, inner),
+        }
+    }
+
+    pub(super) fn tensors(&self) -> Vec<&Tensor> {
+        vec![&self.gate, &self.up, &self.down]
+    }
+}

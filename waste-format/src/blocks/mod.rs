@@ -1,0 +1,14 @@
+//! The building blocks that all families share. Each describes its sizes, and the name and shape of
+//! its tensors. `waste-model` has a module of the same name that runs it.
+
+pub(crate) mod attention;
+pub(crate) mod feed_forward;
+pub(crate) mod mlp;
+pub(crate) mod model;
+pub(crate) mod moe;
+pub(crate) mod norm;
+pub(crate) mod residual;
+pub(crate) mod rope;
+pub(crate) mod router;
+pub(crate) mod tensor;
+pub(crate) mod vision;

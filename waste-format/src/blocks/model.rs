@@ -1,0 +1,165 @@
+//! A whole model and its layers, made of the other blocks.
+
+use serde_json::Value;
+use wildmatch::WildMatch;
+
+use super::attention::Attention;
+use super::feed_forward::FeedForward;
+use super::mlp::Activation;
+use super::moe::Moe;
+use super::residual::{Mixer, mixer_tensors};
+use super::tensor::{Scope, Tensor};
+use crate::formats::ExpertFormat;
+
+/// Everything about a model but its weights.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Model {
+    /// `kimi-k3`, `kimi-linear`, or the name of the source's architecture.
+    pub arch: String,
+    /// What the names of the text model's tensors start with.
+    pub tensor_prefix: String,
+    /// The width of the residual stream.
+    pub hidden: usize,
+    /// The number of token ids.
+    pub vocab: usize,
+    /// The epsilon of RMS norms.
+    pub eps: f32,
+    /// The activation of every MLP and expert.
+    pub activation: Activation,
+    /// With attention residuals, the number of layers in a block.
+    pub attn_res_block: Option<usize>,
+    /// The factor of an embedding row.
+    pub embedding_multiplier: f32,
+    /// The factor of what attention and feed-forward add to the residual stream.
+    pub residual_multiplier: f32,
+    /// The factor of the logits.
+    pub logit_multiplier: f32,
+    /// The id that starts a text, if the config names one.
+    pub bos_id: Option<u32>,
+    /// The ids that end a reply; none if the config names none.
+    pub eos_ids: Vec<u32>,
+    /// The longest context the model is made for, if the config says.
+    pub max_context: Option<usize>,
+    /// `[vocab, hidden]`.
+    pub embedding: Tensor,
+    /// The layers in order. At least one is a mixture of experts.
+    pub layers: Vec<Layer>,
+    /// With attention residuals, the mix before the final norm.
+    pub output_mixer: Option<Mixer>,
+    /// The final norm, `[hidden]`.
+    pub final_norm: Tensor,
+    /// The output head, `[vocab, hidden]`. Without one it is tied to `embedding`.
+    pub head: Option<Tensor>,
+    /// The tensors of the vision tower and projector, matrices flattened to two dimensions. Empty
+    /// for a text model. A container need not hold them.
+    pub vision: Vec<Tensor>,
+    pub(crate) config: Value,
+    pub(crate) released_experts: ExpertFormat,
+    /// Patterns for the tensors of a checkpoint that change no result. `*` stands for any text.
+    pub(crate) ignorable_tensors: Vec<String>,
+    /// Parts of tensor names, each with what some checkpoints have in its place.
+    pub(crate) name_aliases: &'static [(&'static str, &'static str)],
+}
+
+/// One layer.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Layer {
+    /// With attention residuals, the mix before attention.
+    pub attention_mixer: Option<Mixer>,
+    /// The norm before attention, `[hidden]`.
+    pub attention_norm: Tensor,
+    /// The attention.
+    pub attention: Attention,
+    /// With attention residuals, the mix before the feed-forward block.
+    pub feed_forward_mixer: Option<Mixer>,
+    /// The norm before the feed-forward block, `[hidden]`.
+    pub feed_forward_norm: Tensor,
+    /// The feed-forward block.
+    pub feed_forward: FeedForward,
+}
+
+impl Model {
+    /// The config as a manifest stores it: the text model's keys at the top, and those of a
+    /// multimodal wrapper under `_outer`.
+    pub fn config(&self) -> &Value {
+        &self.config
+    }
+
+    /// How the release stores its routed experts, going by its config.
+    pub fn released_experts(&self) -> ExpertFormat {
+        self.released_experts
+    }
+
+    /// Whether a checkpoint may hold a tensor of this name that the model does not use. That is so
+    /// of buffers, and of parts that change no logit, such as multi-token prediction layers.
+    pub fn ignores_tensor(&self, name: &str) -> bool {
+        self.ignorable_tensors.iter().any(|pattern| WildMatch::new(pattern).matches(name))
+    }
+
+    /// The name that a checkpoint may use for a tensor, if it does not have `name` itself.
+    pub fn alternative_name(&self, name: &str) -> String {
+        self.name_aliases
+            .iter()
+            .fold(name.to_owned(), |name, (ours, theirs)| name.replace(ours, theirs))
+    }
+
+    /// The scope of the tensors of the layer `number`.
+    pub(crate) fn layer_scope(&self, number: usize) -> Scope {
+        Scope(self.tensor_prefix.clone()).child("model.layers").child(number)
+    }
+
+    /// The text model's trunk tensors, in the order of the forward pass.
+    pub fn tensors(&self) -> Vec<&Tensor> {
+        let mut all = vec![&self.embedding];
+        all.extend(self.layers.iter().flat_map(Layer::tensors));
+        all.extend(mixer_tensors(&self.output_mixer));
+        all.push(&self.final_norm);
+        all.extend(&self.head);
+        all
+    }
+
+    /// The mixture-of-experts layers with their numbers.
+    pub fn moe_layers(&self) -> impl Iterator<Item = (usize, &Moe)> {
+        self.layers.iter().enumerate().filter_map(|(number, layer)| match &layer.feed_forward {
+            FeedForward::Moe(moe) => Some((number, &**moe)),
+            FeedForward::Dense(_) => None,
+        })
+    }
+
+    /// The first mixture of experts, whose dimensions all the others share.
+    pub fn moe(&self) -> &Moe {
+        self.moe_layers().next().expect("a config without experts is refused").1
+    }
+}
+
+impl Layer {
+    /// A layer with a plain residual stream, and the usual names under `at` for its two norms.
+    pub(crate) fn new(
+        at: &Scope,
+        hidden: usize,
+        attention: Attention,
+        feed_forward: FeedForward,
+    ) -> Self {
+        Self {
+            attention_mixer: None,
+            attention_norm: at.norm("input_layernorm", hidden),
+            attention,
+            feed_forward_mixer: None,
+            feed_forward_norm: at.norm("post_attention_layernorm", hidden),
+            feed_forward,
+        }
+    }
+
+    /// Its trunk tensors.
+    pub fn tensors(&self) -> Vec<&Tensor> {
+        let mut all: Vec<_> = mixer_tensors(&self.attention_mixer).collect();
+        all.push(&self.attention_norm);
+        all.extend(self.attention.tensors());
+        all.extend(mixer_tensors(&self.feed_forward_mixer));
+        all.push(&self.feed_forward_norm);
+        all.extend(self.feed_forward.tensors());
+        all
+    }
+}

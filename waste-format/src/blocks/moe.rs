@@ -1,0 +1,122 @@
+//! A mixture of experts (MoE), and where a checkpoint keeps its experts.
+
+use super::mlp::Mlp;
+use super::router::Router;
+use super::tensor::Tensor;
+use crate::files::fields::{Fields, MAX_DIM, Result};
+use crate::formats::{Part, VECTOR};
+
+/// A mixture of experts. All such layers of a model have the same dimensions.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Moe {
+    /// The number of routed experts.
+    pub experts: usize,
+    /// How many of them a token uses.
+    pub top_k: usize,
+    /// The width of an expert's input and output: the latent's, else the model's.
+    pub width: usize,
+    /// An expert's inner width.
+    pub inner: usize,
+    /// What chooses and weighs the experts.
+    pub router: Router,
+    /// The projections around the routed experts.
+    pub latent: Option<Latent>,
+    /// The expert that every token uses.
+    pub shared: Option<Mlp>,
+    pub(crate) naming: ExpertNaming,
+}
+
+/// `up · norm(Σ wₑ · expertₑ(down · x))`
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Latent {
+    /// `[width, hidden]`.
+    pub down: Tensor,
+    /// `[width]`.
+    pub norm: Option<Tensor>,
+    /// `[hidden, width]`.
+    pub up: Tensor,
+}
+
+/// How a checkpoint names a layer's experts.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum ExpertNaming {
+    /// Each matrix is `{prefix}{expert}.{part}.weight`. `parts` names gate, up and down.
+    Separate { prefix: String, parts: [&'static str; 3] },
+    /// All experts are in two tensors. In `gate_up`, each expert's gate rows precede its up rows.
+    Fused { gate_up: String, down: String },
+}
+
+/// Where a checkpoint keeps one matrix of one expert.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct ExpertSource {
+    /// The tensor that holds it.
+    pub name: String,
+    /// That tensor's shape.
+    pub shape: Vec<usize>,
+    /// The matrix's first row, when the tensor is seen as rows of its last dimension.
+    pub first_row: usize,
+}
+
+impl Moe {
+    /// Routed experts alone, with no shared expert and no latent projections.
+    pub(crate) fn new(sizes: MoeSizes<usize>, router: Router, naming: ExpertNaming) -> Self {
+        let MoeSizes { experts, top_k, width, inner } = sizes;
+        Self { experts, top_k, width, inner, router, latent: None, shared: None, naming }
+    }
+
+    /// Where a checkpoint keeps `part` of `expert`.
+    pub fn source(&self, expert: usize, part: Part) -> ExpertSource {
+        let (rows, cols) = part.shape(self.width, self.inner);
+        let (name, shape, first_row) = match (&self.naming, part) {
+            (ExpertNaming::Separate { prefix, parts }, _) => {
+                let matrix = parts[part as usize];
+                (format!("{prefix}{expert}.{matrix}.weight"), vec![rows, cols], 0)
+            }
+            (ExpertNaming::Fused { down, .. }, Part::Down) => {
+                (down.clone(), vec![self.experts, rows, cols], expert * rows)
+            }
+            (ExpertNaming::Fused { gate_up, .. }, Part::Gate | Part::Up) => {
+                let first_row = (2 * expert + part as usize) * rows;
+                (gate_up.clone(), vec![self.experts, 2 * rows, cols], first_row)
+            }
+        };
+        ExpertSource { name, shape, first_row }
+    }
+
+    pub(super) fn tensors(&self) -> Vec<&Tensor> {
+        let mut all = vec![&self.router.weight];
+        all.extend(&self.router.bias);
+        all.extend(self.shared.iter().flat_map(Mlp::tensors));
+        if let Some(latent) = &self.latent {
+            all.push(&latent.down);
+            all.extend(&latent.norm);
+            all.push(&latent.up);
+        }
+        all
+    }
+}
+
+/// The sizes of a mixture of experts, or the config keys that hold them.
+pub(crate) struct MoeSizes<T> {
+    pub experts: T,
+    pub top_k: T,
+    pub width: T,
+    pub inner: T,
+}
+
+impl MoeSizes<&str> {
+    /// Reads the sizes under these keys.
+    pub fn read(&self, text: &Fields) -> Result<MoeSizes<usize>> {
+        // An expert's matrices are cut into whole vectors.
+        let side = |key| match text.required_int(key, 1..=MAX_DIM)? {
+            side if side % VECTOR == 0 => Ok(side),
+            side => Err(text.invalid(key, format!("must be a multiple of {VECTOR}, not {side}"))),
+        };
+        let experts = text.required_int(self.experts, 1..=1 << 16)?;
+        let top_k = text.required_int(self.top_k, 1..=experts)?;
+        Ok(MoeSizes { experts, top_k, width: side(self.width)?, inner: side(self.inner)? })
+    }
+}

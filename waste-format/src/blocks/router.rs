@@ -1,0 +1,71 @@
+//! Routers, which choose a token's experts and weigh them.
+
+use super::tensor::Tensor;
+use crate::files::fields::{Fields, MAX_DIM, Result};
+
+/// Chooses the experts with the largest `score + bias`, and weighs them by score alone.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Router {
+    /// How logits become scores.
+    pub kind: RouterKind,
+    /// `[experts, hidden]`.
+    pub weight: Tensor,
+    /// `[experts]`.
+    pub bias: Option<Tensor>,
+    /// Present only where grouping excludes some experts.
+    pub groups: Option<Groups>,
+    /// Whether the chosen weights are divided by their sum plus 1e-20.
+    pub renormalize: bool,
+    /// The last factor of every weight.
+    pub scale: f32,
+}
+
+/// How a router's logits become scores.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum RouterKind {
+    /// A sigmoid of each.
+    Sigmoid,
+    /// A softmax over all experts.
+    Softmax,
+    /// The largest logits are chosen, and a softmax over those alone weighs them.
+    TopKSoftmax,
+}
+
+/// Grouped routing: runs of consecutive experts are rated by their two best biased scores.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Groups {
+    /// The number of runs. Each has the same size, at least 2.
+    pub count: usize,
+    /// How many runs stay eligible. They hold at least `top_k` experts.
+    pub keep: usize,
+}
+
+impl Router {
+    /// A router with no bias, groups or scale, which leaves its weights as `kind` gives them.
+    pub(crate) fn new(kind: RouterKind, weight: Tensor) -> Self {
+        Self { kind, weight, bias: None, groups: None, renormalize: false, scale: 1.0 }
+    }
+}
+
+impl Groups {
+    /// The groups that a config asks for, unless they would exclude no expert.
+    pub(crate) fn from_config(text: &Fields, experts: usize, top_k: usize) -> Result<Option<Self>> {
+        let key = text.either("num_expert_group", "n_group");
+        let count = text.int(key, 1..=MAX_DIM)?.unwrap_or(1);
+        let keep = text.int("topk_group", 1..=MAX_DIM)?.unwrap_or(1);
+        if count <= keep {
+            Ok(None)
+        } else if !experts.is_multiple_of(count) || experts / count < 2 {
+            Err(text
+                .invalid(key, format!("must split {experts} experts into equal runs of 2 or more")))
+        } else if keep * (experts / count) < top_k {
+            Err(text
+                .invalid("topk_group", format!("leaves fewer than the {top_k} experts to choose")))
+        } else {
+            Ok(Some(Self { count, keep }))
+        }
+    }
+}

@@ -1,0 +1,119 @@
+//! The layout of a container, from a config and conversion settings alone.
+
+use crate::formats::Sections;
+use crate::{
+    Bank, ExpertFormat, FieldError, GROUP, Manifest, Model, Part, RecordLayout, Role, Storage,
+    Tensor, TrunkEntry, Vq,
+};
+
+/// An 8-bit trunk below this size is the default.
+const SMALL_TRUNK_BYTES: u64 = 4 << 30;
+const TENSOR_ALIGNMENT: u64 = 64;
+
+/// How a conversion stores weights.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Settings {
+    /// The format of routed experts. VQ3R by default.
+    pub experts: ExpertFormat,
+    /// The storage of the bulk of the trunk. By default Q8G where that trunk is under 4 GiB, else
+    /// Q4G. Embeddings, head, routers and vision tower are never below 8 bits.
+    pub trunk: Option<Storage>,
+    /// Matrices with fewer elements stay F32. 65,536 by default.
+    pub small_tensor: usize,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self { experts: ExpertFormat::Vq(Vq::VQ3R), trunk: None, small_tensor: 1 << 16 }
+    }
+}
+
+impl Settings {
+    /// Keeps every weight of a bfloat16 or MXFP4 release as it is.
+    pub fn lossless(model: &Model) -> Self {
+        Self::default().with_experts(model.released_experts()).with_trunk(Storage::Bf16)
+    }
+
+    /// Sets [`experts`](Self::experts).
+    pub fn with_experts(self, experts: ExpertFormat) -> Self {
+        Self { experts, ..self }
+    }
+
+    /// Sets [`trunk`](Self::trunk).
+    pub fn with_trunk(self, trunk: Storage) -> Self {
+        Self { trunk: Some(trunk), ..self }
+    }
+
+    /// Sets [`small_tensor`](Self::small_tensor).
+    pub fn with_small_tensor(self, small_tensor: usize) -> Self {
+        Self { small_tensor, ..self }
+    }
+
+    fn storage(&self, tensor: &Tensor, bulk: Storage) -> Storage {
+        let narrow = bulk.bits() < 8;
+        match tensor.role {
+            role if !role.is_matrix() || tensor.elements() < self.small_tensor => Storage::F32,
+            Role::Matrix => bulk,
+            _ if narrow => Storage::Q8G,
+            // A router's rounding changes which experts run.
+            Role::Router => Storage::F32,
+            _ => bulk,
+        }
+    }
+}
+
+impl Manifest {
+    /// The manifest that converting `model` with `settings` gives.
+    pub fn predict(model: &Model, settings: &Settings) -> Result<Self, FieldError> {
+        let with = |bulk| Self::lay_out(model, settings.experts, |t| settings.storage(t, bulk));
+        match settings.trunk {
+            Some(bulk) => with(bulk),
+            None => match with(Storage::Q8G)? {
+                wide if wide.trunk_file_bytes() < SMALL_TRUNK_BYTES => Ok(wide),
+                _ => with(Storage::Q4G),
+            },
+        }
+    }
+
+    /// A manifest with a storage of the caller's choice for each tensor. The trunk is in the order
+    /// of [`Model::tensors`], then [`Model::vision`], each tensor on a 64-byte boundary.
+    pub fn lay_out(
+        model: &Model,
+        experts: ExpertFormat,
+        mut storage: impl FnMut(&Tensor) -> Storage,
+    ) -> Result<Self, FieldError> {
+        let layout = RecordLayout::new(model, experts)?;
+        let banks = model.moe_layers().map(|(layer, moe)| Bank {
+            layer,
+            file: format!("experts-L{layer}.bin"),
+            experts: moe.experts,
+            bytes: (moe.experts * layout.record_bytes()) as u64,
+            ends_crc: None,
+            headers_crc: None,
+        });
+        let banks = banks.collect();
+        let mut offset = 0;
+        let trunk = model.tensors().into_iter().chain(&model.vision).map(|tensor| {
+            let entry =
+                TrunkEntry::new(&tensor.name, &tensor.shape, storage(tensor), GROUP, offset);
+            offset = entry.end().next_multiple_of(TENSOR_ALIGNMENT);
+            entry
+        });
+        Self::new(model.clone(), layout, banks, trunk.collect())
+    }
+}
+
+impl Model {
+    /// The size of the release's weights, which is what converting it downloads. It takes every
+    /// trunk tensor as bfloat16, so a few F32 vectors and the file headers are not counted.
+    pub fn source_bytes(&self) -> u64 {
+        let trunk: usize =
+            self.tensors().into_iter().chain(&self.vision).map(Tensor::elements).sum();
+        let moe = self.moe();
+        let Sections { values, scales } =
+            self.released_experts().encoding().matrix_bytes(moe.inner, moe.width);
+        let experts = self.moe_layers().count() * moe.experts * Part::ALL.len();
+        (2 * trunk as u64).saturating_add((experts as u64).saturating_mul((values + scales) as u64))
+    }
+}

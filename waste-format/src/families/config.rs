@@ -1,0 +1,143 @@
+//! The part of a config that all families share.
+
+use serde_json::Value;
+
+use crate::FieldError;
+use crate::blocks::mlp::Activation;
+use crate::blocks::model::Model;
+use crate::blocks::tensor::{Role, Scope, Tensor};
+use crate::blocks::{norm, rope, vision};
+use crate::files::fields::{Fields, Result};
+use crate::formats::ExpertFormat;
+
+const MAX_LAYERS: usize = 1024;
+const MAX_SIDE: usize = 1 << 22;
+
+/// Options that would change the result in any family. Each is refused if it is switched on, unless
+/// the family reads it. `dsa_config` and `index_topk` are sparse attention.
+pub(super) const REFUSED_OPTIONS: &[&str] = &[
+    "dsa_config",
+    "index_topk",
+    "attention_bias",
+    "mlp_bias",
+    "sliding_window",
+    "attn_logit_softcapping",
+    "final_logit_softcapping",
+    "swiglu_limit",
+];
+
+/// Buffers that older versions of transformers save with the weights, and that we compute.
+const BUFFERS: &[&str] =
+    &["*.rotary_emb.inv_freq", "*.rotary_emb.cos_cached", "*.rotary_emb.sin_cached"];
+
+/// A `config.json`, or the `config` of a manifest.
+pub(super) struct Config<'a> {
+    /// The keys of the text model.
+    pub text: Fields<'a>,
+    /// The keys around those, in the config of a multimodal model.
+    wrapper: Option<Fields<'a>>,
+}
+
+impl<'a> Config<'a> {
+    /// `path` is where the config sits in its file.
+    pub fn new(json: &'a Value, path: &str) -> Result<Self> {
+        let top = Fields::new(json, path)?;
+        Ok(match top.object("text_config")? {
+            Some(text) => Self { text, wrapper: Some(top) },
+            None => Self { wrapper: top.object("_outer")?, text: top },
+        })
+    }
+
+    /// The number of layers.
+    pub fn layers(&self) -> Result<usize> {
+        self.text.required_int("num_hidden_layers", 1..=MAX_LAYERS)
+    }
+
+    /// The tensors of the MoonViT tower that `vision_config` describes; none without that key.
+    pub fn vision_tower(&self, hidden: usize) -> Result<Vec<Tensor>> {
+        let tower = self.wrapper.as_ref().unwrap_or(&self.text).object("vision_config")?;
+        tower.map_or(Ok(Vec::new()), |tower| vision::tensors(&tower, hidden))
+    }
+
+    /// Refuses the options that are not implemented, apart from a family's `own`.
+    pub fn refuse_options(&self, own: &[&str]) -> Result<()> {
+        let refused: Vec<_> =
+            REFUSED_OPTIONS.iter().copied().filter(|key| !own.contains(key)).collect();
+        self.wrapper.iter().chain([&self.text]).try_for_each(|fields| {
+            fields.refuse(&refused)?;
+            rope::require_plain(fields)
+        })
+    }
+
+    /// A model with the values and the tensors outside its layers that most families have.
+    pub fn model_without_layers(&self, prefix: Option<&str>) -> Result<Model> {
+        let (text, outer) = (&self.text, self.wrapper.as_ref());
+        let prefix = prefix.unwrap_or(if outer.is_some() { "language_model." } else { "" });
+        let (hidden, vocab) = (text.dim("hidden_size")?, text.dim("vocab_size")?);
+        let eps = norm::epsilon(text)?;
+        // A wrapper repeats some keys of the text model, and may be alone in having them.
+        let holder = |key| outer.filter(|_| text.get(key).is_none()).unwrap_or(text);
+        let ids = |key| -> Result<Vec<u32>> {
+            let ids = holder(key).ints(key, 0..=vocab - 1)?.unwrap_or_default();
+            Ok(ids.into_iter().map(|id| id as u32).collect())
+        };
+        let context = text.either("max_position_embeddings", "model_max_length");
+        let quantization = holder("quantization_config").get("quantization_config");
+        let packed = quantization.is_some_and(|q| q["format"] == "mxfp4-pack-quantized");
+        let root = Scope(prefix.to_owned());
+        let tied = text.flag("tie_word_embeddings", false)?;
+        Ok(Model {
+            arch: architecture(outer.filter(|o| o.get("architectures").is_some()).unwrap_or(text)),
+            tensor_prefix: prefix.to_owned(),
+            hidden,
+            vocab,
+            eps,
+            activation: Activation::from_config(text)?,
+            attn_res_block: None,
+            embedding_multiplier: 1.0,
+            residual_multiplier: 1.0,
+            logit_multiplier: 1.0,
+            bos_id: ids("bos_token_id")?.first().copied(),
+            eos_ids: ids("eos_token_id")?,
+            max_context: text.int(context, 1..=i32::MAX as usize)?,
+            embedding: root.weight("model.embed_tokens", &[vocab, hidden], Role::Embedding),
+            layers: Vec::new(),
+            output_mixer: None,
+            final_norm: root.norm("model.norm", hidden),
+            head: (!tied).then(|| root.weight("lm_head", &[vocab, hidden], Role::Head)),
+            vision: Vec::new(),
+            config: flatten(text, outer),
+            released_experts: if packed { ExpertFormat::Mxfp4 } else { ExpertFormat::Bf16 },
+            ignorable_tensors: BUFFERS.iter().map(|&pattern| pattern.into()).collect(),
+            name_aliases: &[],
+        })
+    }
+
+    /// Checks what the rest of the crate assumes of a model that a family has described.
+    pub fn check_described(&self, model: &Model) -> Result<()> {
+        if model.moe_layers().next().is_none() {
+            return Err(self.text.invalid("num_hidden_layers", "leaves no layer with experts"));
+        }
+        let mut tensors = model.tensors().into_iter().chain(&model.vision);
+        if let Some(tensor) = tensors.find(|t| t.rows().max(t.cols()) > MAX_SIDE) {
+            let reason =
+                format!("would have shape {:?}; a side is at most {MAX_SIDE}", tensor.shape);
+            return Err(FieldError::invalid(&tensor.name, reason));
+        }
+        Ok(())
+    }
+}
+
+/// The config as a manifest stores it, with the wrapper's keys under `_outer`.
+fn flatten(text: &Fields, outer: Option<&Fields>) -> Value {
+    let mut config = text.map().clone();
+    if let Some(outer) = outer {
+        let rest = outer.map().iter().filter(|(key, _)| *key != "text_config");
+        config.insert("_outer".into(), rest.map(|(key, v)| (key.clone(), v.clone())).collect());
+    }
+    config.into()
+}
+
+fn architecture(fields: &Fields) -> String {
+    fields.get("architectures").and_then(|names| names[0].as_str()).unwrap_or("unknown").to_owned()
+}

@@ -1,0 +1,94 @@
+//! The model families. Each turns a `config.json` into the shared [blocks](crate::blocks).
+//!
+//! To add one, write its module and give it a row in [`FAMILIES`]. `docs/adding-a-family.md` has the
+//! steps.
+
+mod config;
+mod granite;
+mod kimi;
+
+use serde_json::{Map, Value};
+
+use self::config::Config;
+use crate::FieldError;
+use crate::blocks::model::Model;
+use crate::files::fields::{Fields, Result};
+
+/// Every family that is supported.
+const FAMILIES: &[Family] = &[granite::FAMILY, kimi::FAMILY];
+
+/// All that is particular to one family.
+struct Family {
+    /// The values of `model_type` that name it.
+    model_types: &'static [&'static str],
+    /// A key that marks a config as this family's if it has no `model_type`.
+    marker_key: Option<&'static str>,
+    /// Those of [`config::REFUSED_OPTIONS`] that `describe` reads itself.
+    own_options: &'static [&'static str],
+    /// Adds the layers to a model whose shared values are filled in, and changes any of those that
+    /// the family defines in its own way.
+    describe: fn(&Config, &mut Model) -> Result<()>,
+    /// Edits the family's own keys of a config, so that every layer has experts and the model has
+    /// the given size. `num_hidden_layers` is already set.
+    shrink: fn(&mut Map<String, Value>, SliceSize),
+}
+
+/// The size of a slice: a few layers of a model at their true width, which are timed in its place.
+#[derive(Clone, Copy)]
+pub(crate) struct SliceSize {
+    pub layers: usize,
+    pub experts: usize,
+    pub vocab: usize,
+}
+
+impl Family {
+    fn of(text: &Fields) -> Result<&'static Self> {
+        let is_marked =
+            |family: &&Self| family.marker_key.is_some_and(|key| text.get(key).is_some());
+        match text.text("model_type")? {
+            Some(name) => FAMILIES
+                .iter()
+                .find(|family| family.model_types.contains(&name))
+                .ok_or_else(|| text.unsupported("model_type")),
+            None => text.required("model_type", FAMILIES.iter().find(is_marked)),
+        }
+    }
+}
+
+impl Model {
+    /// Describes the model of a release's `config.json`, or of a manifest's `config`.
+    ///
+    /// An option that would change the result and is not implemented is refused by name.
+    pub fn from_config(config: &Value) -> std::result::Result<Self, FieldError> {
+        describe(config, "", None)
+    }
+
+    /// Describes the model of a manifest's `config`, whose tensor names start with `prefix`.
+    pub(crate) fn from_manifest(config: &Value, prefix: Option<&str>) -> Result<Self> {
+        describe(config, "config", prefix)
+    }
+
+    /// A text model like this one, but of the given size.
+    pub(crate) fn slice(&self, size: SliceSize) -> Result<Self> {
+        let text = Fields::new(self.config(), "")?;
+        let mut config = text.map().clone();
+        config.retain(|key, _| {
+            !matches!(key.as_str(), "_outer" | "vision_config") && !key.ends_with("_token_id")
+        });
+        config["num_hidden_layers"] = size.layers.into();
+        config["vocab_size"] = size.vocab.into();
+        (Family::of(&text)?.shrink)(&mut config, size);
+        Self::from_config(&config.into())
+    }
+}
+
+/// `path` is where the config sits in its file. `prefix` replaces the one that the config implies.
+fn describe(json: &Value, path: &str, prefix: Option<&str>) -> Result<Model> {
+    let config = Config::new(json, path)?;
+    let family = Family::of(&config.text)?;
+    config.refuse_options(family.own_options)?;
+    let mut model = config.model_without_layers(prefix)?;
+    (family.describe)(&config, &mut model)?;
+    config.check_described(&model)?;
+    Ok(model)
+}

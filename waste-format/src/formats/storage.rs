@@ -1,0 +1,50 @@
+//! The formats of the trunk's tensors.
+
+/// The columns that share a scale in every quantized tensor that this crate lays out.
+pub const GROUP: usize = 128;
+
+/// The encoding of a trunk tensor.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Storage {
+    /// Three bits a weight, least significant first, offset by 4, and a zero byte after each row.
+    Q3G,
+    /// Four bits a weight, the even column in the low nibble, offset by 8.
+    Q4G,
+    /// One signed byte a weight.
+    Q8G,
+    /// bfloat16. Needs format version 1.
+    Bf16,
+    /// IEEE single precision.
+    F32,
+}
+
+impl Storage {
+    /// Every storage, narrowest first.
+    pub const ALL: &[Self] = &[Self::Q3G, Self::Q4G, Self::Q8G, Self::Bf16, Self::F32];
+
+    /// Its name in summaries.
+    pub fn name(self) -> &'static str {
+        ["Q3G", "Q4G", "Q8G", "BF16", "F32"][self as usize]
+    }
+
+    /// The bits of one weight, scales aside.
+    pub fn bits(self) -> usize {
+        [3, 4, 8, 16, 32][self as usize]
+    }
+
+    /// Whether weights are integers with one f16 scale per group.
+    pub fn is_quantized(self) -> bool {
+        self.bits() <= 8
+    }
+
+    /// Its `fmt` in a manifest.
+    pub(crate) fn code(self) -> usize {
+        [7, 3, 2, 9, 0][self as usize]
+    }
+
+    /// The first version of the container format that has it.
+    pub(crate) fn version(self) -> usize {
+        usize::from(self == Self::Bf16)
+    }
+}
