@@ -212,6 +212,22 @@ pub enum Error {
     },
 }
 
+impl Error {
+    /// Refuses a `kind` of block or storage that a newer `waste-format` describes, by its name.
+    pub(crate) fn unsupported(part: &'static str, kind: &dyn std::fmt::Debug) -> Self {
+        let kind = format!("{kind:?}").chars().take_while(char::is_ascii_alphanumeric).collect();
+        Self::Unsupported { part, kind }
+    }
+}
+
+/// What the system said, for an error that is to name the file in its own way.
+pub(crate) fn io_cause(error: waste_format::Error) -> std::io::Error {
+    match error {
+        waste_format::Error::Io { cause, .. } => cause,
+        other => std::io::Error::other(other),
+    }
+}
+
 /// The result of this crate's operations.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -239,6 +255,13 @@ fn rounded(bytes: u64, round: fn(f64, f64) -> f64) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_refusal_names_the_variant_without_its_fields() {
+        let kind = waste_format::model::Activation::Situ { beta: 1.0, linear_beta: None };
+        let message = Error::unsupported("activation", &kind).to_string();
+        assert_eq!(message, "this version cannot run the model's activation, Situ");
+    }
 
     #[test]
     fn a_refused_budget_reads_as_typed_and_below_the_floor() {

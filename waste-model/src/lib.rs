@@ -18,63 +18,44 @@
 //!
 //! The library never prints or reads the environment. Warnings go to [`tracing`].
 
-mod bank_file;
-mod banks;
-mod batch;
-mod conversation;
-mod distribution;
-mod draft;
+// Each module uses only those that come before it in this order: error, observer, options, weights,
+// compute, state, images, network, plan, model, persist, generate, measure.
+mod compute;
 mod error;
-mod exclusive;
-mod forecast;
 mod generate;
-#[cfg(feature = "grammar")]
-mod grammar;
-mod hotlist;
 mod images;
-mod integrity;
-mod layers;
-mod limits;
-mod mirrors;
+mod measure;
 mod model;
 mod network;
 mod observer;
 mod options;
-mod perplexity;
+mod persist;
 mod plan;
-mod prefix;
-pub mod probe;
-mod profile;
-mod routes;
-mod sampling;
-mod scratch;
-mod session;
-mod state_file;
-mod supported;
-mod trunk;
-mod variables;
+mod state;
+mod weights;
 
-pub use conversation::Conversation;
-pub use distribution::Distribution;
-pub use draft::Drafter;
+pub use compute::profile::{Phase, Profile, Work};
 pub use error::{Error, Result};
-pub use forecast::{Forecast, Speed};
-pub use generate::{Finish, Generation, Generator, Piece, Reply, StopFilter, Timing};
+pub use generate::conversation::Conversation;
+pub use generate::distribution::Distribution;
+pub use generate::draft::Drafter;
 #[cfg(feature = "grammar")]
-pub use grammar::{Constraint, Grammars};
-pub use images::{Image, ImageEncoding};
-pub use limits::{Limit, Limits};
-pub use model::Model;
+pub use generate::grammar::{Constraint, Grammars};
+pub use generate::sampling::{Sampler, Sampling, SamplingError};
+pub use generate::{Finish, Generation, Generator, Piece, Reply, StopFilter, Timing};
+pub use measure::forecast::{Forecast, Speed};
+pub use measure::limits::{Limit, Limits};
+pub use measure::perplexity::{Comparison, Perplexity, Score};
+pub use measure::routes::RouteLog;
+pub use model::{ImageEncoding, Model};
+#[doc(hidden)]
+pub use network::probe;
 pub use observer::{Observer, Progress, Route, Stage};
 pub use options::{Options, Precision};
-pub use perplexity::{Comparison, Perplexity, Score};
+pub use persist::prefix_cache::{PendingSave, PrefixKey, Prefixes};
+pub use persist::session_file::save::SessionFile;
 pub use plan::Plan;
-pub use prefix::{PendingSave, PrefixKey, Prefixes};
-pub use profile::{Phase, Profile, Work};
-pub use routes::RouteLog;
-pub use sampling::{Sampler, Sampling, SamplingError};
-pub use session::save::SessionFile;
-pub use session::{Logits, Segment, Session};
+pub use state::{Image, Logits, Segment, Session};
 pub use waste_cache::{HotlistError, Policy as CachePolicy, Stats};
 pub use waste_io::CpuList;
 pub use waste_kernels::Backend;

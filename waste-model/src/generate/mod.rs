@@ -1,5 +1,11 @@
 //! Continuing a sequence of tokens.
 
+pub(crate) mod conversation;
+pub(crate) mod distribution;
+pub(crate) mod draft;
+#[cfg(feature = "grammar")]
+pub(crate) mod grammar;
+pub(crate) mod sampling;
 mod sequence;
 mod stream;
 #[cfg(test)]
@@ -15,7 +21,7 @@ use waste_tokenizer::Tokenizer;
 
 use self::sequence::{Predictor, Sequence};
 pub use self::stream::StopFilter;
-use crate::session::save::Destination;
+use crate::persist::session_file::save::Destination;
 use crate::{Drafter, Image, Model, Observer, Result, Sampling, Session};
 
 /// How a reply is chosen and where it ends. By default it is greedy, and runs until the model ends

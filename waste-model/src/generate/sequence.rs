@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use super::stream::TextStream;
 use super::{Finish, Generation, Piece, Reply, Timing};
-use crate::session::token_list;
+use crate::state::token_list;
 use crate::{Error, Observer, Result, Sampler, Session};
 
 /// All that generation needs of a model and its state.

@@ -87,26 +87,26 @@ impl StopFilter {
 
 /// Releases whole characters, up to a stop text.
 pub(super) struct TextStream {
-    decoder: Utf8Decoder,
+    viewer: Utf8Decoder,
     pub filter: StopFilter,
 }
 
 impl TextStream {
     /// `begun` is the start of a character that an earlier stream left.
     pub fn new(stops: &[String], begun: &[u8]) -> Self {
-        let mut decoder = Utf8Decoder::new();
-        decoder.push(begun);
-        Self { decoder, filter: StopFilter::new(stops) }
+        let mut viewer = Utf8Decoder::new();
+        viewer.push(begun);
+        Self { viewer, filter: StopFilter::new(stops) }
     }
 
     /// The text that `bytes` settle.
     pub fn push(&mut self, bytes: &[u8]) -> &str {
-        self.filter.push(self.decoder.push(bytes))
+        self.filter.push(self.viewer.push(bytes))
     }
 
     /// Ends the stream, and gives what was held back in vain. If it is `resumable`, an incomplete
     /// character is left for the next.
     pub fn finish(&mut self, resumable: bool) -> &str {
-        self.filter.finish_with(if resumable { "" } else { self.decoder.finish() })
+        self.filter.finish_with(if resumable { "" } else { self.viewer.finish() })
     }
 }

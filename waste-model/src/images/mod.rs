@@ -1,38 +1,26 @@
-//! Images: from a file to the embeddings that take a prompt's positions.
+//! The vision tower: its settings, its memory and its weights.
 
-mod encoding;
 mod tower;
 
-use std::fmt;
-use std::fs::File;
-use std::io::Read;
-use std::path::Path;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use waste_io::AlignedBuf;
-use waste_vision::{Config, Picture};
+use waste_vision::Config;
 
-pub use self::encoding::ImageEncoding;
-use self::tower::Weights;
-pub(crate) use self::tower::{config, predicted_config, tower_bytes};
-use crate::integrity::Identity;
-use crate::{Error, Model, Result};
+pub(crate) use self::tower::{TowerWeights, config, is_present, predicted_config, tower_bytes};
 
-const PLACEHOLDER: &str = "<|media_pad|>";
-
-/// A tower that the plan has room for.
-pub(crate) struct Eyes {
-    config: Config,
-    /// Loaded for the first image.
-    weights: Mutex<Option<Arc<Weights>>>,
+/// The vision tower of a model that was opened with room for images.
+pub(crate) struct ImageEncoder {
+    pub config: Config,
+    /// They are loaded for the first image.
+    pub weights: Mutex<Option<Arc<TowerWeights>>>,
     /// The plan has room to decode one file at a time.
-    decoding: Mutex<()>,
+    pub decoding: Mutex<()>,
     /// It also has room to encode one image at a time.
-    encoding: Mutex<()>,
+    pub encoding: Mutex<()>,
 }
 
-impl Eyes {
+impl ImageEncoder {
     pub fn new(config: Config) -> Self {
         Self {
             config,
@@ -46,135 +34,5 @@ impl Eyes {
     pub fn settings(&self) -> [u32; 4] {
         let Config { heads, table, epsilon, projector_epsilon, .. } = self.config;
         [heads as u32, table[0] as u32, epsilon.to_bits(), projector_epsilon.to_bits()]
-    }
-}
-
-/// The embeddings of an image, from [`Model::encode_image`]. Clones share them.
-#[derive(Clone)]
-pub struct Image(pub(crate) Arc<Encoded>);
-
-pub(crate) struct Encoded {
-    pub model: Arc<Identity>,
-    pub placeholder: u32,
-    pub size: [usize; 2],
-    pub positions: usize,
-    pub rows: AlignedBuf,
-}
-
-impl Image {
-    /// The positions that it takes.
-    pub fn positions(&self) -> usize {
-        self.0.positions
-    }
-
-    /// A row for each position.
-    pub fn embeddings(&self) -> &[f32] {
-        bytemuck::cast_slice(&self.0.rows)
-    }
-
-    /// The markup that stands for it in a prompt, with one placeholder.
-    pub fn markup(&self) -> String {
-        Self::markup_for(self.0.size)
-    }
-
-    /// That markup for any image of this [size](Picture::size).
-    pub fn markup_for([width, height]: [usize; 2]) -> String {
-        format!("<|media_begin|>image {width}x{height}<|media_content|>{PLACEHOLDER}<|media_end|>")
-    }
-}
-
-impl fmt::Debug for Image {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Image").field("positions", &self.positions()).finish_non_exhaustive()
-    }
-}
-
-impl Model {
-    fn eyes(&self) -> Result<&Eyes> {
-        let reason = match tower::is_present(self.manifest()) {
-            false => "the model has no vision tower",
-            true => "the model was opened without vision",
-        };
-        self.eyes.as_ref().ok_or(Error::NoVision { reason })
-    }
-
-    /// Whether it has a tower and was opened [with vision](crate::Options::vision).
-    pub fn takes_images(&self) -> bool {
-        self.eyes.is_some()
-    }
-
-    /// The token whose positions an image takes, or [`Error::NoVision`].
-    pub fn image_placeholder(&self) -> Result<u32> {
-        let named = || self.tokenizer.as_ref()?.control_id(PLACEHOLDER);
-        let id = self.eyes()?.config.placeholder.or_else(named);
-        id.ok_or(Error::NoVision { reason: "the model has no token for an image's positions" })
-    }
-
-    /// Reads an image file as [`decode_image`](Self::decode_image) does, and names it in errors.
-    pub fn read_image(&self, path: impl AsRef<Path>) -> Result<Picture> {
-        let (path, limit) = (path.as_ref(), self.plan().decoding_bytes / 2);
-        let fail = |reason: String| Error::Image { path: Some(path.into()), reason };
-        let _turn = self.eyes()?.decoding.lock();
-        let mut file = Vec::new();
-        let read = File::open(path).and_then(|source| {
-            file.try_reserve_exact(source.metadata()?.len().min(limit) as usize + 1)?;
-            source.take(limit + 1).read_to_end(&mut file)
-        });
-        if read.map_err(|cause| fail(cause.to_string()))? as u64 > limit {
-            let limit = crate::error::size(limit);
-            return Err(fail(format!("the RAM budget leaves room for a file of at most {limit}")));
-        }
-        self.decode(&file, Some(path))
-    }
-
-    /// Decodes an image and prepares it for this model's tower. That is quick, and does not wait for
-    /// a pass.
-    ///
-    /// # Errors
-    ///
-    /// [`Error::NoVision`], or [`Error::Image`] if the file is unknown, cut or too large.
-    pub fn decode_image(&self, file: &[u8]) -> Result<Picture> {
-        let _turn = self.eyes()?.decoding.lock();
-        self.decode(file, None)
-    }
-
-    fn decode(&self, file: &[u8], path: Option<&Path>) -> Result<Picture> {
-        let (preparation, memory) = (&self.eyes()?.config.preparation, self.plan().decoding_bytes);
-        let fail = |cause: waste_vision::Error| Error::Image {
-            path: path.map(Into::into),
-            reason: cause.to_string(),
-        };
-        Picture::decode(file, preparation, memory).map_err(fail)
-    }
-
-    /// Repeats each placeholder in `tokens` for the `positions` of its image. It gives the longer
-    /// tokens, and where in them each image starts, to [attach](crate::Session::attach) it there.
-    ///
-    /// # Errors
-    ///
-    /// [`Error::Image`] unless there is one placeholder for each image. With no images the tokens
-    /// stay as they are.
-    pub fn expand_images(
-        &self,
-        tokens: &[u32],
-        positions: &[usize],
-    ) -> Result<(Vec<u32>, Vec<usize>)> {
-        if positions.is_empty() {
-            return Ok((tokens.to_vec(), Vec::new()));
-        }
-        let (placeholder, images) = (self.image_placeholder()?, positions.len());
-        let places = tokens.iter().filter(|&&token| token == placeholder).count();
-        if places != images {
-            let reason =
-                format!("the prompt has {places} of token {placeholder} for {images} images");
-            return Err(Error::Image { path: None, reason });
-        }
-        let (mut longer, mut starts) = (Vec::new(), Vec::new());
-        for &token in tokens {
-            let count = if token == placeholder { positions[starts.len()] } else { 1 };
-            starts.extend((token == placeholder).then_some(longer.len()));
-            longer.resize(longer.len() + count, token);
-        }
-        Ok((longer, starts))
     }
 }

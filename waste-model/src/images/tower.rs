@@ -4,15 +4,15 @@ use std::path::Path;
 
 use waste_format::{Manifest, Tensor, read_json};
 use waste_io::DirectFile;
-use waste_kernels::Matrix;
+use waste_kernels::{Backend, Matrix};
 use waste_vision::{Block, Config, Tower};
 
-use crate::trunk::{Binder, Trunk, Weight};
-use crate::{Error, Model, Observer, Options, Result};
+use crate::weights::trunk::{Trunk, TrunkLoader, Weight};
+use crate::{Error, Observer, Options, Result};
 
 const FILE: &str = "vision.json";
 
-pub(super) fn is_present(manifest: &Manifest) -> bool {
+pub(crate) fn is_present(manifest: &Manifest) -> bool {
     manifest.model().vision.iter().any(|tensor| manifest.find(&tensor.name).is_some())
 }
 
@@ -33,7 +33,7 @@ pub(crate) fn config(dir: &Path, manifest: &Manifest, options: &Options) -> Resu
     if options.vision { read() } else { Ok(read().unwrap_or(None)) }
 }
 
-/// Those that a conversion would write.
+/// The settings that a conversion would write, for a container that does not exist yet.
 pub(crate) fn predicted_config(manifest: &Manifest, options: &Options) -> Option<Config> {
     let config = manifest.model().config();
     Config::from_json(&config.get("_outer").unwrap_or(config)["vision_config"], options.max_patches)
@@ -58,7 +58,7 @@ impl<'a> Parts<'a> {
     }
 }
 
-/// Why these settings and these tensors do not make a tower.
+/// Fails, with the reason, unless the settings fit the tensors of the tower.
 fn check(config: &Config, manifest: &Manifest) -> Result<(), String> {
     let Parts { patch, table, blocks, .. } = Parts::of(manifest);
     for tensor in &manifest.model().vision {
@@ -81,7 +81,8 @@ fn check(config: &Config, manifest: &Manifest) -> Result<(), String> {
     misfit.map_or(Ok(()), |(key, ..)| Err(format!("{key} does not fit the tower's weights")))
 }
 
-/// The weights, the working memory for the largest image, and a context's worth of embeddings.
+/// The memory for images: the tower's weights, the working memory for the largest image, and
+/// a context's worth of embeddings.
 pub(crate) fn tower_bytes(
     config: &Config,
     manifest: &Manifest,
@@ -98,7 +99,7 @@ pub(crate) fn tower_bytes(
         + (4 * floats + samples + config.engine_sizes().memory(threads)) as u64
 }
 
-pub(super) struct Weights {
+pub(crate) struct TowerWeights {
     trunk: Trunk,
     /// Widened, because the C engine's converter quantizes it in rows of one line of pixels.
     patch: Vec<f32>,
@@ -108,23 +109,27 @@ pub(super) struct Weights {
     projector: [Weight; 2],
 }
 
-impl Weights {
-    pub fn load(model: &Model, observer: &mut dyn Observer) -> Result<Self> {
+impl TowerWeights {
+    pub fn load(
+        manifest: &Manifest,
+        file: &DirectFile,
+        backend: Backend,
+        observer: &mut dyn Observer,
+    ) -> Result<Self> {
         let Parts { patch, table, blocks, last: [norm, first, second, last_norm] } =
-            Parts::of(model.manifest());
-        let file = DirectFile::open(model.dir().join(waste_format::TRUNK_FILE), model.access)?;
-        let mut binder = Binder::new(model.manifest(), &file);
-        let (kernel, table) = (binder.matrix(patch), binder.matrix(table));
+            Parts::of(manifest);
+        let mut loader = TrunkLoader::new(manifest, file)?;
+        let (kernel, table) = (loader.matrix(patch), loader.matrix(table));
         let block = |[before, qkv, out, between, up, down]: &[Tensor; 6]| {
-            let norms = [binder.vector(before)?, binder.vector(between)?];
-            Ok((norms, [qkv, out, up, down].map(|tensor| binder.matrix(tensor))))
+            let norms = [loader.vector(before)?, loader.vector(between)?];
+            Ok((norms, [qkv, out, up, down].map(|tensor| loader.matrix(tensor))))
         };
         let blocks = blocks.iter().map(block).collect::<Result<_>>()?;
-        let norms = [binder.vector(norm)?, binder.vector(last_norm)?];
-        let projector = [first, second].map(|tensor| binder.matrix(tensor));
-        let (trunk, mut patch) = (binder.read(observer)?, vec![0.0; patch.elements()]);
+        let norms = [loader.vector(norm)?, loader.vector(last_norm)?];
+        let projector = [first, second].map(|tensor| loader.matrix(tensor));
+        let (trunk, mut patch) = (loader.read(observer)?, vec![0.0; patch.elements()]);
         for (row, out) in patch.chunks_mut(kernel.cols()).enumerate() {
-            model.backend().decode_row(&trunk.matrix(&kernel), row, out);
+            backend.decode_row(&trunk.matrix(&kernel), row, out);
         }
         Ok(Self { trunk, patch, table, blocks, norms, projector })
     }

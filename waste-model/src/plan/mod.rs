@@ -7,24 +7,26 @@ use std::path::Path;
 use waste_attn::History;
 use waste_format::{Manifest, model as spec};
 use waste_io::Ram;
-use waste_kernels::Codebooks;
 use waste_tokenizer::Tokenizer;
 
-use self::shares::{Knob, Wants};
-use crate::layers::Attention;
-use crate::scratch::{FEW, Needs, blocks};
-use crate::trunk::{self, Splits};
-use crate::{Error, Options, Result, Sampler, draft, images};
+use self::shares::{MemoryDemand, TokenCount};
+use crate::compute::MAX_DECODE_TOKENS;
+use crate::network::{Architecture, Scratch};
+use crate::weights::trunk::{self, Splits};
+use crate::{Error, Options, Result, Sampler, images};
 
 const DEFAULT_CONTEXT: usize = 4096;
 /// Positions are exact in an `f32` up to here.
 const MAX_CONTEXT: usize = 1 << 24;
 const MAX_THREADS: usize = 1024;
-/// The batch that the floor includes, and the largest that is chosen unasked.
-const BATCHES: (usize, usize) = (64, 2048);
-/// The memory for decoding an image: what the floor includes, which holds most photographs,
-/// and what the largest images take.
-const DECODING: (u64, u64) = (128 << 20, 1 << 30);
+/// The floor includes a batch of this many tokens.
+const LEAST_BATCH: usize = 64;
+/// No larger batch is chosen unless it is asked for.
+const DEFAULT_LARGEST_BATCH: usize = 2048;
+/// The floor includes this much for decoding an image, which holds most photographs.
+const LEAST_DECODING_BYTES: u64 = 128 << 20;
+/// Decoding the largest images takes this much.
+const MOST_DECODING_BYTES: u64 = 1 << 30;
 /// The program's code, its stacks and the allocator's slack.
 const PROCESS_BYTES: u64 = 20 << 20;
 
@@ -116,7 +118,7 @@ impl Plan {
         options: &Options,
         ram: Ram,
     ) -> Result<Self> {
-        crate::supported::check(manifest)?;
+        let architecture = &Architecture::of(manifest)?;
         let (model, moe) = (manifest.model(), manifest.model().moe());
         let (ctx, threads) = (context(model, options)?, threads(options)?);
         let top_k = options.top_k(model)?;
@@ -125,22 +127,26 @@ impl Plan {
         let all_experts = records(model.moe_layers().count() * moe.experts);
 
         let (trunk_bytes, splits) = (trunk::trunk_bytes(manifest), Splits::of(manifest));
-        let states =
-            model.layers.iter().map(|layer| Attention::state_floats(&layer.attention, ctx));
-        let state_bytes =
-            states.fold((ctx + 2 * model.vocab) as u64, u64::saturating_add).saturating_mul(4);
+        let states: Vec<_> = architecture.attention().map(|kind| kind.state_size(ctx)).collect();
+        let state_bytes = states
+            .iter()
+            .map(|size| size.session)
+            .fold((ctx + 2 * model.vocab) as u64, u64::saturating_add)
+            .saturating_mul(4);
 
-        let largest = ctx.min(if options.chunk > 0 { options.chunk } else { BATCHES.1 });
-        let smallest = largest.min(BATCHES.0);
-        let batch_bytes = |tokens| Needs::of(manifest, tokens).bytes(model, threads) as u64;
-        let vision_bytes = tower
-            .map_or(0, |tower| images::tower_bytes(tower, manifest, ctx, threads) + DECODING.0);
-        let sees = u64::from(options.vision && tower.is_some());
+        let largest =
+            ctx.min(if options.chunk > 0 { options.chunk } else { DEFAULT_LARGEST_BATCH });
+        let smallest = largest.min(LEAST_BATCH);
+        let batch_bytes = |tokens| Scratch::bytes(architecture, tokens, threads) as u64;
+        let vision_bytes = tower.map_or(0, |tower| {
+            images::tower_bytes(tower, manifest, ctx, threads) + LEAST_DECODING_BYTES
+        });
+        let with_vision = u64::from(options.vision && tower.is_some());
         let scratch_bytes = sum([
-            sees * vision_bytes,
+            with_vision * vision_bytes,
             batch_bytes(smallest),
             tokenizer_bytes,
-            overhead(manifest, options),
+            overhead(architecture, options),
             options.reserved,
         ]);
         let min_expert_cache = records(2 * top_k).min(all_experts);
@@ -152,16 +158,20 @@ impl Plan {
             working_set_bytes.saturating_mul(3).min(records(moe.experts * model.layers.len()));
 
         let growth = |tokens| batch_bytes(tokens) - batch_bytes(smallest);
-        let longest_draft = if options.no_drafts { 1 } else { smallest.min(FEW) };
-        let wants = Wants {
-            batch: Knob { least: smallest, most: largest, cost: &growth },
+        let longest_draft = if options.no_drafts { 1 } else { smallest.min(MAX_DECODE_TOKENS) };
+        let demand = MemoryDemand {
+            batch: TokenCount { least: smallest, most: largest, cost: &growth },
             batch_first: options.chunk > 0,
-            draft: Knob { least: 1, most: longest_draft, cost: &|n| draft::bytes(model, n) },
+            draft: TokenCount {
+                least: 1,
+                most: longest_draft,
+                cost: &|n| draft_bytes(architecture, n),
+            },
             cache: all_experts - min_expert_cache,
-            decoding: sees * (DECODING.1 - DECODING.0),
+            decoding: with_vision * (MOST_DECODING_BYTES - LEAST_DECODING_BYTES),
             working_set: working_set_bytes,
         };
-        let everything = floor_bytes.saturating_add(wants.bytes());
+        let everything = floor_bytes.saturating_add(demand.bytes());
         let (ceiling, budget_bytes) = match options.budget {
             0 => {
                 let ceiling = automatic_limit(ram).unwrap_or(floor_bytes.saturating_add(useful));
@@ -172,18 +182,15 @@ impl Plan {
         let may_stream = options.stream_trunk || options.budget == 0;
         let (shares, split) = match budget_bytes.checked_sub(streaming_floor_bytes) {
             Some(spare) if may_stream && budget_bytes < floor_bytes => {
-                wants.streaming(spare, &splits)
+                demand.streaming(spare, &splits)
             }
             _ => {
-                (wants.resident(budget_bytes.saturating_sub(floor_bytes)), splits.within(u64::MAX))
+                (demand.resident(budget_bytes.saturating_sub(floor_bytes)), splits.within(u64::MAX))
             }
         };
         let is_enough = budget_bytes >= floor(split.memory);
         let expert_cache_bytes =
             is_enough.then(|| min_expert_cache + shares.cache / record_bytes * record_bytes);
-        let parts = model.layers.iter().map(|layer| Attention::checkpoint_floats(&layer.attention));
-        let (position, recurrent) =
-            parts.fold((0, 0), |sum, part| (sum.0 + part.0, sum.1 + part.1));
         Ok(Self {
             ctx,
             trunk_bytes,
@@ -206,11 +213,11 @@ impl Plan {
             threads,
             spare_bytes: ceiling.saturating_sub(floor_bytes),
             surplus_bytes: ceiling.saturating_sub(everything),
-            recurrent_bytes: 4 * recurrent,
-            paused_token_bytes: (4 * model.hidden * (1 + blocks(model))) as u64,
-            position_bytes: 4 * position,
+            recurrent_bytes: states.iter().map(|size| 4 * size.recurrent).sum(),
+            paused_token_bytes: (4 * model.hidden * (1 + architecture.residual_blocks())) as u64,
+            position_bytes: states.iter().map(|size| 4 * size.position).sum(),
             vision_bytes,
-            decoding_bytes: sees * DECODING.0 + shares.decoding,
+            decoding_bytes: with_vision * LEAST_DECODING_BYTES + shares.decoding,
             may_stream,
             kept_matrices: split.kept,
         })
@@ -261,22 +268,30 @@ fn cap(usable: u64) -> u64 {
     usable / 4 * 3
 }
 
-/// The most that is taken unasked: within the cap, and with a tenth of the free RAM left over.
+/// The largest automatic budget. It is at most three quarters of the usable RAM, and leaves a tenth of
+/// the free RAM.
 pub(crate) fn automatic_limit(ram: Ram) -> Option<u64> {
     [ram.usable.map(cap), ram.available.map(|free| free / 10 * 9)].into_iter().flatten().min()
 }
 
+/// The memory for drafts of up to `tokens`, each of which has its logits and its part of the replay log.
+fn draft_bytes(architecture: &Architecture, tokens: usize) -> u64 {
+    let floats = architecture.model.vocab + architecture.replay_floats();
+    if tokens < 2 { 0 } else { (4 * tokens * floats) as u64 }
+}
+
 /// What is resident besides weights, state, the tokenizer and the buffers of a batch.
-fn overhead(manifest: &Manifest, options: &Options) -> u64 {
+fn overhead(architecture: &Architecture, options: &Options) -> u64 {
+    let manifest = architecture.manifest;
     let (model, layout) = (manifest.model(), manifest.record_layout());
     let (layers, experts) = (model.layers.len(), model.moe().experts);
-    let books = layout.format().vq().map_or(0, |vq| 3 * Codebooks::memory(vq.stages));
+    let viewers = 3 * architecture.expert_format.viewer_bytes();
     let descriptions = manifest.trunk().len() * 2048;
 
     let record_bytes = layout.record_bytes();
     let cache = waste_cache::Shape { layers, experts, record_bytes, slots: layers * experts };
     PROCESS_BYTES
-        + (layers * books + descriptions) as u64
+        + (layers * viewers + descriptions) as u64
         + Sampler::memory_estimate(model.vocab)
         + manifest.codebook_bytes()
         + cache.bookkeeping_bytes()
@@ -339,7 +354,7 @@ mod tests {
     fn with_ram_to_spare_every_expert_is_cached_and_no_more_is_taken() {
         let plan = plan(&Options::default(), ram(64 * GIB, 60 * GIB));
         assert_eq!(plan.expert_cache_bytes, Some(4 * 128 * 12_406_784));
-        assert_eq!(plan.batch_tokens, BATCHES.1);
+        assert_eq!(plan.batch_tokens, DEFAULT_LARGEST_BATCH);
         assert!(plan.budget_bytes < 10 * GIB);
     }
 

@@ -1,30 +1,31 @@
 //! Spending the part of a budget that lies above the floor.
 
-use crate::trunk::{Split, Splits};
+use crate::weights::trunk::{Split, Splits};
 
-/// While the trunk is resident, larger batches may take one part in this many, and drafts too.
+/// While the trunk is resident, larger batches may take a fifth of the spare memory, drafts an eighth,
+/// and decoding images a sixteenth.
 const BATCH_SHARE: u64 = 5;
 const DRAFT_SHARE: u64 = 8;
-/// More memory for decoding images may take one part in this many.
 const DECODING_SHARE: u64 = 16;
-/// Either way, the two may take one part in this many of what a token reads, which costs it little.
+/// Batches and drafts together may always take a twentieth of the bytes that a token reads. Taking that
+/// from the cache or the trunk slows a token very little.
 const READ_SHARE: u64 = 20;
 
-/// A number of tokens that costs memory.
-pub(super) struct Knob<'a> {
+/// The size of a batch or of a draft, which may grow as far as there is memory for it.
+pub(super) struct TokenCount<'a> {
     pub least: usize,
     pub most: usize,
-    /// The bytes for so many, beyond those for the least.
+    /// The bytes that a number of tokens takes, beyond what `least` takes.
     pub cost: &'a dyn Fn(usize) -> u64,
 }
 
-impl Knob<'_> {
+impl TokenCount<'_> {
     fn full_cost(&self) -> u64 {
         (self.cost)(self.most)
     }
 
-    /// The most tokens within `limit`, whose cost it takes from `spare`.
-    fn buy(&self, limit: u64, spare: &mut u64) -> usize {
+    /// Chooses the most tokens that cost at most `limit`, and takes their cost from `spare`.
+    fn allocate(&self, limit: u64, spare: &mut u64) -> usize {
         let (mut low, mut high) = (self.least, self.most);
         while low < high {
             let middle = (low + high).div_ceil(2);
@@ -36,12 +37,12 @@ impl Knob<'_> {
     }
 }
 
-/// What a model could use beyond its floor.
-pub(super) struct Wants<'a> {
-    pub batch: Knob<'a>,
+/// The memory that a model could use beyond its floor.
+pub(super) struct MemoryDemand<'a> {
+    pub batch: TokenCount<'a>,
     /// Whether the size of a batch was asked for, so that it goes before all else.
     pub batch_first: bool,
-    pub draft: Knob<'a>,
+    pub draft: TokenCount<'a>,
     /// The bytes of the experts that the smallest cache does not hold.
     pub cache: u64,
     pub decoding: u64,
@@ -49,21 +50,22 @@ pub(super) struct Wants<'a> {
     pub working_set: u64,
 }
 
-/// What it gets beyond its floor.
-pub(super) struct Shares {
+/// The memory that a model gets beyond its floor.
+pub(super) struct Allocation {
     pub batch_tokens: usize,
     pub draft_tokens: usize,
     pub cache: u64,
     pub decoding: u64,
 }
 
-impl Wants<'_> {
+impl MemoryDemand<'_> {
     pub fn bytes(&self) -> u64 {
         super::sum([self.cache, self.batch.full_cost(), self.draft.full_cost(), self.decoding])
     }
 
-    /// Each gets its share of `spare`, or what the others have no use for.
-    pub fn resident(&self, mut spare: u64) -> Shares {
+    /// Divides `spare` when the whole trunk is resident. Each use gets its share, and more if the others
+    /// have no need of it.
+    pub fn resident(&self, mut spare: u64) -> Allocation {
         let unused = spare.saturating_sub(self.bytes() - self.decoding);
         let decoding = self.decoding.min((spare / DECODING_SHARE).max(unused));
         spare -= decoding;
@@ -72,22 +74,24 @@ impl Wants<'_> {
         let draft_limit = (whole / DRAFT_SHARE).max(cheap / 2);
         let for_drafts = draft_limit.min(self.draft.full_cost());
         let limit = (whole / BATCH_SHARE).max(unused.max(cheap).saturating_sub(for_drafts));
-        let batch_tokens = self.batch.buy(if self.batch_first { whole } else { limit }, &mut spare);
-        let draft_tokens = self.draft.buy(draft_limit.max(unused), &mut spare);
-        Shares { batch_tokens, draft_tokens, cache: spare.min(self.cache), decoding }
+        let batch_tokens =
+            self.batch.allocate(if self.batch_first { whole } else { limit }, &mut spare);
+        let draft_tokens = self.draft.allocate(draft_limit.max(unused), &mut spare);
+        Allocation { batch_tokens, draft_tokens, cache: spare.min(self.cache), decoding }
     }
 
-    /// The trunk goes before the cache, since each of its bytes saves a read on every token.
-    pub fn streaming(&self, mut spare: u64, splits: &Splits) -> (Shares, Split) {
+    /// Divides `spare` when the trunk does not fit. The trunk goes before the cache, since each of its
+    /// bytes saves a read on every token.
+    pub fn streaming(&self, mut spare: u64, splits: &Splits) -> (Allocation, Split) {
         let (least, whole) = (splits.least_memory(), spare);
         let limit =
             splits.within(least + spare).streamed.saturating_add(self.working_set) / READ_SHARE;
-        let early = self.batch_first.then(|| self.batch.buy(whole, &mut spare));
-        let draft_tokens = self.draft.buy(limit.min(whole) / 2, &mut spare);
+        let early = self.batch_first.then(|| self.batch.allocate(whole, &mut spare));
+        let draft_tokens = self.draft.allocate(limit.min(whole) / 2, &mut spare);
         let left = limit.saturating_sub(whole - spare);
-        let batch_tokens = early.unwrap_or_else(|| self.batch.buy(left, &mut spare));
+        let batch_tokens = early.unwrap_or_else(|| self.batch.allocate(left, &mut spare));
         let split = splits.within(least + spare);
         let cache = (least + spare - split.memory).min(self.cache);
-        (Shares { batch_tokens, draft_tokens, cache, decoding: 0 }, split)
+        (Allocation { batch_tokens, draft_tokens, cache, decoding: 0 }, split)
     }
 }

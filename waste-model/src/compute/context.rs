@@ -1,0 +1,89 @@
+//! The operations that blocks are written in.
+
+use waste_kernels::{Engine, Method};
+
+use super::{Arithmetic, Phase, Profiler};
+use crate::weights::trunk::{Weight, Weights};
+
+/// The threads, the weights and the arithmetic with which one layer runs one batch.
+pub(crate) struct Context<'a> {
+    pub engine: &'a mut Engine,
+    pub profiler: &'a mut Profiler,
+    pub trunk: Weights<'a>,
+    pub arithmetic: Arithmetic,
+    /// The number of tokens in the batch.
+    pub tokens: usize,
+    pub hook: Option<ActivationHook<'a>>,
+}
+
+/// A callback for calibration. It is given the names of some trunk matrices, and the rows that they
+/// are about to multiply.
+pub(crate) type ActivationHook<'a> = &'a mut dyn FnMut(&[&str], &[f32]);
+
+impl<'a> Context<'a> {
+    pub fn new(
+        engine: &'a mut Engine,
+        profiler: &'a mut Profiler,
+        trunk: Weights<'a>,
+        arithmetic: Arithmetic,
+        tokens: usize,
+    ) -> Self {
+        Self { engine, profiler, trunk, arithmetic, tokens, hook: None }
+    }
+
+    /// The method for a matrix that every token of the batch multiplies.
+    pub fn method(&self) -> Method {
+        self.arithmetic.method(self.tokens)
+    }
+
+    /// The method for an expert that `tokens` tokens chose.
+    pub fn expert_method(&self, tokens: usize) -> Method {
+        match self.arithmetic.method(tokens) {
+            method if self.arithmetic == Arithmetic::Draft => method,
+            Method::Vector if tokens > 1 && !self.engine.backend().has_tables() => Method::Tile,
+            method => method,
+        }
+    }
+
+    /// Multiplies every row of `x` by each weight.
+    pub fn project<const N: usize>(&mut self, x: &[f32], products: [(&Weight, &mut [f32]); N]) {
+        if let Some(hook) = &mut self.hook {
+            hook(&products.each_ref().map(|(weight, _)| &*weight.name), x);
+        }
+        self.multiply(Phase::Trunk, self.method(), x, products);
+    }
+
+    /// As [`project`](Self::project), with a method of the caller's choice and charged to `phase`.
+    pub fn multiply<const N: usize>(
+        &mut self,
+        phase: Phase,
+        method: Method,
+        x: &[f32],
+        products: [(&Weight, &mut [f32]); N],
+    ) {
+        self.profiler.lap(Phase::Other);
+        let products = products.map(|(weight, out)| (self.trunk.matrix(weight), out));
+        for (matrix, _) in &products {
+            self.profiler.count_product(phase, matrix, x.len() / matrix.cols());
+        }
+        self.engine.matmul(method, x, products);
+        self.profiler.lap(phase);
+    }
+
+    /// Calls `work` on each row of `x` with the same row of `other`.
+    pub fn zip_rows(
+        &mut self,
+        x: &mut [f32],
+        other: &[f32],
+        work: impl Fn(&mut [f32], &[f32]) + Sync,
+    ) {
+        let cols = x.len() / self.tokens;
+        self.engine.for_rows(x, cols, |row, x| work(x, &other[row * cols..][..cols]));
+    }
+
+    /// `x += factor · other`
+    pub fn add(&mut self, x: &mut [f32], factor: f32, other: &[f32]) {
+        let backend = self.engine.backend();
+        self.zip_rows(x, other, |x, other| backend.add_scaled(x, factor, other));
+    }
+}

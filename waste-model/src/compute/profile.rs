@@ -1,0 +1,128 @@
+//! Where the time of forward passes goes.
+
+use std::time::{Duration, Instant};
+
+use waste_kernels::Matrix;
+
+/// A part of the forward pass.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Phase {
+    /// Reading embedding rows.
+    Embedding,
+    /// Products with the trunk's matrices, other than routers and the head.
+    Trunk,
+    /// Attention, without its projections.
+    Attention,
+    /// Routers, for this layer's choice and for lookahead.
+    Routing,
+    /// Products with routed experts.
+    Experts,
+    /// Waiting for experts, or for a streamed trunk, to arrive from disk.
+    Waiting,
+    /// The output head.
+    Head,
+    /// Norms, residuals and the rest.
+    Other,
+}
+
+impl Phase {
+    /// Every phase.
+    pub const ALL: &[Self] = &[
+        Self::Embedding,
+        Self::Trunk,
+        Self::Attention,
+        Self::Routing,
+        Self::Experts,
+        Self::Waiting,
+        Self::Head,
+        Self::Other,
+    ];
+
+    /// Its name in reports.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Embedding => "embedding",
+            Self::Trunk => "trunk",
+            Self::Attention => "attention",
+            Self::Routing => "routing",
+            Self::Experts => "experts",
+            Self::Waiting => "waiting",
+            Self::Head => "head",
+            Self::Other => "other",
+        }
+    }
+}
+
+/// What one phase has done.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Work {
+    /// The time on the clock.
+    pub time: Duration,
+    /// The bytes of weights and state that it had to take from memory.
+    pub bytes: u64,
+    /// The multiply-adds that its equations call for.
+    pub multiply_adds: u64,
+}
+
+/// The work of every phase since a model was opened.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Profile([Work; Phase::ALL.len()]);
+
+impl Profile {
+    /// The work of one phase.
+    pub fn get(&self, phase: Phase) -> Work {
+        self.0[phase as usize]
+    }
+
+    /// The time of all phases.
+    pub fn time(&self) -> Duration {
+        self.0.iter().map(|work| work.time).sum()
+    }
+
+    /// What has been added since an earlier snapshot.
+    pub fn since(&self, earlier: &Self) -> Self {
+        Self(std::array::from_fn(|phase| {
+            let (now, then) = (self.0[phase], earlier.0[phase]);
+            Work {
+                time: now.time.saturating_sub(then.time),
+                bytes: now.bytes.wrapping_sub(then.bytes),
+                multiply_adds: now.multiply_adds.wrapping_sub(then.multiply_adds),
+            }
+        }))
+    }
+}
+
+/// Charges each moment of a pass to one phase.
+pub(crate) struct Profiler {
+    pub profile: Profile,
+    last: Instant,
+}
+
+impl Profiler {
+    pub fn new() -> Self {
+        Self { profile: Profile::default(), last: Instant::now() }
+    }
+
+    /// Discards the time since the last lap, which belongs to no pass.
+    pub fn restart(&mut self) {
+        self.last = Instant::now();
+    }
+
+    /// Charges the time since the last lap to `phase`.
+    pub fn lap(&mut self, phase: Phase) {
+        let before = std::mem::replace(&mut self.last, Instant::now());
+        self.profile.0[phase as usize].time += self.last - before;
+    }
+
+    pub fn count(&mut self, phase: Phase, bytes: usize, multiply_adds: usize) {
+        let work = &mut self.profile.0[phase as usize];
+        work.bytes = work.bytes.wrapping_add(bytes as u64);
+        work.multiply_adds = work.multiply_adds.wrapping_add(multiply_adds as u64);
+    }
+
+    pub fn count_product(&mut self, phase: Phase, matrix: &Matrix, tokens: usize) {
+        self.count(phase, matrix.bytes(), matrix.rows() * matrix.cols() * tokens);
+    }
+}

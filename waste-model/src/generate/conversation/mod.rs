@@ -1,0 +1,238 @@
+//! Taking turns with a model.
+
+mod thinking;
+
+use std::ops::ControlFlow;
+use std::path::Path;
+
+use serde_json::json;
+use waste_tokenizer::{Chat, ChatOptions, Message, Mode, Tokenizer};
+
+use self::thinking::Thinking;
+use crate::persist::session_file::save::{Destination, SessionFile};
+use crate::{Error, Generation, Generator, Image, Model, Observer, Piece, Reply, Result, Session};
+
+/// A user's turns and a model's replies, on one session. Each turn computes only its new tokens.
+///
+/// ```
+/// use std::ops::ControlFlow;
+/// use waste_model::{Conversation, Generation, Model, Options, format::synth};
+///
+/// # let dir = tempfile::tempdir()?;
+/// # let (dir, shape) = (dir.path(), synth::Shape::Tiny);
+/// # synth::write(dir, &shape.config(), &shape.settings(), 1)?;
+/// let model = Model::open(dir, &Options::default())?;
+/// let mut conversation = Conversation::new(&model)?.system("Be brief.");
+/// let generation = Generation::new().max_tokens(4);
+/// for question in ["Why is the sky blue?", "And at sunset?"] {
+///     let reply = conversation.say(question, &generation, &mut (), |_| ControlFlow::Continue(()))?;
+///     assert!(conversation.tokens().ends_with(&reply.tokens));
+/// }
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[derive(Debug)]
+pub struct Conversation<'m> {
+    model: &'m Model,
+    generator: Generator<'m>,
+    tokenizer: &'m Tokenizer,
+    chat: Option<Chat<'m>>,
+    system: Option<String>,
+    options: ChatOptions,
+    thinking: Option<Thinking>,
+    /// For the next message.
+    images: Vec<Image>,
+}
+
+impl<'m> Conversation<'m> {
+    /// A conversation in the model's chat format. What the user says stays text, whatever control
+    /// tokens it spells.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Tokenizer`] if the model has no tokenizer or no usable chat format.
+    pub fn new(model: &'m Model) -> Result<Self> {
+        let chat = Some(model.tokenizer()?.chat()?);
+        Ok(Self { chat, ..Self::raw(model)? })
+    }
+
+    /// A conversation with no format: each turn is appended as markup, and the model continues it.
+    pub fn raw(model: &'m Model) -> Result<Self> {
+        let (tokenizer, options) = (model.tokenizer()?, ChatOptions::new());
+        let (generator, images) = (Generator::new(model)?, Vec::new());
+        let (chat, system, thinking) = (None, None, None);
+        Ok(Self { model, generator, tokenizer, chat, system, options, thinking, images })
+    }
+
+    /// A conversation in which the model thinks before each answer, and keeps its earlier thoughts.
+    /// They come apart from the answer, as [`Piece::reasoning`], and stop texts pass them over.
+    /// `effort` is `low`, `high` or `max`.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Tokenizer`] if the model [cannot think](Tokenizer::can_think), or for another effort.
+    pub fn thinking(model: &'m Model, effort: Option<&str>) -> Result<Self> {
+        let thinking = Some(Thinking::new(model.tokenizer()?, effort)?);
+        Ok(Self { thinking, ..Self::raw(model)? })
+    }
+
+    /// Sets the system turn, which goes before the first message, also after a
+    /// [`reset`](Self::reset). A [raw](Self::raw) conversation has no such turn.
+    #[must_use]
+    pub fn system(self, text: impl Into<String>) -> Self {
+        Self { system: Some(text.into()), ..self }
+    }
+
+    /// Sets the date and the variables that a chat template sees.
+    #[must_use]
+    pub fn options(self, options: ChatOptions) -> Self {
+        Self { options: options.generation_prompt(true), ..self }
+    }
+
+    /// Puts an image before the text of the next message that is answered.
+    pub fn attach(&mut self, image: Image) {
+        self.images.push(image);
+    }
+
+    /// Takes back the images that wait for a message.
+    pub fn detach(&mut self) -> Vec<Image> {
+        std::mem::take(&mut self.images)
+    }
+
+    /// The images that wait for that message.
+    pub fn attached(&self) -> &[Image] {
+        &self.images
+    }
+
+    /// Adds a turn of the user, and generates the reply as [`Generator::generate`] does.
+    ///
+    /// A reply that is stopped or cut short is kept, and the next turn closes it.
+    ///
+    /// # Errors
+    ///
+    /// After any error, a cancelled prompt included, the conversation is as it was.
+    pub fn say(
+        &mut self,
+        text: &str,
+        generation: &Generation,
+        observer: &mut dyn Observer,
+        on_piece: impl FnMut(Piece) -> ControlFlow<()>,
+    ) -> Result<Reply> {
+        if text.is_empty() {
+            return Err(Error::EmptyPrompt);
+        }
+        self.refuse_if_far_too_long(text)?;
+        let positions: Vec<_> = self.images.iter().map(Image::positions).collect();
+        let (prompt, starts) = self.model.expand_images(&self.prompt(text)?, &positions)?;
+        for (start, image) in starts.into_iter().zip(&self.images) {
+            self.generator.attach(start, image.clone())?;
+        }
+        let (generator, mut generation) = (&mut self.generator, generation.clone());
+        if let Some(chat) = self.chat {
+            generation = generation.stop_ids(chat.stop_ids());
+            generation = generation.stop_text(chat.stop_text().unwrap_or_default());
+        }
+        let reply = match &mut self.thinking {
+            None => generator.generate(&prompt, &generation, observer, on_piece),
+            Some(thinking) => {
+                thinking.reply(self.tokenizer, generation, on_piece, |how, on_piece| {
+                    generator.generate(&prompt, how, observer, on_piece)
+                })
+            }
+        };
+        reply.inspect(|_| self.images.clear())
+    }
+
+    /// Rendering copies a text several times, which the budget allows only for one that nearly fits.
+    fn refuse_if_far_too_long(&self, text: &str) -> Result<()> {
+        const MARGIN: usize = 1 << 14;
+        let (room, mut needed) = (self.room(), 0);
+        let mode = if self.is_raw() { Mode::Markup } else { Mode::Text };
+        self.tokenizer.encode_each(text, mode, |_| {
+            needed += 1;
+            if needed > room + MARGIN { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+        })?;
+        if needed > room + MARGIN {
+            return Err(Error::ContextFull { needed, room, context: room + self.tokens().len() });
+        }
+        Ok(())
+    }
+
+    fn prompt(&self, text: &str) -> Result<Vec<u32>> {
+        let blocks: Vec<_> = self.images.iter().map(Image::markup).collect();
+        if let Some(thinking) = &self.thinking {
+            let system = self.system.as_deref();
+            return thinking.prompt(self.tokenizer, system, blocks, text, self.tokens());
+        }
+        let user = blocks.iter().fold(Message::user(""), Message::markup).text(text);
+        Ok(match (self.chat, self.tokens()) {
+            (None, _) => self.tokenizer.encode(&(blocks.concat() + text), Mode::Markup)?,
+            (Some(chat), []) => {
+                let messages: Vec<_> =
+                    self.system.iter().map(Message::system).chain([user]).collect();
+                chat.render(&messages, &self.options)?.into_ids()
+            }
+            // The C engine's state has the whole closing of its last reply.
+            (Some(chat), [.., Session::UNKNOWN_TOKEN]) => {
+                let closing =
+                    chat.follow_up(&[], &[], &self.options.clone().generation_prompt(false))?;
+                chat.follow_up(&closing, &[user], &self.options)?
+            }
+            (Some(chat), seen) => chat.follow_up(seen, &[user], &self.options)?,
+        })
+    }
+
+    /// Writes the conversation to a file as [`Model::save_session`] does: its tokens and their state,
+    /// its system text and whether it thinks. Images that wait for a message are left out.
+    pub fn save(&self, path: impl AsRef<Path>, observer: &mut dyn Observer) -> Result<()> {
+        self.save_to(Destination::Path(path.as_ref()), observer)
+    }
+
+    /// Like [`save`](Self::save), but never replaces what another writer has saved in `file`. The
+    /// conversation then goes to a file beside it, which [`SessionFile::path`] names afterwards.
+    pub fn save_shared(&self, file: &mut SessionFile, observer: &mut dyn Observer) -> Result<()> {
+        self.save_to(Destination::Shared(file), observer)
+    }
+
+    fn save_to(&self, destination: Destination, observer: &mut dyn Observer) -> Result<()> {
+        let thinking = self.thinking.as_ref().map(Thinking::to_json);
+        let note = json!({"raw": self.is_raw(), "system": self.system, "thinking": thinking});
+        self.generator.save_noted(note, destination, observer)
+    }
+
+    /// Becomes the conversation in a file, or fails as [`Model::load_session`] does. A file that has
+    /// only a session is taken to end with a reply of this conversation's kind.
+    pub fn load(&mut self, path: impl AsRef<Path>, observer: &mut dyn Observer) -> Result<()> {
+        let note = self.generator.load_noted(path.as_ref(), observer)?;
+        self.thinking = match note["raw"].as_bool().filter(|_| !self.tokens().is_empty()) {
+            None => self.thinking.take().map(Thinking::closed),
+            Some(is_raw) => {
+                self.system = note["system"].as_str().map(Into::into);
+                let thinking = Thinking::from_json(&note["thinking"]);
+                self.chat = self.tokenizer.chat().ok().filter(|_| !is_raw && thinking.is_none());
+                thinking
+            }
+        };
+        Ok(())
+    }
+
+    /// Whether it has no chat format.
+    pub fn is_raw(&self) -> bool {
+        self.chat.is_none() && self.thinking.is_none()
+    }
+
+    /// Every token so far.
+    pub fn tokens(&self) -> &[u32] {
+        self.generator.tokens()
+    }
+
+    /// How many more tokens fit.
+    pub fn room(&self) -> usize {
+        self.generator.room()
+    }
+
+    /// Forgets every turn and image, and keeps the system text.
+    pub fn reset(&mut self) {
+        self.images.clear();
+        self.generator.reset();
+    }
+}

@@ -1,0 +1,6 @@
+//! Measuring a model and the machine: quality, speed, hardware limits and routing.
+
+pub(crate) mod forecast;
+pub(crate) mod limits;
+pub(crate) mod perplexity;
+pub(crate) mod routes;

@@ -1,0 +1,189 @@
+//! An open model, which ties the weights, the plan and the network together.
+
+mod exclusive;
+mod image_encoding;
+mod images;
+mod open;
+mod pass;
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use waste_cache::Stats;
+use waste_format::{Container, Manifest};
+use waste_io::{Access, AffinityGuard, CpuList};
+use waste_kernels::Backend;
+use waste_tokenizer::Tokenizer;
+
+use self::exclusive::ExclusiveLock;
+pub use self::image_encoding::ImageEncoding;
+use crate::images::ImageEncoder;
+use crate::network::{Network, Runtime};
+use crate::options::CheckPolicy;
+use crate::state::{Identity, Session};
+use crate::weights::banks::hotlist;
+use crate::{Error, Plan, Profile, Result};
+
+/// A container's weights, with the threads and the memory to run them.
+///
+/// The weights never change, and the state of each sequence is in its [`Session`]. Threads may
+/// share a model; their forward passes take turns. [`stats`](Self::stats),
+/// [`profile`](Self::profile) and [`direct_io`](Self::direct_io) never wait: during a pass they
+/// answer as of its start. Nothing that takes a turn may be called from an [`Observer`](crate::Observer).
+pub struct Model {
+    container: Container,
+    pub(crate) tokenizer: Option<Arc<Tokenizer>>,
+    plan: Plan,
+    backend: Backend,
+    cpus: Option<CpuList>,
+    hotlist: PathBuf,
+    read_timeout: Duration,
+    pub(crate) access: Access,
+    pub(crate) fingerprint: std::sync::OnceLock<[u8; 32]>,
+    pub(crate) image_encoder: Option<ImageEncoder>,
+    pub(crate) identity: Arc<Identity>,
+    check_policy: CheckPolicy,
+    /// The floats that a draft records for each of its tokens.
+    pub(crate) replay_floats: usize,
+    pub(crate) network: Network,
+    pub(crate) runtime: Mutex<Runtime>,
+    /// Warns of the page cache once, since some file systems refuse direct I/O only at a read.
+    fallback: std::sync::Once,
+    /// What the runtime last showed, for those who ask while a pass holds it.
+    snapshot: Mutex<Snapshot>,
+    /// It is dropped last, so that the memory is free before another process gets in.
+    _lock: Option<ExclusiveLock>,
+}
+
+/// The figures that callers may ask for at any time.
+#[derive(Clone)]
+struct Snapshot {
+    stats: Stats,
+    profile: Profile,
+    direct_io: bool,
+}
+
+impl Snapshot {
+    fn of(Runtime { cache, trunk_stream, profiler, .. }: &Runtime) -> Self {
+        let direct_io = cache.source().all_files().all(|file| file.is_direct());
+        let mut stats = cache.stats();
+        stats.bytes_read += trunk_stream.bytes_read();
+        Self { stats, profile: profiler.profile.clone(), direct_io }
+    }
+}
+
+impl Model {
+    /// An empty session, or [`Error::OutOfMemory`]. The budget covers one; see [`Plan::state_bytes`].
+    pub fn session(&self) -> Result<Session> {
+        let (context, vocab) = (self.plan.ctx, self.container.model().vocab);
+        Session::new(self.identity.clone(), self.network.states(context), context, vocab)
+    }
+
+    /// Keeps the calling thread on the compute threads' CPUs while the result lives.
+    pub(crate) fn bind(&self) -> Result<Option<AffinityGuard>> {
+        Ok(self.cpus.as_ref().map(CpuList::bind_scoped).transpose()?)
+    }
+
+    pub(crate) fn check_own(&self, session: &Session) -> Result<()> {
+        Arc::ptr_eq(&session.model, &self.identity).then_some(()).ok_or(Error::ForeignSession)
+    }
+
+    fn warn_of_fallback(&self, runtime: &Runtime) {
+        let mut files = runtime.cache.source().all_files();
+        if let Some((file, cause)) = files.find_map(|file| Some((file, file.fallback()?))) {
+            self.fallback.call_once(|| {
+                let path = file.path().display();
+                tracing::warn!(
+                    "{path}: direct I/O was refused ({cause}); reading through the page cache"
+                );
+            });
+        }
+    }
+
+    /// The container's tokenizer, or an error if it has none.
+    pub fn tokenizer(&self) -> Result<&Tokenizer> {
+        let missing = || waste_tokenizer::Error::NoTokenizer { dir: self.dir().to_owned() }.into();
+        self.tokenizer.as_deref().ok_or_else(missing)
+    }
+
+    /// Whether the model ends a text with this token.
+    pub fn is_eos(&self, id: u32) -> bool {
+        self.eos_ids().any(|eos| eos == id)
+    }
+
+    /// The ids that end a text: those that the config names, or else the tokenizer's.
+    pub(crate) fn eos_ids(&self) -> impl Iterator<Item = u32> {
+        let named = &self.container.model().eos_ids;
+        let fallback = self.tokenizer.as_ref().filter(|_| named.is_empty());
+        named.iter().copied().chain(fallback.and_then(|tokenizer| tokenizer.eos_id()))
+    }
+
+    /// The container's folder.
+    pub fn dir(&self) -> &Path {
+        self.container.dir()
+    }
+
+    /// What the container holds.
+    pub fn manifest(&self) -> &Manifest {
+        self.container.manifest()
+    }
+
+    /// The memory plan in force.
+    pub fn plan(&self) -> &Plan {
+        &self.plan
+    }
+
+    /// The kernels in use.
+    pub fn backend(&self) -> Backend {
+        self.backend
+    }
+
+    /// The number of compute threads.
+    pub fn threads(&self) -> usize {
+        self.plan.threads
+    }
+
+    /// Whether every expert is read past the page cache.
+    pub fn direct_io(&self) -> bool {
+        self.snapshot().direct_io
+    }
+
+    /// The expert cache's totals since the model was opened. The bytes read include those of a
+    /// streamed trunk.
+    pub fn stats(&self) -> Stats {
+        self.snapshot().stats
+    }
+
+    /// Where the time of all forward passes has gone.
+    pub fn profile(&self) -> Profile {
+        self.snapshot().profile
+    }
+
+    fn snapshot(&self) -> Snapshot {
+        let mut snapshot = self.snapshot.lock();
+        // Reads on a guess still arrive after a pass.
+        if let Some(runtime) = self.runtime.try_lock() {
+            *snapshot = Snapshot::of(&runtime);
+        }
+        snapshot.clone()
+    }
+
+    /// Saves which experts are hot, so that the next open starts with them cached. It takes a
+    /// turn, as a pass does.
+    pub fn save_hotlist(&self) -> Result<()> {
+        let hotlist = self.runtime.lock().cache.hotlist();
+        Ok(hotlist::save(&hotlist, &self.hotlist)?)
+    }
+}
+
+impl fmt::Debug for Model {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Model")
+            .field("dir", &self.dir())
+            .field("plan", &self.plan)
+            .finish_non_exhaustive()
+    }
+}

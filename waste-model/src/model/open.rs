@@ -1,0 +1,186 @@
+//! Opening a model: planning its memory, starting its threads and reading its trunk.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use waste_cache::{ExpertCache, Hotlist};
+use waste_format::Container;
+use waste_io::{CpuList, DirectFile, Ram};
+use waste_kernels::{Backend, Engine};
+use waste_tokenizer::Tokenizer;
+
+use super::exclusive::ExclusiveLock;
+use super::{Model, Snapshot};
+use crate::compute::{Profiler, is_granted};
+use crate::images::{self, ImageEncoder};
+use crate::network::{Architecture, Network, Runtime, Scratch};
+use crate::observer::{Progress, Stage};
+use crate::weights::banks::Banks;
+use crate::weights::trunk::{Splits, StreamedLayer, TrunkStream};
+use crate::{Error, Observer, Options, Plan, Result};
+
+impl Model {
+    /// Opens the container in `dir`, and reads its trunk.
+    pub fn open(dir: impl AsRef<Path>, options: &Options) -> Result<Self> {
+        Self::open_with(dir, options, &mut ())
+    }
+
+    /// As [`open`](Self::open), with an observer that sees the progress and may cancel.
+    pub fn open_with(
+        dir: impl AsRef<Path>,
+        options: &Options,
+        observer: &mut dyn Observer,
+    ) -> Result<Self> {
+        let (dir, ram) = (dir.as_ref(), Ram::detect());
+        let container = Container::open(dir)?;
+        let lock = if options.exclusive { ExclusiveLock::take(dir)? } else { None };
+        let (manifest, tokenizer_bytes) = (container.manifest(), Tokenizer::memory_estimate(dir));
+        let tower = images::config(dir, manifest, options)?;
+        let plan = Plan::new(manifest, tokenizer_bytes, tower.as_ref(), options, ram)?;
+        let tower = tower.filter(|_| options.vision);
+        let slots = plan.admit(options, ram)?;
+        let tokenizer = open_tokenizer(&container)?.map(Arc::new);
+        let (access, layers) = (options.access(), container.model().layers.len());
+        let architecture = Architecture::of(manifest)?;
+        let streamed = Splits::of(manifest).streamed(plan.kept_matrices, layers);
+        let streamed: Vec<_> = streamed.into_iter().map(StreamedLayer::new).collect();
+        let trunk = || DirectFile::open(container.trunk_path(), access);
+        let banks = Banks::open(&container, options)?;
+        let trunk_stream = TrunkStream::start(trunk()?, &streamed, banks.drives.clone(), options)?;
+        let cache = start_cache(banks, &architecture, slots, options)?;
+        let (engine, scratch) = start_compute(&architecture, &plan, tower.as_ref(), options)?;
+        let mut runtime = Runtime {
+            engine,
+            cache,
+            trunk_stream,
+            scratch,
+            spans: Vec::with_capacity(plan.batch_tokens),
+            profiler: Profiler::new(),
+            precision: options.precision,
+            batch_tokens: plan.batch_tokens,
+        };
+
+        let check_policy = options.check_policy();
+        let network =
+            Network::load(&container, &architecture, &trunk()?, &streamed, check_policy, observer)?;
+        if options.lock_trunk
+            && let Err(error) = network.trunk.lock()
+        {
+            tracing::warn!("the trunk is not locked in RAM: {error}");
+        }
+        let hotlist = options.hotlist.clone().unwrap_or_else(|| dir.join(Hotlist::FILE_NAME));
+        warm(&mut runtime.cache, &hotlist, observer)?;
+
+        let replay_floats = architecture.replay_floats();
+        drop(architecture);
+        let model = Self {
+            container,
+            replay_floats,
+            tokenizer,
+            plan,
+            backend: runtime.engine.backend(),
+            cpus: options.cpus.clone(),
+            hotlist,
+            read_timeout: options.timeout(),
+            access,
+            fingerprint: Default::default(),
+            image_encoder: tower.map(ImageEncoder::new),
+            identity: Arc::default(),
+            check_policy,
+            network,
+            snapshot: Mutex::new(Snapshot::of(&runtime)),
+            _lock: lock,
+            runtime: Mutex::new(runtime),
+            fallback: std::sync::Once::new(),
+        };
+        model.warn_of_fallback(&model.runtime.lock());
+        Ok(model)
+    }
+}
+
+/// The container's tokenizer, if it has one.
+fn open_tokenizer(container: &Container) -> Result<Option<Tokenizer>> {
+    let mut tokenizer = match Tokenizer::open(container.dir()) {
+        Err(waste_tokenizer::Error::NoTokenizer { .. }) => return Ok(None),
+        other => other?,
+    };
+    tokenizer.check_fit(container.model().vocab)?;
+    if let Some(path) = container.manifest().missing_chat_file(container.dir()) {
+        if tokenizer.chat().is_ok() {
+            tracing::warn!("{}: missing; using the container's other chat format", path.display());
+        }
+        tokenizer.report_missing_chat_format(path);
+    }
+    Ok(Some(tokenizer))
+}
+
+/// Starts the reader threads, and reserves a cache of `slots` experts. None of it is resident yet.
+fn start_cache(
+    banks: Banks,
+    architecture: &Architecture,
+    slots: usize,
+    options: &Options,
+) -> Result<ExpertCache<Banks>> {
+    let (layers, experts) = (architecture.layers.len(), architecture.model.moe().experts);
+    let record_bytes = architecture.manifest.record_layout().record_bytes();
+    let shape = waste_cache::Shape { layers, experts, record_bytes, slots };
+    let cache = banks.into_cache(shape, options.cache.clone().timeout(options.timeout()))?;
+    if let Some(error) = cache.lock_error() {
+        tracing::warn!("the expert cache is not locked in RAM: {error}");
+    }
+    Ok(cache)
+}
+
+/// Starts the compute threads, and reserves the scratch memory. None of it is resident yet.
+fn start_compute(
+    architecture: &Architecture,
+    plan: &Plan,
+    tower: Option<&waste_vision::Config>,
+    options: &Options,
+) -> Result<(Engine, Scratch)> {
+    // Binding this thread for a moment shows that the others can be bound.
+    drop(options.cpus.as_ref().map(CpuList::bind_scoped).transpose()?);
+    let cpus = options.cpus.clone();
+    let bind = move |_| {
+        if let Some(Err(error)) = cpus.as_ref().map(CpuList::bind) {
+            tracing::warn!("a compute thread is not bound: {error}");
+        }
+    };
+    let mut sizes = Scratch::sizes(architecture, plan.batch_tokens);
+    if let Some(tower) = tower.map(waste_vision::Config::engine_sizes) {
+        sizes.worker(tower.worker_floats, tower.worker_operand_bytes);
+        sizes.engine.operand_bytes = sizes.engine.operand_bytes.max(tower.operand_bytes);
+    }
+    let backend = options.backend.unwrap_or_else(Backend::best);
+    let batch = plan.batch_tokens;
+    let refused = || Error::OutOfMemory { what: format!("a batch of {batch} positions") };
+    let scratch = Scratch::new(architecture, &sizes)
+        .filter(|_| is_granted(sizes.engine.memory(plan.threads)));
+    let mut scratch = scratch.ok_or_else(refused)?;
+    scratch.moe.top_k = plan.experts_per_token;
+    let engine = Engine::new(backend, plan.threads, sizes.engine, bind);
+    Ok((engine.map_err(|cause| waste_io::Error::Spawn { cause })?, scratch))
+}
+
+/// Fills the cache with the experts of the hotlist at `path`.
+///
+/// A hotlist changes only the speed, so a bad one is passed over.
+fn warm(cache: &mut ExpertCache<Banks>, path: &Path, observer: &mut dyn Observer) -> Result<()> {
+    let hotlist = Hotlist::load(path).unwrap_or_else(|error| {
+        if error.cause.kind() != std::io::ErrorKind::NotFound {
+            tracing::warn!("{error}; starting with an empty cache");
+        }
+        Hotlist::default()
+    });
+    let mut flow = std::ops::ControlFlow::Continue(());
+    cache.warm(&hotlist, |done, total| {
+        flow = observer.progress(Progress {
+            stage: Stage::Warming,
+            done: done as u64,
+            total: total as u64,
+        });
+        flow
+    });
+    flow.continue_value().ok_or(Error::Cancelled)
+}

@@ -1,0 +1,69 @@
+//! A model's description, narrowed to the kinds of block that this crate can run.
+//!
+//! The enums of `waste-format` are `#[non_exhaustive]`, so matching on them always needs a wildcard.
+//! Each is matched just once, in its block's `of` function, which refuses an unknown kind by name.
+//! Everything else matches on the exhaustive enums here, so the compiler shows every place that a new
+//! kind has to touch.
+
+use waste_format::{Manifest, model as spec};
+use waste_kernels::Activation;
+
+use super::attention::AttentionKind;
+use super::feed_forward::FeedForwardKind;
+use super::mlp;
+use super::residual::ResidualKind;
+use crate::Result;
+use crate::weights::formats::{ExpertFormat, TrunkFormat, expert_format};
+
+/// Everything that decides how a model is run, apart from its weights.
+pub(crate) struct Architecture<'a> {
+    pub manifest: &'a Manifest,
+    pub model: &'a spec::Model,
+    pub layers: Vec<LayerKinds<'a>>,
+    pub residual: ResidualKind,
+    pub activation: Activation,
+    pub expert_format: Box<dyn ExpertFormat>,
+}
+
+/// The two blocks of one layer.
+pub(crate) struct LayerKinds<'a> {
+    pub attention: AttentionKind<'a>,
+    pub feed_forward: FeedForwardKind<'a>,
+}
+
+impl<'a> Architecture<'a> {
+    /// Fails with [`Error::Unsupported`](crate::Error::Unsupported) if any part is unknown here.
+    pub fn of(manifest: &'a Manifest) -> Result<Self> {
+        let model = manifest.model();
+        for tensor in model.tensors() {
+            TrunkFormat::of(manifest.entry(tensor))?;
+        }
+        let layers = model.layers.iter().map(|layer| {
+            let attention = AttentionKind::of(&layer.attention)?;
+            Ok(LayerKinds { attention, feed_forward: FeedForwardKind::of(&layer.feed_forward)? })
+        });
+        Ok(Self {
+            manifest,
+            model,
+            layers: layers.collect::<Result<_>>()?,
+            residual: ResidualKind::of(model),
+            activation: mlp::activation(model)?,
+            expert_format: expert_format(manifest.record_layout())?,
+        })
+    }
+
+    /// The attention of each layer.
+    pub fn attention(&self) -> impl Iterator<Item = AttentionKind<'a>> {
+        self.layers.iter().map(|layer| layer.attention)
+    }
+
+    /// The earlier blocks of the residual stream that a token has by the end of the pass.
+    pub fn residual_blocks(&self) -> usize {
+        self.residual.blocks_before(self.layers.len())
+    }
+
+    /// The floats that a draft records for each token, so that its state can be rewound.
+    pub fn replay_floats(&self) -> usize {
+        self.attention().map(AttentionKind::replay_floats).sum()
+    }
+}

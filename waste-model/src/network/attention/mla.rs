@@ -1,0 +1,115 @@
+//! Multi-head latent attention.
+
+use waste_format::model as spec;
+
+use super::{pairs, span};
+use crate::Result;
+use crate::compute::{Arena, Context, Phase, ScratchSizes};
+use crate::network::batch::Batch;
+use crate::network::norm::RmsNorm;
+use crate::state::LayerState;
+use crate::weights::trunk::{TrunkLoader, Weight};
+
+pub(crate) struct Mla {
+    pub(super) core: waste_attn::Mla,
+    /// The first factor of the query projection and its norm, if that has two.
+    q_a: Option<(Weight, RmsNorm)>,
+    q: Weight,
+    latent: Weight,
+    latent_norm: RmsNorm,
+    keys_and_values: Weight,
+    gate: Option<Weight>,
+    out: Weight,
+}
+
+pub(super) fn core(mla: &spec::Mla) -> waste_attn::Mla {
+    waste_attn::Mla {
+        heads: mla.heads,
+        rank: mla.kv_rank,
+        own_dim: mla.nope_dim,
+        shared_dim: mla.rope_dim,
+        value_dim: mla.v_dim,
+    }
+}
+
+fn buffers(core: &waste_attn::Mla, q_rank: usize, tokens: usize) -> [usize; 6] {
+    let (q, values) = (core.heads * (core.own_dim + core.shared_dim), core.heads * core.value_dim);
+    let [q_low, q, latents, values] =
+        [q_rank, q, core.position_floats(), values].map(|w| tokens * w);
+    [q_low, q, latents, values, values, core.scratch_floats(tokens)]
+}
+
+pub(super) fn reserve(mla: &spec::Mla, sizes: &mut ScratchSizes) {
+    let (core, q_rank) = (core(mla), mla.q_a.as_ref().map_or(0, |q_a| q_a.proj.rows()));
+    sizes.arena(buffers(&core, q_rank, sizes.tokens));
+    sizes.worker(core.worker_floats(), core.worker_operand_bytes());
+}
+
+impl Mla {
+    pub(super) fn bind(mla: &spec::Mla, loader: &mut TrunkLoader) -> Result<Self> {
+        Ok(Self {
+            core: core(mla),
+            q_a: match &mla.q_a {
+                Some(q_a) => Some((
+                    loader.matrix(&q_a.proj),
+                    RmsNorm::bind(&q_a.norm, mla.norm_eps, loader)?,
+                )),
+                None => None,
+            },
+            q: loader.matrix(&mla.q),
+            latent: loader.matrix(&mla.kv_a),
+            latent_norm: RmsNorm::bind(&mla.kv_norm, mla.norm_eps, loader)?,
+            keys_and_values: loader.matrix(&mla.kv_b),
+            gate: mla.gate.as_ref().map(|tensor| loader.matrix(tensor)),
+            out: loader.matrix(&mla.out),
+        })
+    }
+
+    pub(super) fn forward(
+        &self,
+        cx: &mut Context,
+        batch: &mut Batch,
+        layer: usize,
+        x: &[f32],
+        arena: &mut Arena,
+        out: &mut [f32],
+    ) {
+        let (core, q_rank) = (&self.core, self.q_a.as_ref().map_or(0, |(q_a, _)| q_a.rows()));
+        let [q_low, q, latents, values, gate, scratch] =
+            arena.take(buffers(core, q_rank, cx.tokens));
+        if let Some((q_a, norm)) = &self.q_a {
+            cx.project(x, [(q_a, q_low), (&self.latent, latents)]);
+            norm.apply_to_rows(cx, q_low);
+            cx.project(q_low, [(&self.q, q)]);
+        } else {
+            cx.project(x, [(&self.q, q), (&self.latent, latents)]);
+        }
+        self.latent_norm.apply_to_rows(cx, latents);
+
+        let (projection, width) = (cx.trunk.matrix(&self.keys_and_values), core.position_floats());
+        batch.for_states(layer, |rows, state| {
+            let LayerState::History(history) = state else {
+                unreachable!("this layer made the state")
+            };
+            let inputs = [&q[span(&rows, self.q.rows())], &latents[span(&rows, width)]];
+            let values = &mut values[span(&rows, self.out.cols())];
+            let method = cx.arithmetic.method(rows.len());
+            core.forward(cx.engine, history, (projection, method), inputs, scratch, values);
+            let scores = core.heads * pairs(rows.len(), history.positions());
+            cx.profiler.count(
+                Phase::Attention,
+                4 * width * history.positions(),
+                scores * (width + core.rank),
+            );
+            cx.profiler.count_product(Phase::Attention, &projection, rows.len());
+        });
+        cx.profiler.lap(Phase::Attention);
+
+        if let Some(to_gate) = &self.gate {
+            let backend = cx.engine.backend();
+            cx.project(x, [(to_gate, gate)]);
+            cx.zip_rows(values, gate, |values, gate| backend.sigmoid_gate(values, gate));
+        }
+        cx.project(values, [(&self.out, out)]);
+    }
+}

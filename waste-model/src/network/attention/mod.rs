@@ -1,0 +1,164 @@
+//! The kinds of attention. Each module applies the projections, and `waste-attn` does what lies
+//! between them.
+
+mod gqa;
+mod kda;
+mod mla;
+
+use std::ops::Range;
+
+use waste_attn::History;
+use waste_format::model as spec;
+use waste_kernels::Engine;
+
+use super::batch::Batch;
+use crate::compute::{Arena, Context, ScratchSizes};
+use crate::state::LayerState;
+use crate::weights::trunk::TrunkLoader;
+use crate::{Error, Result};
+
+/// The description of a layer's attention, from which its memory is planned.
+#[derive(Clone, Copy)]
+pub(crate) enum AttentionKind<'a> {
+    Kda(&'a spec::Kda),
+    Mla(&'a spec::Mla),
+    Gqa(&'a spec::Gqa),
+}
+
+/// The size of one layer's state, in floats.
+pub(crate) struct StateSize {
+    /// The whole state of a session with a full context.
+    pub session: u64,
+    /// What each position adds to the KV cache.
+    pub position: u64,
+    /// The part that cannot be rewound, so that a checkpoint has to copy it.
+    pub recurrent: u64,
+}
+
+/// How many tokens of a draft were run, and how many of those stand.
+#[derive(Clone, Copy)]
+pub(crate) struct DraftOutcome {
+    pub run: usize,
+    pub kept: usize,
+}
+
+impl<'a> AttentionKind<'a> {
+    pub fn of(attention: &'a spec::Attention) -> Result<Self> {
+        match attention {
+            spec::Attention::Kda(kda) => Ok(Self::Kda(kda)),
+            spec::Attention::Mla(mla) => Ok(Self::Mla(mla)),
+            spec::Attention::Gqa(gqa) => Ok(Self::Gqa(gqa)),
+            other => Err(Error::unsupported("attention", other)),
+        }
+    }
+
+    pub fn reserve(self, sizes: &mut ScratchSizes) {
+        match self {
+            Self::Kda(kda) => kda::reserve(kda, sizes),
+            Self::Mla(mla) => mla::reserve(mla, sizes),
+            Self::Gqa(gqa) => gqa::reserve(gqa, sizes),
+        }
+    }
+
+    /// The size of its state in a session of `context` positions.
+    pub fn state_size(self, context: usize) -> StateSize {
+        let kv_cache = |position: usize| StateSize {
+            session: History::floats(position, context) as u64,
+            position: position as u64,
+            recurrent: 0,
+        };
+        match self {
+            Self::Kda(kda) => {
+                // A session holds two copies, of which one is tentative.
+                let session = kda::shape(kda).state_floats() as u64;
+                StateSize { session, position: 0, recurrent: session / 2 }
+            }
+            Self::Mla(mla) => kv_cache(mla::core(mla).position_floats()),
+            Self::Gqa(gqa) => kv_cache(gqa::core(gqa).position_floats()),
+        }
+    }
+
+    /// The floats that a draft records for each token, so that the state can go back to any of them.
+    pub fn replay_floats(self) -> usize {
+        match self {
+            Self::Kda(kda) => kda::inputs(kda::shape(kda)).iter().sum(),
+            Self::Mla(_) | Self::Gqa(_) => 0,
+        }
+    }
+
+    pub fn bind(self, model: &spec::Model, loader: &mut TrunkLoader) -> Result<Attention> {
+        Ok(match self {
+            Self::Kda(kda) => Attention::Kda(kda::Kda::bind(kda, model.eps, loader)?.into()),
+            Self::Mla(mla) => Attention::Mla(mla::Mla::bind(mla, loader)?.into()),
+            Self::Gqa(gqa) => Attention::Gqa(gqa::Gqa::bind(gqa, loader).into()),
+        })
+    }
+}
+
+/// A layer's attention, bound to its weights.
+pub(crate) enum Attention {
+    Kda(Box<kda::Kda>),
+    Mla(Box<mla::Mla>),
+    Gqa(Box<gqa::Gqa>),
+}
+
+impl Attention {
+    /// Takes the tokens of a draft that do not stand out of `state`.
+    pub fn rewind_draft(
+        &self,
+        engine: &mut Engine,
+        state: &mut LayerState,
+        replay_log: &mut &[f32],
+        outcome: DraftOutcome,
+        arena: &mut Arena,
+    ) {
+        match (self, state) {
+            (Self::Kda(kda), LayerState::Recurrent(state)) => {
+                kda.replay(engine, state, replay_log, outcome, arena);
+            }
+            (Self::Mla(_) | Self::Gqa(_), LayerState::History(history)) => {
+                history.commit();
+                history.truncate(history.positions() - (outcome.run - outcome.kept));
+            }
+            (Self::Kda(_), LayerState::History(_))
+            | (Self::Mla(_) | Self::Gqa(_), LayerState::Recurrent(_)) => {
+                unreachable!("this layer made the state")
+            }
+        }
+    }
+
+    /// An empty state for `context` positions, unless the system refuses the memory.
+    pub fn state(&self, context: usize) -> Option<LayerState> {
+        match self {
+            Self::Kda(kda) => kda.core.state().map(LayerState::Recurrent),
+            Self::Mla(mla) => mla.core.history(context).map(LayerState::History),
+            Self::Gqa(gqa) => gqa.core.history(context).map(LayerState::History),
+        }
+    }
+
+    pub fn forward(
+        &self,
+        cx: &mut Context,
+        batch: &mut Batch,
+        layer: usize,
+        x: &[f32],
+        arena: &mut Arena,
+        out: &mut [f32],
+    ) {
+        match self {
+            Self::Kda(kda) => kda.forward(cx, batch, layer, x, arena, out),
+            Self::Mla(mla) => mla.forward(cx, batch, layer, x, arena, out),
+            Self::Gqa(gqa) => gqa.forward(cx, batch, layer, x, arena, out),
+        }
+    }
+}
+
+/// The floats of `rows` in an array with rows of `width`.
+fn span(rows: &Range<usize>, width: usize) -> Range<usize> {
+    rows.start * width..rows.end * width
+}
+
+/// The pairs of a query and a key that it sees, when `tokens` end a history of `positions`.
+fn pairs(tokens: usize, positions: usize) -> usize {
+    tokens * positions - tokens * (tokens - 1) / 2
+}

@@ -1,0 +1,79 @@
+//! Keeping the disk at work on a layer's experts before its router has chosen.
+//!
+//! Each step changes the residual stream only a little, so a router that is shown the stream early
+//! names most of the experts that it later picks. A guess changes when an expert is read, never
+//! which experts run.
+
+use waste_cache::ExpertCache;
+
+use super::feed_forward::FeedForward;
+use super::layer::Layer;
+use super::moe::{ExpertReads, Moe};
+use super::residual::ResidualStream;
+use super::scratch::Scratch;
+use crate::compute::{Context, MAX_DECODE_TOKENS};
+use crate::weights::banks::Banks;
+
+/// With this many choices for each expert, a batch leaves out so few that all are read ahead.
+const DENSE_CHOICES: usize = 4;
+
+impl Layer {
+    /// Starts reading the experts that this layer is likely to choose, while its attention runs.
+    pub(super) fn look_ahead(
+        &self,
+        cx: &mut Context,
+        cache: &mut ExpertCache<Banks>,
+        s: &mut Scratch,
+    ) {
+        s.moe.forget_guesses();
+        let Some(moe) = self.moe().filter(|_| cache.wants_prediction(self.number)) else { return };
+        let (experts, top_k) = (moe.experts(), s.moe.top_k);
+        if cx.tokens <= MAX_DECODE_TOKENS {
+            let count = cache.lookahead().min(cx.tokens * top_k);
+            cache.predict(self.number, self.guess(moe, cx, count, s));
+        } else if cx.tokens * top_k >= DENSE_CHOICES * experts {
+            cache.read_ahead(self.number);
+        }
+    }
+
+    /// If the disk has time to spare, starts on this layer's experts while those of the previous layer
+    /// run. The stream still lacks their outputs,
+    /// so only the likelier half of the choice is guessed.
+    pub(super) fn look_far_ahead(
+        &self,
+        cx: &mut Context,
+        previous: &mut ExpertReads,
+        s: &mut Scratch,
+    ) {
+        let wanted =
+            cx.tokens <= MAX_DECODE_TOKENS && previous.reads.wants_early_prediction(self.number);
+        if let Some(moe) = self.moe().filter(|_| wanted) {
+            let count = previous.lookahead.min((cx.tokens * s.moe.top_k).div_ceil(2));
+            previous.reads.predict(self.number, self.guess(moe, cx, count, s));
+        }
+    }
+
+    fn moe(&self) -> Option<&Moe> {
+        match &self.feed_forward {
+            FeedForward::Moe(moe) => Some(moe),
+            FeedForward::Dense(_) => None,
+        }
+    }
+
+    fn guess<'s>(
+        &self,
+        moe: &Moe,
+        cx: &mut Context,
+        count: usize,
+        s: &'s mut Scratch,
+    ) -> &'s [u32] {
+        // No block is writing its output at either moment, so that buffer is free.
+        let input = &mut s.output[..cx.tokens * self.feed_forward_input.width()];
+        self.feed_forward_input.read(
+            cx,
+            ResidualStream { x: &s.x, blocks: &s.blocks[..self.blocks] },
+            input,
+        );
+        moe.guess(cx, input, count, &mut s.arena, &mut s.moe)
+    }
+}

@@ -1,0 +1,266 @@
+//! The blocks of a model, and the one forward pass over them.
+//!
+//! Each block has a module of the same name in `waste-format`, which describes it. Here it says how
+//! much memory it needs, binds its tensors, and runs.
+
+mod architecture;
+mod attention;
+mod batch;
+mod embedding;
+mod feed_forward;
+mod layer;
+mod lookahead;
+mod mlp;
+mod moe;
+mod norm;
+mod pause;
+pub mod probe;
+mod residual;
+mod router;
+mod scratch;
+
+use std::path::{Path, PathBuf};
+
+use waste_cache::ExpertCache;
+use waste_format::Container;
+use waste_io::DirectFile;
+use waste_kernels::{Engine, Method};
+
+pub(crate) use self::architecture::Architecture;
+pub(crate) use self::attention::DraftOutcome;
+use self::batch::{Batch, BatchSpan, next_batch};
+use self::embedding::Embedding;
+use self::layer::Layer;
+use self::residual::{BlockInput, ResidualStream};
+use self::scratch::HEAD_ROWS;
+pub(crate) use self::scratch::Scratch;
+use crate::compute::{Arithmetic, Context, Phase, Profiler};
+use crate::observer::{Stage, report};
+use crate::options::CheckPolicy;
+use crate::state::{LayerState, Logits, Segment, Session};
+use crate::weights::banks::Banks;
+use crate::weights::formats::ExpertViewer;
+use crate::weights::trunk::{StreamedLayer, Trunk, TrunkLoader, TrunkStream, Weight};
+use crate::{Error, Observer, Precision, Result};
+
+/// Everything that a pass changes, other than sessions.
+pub(crate) struct Runtime {
+    pub engine: Engine,
+    pub cache: ExpertCache<Banks>,
+    pub trunk_stream: TrunkStream,
+    pub scratch: Scratch,
+    pub spans: Vec<BatchSpan>,
+    pub profiler: Profiler,
+    pub precision: Precision,
+    /// The most tokens that the scratch memory holds.
+    pub batch_tokens: usize,
+}
+
+/// The layers of a model with their weights.
+pub(crate) struct Network {
+    dir: PathBuf,
+    pub trunk: Trunk,
+    embedding: Embedding,
+    layers: Vec<Layer>,
+    head_input: BlockInput,
+    head: Weight,
+    logit_multiplier: f32,
+}
+
+impl Network {
+    /// Reads the trunk from `file`, except for the matrices that each layer has `streamed`.
+    pub fn load(
+        container: &Container,
+        architecture: &Architecture,
+        file: &DirectFile,
+        streamed: &[StreamedLayer],
+        policy: CheckPolicy,
+        observer: &mut dyn Observer,
+    ) -> Result<Self> {
+        let model = container.model();
+        let mut loader = TrunkLoader::new(container.manifest(), file)?;
+        let layers = streamed.iter().enumerate().map(|(layer, streamed)| {
+            loader.streamed = Some(streamed);
+            let layout = container.manifest().record_layout();
+            let codebooks = |part| container.codebooks().stages(layout.codebook_base(layer), part);
+            let viewer = || ExpertViewer::new(&*architecture.expert_format, layout, codebooks);
+            Layer::bind(architecture, layer, &mut loader, viewer)
+        });
+        let layers = layers.collect::<Result<_>>()?;
+        let head = loader.matrix(model.head.as_ref().unwrap_or(&model.embedding));
+        Ok(Self {
+            dir: container.dir().to_owned(),
+            embedding: match model.head {
+                None => Embedding::resident(model, &head),
+                Some(_) => {
+                    Embedding::on_disk(container.manifest(), container.dir(), policy, observer)?
+                }
+            },
+            layers,
+            head_input: BlockInput::bind(model, &model.output_mixer, &model.final_norm, &loader)?,
+            head,
+            logit_multiplier: model.logit_multiplier,
+            trunk: loader.read(observer)?,
+        })
+    }
+
+    pub fn states(&self, context: usize) -> Option<Vec<LayerState>> {
+        self.layers.iter().map(|layer| layer.attention.state(context)).collect()
+    }
+
+    /// Runs every token of `segments`, and leaves the results in their sessions uncommitted. A pass
+    /// that was paused goes on where it stopped.
+    pub fn forward(
+        &self,
+        runtime: &mut Runtime,
+        segments: &mut [Segment],
+        observer: &mut dyn Observer,
+    ) -> Result<()> {
+        let Runtime {
+            engine,
+            cache,
+            trunk_stream,
+            scratch,
+            spans,
+            profiler,
+            precision,
+            batch_tokens,
+        } = runtime;
+        let total: usize = segments.iter().map(|segment| segment.tokens.len()).sum();
+        let wanted: usize = segments.iter().map(|segment| segment.wanted().len()).sum();
+        let wanted = wanted.min(*batch_tokens);
+        let is_draft = segments[0].replay_log.is_some();
+        let choose = |tokens| match precision {
+            Precision::Fast if is_draft => Arithmetic::Draft,
+            _ => Arithmetic::new(*precision, tokens),
+        };
+        let (head_method, arithmetic) =
+            (choose(wanted).method(wanted), choose(total.min(*batch_tokens)));
+        // Every batch reads its experts anew, so none should be much smaller than the others.
+        let limit = total.div_ceil(total.div_ceil(*batch_tokens));
+        let can_pause = total <= *batch_tokens && segments.iter().all(|segment| segment.pausable);
+        let first = pause::resume(segments, can_pause, scratch);
+        let (mut done, work) = (total * first, total * self.layers.len());
+
+        spans.clear();
+        profiler.restart();
+        while next_batch(spans, segments, limit) {
+            let mut batch = Batch { segments, spans, fresh_state: None };
+            let tokens = batch.tokens();
+            let resident = self.trunk.with(&[]);
+            let size = tokens * self.head.cols();
+            if first == 0 {
+                cache.advance(tokens);
+                let ids =
+                    batch.rows().map(|(segment, token)| batch.segments[segment].tokens[token]);
+                let cx = &mut Context::new(engine, profiler, resident, arithmetic, tokens);
+                self.embedding.forward(cx, ids, &mut scratch.x[..size])?;
+                batch.place_images(&mut scratch.x[..size]);
+            }
+            for (number, layer) in self.layers.iter().enumerate().skip(first) {
+                report(observer, Stage::Forward, done, work).inspect_err(|_| {
+                    if can_pause && number > 0 {
+                        pause::keep(batch.segments, number, self.head.cols(), scratch);
+                    }
+                })?;
+                profiler.lap(Phase::Other);
+                let weights = self.trunk.with(trunk_stream.get(number)?);
+                profiler.lap(Phase::Waiting);
+                let cx = &mut Context::new(engine, profiler, weights, arithmetic, tokens);
+                layer.forward(
+                    self.layers.get(number + 1),
+                    cx,
+                    &mut batch,
+                    cache,
+                    scratch,
+                    observer,
+                )?;
+                trunk_stream.release();
+                check_finite(&self.dir, &scratch.x[..size], number)?;
+                done += tokens;
+            }
+            let cx = &mut Context::new(engine, profiler, resident, arithmetic, tokens);
+            self.head(cx, head_method, &mut batch, scratch, observer)?;
+            profiler.lap(Phase::Other);
+        }
+        // The work is done, so a request to stop comes too late to save any.
+        let _ = report(observer, Stage::Forward, work, work);
+        Ok(())
+    }
+
+    /// Takes the tokens of a draft that do not stand out of the tentative state of `session`.
+    pub fn rewind_draft(
+        &self,
+        Runtime { engine, scratch, profiler, .. }: &mut Runtime,
+        session: &mut Session,
+        mut replay_log: &[f32],
+        outcome: DraftOutcome,
+    ) {
+        profiler.restart();
+        for (layer, state) in self.layers.iter().zip(&mut session.states) {
+            layer.attention.rewind_draft(
+                engine,
+                state,
+                &mut replay_log,
+                outcome,
+                &mut scratch.arena,
+            );
+        }
+        profiler.lap(Phase::Attention);
+    }
+
+    /// Computes the logits that the batch's segments want, a few positions at a time.
+    fn head(
+        &self,
+        cx: &mut Context,
+        method: Method,
+        batch: &mut Batch,
+        s: &mut Scratch,
+        observer: &mut dyn Observer,
+    ) -> Result<()> {
+        let (backend, width, vocab) = (cx.engine.backend(), self.head.cols(), self.head.rows());
+        let stream = ResidualStream { x: &s.x, blocks: &s.blocks };
+        let mut rows = batch.rows().enumerate().peekable();
+        while rows.peek().is_some() {
+            let (mut places, mut count) = ([(0, 0); HEAD_ROWS], 0);
+            let wanted = |(_, (segment, token)): &(usize, (usize, usize))| {
+                batch.segments[*segment].wanted().contains(token)
+            };
+            for (row, place) in rows.by_ref().filter(wanted).take(HEAD_ROWS) {
+                self.head_input.read_row(
+                    backend,
+                    stream,
+                    row,
+                    &mut s.input[count * width..][..width],
+                );
+                places[count] = place;
+                count += 1;
+            }
+            let [logits] = s.arena.take([count * vocab]);
+            cx.multiply(Phase::Head, method, &s.input[..count * width], [(&self.head, logits)]);
+            backend.scale(logits, self.logit_multiplier);
+            check_finite(&self.dir, logits, self.layers.len())?;
+
+            for (logits, (number, token)) in logits.chunks(vocab).zip(places) {
+                let position = batch.position(number, token);
+                let segment = &mut batch.segments[number];
+                if segment.logits == Logits::All {
+                    observer.logits(number, position, logits);
+                }
+                if token + 1 == segment.tokens.len() {
+                    segment.session.next_logits.copy_from_slice(logits);
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Fails unless the `values` that `layer` of the container in `dir` gave are all finite.
+fn check_finite(dir: &Path, values: &[f32], layer: usize) -> Result<()> {
+    // Without an early exit, the loop compiles to vector code.
+    match values.iter().fold(true, |all, value| all & value.is_finite()) {
+        true => Ok(()),
+        false => Err(Error::NotFinite { path: dir.to_owned(), layer }),
+    }
+}

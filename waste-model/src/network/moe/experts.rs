@@ -1,0 +1,156 @@
+//! Running routed experts on their tokens, in whatever order they arrive.
+
+use waste_cache::{Demand, ReadError, Reads, Wave};
+use waste_format::{Part, model as spec};
+use waste_kernels::{Activation, Form, Grid, Method};
+
+use super::assignments::Assignments;
+use super::buffers::{ExpertBuffers, JOB_TOKENS};
+use super::tasks::{Job, best_parts, split_jobs};
+use crate::compute::{Arithmetic, Context, Phase};
+use crate::weights::banks::Banks;
+use crate::weights::formats::ExpertViewer;
+
+/// The reads of the experts that a layer has chosen.
+pub(crate) struct ExpertReads<'c> {
+    pub reads: Reads<'c, Banks>,
+    /// The most experts to take at a time.
+    pub wave: usize,
+    /// The most experts to guess for the next layer.
+    pub lookahead: usize,
+}
+
+/// The routed experts of one layer.
+pub(super) struct Experts {
+    viewer: ExpertViewer,
+    activation: Activation,
+    width: usize,
+    inner: usize,
+}
+
+impl Experts {
+    pub fn new(viewer: ExpertViewer, moe: &spec::Moe, activation: Activation) -> Self {
+        Self { viewer, activation, width: moe.width, inner: moe.inner }
+    }
+
+    /// Writes each expert's output for each of its tokens.
+    pub fn run(
+        &self,
+        cx: &mut Context,
+        x: &[f32],
+        ExpertReads { mut reads, wave, .. }: ExpertReads,
+        assignments: &mut Assignments,
+        buffers: &mut ExpertBuffers,
+        mut outputs: &mut [f32],
+    ) -> Result<(), ReadError<String>> {
+        let (mut prepared, mut written) = (false, 0);
+        cx.profiler.lap(Phase::Other);
+        while let Some(wave) = reads.next_wave(wave)? {
+            cx.profiler.lap(Phase::Waiting);
+            if !std::mem::replace(&mut prepared, true) {
+                self.prepare(cx, x, wave.get(0).1, &assignments.demands, buffers);
+            }
+            let mut rows = 0;
+            buffers.jobs.clear();
+            for (record, (index, _)) in wave.iter().enumerate() {
+                let Demand { expert, tokens } = assignments.demands[index];
+                assignments.first_output[expert as usize] = written;
+                written += tokens;
+                let (start, count) =
+                    (assignments.first_token[expert as usize] as usize, tokens as usize);
+                let method = cx.expert_method(count);
+                let most =
+                    if method == Method::Vector { Arithmetic::VECTOR_TOKENS } else { JOB_TOKENS };
+                let size = count.div_ceil(count.div_ceil(most));
+                for first in (start..start + count).step_by(size) {
+                    let tokens = first..(start + count).min(first + size);
+                    if (rows + tokens.len()) * self.inner > buffers.gate.len() {
+                        self.run_jobs(cx, &wave, &assignments.tokens, buffers, &mut outputs);
+                        rows = 0;
+                    }
+                    rows += tokens.len();
+                    buffers.jobs.push(Job { record, tokens, method });
+                }
+            }
+            self.run_jobs(cx, &wave, &assignments.tokens, buffers, &mut outputs);
+            cx.profiler.lap(Phase::Experts);
+        }
+        Ok(())
+    }
+
+    /// Prepares the batch's input in the forms that its experts call for. All experts of a layer
+    /// share their forms, so any `record` shows them.
+    fn prepare(
+        &self,
+        cx: &mut Context,
+        x: &[f32],
+        record: &[u8],
+        demands: &[Demand],
+        p: &mut ExpertBuffers,
+    ) {
+        let (backend, x) = (cx.engine.backend(), Grid::new(x, self.width));
+        let form = |method, part| Form::new(backend, method, &self.viewer.matrix(record, part));
+        let [most, least] =
+            [0, demands.len() - 1].map(|i| cx.expert_method(demands[i].tokens as usize));
+        if most != Method::Vector {
+            cx.engine.prepare(x, [(form(most, Part::Gate), &mut p.batched)]);
+        }
+        if least == Method::Vector {
+            let [gate, up] = &mut p.vectors;
+            cx.engine.prepare(x, [(form(least, Part::Gate), gate), (form(least, Part::Up), up)]);
+        }
+    }
+
+    /// Runs the waiting jobs, and takes their rows from the front of `outputs`.
+    fn run_jobs(
+        &self,
+        cx: &mut Context,
+        wave: &Wave<Banks>,
+        tokens: &[u32],
+        buffers: &mut ExpertBuffers,
+        outputs: &mut &mut [f32],
+    ) {
+        let ExpertBuffers { vectors, batched, gate, up, jobs } = buffers;
+        let (backend, threads) = (cx.engine.backend(), cx.engine.threads());
+        let matrix = |job: &Job, part| self.viewer.matrix(wave.get(job.record).1, part);
+
+        let parts = best_parts(2 * jobs.len(), threads, 0.03);
+        let tasks = [(Part::Gate, &mut **gate), (Part::Up, &mut **up)].into_iter().flat_map(
+            |(part, rows)| split_jobs(jobs, rows, self.inner, parts).map(move |task| (part, task)),
+        );
+        cx.engine.for_each(tasks, |worker, (part, task)| {
+            let is_vector = task.job.method == Method::Vector;
+            let x = if is_vector { &vectors[part as usize] } else { &*batched };
+            let (weights, x) =
+                (task.weights(matrix(task.job, part)), x.pick(&tokens[task.job.tokens.clone()]));
+            backend.multiply(&weights, x, task.out, &mut worker.tile);
+        });
+
+        // Each part of a job prepares the whole inner activation for itself.
+        let parts = best_parts(
+            jobs.len(),
+            threads,
+            if jobs[0].method == Method::Vector { 0.2 } else { 0.05 },
+        );
+        let rows: usize = jobs.iter().map(|job| job.tokens.len()).sum();
+        let out = outputs.split_off_mut(..rows * self.width).expect("a row for each choice");
+        let (gate, up) = (Grid::new(gate, self.inner), Grid::new(up, self.inner));
+        cx.engine.for_each(split_jobs(jobs, out, self.width, parts), |worker, task| {
+            let weights = task.weights(matrix(task.job, Part::Down));
+            let form = Form::new(backend, task.job.method, &weights);
+            for token in 0..task.job.tokens.len() {
+                let inner = &mut worker.floats[..self.inner];
+                inner.copy_from_slice(gate.row(task.first_row + token));
+                backend.activate(self.activation, inner, up.row(task.first_row + token));
+                worker.operand.set(backend, &form, token, inner);
+            }
+            backend.multiply(&weights, worker.operand.all(), task.out, &mut worker.tile);
+        });
+
+        for job in jobs.drain(..) {
+            for part in Part::ALL {
+                cx.profiler.count_product(Phase::Experts, &matrix(&job, part), job.tokens.len());
+            }
+        }
+    }
+}

@@ -1,0 +1,284 @@
+//! A mixture of experts: routing a batch, and summing what its experts return.
+
+mod assignments;
+mod buffers;
+mod experts;
+mod tasks;
+
+use waste_cache::{Demand, ExpertCache, Kind, ReadError};
+use waste_format::model as spec;
+use waste_kernels::Method;
+
+use self::assignments::Assignments;
+use self::buffers::ExpertBuffers;
+pub(crate) use self::experts::ExpertReads;
+use self::experts::Experts;
+use super::architecture::Architecture;
+use super::batch::Batch;
+use super::mlp::Mlp;
+use super::norm::RmsNorm;
+use super::router::{Router, RouterKind, best};
+use crate::compute::{Arena, Context, MAX_DECODE_TOKENS, Phase, ScratchSizes};
+use crate::weights::banks::Banks;
+use crate::weights::formats::{ExpertFormat, ExpertViewer};
+use crate::weights::trunk::{TrunkLoader, Weight};
+use crate::{Observer, Result, Route};
+
+/// What the routed experts of a layer are given, token by token.
+#[derive(Debug, Default)]
+pub struct Routed {
+    /// A row of the experts' width for each token.
+    pub inputs: Vec<f32>,
+    /// The experts of each token.
+    pub experts: Vec<u32>,
+    /// The weight of each of those.
+    pub weights: Vec<f32>,
+}
+
+/// A mixture of experts, bound to its weights.
+pub(crate) struct Moe {
+    layer: usize,
+    width: usize,
+    logits: Weight,
+    router: Router,
+    shared: Option<Mlp>,
+    latent: Option<Latent>,
+    experts: Experts,
+}
+
+/// The projections around experts that are narrower than the model.
+struct Latent {
+    down: Weight,
+    norm: Option<RmsNorm>,
+    up: Weight,
+}
+
+/// The routes of a batch, and room to run them.
+pub(crate) struct MoeScratch {
+    /// The experts that a token uses, which may be lowered from the model's.
+    pub top_k: usize,
+    /// For each token, its experts and their weights.
+    chosen: Vec<u32>,
+    weights: Vec<f32>,
+    guesses: Vec<u32>,
+    ratings: Vec<f32>,
+    assignments: Assignments,
+    buffers: ExpertBuffers,
+}
+
+impl MoeScratch {
+    pub fn bytes(moe: &spec::Moe, format: &dyn ExpertFormat, tokens: usize) -> usize {
+        let lists = 16 * tokens * moe.top_k + (32 + size_of::<Demand>()) * moe.experts;
+        lists + ExpertBuffers::bytes(moe, format, tokens)
+    }
+
+    pub fn new(moe: &spec::Moe, format: &dyn ExpertFormat, tokens: usize) -> Self {
+        Self {
+            top_k: moe.top_k,
+            chosen: vec![0; tokens * moe.top_k],
+            weights: vec![0.0; tokens * moe.top_k],
+            guesses: Vec::with_capacity(moe.experts),
+            ratings: vec![0.0; moe.experts + Router::scratch_floats(moe.experts)],
+            assignments: Assignments::new(moe, tokens),
+            buffers: ExpertBuffers::new(moe, format, tokens),
+        }
+    }
+
+    pub fn forget_guesses(&mut self) {
+        self.guesses.clear();
+    }
+
+    /// Tells `observer` the routes of the layer that ran last.
+    pub fn report(&self, layer: usize, batch: &Batch, observer: &mut dyn Observer) {
+        let routes = self.chosen.chunks(self.top_k).zip(self.weights.chunks(self.top_k));
+        for ((segment, token), (experts, weights)) in batch.rows().zip(routes) {
+            let (position, predicted) = (batch.position(segment, token), &self.guesses);
+            observer.route(&Route { segment, position, layer, experts, weights, predicted });
+        }
+    }
+}
+
+/// The lengths of two buffers. The first holds the latent input and later the sum of the experts. The
+/// second holds each expert's output for each of its tokens.
+fn buffers(width: usize, top_k: usize, tokens: usize) -> [usize; 2] {
+    [tokens * width, tokens * top_k * width]
+}
+
+impl Moe {
+    pub fn reserve(moe: &spec::Moe, format: &dyn ExpertFormat, sizes: &mut ScratchSizes) {
+        let (tokens, hidden) = (sizes.tokens, moe.router.weight.cols());
+        sizes.arena([tokens * moe.experts]);
+        sizes.arena(buffers(moe.width, moe.top_k, tokens));
+        sizes.arena([tokens * moe.width, tokens * hidden]);
+        sizes.worker(Router::scratch_floats(moe.experts), 0);
+        moe.shared.iter().for_each(|shared| Mlp::reserve(shared, sizes));
+        ExpertBuffers::reserve(moe, format, sizes);
+    }
+
+    pub fn bind(
+        &Architecture { model, activation, .. }: &Architecture,
+        layer: usize,
+        moe: &spec::Moe,
+        router: RouterKind,
+        loader: &mut TrunkLoader,
+        viewer: ExpertViewer,
+    ) -> Result<Self> {
+        let bias = moe.router.bias.as_ref().map(|bias| loader.vector(bias)).transpose()?;
+        Ok(Self {
+            layer,
+            width: moe.width,
+            logits: loader.matrix(&moe.router.weight),
+            router: Router::new(router, &moe.router, bias),
+            shared: moe.shared.as_ref().map(|shared| Mlp::bind(shared, activation, loader)),
+            latent: match &moe.latent {
+                Some(latent) => Some(Latent {
+                    down: loader.matrix(&latent.down),
+                    norm: latent
+                        .norm
+                        .as_ref()
+                        .map(|norm| RmsNorm::bind(norm, model.eps, loader))
+                        .transpose()?,
+                    up: loader.matrix(&latent.up),
+                }),
+                None => None,
+            },
+            experts: Experts::new(viewer, moe, activation),
+        })
+    }
+
+    /// Routes every token of `x`, and starts reading the experts that are missing.
+    pub fn request<'c>(
+        &self,
+        cx: &mut Context,
+        x: &[f32],
+        cache: &'c mut ExpertCache<Banks>,
+        arena: &mut Arena,
+        s: &mut MoeScratch,
+    ) -> ExpertReads<'c> {
+        self.route(cx, x, arena, s);
+        // Waves free their slots as a whole, so large ones would leave the readers without any.
+        let (kind, wave) = match cx.tokens {
+            ..=MAX_DECODE_TOKENS => (Kind::Decode, cache.shape().slots / 2),
+            _ => (Kind::Bulk, cache.shape().slots / 4),
+        };
+        let lookahead = cache.lookahead();
+        ExpertReads {
+            reads: cache.request(self.layer, &s.assignments.demands, kind),
+            wave,
+            lookahead,
+        }
+    }
+
+    /// `out = shared(x) + up(norm(Σ wₑ · expertₑ(down(x))))`
+    pub fn forward(
+        &self,
+        cx: &mut Context,
+        x: &[f32],
+        request: ExpertReads,
+        arena: &mut Arena,
+        s: &mut MoeScratch,
+        out: &mut [f32],
+    ) -> Result<(), ReadError<String>> {
+        // Neither needs a routed expert, so both run while the reads are in flight.
+        match &self.shared {
+            Some(shared) => shared.forward(cx, x, arena, out),
+            None => out.fill(0.0),
+        }
+        let [narrow, outputs] = arena.take(buffers(self.width, s.top_k, cx.tokens));
+        if let Some(latent) = &self.latent {
+            cx.project(x, [(&latent.down, narrow)]);
+        }
+        let input = if self.latent.is_some() { &*narrow } else { x };
+
+        self.experts.run(cx, input, request, &mut s.assignments, &mut s.buffers, outputs)?;
+
+        // Routing order, not arrival order: the timing of the disk must not reach the logits.
+        let backend = cx.engine.backend();
+        let MoeScratch { top_k, chosen, weights, assignments, .. } = &*s;
+        cx.engine.for_rows(narrow, self.width, |token, sum| {
+            sum.fill(0.0);
+            for choice in token * top_k..(token + 1) * top_k {
+                let row = assignments.output_row(choice, chosen[choice]);
+                backend.add_scaled(
+                    sum,
+                    weights[choice],
+                    &outputs[row * self.width..][..self.width],
+                );
+            }
+        });
+
+        let [sum, widened] = arena.take([cx.tokens * self.width, out.len()]);
+        let Some(latent) = &self.latent else {
+            cx.add(out, 1.0, sum);
+            return Ok(());
+        };
+        latent.norm.iter().for_each(|norm| norm.apply_to_rows(cx, sum));
+        cx.project(sum, [(&latent.up, widened)]);
+        cx.add(out, 1.0, widened);
+        Ok(())
+    }
+
+    /// Routes every token of `x`, and adds what its experts would be given to `routed`.
+    pub fn preview(
+        &self,
+        cx: &mut Context,
+        x: &[f32],
+        arena: &mut Arena,
+        s: &mut MoeScratch,
+        routed: &mut Routed,
+    ) {
+        self.route(cx, x, arena, s);
+        routed.experts.extend(&s.chosen[..cx.tokens * s.top_k]);
+        routed.weights.extend(&s.weights[..cx.tokens * s.top_k]);
+        let [narrow] = arena.take([cx.tokens * self.width]);
+        if let Some(latent) = &self.latent {
+            cx.project(x, [(&latent.down, narrow)]);
+        }
+        routed.inputs.extend(if self.latent.is_some() { narrow } else { x });
+    }
+
+    fn route(&self, cx: &mut Context, x: &[f32], arena: &mut Arena, s: &mut MoeScratch) {
+        let (backend, experts) = (cx.engine.backend(), self.logits.rows());
+        let [logits] = arena.take([cx.tokens * experts]);
+        // A near tie decides which weights run at all, so this product is never rounded.
+        cx.multiply(Phase::Routing, Method::Exact, x, [(&self.logits, logits)]);
+        let routes = s.chosen.chunks_mut(s.top_k).zip(s.weights.chunks_mut(s.top_k));
+        cx.engine.for_each(logits.chunks_mut(experts).zip(routes), |worker, (scores, route)| {
+            let (chosen, weights) = route;
+            best(self.router.rate(backend, scores, &mut worker.floats), chosen);
+            self.router.weigh(backend, scores, chosen, weights);
+        });
+        s.assignments.group(&s.chosen[..cx.tokens * s.top_k], s.top_k);
+        cx.profiler.lap(Phase::Routing);
+    }
+
+    pub fn experts(&self) -> usize {
+        self.logits.rows()
+    }
+
+    /// The `count` experts that the router rates highest for any token of `x`.
+    pub fn guess<'s>(
+        &self,
+        cx: &mut Context,
+        x: &[f32],
+        count: usize,
+        arena: &mut Arena,
+        s: &'s mut MoeScratch,
+    ) -> &'s [u32] {
+        let (backend, experts) = (cx.engine.backend(), self.logits.rows());
+        let [logits] = arena.take([cx.tokens * experts]);
+        cx.multiply(Phase::Routing, Method::Vector, x, [(&self.logits, logits)]);
+        let (highest, room) = s.ratings.split_at_mut(experts);
+        highest.fill(f32::NEG_INFINITY);
+        for scores in logits.chunks_mut(experts) {
+            for (highest, rating) in highest.iter_mut().zip(self.router.rate(backend, scores, room))
+            {
+                *highest = highest.max(*rating);
+            }
+        }
+        s.guesses.resize(count.min(experts), 0);
+        best(highest, &mut s.guesses);
+        cx.profiler.lap(Phase::Routing);
+        &s.guesses
+    }
+}

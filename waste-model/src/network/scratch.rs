@@ -1,0 +1,75 @@
+//! The working memory of a forward pass, and its size.
+
+use waste_kernels::{Floats, Form, Method};
+
+use super::architecture::Architecture;
+use super::embedding::Embedding;
+use super::moe::MoeScratch;
+use crate::compute::{Arena, ScratchSizes, is_granted};
+
+/// Positions whose logits are held at once.
+pub(crate) const HEAD_ROWS: usize = 32;
+
+/// Buffers for the largest batch. Pages that no batch has reached take no memory.
+pub(crate) struct Scratch {
+    /// The residual stream.
+    pub x: Floats,
+    /// The earlier blocks of the stream, with attention residuals.
+    pub blocks: Vec<Floats>,
+    /// The normalised input of a block.
+    pub input: Floats,
+    /// What a block adds to the stream.
+    pub output: Floats,
+    pub arena: Arena,
+    pub moe: MoeScratch,
+}
+
+impl Scratch {
+    /// What the blocks of a model need for a batch of `tokens`.
+    pub fn sizes(architecture: &Architecture, tokens: usize) -> ScratchSizes {
+        let Architecture { manifest, model, .. } = architecture;
+        let mut sizes = ScratchSizes { tokens, ..ScratchSizes::default() };
+        for layer in &architecture.layers {
+            layer.attention.reserve(&mut sizes);
+            layer.feed_forward.reserve(architecture, &mut sizes);
+        }
+        let matrices = model.tensors().into_iter().filter(|tensor| tensor.role.is_matrix());
+        let widest = matrices.map(|tensor| tensor.cols()).max().unwrap_or(1);
+        // A third of the floats' size holds every token as int8. Exact products do not fit in that,
+        // and are done a third of the tokens at a time.
+        let one = Form::max_bytes(Method::Exact, widest, false);
+        sizes.engine.operand_bytes = one * tokens.min(512).div_ceil(3).max(3);
+        sizes.arena([tokens.min(HEAD_ROWS) * model.vocab]);
+        sizes.worker(Embedding::worker_floats(manifest.entry(&model.embedding)), 0);
+        sizes
+    }
+
+    /// The memory of the buffers for a batch of `tokens`, and of an engine with so many threads.
+    pub fn bytes(architecture: &Architecture, tokens: usize, threads: usize) -> usize {
+        let (model, sizes) = (architecture.model, Self::sizes(architecture, tokens));
+        let streams = (3 + architecture.residual_blocks()) * tokens * model.hidden;
+        let lists = tokens * 128;
+        let moe = MoeScratch::bytes(model.moe(), &*architecture.expert_format, tokens);
+        4 * (streams + sizes.arena) + lists + moe + sizes.engine.memory(threads)
+    }
+
+    /// Allocates the buffers, unless the system refuses the memory.
+    pub fn new(architecture: &Architecture, sizes: &ScratchSizes) -> Option<Self> {
+        let (model, format) = (architecture.model, &*architecture.expert_format);
+        let stream = || Floats::try_zeros(sizes.tokens * model.hidden);
+        Some(Self {
+            x: stream()?,
+            blocks: (0..architecture.residual_blocks()).map(|_| stream()).collect::<Option<_>>()?,
+            input: stream()?,
+            output: stream()?,
+            arena: Arena(Floats::try_zeros(sizes.arena)?),
+            moe: is_granted(MoeScratch::bytes(model.moe(), format, sizes.tokens))
+                .then(|| MoeScratch::new(model.moe(), format, sizes.tokens))?,
+        })
+    }
+
+    /// The residual stream, and then each of its earlier blocks.
+    pub fn streams(&mut self) -> impl Iterator<Item = &mut Floats> {
+        std::iter::once(&mut self.x).chain(&mut self.blocks)
+    }
+}

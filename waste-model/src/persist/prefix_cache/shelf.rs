@@ -1,0 +1,212 @@
+//! The entries of a store, and which of them give way when room runs out.
+
+use std::sync::Arc;
+use std::time::UNIX_EPOCH;
+
+use waste_io::AlignedBuf;
+
+use super::entry::{Entry, FileState, Label, Place, resident};
+use super::folder::{Folder, Stored};
+use super::pending::{PendingFile, PendingSave, Source};
+use crate::Session;
+
+/// What an entry is to hold.
+pub(super) enum Content<'a> {
+    /// A state that was copied during a pass.
+    Captured(Arc<AlignedBuf>),
+    /// The part of a session that the entry's label describes.
+    Session(&'a Session),
+}
+
+impl Content<'_> {
+    fn len(&self, label: &Label) -> usize {
+        match self {
+            Self::Captured(bytes) => bytes.len(),
+            Self::Session(session) => label.bytes(session),
+        }
+    }
+}
+
+/// It never touches the disk itself while it is in use, but leaves that to the next [`PendingSave`].
+#[derive(Default)]
+pub(super) struct Shelf {
+    pub entries: Vec<Entry>,
+    pub folder: Option<Folder>,
+    /// The most bytes for each [`Place`].
+    limits: [u64; 3],
+    profiler: u64,
+    /// What the next pending save is to do.
+    pending: PendingSave,
+    /// Whether the last write failed, so that a full disk is reported once.
+    is_failing: bool,
+}
+
+impl Shelf {
+    pub fn size(&self, place: Place) -> u64 {
+        self.entries.iter().map(|entry| entry.size(place)).sum()
+    }
+
+    pub fn pinned_bytes(&self) -> u64 {
+        let pinned = self.entries.iter().filter(|entry| entry.is_pinned());
+        pinned.map(|entry| entry.size(Place::Memory)).sum()
+    }
+
+    pub fn set_limit(&mut self, place: Place, bytes: u64) {
+        self.limits[place as usize] = bytes;
+        self.make_room(place, 0, None);
+    }
+
+    /// Starts a new moment of use, later than every entry's even if the system's clock went back.
+    pub fn tick(&mut self) {
+        let now = UNIX_EPOCH.elapsed().map_or(0, |time| time.as_nanos() as u64);
+        let latest = self.entries.iter().map(|entry| entry.used).max().unwrap_or(0);
+        self.profiler = now.max(latest.saturating_add(1));
+    }
+
+    pub fn touch(&mut self, index: usize) {
+        let entry = &mut self.entries[index];
+        entry.used = self.profiler;
+        if entry.file_state == FileState::Current {
+            entry.file_state = FileState::Used;
+        }
+    }
+
+    pub fn discard(&mut self, index: usize) {
+        self.pending.obsolete.extend(self.entries.swap_remove(index).file);
+    }
+
+    /// Takes the work on files that has built up.
+    pub fn take_pending(&mut self) -> PendingSave {
+        for entry in self.entries.iter_mut().filter(|entry| entry.file_state == FileState::Used) {
+            entry.file_state = FileState::Current;
+            self.pending.used.extend(entry.file.clone().map(|file| (file, entry.used)));
+        }
+        std::mem::take(&mut self.pending)
+    }
+
+    /// Records how the writes of `save` went, and says whether all of its session is still kept.
+    pub fn finish(&mut self, save: PendingSave) -> bool {
+        let mut is_whole = save.is_whole();
+        for PendingFile { file, used, source, outcome, .. } in save.files {
+            let is_written = matches!(outcome, Some(Ok(())));
+            if let (Some(Err(cause)), false) = (outcome, self.is_failing) {
+                tracing::warn!("{}: {cause}; not saved to disk", file.path.display());
+            }
+            self.is_failing = !is_written;
+            let Some(entry) = self.entries.iter_mut().find(|entry| entry.is_at(&file)) else {
+                continue;
+            };
+            entry.file_state =
+                if entry.used == used { FileState::Current } else { FileState::Used };
+            entry.file.take_if(|_| !is_written);
+            is_whole &= !entry.is_gone() || matches!(source, Source::Captured(_));
+        }
+        self.entries.retain(|entry| !entry.is_gone());
+        // What was pinned may have outlasted a lower limit.
+        self.make_room(Place::Memory, 0, None);
+        is_whole
+    }
+
+    /// Keeps an entry in RAM and on disk, as far as it is worth the room, and says whether it is
+    /// in either.
+    pub fn insert(&mut self, label: Label, content: Content) -> bool {
+        let file_state = FileState::Current;
+        let mut entry = Entry { label, memory: None, file: None, file_state, used: self.profiler };
+        if !self.make_room(Place::Index, entry.size(Place::Index), Some(&entry)) {
+            return false;
+        }
+        self.fill(&mut entry, &content);
+        self.plan_file(&mut entry, content);
+        let is_kept = !entry.is_gone();
+        self.entries.extend(is_kept.then_some(entry));
+        is_kept
+    }
+
+    /// Gives an entry that is only on disk a copy in RAM.
+    pub fn promote(&mut self, label: &Label, session: &Session) {
+        let is_meant = |entry: &Entry| entry.memory.is_none() && entry.label == *label;
+        if let Some(index) = self.entries.iter().position(is_meant) {
+            let mut entry = self.entries.swap_remove(index);
+            self.fill(&mut entry, &Content::Session(session));
+            self.entries.push(entry);
+        }
+    }
+
+    fn fill(&mut self, entry: &mut Entry, content: &Content) {
+        let len = content.len(&entry.label);
+        if self.make_room(Place::Memory, resident(len), Some(entry)) {
+            entry.memory = match content {
+                Content::Captured(bytes) => Some(bytes.clone()),
+                Content::Session(session) => AlignedBuf::zeroed(len).ok().and_then(|mut bytes| {
+                    entry.label.write(session, &mut &mut bytes[..]).ok().map(|()| bytes.into())
+                }),
+            };
+        }
+    }
+
+    /// Makes room for the file of a new entry, and has the next pending save write it.
+    fn plan_file(&mut self, entry: &mut Entry, content: Content) {
+        let Some(folder) = &self.folder else { return };
+        let bytes = Stored::size(&entry.label, content.len(&entry.label));
+        let file = Stored { path: folder.path(&entry.label), bytes };
+        if self.entries.iter().any(|old| old.is_at(&file) && old.is_pending()) {
+            return;
+        }
+        // A damaged file of this name is about to be replaced.
+        self.entries.retain(|old| !old.is_at(&file));
+        if !self.make_room(Place::Disk, file.bytes, Some(entry)) {
+            return;
+        }
+        // Half of the memory stays free to be taken back, however far the disk falls behind.
+        let can_pin = self.pinned_bytes() + entry.size(Place::Memory)
+            <= self.limits[Place::Memory as usize] / 2;
+        let source = match (&entry.memory, content) {
+            (Some(bytes), _) if can_pin => Source::Pinned(bytes.clone()),
+            (_, Content::Captured(bytes)) => Source::Captured(bytes),
+            (_, Content::Session(_)) => Source::Session,
+        };
+        entry.file_state = FileState::Pending { is_pinned: matches!(source, Source::Pinned(_)) };
+        entry.file = Some(file.clone());
+        let (label, used) = (entry.label.clone(), entry.used);
+        self.pending.files.push(PendingFile { file, label, used, source, outcome: None });
+    }
+
+    /// Frees `bytes` from entries that are worth less than `newcomer`, or nothing if they do not
+    /// have that much. With no newcomer, it frees as much of the excess as it can.
+    fn make_room(&mut self, place: Place, bytes: u64, newcomer: Option<&Entry>) -> bool {
+        let mut excess = (self.size(place) + bytes).saturating_sub(self.limits[place as usize]);
+        if excess == 0 {
+            return true;
+        }
+        let gives_way = |entry: &&mut Entry| {
+            entry.size(place) > 0
+                && entry.can_vacate(place)
+                && newcomer.is_none_or(|new| entry.worth() < new.worth())
+        };
+        let mut lesser: Vec<_> = self.entries.iter_mut().filter(gives_way).collect();
+        if newcomer.is_some() && lesser.iter().map(|entry| entry.size(place)).sum::<u64>() < excess
+        {
+            return false;
+        }
+        lesser.sort_by_key(|entry| entry.worth());
+        for entry in lesser {
+            if excess == 0 {
+                break;
+            }
+            excess = excess.saturating_sub(entry.size(place));
+            self.pending.obsolete.extend(entry.vacate(place));
+        }
+        self.entries.retain(|entry| !entry.is_gone());
+        excess == 0
+    }
+}
+
+impl Drop for Shelf {
+    /// Records the order of use for the next start.
+    fn drop(&mut self) {
+        let mut pending = self.take_pending();
+        // Only a panic in the middle of a save leaves any, and their session is gone.
+        pending.files.clear();
+        pending.write(None);
+    }
+}

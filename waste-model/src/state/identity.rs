@@ -1,0 +1,23 @@
+//! The tie between a model and the state that it has computed.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+
+/// What a model shares with its sessions and its prefix caches. They compare it by address, to know
+/// that they belong together.
+#[derive(Debug, Default)]
+pub(crate) struct Identity {
+    has_used_damaged_weights: AtomicBool,
+}
+
+impl Identity {
+    /// Records that damage has shown in weights which were used without a check.
+    pub fn note_damage(&self) {
+        self.has_used_damaged_weights.store(true, Ordering::Relaxed);
+    }
+
+    /// Whether the state of the model's sessions may be stored. Once unchecked weights have turned
+    /// out to be damaged, any state may be wrong, and stored state would outlast their repair.
+    pub fn may_store_state(&self) -> bool {
+        !self.has_used_damaged_weights.load(Ordering::Relaxed)
+    }
+}

@@ -1,0 +1,244 @@
+//! The state of one sequence.
+
+use std::fmt;
+use std::ops::Range;
+use std::sync::Arc;
+
+use waste_io::AlignedBuf;
+
+use super::{Identity, Image, LayerState, Logits};
+use crate::{Error, Result};
+
+/// An empty list with room for the tokens of a context.
+pub(crate) fn token_list(context: usize) -> Result<Vec<u32>> {
+    let mut tokens = Vec::new();
+    tokens.try_reserve_exact(context).map_err(|_| no_memory(context))?;
+    Ok(tokens)
+}
+
+fn no_memory(context: usize) -> Error {
+    Error::OutOfMemory { what: format!("a context of {context} positions") }
+}
+
+/// What a model remembers of one sequence of tokens.
+pub struct Session {
+    /// Identifies the model that made it.
+    pub(crate) model: Arc<Identity>,
+    pub(crate) states: Vec<LayerState>,
+    pub(super) tokens: Vec<u32>,
+    pub(crate) context: usize,
+    pub(super) logits: Vec<f32>,
+    /// Filled by a pass, and swapped in if that pass succeeds.
+    pub(crate) next_logits: Vec<f32>,
+    pub(crate) has_logits: bool,
+    pub(crate) pause: Option<Pause>,
+    /// The snapshots that have been asked for, in order of position. Each is filled by the pass that
+    /// reaches its position.
+    pub(super) snapshots: Vec<StateSnapshot>,
+    /// The images in order, each with its first position. They stay so that the tokens can be run again.
+    pub(crate) images: Vec<(usize, Image)>,
+}
+
+/// A pass that has been set aside between two layers.
+pub(crate) struct Pause {
+    pub tokens: Vec<u32>,
+    /// The next layer to run. The states of those before it hold the tokens tentatively.
+    pub layer: usize,
+    /// The tokens' rows of the residual stream, and then of each of its earlier blocks.
+    pub rows: AlignedBuf,
+}
+
+/// A copy of the recurrent state as it is at one position, which is taken in passing.
+pub(crate) struct StateSnapshot {
+    pub position: usize,
+    pub state: AlignedBuf,
+}
+
+impl Session {
+    /// Stands for each token of a session that the C engine saved.
+    pub const UNKNOWN_TOKEN: u32 = u32::MAX;
+
+    pub(crate) fn new(
+        model: Arc<Identity>,
+        states: Option<Vec<LayerState>>,
+        context: usize,
+        vocab: usize,
+    ) -> Result<Self> {
+        let zeros = || bytemuck::try_zeroed_vec(vocab).ok();
+        let session = states.and_then(|states| {
+            let (tokens, logits, next_logits) = (token_list(context).ok()?, zeros()?, zeros()?);
+            let (has_logits, pause, snapshots) = (false, None, Vec::new());
+            Some(Self {
+                model,
+                states,
+                tokens,
+                context,
+                logits,
+                next_logits,
+                has_logits,
+                pause,
+                snapshots,
+                images: Vec::new(),
+            })
+        });
+        session.ok_or_else(|| no_memory(context))
+    }
+
+    /// A copy that continues on its own, or [`Error::OutOfMemory`].
+    pub fn try_clone(&self) -> Result<Self> {
+        let states = self.states.iter().map(LayerState::try_clone).collect();
+        let mut copy = Self::new(self.model.clone(), states, self.context, self.logits.len())?;
+        copy.tokens.extend_from_slice(&self.tokens);
+        copy.logits.copy_from_slice(&self.logits);
+        (copy.has_logits, copy.images) = (self.has_logits, self.images.clone());
+        Ok(copy)
+    }
+
+    /// Every token so far.
+    pub fn tokens(&self) -> &[u32] {
+        &self.tokens
+    }
+
+    /// How many more tokens fit.
+    pub fn room(&self) -> usize {
+        self.context - self.tokens.len()
+    }
+
+    /// The logits after the last token, unless there is none or [`Logits::None`] skipped them.
+    pub fn logits(&self) -> Option<&[f32]> {
+        self.has_logits.then_some(&self.logits)
+    }
+
+    /// Has the placeholders from `position` on take the embeddings of `image`, in place of any image
+    /// there or later. Positions that the session has passed stay as they are.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::ForeignSession`] if another model encoded the image.
+    pub fn attach(&mut self, position: usize, image: Image) -> Result<()> {
+        if !Arc::ptr_eq(&image.0.model, &self.model) {
+            return Err(Error::ForeignSession);
+        }
+        self.pause.take_if(|pause| position < self.tokens.len() + pause.tokens.len());
+        self.images.retain(|(start, other)| start + other.positions() <= position);
+        self.images.push((position, image));
+        Ok(())
+    }
+
+    /// The embedding for `token` at `position`, if an image gives it.
+    pub(crate) fn image_row(&self, position: usize, token: u32) -> Option<&[f32]> {
+        let (start, image) = self.images.iter().rfind(|(start, _)| *start <= position)?;
+        let mut rows = image.embeddings().chunks(image.embeddings().len() / image.positions());
+        rows.nth(position - start).filter(|_| token == image.0.placeholder)
+    }
+
+    /// Forgets the images that start at `position` or later.
+    pub(crate) fn detach(&mut self, position: usize) {
+        self.images.retain(|(start, _)| *start < position);
+    }
+
+    /// Forgets every token and image.
+    pub fn reset(&mut self) {
+        self.restart();
+        self.detach(0);
+    }
+
+    /// Forgets every token, in order to run them again.
+    pub(crate) fn restart(&mut self) {
+        self.states.iter_mut().for_each(LayerState::clear);
+        self.tokens.clear();
+        (self.has_logits, self.pause) = (false, None);
+        self.snapshots.clear();
+    }
+
+    /// Keeps only the first `len` tokens, and says whether it could. KDA state cannot rewind, so a
+    /// session with any is left as it is, unless it is no longer than that or `len` is 0.
+    pub fn rewind(&mut self, len: usize) -> bool {
+        if len == 0 {
+            self.reset();
+        } else if len < self.tokens.len() {
+            if self.recurrent().next().is_some() {
+                return false;
+            }
+            self.histories_mut().for_each(|history| history.truncate(len));
+            self.tokens.truncate(len);
+            self.has_logits = false;
+        }
+        self.pause = None;
+        self.detach(self.tokens.len());
+        self.snapshots.retain(|snapshot| snapshot.position <= self.tokens.len());
+        true
+    }
+
+    /// The tokens of a [paused](crate::Segment::pausable) pass, and the layers that they have been through.
+    pub fn paused(&self) -> Option<(&[u32], usize)> {
+        self.pause.as_ref().map(|pause| (&pause.tokens[..], pause.layer))
+    }
+
+    /// Has the pass that reaches `position` copy the KDA state there, for the next
+    /// [`Prefixes::save`](crate::Prefixes::save). It costs no extra pass, and holds
+    /// [`Plan::recurrent_bytes`](crate::Plan::recurrent_bytes) until then.
+    ///
+    /// It does nothing without KDA layers, or for a position that a pass has reached already.
+    pub fn checkpoint_at(&mut self, position: usize) -> Result<()> {
+        let reached = self.tokens.len() + self.paused().map_or(0, |(tokens, _)| tokens.len());
+        let place = self.snapshots.binary_search_by_key(&position, |snapshot| snapshot.position);
+        if let (Err(place), bytes @ 1.., true) =
+            (place, self.state_bytes(false), position > reached)
+        {
+            self.snapshots
+                .insert(place, StateSnapshot { position, state: AlignedBuf::zeroed(bytes)? });
+        }
+        Ok(())
+    }
+
+    /// How many copies [`checkpoint_at`](Self::checkpoint_at) holds now.
+    pub fn checkpoints(&self) -> usize {
+        self.snapshots.len()
+    }
+
+    pub(crate) fn take_snapshots(&mut self) -> Vec<StateSnapshot> {
+        self.snapshots.extract_if(.., |snapshot| snapshot.position <= self.tokens.len()).collect()
+    }
+
+    /// Calls `work` on a layer's state with `rows`, whose first is at position `first`. It is cut
+    /// wherever a snapshot is due.
+    pub(crate) fn advance(
+        &mut self,
+        layer: usize,
+        first: usize,
+        mut rows: Range<usize>,
+        work: &mut impl FnMut(Range<usize>, &mut LayerState),
+    ) {
+        let (start, passed) = (rows.start, first + 1..=first + rows.len());
+        for number in 0..self.snapshots.len() {
+            let position = self.snapshots[number].position;
+            if passed.contains(&position) && matches!(self.states[layer], LayerState::Recurrent(_))
+            {
+                let end = start + position - first;
+                work(std::mem::replace(&mut rows.start, end)..end, &mut self.states[layer]);
+                self.take_snapshot(number, layer);
+            }
+        }
+        if !rows.is_empty() {
+            work(rows, &mut self.states[layer]);
+        }
+    }
+
+    pub(crate) fn commit(&mut self, tokens: &[u32], logits: Logits) {
+        self.states.iter_mut().for_each(LayerState::commit);
+        self.tokens.extend_from_slice(tokens);
+        self.has_logits = logits != Logits::None;
+        std::mem::swap(&mut self.logits, &mut self.next_logits);
+    }
+}
+
+impl fmt::Debug for Session {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut fields = f.debug_struct("Session");
+        fields
+            .field("tokens", &self.tokens.len())
+            .field("context", &self.context)
+            .finish_non_exhaustive()
+    }
+}

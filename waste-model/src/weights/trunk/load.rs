@@ -1,0 +1,167 @@
+//! Binding tensors by their description, and reading the resident ones.
+
+use std::collections::HashMap;
+use std::ops::Range;
+
+use crc32fast::Hasher;
+use parking_lot::Mutex;
+use waste_format::{Manifest, Tensor, TrunkEntry};
+use waste_io::{AlignedBuf, DirectFile};
+use waste_kernels::{Backend, Engine, Sizes};
+
+use super::check::is_finite;
+use super::{StreamedLayer, Trunk, Weight, not_finite};
+use crate::Result;
+use crate::observer::{Observer, Stage, report};
+use crate::weights::formats::{FloatLayout, TrunkFormat};
+
+/// Threads that read the trunk, each through a buffer of one chunk.
+const READERS: usize = 4;
+const CHUNK: usize = 2 << 20;
+/// Chunks between two reports of progress.
+const ROUND: usize = 128;
+
+/// A range of the file that goes to the next free place in memory.
+struct Section<'a> {
+    entry: &'a TrunkEntry,
+    file: Range<u64>,
+    start: usize,
+    floats: Option<FloatLayout>,
+}
+
+/// The part of a section that one thread reads and checks at a time.
+struct Chunk<'a> {
+    section: usize,
+    offset: u64,
+    bytes: &'a mut [u8],
+    crc: Hasher,
+}
+
+/// Loads the trunk in two steps. The layers first ask it for their tensors, which gives each matrix a
+/// place in memory. Then it reads all the matrices at once.
+pub(crate) struct TrunkLoader<'a> {
+    manifest: &'a Manifest,
+    file: &'a DirectFile,
+    /// The format of each tensor that the model may use, by name.
+    formats: HashMap<&'a str, TrunkFormat>,
+    /// The matrices of the layer being bound that stay on disk.
+    pub streamed: Option<&'a StreamedLayer>,
+    sections: Vec<Section<'a>>,
+    end: usize,
+}
+
+impl<'a> TrunkLoader<'a> {
+    pub fn new(manifest: &'a Manifest, file: &'a DirectFile) -> Result<Self> {
+        let tensors = manifest.model().tensors().into_iter().chain(&manifest.model().vision);
+        let entries = tensors.filter_map(|tensor| manifest.find(&tensor.name));
+        let formats = entries.map(|entry| Ok((entry.name.as_str(), TrunkFormat::of(entry)?)));
+        let formats = formats.collect::<Result<_>>()?;
+        Ok(Self { manifest, file, formats, streamed: None, sections: Vec::new(), end: 0 })
+    }
+
+    /// Reads a small F32 tensor at once.
+    pub fn vector(&self, tensor: &Tensor) -> Result<Vec<f32>> {
+        let entry = self.manifest.entry(tensor);
+        // The checksum also covers any values beyond those that the model uses.
+        let mut values = vec![0.0f32; entry.crc.map_or(tensor.elements(), |_| entry.elements())];
+        let bytes = bytemuck::cast_slice_mut(&mut values);
+        self.file.read_exact_at(bytes, entry.values.start)?;
+        entry.check_crc(self.file.path(), crc32fast::hash(bytes))?;
+        values.truncate(tensor.elements());
+        match values.iter().all(|value| value.is_finite()) {
+            true => Ok(values),
+            false => Err(not_finite(self.file.path(), entry)),
+        }
+    }
+
+    /// Reserves a matrix's place. [`read`](Self::read) fills it.
+    pub fn matrix(&mut self, tensor: &Tensor) -> Weight {
+        let entry = self.manifest.entry(tensor);
+        let format = self.formats[entry.name.as_str()];
+        let parts = [entry.values.clone(), entry.scales.clone()];
+        let streamed = self.streamed.filter(|layer| layer.entries.contains(entry));
+        let [values, scales] = [0, 1].map(|part| match streamed {
+            Some(layer) => layer.window.place(&parts[part]),
+            None => self.place(entry, parts[part].clone(), format.floats()[part]),
+        });
+        Weight {
+            name: tensor.name.as_str().into(),
+            format,
+            rows: entry.rows,
+            cols: entry.cols,
+            is_streamed: streamed.is_some(),
+            values,
+            scales,
+        }
+    }
+
+    fn place(
+        &mut self,
+        entry: &'a TrunkEntry,
+        file: Range<u64>,
+        floats: Option<FloatLayout>,
+    ) -> Range<usize> {
+        let start = self.end;
+        let end = start + (file.end - file.start) as usize;
+        self.sections.push(Section { entry, file, start, floats });
+        self.end = end.next_multiple_of(64);
+        start..end
+    }
+
+    /// Reads and checks every resident matrix that has been given a place.
+    pub fn read(self, observer: &mut dyn Observer) -> Result<Trunk> {
+        let mut memory = AlignedBuf::zeroed(self.end)?;
+        let (mut rest, mut chunks) = (&mut memory[..], Vec::new());
+        for (number, section) in self.sections.iter().enumerate().rev() {
+            let bytes = rest.split_off_mut(section.start..).expect("sections lie in order");
+            let bytes = &mut bytes[..(section.file.end - section.file.start) as usize];
+            let parts = bytes.chunks_mut(CHUNK).zip((section.file.start..).step_by(CHUNK));
+            let chunk =
+                |(bytes, offset)| Chunk { section: number, offset, bytes, crc: Hasher::new() };
+            chunks.extend(parts.map(chunk));
+        }
+        chunks.sort_unstable_by_key(|chunk| chunk.offset);
+
+        let readers = Engine::new(Backend::portable(), READERS, Sizes::default(), |_| {});
+        let mut readers = readers.map_err(|cause| waste_io::Error::Spawn { cause })?;
+        let (mut done, total) = (0, chunks.iter().map(|chunk| chunk.bytes.len()).sum());
+        for round in chunks.chunks_mut(ROUND) {
+            report(observer, Stage::Trunk, done, total)?;
+            let outcome = Mutex::new(Ok(()));
+            let chunks = round.iter_mut().take_while(|_| outcome.lock().is_ok());
+            readers.for_each(chunks, |_, chunk| {
+                if let Err(error) = self.read_chunk(chunk) {
+                    *outcome.lock() = Err(error);
+                }
+            });
+            outcome.into_inner()?;
+            done += round.iter().map(|chunk| chunk.bytes.len()).sum::<usize>();
+        }
+        self.check_crcs(chunks)?;
+        report(observer, Stage::Trunk, total, total)?;
+        Ok(Trunk(memory))
+    }
+
+    fn read_chunk(&self, chunk: &mut Chunk) -> Result<()> {
+        let Section { entry, floats, .. } = self.sections[chunk.section];
+        self.file.read_exact_at(chunk.bytes, chunk.offset)?;
+        if entry.crc.is_some() {
+            chunk.crc.update(chunk.bytes);
+        }
+        match is_finite(chunk.bytes, floats) {
+            true => Ok(()),
+            false => Err(not_finite(self.file.path(), entry)),
+        }
+    }
+
+    /// Joins the CRCs of each matrix's chunks. Its two sections are neighbours, values first.
+    fn check_crcs(&self, mut chunks: Vec<Chunk>) -> Result<()> {
+        chunks.sort_unstable_by_key(|chunk| (chunk.section, chunk.offset));
+        for matrix in chunks.chunk_by(|a, b| a.section / 2 == b.section / 2) {
+            let mut crc = Hasher::new();
+            matrix.iter().for_each(|chunk| crc.combine(&chunk.crc));
+            self.sections[matrix[0].section].entry.check_crc(self.file.path(), crc.finalize())?;
+        }
+        Ok(())
+    }
+}
