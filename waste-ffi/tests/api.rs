@@ -1,9 +1,6 @@
 //! The functions' contracts, called as C calls them.
 #![allow(unsafe_code, clippy::undocumented_unsafe_blocks, reason = "each call keeps the contract")]
 
-#[path = "../../waste-model/tests/eyes/mod.rs"]
-mod eyes;
-
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::mem::offset_of;
 use std::path::Path;
@@ -11,6 +8,7 @@ use std::ptr::{null, null_mut};
 
 use tempfile::TempDir;
 use waste::*;
+use waste_model::testing;
 
 const VOCAB: usize = 320;
 const PAD: i32 = 318;
@@ -46,7 +44,7 @@ unsafe extern "C" fn hear(
 
 impl Context {
     fn open(ctx_tokens: u32, vision: c_int) -> Self {
-        let (dir, mut ctx) = (eyes::container(), null_mut());
+        let (dir, mut ctx) = (testing::vision_container(), null_mut());
         let cfg = waste_cfg { ctx_tokens, vision, n_threads: 1, ..waste_cfg::default() };
         assert_eq!(unsafe { waste_open(c(&dir).as_ptr(), &cfg, &mut ctx) }, WASTE_OK);
         Self(ctx, dir)
@@ -126,7 +124,7 @@ fn the_structs_have_the_c_engine_s_layouts() {
 
 #[test]
 fn opening_fails_with_the_right_status_and_the_cause() {
-    let (dir, mut plan) = (eyes::container(), waste_memplan::default());
+    let (dir, mut plan) = (testing::vision_container(), waste_memplan::default());
     let open = |path: &Path, cfg: waste_cfg| {
         let mut ctx = std::ptr::dangling_mut();
         let status = unsafe { waste_open(c(path).as_ptr(), &cfg, &mut ctx) };
@@ -271,7 +269,7 @@ fn a_saved_state_goes_on_in_another_context() {
 
 #[test]
 fn queued_images_take_their_placeholders_once() {
-    let (context, file) = (Context::open(0, 1), eyes::bitmap([50, 20], 1));
+    let (context, file) = (Context::open(0, 1), testing::bitmap([50, 20], 1));
     let path = context.1.path().join("picture");
     std::fs::write(&path, &file).unwrap();
     let (mut w, mut h, mut rows) = (0, 0, 0);

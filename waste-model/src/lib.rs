@@ -32,6 +32,8 @@ mod options;
 mod persist;
 mod plan;
 mod state;
+#[doc(hidden)]
+pub mod testing;
 mod weights;
 
 pub use compute::profile::{Phase, Profile, Work};

@@ -1,11 +1,9 @@
 //! Images in sessions, conversations and checkpoints, on a random tower.
 
-mod eyes;
-
 use std::ops::ControlFlow;
 
-use eyes::{bitmap, container};
 use waste_model::format::synth::{self, Shape};
+use waste_model::testing::{bitmap, vision_container};
 use waste_model::{
     Conversation, Error, Generation, Logits, Model, Observer, Options, Plan, Precision, Prefixes,
     Progress, Sampling, Stage,
@@ -31,7 +29,7 @@ impl Observer for Log {
 
 #[test]
 fn the_tower_loads_for_the_first_image_and_threads_change_no_bit() {
-    let dir = container();
+    let dir = vision_container();
     let [one, three] = [1, 3].map(|threads| {
         let (model, mut log) =
             (Model::open(&dir, &options().threads(threads)).unwrap(), Log::default());
@@ -52,7 +50,7 @@ fn the_tower_loads_for_the_first_image_and_threads_change_no_bit() {
 
 #[test]
 fn the_tower_joins_the_floor_only_with_vision() {
-    let dir = container();
+    let dir = vision_container();
     let [with, without] =
         [true, false].map(|on| Plan::for_container(&dir, &options().vision(on)).unwrap());
     assert!(
@@ -72,7 +70,7 @@ fn the_tower_joins_the_floor_only_with_vision() {
 
 #[test]
 fn an_image_joins_the_next_message_that_succeeds_and_stays_in_the_conversation() {
-    let dir = container();
+    let dir = vision_container();
     let model = Model::open(&dir, &options()).unwrap();
     let talk = |salt, thinks, is_interrupted: bool| {
         let conversation =
@@ -105,7 +103,7 @@ fn an_image_joins_the_next_message_that_succeeds_and_stays_in_the_conversation()
 
 #[test]
 fn a_checkpoint_matches_only_the_same_image() {
-    let dir = container();
+    let dir = vision_container();
     let model = Model::open(&dir, &options()).unwrap();
     let (mut prefixes, mut session) = (Prefixes::new(&model), model.session().unwrap());
     prefixes.set_memory(1 << 30);

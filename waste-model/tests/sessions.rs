@@ -1,13 +1,12 @@
 //! Session files.
 
-mod eyes;
-
 use std::fs;
 use std::ops::ControlFlow;
 use std::path::Path;
 
 use tempfile::tempdir;
 use waste_model::format::synth::{self, Shape};
+use waste_model::testing;
 use waste_model::{
     Conversation, Error, Generation, Generator, Model, Options, Precision, Sampling,
 };
@@ -56,7 +55,7 @@ fn a_loaded_sequence_goes_on_to_the_bit() {
 
 #[test]
 fn a_conversation_keeps_its_system_text_its_thinking_and_its_images() {
-    let dir = eyes::container();
+    let dir = testing::vision_container();
     let (model, path) = (Model::open(&dir, &options()).unwrap(), dir.path().join("saved"));
     for running in [
         Conversation::thinking(&model, Some("low")),
@@ -64,7 +63,7 @@ fn a_conversation_keeps_its_system_text_its_thinking_and_its_images() {
         Conversation::raw(&model),
     ] {
         let mut running = running.unwrap().system("Be brief.");
-        let picture = model.decode_image(&eyes::bitmap([60, 50], 1)).unwrap();
+        let picture = model.decode_image(&testing::bitmap([60, 50], 1)).unwrap();
         running.attach(model.encode_image(&picture, &mut ()).unwrap());
         say(&mut running, "One");
         running.save(&path, &mut ()).unwrap();

@@ -4,9 +4,6 @@
 //! subscriber is global, so these tests have a process of their own and take turns in it.
 
 #[allow(dead_code)]
-#[path = "../../waste-model/tests/eyes/mod.rs"]
-mod eyes;
-#[allow(dead_code)]
 mod support;
 
 use std::sync::{Condvar, Mutex, MutexGuard, Once, PoisonError};
@@ -16,6 +13,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
 use support::*;
 use waste_model::format::synth::Shape;
+use waste_model::testing;
 use waste_server::{Server, Settings};
 
 const WRITING: &str = "writing the checkpoint";
@@ -227,9 +225,9 @@ fn a_slow_check_holds_up_no_small_request() {
 #[test]
 fn a_reply_ends_between_two_blocks_of_another_client_s_image() {
     const BLOCKS: usize = 12;
-    let (_turn, dir) = (take_turn(), eyes::container_with_blocks(BLOCKS));
+    let (_turn, dir) = (take_turn(), testing::vision_container_with_blocks(BLOCKS));
     let start = || Running::start(&dir, &exact().vision(true), Settings::default());
-    let file = BASE64_STANDARD.encode(eyes::bitmap([150, 100], 1));
+    let file = BASE64_STANDARD.encode(testing::bitmap([150, 100], 1));
     let image = json!({"prompt": "What?", "images": [format!("data:image/x-tga;base64,{file}")]});
     let slow = with(with(completion("", 3), image), json!({"logprobs": 3}));
     // How time is shared beyond one pass depends on the clock.

@@ -1,17 +1,16 @@
 //! `--image` and `/image`.
 
-#[path = "../../../waste-model/tests/eyes/mod.rs"]
-mod eyes;
-
 use std::fs;
+
+use waste_model::testing;
 
 use crate::support::{Desk, Outcome};
 use crate::talking::chat;
 
 /// A desk whose model has a tower, with the images `a b.tga` and `cut.tga`.
 fn desk() -> Desk {
-    let (desk, file) = (Desk::new(), eyes::bitmap([112, 112], 1));
-    let model = eyes::container();
+    let (desk, file) = (Desk::new(), testing::bitmap([112, 112], 1));
+    let model = testing::vision_container();
     for item in fs::read_dir(&model).unwrap().map(Result::unwrap) {
         fs::copy(item.path(), desk.path("m").join(item.file_name())).unwrap();
     }

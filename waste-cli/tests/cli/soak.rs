@@ -1,7 +1,5 @@
 //! `serve` under mixed requests, hostile schemas among them, with its memory as Linux reports it.
 
-#[allow(dead_code)]
-#[path = "../../../waste-server/tests/support/client.rs"]
 mod client;
 
 use std::io::{BufRead, BufReader};
@@ -10,7 +8,7 @@ use std::{fs, thread};
 
 use serde_json::{Value, json};
 
-use self::client::{CHAT, Client, Response, TEXT, joined};
+use self::client::{CHAT, Client, Response, TEXT};
 use crate::support::{Desk, Outcome};
 
 const FLAGS: [&str; 4] =
@@ -103,7 +101,7 @@ fn hostile() -> Vec<String> {
 
 /// Asks again while the server says that its queue is full, as clients do.
 fn post(client: Client, body: &str) -> Response {
-    let mut tries = std::iter::repeat_with(|| Response::of(client.start(CHAT, body)));
+    let mut tries = std::iter::repeat_with(|| client.post(CHAT, body));
     tries.find(|response| response.status != 429).unwrap()
 }
 
@@ -120,15 +118,15 @@ fn act_as_an_ordinary_client(client: Client, number: usize, solo: &[Value]) {
         3..5 => {
             let mut request = ordinary(kind);
             request["stream"] = true.into();
-            let events = post(client, &request.to_string()).events();
-            assert_eq!(joined(&events, "/delta/content"), solo[kind][0]["message"]["content"]);
+            let content = post(client, &request.to_string()).streamed_content();
+            assert_eq!(content, solo[kind][0]["message"]["content"]);
         }
         5 => assert_eq!(client.get("/health").status, 200),
         // It leaves in the middle, and its checkpoint pushes others out.
         _ => {
             let prompt = format!("{number} is a prompt that nobody has sent before");
             let request = json!({"prompt": prompt, "max_tokens": 300, "stream": true});
-            client.post(TEXT, &request).chunk();
+            client.post(TEXT, &request.to_string()).leave_early();
         }
     }
 }

@@ -1,10 +1,8 @@
 //! Images in chats.
 
-#[path = "../../../waste-model/tests/eyes/mod.rs"]
-mod eyes;
-
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
+use waste_model::testing;
 use waste_server::Settings;
 
 use crate::cached;
@@ -25,10 +23,10 @@ fn about(source: &str, later: &[&str]) -> Value {
 
 #[test]
 fn an_image_is_encoded_once_and_another_is_never_taken_for_it() {
-    let (dir, state) = (eyes::container(), tempfile::tempdir().unwrap());
+    let (dir, state) = (testing::vision_container(), tempfile::tempdir().unwrap());
     let start =
         |chunk, settings| Running::start(&dir, &exact().vision(true).chunk(chunk), settings);
-    let [first, second] = [1, 2].map(|salt| url(&eyes::bitmap([150, 100], salt)));
+    let [first, second] = [1, 2].map(|salt| url(&testing::bitmap([150, 100], salt)));
     let server = start(10, Settings::default().state_dir(state.path()));
     let replies = [&first, &second].map(|image| server.client.ask(CHAT, &about(image, &[])));
     assert_ne!(replies[0]["choices"], replies[1]["choices"]);
@@ -47,7 +45,7 @@ fn an_image_is_encoded_once_and_another_is_never_taken_for_it() {
 
 #[test]
 fn a_bad_or_forbidden_image_is_refused_with_its_cause() {
-    let (dir, file) = (eyes::container(), eyes::bitmap([30, 30], 1));
+    let (dir, file) = (testing::vision_container(), testing::bitmap([30, 30], 1));
     let path = dir.path().join("my photo.tga");
     std::fs::write(&path, &file).unwrap();
     let path = path.to_str().unwrap();

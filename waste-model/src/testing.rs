@@ -1,14 +1,19 @@
 //! A tiny random model with a vision tower, and images for it.
+//!
+//! The tests of several crates need these, and a crate's package cannot include another's test
+//! files. This module is not part of the stable API, and its functions panic on failure.
 
 use serde_json::json;
 use tempfile::TempDir;
-use waste_model::format::synth::{self, Shape};
+use waste_format::synth::{self, Shape};
 
-pub fn container() -> TempDir {
-    container_with_blocks(2)
+/// Writes the model to a temporary folder, with two blocks in its vision tower.
+pub fn vision_container() -> TempDir {
+    vision_container_with_blocks(2)
 }
 
-pub fn container_with_blocks(blocks: usize) -> TempDir {
+/// Writes the model to a temporary folder, with `blocks` blocks in its vision tower.
+pub fn vision_container_with_blocks(blocks: usize) -> TempDir {
     let (dir, mut config) = (tempfile::tempdir().unwrap(), Shape::Tiny.config());
     config["vision_config"] = json!({
         "vt_hidden_size": 32, "vt_intermediate_size": 48, "vt_num_hidden_layers": blocks,
