@@ -113,6 +113,16 @@ impl<'a> Config<'a> {
         })
     }
 
+    /// Lets a checkpoint hold the multi-token prediction layers that the config declares. They follow
+    /// the model's own layers, and change no logit.
+    pub fn ignore_prediction_layers(&self, model: &mut Model) -> Result<()> {
+        let count = self.text.int("num_nextn_predict_layers", 0..=MAX_LAYERS)?.unwrap_or(0);
+        for number in model.layers.len()..model.layers.len() + count {
+            model.ignorable_tensors.push(format!("{}*", model.layer_scope(number).0));
+        }
+        Ok(())
+    }
+
     /// Checks what the rest of the crate assumes of a model that a family has described.
     pub fn check_described(&self, model: &Model) -> Result<()> {
         if model.moe_layers().next().is_none() {

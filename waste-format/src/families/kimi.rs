@@ -85,10 +85,6 @@ fn describe(config: &Config, model: &mut Model) -> Result<()> {
     model.vision = config.vision_tower(hidden)?;
     model.name_aliases = NAME_ALIASES;
     model.ignorable_tensors.extend(["vision_tower.*".into(), "mm_projector.*".into()]);
-    let prediction_layers = text.int("num_nextn_predict_layers", 0..=64)?.unwrap_or(0);
-    for number in layers..layers + prediction_layers {
-        model.ignorable_tensors.push(format!("{}*", model.layer_scope(number).0));
-    }
     for (architecture, label) in [("KimiK3", "kimi-k3"), ("KimiLinear", "kimi-linear")] {
         if model.arch.contains(architecture) {
             model.arch = label.to_owned();

@@ -90,5 +90,6 @@ fn describe(json: &Value, path: &str, prefix: Option<&str>) -> Result<Model> {
     let mut model = config.model_without_layers(prefix)?;
     (family.describe)(&config, &mut model)?;
     config.check_described(&model)?;
+    config.ignore_prediction_layers(&mut model)?;
     Ok(model)
 }

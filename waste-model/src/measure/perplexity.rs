@@ -13,7 +13,8 @@ use crate::{
     Route, Segment, Session,
 };
 
-/// The most memory for a base model's logits. A longer window takes turns between the models.
+/// The most memory for a base model's logits. A window whose logits need more is run in blocks,
+/// by each model in turn.
 const HELD_BYTES: usize = 256 << 20;
 
 /// A measurement of perplexity, as `llama-perplexity` makes it.
@@ -136,17 +137,17 @@ impl Perplexity {
     ) -> Result<Score> {
         self.validate()?;
         let (tokenizer, vocab) = (model.tokenizer()?, model.manifest().model().vocab);
-        let survey = self.survey(tokenizer, text)?;
+        let summary = self.summarize(tokenizer, text)?;
         if let Some(base) = base {
-            let theirs = base.tokenizer().ok().map(|tokenizer| self.survey(tokenizer, text));
+            let theirs = base.tokenizer().ok().map(|tokenizer| self.summarize(tokenizer, text));
             if base.manifest().model().vocab != vocab
-                || theirs.transpose()?.is_some_and(|theirs| theirs != survey)
+                || theirs.transpose()?.is_some_and(|theirs| theirs != summary)
             {
                 let (model, base) = (model.dir().into(), base.dir().into());
                 return Err(Error::OtherVocabulary { model, base });
             }
         }
-        let total_windows = survey.tokens / self.window;
+        let total_windows = summary.tokens / self.window;
 
         let rows = if base.is_some() { self.held_rows(vocab) } else { self.window };
         let mut held = Floats::try_zeros(if base.is_some() { rows * vocab } else { 0 })
@@ -173,10 +174,10 @@ impl Perplexity {
             on_window(score.insert(sums.score(index + 1, total_windows, base.is_some())));
             Ok(())
         })?;
-        score.ok_or(Error::TextTooShort { tokens: survey.tokens, window: self.window })
+        score.ok_or(Error::TextTooShort { tokens: summary.tokens, window: self.window })
     }
 
-    fn survey(&self, tokenizer: &Tokenizer, text: &str) -> Result<Survey> {
+    fn summarize(&self, tokenizer: &Tokenizer, text: &str) -> Result<TokenSummary> {
         let most = self.window.saturating_mul(self.max_windows);
         let (mut tokens, mut hasher) = (0, DefaultHasher::new());
         tokenizer.encode_each(text, Mode::Text, |id| {
@@ -184,7 +185,7 @@ impl Perplexity {
             tokens += 1;
             if tokens == most { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
         })?;
-        Ok(Survey { tokens, digest: hasher.finish() })
+        Ok(TokenSummary { tokens, digest: hasher.finish() })
     }
 
     /// Hands over each window with its number, and holds no other ids.
@@ -227,9 +228,10 @@ impl Perplexity {
     }
 }
 
-/// The ids that a measurement takes from a text.
+/// The count and a hash of the ids that a measurement takes from a text. They show whether two
+/// tokenizers agree.
 #[derive(PartialEq)]
-struct Survey {
+struct TokenSummary {
     tokens: usize,
     digest: u64,
 }
@@ -246,17 +248,18 @@ fn pass(
     take: impl FnMut(usize, &[f32]),
 ) -> Result<()> {
     let tokens = &window[session.tokens().len()..block.end];
-    let mut rows = Rows { observer, first: block.start, take };
+    let mut rows = ScoredLogits { observer, first: block.start, take };
     model.forward(&mut [Segment::new(session, tokens).logits(Logits::All)], &mut rows)
 }
 
-struct Rows<'a, F> {
+/// An observer that hands the logits from position `first` on to `take`.
+struct ScoredLogits<'a, F> {
     observer: &'a mut dyn Observer,
     first: usize,
     take: F,
 }
 
-impl<F: FnMut(usize, &[f32])> Observer for Rows<'_, F> {
+impl<F: FnMut(usize, &[f32])> Observer for ScoredLogits<'_, F> {
     fn progress(&mut self, progress: Progress) -> ControlFlow<()> {
         self.observer.progress(progress)
     }
@@ -272,11 +275,12 @@ impl<F: FnMut(usize, &[f32])> Observer for Rows<'_, F> {
     }
 }
 
+/// Running totals over the scored tokens. NLL is the negative log-likelihood.
 #[derive(Default)]
 struct Sums {
     tokens: usize,
-    surprise: f64,
-    base_surprise: f64,
+    nll: f64,
+    base_nll: f64,
     kl: f64,
     agreed: usize,
 }
@@ -285,9 +289,9 @@ impl Sums {
     fn add(&mut self, logits: &[f32], base: Option<&[f32]>, next: usize) {
         let ours = Distribution::new(logits);
         self.tokens += 1;
-        self.surprise -= ours.log_probability(next);
+        self.nll -= ours.log_probability(next);
         if let Some(base) = base.map(Distribution::new) {
-            self.base_surprise -= base.log_probability(next);
+            self.base_nll -= base.log_probability(next);
             self.kl += base.divergence(&ours);
             self.agreed += usize::from(base.best() == ours.best());
         }
@@ -296,11 +300,11 @@ impl Sums {
     fn score(&self, windows: usize, total_windows: usize, has_base: bool) -> Score {
         let mean = |sum: f64| sum / self.tokens as f64;
         let base = has_base.then(|| Comparison {
-            perplexity: mean(self.base_surprise).exp(),
+            perplexity: mean(self.base_nll).exp(),
             kl: mean(self.kl),
             top1: mean(self.agreed as f64),
         });
-        let perplexity = mean(self.surprise).exp();
+        let perplexity = mean(self.nll).exp();
         Score { windows, total_windows, tokens: self.tokens, perplexity, base }
     }
 }

@@ -48,7 +48,7 @@ impl Model {
         })
     }
 
-    /// Runs the vision tower, which the first call loads. Each block takes a turn, as a pass does.
+    /// Runs the vision tower, which the first call loads. Forward passes may run between its blocks.
     ///
     /// The budget covers the embeddings of as many positions as the context has.
     pub fn encode_image(&self, picture: &Picture, observer: &mut dyn Observer) -> Result<Image> {
@@ -104,8 +104,8 @@ impl Model {
 }
 
 impl ImageEncoding<'_> {
-    /// Runs the next block of the tower, and returns the image after the last. It takes a turn, as
-    /// a pass does.
+    /// Runs the next block of the tower, and returns the image after the last. It waits for a
+    /// forward pass that is under way.
     ///
     /// # Panics
     ///

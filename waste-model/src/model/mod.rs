@@ -32,7 +32,7 @@ use crate::{Error, Plan, Profile, Result};
 /// The weights never change, and the state of each sequence is in its [`Session`]. Threads may
 /// share a model; their forward passes take turns. [`stats`](Self::stats),
 /// [`profile`](Self::profile) and [`direct_io`](Self::direct_io) never wait: during a pass they
-/// answer as of its start. Nothing that takes a turn may be called from an [`Observer`](crate::Observer).
+/// answer as of its start. No method that waits for a pass may be called from an [`Observer`](crate::Observer).
 pub struct Model {
     container: Container,
     pub(crate) tokenizer: Option<Arc<Tokenizer>>,
@@ -171,8 +171,8 @@ impl Model {
         snapshot.clone()
     }
 
-    /// Saves which experts are hot, so that the next open starts with them cached. It takes a
-    /// turn, as a pass does.
+    /// Saves which experts are hot, so that the next open starts with them cached. It waits for a
+    /// forward pass that is under way.
     pub fn save_hotlist(&self) -> Result<()> {
         let hotlist = self.runtime.lock().cache.hotlist();
         Ok(hotlist::save(&hotlist, &self.hotlist)?)

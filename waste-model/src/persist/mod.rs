@@ -44,7 +44,7 @@ pub(crate) fn old_temporary_target(stem: &str) -> Option<&str> {
     (is_number(process) && is_number(count)).then_some(name)
 }
 
-/// Keeps the CRC-32 of all that passes through.
+/// A reader or writer that keeps the CRC-32 of all that passes through it.
 pub(crate) struct Checked<T> {
     inner: T,
     crc: crc32fast::Hasher,

@@ -7,7 +7,7 @@ use crate::observer::{Stage, report};
 use crate::{Model, Observer, Options, Phase, Plan, Profile, Result};
 
 const DECODE_TIME: Duration = Duration::from_millis(1200);
-/// The two batches whose difference tells the cost of an expert from that of its tokens.
+/// The two batches whose difference separates the fixed cost of an expert from the cost of each token.
 pub(super) const BATCHES: [usize; 2] = [24, 128];
 
 /// The seconds of one pass.
@@ -52,7 +52,7 @@ impl Bench<'_> {
         report(self.observer, Stage::Measuring, STEPS + self.steps, 2 * STEPS)
     }
 
-    /// With every expert in RAM: a token, and each of the two batches.
+    /// Times one token and each of the two batches, with every expert in RAM.
     pub fn cached(&mut self, options: &Options, bytes: u64) -> Result<(Times, [Times; 2])> {
         let options = options.clone().chunk(BATCHES[1]);
         let floor = Plan::for_container(self.dir, &options)?.floor_bytes;
@@ -68,7 +68,7 @@ impl Bench<'_> {
         Ok((self.decode(&model)?.0, batches))
     }
 
-    /// With the smallest cache: a token, and the bytes that it reads.
+    /// Times one token with the smallest cache, and counts the bytes that it reads.
     pub fn streamed(&mut self, options: &Options) -> Result<(Times, f64)> {
         let floor = Plan::for_container(self.dir, options)?.floor_bytes;
         self.steps += 1;

@@ -1,6 +1,6 @@
-//! Foretelling a model's speed on this machine, before it is downloaded.
+//! Predicting a model's speed on this machine, before it is downloaded.
 //!
-//! A few of its layers are written with random weights and run by the real engine, once from RAM and
+//! A few of its layers, the *stand-in*, are written with random weights and run by the real engine, once from RAM and
 //! once from the drive. Their times are then scaled to the whole model.
 
 mod bench;
@@ -19,10 +19,11 @@ use crate::{Error, Observer, Options, Plan, Result};
 const STAND_IN_BYTES: u64 = 600 << 20;
 const DISK_TIME: Duration = Duration::from_millis(1500);
 const CONTEXT: usize = 256;
-/// The share of the experts outside the cache's fair share that text finds there anyway. It is 0
-/// with random weights, and 0.3 in Granite.
+/// Real text reuses experts, so it misses the cache less often than uniform routing would. This is the
+/// share of misses that it avoids. It is 0 with random weights, and 0.3 in Granite.
 const LOCALITY: f64 = 0.15;
-/// The share of the drive's speed that experts get, since a layer's are known only shortly before it runs.
+/// The share of the drive's speed that reads of experts reach. It is below 1 because a layer's experts
+/// are known only shortly before it runs.
 const EXPERT_DUTY: f64 = 0.85;
 
 /// What this machine was measured to do with a model's layers.
@@ -44,14 +45,15 @@ pub struct Forecast {
 struct Costs {
     /// For one token, with everything in RAM.
     decode: f64,
-    /// For each token of a batch, and each expert that the batch uses.
+    /// For each token of a batch.
     batched_token: f64,
+    /// For each expert that a batch uses.
     batched_expert: f64,
     /// What each byte read adds, by waiting or by slowing the arithmetic.
     read: f64,
 }
 
-/// What the stand-in took.
+/// The times that were measured on the stand-in.
 struct Samples {
     cached: Times,
     batches: [Times; 2],
@@ -85,9 +87,9 @@ impl Costs {
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct Speed {
-    /// Of a reply early in the context, without drafts.
+    /// The speed of a reply early in the context, without drafts.
     pub decode: f64,
-    /// Of a first prompt of [`Forecast::PROMPT_TOKENS`].
+    /// The speed of a first prompt of [`Forecast::PROMPT_TOKENS`].
     pub prefill: f64,
 }
 
@@ -121,7 +123,7 @@ impl Forecast {
         let (cached, batches) = bench.cached(&options, stand_in.disk_bytes())?;
         let (streamed, bytes) = bench.streamed(&options)?;
         let record = manifest.record_layout().record_bytes();
-        // A drive may serve what it has just written from a cache, so older files say more.
+        // A drive may serve what it has just written from a cache, so an existing container is the better test.
         let paths = |manifest: &Manifest, dir: &Path| {
             Vec::from_iter(manifest.banks().iter().map(|bank| dir.join(&bank.file)))
         };

@@ -1,4 +1,4 @@
-//! One piece of a checkpoint, and how much it is worth keeping.
+//! One piece of a checkpoint, and how much it is priority keeping.
 
 use std::cmp::Reverse;
 use std::io::{self, Write};
@@ -7,103 +7,107 @@ use std::sync::Arc;
 
 use waste_io::AlignedBuf;
 
-use super::folder::Stored;
-use super::key::Mark;
+use super::folder::EntryFile;
+use super::key::PrefixHash;
 use crate::Session;
 
-/// The numbers are part of the stored format.
+/// What an entry holds. The numbers are part of the stored format.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Kind {
+pub(super) enum EntryKind {
     /// The recurrent state after one position.
     State = 1,
-    /// That and the logits there, which is where a prompt ended.
+    /// The recurrent state and the logits after the last position of a prompt.
     StateAndLogits = 2,
-    /// The rows of some positions.
+    /// The KV cache of some positions.
     Rows = 3,
 }
 
-impl Kind {
+impl EntryKind {
     pub const ALL: [Self; 3] = [Self::State, Self::StateAndLogits, Self::Rows];
 }
 
-/// What a piece holds.
+/// Says what an entry holds, and for which prefix.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) struct Label {
-    pub kind: Kind,
+pub(super) struct EntryHeader {
+    pub kind: EntryKind,
+    /// The first position that it covers.
     pub start: usize,
-    /// One for each position. A state has that of its last.
-    pub marks: Vec<Mark>,
+    /// The hash of the prefix up to each position. A state has just one, for its last position.
+    pub hashes: Vec<PrefixHash>,
 }
 
-impl Label {
+impl EntryHeader {
     pub fn positions(&self) -> Range<usize> {
-        self.start..self.start + self.marks.len()
+        self.start..self.start + self.hashes.len()
     }
 
     /// The size of its content, for the model of `session`.
     pub fn bytes(&self, session: &Session) -> usize {
         match self.kind {
-            Kind::Rows => self.marks.len() * session.row_bytes(),
-            kind => session.state_bytes(kind == Kind::StateAndLogits),
+            EntryKind::Rows => self.hashes.len() * session.row_bytes(),
+            kind => session.state_bytes(kind == EntryKind::StateAndLogits),
         }
     }
 
     /// Writes its content, which `session` must hold.
     pub fn write(&self, session: &Session, out: &mut dyn Write) -> io::Result<()> {
         match self.kind {
-            Kind::Rows => session.write_rows(self.positions(), out),
-            kind => session.write_state(kind == Kind::StateAndLogits, out),
+            EntryKind::Rows => session.write_rows(self.positions(), out),
+            kind => session.write_state(kind == EntryKind::StateAndLogits, out),
         }
     }
 }
 
-/// How an entry's file stands to the entry.
+/// Whether an entry's file is up to date.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum FileState {
     Current,
     /// The entry has been used since the file's time was set.
     Used,
-    /// A pending save has yet to write the file. If the entry `is_pinned`, that is from its memory.
+    /// A pending save has yet to write the file. If `is_pinned`, it will write it from the entry's
+    /// copy in RAM, which must stay until then.
     Pending {
         is_pinned: bool,
     },
 }
 
+/// A part of a checkpoint, which is in RAM, on disk or both.
 pub(super) struct Entry {
-    pub label: Label,
+    pub header: EntryHeader,
     pub memory: Option<Arc<AlignedBuf>>,
-    pub file: Option<Stored>,
+    pub file: Option<EntryFile>,
     pub file_state: FileState,
-    /// When it last mattered, in nanoseconds since 1970.
+    /// When it was last used, in nanoseconds since 1970.
     pub used: u64,
 }
 
-/// The ways in which entries take up room.
+/// The places where entries take up room. Each has its own limit.
 #[derive(Clone, Copy)]
-pub(super) enum Place {
+pub(super) enum Tier {
     Memory,
     Disk,
-    /// The labels, which are in RAM even for what is only on disk.
+    /// The headers, which are in RAM even for what is only on disk.
     Index,
 }
 
 impl Entry {
-    /// The lowest goes first. Of one sequence that is the states, from the earliest on, and then
-    /// the rows from the last back, since all later ones depend on each.
-    pub fn worth(&self) -> impl Ord + use<> {
-        let Label { kind, start, .. } = self.label;
-        (self.used, kind, Reverse(if kind == Kind::Rows { start } else { 0 }), start)
+    /// The entry with the lowest priority is evicted first. That is the least recently used one. Within
+    /// one sequence the states go first, from the earliest on. The rows then go from the last back,
+    /// since rows are useless without those before them.
+    pub fn priority(&self) -> impl Ord + use<> {
+        let EntryHeader { kind, start, .. } = self.header;
+        (self.used, kind, Reverse(if kind == EntryKind::Rows { start } else { 0 }), start)
     }
 
-    pub fn size(&self, place: Place) -> u64 {
-        match place {
-            Place::Memory => self.memory.as_ref().map_or(0, |memory| resident(memory.len())),
-            Place::Disk => self.file.as_ref().map_or(0, |file| file.bytes),
-            Place::Index => (320 + size_of_val(&self.label.marks[..])) as u64,
+    pub fn size(&self, tier: Tier) -> u64 {
+        match tier {
+            Tier::Memory => self.memory.as_ref().map_or(0, |memory| resident(memory.len())),
+            Tier::Disk => self.file.as_ref().map_or(0, |file| file.bytes),
+            Tier::Index => (320 + size_of_val(&self.header.hashes[..])) as u64,
         }
     }
 
-    pub fn is_at(&self, file: &Stored) -> bool {
+    pub fn is_at(&self, file: &EntryFile) -> bool {
         self.file.as_ref().is_some_and(|own| own.path == file.path)
     }
 
@@ -119,20 +123,20 @@ impl Entry {
         self.memory.is_some() || !self.is_pending()
     }
 
-    /// Whether it can give up its room in `place` now.
-    pub fn can_vacate(&self, place: Place) -> bool {
-        match place {
-            Place::Memory => !self.is_pinned(),
-            Place::Disk | Place::Index => !self.is_pending(),
+    /// Whether it can be evicted from `tier` now.
+    pub fn can_evict(&self, tier: Tier) -> bool {
+        match tier {
+            Tier::Memory => !self.is_pinned(),
+            Tier::Disk | Tier::Index => !self.is_pending(),
         }
     }
 
-    /// Gives up its room in `place`, and returns the file that is to be deleted.
-    pub fn vacate(&mut self, place: Place) -> Option<Stored> {
-        if !matches!(place, Place::Disk) {
+    /// Evicts it from `tier`, and returns the file that is to be deleted.
+    pub fn evict(&mut self, tier: Tier) -> Option<EntryFile> {
+        if !matches!(tier, Tier::Disk) {
             self.memory = None;
         }
-        self.file.take_if(|_| !matches!(place, Place::Memory))
+        self.file.take_if(|_| !matches!(tier, Tier::Memory))
     }
 
     pub fn is_gone(&self) -> bool {

@@ -7,7 +7,7 @@ use std::time::{Duration, UNIX_EPOCH};
 
 use waste_format::{AtomicFile, remove_abandoned};
 
-use super::entry::{Entry, FileState, Kind, Label};
+use super::entry::{Entry, EntryHeader, EntryKind, FileState};
 use super::{MAX_ROWS, key};
 use crate::error::io_cause;
 use crate::persist::{Checked, invalid, old_temporary_target};
@@ -25,9 +25,9 @@ pub(super) struct Folder {
     _lock: File,
 }
 
-/// A file in it.
+/// The file of one entry.
 #[derive(Clone)]
-pub(super) struct Stored {
+pub(super) struct EntryFile {
     pub path: PathBuf,
     pub bytes: u64,
 }
@@ -68,72 +68,78 @@ impl Folder {
         Ok((Self { dir: dir.into(), _lock: lock }, entries))
     }
 
-    pub fn path(&self, label: &Label) -> PathBuf {
-        let name = u128::from_be_bytes(key::mark(&[&head(label)]));
+    pub fn path(&self, header: &EntryHeader) -> PathBuf {
+        let name = u128::from_be_bytes(key::hash(&[&encode_header(header)]));
         self.dir.join(format!("{name:032x}.{EXTENSION}"))
     }
 }
 
-/// A file that is damaged or of a later version matches nothing, and counts towards the limit.
+/// The entry for a file. One that is damaged or of a later version matches no prefix, but still
+/// counts towards the limit.
 fn list(path: PathBuf) -> Option<Entry> {
     let metadata = fs::metadata(&path).ok().filter(fs::Metadata::is_file)?;
-    let label = File::open(&path).and_then(|file| read_head(&mut BufReader::new(file)));
+    let header = File::open(&path).and_then(|file| read_header(&mut BufReader::new(file)));
     let used = metadata.modified().ok().and_then(|time| time.duration_since(UNIX_EPOCH).ok());
     Some(Entry {
-        label: label.unwrap_or(Label { kind: Kind::State, start: 0, marks: Vec::new() }),
+        header: header.unwrap_or(EntryHeader {
+            kind: EntryKind::State,
+            start: 0,
+            hashes: Vec::new(),
+        }),
         memory: None,
-        file: Some(Stored { path, bytes: metadata.len() }),
+        file: Some(EntryFile { path, bytes: metadata.len() }),
         file_state: FileState::Current,
         used: used.map_or(0, |time| time.as_nanos() as u64),
     })
 }
 
-fn head(Label { kind, start, marks }: &Label) -> Vec<u8> {
-    let numbers = [VERSION, *kind as u32, *start as u32, marks.len() as u32].map(u32::to_le_bytes);
-    [&MAGIC, numbers.as_flattened(), marks.as_flattened()].concat()
+fn encode_header(EntryHeader { kind, start, hashes }: &EntryHeader) -> Vec<u8> {
+    let numbers = [VERSION, *kind as u32, *start as u32, hashes.len() as u32].map(u32::to_le_bytes);
+    [&MAGIC, numbers.as_flattened(), hashes.as_flattened()].concat()
 }
 
-fn read_head(source: &mut dyn Read) -> io::Result<Label> {
+fn read_header(source: &mut dyn Read) -> io::Result<EntryHeader> {
     let (mut magic, mut numbers) = ([0; 8], [[0; 4]; 4]);
     source.read_exact(&mut magic)?;
     source.read_exact(numbers.as_flattened_mut())?;
     let [version, kind, start, count] = numbers.map(u32::from_le_bytes);
-    let kind = Kind::ALL.into_iter().find(|known| *known as u32 == kind);
-    let most = if kind == Some(Kind::Rows) { MAX_ROWS } else { 1 };
+    let kind = EntryKind::ALL.into_iter().find(|known| *known as u32 == kind);
+    let most = if kind == Some(EntryKind::Rows) { MAX_ROWS } else { 1 };
     let (Some(kind), MAGIC, VERSION, true) = (kind, magic, version, count as usize <= most) else {
         return Err(invalid("not a checkpoint of this version"));
     };
-    let mut marks = vec![[0; 16]; count as usize];
-    source.read_exact(marks.as_flattened_mut())?;
-    Ok(Label { kind, start: start as usize, marks })
+    let mut hashes = vec![[0; 16]; count as usize];
+    source.read_exact(hashes.as_flattened_mut())?;
+    Ok(EntryHeader { kind, start: start as usize, hashes })
 }
 
-impl Stored {
-    pub fn size(label: &Label, content: usize) -> u64 {
-        (HEADER_BYTES + size_of_val(&label.marks[..]) + content + 4) as u64
+impl EntryFile {
+    pub fn size(header: &EntryHeader, content: usize) -> u64 {
+        (HEADER_BYTES + size_of_val(&header.hashes[..]) + content + 4) as u64
     }
 
     pub fn write(
         &self,
-        label: &Label,
+        header: &EntryHeader,
         content: impl FnOnce(&mut dyn Write) -> io::Result<()>,
     ) -> io::Result<()> {
         let mut file = AtomicFile::create_private(&self.path).map_err(io_cause)?;
         let mut out = Checked::new(&mut file);
-        out.write_all(&head(label))?;
+        out.write_all(&encode_header(header))?;
         content(&mut out)?;
         out.seal()?;
         file.commit_without_folder_sync().map_err(io_cause)
     }
 
-    /// What `content` has read is to be trusted only if this succeeds.
+    /// Has `content` read the file. What it has read can be trusted only if this succeeds, since the
+    /// checksum comes last.
     pub fn read(
         &self,
-        label: &Label,
+        header: &EntryHeader,
         content: impl FnOnce(&mut dyn Read) -> io::Result<()>,
     ) -> io::Result<()> {
         let mut source = Checked::new(BufReader::new(File::open(&self.path)?));
-        if read_head(&mut source)? != *label {
+        if read_header(&mut source)? != *header {
             return Err(invalid("it has been replaced"));
         }
         content(&mut source)?;

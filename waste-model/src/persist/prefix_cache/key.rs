@@ -1,12 +1,12 @@
-//! Names for every prefix of a sequence.
+//! The hashes by which every prefix of a sequence is looked up.
 
 use sha2::{Digest, Sha256};
 use waste_vision::{Picture, Preparation};
 
-/// Stands for the weights, the precision and every input up to one position.
-pub(super) type Mark = [u8; 16];
+/// A hash of the weights, the precision and every input up to one position.
+pub(super) type PrefixHash = [u8; 16];
 
-pub(super) fn mark(parts: &[&[u8]]) -> Mark {
+pub(super) fn hash(parts: &[&[u8]]) -> PrefixHash {
     let digest = parts.iter().fold(Sha256::new(), Sha256::chain_update).finalize();
     *digest.first_chunk().expect("a digest has 32 bytes")
 }
@@ -14,16 +14,16 @@ pub(super) fn mark(parts: &[&[u8]]) -> Mark {
 /// A sequence of tokens as [`Prefixes`](crate::Prefixes) looks it up.
 #[derive(Clone, Debug)]
 pub struct PrefixKey {
-    seed: Mark,
+    seed: PrefixHash,
     tower: [u32; 4],
     tokens: Vec<u32>,
-    /// For each token, the hash of the mark before it and of itself.
-    pub(super) marks: Vec<Mark>,
+    /// For each token, the hash of that token and of the previous token's hash.
+    pub(super) hashes: Vec<PrefixHash>,
 }
 
 impl PrefixKey {
-    pub(super) fn new(seed: Mark, tower: [u32; 4]) -> Self {
-        Self { seed, tower, tokens: Vec::new(), marks: Vec::new() }
+    pub(super) fn new(seed: PrefixHash, tower: [u32; 4]) -> Self {
+        Self { seed, tower, tokens: Vec::new(), hashes: Vec::new() }
     }
 
     /// Appends tokens.
@@ -44,8 +44,8 @@ impl PrefixKey {
 
     fn extend_with(&mut self, tokens: &[u32], content: &[u8]) {
         for token in tokens {
-            let before = self.digest(self.marks.len());
-            self.marks.push(mark(&[&before, &token.to_le_bytes(), content]));
+            let before = self.digest(self.hashes.len());
+            self.hashes.push(hash(&[&before, &token.to_le_bytes(), content]));
         }
         self.tokens.extend_from_slice(tokens);
     }
@@ -61,17 +61,17 @@ impl PrefixKey {
     ///
     /// If there are fewer.
     pub fn digest(&self, len: usize) -> [u8; 16] {
-        *self.marks[..len].last().unwrap_or(&self.seed)
+        *self.hashes[..len].last().unwrap_or(&self.seed)
     }
 
     /// The length of the prefix that this shares with `other`.
     pub fn common(&self, other: &Self) -> usize {
-        self.matching(0, &other.marks)
+        self.matching(0, &other.hashes)
     }
 
-    /// How many of `marks`, which begin at position `start`, are this key's.
-    pub(super) fn matching(&self, start: usize, marks: &[Mark]) -> usize {
-        let own = self.marks.get(start..).unwrap_or_default();
-        own.iter().zip(marks).take_while(|(own, other)| own == other).count()
+    /// How many of `hashes`, which begin at position `start`, are this key's.
+    pub(super) fn matching(&self, start: usize, hashes: &[PrefixHash]) -> usize {
+        let own = self.hashes.get(start..).unwrap_or_default();
+        own.iter().zip(hashes).take_while(|(own, other)| own == other).count()
     }
 }

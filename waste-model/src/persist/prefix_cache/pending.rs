@@ -6,8 +6,8 @@ use std::{fmt, io};
 
 use waste_io::AlignedBuf;
 
-use super::entry::Label;
-use super::folder::Stored;
+use super::entry::EntryHeader;
+use super::folder::EntryFile;
 use crate::Session;
 
 /// The files that a save has yet to write, from [`Prefixes::start_save`](super::Prefixes::start_save).
@@ -17,18 +17,18 @@ use crate::Session;
 #[derive(Default)]
 #[must_use]
 pub struct PendingSave {
-    /// Files that have given way to the new ones.
-    pub(super) obsolete: Vec<Stored>,
+    /// The files of entries that have been evicted.
+    pub(super) obsolete: Vec<EntryFile>,
     /// Files that have been used since their time was last set, each with the time of that use.
-    pub(super) used: Vec<(Stored, u64)>,
+    pub(super) used: Vec<(EntryFile, u64)>,
     pub(super) files: Vec<PendingFile>,
     /// Whether some part of the session has room neither in RAM nor on disk.
     pub(super) is_partial: bool,
 }
 
 pub(super) struct PendingFile {
-    pub file: Stored,
-    pub label: Label,
+    pub file: EntryFile,
+    pub header: EntryHeader,
     pub used: u64,
     pub source: Source,
     /// It is `None` until the write has been tried.
@@ -37,10 +37,10 @@ pub(super) struct PendingFile {
 
 /// Where the content of a file is until it has been written.
 pub(super) enum Source {
-    /// In the store's own copy, which counts as its memory and cannot give way meanwhile.
+    /// In the store's own copy, which counts as its memory and cannot be evicted meanwhile.
     Pinned(Arc<AlignedBuf>),
     /// In a copy that the session took during a pass, and that still counts as the session's memory.
-    Captured(Arc<AlignedBuf>),
+    Snapshot(Arc<AlignedBuf>),
     Session,
 }
 
@@ -67,13 +67,13 @@ impl PendingSave {
     ///
     /// If it [needs](Self::needs_session) the session that was saved, and is not given it.
     pub fn write(&mut self, session: Option<&Session>) {
-        self.obsolete.drain(..).for_each(Stored::remove);
+        self.obsolete.drain(..).for_each(EntryFile::remove);
         self.used.drain(..).for_each(|(file, used)| file.touch(used));
-        for PendingFile { file, label, used, source, outcome } in &mut self.files {
+        for PendingFile { file, header, used, source, outcome } in &mut self.files {
             tracing::debug!("writing the checkpoint {}", file.path.display());
-            let written = file.write(label, |out| match source {
-                Source::Pinned(bytes) | Source::Captured(bytes) => out.write_all(bytes),
-                Source::Session => label.write(session.expect("the session that was saved"), out),
+            let written = file.write(header, |out| match source {
+                Source::Pinned(bytes) | Source::Snapshot(bytes) => out.write_all(bytes),
+                Source::Session => header.write(session.expect("the session that was saved"), out),
             });
             *outcome = Some(written.inspect(|()| file.touch(*used)));
         }

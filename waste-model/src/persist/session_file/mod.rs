@@ -1,4 +1,4 @@
-//! Session files. `docs/format.md` gives their layout.
+//! Session files, which hold one whole sequence. `docs/format.md` gives their layout.
 
 mod c_file;
 mod lock;
@@ -22,14 +22,16 @@ pub(super) const MAGIC: [u8; 8] = *b"WASTESES";
 const VERSION: u32 = 1;
 const NOTE_BYTES: usize = 64 << 20;
 
-/// All that comes before the floats.
-struct Head {
+/// All of a session file that comes before the floats.
+struct Header {
     /// The tokens that have been through the model, and then those that have not.
     tokens: Vec<u32>,
+    /// How many of them have been through the model.
     seen: usize,
     has_logits: bool,
-    /// The first position, the positions, the width, the height and the placeholder of each.
+    /// The first position, the positions, the width, the height and the placeholder of each image.
     images: Vec<[u32; 5]>,
+    /// A conversation's settings, or null.
     note: Value,
 }
 
@@ -44,7 +46,7 @@ pub(super) fn check_room(positions: usize, context: usize) -> io::Result<()> {
     (positions <= context).then_some(()).ok_or_else(reason)
 }
 
-impl Head {
+impl Header {
     fn write(&self, fingerprint: &[u8; 32], out: &mut dyn Write) -> io::Result<()> {
         let note = self.note.to_string();
         let counts =
@@ -93,7 +95,7 @@ fn failure(path: &Path) -> impl Fn(io::Error) -> Error {
     }
 }
 
-/// Reading a pipe may never end, and a rename would replace it.
+/// Refuses anything but a regular file. Reading a pipe may never end, and a rename would replace it.
 fn require_regular(path: &Path) -> io::Result<()> {
     let is_other = fs::metadata(path).is_ok_and(|found| !found.is_file());
     if is_other { Err(io::Error::other("not a regular file")) } else { Ok(()) }
@@ -165,11 +167,16 @@ impl Model {
             [*start, image.positions, width, height, image.placeholder as usize].map(|n| n as u32)
         };
         let (has_logits, fingerprint) = (session.has_logits, self.fingerprint(observer)?);
-        let head =
-            Head { images: images.iter().map(describe).collect(), tokens, seen, has_logits, note };
+        let header = Header {
+            images: images.iter().map(describe).collect(),
+            tokens,
+            seen,
+            has_logits,
+            note,
+        };
         let content = |file: &mut dyn Write| {
             let mut out = Checked::new(file);
-            head.write(&fingerprint, &mut out)?;
+            header.write(&fingerprint, &mut out)?;
             images.iter().try_for_each(|(_, image)| out.write_all(&image.0.rows))?;
             session.write_rows(0..seen, &mut out)?;
             if seen > 0 {
@@ -204,16 +211,17 @@ impl Model {
             ))));
         }
         let fingerprint = self.fingerprint(observer)?;
-        let head = read(&mut file, &fingerprint, self, |head, source| {
-            let bytes = head.content_bytes(self, session);
+        let header = read(&mut file, &fingerprint, self, |header, source| {
+            let bytes = header.content_bytes(self, session);
             io::copy(&mut source.take(bytes), &mut io::sink()).map(drop)
         });
-        head.map_err(&fail)?;
+        header.map_err(&fail)?;
         session.reset();
-        let head =
-            read(&mut file, &fingerprint, self, |head, source| head.fill(self, session, source));
-        let Head { mut tokens, seen, note, .. } =
-            head.inspect_err(|_| session.reset()).map_err(fail)?;
+        let header = read(&mut file, &fingerprint, self, |header, source| {
+            header.fill(self, session, source)
+        });
+        let Header { mut tokens, seen, note, .. } =
+            header.inspect_err(|_| session.reset()).map_err(fail)?;
         Ok((tokens.split_off(seen), note))
     }
 }
@@ -232,22 +240,22 @@ pub(super) fn require_replaceable(path: &Path) -> io::Result<()> {
     }
 }
 
-/// Goes through a whole file, whose floats `content` reads.
+/// Reads a whole file and verifies its checksum. `content` reads the floats that follow the header.
 fn read(
     file: &mut BufReader<File>,
     fingerprint: &[u8; 32],
     model: &Model,
-    content: impl FnOnce(&Head, &mut dyn Read) -> io::Result<()>,
-) -> io::Result<Head> {
+    content: impl FnOnce(&Header, &mut dyn Read) -> io::Result<()>,
+) -> io::Result<Header> {
     file.rewind()?;
     let mut source = Checked::new(file);
     numbers::<3>(&mut source)?;
-    let head = Head::read(&mut source, fingerprint, model)?;
-    content(&head, &mut source)?;
-    source.verify().map(|()| head)
+    let header = Header::read(&mut source, fingerprint, model)?;
+    content(&header, &mut source)?;
+    source.verify().map(|()| header)
 }
 
-impl Head {
+impl Header {
     fn content_bytes(&self, model: &Model, session: &Session) -> u64 {
         let positions: usize = self.images.iter().map(|image| image[1] as usize).sum();
         let state = if self.seen > 0 { session.state_bytes(self.has_logits) } else { 0 };

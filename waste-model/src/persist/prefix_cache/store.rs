@@ -1,71 +1,73 @@
-//! The entries of a store, and which of them give way when room runs out.
+//! The entries of the prefix cache, and their eviction.
 
 use std::sync::Arc;
 use std::time::UNIX_EPOCH;
 
 use waste_io::AlignedBuf;
 
-use super::entry::{Entry, FileState, Label, Place, resident};
-use super::folder::{Folder, Stored};
+use super::entry::{Entry, EntryHeader, FileState, Tier, resident};
+use super::folder::{EntryFile, Folder};
 use super::pending::{PendingFile, PendingSave, Source};
 use crate::Session;
 
 /// What an entry is to hold.
 pub(super) enum Content<'a> {
     /// A state that was copied during a pass.
-    Captured(Arc<AlignedBuf>),
-    /// The part of a session that the entry's label describes.
+    Snapshot(Arc<AlignedBuf>),
+    /// The part of a session that the entry's header describes.
     Session(&'a Session),
 }
 
 impl Content<'_> {
-    fn len(&self, label: &Label) -> usize {
+    fn len(&self, header: &EntryHeader) -> usize {
         match self {
-            Self::Captured(bytes) => bytes.len(),
-            Self::Session(session) => label.bytes(session),
+            Self::Snapshot(bytes) => bytes.len(),
+            Self::Session(session) => header.bytes(session),
         }
     }
 }
 
-/// It never touches the disk itself while it is in use, but leaves that to the next [`PendingSave`].
+/// Keeps the entries within the limit of each tier. It never touches the disk while it is in use, but
+/// leaves that to the next [`PendingSave`].
 #[derive(Default)]
-pub(super) struct Shelf {
+pub(super) struct EntryStore {
     pub entries: Vec<Entry>,
     pub folder: Option<Folder>,
-    /// The most bytes for each [`Place`].
+    /// The most bytes for each [`Tier`].
     limits: [u64; 3],
-    profiler: u64,
+    /// The time that entries are stamped with when they are used.
+    now: u64,
     /// What the next pending save is to do.
     pending: PendingSave,
     /// Whether the last write failed, so that a full disk is reported once.
     is_failing: bool,
 }
 
-impl Shelf {
-    pub fn size(&self, place: Place) -> u64 {
-        self.entries.iter().map(|entry| entry.size(place)).sum()
+impl EntryStore {
+    pub fn size(&self, tier: Tier) -> u64 {
+        self.entries.iter().map(|entry| entry.size(tier)).sum()
     }
 
     pub fn pinned_bytes(&self) -> u64 {
         let pinned = self.entries.iter().filter(|entry| entry.is_pinned());
-        pinned.map(|entry| entry.size(Place::Memory)).sum()
+        pinned.map(|entry| entry.size(Tier::Memory)).sum()
     }
 
-    pub fn set_limit(&mut self, place: Place, bytes: u64) {
-        self.limits[place as usize] = bytes;
-        self.make_room(place, 0, None);
+    pub fn set_limit(&mut self, tier: Tier, bytes: u64) {
+        self.limits[tier as usize] = bytes;
+        self.make_room(tier, 0, None);
     }
 
     /// Starts a new moment of use, later than every entry's even if the system's clock went back.
     pub fn tick(&mut self) {
         let now = UNIX_EPOCH.elapsed().map_or(0, |time| time.as_nanos() as u64);
         let latest = self.entries.iter().map(|entry| entry.used).max().unwrap_or(0);
-        self.profiler = now.max(latest.saturating_add(1));
+        self.now = now.max(latest.saturating_add(1));
     }
 
     pub fn touch(&mut self, index: usize) {
         let entry = &mut self.entries[index];
-        entry.used = self.profiler;
+        entry.used = self.now;
         if entry.file_state == FileState::Current {
             entry.file_state = FileState::Used;
         }
@@ -99,20 +101,20 @@ impl Shelf {
             entry.file_state =
                 if entry.used == used { FileState::Current } else { FileState::Used };
             entry.file.take_if(|_| !is_written);
-            is_whole &= !entry.is_gone() || matches!(source, Source::Captured(_));
+            is_whole &= !entry.is_gone() || matches!(source, Source::Snapshot(_));
         }
         self.entries.retain(|entry| !entry.is_gone());
         // What was pinned may have outlasted a lower limit.
-        self.make_room(Place::Memory, 0, None);
+        self.make_room(Tier::Memory, 0, None);
         is_whole
     }
 
-    /// Keeps an entry in RAM and on disk, as far as it is worth the room, and says whether it is
+    /// Keeps an entry in RAM and on disk, as far as its priority earns it the room, and says whether it is
     /// in either.
-    pub fn insert(&mut self, label: Label, content: Content) -> bool {
+    pub fn insert(&mut self, header: EntryHeader, content: Content) -> bool {
         let file_state = FileState::Current;
-        let mut entry = Entry { label, memory: None, file: None, file_state, used: self.profiler };
-        if !self.make_room(Place::Index, entry.size(Place::Index), Some(&entry)) {
+        let mut entry = Entry { header, memory: None, file: None, file_state, used: self.now };
+        if !self.make_room(Tier::Index, entry.size(Tier::Index), Some(&entry)) {
             return false;
         }
         self.fill(&mut entry, &content);
@@ -123,8 +125,8 @@ impl Shelf {
     }
 
     /// Gives an entry that is only on disk a copy in RAM.
-    pub fn promote(&mut self, label: &Label, session: &Session) {
-        let is_meant = |entry: &Entry| entry.memory.is_none() && entry.label == *label;
+    pub fn promote(&mut self, header: &EntryHeader, session: &Session) {
+        let is_meant = |entry: &Entry| entry.memory.is_none() && entry.header == *header;
         if let Some(index) = self.entries.iter().position(is_meant) {
             let mut entry = self.entries.swap_remove(index);
             self.fill(&mut entry, &Content::Session(session));
@@ -133,12 +135,12 @@ impl Shelf {
     }
 
     fn fill(&mut self, entry: &mut Entry, content: &Content) {
-        let len = content.len(&entry.label);
-        if self.make_room(Place::Memory, resident(len), Some(entry)) {
+        let len = content.len(&entry.header);
+        if self.make_room(Tier::Memory, resident(len), Some(entry)) {
             entry.memory = match content {
-                Content::Captured(bytes) => Some(bytes.clone()),
+                Content::Snapshot(bytes) => Some(bytes.clone()),
                 Content::Session(session) => AlignedBuf::zeroed(len).ok().and_then(|mut bytes| {
-                    entry.label.write(session, &mut &mut bytes[..]).ok().map(|()| bytes.into())
+                    entry.header.write(session, &mut &mut bytes[..]).ok().map(|()| bytes.into())
                 }),
             };
         }
@@ -147,61 +149,61 @@ impl Shelf {
     /// Makes room for the file of a new entry, and has the next pending save write it.
     fn plan_file(&mut self, entry: &mut Entry, content: Content) {
         let Some(folder) = &self.folder else { return };
-        let bytes = Stored::size(&entry.label, content.len(&entry.label));
-        let file = Stored { path: folder.path(&entry.label), bytes };
+        let bytes = EntryFile::size(&entry.header, content.len(&entry.header));
+        let file = EntryFile { path: folder.path(&entry.header), bytes };
         if self.entries.iter().any(|old| old.is_at(&file) && old.is_pending()) {
             return;
         }
         // A damaged file of this name is about to be replaced.
         self.entries.retain(|old| !old.is_at(&file));
-        if !self.make_room(Place::Disk, file.bytes, Some(entry)) {
+        if !self.make_room(Tier::Disk, file.bytes, Some(entry)) {
             return;
         }
         // Half of the memory stays free to be taken back, however far the disk falls behind.
-        let can_pin = self.pinned_bytes() + entry.size(Place::Memory)
-            <= self.limits[Place::Memory as usize] / 2;
+        let can_pin = self.pinned_bytes() + entry.size(Tier::Memory)
+            <= self.limits[Tier::Memory as usize] / 2;
         let source = match (&entry.memory, content) {
             (Some(bytes), _) if can_pin => Source::Pinned(bytes.clone()),
-            (_, Content::Captured(bytes)) => Source::Captured(bytes),
+            (_, Content::Snapshot(bytes)) => Source::Snapshot(bytes),
             (_, Content::Session(_)) => Source::Session,
         };
         entry.file_state = FileState::Pending { is_pinned: matches!(source, Source::Pinned(_)) };
         entry.file = Some(file.clone());
-        let (label, used) = (entry.label.clone(), entry.used);
-        self.pending.files.push(PendingFile { file, label, used, source, outcome: None });
+        let (header, used) = (entry.header.clone(), entry.used);
+        self.pending.files.push(PendingFile { file, header, used, source, outcome: None });
     }
 
-    /// Frees `bytes` from entries that are worth less than `newcomer`, or nothing if they do not
+    /// Frees `bytes` from entries that have a lower priority than `newcomer`, or nothing if they do not
     /// have that much. With no newcomer, it frees as much of the excess as it can.
-    fn make_room(&mut self, place: Place, bytes: u64, newcomer: Option<&Entry>) -> bool {
-        let mut excess = (self.size(place) + bytes).saturating_sub(self.limits[place as usize]);
+    fn make_room(&mut self, tier: Tier, bytes: u64, newcomer: Option<&Entry>) -> bool {
+        let mut excess = (self.size(tier) + bytes).saturating_sub(self.limits[tier as usize]);
         if excess == 0 {
             return true;
         }
-        let gives_way = |entry: &&mut Entry| {
-            entry.size(place) > 0
-                && entry.can_vacate(place)
-                && newcomer.is_none_or(|new| entry.worth() < new.worth())
+        let is_evictable = |entry: &&mut Entry| {
+            entry.size(tier) > 0
+                && entry.can_evict(tier)
+                && newcomer.is_none_or(|new| entry.priority() < new.priority())
         };
-        let mut lesser: Vec<_> = self.entries.iter_mut().filter(gives_way).collect();
-        if newcomer.is_some() && lesser.iter().map(|entry| entry.size(place)).sum::<u64>() < excess
+        let mut victims: Vec<_> = self.entries.iter_mut().filter(is_evictable).collect();
+        if newcomer.is_some() && victims.iter().map(|entry| entry.size(tier)).sum::<u64>() < excess
         {
             return false;
         }
-        lesser.sort_by_key(|entry| entry.worth());
-        for entry in lesser {
+        victims.sort_by_key(|entry| entry.priority());
+        for entry in victims {
             if excess == 0 {
                 break;
             }
-            excess = excess.saturating_sub(entry.size(place));
-            self.pending.obsolete.extend(entry.vacate(place));
+            excess = excess.saturating_sub(entry.size(tier));
+            self.pending.obsolete.extend(entry.evict(tier));
         }
         self.entries.retain(|entry| !entry.is_gone());
         excess == 0
     }
 }
 
-impl Drop for Shelf {
+impl Drop for EntryStore {
     /// Records the order of use for the next start.
     fn drop(&mut self) {
         let mut pending = self.take_pending();
