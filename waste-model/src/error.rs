@@ -212,6 +212,13 @@ pub enum Error {
     },
 }
 
+#[cfg(feature = "grammar")]
+impl From<waste_sample::GrammarError> for Error {
+    fn from(error: waste_sample::GrammarError) -> Self {
+        Self::Grammar { reason: error.reason }
+    }
+}
+
 impl Error {
     /// Refuses a `kind` of block or storage that a newer `waste-format` describes, by its name.
     pub(crate) fn unsupported(part: &'static str, kind: &dyn std::fmt::Debug) -> Self {

@@ -39,11 +39,9 @@ mod weights;
 pub use compute::profile::{Phase, Profile, Work};
 pub use error::{Error, Result};
 pub use generate::conversation::Conversation;
-pub use generate::distribution::Distribution;
 pub use generate::draft::Drafter;
 #[cfg(feature = "grammar")]
 pub use generate::grammar::{Constraint, Grammars};
-pub use generate::sampling::{Sampler, Sampling, SamplingError};
 pub use generate::{Finish, Generation, Generator, Piece, Reply, StopFilter, Timing};
 pub use measure::forecast::{Forecast, Speed};
 pub use measure::limits::{Limit, Limits};
@@ -61,6 +59,7 @@ pub use state::{Image, Logits, Segment, Session};
 pub use waste_cache::{HotlistError, Policy as CachePolicy, Stats};
 pub use waste_io::CpuList;
 pub use waste_kernels::Backend;
+pub use waste_sample::{Distribution, Sampler, Sampling, SamplingError};
 pub use {waste_format as format, waste_io as io, waste_tokenizer as tokenizer};
 
 /// Images before they are encoded.

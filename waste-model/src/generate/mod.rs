@@ -1,11 +1,9 @@
 //! Continuing a sequence of tokens.
 
 pub(crate) mod conversation;
-pub(crate) mod distribution;
 pub(crate) mod draft;
 #[cfg(feature = "grammar")]
 pub(crate) mod grammar;
-pub(crate) mod sampling;
 mod sequence;
 mod stream;
 #[cfg(test)]

@@ -1,12 +1,13 @@
 //! What changes the logits before a token is picked: biases, penalties and a grammar's mask.
 
-use super::{Sampling, SamplingError};
+use super::settings::{Sampling, SamplingError};
 
+/// The biases of one reply, and the penalties that its tokens have earned so far.
 #[derive(Debug, Default)]
 pub(super) struct Adjustments {
     presence: f32,
     frequency: f32,
-    /// For each token, its bias less its penalties so far. Empty if there are neither.
+    /// Each token's bias minus its penalties so far. It is empty if the settings have neither.
     offsets: Vec<f32>,
     seen: Vec<bool>,
     adjusted: Vec<f32>,
@@ -30,6 +31,7 @@ impl Adjustments {
         9 * vocab
     }
 
+    /// The logits with the offsets added, and with −∞ for each token that `allowed` masks.
     pub fn apply<'a>(&'a mut self, logits: &'a [f32], allowed: Option<&[u32]>) -> &'a [f32] {
         if self.offsets.is_empty() && allowed.is_none() {
             return logits;
@@ -45,6 +47,7 @@ impl Adjustments {
         &self.adjusted
     }
 
+    /// Adds the penalties for one more occurrence of `token`.
     pub fn count(&mut self, token: u32) {
         if let Some(offset) = self.offsets.get_mut(token as usize) {
             let is_new = !std::mem::replace(&mut self.seen[token as usize], true);

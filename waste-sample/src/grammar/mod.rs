@@ -5,7 +5,7 @@
 
 mod budget;
 mod constraint;
-mod failure;
+mod error;
 mod gbnf;
 mod lark;
 mod pattern;
@@ -21,25 +21,22 @@ use waste_tokenizer::{Mode, Tokenizer, has_large_stack, spawn_with_large_stack};
 
 use self::budget::Budget;
 pub use self::constraint::Constraint;
-use self::failure::failure;
-use crate::{Model, Result};
+pub use self::error::GrammarError;
+use self::error::{Result, explain};
 
-/// A model's vocabulary, indexed so that grammars can be matched against it.
+/// Compiles grammars against one vocabulary, which it indexes once.
 ///
-/// ```
-/// use waste_model::{Grammars, Model, Options, Sampler, Sampling, format::synth};
+/// ```no_run
+/// use waste_sample::{Grammars, Sampler, Sampling};
+/// use waste_tokenizer::Tokenizer;
 ///
-/// # let dir = tempfile::tempdir()?;
-/// # let (dir, shape) = (dir.path(), synth::Shape::Tiny);
-/// # synth::write(dir, &shape.config(), &shape.settings(), 1)?;
-/// let model = Model::open(dir, &Options::default())?;
-/// let mut constraint = Grammars::new(&model)?.lark(r#"start: "yes" | "no""#)?;
-/// let mut sampler = Sampler::new(&Sampling::new(), model.manifest().model().vocab)?;
-/// let mut session = model.session()?;
-/// let mut reply = vec![constraint.sample(&mut sampler, model.eval(&mut session, &[63], &mut ())?)?];
-/// reply.extend(constraint.forced(usize::MAX)?);
-/// assert!(model.is_eos(reply.pop().unwrap()));
-/// assert!(["yes", "no"].contains(&&*model.tokenizer()?.decode(&reply)));
+/// # let logits = vec![0.0; 49_155];
+/// let tokenizer = Tokenizer::open("granite.waste")?;
+/// let eos_ids = Vec::from_iter(tokenizer.eos_id());
+/// let grammars = Grammars::new(tokenizer.into(), logits.len(), &eos_ids)?;
+/// let mut constraint = grammars.lark(r#"start: "yes" | "no""#)?;
+/// let mut sampler = Sampler::new(&Sampling::new(), logits.len())?;
+/// let token = constraint.sample(&mut sampler, &logits)?;
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 pub struct Grammars {
@@ -47,6 +44,7 @@ pub struct Grammars {
     limit: u64,
 }
 
+/// The tokenizer, in the form that llguidance needs.
 struct Vocabulary {
     trie: TokTrie,
     tokenizer: Arc<Tokenizer>,
@@ -66,13 +64,12 @@ impl TokenizerEnv for Vocabulary {
 }
 
 impl Grammars {
-    /// Indexes the model's vocabulary, which takes up to a second.
-    pub fn new(model: &Model) -> Result<Self> {
-        model.tokenizer()?;
-        let tokenizer = model.tokenizer.clone().expect("the model has a tokenizer");
-        let vocab = model.manifest().model().vocab as u32;
-        let ends: Vec<_> = model.eos_ids().filter(|&id| id < vocab).collect();
-        let &eos = ends.first().ok_or_else(|| failure("the model has no end-of-text token"))?;
+    /// Indexes the vocabulary of a model that has `vocab` logits and ends a text with any of `eos_ids`.
+    /// This takes up to a second.
+    pub fn new(tokenizer: Arc<Tokenizer>, vocab: usize, eos_ids: &[u32]) -> Result<Self> {
+        let vocab = vocab as u32;
+        let ends: Vec<_> = eos_ids.iter().copied().filter(|&id| id < vocab).collect();
+        let &eos = ends.first().ok_or_else(|| explain("the model has no end-of-text token"))?;
         // The marker, which is never part of UTF-8, keeps a token from counting as text.
         let marker = TokTrie::SPECIAL_TOKEN_MARKER;
         let spell = |id| match tokenizer.token_bytes(id) {
@@ -84,12 +81,12 @@ impl Grammars {
         drop(words);
 
         let vocabulary: TokEnv = Arc::new(Vocabulary { trie, tokenizer });
-        let mut factory = ParserFactory::new_simple(&vocabulary).map_err(failure)?;
+        let mut factory = ParserFactory::new_simple(&vocabulary).map_err(explain)?;
         factory.quiet();
         Ok(Self { factory, limit: 0 }.limit(96 << 20))
     }
 
-    /// About the most RAM that compiling a grammar, or following it, may take; 96 MiB by default.
+    /// Sets about the most RAM that compiling or following a grammar may take. The default is 96 MiB.
     #[must_use]
     pub fn limit(mut self, bytes: u64) -> Self {
         *self.factory.limits_mut() = budget::parser_limits(bytes);
@@ -109,7 +106,7 @@ impl Grammars {
     ///
     /// # Errors
     ///
-    /// [`Error::Grammar`](crate::Error::Grammar) if it is malformed, allows nothing, or is over a limit,
+    /// If the grammar is malformed, allows nothing, or is over a limit,
     /// which the error names.
     pub fn lark(&self, grammar: &str) -> Result<Constraint> {
         on_large_stack(|| self.compile(grammar, Budget::new(self.limit)))
@@ -117,31 +114,32 @@ impl Grammars {
 
     /// As [`lark`](Self::lark), from a grammar in llama.cpp's GBNF, of up to 512 rules and 1 MiB.
     ///
-    /// The parts between recursive rules are matched greedily. So a text cannot be written if one
-    /// of them could run on into what follows it. None that the grammar forbids ever is.
+    /// The parts between recursive rules are matched greedily. A text that the grammar allows is
+    /// therefore out of reach if one such part could run on into what follows it. A text that the
+    /// grammar forbids is never written.
     pub fn gbnf(&self, grammar: &str) -> Result<Constraint> {
         on_large_stack(|| {
             let mut budget = Budget::new(self.limit);
-            self.compile(&gbnf::to_lark(grammar, &mut budget).map_err(failure)?, budget)
+            self.compile(&gbnf::to_lark(grammar, &mut budget).map_err(explain)?, budget)
         })
     }
 
     fn compile(&self, grammar: &str, mut budget: Budget) -> Result<Constraint> {
-        let can_force = lark::check(grammar, &mut budget).map_err(failure)?.can_force;
+        let can_force = lark::check(grammar, &mut budget).map_err(explain)?.can_force;
         let options = if can_force { "" } else { "\n%llguidance {\"no_forcing\": true}\n" };
         let grammar = TopLevelGrammar::from_lark(format!("{grammar}{options}"));
         let parser = self.factory.create_parser(grammar);
-        Constraint::start(parser.map_err(failure)?, &budget)
+        Constraint::start(parser.map_err(explain)?, &budget)
     }
 }
 
-/// The part of the stack that compiling uses is paid for by the grammar's budget.
+/// Runs `compile` on a thread with a large stack. The grammar's budget covers the part that it uses.
 fn on_large_stack(compile: impl FnOnce() -> Result<Constraint> + Send) -> Result<Constraint> {
     if has_large_stack() {
         return compile();
     }
     thread::scope(|scope| {
-        let refusal = |cause| failure(format_args!("no thread can be started for it: {cause}"));
+        let refusal = |cause| explain(format_args!("no thread can be started for it: {cause}"));
         let thread = spawn_with_large_stack(scope, "grammar", compile).map_err(refusal)?;
         thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
     })

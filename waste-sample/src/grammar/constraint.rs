@@ -8,16 +8,17 @@ use llguidance::panic_utils::catch_unwind;
 use llguidance::toktrie::SimpleVob;
 
 use super::budget::{Budget, MemoryLimit};
-use super::failure::failure;
-use crate::{Error, Result, Sampler};
+use super::error::{GrammarError, Result, explain};
+use crate::Sampler;
 
 /// The memory for one item of the parser, with room for its list to grow.
 const ITEM_BYTES: u64 = 12;
 
-/// Where one reply stands in its grammar. The reply ends with an end-of-text token.
+/// A compiled grammar, and the place that one reply has reached in it. The reply ends with an
+/// end-of-text token.
 ///
-/// Each method gives [`Error::Grammar`] if the grammar proves too complex to follow. A clone goes its
-/// own way from the same place, and costs far less than compiling the grammar again.
+/// Each method gives a [`GrammarError`] if the grammar proves too complex to follow. A clone continues
+/// independently from the same place, and costs far less than compiling the grammar again.
 pub struct Constraint {
     parser: TokenParser,
     limit: u64,
@@ -25,10 +26,10 @@ pub struct Constraint {
     grammar_bytes: u64,
     /// The estimated memory of the lexer, after the last step.
     lexer_bytes: u64,
-    /// The parser keeps the items that it makes for the reply, but not those that it makes for a mask.
+    /// The number of Earley items that the parser keeps for the reply. Those made for a mask are freed.
     items: u64,
     /// After an error the parser is in no state to go on, so each later call repeats the error.
-    fault: Option<String>,
+    fault: Option<GrammarError>,
     is_over: bool,
 }
 
@@ -55,19 +56,20 @@ impl Constraint {
         constraint.mask().map(|_| constraint)
     }
 
-    /// About the RAM that it holds now.
+    /// An estimate of the RAM that the constraint holds now.
     pub fn memory_estimate(&self) -> u64 {
         self.grammar_bytes + self.lexer_bytes + ITEM_BYTES * self.items
     }
 
-    /// Has `sampler` choose among the tokens that may come next, and goes past that token.
+    /// Has `sampler` choose among the tokens that may come next, and advances past that token.
     pub fn sample(&mut self, sampler: &mut Sampler, logits: &[f32]) -> Result<u32> {
         let token = sampler.sample_among(logits, Some(self.mask()?.as_slice()));
         self.accept(token).map(|()| token)
     }
 
-    /// Goes past the tokens that must come next, up to `most`, and gives them. They need no logits, so
-    /// a model can take them all in one pass. The sampler should [accept](Sampler::accept) them.
+    /// Advances past the tokens that must come next, up to `most`, and returns them. They need no
+    /// logits, so a model can take them all in one pass. The sampler should [accept](Sampler::accept)
+    /// them.
     pub fn forced(&mut self, most: usize) -> Result<Vec<u32>> {
         let mut tokens = Vec::new();
         while !self.is_over && tokens.len() < most {
@@ -85,26 +87,27 @@ impl Constraint {
         Ok(tokens)
     }
 
-    /// Goes past a token that was settled otherwise, or fails if the grammar forbids it.
+    /// Advances past a token that was chosen elsewhere, or fails if the grammar forbids it.
     pub fn accept(&mut self, token: u32) -> Result<()> {
         let is_eos = self.parser.token_env.tok_trie().eos_tokens().contains(&token);
         self.is_over |= is_eos;
         self.advance(|parser| {
             if !(is_eos && parser.stopped()) {
-                parser.consume_token(token).map_err(failure)?;
-                parser.check_stop().map_err(failure)?;
+                parser.consume_token(token).map_err(explain)?;
+                parser.check_stop().map_err(explain)?;
             }
             Ok(())
         })
     }
 
+    /// The set of tokens that may come next.
     fn mask(&mut self) -> Result<SimpleVob> {
         if self.advance(|parser| Ok(parser.stopped()))? {
             return Ok(self.parser.token_env.tok_trie().eos_token_set());
         }
-        // The mask reuses this result. Apart from the mask, the items of forced bytes can be counted.
+        // The mask reuses this result. Computing it separately lets the items of forced bytes be counted.
         self.advance(|parser| Ok(parser.compute_ff_tokens()))?;
-        self.step(|parser| parser.compute_mask().map_err(failure))
+        self.step(|parser| parser.compute_mask().map_err(explain))
     }
 
     /// As [`step`](Self::step), for work whose items the parser keeps.
@@ -117,26 +120,23 @@ impl Constraint {
 
     /// Runs the parser, and fails for good if it panics, fails or goes over a limit.
     fn step<T>(&mut self, work: impl FnOnce(&mut TokenParser) -> Result<T>) -> Result<T> {
-        if let Some(reason) = &self.fault {
-            return Err(Error::Grammar { reason: reason.clone() });
+        if let Some(error) = &self.fault {
+            return Err(error.clone());
         }
         let outcome = catch_unwind(AssertUnwindSafe(|| Ok(work(&mut self.parser))));
-        let result = outcome.map_err(failure).flatten().and_then(|value| {
+        let result = outcome.map_err(explain).flatten().and_then(|value| {
             let lexer = self.parser.parser.lexer_stats();
             // Each state also has a bit for each terminal.
             self.lexer_bytes = (lexer.num_bytes + lexer.num_states * lexer.num_regexps / 8) as u64;
             if let Some(error) = self.parser.parser.get_error() {
-                Err(failure(error.message()))
+                Err(explain(error.message()))
             } else if self.memory_estimate() > self.limit {
-                Err(failure(format_args!("following it is over {}", MemoryLimit(self.limit))))
+                Err(explain(format_args!("following it is over {}", MemoryLimit(self.limit))))
             } else {
                 Ok(value)
             }
         });
-        if let Err(Error::Grammar { reason }) = &result {
-            self.fault = Some(reason.clone());
-        }
-        result
+        result.inspect_err(|error| self.fault = Some(error.clone()))
     }
 }
 

@@ -1,4 +1,4 @@
-//! Logits as probabilities.
+//! Turning logits into probabilities.
 
 /// The softmax of logits over a whole vocabulary.
 #[derive(Clone, Copy, Debug)]
@@ -13,7 +13,7 @@ impl<'a> Distribution<'a> {
     ///
     /// # Panics
     ///
-    /// If there are none.
+    /// If there are no logits.
     pub fn new(logits: &'a [f32]) -> Self {
         let higher = |best: usize, id: usize| if logits[id] > logits[best] { id } else { best };
         let best = (0..logits.len()).reduce(higher).expect("at least one logit");
@@ -27,6 +27,7 @@ impl<'a> Distribution<'a> {
     /// # Panics
     ///
     /// If `id` is outside the vocabulary.
+    #[inline]
     pub fn log_probability(&self, id: usize) -> f64 {
         f64::from(self.logits[id]) - self.log_sum
     }
@@ -46,12 +47,17 @@ impl<'a> Distribution<'a> {
         ids
     }
 
-    pub(crate) fn best(&self) -> usize {
+    /// The id of the likeliest token. The lowest id wins a tie.
+    pub fn best(&self) -> usize {
         self.best
     }
 
-    /// KL(self ‖ other).
-    pub(crate) fn divergence(&self, other: &Self) -> f64 {
+    /// The Kullback-Leibler divergence KL(self ‖ other), in nats.
+    ///
+    /// # Panics
+    ///
+    /// If `other` has fewer logits.
+    pub fn divergence(&self, other: &Self) -> f64 {
         let term = |id| {
             let ours = self.log_probability(id);
             ours.exp() * (ours - other.log_probability(id))

@@ -1,15 +1,8 @@
 //! Grammars in llama.cpp's notation.
-#![cfg(feature = "grammar")]
 
-use waste_model::format::synth::{self, Shape};
-use waste_model::{Grammars, Model, Options, Sampler, Sampling};
+use waste_sample::{Sampler, Sampling};
 
-/// Its tokens are bytes, and 316 ends a text.
-fn grammars() -> Grammars {
-    let (dir, shape) = (tempfile::tempdir().unwrap(), Shape::Tiny);
-    synth::write(dir.path(), &shape.config(), &shape.settings(), 1).unwrap();
-    Grammars::new(&Model::open(&dir, &Options::default().threads(1)).unwrap()).unwrap()
-}
+use crate::{END, VOCAB, grammars};
 
 #[test]
 fn a_grammar_allows_its_texts_and_no_others() {
@@ -39,7 +32,7 @@ fn a_grammar_allows_its_texts_and_no_others() {
     for (grammar, allowed, forbidden) in cases {
         let allows = |text: &&str| {
             let mut constraint = grammars.gbnf(grammar).unwrap();
-            text.bytes().map(u32::from).chain([316]).all(|token| constraint.accept(token).is_ok())
+            text.bytes().map(u32::from).chain([END]).all(|token| constraint.accept(token).is_ok())
         };
         assert!(allowed.iter().all(allows) && !forbidden.iter().any(allows), "{grammar}");
     }
@@ -69,9 +62,9 @@ fn a_grammar_that_forces_bytes_without_end_is_followed_one_token_at_a_time() {
         ["root ::= \"a\"+ x\nx ::= \"a\" | \"a\" x", r#"root ::= (("a"{999}){999}){999}"#]
     {
         let mut constraint = grammars.gbnf(grammar).unwrap();
-        let mut sampler = Sampler::new(&Sampling::new(), 320).unwrap();
+        let mut sampler = Sampler::new(&Sampling::new(), VOCAB).unwrap();
         for _ in 0..4 {
-            assert_eq!(constraint.sample(&mut sampler, &[0.0; 320]).unwrap(), u32::from(b'a'));
+            assert_eq!(constraint.sample(&mut sampler, &[0.0; VOCAB]).unwrap(), u32::from(b'a'));
         }
     }
 }

@@ -20,10 +20,10 @@ use super::lark::Findings;
 use super::pattern::Pattern;
 
 /// The most levels of arrays and objects in a schema's own text.
-pub(super) const MOST_NESTING: usize = 127;
+pub(super) const MAX_NESTING: usize = 127;
 /// The most schemas inside one another, where a `$ref` leads one level down the first time that its
 /// target is met.
-const MOST_DEPTH: usize = 256;
+const MAX_DEPTH: usize = 256;
 /// The compiler's stack for one level.
 const LEVEL_BYTES: u64 = 8 << 10;
 /// Each schema has its own registry, and its own terminals for punctuation.
@@ -46,9 +46,9 @@ struct Outline<'a, 'b> {
 impl Outline<'_, '_> {
     /// Runs `work` one level further down.
     fn deeper<T>(&mut self, work: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
-        if self.depth == MOST_DEPTH {
+        if self.depth == MAX_DEPTH {
             return Err(format!(
-                "the schema is nested over the limit of {MOST_DEPTH} levels, once each `$ref` is followed"
+                "the schema is nested over the limit of {MAX_DEPTH} levels, once each `$ref` is followed"
             ));
         } else if self.depth == self.deepest {
             self.deepest += 1;
@@ -61,7 +61,7 @@ impl Outline<'_, '_> {
     }
 }
 
-/// Pays for compiling `schema`.
+/// Charges the cost of compiling `schema` to `budget`.
 pub(super) fn check(mut schema: Value, budget: &mut Budget) -> Result<Findings> {
     budget.spend(FIXED_BYTES)?;
     // These are llguidance's options, which it takes out of the schema.

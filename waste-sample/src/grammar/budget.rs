@@ -10,9 +10,9 @@ const STATE_BYTES: u64 = 1600;
 /// About the memory that the lexer allocates for one unit of its fuel.
 const FUEL_BYTES: u64 = 32;
 /// llguidance numbers a grammar's symbols with 16 bits, and panics if they do not fit.
-pub(super) const MOST_SYMBOLS: usize = 60_000;
+pub(super) const MAX_SYMBOLS: usize = 60_000;
 /// The most items in one row of the parser. Each optional property that may come next has about four.
-pub(super) const MOST_ROW_ITEMS: usize = 8192;
+pub(super) const MAX_ROW_ITEMS: usize = 8192;
 
 /// The error is the reason for refusing a grammar.
 pub(super) type Result<T> = std::result::Result<T, String>;
@@ -61,8 +61,8 @@ impl fmt::Display for MemoryLimit {
 pub(super) fn parser_limits(bytes: u64) -> ParserLimits {
     let defaults = ParserLimits::default();
     ParserLimits {
-        max_items_in_row: MOST_ROW_ITEMS,
-        max_grammar_size: MOST_SYMBOLS,
+        max_items_in_row: MAX_ROW_ITEMS,
+        max_grammar_size: MAX_SYMBOLS,
         max_lexer_states: (bytes / STATE_BYTES) as usize,
         initial_lexer_fuel: defaults.initial_lexer_fuel.min(bytes / FUEL_BYTES),
         verbose_errors: false,

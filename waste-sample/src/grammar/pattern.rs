@@ -6,7 +6,7 @@ use regex_syntax::ast::{Ast, Flag, Flags, RepetitionKind, RepetitionRange};
 use super::budget::{Budget, Result};
 
 /// The lexer's work at one place grows with the cube of the optional parts that follow one another.
-const MOST_OPTIONAL: u64 = 128;
+const MAX_OPTIONAL: u64 = 128;
 /// The memory for one byte of an expression, as a syntax tree and then in the lexer.
 const SOURCE_BYTES: u64 = 256;
 /// The cost of a class that Unicode defines, such as `\p{L}`, which has hundreds of ranges.
@@ -35,9 +35,9 @@ impl Extent {
     pub fn sequence(parts: &[Self]) -> Result<Self> {
         parts.iter().try_fold(Self::default(), |first, next| {
             let run = first.trailing + next.leading;
-            if run > MOST_OPTIONAL {
+            if run > MAX_OPTIONAL {
                 return Err(format!(
-                    "it is over the limit of {MOST_OPTIONAL} optional parts in a row"
+                    "it is over the limit of {MAX_OPTIONAL} optional parts in a row"
                 ));
             }
             Ok(Self {
@@ -105,6 +105,7 @@ impl Pattern {
     }
 }
 
+/// A walk over the syntax tree of a regular expression, with what it has found so far.
 #[derive(Default)]
 struct Walk {
     classes: u64,

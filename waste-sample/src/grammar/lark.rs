@@ -6,6 +6,8 @@ use super::budget::{Budget, Result};
 use super::pattern::Pattern;
 use super::schema;
 
+// Each constant is the estimated memory that compiling takes for the thing that it describes.
+
 /// The lexer for Lark itself, and the terminals that every grammar has.
 const FIXED_BYTES: u64 = 256 << 10;
 /// The copies of one byte of the text.
@@ -21,14 +23,15 @@ const VALUE_BYTES: u64 = 160;
 /// The tables of one object of embedded JSON.
 const OBJECT_BYTES: u64 = 480;
 
-/// What the measuring has found out.
+/// What measuring a grammar shows, apart from its cost.
 pub(super) struct Findings {
     /// Whether it is safe to look for the bytes that must come next. llguidance finds all of them at
     /// once, and a short schema can force gigabytes.
     pub can_force: bool,
 }
 
-/// Pays for compiling `grammar`. Faults of syntax are left to llguidance, which explains them.
+/// Charges the cost of compiling `grammar` to `budget`. Syntax errors are left to llguidance, which
+/// explains them.
 pub(super) fn check(grammar: &str, budget: &mut Budget) -> Result<Findings> {
     budget.spend(FIXED_BYTES + TEXT_BYTES * grammar.len() as u64)?;
     let (mut rest, mut can_force) = (grammar, true);
@@ -105,8 +108,8 @@ fn json_prefix(text: &str, budget: &mut Budget) -> Result<(Value, usize)> {
             b'}' | b']' => depth -= 1,
             _ => {}
         }
-        if depth > schema::MOST_NESTING {
-            return Err(format!("its JSON is over the limit of {} levels", schema::MOST_NESTING));
+        if depth > schema::MAX_NESTING {
+            return Err(format!("its JSON is over the limit of {} levels", schema::MAX_NESTING));
         } else if b"{[,".contains(byte) {
             budget.spend(if *byte == b'{' { OBJECT_BYTES } else { VALUE_BYTES })?;
         }

@@ -8,8 +8,8 @@ use serde_json::{Map, Value};
 
 use super::shape::{Array, Count, Kind, Object, Scalar, Shape, Type};
 use super::{Outline, draft_of, unresolved};
-use crate::generate::grammar::budget::Result;
-use crate::generate::grammar::pattern::Pattern;
+use crate::grammar::budget::Result;
+use crate::grammar::pattern::Pattern;
 
 const TYPES: [&str; 6] = ["null", "boolean", "number", "string", "array", "object"];
 /// The keywords that apply other schemas to the same value.
@@ -82,9 +82,10 @@ impl<'a> Outline<'a, '_> {
     }
 
     fn keywords(&mut self, all: &'a Map<String, Value>, scope: &Scope<'a>) -> Result<Shape<'a>> {
-        let is_idle = |key: &str| ANNOTATIONS.contains(&key) || !scope.draft.is_known_keyword(key);
+        let is_ignored =
+            |key: &str| ANNOTATIONS.contains(&key) || !scope.draft.is_known_keyword(key);
         let (mut shape, mut group) = (Shape::any(), Group::new());
-        if all.keys().all(|key| is_idle(key)) {
+        if all.keys().all(|key| is_ignored(key)) {
             return Ok(shape);
         }
         for (key, value) in all.iter().filter(|(key, _)| !ANNOTATIONS.contains(&key.as_str())) {
@@ -191,7 +192,7 @@ impl<'a> Outline<'a, '_> {
         Shape::new(kind, self.budget)
     }
 
-    /// Narrows `shape` by a group of keywords, from a schema that has `all`.
+    /// Narrows `shape` by a group of keywords, which is a part of `all`, the keywords of one schema.
     fn with_group(
         &mut self,
         shape: Shape<'a>,
@@ -268,7 +269,7 @@ impl<'a> Outline<'a, '_> {
         };
         let prefix = list(prefix).iter().map(|item| self.schema(item, scope));
         let mut prefix = prefix.collect::<Result<Vec<_>>>()?;
-        // `items` spares the items that are listed in another group.
+        // `items` does not apply to the items that are listed in another group.
         if prefix.is_empty() && items.is_some() && !has_old_form {
             prefix.resize(list(all.get("prefixItems")).len(), Shape::any());
         }
@@ -284,7 +285,7 @@ impl<'a> Outline<'a, '_> {
     ) -> Result<Object<'a>> {
         let get = |key| group.get(key).copied();
         let (mut properties, mut patterns) = (BTreeMap::new(), Vec::new());
-        // `additionalProperties` spares the properties that are listed in another group.
+        // `additionalProperties` does not apply to the properties that are listed in another group.
         if get("additionalProperties").is_some() {
             properties.extend(members(all.get("properties")).map(|(name, _)| (name, Shape::any())));
         }

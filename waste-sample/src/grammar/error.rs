@@ -2,19 +2,30 @@
 
 use std::fmt::Display;
 
-use super::budget::{MOST_ROW_ITEMS, MOST_SYMBOLS};
-use crate::Error;
+use super::budget::{MAX_ROW_ITEMS, MAX_SYMBOLS};
 
-pub(super) fn failure(cause: impl Display) -> Error {
+/// A grammar is malformed, is over a limit, or has no way to go on.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("the grammar cannot be enforced: {reason}")]
+#[non_exhaustive]
+pub struct GrammarError {
+    /// What is wrong with the grammar.
+    pub reason: String,
+}
+
+pub(super) type Result<T> = std::result::Result<T, GrammarError>;
+
+/// Shortens a message to its cause, and names the limit behind it if there is one.
+pub(super) fn explain(cause: impl Display) -> GrammarError {
     let reason = cause.to_string();
-    // The lines between these quote the grammar.
+    // The other lines only quote the grammar.
     let lines =
         reason.lines().enumerate().filter(|(n, line)| *n == 0 || line.starts_with("error: "));
     let lines: Vec<_> = lines.map(|(_, line)| line.trim_start_matches("error: ")).collect();
     let reason: String = lines.join(" ").chars().take(500).collect();
     match limit_behind(&reason) {
-        Some(limit) => Error::Grammar { reason: format!("it is over {limit} ({reason})") },
-        None => Error::Grammar { reason },
+        Some(limit) => GrammarError { reason: format!("it is over {limit} ({reason})") },
+        None => GrammarError { reason },
     }
 }
 
@@ -22,9 +33,9 @@ pub(super) fn failure(cause: impl Display) -> Error {
 fn limit_behind(message: &str) -> Option<String> {
     let says = |phrases: &[&str]| phrases.iter().any(|phrase| message.contains(phrase));
     if says(&["Current row has"]) {
-        Some(format!("the limit of {MOST_ROW_ITEMS} ways to continue at one place"))
+        Some(format!("the limit of {MAX_ROW_ITEMS} ways to continue at one place"))
     } else if says(&["number of symbols"]) {
-        Some(format!("the limit of {MOST_SYMBOLS} symbols"))
+        Some(format!("the limit of {MAX_SYMBOLS} symbols"))
     } else if says(&["lark grammar too deeply nested"]) {
         Some("the limit of 30 levels of groups".into())
     } else if says(&["too many states"]) {

@@ -3,7 +3,7 @@
 use std::hint::black_box;
 
 use criterion::{Criterion, criterion_group, criterion_main};
-use waste_model::{Sampler, Sampling};
+use waste_sample::{Sampler, Sampling};
 
 const VOCAB: usize = 163_840;
 

@@ -2,10 +2,11 @@
 
 use std::f32::consts::{LN_2, LOG2_E};
 
-/// The elements that a pass handles at once.
+/// The number of elements that a pass handles at once.
 pub(super) const LANES: usize = 32;
 
-/// The weights that are summed in single precision, eight to a lane, before going on in double.
+/// This many weights are summed in single precision, eight to a lane. The sums of such blocks are
+/// added in double precision.
 const BLOCK: usize = 8 * LANES;
 
 /// A token this many halvings below the likeliest weighs nothing. Even a million of them hold less
@@ -27,14 +28,15 @@ impl Scale {
         Self { max, halvings_per_logit: (LOG2_E / temperature).min(f32::MAX) }
     }
 
-    /// `−log₂ weight`, which never falls as the logit does.
+    /// `−log₂ weight`. A lower logit never has a smaller depth.
     #[inline]
     pub fn depth(self, logit: f32) -> f32 {
         let depth = (self.max - logit) * self.halvings_per_logit;
         if depth < MAX_DEPTH { depth } else { MAX_DEPTH }
     }
 
-    /// Within 3e-7 of `2^−depth`. Unlike `f32::exp`, it vectorises, and is the same on every system.
+    /// The weight `2^−depth`, to within 3e-7. Unlike `f32::exp`, this vectorises, and gives the same
+    /// bits on every system.
     #[inline]
     pub fn weight(self, logit: f32) -> f32 {
         let depth = self.depth(logit);
@@ -79,7 +81,7 @@ pub(super) fn position(logits: &[f32], logit: f32) -> u32 {
     (start + logits[start..].iter().position(|&other| other == logit).unwrap_or(0)) as u32
 }
 
-/// The first id whose running weight reaches `share` of the total.
+/// The first id whose cumulative weight reaches `share` of the total.
 pub(super) fn pick_in_order(weights: &[f32], share: f64) -> u32 {
     let target = share * total(weights);
     let (block, before) = locate(weights.chunks(BLOCK).map(sum), target);
@@ -87,8 +89,8 @@ pub(super) fn pick_in_order(weights: &[f32], share: f64) -> u32 {
     (block * BLOCK + locate(within, target - before).0) as u32
 }
 
-/// The first of `masses` whose running sum reaches `target`, and the sum before it. An empty one is
-/// never chosen, and the last that has mass stands in when rounding leaves the sum short.
+/// The index of the first of `masses` whose cumulative sum reaches `target`, and the sum before it. A
+/// mass of 0 is never chosen. If rounding leaves the sum short, the last mass above 0 is chosen.
 pub(super) fn locate(masses: impl Iterator<Item = f64>, target: f64) -> (usize, f64) {
     let (mut found, mut running) = ((0, 0.0), 0.0);
     for (index, mass) in masses.enumerate().filter(|&(_, mass)| mass > 0.0) {

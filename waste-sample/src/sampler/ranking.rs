@@ -1,9 +1,10 @@
-//! Candidates in order of falling logit, then id, found by selection instead of sorting.
+//! Ranking candidates by falling logit, then id. Selection finds a rank without sorting them all.
 
 use std::cmp::Ordering;
 
 use super::weights::{LANES, Scale, any, locate};
 
+/// A token that may be picked.
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Candidate {
     id: u32,
@@ -26,16 +27,16 @@ impl Candidate {
     }
 }
 
-/// How many candidates [`top_k`] needs room for, where `k < vocab`.
-pub(super) fn room(k: usize, vocab: usize) -> usize {
+/// How many candidates [`top_k`] needs in its buffer, where `k < vocab`.
+pub(super) fn buffer_len(k: usize, vocab: usize) -> usize {
     k.saturating_mul(2).max(256).min(vocab)
 }
 
-/// The `k` first candidates, unordered and unweighted, leaving out −∞ and NaN.
+/// The `k` likeliest candidates, in no order and without weights. Logits of −∞ and NaN are left out.
 pub(super) fn top_k<'a>(
     logits: &[f32],
     k: usize,
-    room: &'a mut [Candidate],
+    buffer: &'a mut [Candidate],
 ) -> &'a mut [Candidate] {
     let (mut len, mut floor) = (0, f32::NEG_INFINITY);
     for (block, start) in logits.chunks(LANES).zip((0..).step_by(LANES)) {
@@ -45,26 +46,28 @@ pub(super) fn top_k<'a>(
         for (&logit, id) in block.iter().zip(start..) {
             // A later id loses a tie, so a logit equal to the floor is out.
             if logit > floor {
-                room[len] = Candidate::new(id, logit, 0.0);
+                buffer[len] = Candidate::new(id, logit, 0.0);
                 len += 1;
-                if len == room.len() {
+                if len == buffer.len() {
                     (len, floor) =
-                        (k, room.select_nth_unstable_by(k - 1, Candidate::order).1.logit);
+                        (k, buffer.select_nth_unstable_by(k - 1, Candidate::order).1.logit);
                 }
             }
         }
     }
     if len > k {
-        room[..len].select_nth_unstable_by(k - 1, Candidate::order);
+        buffer[..len].select_nth_unstable_by(k - 1, Candidate::order);
     }
-    &mut room[..len.min(k)]
+    &mut buffer[..len.min(k)]
 }
 
+/// The total weight of the candidates.
 pub(super) fn mass(candidates: &[Candidate]) -> f64 {
     candidates.iter().map(|candidate| f64::from(candidate.weight)).sum()
 }
 
-/// The first candidate whose running weight reaches `target`, and that weight. One must have weight.
+/// The first candidate whose cumulative weight reaches `target`, and that weight. At least one
+/// candidate must have a weight above 0.
 pub(super) fn reach(mut candidates: &mut [Candidate], target: f64) -> (u32, f64) {
     // Equal logits arrive in order, and may be the whole vocabulary.
     if candidates.is_sorted_by(|a, b| a.order(b).is_le()) {

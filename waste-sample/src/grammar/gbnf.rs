@@ -10,15 +10,16 @@ use serde_json::Value;
 use super::budget::{Budget, Result};
 use super::pattern::Extent;
 
-const MOST_BYTES: usize = 1 << 20;
-const MOST_RULES: usize = 512;
+const MAX_BYTES: usize = 1 << 20;
+const MAX_RULES: usize = 512;
 /// The most groups and repetitions inside one another.
-const DEPTH: usize = 32;
+const MAX_DEPTH: usize = 32;
 /// The memory for one node of the tree, or for one character of a class.
 const NODE_BYTES: u64 = 128;
 /// The lexer copies a terminal into each sequence that uses it. This is the memory for one character.
 const COPY_BYTES: u64 = 16;
 
+/// A node of the syntax tree of a GBNF rule.
 enum Node<'a> {
     /// One character of a regular expression.
     Character(String),
@@ -30,8 +31,9 @@ enum Node<'a> {
     Repeat(Box<Node<'a>>, String),
 }
 
+/// Translates a GBNF grammar, and charges the work to `budget`.
 pub(super) fn to_lark(text: &str, budget: &mut Budget) -> Result<String> {
-    if text.len() > MOST_BYTES {
+    if text.len() > MAX_BYTES {
         return Err("it is over the limit of 1 MiB".into());
     }
     let mut parser = Parser { rest: text.trim_start_matches('\u{feff}'), budget };
@@ -61,13 +63,14 @@ pub(super) fn to_lark(text: &str, budget: &mut Budget) -> Result<String> {
     Ok(format!("%llguidance {{\"no_forcing\": true}}\nstart: {start}\n{}", writer.text))
 }
 
+/// Reads GBNF into a syntax tree.
 struct Parser<'a, 'b> {
     rest: &'a str,
     budget: &'b mut Budget,
 }
 
 impl<'a> Parser<'a, '_> {
-    /// Passes blanks and comments.
+    /// Skips whitespace and comments.
     fn skip(&mut self) {
         self.rest = self.rest.trim_start();
         while self.rest.starts_with('#') {
@@ -104,10 +107,10 @@ impl<'a> Parser<'a, '_> {
                 return Ok(rules);
             } else if name.is_empty() || !self.next_is("::=") {
                 return Err("expected a rule, as in `name ::= \"text\"`".into());
-            } else if rules.len() == MOST_RULES {
-                return Err(format!("there are over {MOST_RULES} rules"));
+            } else if rules.len() == MAX_RULES {
+                return Err(format!("there are over {MAX_RULES} rules"));
             }
-            // The later of two definitions holds.
+            // If a rule is defined twice, the later definition wins.
             rules.retain(|rule| rule.0 != name);
             rules.push((name, self.choice(0)?));
         }
@@ -122,10 +125,12 @@ impl<'a> Parser<'a, '_> {
         Ok(Node::Choice(choices))
     }
 
-    /// The next part of a sequence, unless that ends here.
+    /// Parses the next item of a sequence, or returns `None` at the end of the sequence.
     fn item(&mut self, mut depth: usize) -> Result<Option<Node<'a>>> {
         let deeper = |depth: usize| {
-            (depth < DEPTH).then_some(depth + 1).ok_or(format!("it is nested over {DEPTH} deep"))
+            (depth < MAX_DEPTH)
+                .then_some(depth + 1)
+                .ok_or(format!("it is nested over {MAX_DEPTH} deep"))
         };
         self.budget.spend(NODE_BYTES)?;
         let mut node = if self.next_is("\"") {
@@ -211,6 +216,7 @@ fn escape(character: char) -> String {
     format!("\\x{{{:x}}}", u32::from(character))
 }
 
+/// Writes the syntax tree as Lark.
 struct Writer<'a> {
     numbers: HashMap<&'a str, usize>,
     /// The rules that lead to no recursion.
@@ -274,7 +280,7 @@ impl Writer<'_> {
                 let each = nodes.iter().map(|node| self.write(node, in_terminal));
                 format!("({})", each.collect::<Result<Vec<_>>>()?.join(" | "))
             }
-            Node::Sequence(nodes) if in_terminal => self.all(nodes)?,
+            Node::Sequence(nodes) if in_terminal => self.concatenate(nodes)?,
             Node::Sequence(nodes) => {
                 let runs: Vec<_> =
                     nodes.chunk_by(|a, b| self.is_regular(a) && self.is_regular(b)).collect();
@@ -287,15 +293,15 @@ impl Writer<'_> {
         })
     }
 
-    /// Regular nodes, one after another.
-    fn all(&mut self, nodes: &[Node]) -> Result<String> {
+    /// Writes regular nodes one after another, as the body of a terminal.
+    fn concatenate(&mut self, nodes: &[Node]) -> Result<String> {
         let each = nodes.iter().map(|node| self.write(node, true)).collect::<Result<Vec<_>>>()?;
         Ok(if each.is_empty() { "\"\"".into() } else { each.join(" ") })
     }
 
-    /// Adds a terminal for them, and gives its name.
+    /// Adds a terminal that matches `nodes` in order, and returns its name.
     fn terminal(&mut self, nodes: &[Node]) -> Result<String> {
-        let (body, name) = (self.all(nodes)?, format!("T{}", self.text.len()));
+        let (body, name) = (self.concatenate(nodes)?, format!("T{}", self.text.len()));
         self.text += &format!("{name}: {body}\n");
         Ok(name)
     }

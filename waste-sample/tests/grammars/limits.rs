@@ -1,19 +1,15 @@
 //! Grammars that are costly to compile or to follow. Each is used from a thread with a small stack.
-#![cfg(feature = "grammar")]
 
 use serde_json::{Value, json};
-use waste_model::format::synth::{self, Shape};
-use waste_model::{Constraint, Grammars, Model, Options};
+use waste_sample::{Constraint, Grammars};
+
+use crate::{END, grammars};
 
 const MEMORY: &str = "the limit of 7.5 MiB of memory";
-const END: u32 = 316;
 
-/// Runs `check` with the least memory that a server gives a grammar. The tokens are bytes.
+/// Runs `check` with the least memory that a server gives a grammar.
 fn on_small_stack(check: impl FnOnce(&Grammars) + Send + 'static) {
-    let (dir, shape) = (tempfile::tempdir().unwrap(), Shape::Tiny);
-    synth::write(dir.path(), &shape.config(), &shape.settings(), 1).unwrap();
-    let model = Model::open(&dir, &Options::default().threads(1)).unwrap();
-    let grammars = Grammars::new(&model).unwrap().limit(7680 << 10);
+    let grammars = grammars().limit(7680 << 10);
     let thread = std::thread::Builder::new().stack_size(128 << 10);
     thread.spawn(move || check(&grammars)).unwrap().join().unwrap();
 }

@@ -4,16 +4,18 @@
 use super::ranking::{self, Candidate};
 use super::weights::{LANES, ROUNDER, Scale, any, locate, total};
 
+/// The number of bands over which the weight of a token falls by half.
 const BANDS_PER_HALVING: f32 = 128.0;
-/// The last band takes everything deeper.
+/// The number of bands in the histogram. The last one also takes every lighter token.
 const BANDS: usize = 4096;
 
-/// The vectors are padded to whole blocks, with tokens that weigh nothing.
+/// The working memory of top-p. Its vectors are padded to whole blocks with tokens of weight 0.
 #[derive(Debug)]
 pub(super) struct Nucleus {
     weights: Vec<[f32; LANES]>,
     /// The blocks that may hold a token of the nucleus, with the band of each of their tokens.
     live: Vec<(usize, [u16; LANES])>,
+    /// The total weight of the tokens in each band.
     masses: Box<[f64; BANDS]>,
     candidates: Vec<Candidate>,
 }
@@ -59,7 +61,7 @@ impl Nucleus {
         total
     }
 
-    /// The first token whose running weight reaches `target`, and that weight.
+    /// The first token whose cumulative weight reaches `target`, and that weight.
     pub fn reach(&mut self, logits: &[f32], target: f64) -> (u32, f64) {
         let (band, before) = locate(self.masses.iter().copied(), target);
         let band = band as u16;

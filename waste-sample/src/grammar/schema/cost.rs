@@ -1,12 +1,12 @@
 //! The cost of the grammar for a finished outline, and the length of what it can force.
 
 use super::shape::{Count, Kind, Object, Scalar, Shape};
-use super::{MOST_DEPTH, Outline};
-use crate::generate::grammar::budget::{Budget, Result};
-use crate::generate::grammar::lark::Findings;
+use super::{MAX_DEPTH, Outline};
+use crate::grammar::budget::{Budget, Result};
+use crate::grammar::lark::Findings;
 
 /// The most properties of one object. The time for each token grows with the square of their number.
-const MOST_PROPERTIES: usize = 1024;
+const MAX_PROPERTIES: usize = 1024;
 /// One symbol of the grammar with its rule, in each form that it takes while it is compiled.
 const SYMBOL_BYTES: u64 = 1100;
 /// One byte of a property's name, in its own terminal and in the one for all other names.
@@ -16,7 +16,7 @@ const OVERLAP_BYTES: u64 = 256;
 /// The symbols for a value of any type, which a schema has once if it needs them.
 const ANY_SYMBOLS: u64 = 32;
 /// The most bytes that may be forced at once.
-const MOST_FORCED: u64 = 256 << 10;
+const MAX_FORCED: u64 = 256 << 10;
 /// How often the shortest values of definitions are refined. Those that come later than their users
 /// need more than one round.
 const ROUNDS: usize = 16;
@@ -35,14 +35,14 @@ impl<'a> Outline<'a, '_> {
             return Err("the schema allows no value of finite length".into());
         }
         // When a value ends, the rest of each value around it may be forced too.
-        let levels = if self.is_recursive { MOST_DEPTH } else { self.deepest };
-        Ok(Findings { can_force: lengths.longest.saturating_mul(levels as u64) <= MOST_FORCED })
+        let levels = if self.is_recursive { MAX_DEPTH } else { self.deepest };
+        Ok(Findings { can_force: lengths.longest.saturating_mul(levels as u64) <= MAX_FORCED })
     }
 }
 
 struct Cost<'b> {
     budget: &'b mut Budget,
-    /// These drop to none once they are paid for.
+    /// The symbols for a value of any type. This becomes 0 once they have been paid for.
     any_symbols: u64,
 }
 
@@ -78,10 +78,10 @@ impl Cost<'_> {
 
     fn object(&mut self, object: &Object) -> Result<()> {
         let names = Vec::from_iter(object.properties.keys().copied().chain(object.only_required()));
-        if names.len() > MOST_PROPERTIES {
+        if names.len() > MAX_PROPERTIES {
             let count = names.len();
             return Err(format!(
-                "an object has {count} properties, which is over the limit of {MOST_PROPERTIES}"
+                "an object has {count} properties, which is over the limit of {MAX_PROPERTIES}"
             ));
         }
         let (all, optional) = (names.len() as u64, (names.len() - object.required.len()) as u64);

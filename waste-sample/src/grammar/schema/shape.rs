@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 
-use crate::generate::grammar::budget::{Budget, Result};
+use crate::grammar::budget::{Budget, Result};
 
 /// The memory for one schema in llguidance's own tree, apart from those inside it.
 const NODE_BYTES: u64 = 320;
@@ -12,7 +12,8 @@ const PATTERN_PAIR_BYTES: u64 = 16 << 10;
 /// The cost of matching one byte of a property's name against one pattern.
 const MATCH_BYTES: u64 = 64;
 
-/// llguidance copies where this shares, so a shape knows what a copy of it costs.
+/// The outline of one schema. Outlines share their parts where llguidance would copy them, so each
+/// records what such a copy costs.
 #[derive(Clone)]
 pub(super) struct Shape<'a> {
     pub kind: Rc<Kind<'a>>,

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::Outline;
 use super::shape::{Array, Kind, Object, Shape};
-use crate::generate::grammar::budget::Result;
+use crate::grammar::budget::Result;
 
 /// The cost of one step, even if it leaves nothing behind.
 const STEP_BYTES: u64 = 32;
