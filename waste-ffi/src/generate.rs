@@ -3,7 +3,9 @@
 use std::ffi::{c_int, c_void};
 use std::time::Instant;
 
-use waste_model::{Constraint, Distribution, Error, Grammars, Sampler, Sampling};
+use waste_model::{
+    Constraint, Distribution, Error, Finish, Generation, Grammars, ReplyInProgress, Sampling,
+};
 
 use crate::boundary::{self, Out, guard, required};
 use crate::context::CONSTRAINT_BYTES;
@@ -81,28 +83,25 @@ impl waste_ctx {
             .top_p(if params.top_p > 0.0 { params.top_p.min(1.0) } else { 1.0 })
             .top_k(params.top_k.max(0) as usize)
             .seed(params.seed);
-        let mut sampler =
-            Sampler::new(&sampling, self.model.manifest().model().vocab).map_err(Error::from)?;
-        let mut constraint = self.constraint(grammar)?;
+        sampling.validate().map_err(Error::from)?;
+        let constraint = self.constraint(grammar)?;
         let (mut started, mut before) = (Instant::now(), self.model.stats());
         self.append(prompt, 1)?;
+        if params.max_tokens == 0 {
+            return Ok(());
+        }
 
-        for token_index in 0..params.max_tokens {
-            if self.room() == 0 {
-                self.detail = Some(c_string(format_args!(
-                    "the context of {} is full",
-                    self.model.plan().ctx
-                )));
-                break;
-            } else if token_index > 0 {
-                (started, before) = (Instant::now(), self.model.stats());
-                self.catch_up(&[])?;
-            }
+        let generation = Generation::new()
+            .sampling(sampling)
+            .max_tokens(params.max_tokens as usize)
+            .stop_ids(stops);
+        let mut reply = ReplyInProgress::new(&self.model, &generation)?.room(self.room());
+        if let Some(constraint) = constraint {
+            reply = reply.constraint(constraint);
+        }
+        for token_index in 0.. {
             let logits = self.session.logits().expect("a pass keeps its last logits");
-            let token = match &mut constraint {
-                Some(constraint) => constraint.sample(&mut sampler, logits)?,
-                None => sampler.sample(logits),
-            };
+            let token = reply.sample(logits)?.token.expect("sampling gives a token");
             self.pending.push(token);
             self.generated += 1;
             let cost = self.model.stats().since(&before);
@@ -120,9 +119,16 @@ impl waste_ctx {
                 self.model.tokenizer().ok().and_then(|tokenizer| tokenizer.token_bytes(token));
             if on_token(&info, &[piece.unwrap_or_default(), &[0]].concat()) != 0 {
                 return Err(Error::Cancelled.into());
-            } else if self.model.is_eos(token) || stops.contains(&token) {
+            } else if reply.finish_reason().is_some() {
                 break;
             }
+            (started, before) = (Instant::now(), self.model.stats());
+            self.model.eval(&mut self.session, &self.pending, &mut self.watcher)?;
+            self.pending.clear();
+        }
+        if reply.finish_reason() == Some(Finish::ContextFull) {
+            let context = self.model.plan().ctx;
+            self.detail = Some(c_string(format_args!("the context of {context} is full")));
         }
         Ok(())
     }

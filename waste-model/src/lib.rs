@@ -40,9 +40,14 @@ pub use compute::profile::{Phase, Profile, Work};
 pub use error::{Error, Result};
 pub use generate::conversation::Conversation;
 pub use generate::draft::Drafter;
+pub use generate::generator::Generator;
 #[cfg(feature = "grammar")]
 pub use generate::grammar::{Constraint, Grammars};
-pub use generate::{Finish, Generation, Generator, Piece, Reply, StopFilter, Timing};
+pub use generate::output::{
+    Finish, Reply, ReplyDelta, ScoredToken, Timing, TokenLogprob, ToolCall,
+};
+pub use generate::reply::{ReplyInProgress, StopFilter};
+pub use generate::settings::Generation;
 pub use measure::forecast::{Forecast, Speed};
 pub use measure::limits::{Limit, Limits};
 pub use measure::perplexity::{Comparison, Perplexity, Score};
@@ -61,6 +66,10 @@ pub use waste_io::CpuList;
 pub use waste_kernels::Backend;
 pub use waste_sample::{Distribution, Sampler, Sampling, SamplingError};
 pub use {waste_format as format, waste_io as io, waste_tokenizer as tokenizer};
+
+/// The former name of [`ReplyDelta`].
+#[deprecated(note = "renamed to `ReplyDelta`")]
+pub type Piece<'a> = ReplyDelta<'a>;
 
 /// Images before they are encoded.
 pub mod vision {

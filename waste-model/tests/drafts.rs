@@ -20,7 +20,7 @@ fn replies_are_the_same_wherever_they_are_stopped() {
                 let (mut generator, mut drafted) = (Generator::new(&model).unwrap(), 0);
                 // By the callback, by the limit, and by the end of the context.
                 for (prompt, mut left) in [(30, 5), (1, 99), (10, 99)] {
-                    let on_piece = |_: waste_model::Piece| {
+                    let on_piece = |_: waste_model::ReplyDelta| {
                         left -= 1;
                         if left == 0 { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
                     };

@@ -9,7 +9,7 @@ use waste_model::format::{Container, Manifest};
 use waste_model::tokenizer::Mode;
 use waste_model::{
     Conversation, Error, Finish, Generation, Generator, Logits, Model, Observer, Options,
-    Perplexity, Piece, Plan, Precision, Progress, Segment,
+    Perplexity, Plan, Precision, Progress, ReplyDelta, Segment,
 };
 
 const TEXT: &str = "The tide comes in twice a day, and the ferry waits for it.";
@@ -25,7 +25,7 @@ fn open(dir: &TempDir) -> Model {
     Model::open(dir.path(), &options).unwrap()
 }
 
-fn go_on(_: Piece) -> ControlFlow<()> {
+fn go_on(_: ReplyDelta) -> ControlFlow<()> {
     ControlFlow::Continue(())
 }
 

@@ -5,7 +5,7 @@ use std::ops::ControlFlow;
 use serde_json::json;
 use waste_model::format::synth::{self, Shape};
 use waste_model::tokenizer::Request;
-use waste_model::{Conversation, Finish, Generation, Model, Options, Piece, Sampling};
+use waste_model::{Conversation, Finish, Generation, Model, Options, ReplyDelta, Sampling};
 
 #[test]
 fn turns_that_are_cut_short_add_up_to_the_rendered_conversation() {
@@ -19,7 +19,7 @@ fn turns_that_are_cut_short_add_up_to_the_rendered_conversation() {
     let generation = Generation::new().sampling(only_m).max_tokens(3).stop_text("m");
     let mut shown = String::new();
     for text in ["One", "Two"] {
-        let show = |piece: Piece| {
+        let show = |piece: ReplyDelta| {
             shown += piece.reasoning;
             ControlFlow::Continue(())
         };

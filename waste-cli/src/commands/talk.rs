@@ -6,8 +6,8 @@ use std::path::Path;
 use anyhow::{Result, bail};
 use serde_json::json;
 use waste_model::{
-    Conversation, Error, Finish, Generation, Image, Model, Options, Piece, Reply, Stats, Timing,
-    tokenizer,
+    Conversation, Error, Finish, Generation, Image, Model, Options, Reply, ReplyDelta, Stats,
+    Timing, tokenizer,
 };
 
 use super::session_saver::SessionSaver;
@@ -149,7 +149,7 @@ impl<'a> Talk<'a> {
         let (before, streams) = (self.model.stats(), !self.flags.quiet && !self.flags.json);
         let (mut started, mut written) = (false, Ok(()));
         let mut thoughts = Thoughts::default();
-        let print = |piece: Piece| {
+        let print = |piece: ReplyDelta| {
             if streams {
                 thoughts.show(piece.reasoning);
             }

@@ -46,7 +46,7 @@ fn a_seeded_chat_is_the_library_s_reply_to_the_rendered_prompt() {
     let sampling = Sampling::new().temperature(1.5).top_k(9).top_p(0.9).seed(u64::MAX - 2);
     let sampling = (97..=122).fold(sampling.penalties(0.5, 1.0), |all, id| all.bias(id, 100.0));
     let generation = Generation::new().sampling(sampling).max_tokens(24);
-    let go_on = |_: waste_model::Piece| ControlFlow::Continue(());
+    let go_on = |_: waste_model::ReplyDelta| ControlFlow::Continue(());
     let expected = Generator::new(&model).unwrap().generate(&prompt, &generation, &mut (), go_on);
     let message = json!({"role": "assistant", "content": expected.unwrap().text, "refusal": null});
     let choice =

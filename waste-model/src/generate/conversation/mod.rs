@@ -9,8 +9,12 @@ use serde_json::json;
 use waste_tokenizer::{Chat, ChatOptions, Message, Mode, Tokenizer};
 
 use self::thinking::Thinking;
+use super::generator::Generator;
+use super::output::{Reply, ReplyDelta};
+use super::reply::ReplyInProgress;
+use super::settings::Generation;
 use crate::persist::session_file::save::{Destination, SessionFile};
-use crate::{Error, Generation, Generator, Image, Model, Observer, Piece, Reply, Result, Session};
+use crate::{Error, Image, Model, Observer, Result, Session};
 
 /// A user's turns and a model's replies, on one session. Each turn computes only its new tokens.
 ///
@@ -39,7 +43,7 @@ pub struct Conversation<'m> {
     system: Option<String>,
     options: ChatOptions,
     thinking: Option<Thinking>,
-    /// For the next message.
+    /// The images that go into the next message.
     images: Vec<Image>,
 }
 
@@ -64,7 +68,7 @@ impl<'m> Conversation<'m> {
     }
 
     /// A conversation in which the model thinks before each answer, and keeps its earlier thoughts.
-    /// They come apart from the answer, as [`Piece::reasoning`], and stop texts pass them over.
+    /// Thoughts are delivered as [`ReplyDelta::reasoning`], and stop texts do not apply to them.
     /// `effort` is `low`, `high` or `max`.
     ///
     /// # Errors
@@ -93,12 +97,12 @@ impl<'m> Conversation<'m> {
         self.images.push(image);
     }
 
-    /// Takes back the images that wait for a message.
+    /// Removes and returns the images that wait for the next message.
     pub fn detach(&mut self) -> Vec<Image> {
         std::mem::take(&mut self.images)
     }
 
-    /// The images that wait for that message.
+    /// The images that wait for the next message.
     pub fn attached(&self) -> &[Image] {
         &self.images
     }
@@ -115,7 +119,7 @@ impl<'m> Conversation<'m> {
         text: &str,
         generation: &Generation,
         observer: &mut dyn Observer,
-        on_piece: impl FnMut(Piece) -> ControlFlow<()>,
+        on_delta: impl FnMut(ReplyDelta) -> ControlFlow<()>,
     ) -> Result<Reply> {
         if text.is_empty() {
             return Err(Error::EmptyPrompt);
@@ -123,26 +127,34 @@ impl<'m> Conversation<'m> {
         self.refuse_if_far_too_long(text)?;
         let positions: Vec<_> = self.images.iter().map(Image::positions).collect();
         let (prompt, starts) = self.model.expand_images(&self.prompt(text)?, &positions)?;
+        let mut in_progress = self.start_reply(generation)?;
         for (start, image) in starts.into_iter().zip(&self.images) {
             self.generator.attach(start, image.clone())?;
         }
-        let (generator, mut generation) = (&mut self.generator, generation.clone());
+        let reply = self.generator.drive(&prompt, &mut in_progress, observer, on_delta)?;
+        if let Some(thinking) = &mut self.thinking {
+            thinking.closing = in_progress.into_closing_tokens()?;
+        }
+        self.images.clear();
+        Ok(reply)
+    }
+
+    /// An empty reply that also ends where the chat format ends a turn.
+    fn start_reply(&self, generation: &Generation) -> Result<ReplyInProgress<'m>> {
+        let mut generation = generation.clone();
         if let Some(chat) = self.chat {
             generation = generation.stop_ids(chat.stop_ids());
             generation = generation.stop_text(chat.stop_text().unwrap_or_default());
         }
-        let reply = match &mut self.thinking {
-            None => generator.generate(&prompt, &generation, observer, on_piece),
-            Some(thinking) => {
-                thinking.reply(self.tokenizer, generation, on_piece, |how, on_piece| {
-                    generator.generate(&prompt, how, observer, on_piece)
-                })
-            }
-        };
-        reply.inspect(|_| self.images.clear())
+        let reply = ReplyInProgress::new(self.model, &generation)?;
+        Ok(match self.thinking {
+            Some(_) => reply.parser(Thinking::parser(self.tokenizer)),
+            None => reply,
+        })
     }
 
-    /// Rendering copies a text several times, which the budget allows only for one that nearly fits.
+    /// Refuses a text that is far too long before it is rendered. Rendering copies a text several times,
+    /// and the budget has room for that only if the text nearly fits the context.
     fn refuse_if_far_too_long(&self, text: &str) -> Result<()> {
         const MARGIN: usize = 1 << 14;
         let (room, mut needed) = (self.room(), 0);
@@ -157,6 +169,7 @@ impl<'m> Conversation<'m> {
         Ok(())
     }
 
+    /// The tokens that add a turn of the user, and open the turn of the model.
     fn prompt(&self, text: &str) -> Result<Vec<u32>> {
         let blocks: Vec<_> = self.images.iter().map(Image::markup).collect();
         if let Some(thinking) = &self.thinking {
@@ -171,7 +184,7 @@ impl<'m> Conversation<'m> {
                     self.system.iter().map(Message::system).chain([user]).collect();
                 chat.render(&messages, &self.options)?.into_ids()
             }
-            // The C engine's state has the whole closing of its last reply.
+            // A state that the C engine saved already holds the tokens that close its last reply.
             (Some(chat), [.., Session::UNKNOWN_TOKEN]) => {
                 let closing =
                     chat.follow_up(&[], &[], &self.options.clone().generation_prompt(false))?;
@@ -196,13 +209,14 @@ impl<'m> Conversation<'m> {
     fn save_to(&self, destination: Destination, observer: &mut dyn Observer) -> Result<()> {
         let thinking = self.thinking.as_ref().map(Thinking::to_json);
         let note = json!({"raw": self.is_raw(), "system": self.system, "thinking": thinking});
-        self.generator.save_noted(note, destination, observer)
+        self.generator.save_with_note(note, destination, observer)
     }
 
-    /// Becomes the conversation in a file, or fails as [`Model::load_session`] does. A file that has
-    /// only a session is taken to end with a reply of this conversation's kind.
+    /// Replaces this conversation by the one in a file, or fails as [`Model::load_session`] does. If
+    /// the file holds only a session, this conversation keeps its format, and assumes that the session
+    /// ends with a reply.
     pub fn load(&mut self, path: impl AsRef<Path>, observer: &mut dyn Observer) -> Result<()> {
-        let note = self.generator.load_noted(path.as_ref(), observer)?;
+        let note = self.generator.load_with_note(path.as_ref(), observer)?;
         self.thinking = match note["raw"].as_bool().filter(|_| !self.tokens().is_empty()) {
             None => self.thinking.take().map(Thinking::closed),
             Some(is_raw) => {
@@ -215,7 +229,7 @@ impl<'m> Conversation<'m> {
         Ok(())
     }
 
-    /// Whether it has no chat format.
+    /// Whether the conversation has no chat format.
     pub fn is_raw(&self) -> bool {
         self.chat.is_none() && self.thinking.is_none()
     }

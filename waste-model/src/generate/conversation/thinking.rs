@@ -1,19 +1,16 @@
 //! Turns in which the model thinks before it answers.
 
-use std::ops::ControlFlow;
-
 use serde_json::{Value, json};
-use waste_tokenizer::{Event, Request, Tokenizer};
+use waste_tokenizer::{ReplyParser, Request, Tokenizer};
 
-use crate::{Finish, Generation, Piece, Reply, Result, StopFilter};
+use crate::Result;
 
-type OnPiece<'a> = &'a mut dyn FnMut(Piece) -> ControlFlow<()>;
-
+/// The chat format of a conversation that thinks, and what it must remember between turns.
 #[derive(Debug)]
 pub(super) struct Thinking {
     effort: Option<String>,
-    /// What the last reply lacks of its ending.
-    closing: Vec<u32>,
+    /// The tokens that close the last reply, if it was cut short. The next prompt starts with them.
+    pub closing: Vec<u32>,
 }
 
 impl Thinking {
@@ -22,7 +19,7 @@ impl Thinking {
         thinking.prompt(tokenizer, None, Vec::new(), "", &[]).map(|_| thinking)
     }
 
-    /// The same, after a reply that is whole.
+    /// The same settings, for a conversation whose last reply is complete.
     pub fn closed(self) -> Self {
         Self { closing: Vec::new(), ..self }
     }
@@ -58,57 +55,8 @@ impl Thinking {
         Ok([closing, tokenizer.render(&Request::new(&request).images(images))?.ids()].concat())
     }
 
-    /// Runs `generate`, and parts its tokens into thoughts and answer.
-    pub fn reply(
-        &mut self,
-        tokenizer: &Tokenizer,
-        mut generation: Generation,
-        mut on_piece: impl FnMut(Piece) -> ControlFlow<()>,
-        generate: impl FnOnce(&Generation, OnPiece) -> Result<Reply>,
-    ) -> Result<Reply> {
-        let filter = StopFilter::new(&std::mem::take(&mut generation.stop_texts));
-        let mut parts = Parts { filter, text: String::new(), reasoning: String::new() };
-        let mut parser = tokenizer.reply_parser(&Request::new(&json!({"thinking": true})));
-        let reply = generate(&generation, &mut |piece| {
-            let Some(token) = piece.token else { return ControlFlow::Continue(()) };
-            on_piece(parts.add(Some(token), parser.push(token)))?;
-            let is_over = parser.is_complete() || parts.filter.stopped();
-            if is_over { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
-        })?;
-        self.closing = parser.closing()?;
-        let ending = parser.is_complete().then_some(Finish::StopId);
-        let last = parts.add(None, parser.finish());
-        if !last.text.is_empty() || !last.reasoning.is_empty() {
-            // Nothing is left to stop.
-            let _ = on_piece(last);
-        }
-        let Parts { filter, text, reasoning } = parts;
-        let finish =
-            filter.stopped().then_some(Finish::StopText).or(ending).unwrap_or(reply.finish);
-        Ok(Reply { text, reasoning, finish, ..reply })
-    }
-}
-
-struct Parts {
-    filter: StopFilter,
-    text: String,
-    reasoning: String,
-}
-
-impl Parts {
-    /// Without a token, the reply ends.
-    fn add(&mut self, token: Option<u32>, events: Vec<Event>) -> Piece<'_> {
-        let (text, reasoning) = (self.text.len(), self.reasoning.len());
-        for event in events {
-            match event {
-                Event::Reasoning(more) => self.reasoning += &more,
-                Event::Content(more) => self.text += self.filter.push(&more),
-                _ => {}
-            }
-        }
-        if token.is_none() {
-            self.text += self.filter.finish();
-        }
-        Piece { token, text: &self.text[text..], reasoning: &self.reasoning[reasoning..] }
+    /// A parser that separates the thoughts of a reply from its answer.
+    pub fn parser(tokenizer: &Tokenizer) -> ReplyParser<'_> {
+        tokenizer.reply_parser(&Request::new(&json!({"thinking": true})))
     }
 }

@@ -1,45 +1,47 @@
-//! Guessing the next tokens from what followed the last ones before.
+//! Prompt lookup: guessing the next tokens from what followed an earlier occurrence of the last ones.
 
 /// Matches are not told apart beyond this length.
-pub(super) const LONGEST: usize = 24;
-/// The most tokens that a small edit takes out or puts in, and the least that must match before it.
-const EDIT: usize = 3;
-const BEFORE_EDIT: usize = 4;
+pub(super) const MAX_MATCH: usize = 24;
+/// The most tokens that a small edit takes out or puts in.
+const MAX_EDIT: usize = 3;
+/// The fewest tokens that must match before an edit for them to count.
+const MIN_MATCH_BEFORE_EDIT: usize = 4;
 
-fn common_end(a: &[u32], b: &[u32]) -> usize {
-    a.iter().rev().zip(b.iter().rev()).take(LONGEST).take_while(|(a, b)| a == b).count()
+fn common_suffix(a: &[u32], b: &[u32]) -> usize {
+    a.iter().rev().zip(b.iter().rev()).take(MAX_MATCH).take_while(|(a, b)| a == b).count()
 }
 
 /// How many tokens match at the ends of `a` and `b`. Those before one small edit count too, so that a
 /// text which is being corrected is taken up again at once.
-fn likeness(a: &[u32], b: &[u32]) -> usize {
-    let exact = common_end(a, b);
+fn match_len(a: &[u32], b: &[u32]) -> usize {
+    let exact = common_suffix(a, b);
     if exact == 0 {
         return 0;
     }
     let before = |tokens: &[u32], edit: usize| tokens.len().saturating_sub(exact + edit);
-    let ends = (0..=EDIT).flat_map(|out| (0..=EDIT).map(move |into| (out, into)));
+    let ends = (0..=MAX_EDIT).flat_map(|out| (0..=MAX_EDIT).map(move |into| (out, into)));
     let ends = ends.map(|(out, into)| (before(a, out), before(b, into)));
-    // `a` is the start of `b`, and that a text matches itself says nothing.
-    let earlier = ends.filter(|(i, j)| i < j).map(|(i, j)| common_end(&a[..i], &b[..j]));
-    (exact + earlier.filter(|&length| length >= BEFORE_EDIT).max().unwrap_or(0)).min(LONGEST)
+    // `a` is a prefix of `b`, so equal ends would only compare a text with itself.
+    let earlier = ends.filter(|(i, j)| i < j).map(|(i, j)| common_suffix(&a[..i], &b[..j]));
+    (exact + earlier.filter(|&length| length >= MIN_MATCH_BEFORE_EDIT).max().unwrap_or(0))
+        .min(MAX_MATCH)
 }
 
 /// Appends `count` tokens at most to `guess`, and gives the length of the match that they follow.
-/// That is the longest earlier occurrence of the end of `tokens`, and of several the latest.
+/// The match is the longest earlier occurrence of the end of `tokens`. The latest wins a tie.
 pub(super) fn continuation(tokens: &[u32], count: usize, guess: &mut Vec<u32>) -> usize {
     let mut best = (0, 0);
     for end in (1..tokens.len()).rev() {
-        let matched = likeness(&tokens[..end], tokens);
+        let matched = match_len(&tokens[..end], tokens);
         if matched > best.0 {
             best = (matched, end);
         }
-        if matched == LONGEST {
+        if matched == MAX_MATCH {
             break;
         }
     }
     if best.0 > 0 {
-        // What reaches the end of the text goes on as it has begun.
+        // A guess that reaches the end of the text repeats from its own start.
         guess.extend(tokens[best.1..].iter().cycle().take(count));
     }
     best.0

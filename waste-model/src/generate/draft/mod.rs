@@ -1,10 +1,10 @@
-//! Decoding several tokens in one pass, by guessing them first.
+//! Speculative decoding: several tokens come from one pass, because they are guessed first.
 //!
-//! The pass computes each token as a pass of its own would, and a guess stands only if the caller
-//! chooses that very token. So drafts change no bit, whatever the precision or the sampling.
+//! The pass computes each token as a pass of its own would, and a guess is accepted only if the caller
+//! chooses that very token. So drafts never change the output, whatever the precision or the sampling.
 
 mod lookup;
-mod odds;
+mod policy;
 #[cfg(test)]
 mod tests;
 
@@ -14,32 +14,34 @@ use std::time::Instant;
 
 use waste_kernels::Floats;
 
-use self::odds::Odds;
+use self::policy::DraftPolicy;
 use crate::{Error, Logits, Model, Observer, Progress, Result, Route, Segment, Session};
 
-/// Takes a reply one step further, by several tokens where it repeats earlier text.
+/// Decodes one step of a reply, which gives several tokens where the reply repeats earlier text.
 ///
-/// A [`Generator`](crate::Generator) has one of its own. This is for those who sample themselves. The
-/// budget covers one.
+/// A [`Generator`](crate::Generator) has a drafter of its own. This type is for callers who run the
+/// passes themselves. The budget covers one drafter.
 pub struct Drafter {
-    odds: Odds,
-    /// The token that the session has yet to see, and the guesses after it.
+    policy: DraftPolicy,
+    /// The token that the session has yet to see, followed by the guesses.
     tokens: Vec<u32>,
-    /// Where the guesses start in the sequence, and the length of the match that they follow.
+    /// The position in the sequence at which the guesses start.
     start: usize,
+    /// The length of the match with earlier text on which the guesses rest.
     matched: usize,
     /// How many of `tokens` the pass runs.
-    count: usize,
-    /// How many rows of a pass that is not committed have been given out.
-    taken: usize,
-    most: usize,
+    pass_len: usize,
+    /// How many tokens of the uncommitted pass have been accepted, or 0 if there is no such pass.
+    accepted: usize,
+    /// The most tokens in one pass.
+    max_pass_len: usize,
     vocab: usize,
     logits: Floats,
     replay_log: Floats,
 }
 
 impl Drafter {
-    /// One that has seen nothing yet.
+    /// A drafter for `model` that has no history yet.
     pub fn new(model: &Model) -> Result<Self> {
         let (most, vocab) = (model.plan().draft_tokens, model.manifest().model().vocab);
         let zeros = |each: usize| {
@@ -47,13 +49,13 @@ impl Drafter {
             floats.ok_or_else(|| Error::OutOfMemory { what: format!("drafts of {most} tokens") })
         };
         Ok(Self {
-            odds: Odds::new(),
+            policy: DraftPolicy::new(),
             tokens: Vec::with_capacity(most),
             start: 0,
             matched: 0,
-            count: 0,
-            taken: 0,
-            most,
+            pass_len: 0,
+            accepted: 0,
+            max_pass_len: most,
             vocab,
             logits: zeros(vocab)?,
             replay_log: zeros(model.replay_floats)?,
@@ -63,21 +65,21 @@ impl Drafter {
     /// Prepares the next [`step`](Self::step), which gives `most` tokens at most. The session must
     /// have seen all of `sequence` but its last token.
     pub fn propose(&mut self, sequence: &[u32], most: usize) {
-        // A guess is scored whether it was run or not, so drafts can start to pay again.
-        let outcomes = sequence.get(self.start..).filter(|rest| rest.len() <= self.count);
+        // A guess is scored whether it was run or not, so that drafting can resume once it would pay.
+        let outcomes = sequence.get(self.start..).filter(|rest| rest.len() <= self.pass_len);
         let guesses = self.tokens.iter().skip(1).zip(outcomes.unwrap_or_default());
         for (matched, (guess, token)) in (self.matched..).zip(guesses) {
-            self.odds.guessed(matched, guess == token);
+            self.policy.record_guess(matched, guess == token);
         }
         self.tokens.clear();
         self.tokens.extend(sequence.last());
-        let most = most.min(self.most).saturating_sub(1);
+        let most = most.min(self.max_pass_len).saturating_sub(1);
         self.matched =
             if most > 0 { lookup::continuation(sequence, most, &mut self.tokens) } else { 0 };
         let known =
             self.tokens.iter().skip(1).take_while(|&&id| (id as usize) < self.vocab).count();
-        self.count = self.tokens.len().min(1 + self.odds.length(self.matched, known));
-        (self.start, self.taken) = (sequence.len(), 0);
+        self.pass_len = self.tokens.len().min(1 + self.policy.draft_len(self.matched, known));
+        (self.start, self.accepted) = (sequence.len(), 0);
     }
 
     /// Runs one pass over what was [proposed](Self::propose). `choose` gets the logits for the next
@@ -92,87 +94,89 @@ impl Drafter {
         mut choose: impl FnMut(&[f32]) -> Option<u32>,
     ) -> Result<()> {
         self.run(model, session, observer)?;
-        while choose(self.logits(session)).is_some_and(|token| self.follow(token)) {}
-        self.settle(model, session);
+        while choose(self.logits(session)).is_some_and(|token| self.accept_if_drafted(token)) {}
+        self.commit(model, session);
         Ok(())
     }
 
-    /// The pass. With guesses in it, it waits to be [settled](Self::settle).
+    /// Runs the pass. A pass that has guesses in it must be [committed](Self::commit) afterwards.
     pub(crate) fn run(
         &mut self,
         model: &Model,
         session: &mut Session,
         observer: &mut dyn Observer,
     ) -> Result<()> {
-        self.count = self.count.min(session.room().max(1));
-        let (mut started, tokens) = (Instant::now(), &self.tokens[..self.count]);
-        if self.count > 1 {
+        self.pass_len = self.pass_len.min(session.room().max(1));
+        let (mut started, tokens) = (Instant::now(), &self.tokens[..self.pass_len]);
+        if self.pass_len > 1 {
             let mut segment = Segment::new(session, tokens).logits(Logits::All);
             segment.replay_log = Some(&mut self.replay_log);
-            match model.attempt(&mut [segment], &mut Collector { rows: &mut self.logits, observer })
+            match model
+                .attempt(&mut [segment], &mut LogitsCollector { rows: &mut self.logits, observer })
             {
-                Ok(()) => self.taken = 1,
+                Ok(()) => self.accepted = 1,
                 Err(Error::Cancelled) => return Err(Error::Cancelled),
                 // The fault may lie with an expert that only a guess needs.
-                Err(_) => (self.count, started) = (1, Instant::now()),
+                Err(_) => (self.pass_len, started) = (1, Instant::now()),
             }
         }
-        if self.count <= 1 {
-            model.eval(session, &tokens[..self.count], observer)?;
+        if self.pass_len <= 1 {
+            model.eval(session, &tokens[..self.pass_len], observer)?;
         }
-        self.odds.timed(self.count - 1, started.elapsed().as_secs_f64());
+        self.policy.record_pass(self.pass_len - 1, started.elapsed().as_secs_f64());
         Ok(())
     }
 
-    /// The logits after the tokens that stand so far.
+    /// The logits after the tokens that have been accepted so far.
     pub(crate) fn logits<'a>(&'a self, session: &'a Session) -> &'a [f32] {
-        match self.taken {
+        match self.accepted {
             0 => session.logits().expect("a pass keeps its last logits"),
-            taken => &self.logits[(taken - 1) * self.vocab..][..self.vocab],
+            accepted => &self.logits[(accepted - 1) * self.vocab..][..self.vocab],
         }
     }
 
-    /// Goes past `token`, if that is the next guess of the waiting pass.
-    pub(crate) fn follow(&mut self, token: u32) -> bool {
-        let was_guessed = (1..self.count).contains(&self.taken) && self.tokens[self.taken] == token;
-        self.taken += usize::from(was_guessed);
+    /// Accepts `token` if it is the next guess of the uncommitted pass, and returns whether it was.
+    pub(crate) fn accept_if_drafted(&mut self, token: u32) -> bool {
+        let was_guessed =
+            (1..self.pass_len).contains(&self.accepted) && self.tokens[self.accepted] == token;
+        self.accepted += usize::from(was_guessed);
         was_guessed
     }
 
-    /// Commits the tokens that stand, if a pass is waiting.
-    pub(crate) fn settle(&mut self, model: &Model, session: &mut Session) {
-        if self.taken > 0 {
-            let logits = &self.logits[(self.taken - 1) * self.vocab..][..self.vocab];
+    /// Adds the accepted tokens of the uncommitted pass, if there is one, to the session.
+    pub(crate) fn commit(&mut self, model: &Model, session: &mut Session) {
+        if self.accepted > 0 {
+            let logits = &self.logits[(self.accepted - 1) * self.vocab..][..self.vocab];
             model.commit_draft(
                 session,
-                &self.tokens[..self.taken],
-                self.count,
+                &self.tokens[..self.accepted],
+                self.pass_len,
                 &self.replay_log,
                 logits,
             );
-            self.taken = 0;
+            self.accepted = 0;
         }
     }
 
-    /// Forgets a waiting pass.
+    /// Forgets an uncommitted pass.
     pub(crate) fn discard(&mut self) {
-        self.taken = 0;
+        self.accepted = 0;
     }
 }
 
 impl fmt::Debug for Drafter {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Drafter").field("most", &self.most).finish_non_exhaustive()
+        f.debug_struct("Drafter").field("max_pass_len", &self.max_pass_len).finish_non_exhaustive()
     }
 }
 
-/// Keeps the logits of a pass, and hands the rest on.
-struct Collector<'a> {
+/// Stores the logits of a pass, and forwards its other events to the caller's observer.
+struct LogitsCollector<'a> {
     rows: &'a mut [f32],
     observer: &'a mut dyn Observer,
 }
 
-impl Observer for Collector<'_> {
+impl Observer for LogitsCollector<'_> {
     fn progress(&mut self, progress: Progress) -> ControlFlow<()> {
         self.observer.progress(progress)
     }

@@ -1,4 +1,4 @@
-//! Drafts of every length, right up to every place, against one token at a time.
+//! Compares drafts of various lengths, which go wrong at various places, with single steps.
 
 use waste_format::synth::{self, Shape};
 
@@ -20,7 +20,7 @@ fn a_draft_gives_the_bits_of_single_steps_wherever_it_goes_wrong() {
             for (count, right) in [(2, 1), (2, 2), (16, 16), (16, 5), (3, 2), (7, 1), (1, 1)] {
                 let start = plain.tokens().len();
                 drafter.tokens = [&text[start..start + right], &vec![0; count - right]].concat();
-                drafter.count = count;
+                drafter.pass_len = count;
                 let choose = |logits: &[f32]| {
                     let token = text[plain.tokens().len()];
                     let expected = model.eval(&mut plain, &[token], &mut ()).unwrap();

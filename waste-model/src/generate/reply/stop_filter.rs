@@ -1,6 +1,4 @@
-//! Token bytes to text that is safe to show.
-
-use waste_tokenizer::Utf8Decoder;
+//! Ending a streamed text at a stop text.
 
 /// Room for the longest tokens, even if each of their bytes becomes U+FFFD.
 const TOKEN_BYTES: usize = 4096;
@@ -17,7 +15,7 @@ const TOKEN_BYTES: usize = 4096;
 #[derive(Debug)]
 pub struct StopFilter {
     stops: Vec<String>,
-    /// The text last released, then what is held back.
+    /// The text that was last released, followed by the text that is held back.
     buffer: String,
     held_from: usize,
     released: usize,
@@ -25,7 +23,7 @@ pub struct StopFilter {
 }
 
 impl StopFilter {
-    /// An empty stop text never matches.
+    /// A filter for these stop texts. An empty one never matches.
     pub fn new(stops: &[String]) -> Self {
         let stops: Vec<_> = stops.iter().filter(|stop| !stop.is_empty()).cloned().collect();
         let longest = stops.iter().map(String::len).max().unwrap_or(0);
@@ -33,7 +31,8 @@ impl StopFilter {
         Self { stops, buffer, held_from: 0, released: 0, stopped: false }
     }
 
-    /// The text that `more` settles. After a stop text there is none.
+    /// Appends `more`, and returns the text that can no longer be part of a stop text. Once a stop text
+    /// has been found, it returns nothing.
     pub fn push(&mut self, more: &str) -> &str {
         if self.stopped {
             return "";
@@ -44,9 +43,13 @@ impl StopFilter {
         self.release(matched.unwrap_or_else(|| self.possible_stop()))
     }
 
-    /// Ends the text, and gives what was held back in vain.
+    /// Ends the text, and returns the part that was held back but did not become a stop text.
     pub fn finish(&mut self) -> &str {
-        self.finish_with("")
+        if self.stopped {
+            return "";
+        }
+        self.append("");
+        self.release(self.buffer.len())
     }
 
     /// Whether a stop text has been found.
@@ -54,17 +57,14 @@ impl StopFilter {
         self.stopped
     }
 
-    /// The length of all text released.
+    /// The number of bytes that have been released so far.
     pub fn released(&self) -> usize {
         self.released
     }
 
-    fn finish_with(&mut self, last: &str) -> &str {
-        if self.stopped {
-            return "";
-        }
-        self.append(last);
-        self.release(self.buffer.len())
+    /// The most text that one token of ordinary length can release.
+    pub(super) fn capacity(&self) -> usize {
+        self.buffer.capacity()
     }
 
     fn append(&mut self, more: &str) {
@@ -72,7 +72,7 @@ impl StopFilter {
         self.buffer.push_str(more);
     }
 
-    /// Where the longest tail that begins a stop text starts.
+    /// The offset of the longest tail of the buffer that is the start of a stop text.
     fn possible_stop(&self) -> usize {
         let begins = |&at: &usize| self.stops.iter().any(|s| s.starts_with(&self.buffer[at..]));
         self.buffer.char_indices().map(|(at, _)| at).find(begins).unwrap_or(self.buffer.len())
@@ -82,31 +82,5 @@ impl StopFilter {
         self.held_from = len;
         self.released += len;
         &self.buffer[..len]
-    }
-}
-
-/// Releases whole characters, up to a stop text.
-pub(super) struct TextStream {
-    viewer: Utf8Decoder,
-    pub filter: StopFilter,
-}
-
-impl TextStream {
-    /// `begun` is the start of a character that an earlier stream left.
-    pub fn new(stops: &[String], begun: &[u8]) -> Self {
-        let mut viewer = Utf8Decoder::new();
-        viewer.push(begun);
-        Self { viewer, filter: StopFilter::new(stops) }
-    }
-
-    /// The text that `bytes` settle.
-    pub fn push(&mut self, bytes: &[u8]) -> &str {
-        self.filter.push(self.viewer.push(bytes))
-    }
-
-    /// Ends the stream, and gives what was held back in vain. If it is `resumable`, an incomplete
-    /// character is left for the next.
-    pub fn finish(&mut self, resumable: bool) -> &str {
-        self.filter.finish_with(if resumable { "" } else { self.viewer.finish() })
     }
 }

@@ -1,30 +1,40 @@
-//! Deciding how long a draft pays, from how often guesses were right and how long passes took.
+//! Choosing the length of a draft, from how often guesses were right and how long passes took.
 
-use super::lookup::LONGEST;
+use super::lookup::MAX_MATCH;
 use crate::compute::MAX_DECODE_TOKENS;
 
-/// How many wrong guesses the first belief is worth.
+/// The weight of the prior estimate of the error rate, counted in wrong guesses.
 const PRIOR_WEIGHT: f64 = 1.5;
 /// Matches up to this length occur by chance, and say little about longer ones.
-const SHORT: usize = 2;
-/// The share of a record that each new observation leaves standing.
-const MEMORY: f64 = 0.98;
-/// What a drafted token is believed to cost at first, in plain passes.
+const SHORT_MATCH: usize = 2;
+/// The factor by which older observations fade with each new one.
+const DECAY: f64 = 0.98;
+/// The assumed cost of a drafted token before any is measured, as a share of a pass over one token.
 const PRIOR_COST: f64 = 0.5;
 /// The least speed-up that is worth the risk of being wrong about it.
-const MARGIN: f64 = 1.1;
+const MIN_SPEEDUP: f64 = 1.1;
+/// Drafts fall into size classes by the logarithm of their length.
 const CLASSES: usize = MAX_DECODE_TOKENS.ilog2() as usize;
 
-pub(super) struct Odds {
-    /// After short matches and after long ones: the guesses that were wrong, and that would have been
-    /// in [ordinary text](usual_risk).
-    guesses: [(f64, f64); 2],
+/// Estimates how often guesses are right and what they cost, and picks the fastest length of draft.
+pub(super) struct DraftPolicy {
+    /// The errors after short matches, and those after long ones.
+    errors: [Errors; 2],
     /// The seconds of a pass over one token.
     plain: Option<f64>,
-    /// What each drafted token adds to that, as a share, by the size class of the pass.
+    /// For each size class, the share of that time which each drafted token adds.
     costs: [f64; CLASSES],
-    /// A class that has not been tried takes after the last that was.
+    /// Whether each class has been measured. The others copy the cost that was measured last.
     tried: [bool; CLASSES],
+}
+
+/// Fading counts of wrong guesses.
+#[derive(Clone, Copy, Default)]
+struct Errors {
+    /// The guesses that were wrong.
+    wrong: f64,
+    /// The guesses that would have been wrong in [ordinary text](usual_risk).
+    usual: f64,
 }
 
 fn class(drafted: usize) -> usize {
@@ -33,23 +43,28 @@ fn class(drafted: usize) -> usize {
 
 /// How often the token after a match of this length differs from the one that followed it before.
 fn usual_risk(matched: usize) -> f64 {
-    2.5 / (matched.min(LONGEST) as f64 + 2.5)
+    2.5 / (matched.min(MAX_MATCH) as f64 + 2.5)
 }
 
-impl Odds {
+impl DraftPolicy {
     pub fn new() -> Self {
-        Self { guesses: [(0.0, 0.0); _], plain: None, costs: [PRIOR_COST; _], tried: [false; _] }
+        Self {
+            errors: [Errors::default(); _],
+            plain: None,
+            costs: [PRIOR_COST; _],
+            tried: [false; _],
+        }
     }
 
-    /// Notes whether a guess that followed a match of this length was right.
-    pub fn guessed(&mut self, matched: usize, was_right: bool) {
-        let (wrong, usual) = &mut self.guesses[usize::from(matched > SHORT)];
-        *wrong = *wrong * MEMORY + f64::from(!was_right);
-        *usual = *usual * MEMORY + usual_risk(matched);
+    /// Records whether a guess that followed a match of this length was right.
+    pub fn record_guess(&mut self, matched: usize, was_right: bool) {
+        let Errors { wrong, usual } = &mut self.errors[usize::from(matched > SHORT_MATCH)];
+        *wrong = *wrong * DECAY + f64::from(!was_right);
+        *usual = *usual * DECAY + usual_risk(matched);
     }
 
-    /// Notes the time of a pass over one token and `drafted` more.
-    pub fn timed(&mut self, drafted: usize, seconds: f64) {
+    /// Records the time of a pass over one token and `drafted` more.
+    pub fn record_pass(&mut self, drafted: usize, seconds: f64) {
         match (drafted, self.plain) {
             (0, plain) | (_, plain @ None) => {
                 self.plain = Some(plain.map_or(seconds, |plain| 0.8 * plain + 0.2 * seconds));
@@ -69,14 +84,15 @@ impl Odds {
         }
     }
 
+    /// The probability that a guess is right after a match of this length.
     fn chance(&self, matched: usize) -> f64 {
-        let (wrong, usual) = self.guesses[usize::from(matched > SHORT)];
+        let Errors { wrong, usual } = self.errors[usize::from(matched > SHORT_MATCH)];
         (1.0 - usual_risk(matched) * (wrong + PRIOR_WEIGHT) / (usual + PRIOR_WEIGHT)).max(0.0)
     }
 
-    /// How many of `most` guesses that follow a match of this length give the most tokens a second.
-    pub fn length(&self, matched: usize, most: usize) -> usize {
-        let (mut best, mut chance, mut tokens) = ((MARGIN, 0), 1.0, 1.0);
+    /// The number of guesses, up to `most`, that gives the most tokens a second after such a match.
+    pub fn draft_len(&self, matched: usize, most: usize) -> usize {
+        let (mut best, mut chance, mut tokens) = ((MIN_SPEEDUP, 0), 1.0, 1.0);
         for drafted in (1..=most).filter(|_| self.plain.is_some()) {
             chance *= self.chance(matched + drafted - 1);
             tokens += chance;
@@ -95,12 +111,12 @@ mod tests {
 
     /// The drafted tokens of each of 100 passes after long matches.
     fn lengths(cost: f64, are_right: bool) -> Vec<usize> {
-        let mut odds = Odds::new();
+        let mut policy = DraftPolicy::new();
         let pass = |_| {
-            let drafted = odds.length(LONGEST, MAX_DECODE_TOKENS - 1);
-            odds.timed(drafted, 1.0 + cost * drafted as f64);
+            let drafted = policy.draft_len(MAX_MATCH, MAX_DECODE_TOKENS - 1);
+            policy.record_pass(drafted, 1.0 + cost * drafted as f64);
             let seen = if are_right { drafted + 1 } else { 1 };
-            (0..seen).for_each(|_| odds.guessed(LONGEST, are_right));
+            (0..seen).for_each(|_| policy.record_guess(MAX_MATCH, are_right));
             drafted
         };
         (0..100).map(pass).collect()
@@ -120,8 +136,11 @@ mod tests {
 
     #[test]
     fn a_short_match_is_not_drafted_on() {
-        let mut odds = Odds::new();
-        odds.timed(0, 1.0);
-        assert_eq!([1, 2, 3].map(|matched| odds.length(matched, MAX_DECODE_TOKENS - 1)), [0; 3]);
+        let mut policy = DraftPolicy::new();
+        policy.record_pass(0, 1.0);
+        assert_eq!(
+            [1, 2, 3].map(|matched| policy.draft_len(matched, MAX_DECODE_TOKENS - 1)),
+            [0; 3]
+        );
     }
 }

@@ -5,14 +5,36 @@ use std::ops::ControlFlow;
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
+use waste_tokenizer::Tokenizer;
 
-use super::sequence::{Predictor, Sequence};
-use super::{Finish, Generation, Reply};
-use crate::{Error, Observer, Result, Sampling};
+use super::sequence::{Prediction, Predictor, Sequence};
+use crate::generate::reply::{ReplyInProgress, Vocabulary};
+use crate::{Error, Finish, Generation, Observer, Reply, ReplyDelta, Result, Sampling};
 
 const PROMPT: [u32; 2] = [0, 0];
 
-/// Its `n`th successful pass chooses token `n`, which spells `words[n]`. The last word is its EOS.
+/// A vocabulary in which token `n` spells word `n`, and the last word is the end-of-text token.
+struct Words(Vec<Vec<u8>>);
+
+impl Vocabulary for Words {
+    fn size(&self) -> usize {
+        self.0.len()
+    }
+
+    fn is_eos(&self, id: u32) -> bool {
+        id as usize == self.0.len() - 1
+    }
+
+    fn tokenizer(&self) -> Option<&Tokenizer> {
+        None
+    }
+
+    fn token_bytes(&self, id: u32) -> &[u8] {
+        &self.0[id as usize]
+    }
+}
+
+/// A model whose `n`th successful pass chooses token `n` of its [`Words`].
 struct Scripted {
     words: Vec<Vec<u8>>,
     context: usize,
@@ -36,10 +58,6 @@ fn scripted(words: &[impl AsRef<[u8]>]) -> Scripted {
 }
 
 impl Predictor for Scripted {
-    fn vocab(&self) -> usize {
-        self.words.len()
-    }
-
     fn context(&self) -> usize {
         self.context
     }
@@ -48,7 +66,7 @@ impl Predictor for Scripted {
         &self.seen
     }
 
-    fn predict(&mut self, tokens: &[u32], _: &mut dyn Observer) -> Result<&[f32]> {
+    fn prefill(&mut self, tokens: &[u32], _: &mut dyn Observer) -> Result<&[f32]> {
         if let Some((_, error)) = self.fault.take_if(|(pass, _)| *pass == self.passes.len()) {
             return Err(error);
         }
@@ -59,31 +77,24 @@ impl Predictor for Scripted {
         Ok(&self.logits)
     }
 
-    fn step(
+    fn decode(
         &mut self,
         all: &[u32],
         _: usize,
         observer: &mut dyn Observer,
-    ) -> Result<(&[f32], bool)> {
-        self.predict(&all[all.len() - 1..], observer).map(|logits| (logits, false))
+    ) -> Result<Prediction<'_>> {
+        let logits = self.prefill(&all[all.len() - 1..], observer)?;
+        Ok(Prediction { logits, was_drafted: false })
     }
 
-    fn settle(&mut self) {}
+    fn commit(&mut self) {}
 
     fn logits(&self) -> Option<&[f32]> {
         (!self.seen.is_empty()).then_some(&self.logits)
     }
 
-    fn forget(&mut self) {
+    fn clear(&mut self) {
         self.seen.clear();
-    }
-
-    fn spell(&self, id: u32) -> &[u8] {
-        &self.words[id as usize]
-    }
-
-    fn is_eos(&self, id: u32) -> bool {
-        id as usize == self.words.len() - 1
     }
 }
 
@@ -91,17 +102,28 @@ fn start(model: Scripted) -> Sequence<Scripted> {
     Sequence::new(model).unwrap()
 }
 
-/// The reply and its pieces, having checked that they agree.
+fn generate(
+    sequence: &mut Sequence<Scripted>,
+    prompt: &[u32],
+    generation: &Generation,
+    on_delta: &mut dyn FnMut(ReplyDelta) -> ControlFlow<()>,
+) -> Result<Reply> {
+    let words = Words(sequence.predictor.words.clone());
+    let mut reply = ReplyInProgress::for_vocabulary(&words, generation)?;
+    sequence.generate(prompt, &mut reply, &mut (), on_delta)
+}
+
+/// The reply and the text of its deltas, having checked that they agree.
 fn run(sequence: &mut Sequence<Scripted>, generation: &Generation) -> Result<(Reply, Vec<String>)> {
-    let (mut tokens, mut pieces) = (Vec::new(), Vec::new());
-    let reply = sequence.generate(&PROMPT, generation, &mut (), &mut |piece| {
-        tokens.extend(piece.token);
-        pieces.push(piece.text.to_owned());
+    let (mut tokens, mut deltas) = (Vec::new(), Vec::new());
+    let reply = generate(sequence, &PROMPT, generation, &mut |delta| {
+        tokens.extend(delta.token);
+        deltas.push(delta.text.to_owned());
         ControlFlow::Continue(())
     })?;
-    assert_eq!((&reply.text, &reply.tokens), (&pieces.concat(), &tokens));
+    assert_eq!((&reply.text, &reply.tokens), (&deltas.concat(), &tokens));
     assert!(sequence.tokens().ends_with(&tokens));
-    Ok((reply, pieces))
+    Ok((reply, deltas))
 }
 
 fn reply(model: Scripted, generation: &Generation) -> (Reply, Vec<String>) {
@@ -137,8 +159,8 @@ fn the_last_token_joins_the_next_prompt() {
 #[test]
 fn a_stop_text_spans_tokens_and_a_false_start_is_released() {
     let model = scripted(&["one E", "N", "two E", "ND three", "four"]);
-    let (reply, pieces) = reply(model, &Generation::new().stop_text("END").stop_text(""));
-    assert_eq!(pieces, ["one ", "", "ENtwo ", ""]);
+    let (reply, deltas) = reply(model, &Generation::new().stop_text("END").stop_text(""));
+    assert_eq!(deltas, ["one ", "", "ENtwo ", ""]);
     assert_eq!((reply.finish, reply.tokens.len()), (Finish::StopText, 4));
 }
 
@@ -164,9 +186,9 @@ fn a_full_context_ends_the_reply_and_refuses_the_next_prompt() {
 fn a_stopped_reply_is_kept_and_can_be_continued() {
     let mut sequence = start(scripted(&["a", "b"]));
     let generation = Generation::new();
-    let mut stop = |_: super::Piece| ControlFlow::Break(());
-    let first = sequence.generate(&PROMPT, &generation, &mut (), &mut stop).unwrap();
-    let second = sequence.generate(&[], &generation, &mut (), &mut stop).unwrap();
+    let mut stop = |_: ReplyDelta| ControlFlow::Break(());
+    let first = generate(&mut sequence, &PROMPT, &generation, &mut stop).unwrap();
+    let second = generate(&mut sequence, &[], &generation, &mut stop).unwrap();
     assert_eq!((&*first.text, first.finish, &*second.text), ("a", Finish::Stopped, "b"));
     assert_eq!(sequence.tokens(), [0, 0, 0, 1]);
 }
@@ -177,8 +199,8 @@ fn a_reply_cut_inside_a_character_continues_whole() {
     let texts = [&PROMPT[..], &[], &[], &[], &[], &[]].map(|prompt| {
         let mut shown = String::new();
         let reply =
-            sequence.generate(prompt, &Generation::new().max_tokens(1), &mut (), &mut |piece| {
-                shown.push_str(piece.text);
+            generate(&mut sequence, prompt, &Generation::new().max_tokens(1), &mut |delta| {
+                shown.push_str(delta.text);
                 ControlFlow::Continue(())
             });
         assert_eq!(reply.unwrap().text, shown);

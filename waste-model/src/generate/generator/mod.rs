@@ -1,0 +1,266 @@
+//! Continuing a sequence of tokens, reply after reply.
+
+mod sequence;
+#[cfg(test)]
+mod tests;
+
+use std::fmt;
+use std::ops::ControlFlow;
+use std::path::Path;
+
+use serde_json::Value;
+
+use self::sequence::{Prediction, Predictor, Sequence};
+use super::draft::Drafter;
+use super::output::{Reply, ReplyDelta};
+use super::reply::ReplyInProgress;
+use super::settings::Generation;
+use crate::persist::session_file::save::Destination;
+use crate::{Image, Model, Observer, Result, Session};
+
+/// A sequence of tokens that a model continues, call after call.
+///
+/// The last token of a reply belongs to the sequence at once, but passes through the model only
+/// with the next prompt. A reply of `n` tokens thus costs its prompt and `n − 1` passes.
+///
+/// ```
+/// use std::ops::ControlFlow;
+/// use waste_model::{Generation, Generator, Model, Options, format::synth};
+///
+/// # let dir = tempfile::tempdir()?;
+/// # let (dir, shape) = (dir.path(), synth::Shape::Tiny);
+/// # synth::write(dir, &shape.config(), &shape.settings(), 1)?;
+/// let model = Model::open(dir, &Options::default())?;
+/// let mut generator = Generator::new(&model)?;
+/// let generation = Generation::new().max_tokens(3).ignore_eos(true);
+/// let reply = generator.generate(&[72, 105], &generation, &mut (), |delta| {
+///     print!("{}", delta.text);
+///     ControlFlow::Continue(())
+/// })?;
+/// assert_eq!(generator.tokens()[2..], reply.tokens);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+pub struct Generator<'m>(Sequence<ModelPredictor<'m>>);
+
+impl<'m> Generator<'m> {
+    /// An empty sequence, with a [session](Model::session) of its own.
+    pub fn new(model: &'m Model) -> Result<Self> {
+        Self::resume(model, model.session()?)
+    }
+
+    /// Continues a session that `model` made.
+    pub fn resume(model: &'m Model, session: Session) -> Result<Self> {
+        model.check_own(&session)?;
+        let drafter = Drafter::new(model)?;
+        Sequence::new(ModelPredictor { model, session, drafter }).map(Self)
+    }
+
+    /// Appends `prompt` and then a reply, which `on_delta` receives as it grows. Either callback
+    /// may stop the reply, which is kept. Nothing is allocated per token.
+    ///
+    /// An empty `prompt` continues the sequence. A reply that is stopped or reaches its token limit
+    /// inside a character leaves that character to its continuation. A session whose last pass
+    /// kept no [logits](Session::logits) has to run its tokens again.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`Model::eval`]. The prompt must leave room for one token, and
+    /// [`Error::Cancelled`](crate::Error::Cancelled) means a stop before the first. After any error
+    /// the sequence is as it was. If a pass failed in mid-reply, the next call rebuilds the state,
+    /// since a state cannot rewind. A sequence that was loaded from a file of the C engine cannot be
+    /// rebuilt, and keeps the unfinished reply instead.
+    pub fn generate(
+        &mut self,
+        prompt: &[u32],
+        generation: &Generation,
+        observer: &mut dyn Observer,
+        on_delta: impl FnMut(ReplyDelta) -> ControlFlow<()>,
+    ) -> Result<Reply> {
+        let before = self.tokens().len();
+        let reply = ReplyInProgress::new(self.0.predictor.model, generation);
+        let mut reply = reply.inspect_err(|_| self.0.predictor.session.detach(before))?;
+        self.drive(prompt, &mut reply, observer, on_delta)
+    }
+
+    /// Like [`generate`](Self::generate), for a reply that has a parser, a grammar or log
+    /// probabilities. This is how to get tool calls:
+    ///
+    /// ```
+    /// use std::ops::ControlFlow;
+    /// use waste_model::tokenizer::Request;
+    /// use waste_model::{Generation, Generator, Model, Options, ReplyInProgress, format::synth};
+    ///
+    /// # let dir = tempfile::tempdir()?;
+    /// # let (dir, shape) = (dir.path(), synth::Shape::Tiny);
+    /// # synth::write(dir, &shape.config(), &shape.settings(), 1)?;
+    /// let model = Model::open(dir, &Options::default())?;
+    /// let json = serde_json::json!({
+    ///     "messages": [{"role": "user", "content": "When is high tide?"}],
+    ///     "tools": [{"type": "function", "function": {"name": "tide"}}],
+    /// });
+    /// let (tokenizer, request) = (model.tokenizer()?, Request::new(&json));
+    /// let reply = ReplyInProgress::new(&model, &Generation::new().max_tokens(4))?
+    ///     .parser(tokenizer.reply_parser(&request));
+    /// let prompt = tokenizer.render(&request)?;
+    /// let reply = Generator::new(&model)?
+    ///     .generate_with(prompt.ids(), reply, &mut (), |_| ControlFlow::Continue(()))?;
+    /// for call in &reply.calls {
+    ///     println!("{}({})", call.name, call.arguments);
+    /// }
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    ///
+    /// # Panics
+    ///
+    /// If `reply` already has tokens or is over, or was made for a vocabulary of another size.
+    pub fn generate_with(
+        &mut self,
+        prompt: &[u32],
+        mut reply: ReplyInProgress,
+        observer: &mut dyn Observer,
+        on_delta: impl FnMut(ReplyDelta) -> ControlFlow<()>,
+    ) -> Result<Reply> {
+        assert!(!reply.has_started(), "the reply has already started");
+        self.drive(prompt, &mut reply, observer, on_delta)
+    }
+
+    /// Appends `prompt`, and runs the model's passes until `reply` has ended.
+    pub(super) fn drive(
+        &mut self,
+        prompt: &[u32],
+        reply: &mut ReplyInProgress,
+        observer: &mut dyn Observer,
+        mut on_delta: impl FnMut(ReplyDelta) -> ControlFlow<()>,
+    ) -> Result<Reply> {
+        let before = self.tokens().len();
+        // A callback that panicked may have left a draft uncommitted.
+        self.0.predictor.drafter.discard();
+        let result = self.0.generate(prompt, reply, observer, &mut on_delta);
+        result.inspect_err(|_| self.0.predictor.session.detach(before))
+    }
+
+    /// Gives the embeddings of `image` to the placeholders that start at `offset` in the next prompt. See
+    /// [`Model::expand_images`]. If that prompt fails, the image has to be attached again.
+    pub fn attach(&mut self, offset: usize, image: Image) -> Result<()> {
+        let position = self.tokens().len() + offset;
+        self.0.predictor.session.attach(position, image)
+    }
+
+    /// Every prompt and reply so far.
+    pub fn tokens(&self) -> &[u32] {
+        self.0.tokens()
+    }
+
+    /// How many more tokens fit.
+    pub fn room(&self) -> usize {
+        self.0.room()
+    }
+
+    /// The session, after a pass over any token that it has not seen yet.
+    pub fn session(&mut self, observer: &mut dyn Observer) -> Result<&Session> {
+        Ok(&self.0.catch_up(observer)?.session)
+    }
+
+    /// Returns the session, after a pass over any token that it has not seen yet. An error loses the
+    /// session. To avoid that, call [`session`](Self::session) first, after which this cannot fail.
+    pub fn into_session(mut self, observer: &mut dyn Observer) -> Result<Session> {
+        self.0.catch_up(observer)?;
+        Ok(self.0.into_predictor().session)
+    }
+
+    /// Writes the sequence to a file as [`Model::save_session`] does, without a pass.
+    pub fn save(&self, path: impl AsRef<Path>, observer: &mut dyn Observer) -> Result<()> {
+        self.save_with_note(Value::Null, Destination::Path(path.as_ref()), observer)
+    }
+
+    /// Replaces the sequence as [`Model::load_session`] does. It then gives the same logits, to the
+    /// bit, as the saved sequence would have given.
+    pub fn load(&mut self, path: impl AsRef<Path>, observer: &mut dyn Observer) -> Result<()> {
+        self.load_with_note(path.as_ref(), observer).map(drop)
+    }
+
+    /// Saves the sequence together with a `note` of the caller.
+    pub(super) fn save_with_note(
+        &self,
+        note: Value,
+        destination: Destination,
+        observer: &mut dyn Observer,
+    ) -> Result<()> {
+        let ModelPredictor { model, session, .. } = &self.0.predictor;
+        let pending = &self.tokens()[session.tokens().len()..];
+        model.save_noted(session, pending, note, destination, observer)
+    }
+
+    /// Loads a sequence, and returns the note that was saved with it.
+    pub(super) fn load_with_note(
+        &mut self,
+        path: &Path,
+        observer: &mut dyn Observer,
+    ) -> Result<Value> {
+        let ModelPredictor { model, session, .. } = &mut self.0.predictor;
+        let (pending, note) = model.load_noted(session, path, observer)?;
+        self.0.restart_from_predictor(&pending);
+        Ok(note)
+    }
+
+    /// Forgets every token.
+    pub fn reset(&mut self) {
+        self.0.truncate(0);
+        self.0.predictor.session.detach(0);
+    }
+}
+
+impl fmt::Debug for Generator<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Generator").field("tokens", &self.tokens().len()).finish_non_exhaustive()
+    }
+}
+
+/// A real model with its session, which decodes with drafts.
+struct ModelPredictor<'m> {
+    model: &'m Model,
+    session: Session,
+    drafter: Drafter,
+}
+
+impl Predictor for ModelPredictor<'_> {
+    fn context(&self) -> usize {
+        self.session.tokens().len() + self.session.room()
+    }
+
+    fn seen(&self) -> &[u32] {
+        self.session.tokens()
+    }
+
+    fn prefill(&mut self, tokens: &[u32], observer: &mut dyn Observer) -> Result<&[f32]> {
+        self.model.eval(&mut self.session, tokens, observer)
+    }
+
+    fn decode(
+        &mut self,
+        sequence: &[u32],
+        tokens_left: usize,
+        observer: &mut dyn Observer,
+    ) -> Result<Prediction<'_>> {
+        let was_drafted =
+            sequence.last().is_some_and(|&token| self.drafter.accept_if_drafted(token));
+        if !was_drafted {
+            self.commit();
+            self.drafter.propose(sequence, tokens_left);
+            self.drafter.run(self.model, &mut self.session, observer)?;
+        }
+        Ok(Prediction { logits: self.drafter.logits(&self.session), was_drafted })
+    }
+
+    fn commit(&mut self) {
+        self.drafter.commit(self.model, &mut self.session);
+    }
+
+    fn logits(&self) -> Option<&[f32]> {
+        self.session.logits()
+    }
+
+    fn clear(&mut self) {
+        self.session.restart();
+    }
+}
