@@ -1,4 +1,4 @@
-//! What can go wrong.
+//! The errors of this crate.
 
 use std::fmt::Display;
 use std::io;
@@ -29,7 +29,7 @@ pub enum Error {
         /// What the system reports.
         cause: io::Error,
     },
-    /// A file is cut, malformed or at odds with another.
+    /// A file is cut short, is malformed, or contradicts another file.
     #[error("{path}: {reason}")]
     #[non_exhaustive]
     Damaged {
@@ -71,7 +71,7 @@ pub enum Error {
         field: String,
         /// What is wrong with it.
         reason: String,
-        /// Whether it is sound, and only this model's chat format has no place for it.
+        /// Whether the field is well formed, but this model's chat format cannot express it.
         is_unsupported: bool,
     },
 }

@@ -6,53 +6,56 @@ use serde::de::{Deserializer, MapAccess, Visitor};
 use serde_json::Value;
 use serde_json::value::RawValue;
 
-use crate::nesting::{FEW_LEVELS, MOST_LEVELS, with_stack};
+use crate::nesting::{MAX_DEPTH, SHALLOW_DEPTH, with_stack};
 
-/// With no spaces, and with keys sorted at every depth if `sorted`.
+/// Writes `value` with no spaces. If `sorted` is set, keys are sorted at every depth.
 pub(crate) fn compact(value: &Value, sorted: bool) -> String {
     let mut value = value.clone();
     if sorted {
         value.sort_all_objects();
     }
-    write(&value, None, [",", ":"].map(String::from), false)
+    write(&value, Style { indent: None, comma: ",".into(), colon: ":".into(), ascii: false })
 }
 
-/// `ascii` escapes every other character.
-pub(crate) fn write(
-    value: &Value,
-    indent: Option<usize>,
-    [comma, colon]: [String; 2],
-    ascii: bool,
-) -> String {
-    let mut writer = Writer { out: String::new(), indent, comma, colon, ascii };
+/// The options of `json.dumps`.
+pub(crate) struct Style {
+    pub indent: Option<usize>,
+    pub comma: String,
+    pub colon: String,
+    /// Whether characters outside ASCII are escaped.
+    pub ascii: bool,
+}
+
+pub(crate) fn write(value: &Value, style: Style) -> String {
+    let mut writer = Writer { out: String::new(), style };
     writer.value(value, 0);
     writer.out
 }
 
-/// One key of an object.
+/// One key of an object, with its value.
 pub(crate) struct Member {
     pub key: String,
-    /// As [`respell`] writes it.
+    /// The value as JSON text, in the form that [`normalize`] gives it.
     pub value: String,
 }
 
-/// A JSON text with `, ` and `: ` between its parts, or nothing if it is not JSON. It never becomes
-/// a `Value`, which would round long integers.
-pub(crate) fn respell(text: &str) -> Option<String> {
-    with_stack(may_be_deep(text), || respell_within(serde_json::from_str(text).ok()?, MOST_LEVELS))
+/// Rewrites a JSON text with `, ` and `: ` between its parts, or returns `None` if it is not JSON.
+/// It is never parsed into a `Value`, which would round long integers.
+pub(crate) fn normalize(text: &str) -> Option<String> {
+    with_stack(may_be_deep(text), || normalize_within(serde_json::from_str(text).ok()?, MAX_DEPTH))
 }
 
 fn may_be_deep(text: &str) -> bool {
-    text.matches(['[', '{']).nth(FEW_LEVELS).is_some()
+    text.matches(['[', '{']).nth(SHALLOW_DEPTH).is_some()
 }
 
-fn respell_within(raw: &RawValue, depth: usize) -> Option<String> {
+fn normalize_within(raw: &RawValue, depth: usize) -> Option<String> {
     let (text, depth) = (raw.get(), depth.checked_sub(1)?);
     match text.as_bytes().first()? {
         b'{' => Some(object(&members_within(text, depth)?)),
         b'[' => {
             let items: Vec<&RawValue> = serde_json::from_str(text).ok()?;
-            let items = items.into_iter().map(|item| respell_within(item, depth));
+            let items = items.into_iter().map(|item| normalize_within(item, depth));
             Some(format!("[{}]", items.collect::<Option<Vec<_>>>()?.join(", ")))
         }
         _ if text == "-0" => Some("0".into()),
@@ -62,9 +65,9 @@ fn respell_within(raw: &RawValue, depth: usize) -> Option<String> {
     }
 }
 
-/// The keys of a JSON object in order, or nothing if `text` is not one.
+/// Returns the members of a JSON object in order, or `None` if `text` is not one.
 pub(crate) fn members(text: &str) -> Option<Vec<Member>> {
-    with_stack(may_be_deep(text), || members_within(text, MOST_LEVELS - 1))
+    with_stack(may_be_deep(text), || members_within(text, MAX_DEPTH - 1))
 }
 
 fn members_within(text: &str, depth: usize) -> Option<Vec<Member>> {
@@ -84,19 +87,19 @@ fn members_within(text: &str, depth: usize) -> Option<Vec<Member>> {
 
     let pairs = serde_json::Deserializer::from_str(text).deserialize_map(Pairs).ok()?;
     let member = |(key, raw): (&str, &RawValue)| {
-        Some(Member { key: key.to_owned(), value: respell_within(raw, depth)? })
+        Some(Member { key: key.to_owned(), value: normalize_within(raw, depth)? })
     };
     distinct(pairs.iter().map(|(key, raw)| (key.as_str(), *raw))).into_iter().map(member).collect()
 }
 
-/// The object that has these keys.
+/// Writes the JSON object that has these members.
 pub(crate) fn object(members: &[Member]) -> String {
     let pairs = distinct(members.iter().map(|member| (member.key.as_str(), &member.value)));
     let pairs = pairs.into_iter().map(|(key, value)| format!("{}: {value}", Value::from(key)));
     format!("{{{}}}", pairs.collect::<Vec<_>>().join(", "))
 }
 
-/// A repeated key keeps its first place and its last value.
+/// Merges repeated keys as Python does: a key keeps its first position and its last value.
 fn distinct<'a, T>(pairs: impl Iterator<Item = (&'a str, T)>) -> Vec<(&'a str, T)> {
     let (mut kept, mut places) = (Vec::new(), BTreeMap::new());
     for (key, value) in pairs {
@@ -110,18 +113,15 @@ fn distinct<'a, T>(pairs: impl Iterator<Item = (&'a str, T)>) -> Vec<(&'a str, T
 
 struct Writer {
     out: String,
-    indent: Option<usize>,
-    comma: String,
-    colon: String,
-    ascii: bool,
+    style: Style,
 }
 
 impl Writer {
     fn value(&mut self, value: &Value, depth: usize) {
         match value {
-            Value::Array(items) => self.items(['[', ']'], items.iter().map(|v| (None, v)), depth),
+            Value::Array(items) => self.items('[', ']', items.iter().map(|v| (None, v)), depth),
             Value::Object(map) => {
-                self.items(['{', '}'], map.iter().map(|(key, v)| (Some(key.as_str()), v)), depth);
+                self.items('{', '}', map.iter().map(|(key, v)| (Some(key.as_str()), v)), depth);
             }
             Value::String(text) => self.string(text),
             other => match other.as_f64().filter(|_| other.is_f64()) {
@@ -133,7 +133,8 @@ impl Writer {
 
     fn items<'a>(
         &mut self,
-        [open, close]: [char; 2],
+        open: char,
+        close: char,
         items: impl ExactSizeIterator<Item = (Option<&'a str>, &'a Value)>,
         depth: usize,
     ) {
@@ -143,16 +144,16 @@ impl Writer {
             self.new_line(depth + 1);
             if let Some(key) = key {
                 self.string(key);
-                self.out += &self.colon;
+                self.out += &self.style.colon;
             }
             self.value(value, depth + 1);
-            if index + 1 < count { self.out += &self.comma } else { self.new_line(depth) }
+            if index + 1 < count { self.out += &self.style.comma } else { self.new_line(depth) }
         }
         self.out.push(close);
     }
 
     fn new_line(&mut self, depth: usize) {
-        if let Some(indent) = self.indent {
+        if let Some(indent) = self.style.indent {
             self.out.push('\n');
             self.out.extend(std::iter::repeat_n(' ', indent * depth));
         }
@@ -160,7 +161,7 @@ impl Writer {
 
     fn string(&mut self, text: &str) {
         for character in Value::from(text).to_string().chars() {
-            if self.ascii && character > '~' {
+            if self.style.ascii && character > '~' {
                 let mut units = [0; 2];
                 let units = character.encode_utf16(&mut units).iter();
                 self.out.extend(units.map(|unit| format!("\\u{unit:04x}")));
@@ -171,7 +172,9 @@ impl Writer {
     }
 }
 
-/// Python's `repr`. Rust's `Debug` has the same digits and turns to exponents at the same sizes,
+/// Writes a number as Python's `repr` does.
+///
+/// Rust's `Debug` has the same digits and turns to exponents at the same sizes,
 /// but writes them without a plus sign or padding.
 fn float(number: f64) -> String {
     let text = format!("{number:?}");

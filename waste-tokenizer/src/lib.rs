@@ -32,28 +32,24 @@
 //! let more = chat.follow_up(&reply, &[Message::user("And at sunset?")], &options)?;
 //! # Ok::<(), waste_tokenizer::Error>(())
 //! ```
+//!
+//! The source has three folders, each of which uses only those before it: `text` turns text into
+//! ids and back, `chat` holds messages, requests and chat templates, and `dialects` has one module
+//! for each way in which models write reasoning and tool calls.
 
-mod bpe;
 mod chat;
-mod controls;
-mod encoder;
+mod dialects;
 mod error;
 mod json;
-mod load;
 mod nesting;
-mod reply;
-mod request;
-mod split;
 mod stack;
+mod text;
 mod tokenizer;
-mod utf8;
-mod vocab;
 
+pub use chat::request::Request;
 pub use chat::{Chat, ChatOptions, Message, Prompt, Role, Segment};
-pub use encoder::Mode;
+pub use dialects::{Event, ReplyParser, default_chat_json};
 pub use error::{Error, Result};
-pub use reply::{Event, ReplyParser};
-pub use request::Request;
 pub use stack::{has_large_stack, spawn_with_large_stack};
+pub use text::{Mode, Utf8Decoder};
 pub use tokenizer::Tokenizer;
-pub use utf8::Utf8Decoder;

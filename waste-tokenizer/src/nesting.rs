@@ -5,14 +5,14 @@ use std::thread;
 
 use serde_json::Value;
 
-use crate::{has_large_stack, spawn_with_large_stack};
+use crate::stack::{has_large_stack, spawn_with_large_stack};
 
 /// The most levels of arrays and objects in JSON, as in `serde_json`'s parser.
-pub(crate) const MOST_LEVELS: usize = 128;
+pub(crate) const MAX_DEPTH: usize = 128;
 /// Any thread's stack has room for this many levels.
-pub(crate) const FEW_LEVELS: usize = 12;
+pub(crate) const SHALLOW_DEPTH: usize = 12;
 
-/// Whether `value` has more than `levels` of arrays and objects. It takes no stack.
+/// Whether `value` has more than `levels` of arrays and objects. It does not recurse.
 pub(crate) fn is_deeper(value: &Value, levels: usize) -> bool {
     let mut open: Vec<Box<dyn Iterator<Item = &Value>>> = vec![Box::new([value].into_iter())];
     while let Some(innermost) = open.last_mut() {

@@ -11,7 +11,7 @@ thread_local! {
     static IS_LARGE: Cell<bool> = const { Cell::new(false) };
 }
 
-/// Starts a thread on which templates are rendered, and grammars compiled, in place.
+/// Starts a thread whose stack is large enough to render any template and compile any grammar.
 ///
 /// On any other thread each such call starts a thread of its own. A long-running program should
 /// avoid that: glibc gives those threads its arenas in turn, and each arena keeps what was freed in it.

@@ -4,27 +4,31 @@ use std::fmt;
 use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 
-use crate::chat::{Chat, Format};
-use crate::encoder::{Encoder, Mode};
-use crate::load::{Files, Loaded};
-use crate::request::Dialect;
-use crate::{Error, Prompt, ReplyParser, Request, Result};
+use crate::chat::request::{Conversation, Request};
+use crate::chat::{Chat, ChatFormat, Prompt};
+use crate::dialects::{self, Dialect, ModelText, ReplyParser};
+use crate::text::load::{Files, LoadedVocabulary};
+use crate::text::{Encoder, Mode};
+use crate::{Error, Result};
 
 /// A model's vocabulary and chat format. It is immutable, and threads may share it.
 pub struct Tokenizer {
     encoder: Encoder,
     bos: Option<u32>,
     eos: Option<u32>,
-    chat: Option<Format>,
+    chat: Option<ChatFormat>,
+    dialect: Box<dyn Dialect>,
     /// The file of the vocabulary.
     path: PathBuf,
+    /// The number of reserved ids at the end of the vocabulary that no file names.
     unnamed: usize,
 }
 
 impl Tokenizer {
     /// Reads the tokenizer in a container, a checkpoint or a folder of tokenizer files.
     ///
-    /// Files may be UTF-8 or UTF-16, with any line endings, and at most 256 MiB each.
+    /// Each file is UTF-8, or UTF-16 with a byte order mark. It may have any line endings, and is
+    /// at most 256 MiB.
     ///
     /// # Errors
     ///
@@ -34,9 +38,10 @@ impl Tokenizer {
     pub fn open(dir: impl AsRef<Path>) -> Result<Self> {
         let files = Files::find(dir.as_ref())?;
         let config = files.read_config()?;
-        let Loaded { encoder, bos, eos, unnamed } = files.read_vocabulary(&config)?;
-        let chat = Format::read(&files, &config, &encoder, eos)?;
-        Ok(Self { encoder, bos, eos, chat, path: files.vocabulary_path().into(), unnamed })
+        let LoadedVocabulary { encoder, bos, eos, unnamed } = files.read_vocabulary(&config)?;
+        let chat = ChatFormat::read(&files, &config, &encoder, eos)?;
+        let dialect = dialects::detect(ModelText { encoder: &encoder, format: chat.as_ref() });
+        Ok(Self { encoder, bos, eos, chat, dialect, path: files.vocabulary_path().into(), unnamed })
     }
 
     /// Checks that this can be the tokenizer of a model with `rows` token ids.
@@ -55,11 +60,11 @@ impl Tokenizer {
         Err(Error::damaged(&self.path, reason))
     }
 
-    /// Says that the chat format belongs in the file `path`, which is missing. Unless another file
+    /// Records that the chat format belongs in the file `path`, which is missing. Unless another file
     /// has supplied one, [`chat`](Self::chat) then fails with an [`Error::Io`] that names it, so
     /// that callers do not take the model for one without a chat format.
     pub fn report_missing_chat_format(&mut self, path: PathBuf) {
-        self.chat.get_or_insert(Format::Missing { path });
+        self.chat.get_or_insert(ChatFormat::Missing { path });
     }
 
     /// An upper bound on the resident bytes that opening the tokenizer in `dir` and using it from
@@ -102,8 +107,7 @@ impl Tokenizer {
     ///
     /// [`Utf8Decoder`]: crate::Utf8Decoder
     pub fn token_bytes(&self, id: u32) -> Option<&[u8]> {
-        let bytes = ((id as usize) < self.vocab_size()).then(|| self.encoder.bpe.vocab.bytes(id));
-        bytes.filter(|bytes| !bytes.is_empty())
+        self.encoder.token_bytes(id)
     }
 
     /// The bytes of all `ids`. Those outside the vocabulary add nothing.
@@ -149,44 +153,47 @@ impl Tokenizer {
     ///
     /// [`Error::NoChatFormat`] if there is none, and [`Error::Unsupported`] if it cannot be used.
     pub fn chat(&self) -> Result<Chat<'_>> {
-        self.chat.as_ref().ok_or(Error::NoChatFormat)?.bind(&self.encoder)
+        self.model_text().chat()
     }
 
-    /// The prompt for a request, in Kimi K3's or Kimi-Linear's format if the vocabulary has all of
-    /// its markers, and otherwise in the model's [`chat`](Self::chat) format.
+    /// Renders the prompt for a request in the model's dialect, which its control tokens identify.
+    /// Kimi's dialects have a prompt format built in, and the others use [`chat`](Self::chat).
     ///
     /// # Errors
     ///
     /// [`Error::Request`], and those of [`chat`](Self::chat) and [`Chat::render`].
     pub fn render(&self, request: &Request) -> Result<Prompt> {
-        request.within_limits(|| crate::request::render(self, request))
+        request.within_limits(|| {
+            self.dialect.render(self.model_text(), request, &Conversation::read(request.json)?)
+        })
     }
 
     /// A parser for the tokens that follow the prompt of `request`.
     pub fn reply_parser(&self, request: &Request) -> ReplyParser<'_> {
-        ReplyParser::new(self, request)
+        ReplyParser::new(&*self.dialect, self.model_text(), self.eos, request)
     }
 
     /// The grammar of the replies that `request` allows, or `None` if it allows all. It is in
-    /// llguidance's dialect of Lark, and an end-of-text token follows it.
+    /// llguidance's variant of Lark, and an end-of-text token follows it.
     ///
-    /// It holds the model to `response_format`, `tool_choice`, `parallel_tool_calls` and the
-    /// `parameters` of `strict` tools, and then to those of the other tools too. Thoughts stay free.
+    /// It enforces `response_format`, `tool_choice`, `parallel_tool_calls` and the `parameters` of
+    /// `strict` tools. If any of those needs a grammar, the parameters of the other tools are
+    /// enforced too. Reasoning is never constrained.
     ///
     /// # Errors
     ///
     /// [`Error::Request`] if one of those is malformed, or a schema is over 256 KiB.
     pub fn reply_grammar(&self, request: &Request) -> Result<Option<String>> {
-        request.within_limits(|| crate::request::grammar::grammar(self, request))
+        request.within_limits(|| dialects::reply_grammar(&*self.dialect, &self.encoder, request))
     }
 
-    /// Whether the model has a channel for thoughts, as Kimi K3 has.
+    /// Whether the model can write reasoning before its answer, as Kimi K3 can.
     pub fn can_think(&self) -> bool {
-        matches!(Dialect::of(self), Dialect::Xtml(_))
+        self.dialect.can_think()
     }
 
-    pub(crate) fn encoder(&self) -> &Encoder {
-        &self.encoder
+    fn model_text(&self) -> ModelText<'_> {
+        ModelText { encoder: &self.encoder, format: self.chat.as_ref() }
     }
 }
 

@@ -1,9 +1,9 @@
-//! What goes into a chat format and what comes out.
+//! The messages and options that go into a chat format, and the prompt that comes out.
 
 use serde_json::{Map, Value};
 
-use crate::encoder::Encoder;
-use crate::{Mode, Result};
+use crate::Result;
+use crate::text::{Encoder, Mode};
 
 /// Who wrote a message.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -89,7 +89,7 @@ impl Message {
         self
     }
 
-    /// Who wrote it.
+    /// Returns who wrote the message.
     pub fn role(&self) -> &Role {
         &self.role
     }
@@ -100,8 +100,16 @@ impl Message {
 #[must_use]
 pub struct ChatOptions {
     pub(super) generation_prompt: bool,
-    pub(super) date: Option<(i16, i8, i8)>,
+    pub(super) date: Option<Day>,
     pub(super) variables: Map<String, Value>,
+}
+
+/// A date as the caller gave it. It is checked when a template is rendered.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Day {
+    pub year: i16,
+    pub month: i8,
+    pub day: i8,
 }
 
 impl Default for ChatOptions {
@@ -111,7 +119,7 @@ impl Default for ChatOptions {
 }
 
 impl ChatOptions {
-    /// With the generation prompt, and dated by the clock.
+    /// Returns the defaults: the prompt opens the model's turn, and templates see the current time.
     pub fn new() -> Self {
         Self::default()
     }
@@ -125,7 +133,7 @@ impl ChatOptions {
     /// Templates see the start of this day instead of the system's local time. Months and days
     /// count from 1.
     pub fn date(mut self, year: i16, month: i8, day: i8) -> Self {
-        self.date = Some((year, month, day));
+        self.date = Some(Day { year, month, day });
         self
     }
 
@@ -154,7 +162,7 @@ impl Prompt {
         Ok(Self { segments, ids })
     }
 
-    /// The strings that were encoded, each alone. None is empty.
+    /// The segments of the prompt. Each was encoded separately, and none is empty.
     pub fn segments(&self) -> &[Segment] {
         &self.segments
     }
@@ -164,12 +172,13 @@ impl Prompt {
         &self.ids
     }
 
-    /// The ids, by value.
+    /// Returns the ids without copying them.
     pub fn into_ids(self) -> Vec<u32> {
         self.ids
     }
 
-    /// All segments joined, for display. Encoding it would lose the line between text and markup.
+    /// Joins all segments, for display. Do not encode the result, since it no longer tells text
+    /// from markup.
     pub fn text(&self) -> String {
         self.segments.iter().map(|segment| segment.text.as_str()).collect()
     }

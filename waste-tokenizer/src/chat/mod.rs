@@ -1,51 +1,51 @@
-//! Conversations to prompts.
+//! Renders conversations into prompts by a model's chat format, which is a [`chat_json`] file or a
+//! [`jinja`] template. [`request`] reads conversations from OpenAI's JSON.
 
-mod affixes;
-mod chains;
+mod chat_json;
 mod jinja;
 mod message;
-mod seal;
+pub(crate) mod request;
 
 use std::path::PathBuf;
 use std::{fmt, io};
 
 pub use message::{ChatOptions, Message, Prompt, Role, Segment};
 
-use self::affixes::Affixes;
+pub(crate) use self::chat_json::{Affixes, ChatJson};
 use self::jinja::Template;
-use crate::encoder::Encoder;
-use crate::load::{Config, Files, read_text};
+use crate::text::Encoder;
+use crate::text::load::{Config, Files, read_text};
 use crate::{Error, Result};
 
-/// One way to write a conversation.
+/// A kind of chat format, which turns messages into segments.
 trait Renderer: Send + Sync {
     fn render(&self, encoder: &Encoder, turns: &Turns<'_>) -> Result<Vec<Segment>>;
 }
 
-/// What to render.
+/// The messages that a [`Renderer`] is to render.
 struct Turns<'a> {
-    /// Start at the end of the text of a reply, instead of the start of the conversation.
+    /// Whether the output continues from the end of a reply, instead of starting a conversation.
     after_reply: bool,
     messages: &'a [Message],
     options: &'a ChatOptions,
 }
 
-/// A chat format as loaded: usable, or with the reason why not.
-pub(crate) enum Format {
-    Usable(Usable),
+/// A model's chat format, or the reason why it cannot be used.
+pub(crate) enum ChatFormat {
+    Usable(UsableFormat),
     Unusable { path: PathBuf, what: String },
     Missing { path: PathBuf },
 }
 
-pub(crate) struct Usable {
+pub(crate) struct UsableFormat {
     renderer: Box<dyn Renderer>,
-    /// What ends a turn of the model.
+    /// The segments and ids that end one of the model's turns.
     closing: Prompt,
     stop_ids: Vec<u32>,
     stop_text: Option<String>,
 }
 
-impl Format {
+impl ChatFormat {
     pub fn read(
         files: &Files,
         config: &Config,
@@ -53,7 +53,7 @@ impl Format {
         eos: Option<u32>,
     ) -> Result<Option<Self>> {
         let usable = read_renderer(files, config, encoder).and_then(|renderer| {
-            renderer.map(|renderer| Usable::new(renderer, encoder, eos)).transpose()
+            renderer.map(|renderer| UsableFormat::new(renderer, encoder, eos)).transpose()
         });
         match usable {
             Err(Error::Unsupported { path, what }) => Ok(Some(Self::Unusable { path, what })),
@@ -80,9 +80,9 @@ fn read_renderer(
     encoder: &Encoder,
 ) -> Result<Option<Box<dyn Renderer>>> {
     if let Some(path) = &files.chat_json
-        && let Some(affixes) = Affixes::read(path, encoder, files.names_controls())?
+        && let Some(chat_json) = ChatJson::read(path, encoder, files.names_controls())?
     {
-        return Ok(Some(Box::new(affixes)));
+        return Ok(Some(Box::new(chat_json)));
     }
     let (path, source) = match (&files.template, &files.config, config.chat_template()) {
         (Some(path), ..) => (path, read_text(path)?),
@@ -92,7 +92,7 @@ fn read_renderer(
     Ok(Some(Box::new(Template::new(path, &source, config, encoder)?)))
 }
 
-impl Usable {
+impl UsableFormat {
     fn new(renderer: Box<dyn Renderer>, encoder: &Encoder, eos: Option<u32>) -> Result<Self> {
         let options = &probe_options().generation_prompt(false);
         let closing =
@@ -107,7 +107,7 @@ impl Usable {
     }
 }
 
-/// Options for learning a format's shape, which does not need the clock.
+/// Options for the trial renderings at load. They have a fixed date, so they never read the clock.
 fn probe_options() -> ChatOptions {
     ChatOptions::new().date(2000, 1, 1)
 }
@@ -122,7 +122,7 @@ fn prompt(renderer: &dyn Renderer, encoder: &Encoder, turns: &Turns<'_>) -> Resu
 /// become one, however a template cuts, joins or rewrites it.
 #[derive(Clone, Copy)]
 pub struct Chat<'a> {
-    format: &'a Usable,
+    format: &'a UsableFormat,
     encoder: &'a Encoder,
 }
 
@@ -140,7 +140,7 @@ impl<'a> Chat<'a> {
         self.prompt(&Turns { after_reply: false, messages, options })
     }
 
-    /// The ids to append to a model's state to close its reply and add `messages`.
+    /// Returns the ids to append to a model's state to close its reply and add `messages`.
     ///
     /// `seen` ends with the last ids that the state holds: the reply, or the whole conversation. The
     /// reply may have been cut short or have ended on one of the [`stop_ids`](Self::stop_ids), and
@@ -176,7 +176,7 @@ impl<'a> Chat<'a> {
         prompt(&*self.format.renderer, self.encoder, turns)
     }
 
-    /// How many ids of `closing` the end of `seen` has got past.
+    /// Returns how many of the first ids of `closing` can be left out, because `seen` ends with them.
     fn already_closed(&self, seen: &[u32], closing: &[u32]) -> usize {
         let start = closing.iter().position(|&id| self.encoder.controls.contains(id)).unwrap_or(0);
         let in_order =

@@ -81,7 +81,7 @@ fn files_as_editors_save_them_read_like_clean_ones() {
         let expected = prompt(&folder);
         let windows = format!("\u{feff}{}", text.replace('\n', "\r\n"));
         let little = windows.encode_utf16().flat_map(u16::to_le_bytes).collect();
-        let big = text.encode_utf16().flat_map(u16::to_be_bytes).collect();
+        let big = format!("\u{feff}{text}").encode_utf16().flat_map(u16::to_be_bytes).collect();
         for bytes in [windows.into_bytes(), little, big] {
             folder = folder.with(name, bytes);
             assert_eq!(prompt(&folder), expected, "{name}");
@@ -89,6 +89,17 @@ fn files_as_editors_save_them_read_like_clean_ones() {
         let path = |name: &str| folder.0.path().join(name);
         fs::rename(path(name), path(&name.to_uppercase())).unwrap();
         assert_eq!(prompt(&folder), expected, "{name}");
+    }
+}
+
+#[test]
+fn utf16_without_a_byte_order_mark_is_refused() {
+    for (mut folder, name, text) in every_file() {
+        for order in [u16::to_le_bytes, u16::to_be_bytes] {
+            folder = folder.with(name, text.encode_utf16().flat_map(order).collect::<Vec<_>>());
+            let message = folder.open().unwrap_err().to_string();
+            assert!(message.contains(name) && message.contains("byte order mark"), "{message}");
+        }
     }
 }
 

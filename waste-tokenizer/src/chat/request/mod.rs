@@ -1,0 +1,130 @@
+//! Chat requests in OpenAI's JSON. This module checks them, and a dialect renders them.
+
+mod constraints;
+mod conversation;
+mod results;
+
+use serde_json::Value;
+
+pub(crate) use self::constraints::{ReplyConstraints, Schema, Tool};
+pub(crate) use self::conversation::{Arguments, Call, Conversation, Part, Speaker, Turn};
+use super::ChatOptions;
+use crate::nesting::{MAX_DEPTH, SHALLOW_DEPTH, is_deeper, with_stack};
+use crate::{Error, Result};
+
+/// A chat request in JSON, with the settings that only the calling program may choose.
+///
+/// | Key | Meaning |
+/// |---|---|
+/// | `messages` | As in OpenAI's API, with `reasoning_content` or `reasoning` for the model's turns |
+/// | `tools` | The tools to declare |
+/// | `add_generation_prompt` | Whether to open the model's turn; true by default |
+/// | `thinking` | Whether the model thinks first; by default, if it can |
+/// | `thinking_effort` | Kimi K3: `low`, `high` or `max` |
+/// | `tool_choice`, `response_format`, `response_schema` | Kimi K3 is told of them. The [grammar](crate::Tokenizer::reply_grammar) holds any model to them, and to `parallel_tool_calls` |
+/// | `documents`, `controls` | For a Jinja template |
+///
+/// Other keys are ignored. No string in the JSON can become a control token.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Request<'a> {
+    pub(crate) json: &'a Value,
+    pub(crate) options: ChatOptions,
+    pub(crate) images: Option<Vec<String>>,
+    pub(crate) placeholders: bool,
+}
+
+impl<'a> Request<'a> {
+    /// Makes a request with no images and today's date. It is checked when it is rendered.
+    pub fn new(json: &'a Value) -> Self {
+        Self { json, options: ChatOptions::new(), images: None, placeholders: false }
+    }
+
+    /// Sets the date that templates see, as [`ChatOptions::date`] does.
+    pub fn date(self, year: i16, month: i8, day: i8) -> Self {
+        Self { options: self.options.date(year, month, day), ..self }
+    }
+
+    /// Sets the markup for each image, in the order of the prompt. Never pass a user's text.
+    pub fn images(self, blocks: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        Self { images: Some(blocks.into_iter().map(Into::into).collect()), ..self }
+    }
+
+    /// Whether `<|kimi_image_placeholder|>` in a text takes one of the [`images`](Self::images), as
+    /// in Moonshot's encoder. By default it stays text.
+    pub fn placeholders(self, take_images: bool) -> Self {
+        Self { placeholders: take_images, ..self }
+    }
+
+    /// The parts of messages that are images, in the order of the prompt. Each comes with its path,
+    /// such as `messages[1].content[0]`.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Request`] if a message is malformed.
+    pub fn image_parts(&self) -> Result<Vec<(String, &'a Value)>> {
+        self.within_limits(|| self.find_images())
+    }
+
+    /// Runs `work`, which may recurse over the JSON, unless that is nested too deep.
+    pub(crate) fn within_limits<T: Send>(
+        &self,
+        work: impl FnOnce() -> Result<T> + Send,
+    ) -> Result<T> {
+        let is_deep = is_deeper(self.json, SHALLOW_DEPTH);
+        let mut fields = self.json.as_object().filter(|_| is_deep).into_iter().flatten();
+        match fields.find(|(_, value)| is_deeper(value, MAX_DEPTH - 1)) {
+            Some((key, _)) => {
+                invalid_field(key, format!("is nested over the limit of {MAX_DEPTH} levels"))
+            }
+            None => with_stack(is_deep, work),
+        }
+    }
+
+    fn find_images(&self) -> Result<Vec<(String, &'a Value)>> {
+        let mut images = Vec::new();
+        // The content of a turn that declares tools is not rendered.
+        for turn in Conversation::read(self.json)?.turns.iter().filter(|turn| turn.tools.is_none())
+        {
+            for (number, part) in turn.parts.iter().enumerate() {
+                if matches!(part, Part::Image) {
+                    images.push((
+                        format!("{}.content[{number}]", turn.path),
+                        &turn.json["content"][number],
+                    ));
+                }
+            }
+        }
+        Ok(images)
+    }
+
+    /// Whether a model that can think should do so before it answers.
+    pub(crate) fn allows_thinking(&self) -> bool {
+        self.json["thinking"] != false
+    }
+
+    /// Returns the names of the tools that the request declares.
+    pub(crate) fn tool_names(&self) -> Vec<String> {
+        let tools = self.json["tools"].as_array().into_iter().flatten();
+        let name =
+            |tool: &Value| Some(tool.get("function").unwrap_or(tool)["name"].as_str()?.into());
+        tools.filter_map(name).collect()
+    }
+}
+
+/// Returns the schema of a `response_format` whose type is `json_schema`.
+pub(crate) fn response_schema(request: &Value) -> &Value {
+    let wrapper = &request["response_format"]["json_schema"];
+    let places = [&request["response_schema"], &wrapper["schema"], &wrapper["json_schema"]];
+    places.into_iter().find(|schema| !schema.is_null()).unwrap_or(wrapper)
+}
+
+/// Refuses a field that is malformed.
+pub(crate) fn invalid_field<T>(field: impl Into<String>, reason: impl Into<String>) -> Result<T> {
+    Err(Error::Request { field: field.into(), reason: reason.into(), is_unsupported: false })
+}
+
+/// Refuses a field that is well formed, but asks for something that this model lacks.
+pub(crate) fn unsupported_field<T>(field: impl Into<String>, reason: &str) -> Result<T> {
+    Err(Error::Request { field: field.into(), reason: reason.into(), is_unsupported: true })
+}

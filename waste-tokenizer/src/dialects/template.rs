@@ -1,0 +1,33 @@
+//! Renders a request through the model's own `chat.json` or Jinja template.
+
+use crate::Result;
+use crate::chat::request::{Conversation, Request, Speaker, Turn};
+use crate::chat::{Chat, Message, Prompt, Role};
+
+/// Renders `conversation`. The dialect's `to_message` converts each turn, with its tool calls.
+pub(super) fn render(
+    chat: Chat,
+    request: &Request,
+    conversation: &Conversation,
+    to_message: impl Fn(&Turn) -> Result<Message>,
+) -> Result<Prompt> {
+    let mut options = request.options.clone().generation_prompt(conversation.generation_prompt);
+    if let Some(tools) = conversation.tools {
+        options = options.variable("tools", tools.clone());
+    }
+    for key in ["documents", "controls"].into_iter().filter(|key| !request.json[key].is_null()) {
+        options = options.variable(key, request.json[key].clone());
+    }
+    chat.render(&conversation.turns.iter().map(to_message).collect::<Result<Vec<_>>>()?, &options)
+}
+
+/// Converts a turn's role and text, and leaves its tool calls out.
+pub(super) fn message(turn: &Turn) -> Message {
+    let role = match turn.speaker {
+        Speaker::System => Role::System,
+        Speaker::User => Role::User,
+        Speaker::Assistant => Role::Assistant,
+        Speaker::Tool => Role::Custom("tool".into()),
+    };
+    Message::new(role, turn.text())
+}
