@@ -1,4 +1,4 @@
-//! Crossing from C and back: pointers become references, and failures and panics become a status.
+//! The boundary with C. Pointers become references here, and failures and panics become a status.
 
 use std::cell::{Cell, RefCell};
 use std::ffi::{CStr, CString, c_char};
@@ -19,12 +19,13 @@ thread_local! {
 pub(crate) fn guard(work: impl FnOnce() -> Result) -> waste_status {
     let result = catch(work);
     let status = result.as_ref().map_or_else(|failure| failure.status, |()| WASTE_OK);
-    // A thread that is ending has no place for the detail.
+    // A thread that is exiting has lost its thread-local storage, so the message is dropped.
     let _ = LAST_ERROR.try_with(|last| last.replace(result.err().map(|failure| failure.detail)));
     status
 }
 
-/// Turns a panic into a failure, silently. One on a thread of the engine reaches the caller too.
+/// Turns a panic into a failure without printing it. A panic on one of the engine's own threads is
+/// passed on to the calling thread, so it is caught here too.
 pub(crate) fn catch(work: impl FnOnce() -> Result) -> Result {
     static SILENCE: Once = Once::new();
     SILENCE.call_once(|| {
@@ -46,8 +47,9 @@ pub(crate) fn catch(work: impl FnOnce() -> Result) -> Result {
     result
 }
 
-/// Why this thread's last call that gave a status failed, or null if it succeeded. It names the file
-/// or the field, also where there is no context yet, and lasts until the next such call.
+/// Returns the error message of this thread's last call that returned a status, or null if that call
+/// succeeded. The message names the file or the field at fault, and is available even when there is
+/// no context yet. It is valid until the next such call.
 #[unsafe(no_mangle)]
 pub extern "C" fn waste_last_error() -> *const c_char {
     let text = LAST_ERROR.try_with(|last| last.borrow().as_deref().map(CStr::as_ptr));
@@ -71,8 +73,8 @@ pub(crate) fn text<'a>(bytes: Option<&'a [u8]>, name: &str) -> Result<&'a str> {
     text.map_err(|cause| failure(WASTE_E_ARG, format_args!("{name} is not UTF-8: {cause}")))
 }
 
-/// A path that stays right if the host changes its working folder.
-pub(crate) fn lasting_path(bytes: Option<&[u8]>, name: &str) -> Result<PathBuf> {
+/// Reads a path and makes it absolute, in case the host program changes its working folder.
+pub(crate) fn absolute_path(bytes: Option<&[u8]>, name: &str) -> Result<PathBuf> {
     path(bytes, name).map(|path| std::path::absolute(&path).unwrap_or(path))
 }
 
@@ -96,7 +98,7 @@ pub(crate) unsafe fn items<'a, T>(pointer: *const T, len: usize, name: &str) -> 
     Ok(unsafe { slice::from_raw_parts(pointer, len) })
 }
 
-/// Token ids. A negative one becomes one that no vocabulary has.
+/// Reads token ids. A negative id becomes a large one that no vocabulary has.
 ///
 /// # Safety
 ///
@@ -106,7 +108,7 @@ pub(crate) unsafe fn ids<'a>(pointer: *const i32, len: usize, name: &str) -> Res
     unsafe { items(pointer.cast(), len, name) }
 }
 
-/// Where a function puts a value. The caller need not have initialised it.
+/// An output parameter. The caller need not have initialised what it points to.
 pub(crate) struct Out<T>(*mut T);
 
 impl<T> Out<T> {
@@ -123,7 +125,7 @@ impl<T> Out<T> {
     }
 }
 
-/// Copies `all` to a buffer, or fails if they do not fit. The length that they need is set either way.
+/// Copies `all` to a buffer, or fails if it does not fit. `*n_out` gets its length either way.
 ///
 /// # Safety
 ///

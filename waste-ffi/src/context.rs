@@ -1,4 +1,4 @@
-//! Opening a model, and asking about it.
+//! Opens and closes a model, and reports on it.
 
 use std::ffi::{CStr, CString, c_char, c_void};
 use std::ops::ControlFlow;
@@ -16,7 +16,7 @@ use crate::boundary::{self, Out, guard, required};
 use crate::status::{Result, c_string, failure};
 use crate::*;
 
-/// The memory for following a grammar.
+/// The memory that is reserved for enforcing a grammar.
 pub(crate) const CONSTRAINT_BYTES: u64 = 16 << 20;
 
 /// A higher limit on open files could break a host program that calls `select`.
@@ -31,7 +31,7 @@ pub struct waste_ctx {
     pub(crate) pending: Vec<u32>,
     pub(crate) images: Vec<Image>,
     pub(crate) grammars: Option<Grammars>,
-    pub(crate) watcher: Watcher,
+    pub(crate) observer: ProgressObserver,
     pub(crate) detail: Option<CString>,
     pub(crate) generated: u64,
     pub(crate) generating: Duration,
@@ -39,13 +39,14 @@ pub struct waste_ctx {
     quantization: CString,
 }
 
-pub(crate) struct Watcher {
+/// Passes progress to the caller's callback, and writes the route dump.
+pub(crate) struct ProgressObserver {
     callback: waste_progress_cb,
     user: *mut c_void,
     routes: Option<RouteLog>,
 }
 
-impl Observer for Watcher {
+impl Observer for ProgressObserver {
     fn progress(&mut self, Progress { done, total, .. }: Progress) -> ControlFlow<()> {
         if let Some(routes) = self.routes.as_mut().filter(|_| done == total) {
             // A log that cannot be written is no reason to lose a reply.
@@ -67,7 +68,7 @@ pub(crate) fn variable(name: &str) -> Option<String> {
     std::env::var_os(name).map(|value| value.to_string_lossy().into_owned())
 }
 
-/// The options for `cfg`, whose strings are `cpus` and `usage`.
+/// Translates `cfg` into the library's options. `cpus` and `usage` are the strings that it points to.
 pub(crate) fn options(
     dir: &Path,
     cfg: &waste_cfg,
@@ -81,10 +82,10 @@ pub(crate) fn options(
     let vocab = Manifest::load(dir).map_err(Error::from)?.model().vocab;
     let mut options = Options::default()
         .budget(cfg.ram_budget_bytes)
-        // The callback gets each token's own counters, so each has a pass of its own.
+        // The callback reports counters for each token, so each token needs its own forward pass.
         .drafts(false)
         .reserve(Grammars::memory_estimate(vocab) + CONSTRAINT_BYTES)
-        // The default gives way to a model whose own limit is lower.
+        // The default of 4096 is passed as 0, so that a model with a lower limit uses that limit.
         .context(if cfg.ctx_tokens == 4096 { 0 } else { cfg.ctx_tokens as usize })
         .threads(cfg.n_threads.max(0) as usize)
         .cache_policy(policy)
@@ -96,7 +97,7 @@ pub(crate) fn options(
         options = options.cpus(boundary::text(cpus, "cpu_list")?.parse().map_err(Error::Io)?);
     }
     if usage.is_some_and(|path| !path.is_empty()) {
-        options = options.hotlist(boundary::lasting_path(usage, "usage_path")?);
+        options = options.hotlist(boundary::absolute_path(usage, "usage_path")?);
     }
     Ok(options.variables(variable)?)
 }
@@ -121,7 +122,7 @@ pub unsafe extern "C" fn waste_open(
     guard(|| {
         let out = required(out, "out")?;
         out.set(ptr::null_mut());
-        let dir = boundary::lasting_path(dir, "model_path")?;
+        let dir = boundary::absolute_path(dir, "model_path")?;
         let routes =
             variable("WASTE_DUMP_ROUTE").filter(|path| !path.is_empty()).map(RouteLog::open);
         let routes = routes
@@ -135,7 +136,7 @@ pub unsafe extern "C" fn waste_open(
             pending: Vec::new(),
             images: Vec::new(),
             grammars: None,
-            watcher: Watcher { callback: None, user: ptr::null_mut(), routes },
+            observer: ProgressObserver { callback: None, user: ptr::null_mut(), routes },
             detail: None,
             generated: 0,
             generating: Duration::ZERO,
@@ -161,10 +162,11 @@ pub unsafe extern "C" fn waste_close(ctx: *mut waste_ctx) {
     }
 }
 
-/// Sets the function that hears of each prompt's, token's and image's progress, or with null removes
-/// it. `done` and `total` start anew with each, in units of their own, and a cancel comes too late
-/// once they are equal. A call that it cancels gives `WASTE_E_CANCELLED`. `waste_generate` has then
-/// kept its prompt only if it has delivered a token.
+/// Sets the progress callback, or removes it if `cb` is null. It is called during the work on each
+/// prompt, token and image, and `done` and `total` start again for each of those, in arbitrary units.
+///
+/// The callback can cancel the work until `done` equals `total`. The cancelled function returns
+/// `WASTE_E_CANCELLED`. `waste_generate` then keeps its prompt only if it has delivered a token.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn waste_set_progress(
     ctx: *mut waste_ctx,
@@ -174,14 +176,14 @@ pub unsafe extern "C" fn waste_set_progress(
     // SAFETY: the crate's contract.
     let context = unsafe { ctx.as_mut() };
     guard(|| {
-        let watcher = &mut required(context, "ctx")?.watcher;
-        (watcher.callback, watcher.user) = (cb, user);
+        let observer = &mut required(context, "ctx")?.observer;
+        (observer.callback, observer.user) = (cb, user);
         Ok(())
     })
 }
 
-/// Null, or why the last `waste_eval` or `waste_generate` failed or was cut short. It lasts until the
-/// next of those.
+/// Returns why the last `waste_eval` or `waste_generate` failed or was cut short, or null if it was
+/// not. The text is valid until the next call of either.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn waste_error_detail(ctx: *const waste_ctx) -> *const c_char {
     // SAFETY: the crate's contract.
@@ -190,10 +192,12 @@ pub unsafe extern "C" fn waste_error_detail(ctx: *const waste_ctx) -> *const c_c
         .map_or(ptr::null(), CStr::as_ptr)
 }
 
+/// Writes a value that `make` derives from the context to `out`.
+///
 /// # Safety
 ///
-/// The crate's contract.
-unsafe fn answer<T>(
+/// The pointers obey the crate's contract.
+unsafe fn query<T>(
     ctx: *const waste_ctx,
     out: *mut T,
     make: impl FnOnce(&waste_ctx) -> T,
@@ -206,7 +210,7 @@ unsafe fn answer<T>(
     })
 }
 
-/// The plan in force. Its `min_expert_cache` is the size of the actual cache.
+/// Gets the memory plan of the open model. Its `min_expert_cache` is the size of the actual cache.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn waste_memory_used(
     ctx: *const waste_ctx,
@@ -217,7 +221,7 @@ pub unsafe extern "C" fn waste_memory_used(
         waste_memplan { min_expert_cache: plan.expert_cache_bytes.unwrap_or(0), ..plan.into() }
     };
     // SAFETY: the crate's contract.
-    unsafe { answer(ctx, out, make) }
+    unsafe { query(ctx, out, make) }
 }
 
 /// Describes the model.
@@ -241,10 +245,10 @@ pub unsafe extern "C" fn waste_model_get_info(
         }
     };
     // SAFETY: the crate's contract.
-    unsafe { answer(ctx, out, make) }
+    unsafe { query(ctx, out, make) }
 }
 
-/// The totals since the context was opened.
+/// Gets the totals since the context was opened.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn waste_get_stats(
     ctx: *const waste_ctx,
@@ -263,7 +267,7 @@ pub unsafe extern "C" fn waste_get_stats(
         }
     };
     // SAFETY: the crate's contract.
-    unsafe { answer(ctx, out, make) }
+    unsafe { query(ctx, out, make) }
 }
 
 /// Writes which experts are hot to `usage_path`, so that the next open starts with them cached.

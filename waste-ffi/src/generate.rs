@@ -1,4 +1,4 @@
-//! Running the model.
+//! Runs the model on a prompt, and generates a reply.
 
 use std::ffi::{c_int, c_void};
 use std::time::Instant;
@@ -56,7 +56,7 @@ impl waste_ctx {
 
     /// Runs the pending token and `more`.
     fn catch_up(&mut self, more: &[u32]) -> Result {
-        self.model.eval(&mut self.session, &[&self.pending, more].concat(), &mut self.watcher)?;
+        self.model.eval(&mut self.session, &[&self.pending, more].concat(), &mut self.observer)?;
         self.pending.clear();
         Ok(())
     }
@@ -173,8 +173,8 @@ pub unsafe extern "C" fn waste_generate(
     })
 }
 
-/// Appends tokens to the state, and lends the logits after the last until the state next changes.
-/// Both outputs may be null.
+/// Appends tokens to the state, and outputs the logits that follow the last of them. The logits are
+/// valid until the state next changes. Both outputs may be null.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn waste_eval(
     ctx: *mut waste_ctx,

@@ -11,11 +11,11 @@ use crate::boundary::{self, Out, fill, guard, required};
 use crate::status::{Result, failure};
 use crate::{WASTE_E_ARG, WASTE_E_IO, waste_ctx, waste_status};
 
-const MOST_IMAGES: usize = 32;
-/// A header, with the metadata that may go before it, lies within this.
+const MAX_IMAGES: usize = 32;
+/// An image's header, and any metadata before it, lie within this many bytes of the file's start.
 const HEADER_BYTES: u64 = 32 << 20;
 
-/// The upright width and height of an image file, from its header.
+/// Reads an image file's width and height from its header, after any rotation that it asks for.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn waste_image_dimensions(
     path: *const c_char,
@@ -50,14 +50,13 @@ impl waste_ctx {
     ) -> Result {
         let picture = read(&self.model)?;
         let queued: usize = self.images.iter().map(Image::positions).sum();
-        if self.images.len() == MOST_IMAGES || queued + picture.positions() > self.model.plan().ctx
-        {
+        if self.images.len() == MAX_IMAGES || queued + picture.positions() > self.model.plan().ctx {
             let reason = format_args!(
-                "the queue holds {MOST_IMAGES} images at most, and no more than fit the context"
+                "the queue holds {MAX_IMAGES} images at most, and no more than fit the context"
             );
             return Err(failure(WASTE_E_ARG, reason));
         }
-        self.images.push(self.model.encode_image(&picture, &mut self.watcher)?);
+        self.images.push(self.model.encode_image(&picture, &mut self.observer)?);
         count.inspect(|count| count.set(picture.positions()));
         Ok(())
     }
@@ -111,7 +110,7 @@ pub unsafe extern "C" fn waste_image_add(
     })
 }
 
-/// As `waste_image_add`, for the `size` bytes of such a file.
+/// Like `waste_image_add`, but takes the `size` bytes of an image file from memory.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn waste_image_add_memory(
     ctx: *mut waste_ctx,
@@ -157,7 +156,7 @@ pub unsafe extern "C" fn waste_image_expand(
     })
 }
 
-/// Empties the queue, as a prompt that uses it does. `ctx` may be null.
+/// Empties the queue of images. A prompt that uses them empties it too. `ctx` may be null.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn waste_image_clear(ctx: *mut waste_ctx) {
     // SAFETY: the crate's contract.

@@ -1,4 +1,4 @@
-//! What needs no open model: the version, the machine's RAM and a memory plan.
+//! The functions that need no open model: the version, the machine's RAM and a memory plan.
 
 use std::ffi::{CStr, CString, c_char, c_int};
 use std::sync::LazyLock;
@@ -11,31 +11,31 @@ use crate::context::{options, variable};
 use crate::status::c_string;
 use crate::{waste_cfg, waste_memplan, waste_status};
 
-/// Rises only if a program would have to change.
+/// The version of this API. It rises only if existing programs would have to change.
 pub const WASTE_API_VERSION: c_int = 1;
-/// The first part of the version.
+/// The library's major version.
 pub const WASTE_VERSION_MAJOR: c_int = 0;
-/// The second.
+/// The library's minor version.
 pub const WASTE_VERSION_MINOR: c_int = 7;
-/// The third.
+/// The library's patch version.
 pub const WASTE_VERSION_PATCH: c_int = 0;
-/// All three in one number.
+/// The three parts of the version in one number.
 pub const WASTE_VERSION_NUMBER: c_int =
     WASTE_VERSION_MAJOR * 10000 + WASTE_VERSION_MINOR * 100 + WASTE_VERSION_PATCH;
 
-/// The library's version, as a static string.
+/// Returns the library's version, as a static string.
 #[unsafe(no_mangle)]
 pub extern "C" fn waste_version() -> *const c_char {
     concat!(env!("CARGO_PKG_VERSION"), "\0").as_ptr().cast()
 }
 
-/// The library's `WASTE_VERSION_NUMBER`.
+/// Returns the library's `WASTE_VERSION_NUMBER`.
 #[unsafe(no_mangle)]
 pub extern "C" fn waste_version_number() -> c_int {
     WASTE_VERSION_NUMBER
 }
 
-/// The line that `waste version` prints, as a static string.
+/// Returns the line that `waste version` prints, as a static string.
 #[unsafe(no_mangle)]
 pub extern "C" fn waste_build_info() -> *const c_char {
     static LINE: LazyLock<CString> = LazyLock::new(|| {
@@ -45,19 +45,20 @@ pub extern "C" fn waste_build_info() -> *const c_char {
     CStr::as_ptr(&LINE)
 }
 
-/// The machine's RAM in bytes, or 0 if it is unknown.
+/// Returns the machine's RAM in bytes, or 0 if it is unknown.
 #[unsafe(no_mangle)]
 pub extern "C" fn waste_physical_ram() -> u64 {
     Ram::detect().physical.unwrap_or(0)
 }
 
-/// That RAM within the limits that are set on this process, or 0.
+/// Returns the bytes of RAM that this process's limits let it use, or 0 if that is unknown.
 #[unsafe(no_mangle)]
 pub extern "C" fn waste_usable_ram() -> u64 {
     Ram::detect().usable.unwrap_or(0)
 }
 
-/// The memory that a container needs at a context, where 0 is 4096. It loads no weights.
+/// Plans the memory that a container needs, without loading its weights. A `ctx_tokens` of 0
+/// means 4096.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn waste_plan_memory(
     model_path: *const c_char,

@@ -1,4 +1,4 @@
-//! Saving, loading and forgetting a context's tokens.
+//! Saves, loads and resets the state of a context: its tokens and their KV cache.
 
 use std::ffi::c_char;
 
@@ -15,14 +15,15 @@ pub unsafe extern "C" fn waste_state_save(
     // SAFETY: the crate's contract.
     let (context, path) = unsafe { (ctx.as_mut(), boundary::bytes(path)) };
     guard(|| {
-        let (waste_ctx { model, session, pending, watcher, .. }, path) =
+        let (waste_ctx { model, session, pending, observer, .. }, path) =
             (required(context, "ctx")?, boundary::path(path, "path")?);
-        Ok(model.save_session(session, pending, path, watcher)?)
+        Ok(model.save_session(session, pending, path, observer)?)
     })
 }
 
-/// Replaces the state by that of a file, which may be the C engine's. One that is damaged, of other
-/// weights or too long for the context gives `WASTE_E_FORMAT`, and changes nothing.
+/// Loads the state from a file, which the C engine may have written. A file that is damaged, was
+/// saved with other weights or is too long for the context gives `WASTE_E_FORMAT`, and changes
+/// nothing.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn waste_state_load(
     ctx: *mut waste_ctx,
@@ -31,9 +32,9 @@ pub unsafe extern "C" fn waste_state_load(
     // SAFETY: the crate's contract.
     let (context, path) = unsafe { (ctx.as_mut(), boundary::bytes(path)) };
     guard(|| {
-        let (waste_ctx { model, session, pending, watcher, .. }, path) =
+        let (waste_ctx { model, session, pending, observer, .. }, path) =
             (required(context, "ctx")?, boundary::path(path, "path")?);
-        let loaded = model.load_session(session, path, watcher);
+        let loaded = model.load_session(session, path, observer);
         if session.tokens().is_empty() {
             pending.clear();
         }
@@ -42,7 +43,8 @@ pub unsafe extern "C" fn waste_state_load(
     })
 }
 
-/// Goes back to position 0, and keeps the cache, the totals and the queued images. `ctx` may be null.
+/// Resets the state to position 0. The expert cache, the totals and the queued images are kept.
+/// `ctx` may be null.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn waste_state_reset(ctx: *mut waste_ctx) {
     // SAFETY: the crate's contract.

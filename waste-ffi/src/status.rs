@@ -1,4 +1,4 @@
-//! Results, and the causes of failures.
+//! Status codes, and how the library's errors map to them.
 
 use std::ffi::{CString, c_char, c_int};
 use std::fmt::Display;
@@ -28,7 +28,7 @@ pub const WASTE_E_CANCELLED: waste_status = -7;
 /// Another process has the container open exclusively.
 pub const WASTE_E_BUSY: waste_status = -8;
 
-/// A static description of a status.
+/// Returns a static description of a status.
 #[unsafe(no_mangle)]
 pub extern "C" fn waste_strerror(status: waste_status) -> *const c_char {
     let text = match status {
@@ -46,6 +46,7 @@ pub extern "C" fn waste_strerror(status: waste_status) -> *const c_char {
     text.as_ptr()
 }
 
+/// An error as C sees it: a status and a message.
 pub(crate) struct Failure {
     pub status: waste_status,
     pub detail: CString,

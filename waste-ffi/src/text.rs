@@ -1,4 +1,4 @@
-//! Text to tokens and back.
+//! Turns text and chat requests into tokens, and tokens into text.
 
 use std::ffi::{c_char, c_int};
 use std::path::Path;
@@ -20,7 +20,7 @@ fn encode(
     let (tokenizer, bytes) =
         (required(context, "ctx")?.model.tokenizer()?, required(text, "text")?);
     let mut ids = Vec::from_iter(tokenizer.bos_id().filter(|_| add_bos != 0));
-    // The bytes of a text that was cut inside a character come back as they went in.
+    // Bytes that are not UTF-8, as in a text cut inside a character, each get their own token.
     let byte_token = |byte: &u8| {
         (0..tokenizer.vocab_size() as u32).find(|&id| tokenizer.token_bytes(id) == Some(&[*byte]))
     };
@@ -54,7 +54,8 @@ pub unsafe extern "C" fn waste_tokenize(
     })
 }
 
-/// As `waste_tokenize`, but those names become control tokens. Never pass it a user's text.
+/// Like `waste_tokenize`, but the names of control tokens become those tokens. Never pass it a
+/// user's text.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn waste_tokenize_markup(
     ctx: *mut waste_ctx,
@@ -106,9 +107,11 @@ pub unsafe extern "C" fn waste_detokenize(
     })
 }
 
-/// The prompt for a chat request in OpenAI's JSON, in the model's own format. No text of the request
-/// can become a control token. Its image parts stand for the queued images, and are expanded
-/// already. If `cap` is too small it gives `WASTE_E_ARG`, with the number needed in `*n_out`.
+/// Renders a chat request in OpenAI's JSON into a prompt in the model's own format. No text of the
+/// request can become a control token. Its image parts stand for the queued images, and their
+/// placeholders come out already expanded.
+///
+/// If `cap` is too small it gives `WASTE_E_ARG`, with the number needed in `*n_out`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn waste_chat_render(
     ctx: *mut waste_ctx,

@@ -7,11 +7,11 @@ use waste_model::Plan;
 
 use crate::boundary::Out;
 
-/// Which expert leaves the cache.
+/// How the cache chooses an expert to evict.
 pub type waste_cache_policy = c_int;
-/// The least frequent, and of those the least recent.
+/// Evicts the least frequently used expert, and among equals the least recently used.
 pub const WASTE_CACHE_LFRU: waste_cache_policy = 0;
-/// The least recent.
+/// Evicts the least recently used expert.
 pub const WASTE_CACHE_LRU: waste_cache_policy = 1;
 
 /// How a model's memory is spent, in bytes.
@@ -26,13 +26,13 @@ pub struct waste_memplan {
     pub scratch_bytes: u64,
     /// The smallest expert cache.
     pub min_expert_cache: u64,
-    /// The sum of those four, which is the least budget.
+    /// The sum of the four fields above, which is the smallest budget that the model runs in.
     pub floor_bytes: u64,
-    /// The floor and three working sets, or all experts if that is less.
+    /// The floor plus a cache of three working sets, or of all experts if that is smaller.
     pub recommended_bytes: u64,
     /// What `vision` adds to the scratch and the floor.
     pub vision_bytes: u64,
-    /// The experts of one token.
+    /// The experts that one token uses.
     pub working_set_bytes: u64,
 }
 
@@ -63,7 +63,7 @@ pub struct waste_cfg {
     pub n_threads: c_int,
     /// Null, or the CPUs for those threads, such as "0-2,6-8".
     pub cpu_list: *const c_char,
-    /// Which expert leaves the cache.
+    /// How the cache chooses an expert to evict.
     pub cache_policy: waste_cache_policy,
     /// Whether reads bypass the page cache.
     pub use_direct_io: c_int,
@@ -105,21 +105,21 @@ pub unsafe extern "C" fn waste_cfg_init(cfg: *mut waste_cfg) {
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
 pub struct waste_gen_params {
-    /// 0 or less takes the likeliest token.
+    /// The sampling temperature. A value of 0 or less takes the likeliest token.
     pub temperature: f32,
-    /// Between 0 and 1, keeps the fewest tokens whose probability reaches it.
+    /// If it is between 0 and 1, sampling keeps the fewest tokens whose probability reaches it.
     pub top_p: f32,
-    /// Above 0, keeps that many of the likeliest tokens.
+    /// If it is above 0, sampling keeps that many of the likeliest tokens.
     pub top_k: c_int,
-    /// Each call starts from it, so the same seed gives the same choices.
+    /// The random seed. Each call starts from it, so the same seed gives the same choices.
     pub seed: u64,
     /// The most tokens in the reply.
     pub max_tokens: u32,
     /// Null, or a grammar in GBNF that the reply follows.
     pub grammar: *const c_char,
-    /// Null, or tokens that end the reply as the model's own end does.
+    /// Null, or tokens that end the reply as the end-of-text token does.
     pub stop_tokens: *const i32,
-    /// Their number.
+    /// The number of `stop_tokens`.
     pub n_stop: usize,
 }
 
@@ -146,7 +146,8 @@ pub unsafe extern "C" fn waste_gen_params_init(params: *mut waste_gen_params) {
     unsafe { Out::new(params) }.inspect(|params| params.set(waste_gen_params::default()));
 }
 
-/// One token of a reply, and the cost of the pass that gave it. For the first that is the prompt's.
+/// One token of a reply, and the cost of the forward pass that produced it. For the first token,
+/// that pass is the prefill.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default)]
 pub struct waste_token_info {
@@ -162,9 +163,9 @@ pub struct waste_token_info {
     pub experts_missed: u32,
     /// Bytes of experts read.
     pub bytes_read: u64,
-    /// The milliseconds that it took.
+    /// The milliseconds that the token took.
     pub ms_total: f64,
-    /// Those spent waiting for the disk.
+    /// The milliseconds spent waiting for the disk.
     pub ms_io: f64,
 }
 
@@ -172,11 +173,11 @@ pub struct waste_token_info {
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
 pub struct waste_model_info {
-    /// Its layers.
+    /// The number of layers.
     pub n_layers: u32,
     /// The routed experts in a layer.
     pub n_experts: u32,
-    /// Those that a token uses.
+    /// The routed experts that a token uses in each layer.
     pub top_k: u32,
     /// The width of a token's vector.
     pub hidden: u32,
@@ -184,11 +185,11 @@ pub struct waste_model_info {
     pub ctx_max: u32,
     /// Its parameters, without the vision tower.
     pub params_total: u64,
-    /// Those that one token uses.
+    /// The parameters that one token uses.
     pub params_active: u64,
-    /// Such as "kimi-k3".
+    /// The architecture, such as "kimi-k3".
     pub arch: *const c_char,
-    /// Such as "experts VQ3R, trunk Q4G/Q8G/F32".
+    /// The weight formats, such as "experts VQ3R, trunk Q4G/Q8G/F32".
     pub quant_summary: *const c_char,
 }
 
@@ -196,7 +197,7 @@ pub struct waste_model_info {
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default)]
 pub struct waste_stats {
-    /// Tokens of replies.
+    /// The tokens that have been generated.
     pub tokens_generated: u64,
     /// Experts that were in the cache.
     pub experts_hit: u64,
@@ -212,8 +213,8 @@ pub struct waste_stats {
     pub direct_io: c_int,
 }
 
-/// Gets each token, and its bytes with a NUL after them, which need not be whole characters. A result
-/// other than 0 stops the reply.
+/// Receives each generated token. `piece` has its bytes, which need not be whole characters, and a
+/// NUL. Returning anything but 0 stops the reply.
 pub type waste_token_cb = Option<
     unsafe extern "C" fn(
         info: *const waste_token_info,
@@ -222,7 +223,7 @@ pub type waste_token_cb = Option<
     ) -> c_int,
 >;
 
-/// Hears how far a pass or an image has come, at least once for each layer. A result other than 0
-/// cancels it.
+/// Receives the progress of a forward pass or of encoding an image, at least once for each layer.
+/// Returning anything but 0 cancels the work.
 pub type waste_progress_cb =
     Option<unsafe extern "C" fn(done: u64, total: u64, user: *mut c_void) -> c_int>;
