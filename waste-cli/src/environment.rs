@@ -1,4 +1,4 @@
-//! Flags and environment variables to the libraries' options. An empty variable counts as unset.
+//! Reads the environment variables. An empty variable counts as unset.
 
 use std::env;
 use std::ffi::OsString;
@@ -6,54 +6,14 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Result, anyhow};
 use waste_convert::{HubOptions, Store};
+use waste_model::Backend;
 use waste_model::format::decode_text;
-use waste_model::{Backend, Error, Options};
 
-use crate::args::Engine;
 use crate::failure::usage;
 
 pub const MAX_THREADS: usize = 1024;
-
-pub fn options(flags: &Engine) -> Result<Options> {
-    let mut options = Options::default()
-        .budget(flags.budget)
-        .stream_trunk(flags.stream_trunk)
-        .experts_per_token(flags.experts_per_token.unwrap_or(0))
-        // A wrong guess would put a position in the dump twice.
-        .drafts(!flags.no_drafts && route_file().is_none())
-        .context(flags.ctx.unwrap_or(0))
-        .chunk(flags.chunk.unwrap_or(0))
-        .threads(flags.threads)
-        .cache_policy(flags.cache.into())
-        .verify(flags.verify)
-        .direct_io(!flags.no_direct_io)
-        .exclusive(flags.exclusive_open);
-    if let Some(list) = flags.cpus.as_ref().filter(|list| !list.is_empty()) {
-        options = options.cpus(list.parse().context("--cpus")?);
-    }
-    options = flags.mirror.iter().fold(options, Options::mirror);
-    if let Some(patches) = flags.max_patches {
-        options = options.max_patches(patches);
-    }
-    if let Some(path) = &flags.usage {
-        options = options.hotlist(path);
-    }
-    let mut options = options.variables(text).map_err(|error| match error {
-        // The C engine takes a bad list for a failure to open.
-        Error::Option { name: "WASTE_CPUS", .. } => error.into(),
-        _ => usage(error),
-    })?;
-    if flags.no_verify {
-        // This comes after the variables, so that it wins over `WASTE_VERIFY`.
-        options = options.verify(false).skip_checks(true);
-    }
-    Ok(flags
-        .precision
-        .into_iter()
-        .fold(options, |options, precision| options.precision(precision.into())))
-}
 
 pub fn threads(flag: usize) -> Result<usize> {
     Ok(if flag > 0 { flag } else { number("WASTE_THREADS", MAX_THREADS)?.unwrap_or(0) })
@@ -81,7 +41,7 @@ pub fn store() -> Result<Store> {
     root.map(Store::new).ok_or_else(|| anyhow!("no folder to keep models in; set WASTE_HOME"))
 }
 
-/// The hub as Hugging Face's own tools find it.
+/// Reads the hub's address, token and cache from the same variables as Hugging Face's own tools.
 pub fn hub() -> Result<HubOptions> {
     let cache = || path("XDG_CACHE_HOME").or_else(|| Some(home()?.join(".cache")));
     let folder = path("HF_HOME").or_else(|| Some(cache()?.join("huggingface")));
@@ -109,7 +69,7 @@ pub fn hub() -> Result<HubOptions> {
     Ok(hub)
 }
 
-/// A switch of Hugging Face's tools, for which every value but these four means off.
+/// Reads a switch of Hugging Face's tools, for which every value but these four means off.
 fn hub_switch(name: &str) -> Option<bool> {
     text(name).map(|text| ["1", "on", "yes", "true"].contains(&&*text.to_ascii_lowercase()))
 }
@@ -127,7 +87,7 @@ fn home() -> Option<PathBuf> {
     value(if cfg!(windows) { "USERPROFILE" } else { "HOME" }).map(PathBuf::from)
 }
 
-/// A path in which a leading `~` is the home folder.
+/// Reads a path, in which a leading `~` is the home folder.
 fn path(name: &str) -> Option<PathBuf> {
     let path = PathBuf::from(value(name)?);
     Some(path.strip_prefix("~").ok().and_then(|rest| Some(home()?.join(rest))).unwrap_or(path))

@@ -1,24 +1,25 @@
-//! The images of `--image` and `/image`.
+//! Reads and encodes the images of `--image` and `/image`.
 
 use std::path::Path;
 
 use anyhow::{Context, Result, bail};
+use waste_model::io::format_size_up;
 use waste_model::vision::Picture;
 use waste_model::{Image, Model, Options, Plan};
 
 use crate::args::Shared;
 use crate::failure::usage;
+use crate::observer::ProgressObserver;
 use crate::output::notice;
-use crate::watcher::Watcher;
 
-const MOST_IMAGES: usize = 32;
+const MAX_IMAGES: usize = 32;
 
-/// Turns vision on for `--image`, and finds what faults it can before the model is loaded.
+/// Turns vision on for `--image`, and checks the files and the model before any weights are loaded.
 pub fn options(dir: &Path, options: Options, flags: &Shared) -> Result<Options> {
     if flags.image.is_empty() {
         return Ok(options);
-    } else if flags.image.len() > MOST_IMAGES {
-        return Err(usage(format_args!("--image may be given {MOST_IMAGES} times at most")));
+    } else if flags.image.len() > MAX_IMAGES {
+        return Err(usage(format_args!("--image may be given {MAX_IMAGES} times at most")));
     }
     for path in &flags.image {
         path.metadata().with_context(|| path.display().to_string())?;
@@ -30,13 +31,13 @@ pub fn options(dir: &Path, options: Options, flags: &Shared) -> Result<Options> 
     Ok(options)
 }
 
-/// Turns vision on if there is room for it, and otherwise says why not.
-pub fn if_room(dir: &Path, options: Options) -> (Options, Option<String>) {
+/// Turns vision on if the budget has room for it. Otherwise it also returns the reason why not.
+pub fn enable_if_room(dir: &Path, options: Options) -> (Options, Option<String>) {
     let with = options.clone().vision(true);
     match Plan::for_container(dir, &with) {
         Ok(plan) if plan.spare_bytes > 0 || plan.vision_bytes == 0 => (with, None),
         Ok(plan) => {
-            let floor = crate::units::size_up(plan.floor_bytes);
+            let floor = format_size_up(plan.floor_bytes);
             (
                 options,
                 Some(format!("images need a --budget above {floor}, or --image at the start")),
@@ -46,13 +47,13 @@ pub fn if_room(dir: &Path, options: Options) -> (Options, Option<String>) {
     }
 }
 
-/// Reads them all before it encodes any, so that a bad file costs no time. `room` is the positions
-/// that they may take.
+/// Encodes images that may take up to `room` positions together. All are read before any is
+/// encoded, so that a bad file costs no time.
 pub fn encode(
     model: &Model,
     paths: &[impl AsRef<Path>],
     room: usize,
-    watcher: &mut Watcher,
+    observer: &mut ProgressObserver,
     quiet: bool,
 ) -> Result<Vec<Image>> {
     let mut pictures = Vec::new();
@@ -69,5 +70,8 @@ pub fn encode(
             notice(format_args!("{name}: {width} × {height} pixels take {positions} positions"));
         }
     }
-    pictures.iter().map(|picture| watcher.watch(|w| model.encode_image(picture, w))).collect()
+    pictures
+        .iter()
+        .map(|picture| observer.run(|observer| model.encode_image(picture, observer)))
+        .collect()
 }

@@ -1,4 +1,4 @@
-//! Ctrl-C: a request to stop during work that can, and otherwise the end of the process.
+//! Handles Ctrl-C. It cancels work that can be cancelled, and at any other time ends the process.
 
 use std::io;
 use std::ops::ControlFlow;
@@ -59,6 +59,7 @@ pub fn allow<T>(work: impl FnOnce() -> T) -> T {
     result
 }
 
+/// Breaks if the user has asked to stop.
 pub fn check() -> ControlFlow<()> {
     let is_stopping = STATE.load(SeqCst) == STOPPING || is_terminated();
     if is_stopping { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }

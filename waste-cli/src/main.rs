@@ -1,17 +1,21 @@
-//! The `waste` command: it parses, calls the libraries and prints.
+//! The `waste` command. It parses its arguments, calls the libraries and prints the results.
+//!
+//! [`args`] defines the command line, and [`commands`] has a module for each command. [`input`]
+//! reads prompts, and [`output`] and [`progress`] write to the terminal.
 
 mod args;
 mod commands;
 mod environment;
+mod exit;
 mod failure;
 mod images;
 mod input;
 mod interrupt;
 mod models;
+mod observer;
 mod output;
 mod progress;
 mod units;
-mod watcher;
 
 use std::process::ExitCode;
 
@@ -30,5 +34,5 @@ fn main() -> ExitCode {
         commands::dispatch(command)
     });
     progress::clear();
-    result.map_or_else(|error| failure::report(&error), |()| ExitCode::SUCCESS)
+    result.map_or_else(|error| exit::report(&error), |()| ExitCode::SUCCESS)
 }

@@ -1,4 +1,4 @@
-//! From a `MODEL` argument to a container, converting a hub id if need be.
+//! Resolves a `MODEL` argument to a container, and converts a hub model first if need be.
 
 use std::io::{self, IsTerminal};
 use std::ops::ControlFlow;
@@ -7,26 +7,26 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail};
 use waste_convert::{HubId, Progress, Reclaim, Source, Stage};
 use waste_model::format::{self, Container, MANIFEST_FILE, Manifest, Settings};
+use waste_model::io::format_size;
 use waste_model::{Options, Plan};
 
 use crate::args::Shared;
 use crate::failure::usage;
 use crate::output::notice;
 use crate::progress::{self, Unit};
-use crate::units::size;
 use crate::{environment, interrupt};
 
 const CONFIG_FILE: &str = "config.json";
-/// A larger download needs consent.
+/// The user is asked before a download that is larger than this.
 const LARGE_DOWNLOAD: u64 = 20 << 30;
 
-enum Place {
+enum Location {
     Local(PathBuf),
     /// A model that is not in the store yet.
     Hub(HubId),
 }
 
-/// The hub id that `name` stands for, unless it is or looks like a path.
+/// Returns the hub id that `name` stands for, unless it is or looks like a path.
 ///
 /// A missing name in a folder that exists is a mistyped path, unless it has a revision or is in the
 /// store already.
@@ -40,13 +40,13 @@ pub fn hub_id(name: &Path) -> Option<HubId> {
     (!is_mistyped).then_some(id)
 }
 
-fn locate(name: &Path) -> Result<Place> {
+fn locate(name: &Path) -> Result<Location> {
     match hub_id(name) {
-        Some(id) => Ok(environment::store()?.find(&id).map_or(Place::Hub(id), Place::Local)),
+        Some(id) => Ok(environment::store()?.find(&id).map_or(Location::Hub(id), Location::Local)),
         None if name.ends_with(MANIFEST_FILE) && name.is_file() => {
-            Ok(Place::Local(Path::new(".").join(name).with_file_name("")))
+            Ok(Location::Local(Path::new(".").join(name).with_file_name("")))
         }
-        None => Ok(Place::Local(name.to_owned())),
+        None => Ok(Location::Local(name.to_owned())),
     }
 }
 
@@ -64,11 +64,11 @@ fn taken_for_id(id: &HubId) -> String {
     format!("{id} is not a folder, so it is taken for a hub id")
 }
 
-/// The folder of a model, which need not hold weights.
+/// Returns a model's folder, converting a hub model first. The folder need not hold weights.
 pub fn folder(name: &Path, flags: &Shared) -> Result<PathBuf> {
     let id = match locate(name)? {
-        Place::Local(dir) => return Ok(dir),
-        Place::Hub(id) => id,
+        Location::Local(dir) => return Ok(dir),
+        Location::Hub(id) => id,
     };
     let (dir, mut options) = (environment::store()?.path(&id), default_conversion()?);
     options.threads = environment::threads(flags.engine.threads)?;
@@ -76,15 +76,15 @@ pub fn folder(name: &Path, flags: &Shared) -> Result<PathBuf> {
     Ok(dir)
 }
 
-/// The folder of a model that needs no download.
+/// Returns the folder of a model that is already on this machine.
 pub fn existing(name: &Path) -> Result<PathBuf> {
     match locate(name)? {
-        Place::Local(dir) => Ok(dir),
-        Place::Hub(id) => bail!("{id} is neither a folder nor a model in the store"),
+        Location::Local(dir) => Ok(dir),
+        Location::Hub(id) => bail!("{id} is neither a folder nor a model in the store"),
     }
 }
 
-/// The folder of a model that is to run.
+/// Like [`folder`], but refuses a checkpoint that has not been converted.
 pub fn container(name: &Path, flags: &Shared) -> Result<PathBuf> {
     let dir = folder(name, flags)?;
     if is_checkpoint(&dir) {
@@ -94,7 +94,7 @@ pub fn container(name: &Path, flags: &Shared) -> Result<PathBuf> {
     Ok(dir)
 }
 
-/// A container, or the one that a default conversion would give.
+/// What `plan` and `info` report on: a container, or the manifest that a conversion would write.
 pub enum Description {
     Container(PathBuf),
     Predicted(Box<Manifest>),
@@ -109,17 +109,17 @@ impl Description {
     }
 }
 
-/// Reads at most a config, and converts nothing.
+/// Describes a model without converting it. At most its config is downloaded.
 pub fn describe(name: &Path) -> Result<Description> {
     let manifest = match locate(name)? {
-        Place::Hub(id) => {
+        Location::Hub(id) => {
             let estimate =
                 waste_convert::estimate(&Source::Hub(id.clone()), &default_conversion()?);
             estimate.with_context(|| taken_for_id(&id))?.manifest
         }
-        Place::Local(path) if path.is_file() => predict(&path)?,
-        Place::Local(dir) if is_checkpoint(&dir) => predict(&dir.join(CONFIG_FILE))?,
-        Place::Local(dir) => return Ok(Description::Container(dir)),
+        Location::Local(path) if path.is_file() => predict(&path)?,
+        Location::Local(dir) if is_checkpoint(&dir) => predict(&dir.join(CONFIG_FILE))?,
+        Location::Local(dir) => return Ok(Description::Container(dir)),
     };
     Ok(Description::Predicted(manifest.into()))
 }
@@ -138,7 +138,7 @@ pub fn convert(
     yes: bool,
     quiet: bool,
 ) -> Result<Container> {
-    // Reclaiming from the hub is refused, which needs no question first.
+    // `--reclaim` with a hub id is going to be refused, so there is no point in asking first.
     if let (Source::Hub(id), Reclaim::Off) = (source, options.reclaim) {
         let estimate =
             waste_convert::estimate(source, options).with_context(|| taken_for_id(id))?;
@@ -146,13 +146,13 @@ pub fn convert(
         let sizes = format!(
             "converting {}{id}: {} to download, {} on disk in {}",
             if is_share { "part of " } else { "" },
-            size(estimate.download_bytes),
-            size(estimate.manifest.disk_bytes()),
+            format_size(estimate.download_bytes),
+            format_size(estimate.manifest.disk_bytes()),
             out.display(),
         );
         announce(&sizes, estimate.download_bytes, yes, quiet)?;
     }
-    Ok(interrupt::allow(|| waste_convert::convert(source, out, options, watch(quiet)))?)
+    Ok(interrupt::allow(|| waste_convert::convert(source, out, options, progress_callback(quiet)))?)
 }
 
 /// Shows `sizes`, and asks for consent if the download is large.
@@ -164,8 +164,9 @@ pub fn announce(sizes: &str, download_bytes: u64, yes: bool, quiet: bool) -> Res
     if must_ask { ask() } else { Ok(()) }
 }
 
-/// Shows a bar on a terminal and else a line for each stage, and passes Ctrl-C on.
-pub fn watch(quiet: bool) -> impl FnMut(&Progress) -> ControlFlow<()> {
+/// Returns the progress callback for a conversion or a download, which also passes Ctrl-C on. It
+/// shows a bar on a terminal, and otherwise prints a line for each stage.
+pub fn progress_callback(quiet: bool) -> impl FnMut(&Progress) -> ControlFlow<()> {
     let mut shown = None;
     move |now| {
         let is_new = shown.replace(now.stage) != Some(now.stage);
@@ -184,7 +185,10 @@ pub fn watch(quiet: bool) -> impl FnMut(&Progress) -> ControlFlow<()> {
 
 fn ask() -> Result<()> {
     if !io::stdin().is_terminal() {
-        return Err(usage(format_args!("a download above {} needs --yes", size(LARGE_DOWNLOAD))));
+        return Err(usage(format_args!(
+            "a download above {} needs --yes",
+            format_size(LARGE_DOWNLOAD)
+        )));
     }
     notice("Go on? [y/N]");
     let mut answer = String::new();

@@ -1,23 +1,25 @@
-//! The observer of every load and pass: progress, Ctrl-C and the route dump.
+//! Follows the engine while it loads a model or runs a forward pass.
 
 use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use waste_model::io::{format_size, format_size_up};
 use waste_model::{Model, Observer, Options, Phase, Progress, Route, RouteLog, Stage};
 
 use crate::output::notice;
 use crate::progress::{self, Unit};
 use crate::{environment, interrupt, units};
 
-pub struct Watcher {
+/// Shows progress, passes Ctrl-C on to the engine, and writes the route dump.
+pub struct ProgressObserver {
     quiet: bool,
-    /// The units of the largest pass in mid-reply, which gets no bar.
+    /// The progress total of the largest decode step. Only a larger pass gets a progress bar.
     step_units: u64,
     routes: Option<RouteLog>,
 }
 
-impl Watcher {
+impl ProgressObserver {
     pub fn new(quiet: bool) -> Result<Self> {
         let open = |path: PathBuf| {
             RouteLog::open(&path).with_context(|| format!("WASTE_DUMP_ROUTE: {}", path.display()))
@@ -27,14 +29,14 @@ impl Watcher {
     }
 
     pub fn open(&mut self, dir: &Path, options: &Options) -> Result<Model> {
-        let model = self.watch(|watcher| Model::open_with(dir, options, watcher))?;
+        let model = self.run(|observer| Model::open_with(dir, options, observer))?;
         self.step_units =
             (model.manifest().model().layers.len() * model.plan().draft_tokens) as u64;
         self.announce(&model);
         Ok(model)
     }
 
-    /// Says where a model runs slower or worse than it could.
+    /// Tells the user about settings that make the model slower or its answers worse.
     pub fn announce(&self, model: &Model) {
         let (plan, trained) = (model.plan(), model.manifest().model().moe().top_k);
         if plan.experts_per_token < trained {
@@ -47,17 +49,14 @@ impl Watcher {
         if plan.streamed_bytes > 0 && !self.quiet {
             notice(format_args!(
                 "streaming the trunk: every token reads {} of it, and a budget of {} would hold it all",
-                units::size(plan.streamed_bytes),
-                units::size_up(plan.floor_bytes),
+                format_size(plan.streamed_bytes),
+                format_size_up(plan.floor_bytes),
             ));
         }
     }
 
     /// Runs `work`, which Ctrl-C can stop.
-    pub fn watch<T>(
-        &mut self,
-        work: impl FnOnce(&mut Self) -> waste_model::Result<T>,
-    ) -> Result<T> {
+    pub fn run<T>(&mut self, work: impl FnOnce(&mut Self) -> waste_model::Result<T>) -> Result<T> {
         let result = interrupt::allow(|| work(self));
         progress::clear();
         // A dump that cannot be written is no reason to lose a reply.
@@ -68,7 +67,7 @@ impl Watcher {
     }
 }
 
-impl Observer for Watcher {
+impl Observer for ProgressObserver {
     fn progress(&mut self, Progress { stage, done, total, .. }: Progress) -> ControlFlow<()> {
         match stage {
             _ if done == total => {
@@ -101,11 +100,11 @@ pub fn report_profile(model: &Model) {
         let (work, total) = (profile.get(phase), profile.time());
         let share = (!total.is_zero()).then(|| work.time.div_duration_f64(total));
         notice(format_args!(
-            "{:10} {:10.1} ms {:>7} {:>11}",
+            "{:10} {:10.1} ms {:>7} {:>12}",
             phase.name(),
             work.time.as_secs_f64() * 1e3,
             units::percent(share),
-            units::size(work.bytes),
+            format_size(work.bytes),
         ));
     }
 }

@@ -1,4 +1,4 @@
-//! Results on standard output, and notices on standard error.
+//! Writes results to standard output, and notices to standard error.
 
 use std::borrow::Cow;
 use std::fmt::Display;
@@ -9,22 +9,22 @@ use anyhow::{Result, anyhow};
 use tracing::{Level, Metadata};
 use tracing_subscriber::fmt::MakeWriter;
 
-use crate::failure::Ending;
+use crate::failure::EarlyExit;
 use crate::progress;
 
 static TO_TERMINAL: LazyLock<bool> = LazyLock::new(|| io::stdout().is_terminal());
 
-/// Writes at once. A file or a pipe gets the exact bytes, and a terminal only harmless ones.
+/// Writes and flushes. A file or a pipe gets the exact bytes, and a terminal gets sanitized text.
 pub fn write(bytes: impl AsRef<[u8]>) -> Result<()> {
     progress::clear();
     let mut out = io::stdout().lock();
     let written = if *TO_TERMINAL {
-        out.write_all(harmless(&String::from_utf8_lossy(bytes.as_ref())).as_bytes())
+        out.write_all(sanitize(&String::from_utf8_lossy(bytes.as_ref())).as_bytes())
     } else {
         out.write_all(bytes.as_ref())
     };
     written.and_then(|()| out.flush()).map_err(|cause| match cause.kind() {
-        io::ErrorKind::BrokenPipe => Ending::ClosedPipe.into(),
+        io::ErrorKind::BrokenPipe => EarlyExit::ClosedPipe.into(),
         _ => anyhow!("cannot write to standard output: {cause}"),
     })
 }
@@ -33,7 +33,7 @@ pub fn line(text: impl Display) -> Result<()> {
     write(format!("{text}\n"))
 }
 
-/// Lines of a name and a value, aligned.
+/// Prints rows of a name and a value, with the values aligned.
 pub fn table(rows: &[(&str, String)]) -> Result<()> {
     let width = rows.iter().map(|(name, _)| name.len()).max().unwrap_or(0);
     let lines = rows.iter().map(|(name, value)| format!("{name:width$}  {value}\n"));
@@ -43,16 +43,16 @@ pub fn table(rows: &[(&str, String)]) -> Result<()> {
 pub fn notice(text: impl Display) {
     progress::clear();
     // There is nowhere left to report that standard error is closed.
-    let _ = writeln!(io::stderr(), "{}", harmless(&text.to_string()));
+    let _ = writeln!(io::stderr(), "{}", sanitize(&text.to_string()));
 }
 
-/// A model's thoughts as they grow, on standard error under a heading.
+/// Streams a model's reasoning to standard error, under a heading.
 #[derive(Default)]
-pub struct Thoughts {
+pub struct ReasoningPrinter {
     is_open: bool,
 }
 
-impl Thoughts {
+impl ReasoningPrinter {
     pub fn show(&mut self, text: &str) {
         if text.is_empty() {
             return;
@@ -60,7 +60,7 @@ impl Thoughts {
         if !std::mem::replace(&mut self.is_open, true) {
             notice("[thinking]");
         }
-        let _ = write!(io::stderr(), "{}", harmless(text));
+        let _ = write!(io::stderr(), "{}", sanitize(text));
     }
 
     pub fn end(&mut self) {
@@ -73,13 +73,13 @@ impl Thoughts {
 /// Prints the libraries' warnings and notes as notices.
 pub fn show_warnings() {
     let format = tracing_subscriber::fmt().without_time().with_level(false).with_target(false);
-    format.with_max_level(Level::INFO).with_writer(Event("")).init();
+    format.with_max_level(Level::INFO).with_writer(LogWriter("")).init();
 }
 
-/// Receives one whole event in each write, and puts this before it.
-struct Event(&'static str);
+/// Prints a `tracing` event as a notice, after the prefix that it holds. Each write is one event.
+struct LogWriter(&'static str);
 
-impl MakeWriter<'_> for Event {
+impl MakeWriter<'_> for LogWriter {
     type Writer = Self;
 
     fn make_writer(&self) -> Self {
@@ -91,7 +91,7 @@ impl MakeWriter<'_> for Event {
     }
 }
 
-impl Write for Event {
+impl Write for LogWriter {
     fn write(&mut self, event: &[u8]) -> io::Result<usize> {
         notice(format_args!("{}{}", self.0, String::from_utf8_lossy(event).trim()));
         Ok(event.len())
@@ -102,8 +102,8 @@ impl Write for Event {
     }
 }
 
-/// `text` with no character that a terminal obeys, other than line feeds and tabs.
-fn harmless(text: &str) -> Cow<'_, str> {
+/// Replaces the control characters that a terminal would act on, except for line feeds and tabs.
+fn sanitize(text: &str) -> Cow<'_, str> {
     let obeyed = |c: char| c.is_control() && !matches!(c, '\n' | '\t');
     if !text.contains(obeyed) {
         return text.into();
@@ -123,6 +123,6 @@ mod tests {
 
     #[test]
     fn control_characters_become_pictures() {
-        assert_eq!(harmless("a\x1b[2J\x07\r\n\té\u{9b}\x7f"), "a␛[2J␇\n\té\u{fffd}\u{fffd}");
+        assert_eq!(sanitize("a\x1b[2J\x07\r\n\té\u{9b}\x7f"), "a␛[2J␇\n\té\u{fffd}\u{fffd}");
     }
 }

@@ -1,4 +1,4 @@
-//! The one progress bar, on standard error if that is a terminal.
+//! Draws the progress bar on standard error, if that is a terminal. There is one bar at a time.
 
 use std::io::{self, IsTerminal};
 use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
@@ -15,7 +15,7 @@ pub enum Unit {
     Steps,
 }
 
-/// Draws or moves the bar. Its rate counts from the first `done`, which earlier runs may have done.
+/// Draws or moves the bar. Its rate leaves out the first `done`, which is the work of earlier runs.
 pub fn show(label: &str, unit: Unit, done: u64, total: u64) {
     if !*VISIBLE {
         return;
@@ -39,7 +39,7 @@ pub fn show(label: &str, unit: Unit, done: u64, total: u64) {
     bar.set_message(label.to_owned());
 }
 
-/// Makes way for other output.
+/// Removes the bar, so that other output can use its line.
 pub fn clear() {
     if let Some(bar) = bar().take() {
         bar.finish_and_clear();

@@ -1,4 +1,4 @@
-//! Sizes and counts, as people write them.
+//! Parses sizes, and formats percentages and JSON numbers.
 
 /// Reads a size such as `4096`, `1.5G` or `700 mb`. Units are powers of 1,024.
 pub fn parse_size(text: &str) -> Result<u64, String> {
@@ -21,34 +21,11 @@ pub fn parse_size(text: &str) -> Result<u64, String> {
     if bytes < i64::MAX as f64 { Ok(bytes as u64) } else { Err("too large".to_owned()) }
 }
 
-/// A size in binary units.
-pub fn size(bytes: u64) -> String {
-    show(bytes, f64::round)
-}
-
-/// A size that is needed, rounded up so that it is enough when typed back.
-pub fn size_up(bytes: u64) -> String {
-    show(bytes, f64::ceil)
-}
-
-fn show(bytes: u64, round: fn(f64) -> f64) -> String {
-    match bytes.max(1).ilog2() / 10 {
-        0 => format!("{bytes} B"),
-        power => {
-            let power = power.min(4) as usize;
-            let decimals = power / 3 + 1;
-            let steps = 10f64.powi(decimals as i32);
-            let value = round(bytes as f64 * steps / (1u64 << (10 * power)) as f64) / steps;
-            format!("{value:.decimals$} {}", ["KB", "MB", "GB", "TB"][power - 1])
-        }
-    }
-}
-
 pub fn percent(share: Option<f64>) -> String {
     share.map_or_else(|| "-".to_owned(), |share| format!("{:.1}%", 100.0 * share))
 }
 
-/// `value` as JSON shows it with at most this many decimals.
+/// Rounds `value`, so that JSON shows it with at most this many decimals.
 pub fn rounded(value: impl Into<f64>, decimals: i32) -> f64 {
     let factor = 10f64.powi(decimals);
     (value.into() * factor).round() / factor
@@ -56,6 +33,8 @@ pub fn rounded(value: impl Into<f64>, decimals: i32) -> f64 {
 
 #[cfg(test)]
 mod tests {
+    use waste_model::io::format_size_up;
+
     use super::*;
 
     #[test]
@@ -74,14 +53,7 @@ mod tests {
     #[test]
     fn a_size_rounded_up_is_enough() {
         for bytes in (0..4000).map(|n| 1000 + n * n * n * 37) {
-            assert!(parse_size(&size_up(bytes)).unwrap() >= bytes, "{bytes}");
+            assert!(parse_size(&format_size_up(bytes)).unwrap() >= bytes, "{bytes}");
         }
-        assert_eq!([3 << 30, (3 << 30) + 1].map(size_up), ["3.00 GB", "3.01 GB"]);
-    }
-
-    #[test]
-    fn sizes_are_shown_in_binary_units() {
-        let shown = [0, 1023, 1536, 12_406_784, 3 << 30, 1 << 50].map(size);
-        assert_eq!(shown, ["0 B", "1023 B", "1.5 KB", "11.8 MB", "3.00 GB", "1024.00 TB"]);
     }
 }

@@ -6,7 +6,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use serde_json::Value;
-use support::{Desk, Hub, Outcome};
+use support::{CommandExt, Hub, Sandbox};
 
 fn fixture(path: &str) -> PathBuf {
     Path::new(&std::env::var_os("WASTE_FIXTURES").expect("WASTE_FIXTURES is not set")).join(path)
@@ -17,12 +17,12 @@ fn floats(path: &Path) -> Vec<f32> {
 }
 
 /// Holds `model` to one of the expected files of the tiny K3.
-fn check_logits(desk: &Desk, model: &Path, expected: &str) {
+fn check_logits(sandbox: &Sandbox, model: &Path, expected: &str) {
     let dir = fixture("generated/tiny-k3");
     let ids = fs::read_to_string(dir.join("ids.txt")).unwrap();
     let args = ["eval", "--precision", "exact", "--ids", &ids, "--dump-logits", "logits"];
-    desk.waste(&args).arg(model).succeeds();
-    let (found, expected) = (floats(&desk.path("logits")), floats(&dir.join(expected)));
+    sandbox.waste(&args).arg(model).succeeds();
+    let (found, expected) = (floats(&sandbox.path("logits")), floats(&dir.join(expected)));
     assert_eq!(found.len(), expected.len());
     assert!(found.iter().zip(expected).all(|(found, expected)| (found - expected).abs() < 5e-4));
 }
@@ -30,33 +30,33 @@ fn check_logits(desk: &Desk, model: &Path, expected: &str) {
 #[test]
 fn exact_logits_match_the_reference() {
     let container = fixture("generated/tiny-k3/container-vq3r");
-    check_logits(&Desk::new(), &container, "logits-container-vq3r.f32");
+    check_logits(&Sandbox::new(), &container, "logits-container-vq3r.f32");
 }
 
 #[test]
 fn a_lossless_conversion_matches_its_checkpoint() {
-    let (desk, checkpoint) = (Desk::new(), fixture("generated/tiny-k3/checkpoint"));
-    desk.waste(&["run"]).arg(&checkpoint).arg("Hi").fails(1, "waste convert");
-    desk.waste(&["convert", "--lossless", "--out", "out", "--src"]).arg(&checkpoint).succeeds();
-    check_logits(&desk, &desk.path("out"), "logits-checkpoint.f32");
+    let (sandbox, checkpoint) = (Sandbox::new(), fixture("generated/tiny-k3/checkpoint"));
+    sandbox.waste(&["run"]).arg(&checkpoint).arg("Hi").fails(1, "waste convert");
+    sandbox.waste(&["convert", "--lossless", "--out", "out", "--src"]).arg(&checkpoint).succeeds();
+    check_logits(&sandbox, &sandbox.path("out"), "logits-checkpoint.f32");
 }
 
 #[test]
 fn a_hub_id_is_converted_once() {
-    let (desk, hub) = (Desk::new(), Hub::serve(fixture("generated/tiny-granite/checkpoint")));
+    let (sandbox, hub) = (Sandbox::new(), Hub::serve(fixture("generated/tiny-granite/checkpoint")));
     let eval = || {
-        let mut eval = desk.waste(&["eval", "some/model", "--ids", "1 2", "--json"]);
+        let mut eval = sandbox.waste(&["eval", "some/model", "--ids", "1 2", "--json"]);
         (eval.env("HF_ENDPOINT", &hub.endpoint).json(), hub.requests())
     };
     let first = eval();
-    assert!(first.1 > 0 && desk.path("store/some/model/manifest.json").is_file());
+    assert!(first.1 > 0 && sandbox.path("store/some/model/manifest.json").is_file());
     assert_eq!(eval(), first);
 }
 
 #[test]
 fn kimi_k3_is_planned_from_its_config() {
     let config = fixture("public/kimi-k3/config.json");
-    let plan = Desk::new().waste(&["plan", "--json"]).arg(config).json();
+    let plan = Sandbox::new().waste(&["plan", "--json"]).arg(config).json();
     let gib = |key: &str| plan[key].as_f64().unwrap() / f64::from(1 << 30);
     assert_eq!((&plan["ctx"], &plan["record_bytes"]), (&4096.into(), &12_406_784.into()));
     assert!((gib("expert_bytes_per_token") - 17.0).abs() < 0.1);
@@ -65,12 +65,12 @@ fn kimi_k3_is_planned_from_its_config() {
 
 #[test]
 fn the_kimi_vocabulary_gives_the_reference_ids() {
-    let (desk, dir) = (Desk::new(), fixture("public/kimi-tokenizer"));
+    let (sandbox, dir) = (Sandbox::new(), fixture("public/kimi-tokenizer"));
     let cases: Vec<Value> =
         serde_json::from_slice(&fs::read(dir.join("tokens.json")).unwrap()).unwrap();
     let case = cases.iter().find(|case| case.get("markup_ids").is_some()).unwrap();
     for (mode, key) in [(&["--plain"][..], "ids"), (&[], "markup_ids")] {
-        let mut tokenize = desk.waste(&["tokenize", "--json"]);
+        let mut tokenize = sandbox.waste(&["tokenize", "--json"]);
         tokenize.args(mode).arg(&dir).args(["--", case["text"].as_str().unwrap()]);
         assert_eq!(tokenize.json()["ids"], case[key]);
     }
@@ -78,16 +78,16 @@ fn the_kimi_vocabulary_gives_the_reference_ids() {
 
 #[test]
 fn images_give_the_reference_s_logits_whatever_the_chunk() {
-    let (desk, dir) = (Desk::new(), fixture("generated/tiny-k3"));
+    let (sandbox, dir) = (Sandbox::new(), fixture("generated/tiny-k3"));
     for (name, chunk) in [("rgb", "1"), ("rgba", "5"), ("large", "16"), ("wide-rgba", "99")] {
         let mut eval =
-            desk.waste(&["eval", "--precision=exact", "--dump-logits=logits", "--chunk", chunk]);
+            sandbox.waste(&["eval", "--precision=exact", "--dump-logits=logits", "--chunk", chunk]);
         eval.arg(dir.join("container-vq3r")).arg("Describe this image");
         let notices =
             eval.arg("--image").arg(dir.join(format!("vision/{name}.png"))).exits(0).stderr;
         assert!(String::from_utf8(notices).unwrap().contains(" positions"));
         let expected = floats(&dir.join(format!("vision/{name}-logits-container-vq3r.f32")));
-        let found = floats(&desk.path("logits"));
+        let found = floats(&sandbox.path("logits"));
         assert!(found.iter().rev().zip(expected.iter().rev()).all(|(a, b)| (a - b).abs() < 5e-4));
     }
 }

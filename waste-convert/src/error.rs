@@ -4,6 +4,8 @@ use std::fmt::Display;
 use std::io;
 use std::path::{Path, PathBuf};
 
+use waste_io::{format_size_down, format_size_up};
+
 use crate::Layers;
 
 /// How the reasons start that more of a download would remove.
@@ -54,7 +56,7 @@ pub enum Error {
         what: String,
     },
     /// The disk has no room for what is still to be written.
-    #[error("{}: needs {} of free space, and has {}", dir.display(), size(*needed), size(*free))]
+    #[error("{}: needs {} of free space, and has {}", dir.display(), format_size_up(*needed), format_size_down(*free))]
     #[non_exhaustive]
     NoSpace {
         /// The folder to be written.
@@ -99,12 +101,6 @@ impl Error {
         let Self::Checkpoint { reason, .. } = self else { return false };
         reason.starts_with(MISSING) || reason.starts_with(CUT_SHORT)
     }
-}
-
-pub(crate) fn size(bytes: u64) -> String {
-    let power = (bytes.max(1).ilog2() / 10).clamp(1, 4);
-    let unit = ["KB", "MB", "GB", "TB"][power as usize - 1];
-    format!("{:.2} {unit}", bytes as f64 / (1u64 << (10 * power)) as f64)
 }
 
 fn lacks(trunk: bool, layers: &Layers, absent_shards: usize) -> String {

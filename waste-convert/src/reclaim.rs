@@ -12,7 +12,6 @@ use std::sync::Arc;
 use waste_format::{Bank, ExpertRecord, RecordLayout, write_atomic};
 
 use crate::checkpoint::summarize;
-use crate::error::size;
 use crate::ledger::{Ledger, RECLAIMED, RECLAIMED_HEADERS};
 use crate::output::Output;
 use crate::plan::Plan;
@@ -125,7 +124,9 @@ impl<'a> Reclaimer<'a> {
 }
 
 fn warn_kept(shards: &[PathBuf]) {
-    let bytes = size(shards.iter().filter_map(|path| Some(path.metadata().ok()?.len())).sum());
+    let bytes = waste_io::format_size(
+        shards.iter().filter_map(|path| Some(path.metadata().ok()?.len())).sum(),
+    );
     match shards {
         [] => {}
         [shard] => tracing::warn!(

@@ -1,6 +1,7 @@
 //! The tokenizer, chat and vision files of a container.
 
 use serde_json::{Map, Value, json};
+use waste_model::tokenizer::default_chat_json;
 
 use crate::source::Files;
 use crate::{Error, Result};
@@ -51,7 +52,8 @@ pub(crate) fn gather(files: &Files, config: &Value) -> Result<SideFiles> {
         found.push((RANKS, ranks));
         let specials = specials(&settings)
             .map_err(|reason| Error::checkpoint(files.locate(TOKENIZER_CONFIG), reason))?;
-        found.extend(chat(&specials).map(|chat| (CHAT_FILE, pretty(chat))));
+        let names: Vec<_> = specials.iter().map(|&(_, name)| name).collect();
+        found.extend(default_chat_json(&names).map(|chat| (CHAT_FILE, pretty(chat))));
         if !specials.is_empty() {
             let list = specials.iter().map(|(id, text)| json!({ "id": id, "text": text }));
             found.push((SPECIALS, pretty(list.collect())));
@@ -82,27 +84,6 @@ fn specials(settings: &Value) -> std::result::Result<Vec<(u32, &str)>, String> {
     }
     specials.sort_unstable();
     Ok(specials)
-}
-
-/// The turn markers of Kimi K3 or of Kimi-Linear, if the tokenizer has all of either.
-fn chat(specials: &[(u32, &str)]) -> Option<Value> {
-    let has = |markers: &[&str]| {
-        markers.iter().all(|name| specials.iter().any(|(_, text)| *text == format!("<|{name}|>")))
-    };
-    let [system, user, assistant] = if has(&["open", "sep", "close", "end_of_msg"]) {
-        let turn = |role: &str, open: &str, close: &str| {
-            let prefix = format!("<|open|>message role=\"{role}\"<|sep|>{open}");
-            [prefix, format!("{close}<|close|>message<|sep|><|end_of_msg|>")]
-        };
-        let reply = turn("assistant", "<|open|>response<|sep|>", "<|close|>response<|sep|>");
-        [turn("system", "", ""), turn("user", "", ""), reply]
-    } else if has(&["im_system", "im_user", "im_assistant", "im_middle", "im_end"]) {
-        let turn = |role| [format!("<|im_{role}|>{role}<|im_middle|>"), "<|im_end|>".to_owned()];
-        ["system", "user", "assistant"].map(turn)
-    } else {
-        return None;
-    };
-    Some(json!({ "system": system, "user": user, "assistant": assistant, "open": assistant[0] }))
 }
 
 /// A tokenizer config holds one template, or a list of named ones.

@@ -11,7 +11,7 @@ int main(int argc, char **argv) {
         return 1;
     }
     printf("%s\n", waste_build_info());
-    printf("needs %" PRIu64 " MB, and runs well in %" PRIu64 " MB; this machine has %" PRIu64 " MB\n",
+    printf("needs %" PRIu64 " MiB, and runs well in %" PRIu64 " MiB; this machine has %" PRIu64 " MiB\n",
            plan.floor_bytes >> 20, plan.recommended_bytes >> 20, waste_usable_ram() >> 20);
     return 0;
 }

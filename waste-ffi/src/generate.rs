@@ -44,7 +44,7 @@ impl waste_ctx {
         }
         let seen = self.session.tokens().len();
         let uses_images = self.attach_images(seen + self.pending.len(), prompt)?;
-        let pass = self.catch_up(prompt);
+        let pass = self.eval_pending(prompt);
         match pass {
             // This drops the images from the session again.
             Err(_) => _ = self.session.rewind(seen),
@@ -55,7 +55,7 @@ impl waste_ctx {
     }
 
     /// Runs the pending token and `more`.
-    fn catch_up(&mut self, more: &[u32]) -> Result {
+    fn eval_pending(&mut self, more: &[u32]) -> Result {
         self.model.eval(&mut self.session, &[&self.pending, more].concat(), &mut self.observer)?;
         self.pending.clear();
         Ok(())
@@ -123,7 +123,7 @@ impl waste_ctx {
                 break;
             }
             (started, before) = (Instant::now(), self.model.stats());
-            self.model.eval(&mut self.session, &self.pending, &mut self.watcher)?;
+            self.model.eval(&mut self.session, &self.pending, &mut self.observer)?;
             self.pending.clear();
         }
         if reply.finish_reason() == Some(Finish::ContextFull) {

@@ -2,6 +2,8 @@
 
 use std::path::PathBuf;
 
+use waste_io::{format_size_down, format_size_up};
+
 /// A failure. Each message names the file, option or expert, and includes the cause.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
@@ -39,7 +41,7 @@ pub enum Error {
     /// The budget is below the model's floor.
     #[error(
         "a RAM budget of {} is below this model's floor of {} ({floor} bytes) at a context of {context}",
-        size(*budget), size_up(*floor)
+        format_size_down(*budget), format_size_up(*floor)
     )]
     #[non_exhaustive]
     Budget {
@@ -53,7 +55,7 @@ pub enum Error {
     /// No budget was given, and the machine has less RAM free than the model's floor.
     #[error(
         "this model needs {} of RAM at a context of {context}, and only {} is available",
-        size_up(*floor), size(*available)
+        format_size_up(*floor), format_size_down(*available)
     )]
     #[non_exhaustive]
     NotEnoughRam {
@@ -238,27 +240,6 @@ pub(crate) fn io_cause(error: waste_format::Error) -> std::io::Error {
 /// The result of this crate's operations.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// A size for messages, in binary units, rounded down. A typed size loses its fraction of a byte,
-/// and still reads as it was typed.
-pub(crate) fn size(bytes: u64) -> String {
-    rounded(bytes, |steps, step_bytes| (steps + 0.999 / step_bytes).floor())
-}
-
-/// Rounded up, so that the size shown is enough.
-fn size_up(bytes: u64) -> String {
-    rounded(bytes, |steps, _| steps.ceil())
-}
-
-fn rounded(bytes: u64, round: fn(f64, f64) -> f64) -> String {
-    let (shift, decimals, unit) = match bytes {
-        ..0x10_0000 => return format!("{bytes} bytes"),
-        0x10_0000..0x4000_0000 => (20, 1, "MB"),
-        _ => (30, 2, "GB"),
-    };
-    let (steps, whole) = (10f64.powi(decimals as i32), f64::from(1 << shift));
-    format!("{:.decimals$} {unit}", round(bytes as f64 * steps / whole, whole / steps) / steps)
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -268,12 +249,5 @@ mod tests {
         let kind = waste_format::model::Activation::Situ { beta: 1.0, linear_beta: None };
         let message = Error::unsupported("activation", &kind).to_string();
         assert_eq!(message, "this version cannot run the model's activation, Situ");
-    }
-
-    #[test]
-    fn a_refused_budget_reads_as_typed_and_below_the_floor() {
-        let budget = (36.8 * f64::from(1 << 20)) as u64;
-        assert_eq!([size(budget), size_up(budget + 1)], ["36.8 MB", "36.9 MB"]);
-        assert_eq!([size((3 << 30) - 1), size_up(3 << 30)], ["2.99 GB", "3.00 GB"]);
     }
 }

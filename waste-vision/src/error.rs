@@ -34,7 +34,7 @@ pub enum Error {
         height: u32,
     },
     /// Decoding it would take more memory than was allowed.
-    #[error("decoding the image takes {} MB, and the RAM budget leaves {} MB for it", needed.div_ceil(1 << 20), allowed >> 20)]
+    #[error("decoding the image takes {} MiB, and the RAM budget leaves {} MiB for it", needed.div_ceil(1 << 20), allowed >> 20)]
     #[non_exhaustive]
     Memory {
         /// The bytes that it takes.

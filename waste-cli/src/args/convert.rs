@@ -21,7 +21,7 @@ pub struct Convert {
     /// vq3r (3 bits), vq2r (2 bits), vq4p (3 bits) or native (as released) [default: vq3r]
     #[arg(long, value_name = "FORMAT", conflicts_with_all = ["stages", "entries", "index_bits"])]
     expert_format: Option<Experts>,
-    /// 3, 4, 8 or 16 [default: 8 if that trunk is under 4 GB, else 4]
+    /// 3, 4, 8 or 16 [default: 8 if that trunk is under 4 GiB, else 4]
     #[arg(long, value_name = "BITS")]
     trunk_bits: Option<TrunkBits>,
     /// Keep every weight exactly as released
@@ -53,7 +53,7 @@ pub struct Convert {
     /// Discard another container or conversion in OUT
     #[arg(long)]
     replace: bool,
-    /// Download more than 20 GB without asking
+    /// Download more than 20 GiB without asking
     #[arg(short, long)]
     pub yes: bool,
     #[command(flatten)]

@@ -33,7 +33,7 @@ pub struct Download {
     /// Only compare the sizes of the files in DEST with the hub's
     #[arg(long, conflicts_with = "dry_run")]
     pub check: bool,
-    /// Download more than 20 GB without asking
+    /// Download more than 20 GiB without asking
     #[arg(short, long)]
     pub yes: bool,
     #[command(flatten)]
@@ -46,7 +46,7 @@ pub struct Download {
 }
 
 impl Download {
-    /// The model and the folder.
+    /// Returns the model to download and the folder to put it in.
     pub fn places(&self) -> Result<(HubId, PathBuf)> {
         let mut positionals = self.id.iter().chain(&self.target);
         let variable = |name| environment::value(name).map(PathBuf::from);

@@ -1,4 +1,4 @@
-//! The command line.
+//! Defines and parses the command line.
 
 mod convert;
 mod download;
@@ -18,8 +18,8 @@ use waste_model::format::synth::Shape;
 pub use self::convert::Convert;
 pub use self::download::Download;
 pub use self::serve::Serve;
+pub use self::shared::Shared;
 use self::shared::positive;
-pub use self::shared::{Engine, Shared};
 use self::unused::hide_unused;
 use crate::failure::usage;
 use crate::input::is_stdin;
@@ -33,9 +33,9 @@ const UNSUPPORTED: &[&str] = &["--cb-sample", "--container"];
 #[command(name = "waste", version, args_override_self = true, arg_required_else_help = true)]
 pub enum Command {
     /// Answer one prompt
-    Run(WithText),
+    Run(TextArgs),
     /// Hold a conversation, one turn per line
-    Chat(Plain),
+    Chat(ModelArgs),
     /// Serve the model over HTTP, in OpenAI's protocol
     Serve(Serve),
     /// Show the likeliest tokens after a raw prompt
@@ -45,11 +45,11 @@ pub enum Command {
     /// Turn token ids into text
     Detokenize(Detokenize),
     /// Show the prompt for a chat request in JSON
-    Render(WithText),
+    Render(TextArgs),
     /// Show the memory that a container, a hub id or a config.json needs
     Plan(Plan),
     /// Describe a model
-    Info(Plain),
+    Info(ModelArgs),
     /// Measure the speed of prefill and decode
     Bench(Bench),
     /// Score a text, alone or against a base model
@@ -78,8 +78,8 @@ pub enum Command {
 }
 
 impl Command {
-    /// Whether the command takes a text, and gets all of it from elsewhere than standard input.
-    pub fn passes_over_stdin(&self) -> bool {
+    /// Whether the command takes a text, and none of that text comes from standard input.
+    pub fn ignores_stdin(&self) -> bool {
         let (shared, argument) = match self {
             Self::Run(input) | Self::Render(input) | Self::Tokenize(Tokenize { input, .. }) => {
                 (&input.shared, input.text.as_deref())
@@ -108,7 +108,7 @@ pub struct Report {
 }
 
 #[derive(Debug, Args)]
-pub struct Plain {
+pub struct ModelArgs {
     #[command(flatten)]
     pub shared: Shared,
 }
@@ -126,7 +126,7 @@ pub struct Plan {
 }
 
 #[derive(Debug, Args)]
-pub struct WithText {
+pub struct TextArgs {
     #[command(flatten)]
     pub shared: Shared,
     /// The text; `-` or none reads standard input
@@ -136,7 +136,7 @@ pub struct WithText {
 #[derive(Debug, Args)]
 pub struct Eval {
     #[command(flatten)]
-    pub prompt: WithText,
+    pub prompt: TextArgs,
     /// The prompt as token ids, which needs no tokenizer
     #[arg(long, value_name = "IDS", conflicts_with_all = ["text", "file"])]
     pub ids: Option<String>,
@@ -148,7 +148,7 @@ pub struct Eval {
 #[derive(Debug, Args)]
 pub struct Tokenize {
     #[command(flatten)]
-    pub input: WithText,
+    pub input: TextArgs,
     /// Keep the names of control tokens as text
     #[arg(long)]
     pub plain: bool,
@@ -262,7 +262,7 @@ pub fn completions(shell: clap_complete::Shell) -> Vec<u8> {
     script
 }
 
-/// The command to run. Help and ordinary mistakes are printed here, and end the process.
+/// Parses the command line. For `--help` or an ordinary mistake, it prints and ends the process.
 pub fn parse() -> Result<Command> {
     let mut definition = Command::command().mut_subcommands(hide_unused);
     let parsed = definition.try_get_matches_from_mut(std::env::args_os()).and_then(|matches| {

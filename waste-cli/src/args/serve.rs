@@ -44,14 +44,14 @@ pub struct Serve {
     #[arg(long, value_name = "N", default_value_t = 8, help_heading = SERVER)]
     #[arg(value_parser = Between::<usize>::new().range(1..=64))]
     pub parallel: usize,
-    /// The most requests that wait beyond those
+    /// The most requests that wait for their turn
     #[arg(long, value_name = "N", default_value_t = 64, help_heading = SERVER)]
     #[arg(value_parser = Between::<usize>::new().range(0..=4096))]
     pub queue: usize,
     /// Keep checkpoints of prompts in this folder, across restarts
     #[arg(long, value_name = "DIR", help_heading = SERVER)]
     pub state_dir: Option<PathBuf>,
-    /// The most that they take there
+    /// The most disk space for those checkpoints
     #[arg(long, value_name = "SIZE", default_value = "32G", value_parser = parse_size)]
     #[arg(help_heading = SERVER)]
     pub state_limit: u64,

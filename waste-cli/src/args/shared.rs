@@ -2,10 +2,12 @@
 
 use std::path::PathBuf;
 
+use anyhow::{Context, Result};
 use clap::{Args, ValueEnum};
-use waste_model::{CachePolicy, Sampling};
+use waste_model::{CachePolicy, Error, Options, Sampling};
 
-use crate::environment::MAX_THREADS;
+use crate::environment::{self, MAX_THREADS};
+use crate::failure::usage;
 use crate::units::parse_size;
 
 pub const ENGINE: &str = "Engine";
@@ -30,7 +32,7 @@ pub struct Shared {
     /// Show no progress, notices, statistics or generated text
     #[arg(short, long)]
     pub quiet: bool,
-    /// Download more than 20 GB without asking
+    /// Download more than 20 GiB without asking
     #[arg(short, long)]
     pub yes: bool,
     #[command(flatten)]
@@ -123,7 +125,7 @@ pub struct Engine {
     /// Whether the kernels may round activations [default: fast]
     #[arg(long, ignore_case = true, help_heading = ENGINE)]
     pub precision: Option<Precision>,
-    /// Which expert leaves the cache: the least frequent or the least recent
+    /// Evict the least frequently used expert from the cache, or the least recently used
     #[arg(long, value_name = "POLICY", default_value = "lfru", ignore_case = true)]
     #[arg(help_heading = ENGINE)]
     pub cache: Policy,
@@ -145,6 +147,48 @@ pub struct Engine {
     /// The file of hot experts [default: usage.waste in the container]
     #[arg(long, value_name = "FILE", help_heading = ENGINE)]
     pub usage: Option<PathBuf>,
+}
+
+impl Engine {
+    /// Combines these flags and the environment variables into the library's options.
+    pub fn options(&self) -> Result<Options> {
+        let mut options = Options::default()
+            .budget(self.budget)
+            .stream_trunk(self.stream_trunk)
+            .experts_per_token(self.experts_per_token.unwrap_or(0))
+            // A rejected draft would put a position in the route dump twice.
+            .drafts(!self.no_drafts && environment::route_file().is_none())
+            .context(self.ctx.unwrap_or(0))
+            .chunk(self.chunk.unwrap_or(0))
+            .threads(self.threads)
+            .cache_policy(self.cache.into())
+            .verify(self.verify)
+            .direct_io(!self.no_direct_io)
+            .exclusive(self.exclusive_open);
+        if let Some(list) = self.cpus.as_ref().filter(|list| !list.is_empty()) {
+            options = options.cpus(list.parse().context("--cpus")?);
+        }
+        options = self.mirror.iter().fold(options, Options::mirror);
+        if let Some(patches) = self.max_patches {
+            options = options.max_patches(patches);
+        }
+        if let Some(path) = &self.usage {
+            options = options.hotlist(path);
+        }
+        let mut options = options.variables(environment::text).map_err(|error| match error {
+            // As in the C engine, a bad CPU list has exit code 1 and not 2.
+            Error::Option { name: "WASTE_CPUS", .. } => error.into(),
+            _ => usage(error),
+        })?;
+        if self.no_verify {
+            // This comes after the variables, so that it wins over `WASTE_VERIFY`.
+            options = options.verify(false).skip_checks(true);
+        }
+        Ok(self
+            .precision
+            .into_iter()
+            .fold(options, |options, precision| options.precision(precision.into())))
+    }
 }
 
 #[derive(Clone, Copy, Debug, ValueEnum)]
@@ -186,13 +230,13 @@ pub fn threads(text: &str) -> Result<usize, String> {
     number.ok_or_else(|| format!("expected a number from 0 to {MAX_THREADS}"))
 }
 
-fn temperature(text: &str) -> anyhow::Result<f32> {
+fn temperature(text: &str) -> Result<f32> {
     let value = text.parse()?;
     Sampling::new().temperature(value).validate()?;
     Ok(value)
 }
 
-fn top_p(text: &str) -> anyhow::Result<f32> {
+fn top_p(text: &str) -> Result<f32> {
     let value = text.parse()?;
     Sampling::new().top_p(value).validate()?;
     Ok(value)

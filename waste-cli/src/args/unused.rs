@@ -34,57 +34,57 @@ fn has_shared_options(command: &Command) -> bool {
 
 /// Whether one of the shared options can have an effect in `command`.
 fn uses(command: &str, arg: &Arg) -> bool {
-    let talks = matches!(command, "run" | "chat");
+    let converses = matches!(command, "run" | "chat");
     let describes = matches!(command, "plan" | "info");
-    let runs = talks || matches!(command, "eval" | "bench" | "perplexity" | "serve");
+    let runs = converses || matches!(command, "eval" | "bench" | "perplexity" | "serve");
     match (arg.get_id().as_str(), arg.get_help_heading()) {
         ("file", _) => !describes && !matches!(command, "bench" | "serve"),
-        ("image", _) => talks || describes || command == "eval",
-        ("max_patches", _) => talks || describes || matches!(command, "eval" | "serve"),
+        ("image", _) => converses || describes || command == "eval",
+        ("max_patches", _) => converses || describes || matches!(command, "eval" | "serve"),
         ("no_thinking", _) => command == "serve",
         ("max_tokens", _) if command == "serve" => true,
         ("top_k", _) if command == "eval" => true,
         ("quiet", _) => command != "info",
         ("yes", _) => !describes,
         ("session" | "stop" | "system" | "raw" | "learn" | "thinking" | "thinking_effort", _) => {
-            talks
+            converses
         }
         ("budget" | "ctx" | "threads" | "cpus" | "chunk", _) => runs || describes,
         ("stream_trunk" | "experts_per_token", _) => runs || describes,
         ("precision" | "no_direct_io" | "verify" | "no_verify", _) => runs || command == "plan",
-        ("no_drafts", _) => talks || describes || matches!(command, "eval" | "serve"),
-        (_, Some(REPLY)) => talks || command == "bench",
+        ("no_drafts", _) => converses || describes || matches!(command, "eval" | "serve"),
+        (_, Some(REPLY)) => converses || command == "bench",
         (_, Some(ENGINE)) => runs,
         _ => true,
     }
 }
 
-/// A warning for each argument on the command line that will have no effect.
+/// Returns a warning for each argument on the command line that will have no effect.
 pub fn warnings(root: &Command, matches: &ArgMatches) -> Vec<String> {
     let Some((name, matches)) = matches.subcommand() else { return Vec::new() };
     let command = root.find_subcommand(name).expect("it has been parsed");
-    let call = Call { command, matches };
-    let given = command.get_arguments().filter(|arg| call.has(arg.get_id().as_str()));
+    let invocation = Invocation { command, matches };
+    let given = command.get_arguments().filter(|arg| invocation.has(arg.get_id().as_str()));
     let warn = |arg: &Arg| {
         let what = arg.get_long().map_or("the argument".to_owned(), |long| format!("--{long}"));
-        Some(format!("{what} has no effect {}", call.why_unused(arg)?))
+        Some(format!("{what} has no effect {}", invocation.why_unused(arg)?))
     };
     given.filter_map(warn).collect()
 }
 
 /// A command with its arguments.
-struct Call<'a> {
+struct Invocation<'a> {
     command: &'a Command,
     matches: &'a ArgMatches,
 }
 
-impl Call<'_> {
+impl Invocation<'_> {
     /// Whether this argument, which the command must accept, is on the command line.
     fn has(&self, id: &str) -> bool {
         self.matches.value_source(id) == Some(ValueSource::CommandLine)
     }
 
-    /// The end of the sentence "it has no effect", if that is so.
+    /// If `arg` has no effect, returns the words that complete "it has no effect ...".
     fn why_unused(&self, arg: &Arg) -> Option<String> {
         let (name, id) = (self.command.get_name(), arg.get_id().as_str());
         let without = |other| (!self.has(other)).then(|| format!("without {}", flag(other)));

@@ -1,4 +1,4 @@
-//! `waste chat`.
+//! The `waste chat` command.
 
 use std::io::{self, IsTerminal};
 
@@ -8,7 +8,7 @@ use rustyline::error::ReadlineError;
 use rustyline::{Config, DefaultEditor};
 use waste_model::{Error, Model, Timing};
 
-use super::talk::{self, Talk};
+use super::conversation::{self, ConversationRunner};
 use crate::args::Shared;
 use crate::failure::is_cancelled;
 use crate::input::{self, Lines, SEPARATOR, Text};
@@ -35,14 +35,14 @@ struct Totals {
 
 pub fn chat(flags: &Shared) -> Result<()> {
     let file = flags.file.as_deref().map(|file| Text::open_prompt(None, Some(file))).transpose()?;
-    let mut why_blind = None;
-    let (model, watcher) = talk::open(flags, |dir, mut options| {
-        (options, why_blind) = images::if_room(dir, options);
+    let mut no_images_reason = None;
+    let (model, observer) = conversation::open(flags, |dir, mut options| {
+        (options, no_images_reason) = images::enable_if_room(dir, options);
         options
     })?;
-    // The text of `--file`, until a message has taken it along.
+    // This holds the text of `--file` until it has been sent with a message.
     let mut attached = file.map(|text| text.into_prompt(&model)).transpose()?;
-    let mut talk = Talk::new(&model, watcher, flags)?;
+    let mut runner = ConversationRunner::new(&model, observer, flags)?;
     let show = |text: &str| {
         if !flags.json {
             return output::line(text);
@@ -50,7 +50,7 @@ pub fn chat(flags: &Shared) -> Result<()> {
         notice(text);
         Ok(())
     };
-    let raw = if talk.conversation.is_raw() { ", no chat format" } else { "" };
+    let raw = if runner.conversation.is_raw() { ", no chat format" } else { "" };
     let (arch, context) = (&model.manifest().model().arch, model.plan().ctx);
     show(&format!("{arch}, context {context}{raw}. /help lists the commands."))?;
     if attached.is_some() && !flags.quiet {
@@ -58,14 +58,14 @@ pub fn chat(flags: &Shared) -> Result<()> {
     }
 
     let (mut reader, mut totals) = (Reader::new(flags.json)?, Totals::default());
-    let most_bytes = input::most_bytes(&model)?;
+    let max_bytes = input::max_bytes(&model)?;
     while !interrupt::is_terminated() {
-        let Some(line) = reader.line(most_bytes)? else {
+        let Some(line) = reader.line(max_bytes)? else {
             // A script that gives only a file wants the reply to it. Ctrl-D only wants to leave.
             if matches!(reader, Reader::Pipe { .. })
                 && let Some(text) = attached.take()
             {
-                turn(&mut talk, &text, &mut None, &mut totals)?;
+                turn(&mut runner, &text, &mut None, &mut totals)?;
             }
             break;
         };
@@ -74,38 +74,38 @@ pub fn chat(flags: &Shared) -> Result<()> {
             "" => {}
             "/exit" | "/quit" => break,
             "/help" => show(HELP)?,
-            "/stats" => show(&statistics(&model, &talk, &totals))?,
+            "/stats" => show(&statistics(&model, &runner, &totals))?,
             "/reset" => {
-                talk.conversation.reset();
+                runner.conversation.reset();
                 notice("the conversation is forgotten");
-                talk.warn_of_replacing();
+                runner.warn_of_replacing();
             }
-            "/image" if why_blind.is_some() && !model.takes_images() => {
-                why_blind.iter().for_each(|reason| notice(format_args!("error: {reason}")));
+            "/image" if no_images_reason.is_some() && !model.takes_images() => {
+                no_images_reason.iter().for_each(|reason| notice(format_args!("error: {reason}")));
             }
             "/image" | "/save" | "/load" => match (command.as_str(), path(&line)) {
                 (_, None) => Err(anyhow!("{command} needs the name of a file")),
-                ("/image", Some(path)) => talk.attach(&[path]),
-                ("/save", Some(path)) => talk.save(path),
-                (_, Some(path)) => talk.load(path).map(|()| talk.warn_of_replacing()),
+                ("/image", Some(path)) => runner.attach(&[path]),
+                ("/save", Some(path)) => runner.save(path),
+                (_, Some(path)) => runner.load(path).map(|()| runner.warn_of_replacing()),
             }
-            .unwrap_or_else(complain),
+            .unwrap_or_else(report_error),
             _ if command.starts_with("//") => {
-                turn(&mut talk, &line.replacen('/', "", 1), &mut attached, &mut totals)?
+                turn(&mut runner, &line.replacen('/', "", 1), &mut attached, &mut totals)?
             }
             _ if command.starts_with('/') => {
                 notice(format_args!("unknown command `{command}`; /help lists them"));
             }
-            _ => turn(&mut talk, &line, &mut attached, &mut totals)?,
+            _ => turn(&mut runner, &line, &mut attached, &mut totals)?,
         }
     }
     if attached.is_some() {
         notice("warning: the text of --file was not sent, since no message was answered");
     }
-    talk.close()
+    runner.close()
 }
 
-/// The rest of a command's line. A terminal may put quotes around a file that is dropped on it.
+/// Returns the file name after a command. A terminal may quote a file that is dragged onto it.
 fn path(line: &str) -> Option<&str> {
     let rest = line.trim().split_once(char::is_whitespace)?.1.trim();
     Some(
@@ -116,19 +116,19 @@ fn path(line: &str) -> Option<&str> {
     )
 }
 
-fn complain(error: anyhow::Error) {
+fn report_error(error: anyhow::Error) {
     notice(format_args!("error: {error:#}"));
 }
 
 /// Sends `text`, followed by the `attached` text if any. Only a failure to print ends the chat.
 fn turn(
-    talk: &mut Talk,
+    runner: &mut ConversationRunner,
     text: &str,
     attached: &mut Option<String>,
     totals: &mut Totals,
 ) -> Result<()> {
     let joined = attached.as_ref().map(|attached| format!("{text}{SEPARATOR}{attached}"));
-    match talk.turn(joined.as_deref().unwrap_or(text), "") {
+    match runner.turn(joined.as_deref().unwrap_or(text), "") {
         Ok(reply) => {
             *attached = None;
             totals.prefill += reply.prefill;
@@ -139,7 +139,7 @@ fn turn(
         Err(error) => match error.downcast::<Error>()? {
             error @ Error::ContextFull { .. } => {
                 notice(format_args!("error: {error}; /reset empties it, and --ctx sets it"));
-                if !talk.conversation.detach().is_empty() {
+                if !runner.conversation.detach().is_empty() {
                     notice("the images of that message are dropped");
                 }
                 if attached.take().is_some() {
@@ -152,21 +152,22 @@ fn turn(
     Ok(())
 }
 
-fn statistics(model: &Model, talk: &Talk, totals: &Totals) -> String {
+fn statistics(model: &Model, runner: &ConversationRunner, totals: &Totals) -> String {
     let stats = model.stats();
     format!(
         "{}\n{} hits, {} misses; {} of {} positions in use",
-        talk::summary(totals.prefill, totals.decode, totals.generated, &stats),
+        conversation::summary(totals.prefill, totals.decode, totals.generated, &stats),
         stats.hits,
         stats.misses,
-        talk.conversation.tokens().len(),
+        runner.conversation.tokens().len(),
         model.plan().ctx,
     )
 }
 
+/// Where the user's lines come from.
 enum Reader {
     Terminal(Box<DefaultEditor>),
-    /// `lines` starts after the first prompt, since it waits for input to learn its encoding.
+    /// `lines` is opened after the first prompt is printed, since opening it waits for input.
     Pipe {
         lines: Option<Lines>,
         prompt: &'static str,
@@ -183,8 +184,8 @@ impl Reader {
         Ok(Self::Terminal(DefaultEditor::with_config(config.build())?.into()))
     }
 
-    /// The next line, which is empty if it was abandoned or unreadable.
-    fn line(&mut self, most_bytes: usize) -> Result<Option<String>> {
+    /// Reads the next line, which is empty if it was abandoned or unreadable.
+    fn line(&mut self, max_bytes: usize) -> Result<Option<String>> {
         let line = match self {
             Self::Terminal(editor) => match editor.readline(PROMPT) {
                 Ok(line) => Ok(Some(line)),
@@ -202,7 +203,7 @@ impl Reader {
                     Some(lines) => lines,
                     None => lines.insert(Lines::new().context("standard input")?),
                 };
-                let line = lines.next(most_bytes);
+                let line = lines.next(max_bytes);
                 if matches!(line, Ok(None)) && !prompt.is_empty() {
                     output::write("\n")?;
                 }

@@ -1,10 +1,11 @@
-//! What `run` and `chat` share: a conversation whose replies are printed.
+//! Runs a conversation and prints its replies. Both `run` and `chat` are built on this.
 
 use std::ops::ControlFlow;
 use std::path::Path;
 
 use anyhow::{Result, bail};
 use serde_json::json;
+use waste_model::io::{format_size, format_size_up};
 use waste_model::{
     Conversation, Error, Finish, Generation, Image, Model, Options, Reply, ReplyDelta, Stats,
     Timing, tokenizer,
@@ -12,25 +13,25 @@ use waste_model::{
 
 use super::session_saver::SessionSaver;
 use crate::args::Shared;
-use crate::output::{self, Thoughts, notice};
-use crate::units::{percent, rounded, size, size_up};
-use crate::watcher::{Watcher, report_profile};
-use crate::{environment, images, interrupt, models};
+use crate::observer::{ProgressObserver, report_profile};
+use crate::output::{self, ReasoningPrinter, notice};
+use crate::units::{percent, rounded};
+use crate::{images, interrupt, models};
 
-/// Raw text seldom ends by itself.
+/// The default limit on a reply to a raw prompt, since such a reply seldom ends by itself.
 const RAW_TOKENS: usize = 128;
 
-/// `adjust` may change the options, once the container's folder is known.
+/// Opens the model. `adjust` may change the options, once the container's folder is known.
 pub fn open(
     flags: &Shared,
     adjust: impl FnOnce(&Path, Options) -> Options,
-) -> Result<(Model, Watcher)> {
-    let options = environment::options(&flags.engine)?;
-    let mut watcher = Watcher::new(flags.quiet)?;
+) -> Result<(Model, ProgressObserver)> {
+    let options = flags.engine.options()?;
+    let mut observer = ProgressObserver::new(flags.quiet)?;
     let dir = models::container(&flags.model, flags)?;
-    let model = watcher.open(&dir, &adjust(&dir, images::options(&dir, options, flags)?))?;
+    let model = observer.open(&dir, &adjust(&dir, images::options(&dir, options, flags)?))?;
     announce_budget(&model, flags);
-    Ok((model, watcher))
+    Ok((model, observer))
 }
 
 pub fn announce_budget(model: &Model, flags: &Shared) {
@@ -39,23 +40,24 @@ pub fn announce_budget(model: &Model, flags: &Shared) {
         let all: u64 = model.manifest().banks().iter().map(|bank| bank.bytes).sum();
         notice(format_args!(
             "RAM budget {}, which caches {} of the experts; --budget sets another",
-            size_up(plan.budget_bytes),
+            format_size_up(plan.budget_bytes),
             percent(plan.expert_cache_bytes.map(|cache| cache as f64 / all as f64)),
         ));
     }
 }
 
-pub struct Talk<'a> {
+/// A conversation on the command line. It prints each reply, and keeps the `--session` file current.
+pub struct ConversationRunner<'a> {
     pub conversation: Conversation<'a>,
     model: &'a Model,
-    watcher: Watcher,
+    observer: ProgressObserver,
     flags: &'a Shared,
     generation: Generation,
     saver: Option<SessionSaver>,
 }
 
-impl<'a> Talk<'a> {
-    pub fn new(model: &'a Model, watcher: Watcher, flags: &'a Shared) -> Result<Self> {
+impl<'a> ConversationRunner<'a> {
+    pub fn new(model: &'a Model, observer: ProgressObserver, flags: &'a Shared) -> Result<Self> {
         let reply = &flags.reply;
         let effort = reply.thinking_effort.as_ref().map(|effort| effort.to_ascii_lowercase());
         let mut conversation = match Conversation::new(model) {
@@ -81,17 +83,17 @@ impl<'a> Talk<'a> {
             .sampling(reply.sampling())
             .stop_text(reply.stop.clone().unwrap_or_default());
         let saver = flags.session.as_deref().map(SessionSaver::new);
-        let mut talk = Self { conversation, model, watcher, flags, generation, saver };
+        let mut runner = Self { conversation, model, observer, flags, generation, saver };
         if let Some(path) = &flags.session {
             interrupt::stop_before_termination()?;
             // A file that cannot be written should show before a reply is waited for.
-            if path.exists() { talk.load(path) } else { talk.keep() }?;
+            if path.exists() { runner.load(path) } else { runner.autosave() }?;
         }
         let sets_format = reply.system.is_some() || reply.thinking || effort.is_some() || reply.raw;
-        if sets_format && !talk.conversation.tokens().is_empty() && !flags.quiet {
+        if sets_format && !runner.conversation.tokens().is_empty() && !flags.quiet {
             notice("a saved conversation keeps its own system turn, format and thinking");
         }
-        talk.attach(&flags.image).map(|()| talk)
+        runner.attach(&flags.image).map(|()| runner)
     }
 
     /// Saves the conversation to a file of the user's choice, and says so.
@@ -106,7 +108,7 @@ impl<'a> Talk<'a> {
                 saver.path()
             }
             None => {
-                self.watcher.watch(|watcher| self.conversation.save(path, watcher))?;
+                self.observer.run(|observer| self.conversation.save(path, observer))?;
                 path
             }
         };
@@ -114,7 +116,7 @@ impl<'a> Talk<'a> {
         Ok(())
     }
 
-    /// Says what becomes of the file of `--session`, now that the conversation is another.
+    /// Warns that the `--session` file will be overwritten, after `/reset` or `/load`.
     pub fn warn_of_replacing(&self) {
         if let Some(saver) = &self.saver {
             notice(format_args!("the next reply replaces {}", saver.path().display()));
@@ -122,7 +124,7 @@ impl<'a> Talk<'a> {
     }
 
     pub fn load(&mut self, path: impl AsRef<Path>) -> Result<()> {
-        self.watcher.watch(|watcher| self.conversation.load(&path, watcher))?;
+        self.observer.run(|observer| self.conversation.load(&path, observer))?;
         if !self.flags.quiet {
             let (name, positions) = (path.as_ref().display(), self.conversation.tokens().len());
             notice(format_args!("{name}: going on after {positions} positions"));
@@ -131,7 +133,7 @@ impl<'a> Talk<'a> {
     }
 
     /// Saves to the file of `--session`, if there is one.
-    fn keep(&mut self) -> Result<()> {
+    fn autosave(&mut self) -> Result<()> {
         self.saver.as_mut().map_or(Ok(()), |saver| saver.save(&self.conversation))
     }
 
@@ -139,7 +141,7 @@ impl<'a> Talk<'a> {
     pub fn attach(&mut self, paths: &[impl AsRef<Path>]) -> Result<()> {
         let taken: usize = self.conversation.attached().iter().map(Image::positions).sum();
         let room = self.conversation.room().saturating_sub(taken);
-        let images = images::encode(self.model, paths, room, &mut self.watcher, self.flags.quiet)?;
+        let images = images::encode(self.model, paths, room, &mut self.observer, self.flags.quiet)?;
         images.into_iter().for_each(|image| self.conversation.attach(image));
         Ok(())
     }
@@ -148,33 +150,34 @@ impl<'a> Talk<'a> {
     pub fn turn(&mut self, text: &str, echo: &str) -> Result<Reply> {
         let (before, streams) = (self.model.stats(), !self.flags.quiet && !self.flags.json);
         let (mut started, mut written) = (false, Ok(()));
-        let mut thoughts = Thoughts::default();
-        let print = |piece: ReplyDelta| {
+        let mut reasoning = ReasoningPrinter::default();
+        let print = |delta: ReplyDelta| {
             if streams {
-                thoughts.show(piece.reasoning);
+                reasoning.show(delta.reasoning);
             }
             if streams && written.is_ok() {
-                if !piece.text.is_empty() {
-                    thoughts.end();
+                if !delta.text.is_empty() {
+                    reasoning.end();
                 }
                 // The echo waits for the first token, since the progress bar needs its line.
                 let echo = if std::mem::replace(&mut started, true) { "" } else { echo };
-                written = output::write(echo).and_then(|()| output::write(piece.text));
+                written = output::write(echo).and_then(|()| output::write(delta.text));
             }
             if written.is_ok() { interrupt::check() } else { ControlFlow::Break(()) }
         };
         let limit =
             self.flags.reply.max_tokens.or(self.conversation.is_raw().then_some(RAW_TOKENS));
         let generation = self.generation.clone().max_tokens(limit.unwrap_or(usize::MAX));
-        let reply = self.watcher.watch(|w| self.conversation.say(text, &generation, w, print));
-        // A reader that has left is no reason to lose the turn.
-        let kept = if reply.is_ok() { self.keep() } else { Ok(()) };
-        thoughts.end();
+        let reply =
+            self.observer.run(|observer| self.conversation.say(text, &generation, observer, print));
+        // The turn is saved even if standard output has been closed.
+        let saved = if reply.is_ok() { self.autosave() } else { Ok(()) };
+        reasoning.end();
         written?;
         if started {
             output::write("\n")?;
         }
-        if let Err(error) = kept {
+        if let Err(error) = saved {
             notice(format_args!("warning: the turn is not saved yet: {error:#}"));
         }
         let reply = reply?;
@@ -216,11 +219,11 @@ impl<'a> Talk<'a> {
         Ok(())
     }
 
-    /// Reports and saves what was asked for at the end.
+    /// Prints the profile, retries a failed save, and saves the hot experts, as far as each applies.
     pub fn close(mut self) -> Result<()> {
         report_profile(self.model);
         if self.saver.as_ref().is_some_and(|saver| saver.is_behind) {
-            self.keep()?;
+            self.autosave()?;
         }
         if self.flags.engine.learn && self.model.stats().hit_rate().is_some() {
             self.model.save_hotlist()?;
@@ -240,6 +243,6 @@ pub fn summary(prefill: Timing, decode: Timing, generated: usize, stats: &Stats)
         speed(prefill),
         speed(decode),
         percent(stats.hit_rate()),
-        size(stats.bytes_read),
+        format_size(stats.bytes_read),
     )
 }

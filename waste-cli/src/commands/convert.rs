@@ -4,11 +4,11 @@ use anyhow::Result;
 use serde_json::json;
 use waste_convert::{Error, Source};
 use waste_model::format::{self, Container, Manifest, synth};
+use waste_model::io::format_size;
 
 use crate::args::{Convert, Synth};
 use crate::failure::usage;
 use crate::progress::{self, Unit};
-use crate::units::size;
 use crate::{interrupt, models, output};
 
 pub fn convert(args: &Convert) -> Result<()> {
@@ -59,5 +59,8 @@ fn report(container: &Container, json: bool) -> Result<()> {
             "disk_bytes": manifest.disk_bytes(),
         }));
     }
-    output::line(format_args!("{path}: {arch}, {quantization}, {}", size(manifest.disk_bytes())))
+    output::line(format_args!(
+        "{path}: {arch}, {quantization}, {}",
+        format_size(manifest.disk_bytes())
+    ))
 }

@@ -1,13 +1,13 @@
-//! `waste download`.
+//! The `waste download` command.
 
 use std::path::Path;
 
 use anyhow::{Result, ensure};
 use serde_json::json;
 use waste_convert::{Download, RemoteFile};
+use waste_model::io::format_size;
 
 use crate::output::{self, notice};
-use crate::units::size;
 use crate::{args, interrupt, models};
 
 pub fn download(args: &args::Download) -> Result<()> {
@@ -28,9 +28,10 @@ pub fn download(args: &args::Download) -> Result<()> {
         return Ok(());
     }
     download.check_space()?;
-    let sizes = format!("{id}: {} to download into {}", size(summary.remaining), dir.display());
+    let sizes =
+        format!("{id}: {} to download into {}", format_size(summary.remaining), dir.display());
     models::announce(&sizes, summary.remaining, args.yes, args.report.quiet)?;
-    interrupt::allow(|| download.run(models::watch(args.report.quiet)))?;
+    interrupt::allow(|| download.run(models::progress_callback(args.report.quiet)))?;
     (summary.remaining, summary.free, summary.incomplete) = (0, None, Vec::new());
     summary.print(&dir, args)
 }
@@ -76,10 +77,10 @@ impl Summary {
         }
         let mut rows = vec![
             ("folder", dir.display().to_string()),
-            ("files", format!("{}, {}", self.files, size(self.bytes))),
-            ("to download", size(self.remaining)),
+            ("files", format!("{}, {}", self.files, format_size(self.bytes))),
+            ("to download", format_size(self.remaining)),
         ];
-        rows.extend(self.free.map(|bytes| ("free", size(bytes))));
+        rows.extend(self.free.map(|bytes| ("free", format_size(bytes))));
         output::table(&rows)
     }
 }

@@ -1,4 +1,4 @@
-//! `waste eval`.
+//! The `waste eval` command.
 
 use std::ops::ControlFlow;
 use std::path::Path;
@@ -11,11 +11,11 @@ use waste_model::{
     Distribution, Image, Logits, Model, Observer, Progress, Route, Segment, Session,
 };
 
-use crate::args::{Eval, Shared, WithText};
+use crate::args::{Eval, Shared, TextArgs};
 use crate::input::{self, Text};
+use crate::observer::{ProgressObserver, report_profile};
 use crate::units::rounded;
-use crate::watcher::{Watcher, report_profile};
-use crate::{environment, images, models, output};
+use crate::{images, models, output};
 
 const DEFAULT_ROWS: usize = 10;
 
@@ -25,17 +25,18 @@ enum Prompt {
 }
 
 pub fn eval(args: &Eval) -> Result<()> {
-    let WithText { shared: flags, text } = &args.prompt;
+    let TextArgs { shared: flags, text } = &args.prompt;
     let prompt = match &args.ids {
         Some(ids) => Prompt::Ids(input::ids(ids)?),
         None => Prompt::Text(Text::open_prompt(text.as_deref(), flags.file.as_deref())?),
     };
-    let options = environment::options(&flags.engine)?;
+    let options = flags.engine.options()?;
     let file = args.dump_logits.as_deref().map(create).transpose()?;
-    let mut watcher = Watcher::new(flags.quiet)?;
+    let mut observer = ProgressObserver::new(flags.quiet)?;
     let dir = models::container(&flags.model, flags)?;
-    let model = watcher.open(&dir, &images::options(&dir, options, flags)?)?;
-    let images = images::encode(&model, &flags.image, model.plan().ctx, &mut watcher, flags.quiet)?;
+    let model = observer.open(&dir, &images::options(&dir, options, flags)?)?;
+    let images =
+        images::encode(&model, &flags.image, model.plan().ctx, &mut observer, flags.quiet)?;
     let ids = match prompt {
         Prompt::Ids(ids) => ids,
         Prompt::Text(text) => {
@@ -48,9 +49,9 @@ pub fn eval(args: &Eval) -> Result<()> {
 
     let mut session = model.session()?;
     starts.into_iter().zip(images).try_for_each(|(start, image)| session.attach(start, image))?;
-    watcher.watch(|watcher| match file {
-        Some(file) => dump(&model, &mut session, &ids, Dump { watcher, file: Ok(file) }),
-        None => model.eval(&mut session, &ids, watcher).map(drop),
+    observer.run(|observer| match file {
+        Some(file) => dump(&model, &mut session, &ids, LogitsDump { observer, file: Ok(file) }),
+        None => model.eval(&mut session, &ids, observer).map(drop),
     })?;
     report_profile(&model);
     print(&model, &session, flags)
@@ -86,7 +87,7 @@ fn dump(
     model: &Model,
     session: &mut Session,
     ids: &[u32],
-    mut dump: Dump,
+    mut dump: LogitsDump,
 ) -> waste_model::Result<()> {
     let pass = model.forward(&mut [Segment::new(session, ids).logits(Logits::All)], &mut dump);
     let file = dump.file?;
@@ -94,14 +95,15 @@ fn dump(
     Ok(file.commit()?)
 }
 
-struct Dump<'a> {
-    watcher: &'a mut Watcher,
+/// Writes the logits of every position to a file, and passes all other events on.
+struct LogitsDump<'a> {
+    observer: &'a mut ProgressObserver,
     file: Result<AtomicFile, format::Error>,
 }
 
-impl Observer for Dump<'_> {
+impl Observer for LogitsDump<'_> {
     fn progress(&mut self, progress: Progress) -> ControlFlow<()> {
-        if self.file.is_ok() { self.watcher.progress(progress) } else { ControlFlow::Break(()) }
+        if self.file.is_ok() { self.observer.progress(progress) } else { ControlFlow::Break(()) }
     }
 
     fn logits(&mut self, _: usize, _: usize, logits: &[f32]) {
@@ -114,6 +116,6 @@ impl Observer for Dump<'_> {
     }
 
     fn route(&mut self, route: &Route) {
-        self.watcher.route(route);
+        self.observer.route(route);
     }
 }

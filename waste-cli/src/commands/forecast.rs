@@ -1,28 +1,39 @@
-//! `waste plan --measure`.
+//! The `waste plan --measure` command.
 
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use serde_json::{Value, json};
 use waste_model::format::Manifest;
+use waste_model::io::{format_size, format_size_up};
 use waste_model::{Forecast, Options, Plan, Speed};
 
 use crate::models::Description;
+use crate::observer::ProgressObserver;
 use crate::output::{self, notice};
-use crate::units::{rounded, size, size_up};
-use crate::watcher::Watcher;
+use crate::units::rounded;
 use crate::{args, environment, interrupt};
 
-/// Bytes a second. Any NVMe drive reads more, and SATA or most USB ones less.
+/// A drive is slow below this many bytes a second. Any NVMe drive reads faster, and SATA drives
+/// and most USB drives read more slowly.
 const SLOW_DRIVE: f64 = 1e9;
 /// Smaller reads say little of a drive's speed.
 const LARGE_READ: usize = 512 << 10;
 
+/// The measured speed of a drive, and the speeds that it predicts.
 pub struct Report {
     dir: PathBuf,
     forecast: Forecast,
-    /// By rising budget, each with what is special about it.
-    rows: Vec<(Plan, Speed, &'static str)>,
+    /// The predictions, by rising budget.
+    rows: Vec<Row>,
+}
+
+/// The predicted speed at one budget.
+struct Row {
+    plan: Plan,
+    speed: Speed,
+    /// Which budget this is, such as the floor.
+    name: &'static str,
 }
 
 impl Report {
@@ -41,8 +52,9 @@ impl Report {
             }
         };
         interrupt::stop_before_termination()?;
-        let measure = |watcher: &mut Watcher| Forecast::measure(manifest, &dir, options, watcher);
-        let forecast = Watcher::new(args.shared.quiet)?.watch(measure).map_err(|error| {
+        let measure =
+            |observer: &mut ProgressObserver| Forecast::measure(manifest, &dir, options, observer);
+        let forecast = ProgressObserver::new(args.shared.quiet)?.run(measure).map_err(|error| {
             let is_about_files =
                 matches!(error.downcast_ref(), Some(waste_model::Error::Format(_)));
             let hint = "measuring writes to a folder, which --drive may name";
@@ -60,15 +72,15 @@ impl Report {
         let mut rows = Vec::new();
         for (budget, name) in budgets {
             let plan = model.plan(&options.clone().budget(budget).stream_trunk(true))?;
-            rows.extend(forecast.speed(&plan).map(|speed| (plan, speed, name)));
+            rows.extend(forecast.speed(&plan).map(|speed| Row { plan, speed, name }));
         }
-        rows.sort_by_key(|(plan, ..)| plan.budget_bytes);
-        rows.dedup_by_key(|(plan, ..)| plan.budget_bytes);
+        rows.sort_by_key(|row| row.plan.budget_bytes);
+        rows.dedup_by_key(|row| row.plan.budget_bytes);
         Ok(Self { dir, forecast, rows })
     }
 
     pub fn add_json(&self, object: &mut Value) {
-        let row = |(plan, speed, name): &(Plan, Speed, &str)| {
+        let row = |Row { plan, speed, name }: &Row| {
             json!({
                 "name": name,
                 "budget_bytes": plan.budget_bytes,
@@ -83,16 +95,16 @@ impl Report {
     }
 
     pub fn print(&self) -> Result<()> {
-        let (dir, rate) = (self.dir.display(), size(self.forecast.disk as u64));
+        let (dir, rate) = (self.dir.display(), format_size(self.forecast.disk as u64));
         output::line(format_args!(
             "\nThe drive of {dir} reads {rate}/s. Expected tokens a second:"
         ))?;
-        output::line(format_args!("{:>10} {:>9} {:>9}", "budget", "decode", "prefill"))?;
-        self.rows.iter().try_for_each(|(plan, Speed { decode, prefill, .. }, name)| {
+        output::line(format_args!("{:>11} {:>9} {:>9}", "budget", "decode", "prefill"))?;
+        self.rows.iter().try_for_each(|Row { plan, speed: Speed { decode, prefill, .. }, name }| {
             let is_over = (1..plan.budget_bytes).contains(&plan.usable_ram_bytes);
             let note = if is_over { ", above this machine's RAM" } else { "" };
-            let budget = size_up(plan.budget_bytes);
-            output::line(format_args!("{budget:>10} {decode:9.2} {prefill:9.2}  {name}{note}"))
+            let budget = format_size_up(plan.budget_bytes);
+            output::line(format_args!("{budget:>11} {decode:9.2} {prefill:9.2}  {name}{note}"))
         })
     }
 }

@@ -1,18 +1,18 @@
-//! `waste info`.
+//! The `waste info` command.
 
 use anyhow::Result;
 use serde_json::json;
 use waste_model::Plan;
 use waste_model::format::Container;
+use waste_model::io::format_size;
 
 use super::version;
 use crate::args::Shared;
 use crate::models::{self, Description};
-use crate::units::size;
-use crate::{environment, output};
+use crate::output;
 
 pub fn info(flags: &Shared) -> Result<()> {
-    let options = environment::options(&flags.engine)?.vision(!flags.image.is_empty());
+    let options = flags.engine.options()?.vision(!flags.image.is_empty());
     let (plan, manifest) = match models::describe(&flags.model)? {
         Description::Container(dir) => {
             (Plan::for_container(&dir, &options)?, Container::open(&dir)?.manifest().clone())
@@ -44,8 +44,8 @@ pub fn info(flags: &Shared) -> Result<()> {
         ("vocabulary", model.vocab.to_string()),
         ("parameters", format!("{}, {} active", count(total), count(active))),
         ("quantization", manifest.quantization()),
-        ("on disk", size(manifest.disk_bytes())),
-        ("expert cache", size(cache)),
+        ("on disk", format_size(manifest.disk_bytes())),
+        ("expert cache", format_size(cache)),
     ])
 }
 

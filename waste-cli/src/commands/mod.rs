@@ -1,7 +1,8 @@
-//! One module per command.
+//! The commands, with one module for each.
 
 mod bench;
 mod chat;
+mod conversation;
 mod convert;
 mod download;
 mod eval;
@@ -15,7 +16,6 @@ mod seal;
 mod serve;
 mod session_saver;
 mod store;
-mod talk;
 mod tokens;
 mod verify;
 mod version;
@@ -26,8 +26,8 @@ use crate::args::Command;
 use crate::input::warn_of_unused_stdin;
 
 pub fn dispatch(command: Command) -> Result<()> {
-    // Nothing waits for a pipe, so one that is still empty gets a second look at the end.
-    let may_fill_later = command.passes_over_stdin() && !warn_of_unused_stdin();
+    // The check does not wait for input, so a pipe that is still empty is checked again at the end.
+    let may_fill_later = command.ignores_stdin() && !warn_of_unused_stdin();
     let result = execute(command);
     if may_fill_later {
         warn_of_unused_stdin();

@@ -1,15 +1,16 @@
-//! `waste perplexity`.
+//! The `waste perplexity` command.
 
 use anyhow::{Result, ensure};
 use serde_json::json;
+use waste_model::io::format_size;
 use waste_model::tokenizer::{Mode, Tokenizer};
 use waste_model::{Perplexity, Plan, Score};
 
 use crate::failure::usage;
 use crate::input::{self, Newlines, Text};
-use crate::units::{percent, rounded, size};
-use crate::watcher::{Watcher, report_profile};
-use crate::{args, environment, models, output};
+use crate::observer::{ProgressObserver, report_profile};
+use crate::units::{percent, rounded};
+use crate::{args, models, output};
 
 const DEFAULT_WINDOW: usize = 512;
 
@@ -20,36 +21,36 @@ pub fn perplexity(args: &args::Perplexity) -> Result<()> {
         return Err(usage("--ctx must be at least 3, or no token is scored"));
     }
     let mut text = Text::open("text", None, flags.file.as_deref(), Newlines::Unix)?;
-    let options = environment::options(&flags.engine)?.context(window).drafts(false);
+    let options = flags.engine.options()?.context(window).drafts(false);
     let measure = Perplexity::new().window(window).max_windows(args.chunks.unwrap_or(usize::MAX));
 
-    let mut watcher = Watcher::new(flags.quiet)?;
+    let mut observer = ProgressObserver::new(flags.quiet)?;
     let dir = models::container(&flags.model, flags)?;
     let plan = Plan::for_container(&dir, &options)?;
     plan.expert_cache()?;
-    let most_bytes = match flags.engine.budget {
+    let max_bytes = match flags.engine.budget {
         0 => usize::MAX,
-        budget => input::FREE_BYTES.saturating_add((budget - plan.least_budget()) as usize),
+        budget => input::PLANNED_BYTES.saturating_add((budget - plan.least_budget()) as usize),
     };
     match args.chunks {
-        None => text.read(most_bytes.saturating_add(1))?,
+        None => text.read(max_bytes.saturating_add(1))?,
         Some(chunks) => {
             let (tokenizer, tokens) = (Tokenizer::open(&dir)?, window.saturating_mul(chunks));
-            text.read_tokens(&tokenizer, Mode::Text, tokens, most_bytes)?;
+            text.read_tokens(&tokenizer, Mode::Text, tokens, max_bytes)?;
         }
     }
     ensure!(
-        text.held() <= most_bytes,
+        text.held() <= max_bytes,
         "the text to score is over the {} that the budget leaves; raise --budget or lower --chunks",
-        size(most_bytes as u64),
+        format_size(max_bytes as u64),
     );
-    let options = options.reserve(text.held().saturating_sub(input::FREE_BYTES) as u64);
+    let options = options.reserve(text.held().saturating_sub(input::PLANNED_BYTES) as u64);
     let (model, base) = match &args.base {
-        None => (watcher.open(&dir, &options)?, None),
+        None => (observer.open(&dir, &options)?, None),
         Some(base) => {
             let base = models::container(base, flags)?;
             let [ours, theirs] = measure.share(&dir, &base, &options)?;
-            (watcher.open(&dir, &ours)?, Some(watcher.open(&base, &theirs)?))
+            (observer.open(&dir, &ours)?, Some(observer.open(&base, &theirs)?))
         }
     };
     let so_far = |score: &Score| {
@@ -61,8 +62,8 @@ pub fn perplexity(args: &args::Perplexity) -> Result<()> {
             ));
         }
     };
-    let score =
-        watcher.watch(|w| measure.measure(&model, base.as_ref(), text.as_str(), w, so_far))?;
+    let score = observer
+        .run(|observer| measure.measure(&model, base.as_ref(), text.as_str(), observer, so_far))?;
     report_profile(&model);
     if flags.json { print_json(&score) } else { print(&score) }
 }

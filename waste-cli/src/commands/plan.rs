@@ -1,19 +1,20 @@
-//! `waste plan`.
+//! The `waste plan` command.
 
 use anyhow::Result;
 use serde_json::{Value, json};
 use waste_model::Plan;
 use waste_model::format::Manifest;
+use waste_model::io::{format_size, format_size_up};
 
 use super::forecast::Report;
 use crate::args::{self, Shared};
 use crate::models::{self, Description};
-use crate::units::{percent, size, size_up};
-use crate::{environment, output};
+use crate::output;
+use crate::units::percent;
 
 pub fn plan(args: &args::Plan) -> Result<()> {
     let flags = &args.shared;
-    let options = environment::options(&flags.engine)?.vision(!flags.image.is_empty());
+    let options = flags.engine.options()?.vision(!flags.image.is_empty());
     let description = models::describe(&flags.model)?;
     let plan = description.plan(&options)?;
     let (manifest, download) = match &description {
@@ -24,7 +25,7 @@ pub fn plan(args: &args::Plan) -> Result<()> {
     show(&plan, manifest, download, report.transpose()?, flags)
 }
 
-/// Fails after printing, if the budget is below the floor.
+/// Prints a plan, and then fails if the budget is below the floor.
 pub fn show(
     plan: &Plan,
     manifest: &Manifest,
@@ -43,7 +44,8 @@ pub fn show(
     Ok(plan.expert_cache().map(drop)?)
 }
 
-/// The experts that one token uses. Unlike the working set, it leaves dense layers out.
+/// Returns the bytes of the experts that one token uses. Unlike the working set, it leaves dense
+/// layers out.
 fn token_bytes(plan: &Plan, manifest: &Manifest) -> u64 {
     plan.record_bytes * (manifest.banks().len() * plan.experts_per_token) as u64
 }
@@ -83,25 +85,25 @@ fn to_json(plan: &Plan, manifest: &Manifest, download: Option<u64>, has_budget: 
 fn print(plan: &Plan, manifest: &Manifest, download: Option<u64>, has_budget: bool) -> Result<()> {
     let mut rows =
         vec![("model", format!("{}, {}", manifest.model().arch, manifest.quantization()))];
-    rows.extend(download.map(|bytes| ("download", size(bytes))));
+    rows.extend(download.map(|bytes| ("download", format_size(bytes))));
     rows.extend([
-        ("on disk", size(manifest.disk_bytes())),
+        ("on disk", format_size(manifest.disk_bytes())),
         ("expert record", format!("{} bytes", plan.record_bytes)),
-        ("experts per token", size(token_bytes(plan, manifest))),
-        ("trunk", size(plan.trunk_bytes)),
-        ("state", format!("{} at a context of {}", size(plan.state_bytes), plan.ctx)),
-        ("scratch", size(plan.scratch_bytes)),
-        ("minimum cache", size(plan.min_expert_cache)),
-        ("floor", size_up(plan.floor_bytes)),
-        ("streaming floor", size_up(plan.streaming_floor_bytes)),
-        ("recommended", size_up(plan.recommended_bytes)),
+        ("experts per token", format_size(token_bytes(plan, manifest))),
+        ("trunk", format_size(plan.trunk_bytes)),
+        ("state", format!("{} at a context of {}", format_size(plan.state_bytes), plan.ctx)),
+        ("scratch", format_size(plan.scratch_bytes)),
+        ("minimum cache", format_size(plan.min_expert_cache)),
+        ("floor", format_size_up(plan.floor_bytes)),
+        ("streaming floor", format_size_up(plan.streaming_floor_bytes)),
+        ("recommended", format_size_up(plan.recommended_bytes)),
     ]);
     if plan.vision_bytes > 0 {
         let place = if plan.decoding_bytes > 0 { "of the scratch" } else { "more, when used" };
-        rows.push(("images", format!("{} {place}", size_up(plan.vision_bytes))));
+        rows.push(("images", format!("{} {place}", format_size_up(plan.vision_bytes))));
     }
     if plan.usable_ram_bytes > 0 {
-        rows.push(("usable RAM", size(plan.usable_ram_bytes)));
+        rows.push(("usable RAM", format_size(plan.usable_ram_bytes)));
     }
     if !has_budget && (1..plan.streaming_floor_bytes).contains(&plan.usable_ram_bytes) {
         rows.push((
@@ -112,12 +114,15 @@ fn print(plan: &Plan, manifest: &Manifest, download: Option<u64>, has_budget: bo
         let all: u64 = manifest.banks().iter().map(|bank| bank.bytes).sum();
         let share = percent(Some(cache as f64 / all as f64));
         rows.extend([
-            (if has_budget { "budget" } else { "automatic budget" }, size_up(plan.budget_bytes)),
-            ("expert cache", format!("{}, {share} of the experts", size(cache))),
+            (
+                if has_budget { "budget" } else { "automatic budget" },
+                format_size_up(plan.budget_bytes),
+            ),
+            ("expert cache", format!("{}, {share} of the experts", format_size(cache))),
             ("prefill batch", format!("{} tokens", plan.batch_tokens)),
         ]);
         if plan.streamed_bytes > 0 {
-            rows.push(("streamed trunk", format!("{} a token", size(plan.streamed_bytes))));
+            rows.push(("streamed trunk", format!("{} a token", format_size(plan.streamed_bytes))));
         }
     }
     output::table(&rows)

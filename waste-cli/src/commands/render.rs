@@ -1,15 +1,15 @@
-//! `waste render`.
+//! The `waste render` command.
 
 use anyhow::Result;
 use serde_json::{Value, json};
 use waste_model::tokenizer::{Error, Mode, Request, Tokenizer};
 
-use crate::args::WithText;
+use crate::args::TextArgs;
 use crate::failure::usage;
 use crate::input::{Newlines, Text};
 use crate::{models, output};
 
-pub fn render(WithText { shared: flags, text }: &WithText) -> Result<()> {
+pub fn render(TextArgs { shared: flags, text }: &TextArgs) -> Result<()> {
     let text = Text::open("request", text.as_deref(), flags.file.as_deref(), Newlines::Exact)?;
     let json: Value = serde_json::from_str(&text.into_whole()?)
         .map_err(|cause| usage(format_args!("the request is not valid JSON: {cause}")))?;

@@ -1,4 +1,4 @@
-//! `waste seal`.
+//! The `waste seal` command.
 
 use anyhow::Result;
 use serde_json::json;

@@ -1,4 +1,4 @@
-//! `waste serve`.
+//! The `waste serve` command.
 
 use std::net::TcpListener;
 
@@ -6,26 +6,26 @@ use anyhow::{Context, Result};
 use waste_model::format::Manifest;
 use waste_server::{Error, Server, Settings};
 
-use super::{plan, talk};
+use super::{conversation, plan};
 use crate::args::Serve;
 use crate::failure::usage;
+use crate::observer::ProgressObserver;
 use crate::output::notice;
-use crate::watcher::Watcher;
-use crate::{environment, interrupt, models};
+use crate::{interrupt, models};
 
 pub fn serve(args: &Serve) -> Result<()> {
     let (flags, settings) = (&args.shared, settings(args));
-    let options = environment::options(&flags.engine)?.vision(args.vision);
+    let options = flags.engine.options()?.vision(args.vision);
     if !flags.model.exists() && models::hub_id(&flags.model).is_none() {
         return Err(usage(format_args!("{}: no such folder", flags.model.display())));
     }
     if args.plan {
         let dir = models::existing(&flags.model)?;
-        let plan = Server::plan(&dir, &options, &settings).map_err(bare)?;
+        let plan = Server::plan(&dir, &options, &settings).map_err(unwrap_model_error)?;
         return plan::show(&plan, &Manifest::load(&dir)?, None, None, flags);
     }
 
-    // A port that is taken should not cost the minutes of a download or a load.
+    // The port is bound first, so that a busy one is reported before a long download or load.
     let host = args.host.trim_start_matches('[').trim_end_matches(']');
     let listener = TcpListener::bind((host, args.port));
     let listener =
@@ -35,14 +35,15 @@ pub fn serve(args: &Serve) -> Result<()> {
         notice(format_args!("warning: anyone who can reach {address} can use it; set --api-key"));
     }
     let dir = models::container(&flags.model, flags)?;
-    let open = |watcher: &mut Watcher| Ok(Server::open(&dir, &options, settings, watcher));
-    let mut watcher = Watcher::new(flags.quiet)?;
-    let server = watcher.watch(open)?.map_err(bare)?;
-    watcher.announce(server.model());
+    let open =
+        |observer: &mut ProgressObserver| Ok(Server::open(&dir, &options, settings, observer));
+    let mut observer = ProgressObserver::new(flags.quiet)?;
+    let server = observer.run(open)?.map_err(unwrap_model_error)?;
+    observer.announce(server.model());
     if args.vision && !server.model().takes_images() {
         notice("warning: --vision has no effect, since the model has no vision tower");
     }
-    talk::announce_budget(server.model(), flags);
+    conversation::announce_budget(server.model(), flags);
 
     interrupt::stop_before_termination()?;
     interrupt::allow(|| {
@@ -52,8 +53,8 @@ pub fn serve(args: &Serve) -> Result<()> {
     Ok(())
 }
 
-/// The model's own errors have their hints and exit codes.
-fn bare(error: Error) -> anyhow::Error {
+/// Unwraps an error of the model, so that it gets the same hint and exit code as in other commands.
+fn unwrap_model_error(error: Error) -> anyhow::Error {
     match error {
         Error::Model(error) => error.into(),
         other => other.into(),

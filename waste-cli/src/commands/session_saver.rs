@@ -1,4 +1,4 @@
-//! The file of `--session`, which another process may write too.
+//! Saves a conversation to the `--session` file, which another process may write too.
 
 use std::path::Path;
 
@@ -32,7 +32,7 @@ impl SessionSaver {
     /// Saves the conversation. If another process has written the file meanwhile, both are kept.
     pub fn save(&mut self, conversation: &Conversation) -> Result<()> {
         let before = self.path().to_owned();
-        // A stop that has ended the reply must not also cancel this.
+        // The Ctrl-C that ended the reply must not also cancel the save, so there is no observer.
         let result = interrupt::allow(|| conversation.save_shared(&mut self.file, &mut ()));
         if self.path() != before {
             let (taken, ours) = (before.display(), self.path().display());

@@ -3,11 +3,11 @@
 use anyhow::{Result, bail};
 use serde_json::{Value, json};
 use waste_convert::Stored;
+use waste_model::io::format_size;
 
 use crate::args::{List, Remove};
 use crate::environment;
 use crate::output::{self, notice};
-use crate::units::size;
 
 pub fn list(args: &List) -> Result<()> {
     let store = environment::store()?;
@@ -19,7 +19,7 @@ pub fn list(args: &List) -> Result<()> {
         notice(format_args!("no models in {}", store.root().display()));
     }
     let ids: Vec<_> = models.iter().map(|model| model.id.to_string()).collect();
-    let row = |model: &Stored| format!("{:>9}  {}", size(model.bytes), model.state.name());
+    let row = |model: &Stored| format!("{:>10}  {}", format_size(model.bytes), model.state.name());
     output::table(&ids.iter().map(String::as_str).zip(models.iter().map(row)).collect::<Vec<_>>())
 }
 
@@ -28,7 +28,9 @@ pub fn remove(args: &Remove) -> Result<()> {
     match store.remove(&args.id)? {
         None => bail!("{} is not in {}; see `waste list`", args.id, store.root().display()),
         Some(model) if args.json => output::line(to_json(&model)),
-        Some(model) => output::line(format_args!("removed {}, {}", model.id, size(model.bytes))),
+        Some(model) => {
+            output::line(format_args!("removed {}, {}", model.id, format_size(model.bytes)))
+        }
     }
 }
 

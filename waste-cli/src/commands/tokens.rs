@@ -4,12 +4,12 @@ use anyhow::Result;
 use serde_json::json;
 use waste_model::tokenizer::{Mode, Tokenizer};
 
-use crate::args::{Detokenize, Tokenize, WithText};
+use crate::args::{Detokenize, TextArgs, Tokenize};
 use crate::input::{self, Newlines, Text};
 use crate::{models, output};
 
 pub fn tokenize(args: &Tokenize) -> Result<()> {
-    let WithText { shared: flags, text } = &args.input;
+    let TextArgs { shared: flags, text } = &args.input;
     let text = Text::open("text", text.as_deref(), flags.file.as_deref(), Newlines::Exact)?
         .into_whole()?;
     let tokenizer = Tokenizer::open(models::folder(&flags.model, flags)?)?;

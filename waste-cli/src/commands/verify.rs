@@ -1,15 +1,16 @@
-//! `waste verify`.
+//! The `waste verify` command.
 
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 use waste_convert::{Verdict, WeightError};
+use waste_model::io::format_size;
 
 use crate::args::Verify;
 use crate::output::{self, notice};
 use crate::progress::{self, Unit};
-use crate::units::{percent, rounded, size};
+use crate::units::{percent, rounded};
 use crate::{interrupt, models};
 
 pub fn verify(args: &Verify) -> Result<()> {
@@ -47,8 +48,8 @@ pub fn verify(args: &Verify) -> Result<()> {
 
 fn print(verdict: &Verdict, seconds: f64) -> Result<()> {
     verdict.damage.iter().try_for_each(output::line)?;
-    let rate = size((verdict.bytes as f64 / seconds) as u64);
-    let mut rows = vec![("read", format!("{} at {rate}/s", size(verdict.bytes)))];
+    let rate = format_size((verdict.bytes as f64 / seconds) as u64);
+    let mut rows = vec![("read", format!("{} at {rate}/s", format_size(verdict.bytes)))];
     if let Some(comparison) = &verdict.comparison {
         let describe = |WeightError { matrices, mean, worst, worst_name, .. }: &WeightError| {
             let [mean, worst] = [mean, worst].map(|&error| percent(Some(error)));

@@ -1,4 +1,4 @@
-//! `waste version`.
+//! The `waste version` command.
 
 use std::env::consts::ARCH;
 

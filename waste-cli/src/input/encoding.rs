@@ -1,72 +1,82 @@
-//! Text in any of the encodings that editors save, read as UTF-8 a little at a time.
+//! Reads UTF-8, or UTF-16 with a byte order mark, as a stream of UTF-8.
+//!
+//! The rules are those of [`decode_text`](waste_model::format::decode_text). That function needs
+//! the whole text, while a prompt file is read only as far as needed, and a chat line by line.
 
 use std::io::{self, BufRead, BufReader, Read};
 
+use encoding_rs::{Decoder, DecoderResult, Encoding, UTF_8};
+
 const ADVICE: &str = "save the text as UTF-8";
 
-/// The bytes of `reader`, converted if its first ones show UTF-16. A byte-order mark stays.
+/// Converts `reader` if it starts with UTF-16's byte order mark. Any other bytes pass unchanged,
+/// and the caller validates them. In both cases a mark comes out as U+FEFF.
 pub fn as_utf8(mut reader: impl BufRead + 'static) -> io::Result<Box<dyn BufRead>> {
-    let head = reader.fill_buf()?;
-    if matches!(head, [0xff, 0xfe, 0, 0, ..] | [0, 0, 0xfe, 0xff, ..]) {
-        return Err(io::Error::other(format!("UTF-32 is not supported; {ADVICE}")));
-    }
-    Ok(match utf16_unit(head) {
-        Some(unit) => Box::new(BufReader::new(Utf16 { reader, unit })),
-        None => Box::new(reader),
-    })
+    let reader: Box<dyn Read> = match Encoding::for_bom(reader.fill_buf()?) {
+        Some((encoding, _)) if encoding != UTF_8 => {
+            let decoder = encoding.new_decoder_without_bom_handling();
+            Box::new(Utf16Reader { reader, decoder, state: State::Reading })
+        }
+        _ => Box::new(reader),
+    };
+    Ok(Box::new(BufReader::new(RefuseNul(reader))))
 }
 
 pub fn not_utf8(at: usize) -> io::Error {
     io::Error::new(io::ErrorKind::InvalidData, format!("not UTF-8 at byte {at}; {ADVICE}"))
 }
 
-struct Utf16<R> {
-    reader: R,
-    unit: fn([u8; 2]) -> u16,
-}
+/// Fails on a NUL byte. UTF-16 without a mark, and UTF-32, are full of them, and would otherwise be
+/// misread. The check is on each block, because the NUL of a line feed follows its line.
+struct RefuseNul<R>(R);
 
-impl<R: BufRead> Utf16<R> {
-    fn next_unit(&mut self) -> io::Result<u16> {
-        let mut pair = [0; 2];
-        match self.reader.read_exact(&mut pair) {
-            Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => Err(damaged()),
-            other => other.map(|()| (self.unit)(pair)),
-        }
-    }
-}
-
-impl<R: BufRead> Read for Utf16<R> {
-    /// Gives one character, so that a line never waits for the next. `out` is a whole buffer.
+impl<R: Read> Read for RefuseNul<R> {
     fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
-        if self.reader.fill_buf()?.is_empty() {
-            return Ok(0);
+        let len = self.0.read(out)?;
+        if out[..len].contains(&0) {
+            let reason = format!("holds a NUL byte; {ADVICE}, or as UTF-16 with a byte order mark");
+            return Err(io::Error::other(reason));
         }
-        let first = self.next_unit()?;
-        let character = match char::from_u32(first.into()) {
-            None => char::decode_utf16([first, self.next_unit()?]).next().and_then(Result::ok),
-            whole => whole,
-        };
-        Ok(character.ok_or_else(damaged)?.encode_utf8(out).len())
+        Ok(len)
     }
 }
 
-fn damaged() -> io::Error {
-    io::Error::other(format!("UTF-16 that is cut or damaged; {ADVICE}"))
+struct Utf16Reader<R> {
+    reader: R,
+    decoder: Decoder,
+    state: State,
 }
 
-/// The byte order, if a mark says that this is UTF-16, or most pairs are Latin in it. A stray NUL
-/// in UTF-8 is an ordinary character.
-fn utf16_unit(bytes: &[u8]) -> Option<fn([u8; 2]) -> u16> {
-    let (pairs, _) = bytes.as_chunks::<2>();
-    let latin = |high: usize| {
-        let count = pairs.iter().filter(|pair| pair[high] == 0 && pair[1 - high] != 0).count();
-        count > 1 && 2 * count > pairs.len()
-    };
-    match bytes {
-        [0xff, 0xfe, ..] => Some(u16::from_le_bytes),
-        [0xfe, 0xff, ..] => Some(u16::from_be_bytes),
-        _ if latin(1) => Some(u16::from_le_bytes),
-        _ if latin(0) => Some(u16::from_be_bytes),
-        _ => None,
+enum State {
+    Reading,
+    Ended,
+    Malformed,
+}
+
+impl<R: BufRead> Read for Utf16Reader<R> {
+    /// Returns as soon as it has any text, so that a line never waits for the next. `out` comes
+    /// from a [`BufReader`], so it always has room for a character.
+    fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
+        while let State::Reading = self.state {
+            let input = self.reader.fill_buf()?;
+            let is_last = input.is_empty();
+            let (result, read, written) =
+                self.decoder.decode_to_utf8_without_replacement(input, out, is_last);
+            self.reader.consume(read);
+            match result {
+                DecoderResult::Malformed(..) => self.state = State::Malformed,
+                DecoderResult::InputEmpty if is_last => self.state = State::Ended,
+                _ => {}
+            }
+            if written > 0 {
+                return Ok(written);
+            }
+        }
+        match self.state {
+            State::Malformed => {
+                Err(io::Error::other(format!("UTF-16 that is cut or damaged; {ADVICE}")))
+            }
+            _ => Ok(0),
+        }
     }
 }

@@ -1,4 +1,4 @@
-//! Text from the command line, a file or standard input, read no further than it is needed.
+//! Reads text from the command line, a file or standard input, and no more of it than is needed.
 
 mod encoding;
 
@@ -16,15 +16,15 @@ use crate::failure::usage;
 use crate::output::notice;
 
 const MAX_BYTES: usize = 64 << 20;
-/// Text of this size is part of every floor.
-pub const FREE_BYTES: usize = 2 << 20;
-/// No word is longer, so what follows this far after a token cannot change it.
-const SETTLING_BYTES: usize = 1 << 20;
+/// Every memory plan already has room for this much text.
+pub const PLANNED_BYTES: usize = 2 << 20;
+/// No word is longer than this, so text this far after a token cannot change the token.
+const LOOKAHEAD_BYTES: usize = 1 << 20;
 const BLOCK: usize = 64 << 10;
 /// What stands between a typed prompt and the text of `--file`.
 pub const SEPARATOR: &str = "\n\n";
 
-/// What becomes of the line endings inside a file.
+/// How the line endings inside a file are treated.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Newlines {
     Exact,
@@ -32,16 +32,17 @@ pub enum Newlines {
     Unix,
 }
 
-/// A command's argument, as far as it has been read.
+/// A command's input text, which is read on demand.
 pub struct Text {
     name: String,
     text: String,
-    /// Whether it comes from a file, whose last line endings are no part of it.
+    /// Whether trailing line endings are dropped, as they are for a file.
     trims: bool,
-    rest: Option<Rest>,
+    rest: Option<Unread>,
 }
 
-struct Rest {
+/// The part of a file that has not been read yet.
+struct Unread {
     reader: Box<dyn BufRead>,
     newlines: Newlines,
     /// The start of a character or of a line ending, which the next block completes.
@@ -50,8 +51,8 @@ struct Rest {
 }
 
 impl Text {
-    /// From `file`, else `positional`, else a standard input that is redirected. Its start is read
-    /// at once, so that most mistakes show before a model loads.
+    /// Opens `file` if there is one, or else takes `positional`, or else a redirected standard input.
+    /// The start is read at once, so that most mistakes show before a model loads.
     pub fn open(
         what: &str,
         positional: Option<&str>,
@@ -91,9 +92,9 @@ impl Text {
     fn from_file(path: &Path, newlines: Newlines) -> Result<Self> {
         let name = if path == "-" { "standard input".into() } else { path.display().to_string() };
         let reader = open(path).map_err(|cause| usage(format_args!("{name}: {cause}")))?;
-        let rest = Some(Rest { reader, newlines, pending: Vec::new(), offset: 0 });
+        let rest = Some(Unread { reader, newlines, pending: Vec::new(), offset: 0 });
         let mut text = Self { name, text: String::new(), trims: true, rest };
-        text.read(SETTLING_BYTES)?;
+        text.read(LOOKAHEAD_BYTES)?;
         Ok(text)
     }
 
@@ -101,12 +102,12 @@ impl Text {
         if self.trims { self.text.trim_end_matches(['\r', '\n']) } else { &self.text }
     }
 
-    /// The bytes in memory.
+    /// Returns the number of bytes that have been read.
     pub fn held(&self) -> usize {
         self.text.len()
     }
 
-    /// Reads on until it holds `bytes`, or all there is.
+    /// Reads until the text holds at least `bytes`, or the input ends.
     pub fn read(&mut self, bytes: usize) -> Result<()> {
         while let Some(rest) = self.rest.as_mut().filter(|_| self.text.len() < bytes) {
             let more = rest.append_to(&mut self.text);
@@ -118,13 +119,13 @@ impl Text {
     }
 
     /// Reads on until its first `tokens` ids are those of the whole text, or it holds more than
-    /// `most_bytes`. Returns whether it has that many ids.
+    /// `max_bytes`. Returns whether it has that many ids.
     pub fn read_tokens(
         &mut self,
         tokenizer: &Tokenizer,
         mode: Mode,
         tokens: usize,
-        most_bytes: usize,
+        max_bytes: usize,
     ) -> Result<bool> {
         loop {
             let (mut count, mut bytes) = (0, 0);
@@ -133,11 +134,11 @@ impl Text {
                 bytes += tokenizer.token_bytes(id).map_or(0, <[u8]>::len);
                 if count == tokens { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
             })?;
-            let is_settled = count == tokens && self.as_str().len() > bytes + SETTLING_BYTES;
-            if is_settled || self.rest.is_none() || self.held() > most_bytes {
+            let is_settled = count == tokens && self.as_str().len() > bytes + LOOKAHEAD_BYTES;
+            if is_settled || self.rest.is_none() || self.held() > max_bytes {
                 return Ok(count == tokens);
             }
-            self.read((self.held() / 2 * 3).min(most_bytes.saturating_add(1)))?;
+            self.read((self.held() / 2 * 3).min(max_bytes.saturating_add(1)))?;
         }
     }
 
@@ -147,13 +148,13 @@ impl Text {
         Ok(self.text)
     }
 
-    /// The whole text, unless it is far too long for the context. One that is a little too long
+    /// Returns the whole text, unless it is far too long for the context. One that is a little too long
     /// is left for the model to refuse, with exact numbers.
     pub fn into_prompt(mut self, model: &Model) -> Result<String> {
         let context = model.plan().ctx;
         let tokens = context + (1 << 14);
-        let most_bytes = most_bytes(model)?;
-        let is_long = self.read_tokens(model.tokenizer()?, Mode::Markup, tokens, most_bytes)?;
+        let max_bytes = max_bytes(model)?;
+        let is_long = self.read_tokens(model.tokenizer()?, Mode::Markup, tokens, max_bytes)?;
         ensure!(
             !is_long && self.rest.is_none(),
             "{}: far too long for a context of {context}; --ctx sets the context",
@@ -163,7 +164,7 @@ impl Text {
     }
 }
 
-impl Rest {
+impl Unread {
     /// Adds a block to `text`, and returns whether more may follow.
     fn append_to(&mut self, text: &mut String) -> io::Result<bool> {
         let more = self.reader.by_ref().take(BLOCK as u64).read_to_end(&mut self.pending)? == BLOCK;
@@ -200,7 +201,7 @@ fn open(path: &Path) -> io::Result<Box<dyn BufRead>> {
         }
         Box::new(file)
     };
-    // A pipe may give too few bytes at first to tell the encoding.
+    // A pipe may give only part of a byte order mark at first.
     let mut head = Vec::new();
     reader.by_ref().take(BLOCK as u64).read_to_end(&mut head)?;
     as_utf8(io::Cursor::new(head).chain(BufReader::new(reader)))
@@ -221,15 +222,15 @@ pub fn warn_of_unused_stdin() -> bool {
 }
 
 fn over_limit() -> io::Error {
-    io::Error::other(format!("over the limit of {} MB", MAX_BYTES >> 20))
+    io::Error::other(format!("over the limit of {} MiB", MAX_BYTES >> 20))
 }
 
-/// A length above which no text fits the model's context.
-pub fn most_bytes(model: &Model) -> Result<usize> {
+/// Returns a length above which no text fits the model's context.
+pub fn max_bytes(model: &Model) -> Result<usize> {
     let tokenizer = model.tokenizer()?;
     let tokens = (0..tokenizer.vocab_size() as u32).filter_map(|id| tokenizer.token_bytes(id));
     let longest = tokens.map(<[u8]>::len).max().unwrap_or(1);
-    Ok(longest.saturating_mul(model.plan().ctx).clamp(FREE_BYTES, MAX_BYTES))
+    Ok(longest.saturating_mul(model.plan().ctx).clamp(PLANNED_BYTES, MAX_BYTES))
 }
 
 /// The lines of a redirected standard input, each as soon as it arrives.
@@ -240,13 +241,13 @@ impl Lines {
         as_utf8(io::stdin().lock()).map(Self)
     }
 
-    /// An error of kind `InvalidData` concerns one line alone.
-    pub fn next(&mut self, most_bytes: usize) -> io::Result<Option<String>> {
+    /// Reads a line. After an error of kind `InvalidData`, the following lines can still be read.
+    pub fn next(&mut self, max_bytes: usize) -> io::Result<Option<String>> {
         let mut bytes = Vec::new();
-        if self.0.by_ref().take(most_bytes as u64 + 1).read_until(b'\n', &mut bytes)? == 0 {
+        if self.0.by_ref().take(max_bytes as u64 + 1).read_until(b'\n', &mut bytes)? == 0 {
             return Ok(None);
         }
-        if bytes.len() > most_bytes && !bytes.ends_with(b"\n") {
+        if bytes.len() > max_bytes && !bytes.ends_with(b"\n") {
             if self.0.by_ref().take(MAX_BYTES as u64).skip_until(b'\n')? == MAX_BYTES {
                 return Err(over_limit());
             }
@@ -258,9 +259,10 @@ impl Lines {
     }
 }
 
-/// Token ids, separated by blanks or commas.
+/// Parses token ids that are separated by blanks or commas.
 pub fn ids(text: &str) -> Result<Vec<u32>> {
-    let words = text.split(|c: char| c.is_whitespace() || c == ',').filter(|w| !w.is_empty());
+    let words =
+        text.split(|c: char| c.is_whitespace() || c == ',').filter(|observer| !observer.is_empty());
     let parse = |word: &str| {
         word.parse().map_err(|_| usage(format_args!("\"{word:.40}\" is not a token id")))
     };

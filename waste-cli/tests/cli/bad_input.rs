@@ -2,11 +2,11 @@
 
 use std::fs;
 
-use crate::support::{Desk, Hub, Outcome};
+use crate::support::{CommandExt, Hub, Sandbox};
 
-fn check(desk: &Desk, code: i32, cases: &[(&str, &str)]) {
+fn check(sandbox: &Sandbox, code: i32, cases: &[(&str, &str)]) {
     for (line, naming) in cases {
-        desk.waste(&line.split_whitespace().collect::<Vec<_>>()).fails(code, naming);
+        sandbox.waste(&line.split_whitespace().collect::<Vec<_>>()).fails(code, naming);
     }
 }
 
@@ -47,7 +47,7 @@ fn bad_usage_exits_2() {
         ("convert m out --trunk-bits 5", "--trunk-bits"),
         ("convert m out --lossless --trunk-bits 4", "--lossless"),
     ];
-    check(&Desk::new(), 2, &cases);
+    check(&Sandbox::new(), 2, &cases);
 }
 
 #[test]
@@ -60,7 +60,7 @@ fn what_this_version_lacks_is_refused_by_name() {
         ("convert --src m --out o --device mps", "support `--device mps`"),
         ("convert --src m --out o --stages 6", "support `--stages 6"),
     ];
-    check(&Desk::new(), 2, &cases);
+    check(&Sandbox::new(), 2, &cases);
 }
 
 #[test]
@@ -82,86 +82,89 @@ fn a_failure_of_the_engine_exits_1() {
         ("convert m out", "config.json"),
         ("synth tiny .", "not empty"),
     ];
-    check(&Desk::new(), 1, &cases);
+    check(&Sandbox::new(), 1, &cases);
 }
 
 #[test]
 fn a_bad_variable_is_named() {
-    let desk = Desk::new();
+    let sandbox = Sandbox::new();
     for name in ["THREADS", "BACKEND", "MLOCK", "IO_THREADS", "IO_DEPTH", "LOOKAHEAD"] {
         let name = format!("WASTE_{name}");
-        desk.waste(&["run", "m", "a"]).env(&name, "many").fails(2, &name);
+        sandbox.waste(&["run", "m", "a"]).env(&name, "many").fails(2, &name);
     }
-    desk.waste(&["run", "m", "a"]).env("WASTE_CPUS", "many").fails(1, "WASTE_CPUS");
-    desk.waste(&["run", "m", "a"]).env("WASTE_DUMP_ROUTE", "m").fails(1, "WASTE_DUMP_ROUTE");
+    sandbox.waste(&["run", "m", "a"]).env("WASTE_CPUS", "many").fails(1, "WASTE_CPUS");
+    sandbox.waste(&["run", "m", "a"]).env("WASTE_DUMP_ROUTE", "m").fails(1, "WASTE_DUMP_ROUTE");
 }
 
 #[test]
 fn a_cut_or_missing_file_is_named() {
-    let desk = Desk::new();
+    let sandbox = Sandbox::new();
     for name in ["manifest.json", "trunk.bin", "codebooks.bin", "experts-L1.bin", "tokenizer.model"]
     {
-        let path = desk.path("m").join(name);
+        let path = sandbox.path("m").join(name);
         let whole = fs::read(&path).unwrap();
         fs::write(&path, &whole[..whole.len() / 2]).unwrap();
-        desk.waste(&["run", "m", "a", "-n", "1"]).fails(1, name);
+        sandbox.waste(&["run", "m", "a", "-n", "1"]).fails(1, name);
         fs::remove_file(&path).unwrap();
-        desk.waste(&["run", "m", "a", "-n", "1"]).fails(1, name);
+        sandbox.waste(&["run", "m", "a", "-n", "1"]).fails(1, name);
         fs::write(&path, whole).unwrap();
     }
 }
 
 #[test]
 fn verifying_finds_a_flipped_bit() {
-    let desk = Desk::new();
-    let path = desk.path("m/experts-L1.bin");
+    let sandbox = Sandbox::new();
+    let path = sandbox.path("m/experts-L1.bin");
     let mut bank = fs::read(&path).unwrap();
     let record = bank.len() / 16;
     bank.chunks_mut(record).for_each(|record| record[1000] ^= 1);
     fs::write(&path, bank).unwrap();
-    desk.waste(&["eval", "m", "a"]).fails(1, "of layer 1");
-    desk.waste(&["eval", "m", "a", "--verify"]).fails(1, "of layer 1");
-    desk.waste(&["eval", "m", "a"]).env("WASTE_VERIFY", "yes").fails(1, "experts-L1.bin");
+    sandbox.waste(&["eval", "m", "a"]).fails(1, "of layer 1");
+    sandbox.waste(&["eval", "m", "a", "--verify"]).fails(1, "of layer 1");
+    sandbox.waste(&["eval", "m", "a"]).env("WASTE_VERIFY", "yes").fails(1, "experts-L1.bin");
 }
 
 #[cfg(target_os = "linux")]
 #[test]
 fn a_failed_write_is_an_error() {
     let full = fs::File::options().write(true).open("/dev/full").unwrap();
-    Desk::new().waste(&["run", "m", "a", "-n", "2"]).stdout(full).fails(1, "standard output");
+    Sandbox::new().waste(&["run", "m", "a", "-n", "2"]).stdout(full).fails(1, "standard output");
 }
 
 #[test]
 fn a_mistyped_path_is_not_taken_for_a_hub_id() {
-    let desk = Desk::new();
-    let hub = Hub::serve(desk.path("absent"));
-    fs::create_dir(desk.path("models")).unwrap();
+    let sandbox = Sandbox::new();
+    let hub = Hub::serve(sandbox.path("absent"));
+    fs::create_dir(sandbox.path("models")).unwrap();
     for args in
         [&["run", "models/foo", "a"][..], &["plan", "models/foo"], &["convert", "models/foo", "o"]]
     {
-        desk.waste(args).env("HF_ENDPOINT", &hub.endpoint).fails(1, "models/foo");
+        sandbox.waste(args).env("HF_ENDPOINT", &hub.endpoint).fails(1, "models/foo");
     }
     assert_eq!(hub.requests(), 0);
-    desk.waste(&["plan", "models/foo@main"]).env("HF_ENDPOINT", &hub.endpoint).fails(1, "hub id");
+    sandbox
+        .waste(&["plan", "models/foo@main"])
+        .env("HF_ENDPOINT", &hub.endpoint)
+        .fails(1, "hub id");
 }
 
 #[test]
 fn the_floor_that_is_shown_is_enough() {
-    let desk = Desk::new();
+    let sandbox = Sandbox::new();
     for context in ["100", "1000", "2000", "3000"] {
-        let plan = desk.waste(&["plan", "m", "--ctx", context]).succeeds();
+        let plan = sandbox.waste(&["plan", "m", "--ctx", context]).succeeds();
         let floor = plan.lines().find_map(|line| line.trim().strip_prefix("floor")).unwrap();
-        desk.waste(&["eval", "m", "a", "--ctx", context, "--budget", floor]).succeeds();
+        sandbox.waste(&["eval", "m", "a", "--ctx", context, "--budget", floor]).succeeds();
     }
 }
 
 #[cfg(unix)]
 #[test]
 fn an_exclusive_open_fails_while_another_process_has_one() {
-    let desk = Desk::new();
-    desk.waste(&["eval", "m", "a", "--exclusive-open"]).succeeds();
-    let folder = fs::File::open(desk.path("m")).unwrap();
+    let sandbox = Sandbox::new();
+    sandbox.waste(&["eval", "m", "a", "--exclusive-open"]).succeeds();
+    let folder = fs::File::open(sandbox.path("m")).unwrap();
     folder.lock().unwrap();
-    desk.waste(&["eval", "m", "a", "--exclusive-open"]).fails(1, "m: another process");
-    desk.waste(&["eval", "m", "a"]).succeeds();
+    sandbox.waste(&["eval", "m", "a", "--exclusive-open"]).fails(1, "m: another process");
+    sandbox.waste(&["eval", "m", "a"]).succeeds();
 }

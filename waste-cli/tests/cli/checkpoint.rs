@@ -8,10 +8,10 @@ use serde_json::json;
 use waste_model::format::synth::Shape;
 use waste_model::format::{Model, Part};
 
-/// The same numbers for the same seed.
-pub struct Dice(pub u64);
+/// A random number generator that gives the same numbers for the same seed.
+pub struct TestRng(pub u64);
 
-impl Dice {
+impl TestRng {
     pub fn below(&mut self, limit: u64) -> u64 {
         self.0 = self.0.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
         (self.0 >> 33) % limit
@@ -36,14 +36,14 @@ pub fn write(dir: &Path) {
     }
 
     fs::create_dir_all(dir).unwrap();
-    let (mut dice, mut index) = (Dice(1), json!({}));
+    let (mut rng, mut index) = (TestRng(1), json!({}));
     for (number, tensors) in shards.into_iter().enumerate() {
         let (file, mut header, mut data) =
             (format!("s{number}.safetensors"), json!({}), Vec::new());
         for (name, shape) in tensors {
             let start = data.len();
             for _ in 0..shape.iter().product() {
-                data.extend(&((dice.below(2001) as f32 - 1000.0) / 2e4).to_le_bytes()[2..]);
+                data.extend(&((rng.below(2001) as f32 - 1000.0) / 2e4).to_le_bytes()[2..]);
             }
             header[&name] =
                 json!({ "dtype": "BF16", "shape": shape, "data_offsets": [start, data.len()] });

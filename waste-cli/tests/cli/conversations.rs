@@ -5,11 +5,11 @@ use std::process::Stdio;
 
 use serde_json::Value;
 
-use crate::support::{Desk, Outcome};
+use crate::support::{CommandExt, Sandbox};
 
 /// The objects that `chat --json` prints for `input`, and its notices.
-pub fn chat(desk: &Desk, input: &[u8], options: &[&str]) -> (Vec<Value>, String) {
-    let mut command = desk.waste(&["chat", "m", "--json", "-n", "3"]);
+pub fn chat(sandbox: &Sandbox, input: &[u8], options: &[&str]) -> (Vec<Value>, String) {
+    let mut command = sandbox.waste(&["chat", "m", "--json", "-n", "3"]);
     command.args(options);
     let assert = assert_cmd::Command::from_std(command).write_stdin(input).assert().success();
     let output = assert.get_output();
@@ -20,10 +20,10 @@ pub fn chat(desk: &Desk, input: &[u8], options: &[&str]) -> (Vec<Value>, String)
 
 #[test]
 fn run_prints_the_reply_and_echoes_only_a_raw_prompt() {
-    let desk = Desk::new();
+    let sandbox = Sandbox::new();
     for (options, echo) in [(&[][..], ""), (&["--raw"], "Hi")] {
         let run = || {
-            let mut command = desk.waste(&["run", "-n", "9", "m", "Hi", "-n=5"]);
+            let mut command = sandbox.waste(&["run", "-n", "9", "m", "Hi", "-n=5"]);
             command.args(options);
             command
         };
@@ -39,17 +39,17 @@ fn run_prints_the_reply_and_echoes_only_a_raw_prompt() {
             assert!(notices.contains(part), "{notices}");
         }
     }
-    let quiet = desk.waste(&["run", "m", "Hi", "-n", "2", "-q", "--no-direct-io"]).exits(0);
+    let quiet = sandbox.waste(&["run", "m", "Hi", "-n", "2", "-q", "--no-direct-io"]).exits(0);
     assert_eq!((quiet.stdout, quiet.stderr), (vec![], vec![]));
 }
 
 #[test]
 fn a_seed_repeats_a_reply_and_a_stop_text_cuts_it() {
-    let desk = Desk::new();
+    let sandbox = Sandbox::new();
     let run = |options: &[&str]| {
         let fixed =
             ["run", "m", "a", "--raw", "-n", "20", "--temp", "1", "--budget", "1G", "--json"];
-        desk.waste(&fixed).args(options).json()
+        sandbox.waste(&fixed).args(options).json()
     };
     let whole = run(&["--seed", "1"]);
     assert_eq!(whole["ids"], run(&["--seed", "1"])["ids"]);
@@ -64,32 +64,34 @@ fn a_seed_repeats_a_reply_and_a_stop_text_cuts_it() {
 
 #[test]
 fn a_full_context_ends_a_reply_with_a_note() {
-    Desk::new().waste(&["run", "m", "abc", "--raw", "--ctx", "6"]).fails(0, "context of 6 is full");
+    Sandbox::new()
+        .waste(&["run", "m", "abc", "--raw", "--ctx", "6"])
+        .fails(0, "context of 6 is full");
 }
 
 #[test]
 fn a_model_with_no_chat_format_continues_the_text() {
-    let desk = Desk::new();
-    fs::remove_file(desk.path("m/chat.json")).unwrap();
+    let sandbox = Sandbox::new();
+    fs::remove_file(sandbox.path("m/chat.json")).unwrap();
     // A format that is lost is an error, until `seal` says that it was removed on purpose.
-    desk.waste(&["run", "m", "Once", "-n", "2"]).fails(1, "chat.json: missing");
-    desk.waste(&["seal", "m"]).succeeds();
-    assert!(desk.waste(&["run", "m", "Once", "-n", "2"]).succeeds().starts_with("Once"));
+    sandbox.waste(&["run", "m", "Once", "-n", "2"]).fails(1, "chat.json: missing");
+    sandbox.waste(&["seal", "m"]).succeeds();
+    assert!(sandbox.waste(&["run", "m", "Once", "-n", "2"]).succeeds().starts_with("Once"));
 }
 
 #[test]
 fn learning_writes_a_hotlist_that_spares_the_next_run_its_misses() {
-    let desk = Desk::new();
-    let run = || desk.waste(&["run", "m", "Hi", "-n", "2", "--json", "--learn"]).json();
+    let sandbox = Sandbox::new();
+    let run = || sandbox.waste(&["run", "m", "Hi", "-n", "2", "--json", "--learn"]).json();
     assert!(run()["experts_missed"].as_u64() > Some(0));
-    assert!(desk.path("m/usage.waste").is_file());
+    assert!(sandbox.path("m/usage.waste").is_file());
     assert_eq!(run()["experts_missed"], 0);
 }
 
 #[test]
 fn chat_keeps_its_state_until_a_reset_and_its_system_turn_after() {
     let input = b"A\r\n\n/stats\nA\n/reset\nA\n/exit\nA\n";
-    let (turns, notices) = chat(&Desk::new(), input, &["--system", "Be brief."]);
+    let (turns, notices) = chat(&Sandbox::new(), input, &["--system", "Be brief."]);
     assert_eq!(turns.len(), 3);
     assert_eq!(turns[0]["ids"], turns[2]["ids"]);
     assert_eq!(turns[0]["prompt_tokens"], turns[2]["prompt_tokens"]);
@@ -99,12 +101,12 @@ fn chat_keeps_its_state_until_a_reset_and_its_system_turn_after() {
 
 #[test]
 fn chat_outlives_bad_lines_and_sends_none_to_the_model() {
-    let desk = Desk::new();
+    let sandbox = Sandbox::new();
     let long = "x".repeat(99);
     let input = [&b"A\n/load f\n/nope\n\xff\n"[..], long.as_bytes(), b"\nB"].concat();
-    let (turns, notices) = chat(&desk, &input, &["--ctx", "99"]);
+    let (turns, notices) = chat(&sandbox, &input, &["--ctx", "99"]);
     let utf16: Vec<_> = "\u{feff}A\r\nB\r\n".encode_utf16().flat_map(u16::to_le_bytes).collect();
-    let (clean, _) = chat(&desk, &utf16, &["--ctx", "99"]);
+    let (clean, _) = chat(&sandbox, &utf16, &["--ctx", "99"]);
     assert_eq!((turns.len(), &turns[1]["ids"]), (2, &clean[1]["ids"]));
     for part in ["f: ", "unknown command `/nope`", "not UTF-8", "context of 99"] {
         assert!(notices.contains(part), "{notices}");
@@ -112,12 +114,24 @@ fn chat_outlives_bad_lines_and_sends_none_to_the_model() {
 }
 
 #[test]
+fn chat_answers_no_line_of_utf16_without_a_byte_order_mark() {
+    let sandbox = Sandbox::new();
+    // The bytes up to the first line feed are valid ASCII, and none of them is NUL.
+    let utf16: Vec<_> = "你好\n".encode_utf16().flat_map(u16::to_le_bytes).collect();
+    std::fs::write(sandbox.path("input"), utf16).unwrap();
+    let input = std::fs::File::open(sandbox.path("input")).unwrap();
+    let output = sandbox.waste(&["chat", "m", "--json", "-n", "1"]).stdin(input).exits(1);
+    assert_eq!(output.stdout, b"");
+    assert!(String::from_utf8_lossy(&output.stderr).contains("UTF-16 with a byte order mark"));
+}
+
+#[test]
 fn a_closed_pipe_is_a_clean_exit() {
-    let desk = Desk::new();
+    let sandbox = Sandbox::new();
     for args in [&["run", "m", "Hi", "--budget", "1G", "--no-direct-io"][..], &["plan", "m"]] {
         let (reader, writer) = std::io::pipe().unwrap();
         drop(reader);
-        assert_eq!(desk.waste(args).stdout(writer).stdin(Stdio::null()).exits(0).stderr, b"");
+        assert_eq!(sandbox.waste(args).stdout(writer).stdin(Stdio::null()).exits(0).stderr, b"");
     }
 }
 
@@ -126,8 +140,8 @@ fn a_closed_pipe_is_a_clean_exit() {
 fn ctrl_c_stops_a_reply_and_keeps_the_chat() {
     use std::io::{BufRead, BufReader, Read, Write};
 
-    let desk = Desk::new();
-    let mut chat = desk.waste(&["chat", "m", "--raw", "-n", "9999", "--ctx", "20000"]);
+    let sandbox = Sandbox::new();
+    let mut chat = sandbox.waste(&["chat", "m", "--raw", "-n", "9999", "--ctx", "20000"]);
     chat.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
     let mut child = chat.spawn().unwrap();
     child.stdin.take().unwrap().write_all(b"Hi\n/stats\n").unwrap();
@@ -148,26 +162,26 @@ fn ctrl_c_stops_a_reply_and_keeps_the_chat() {
 
 #[test]
 fn thoughts_go_to_standard_error_and_the_prompt_is_that_of_render() {
-    let desk = Desk::new();
-    let run = || desk.waste(&["run", "m", "Hi", "-n", "6", "--thinking-effort", "LOW"]);
+    let sandbox = Sandbox::new();
+    let run = || sandbox.waste(&["run", "m", "Hi", "-n", "6", "--thinking-effort", "LOW"]);
     let (reply, output) = (run().arg("--json").json(), run().exits(0));
     assert!(reply["text"] == "" && reply["reasoning"] != "" && output.stdout == b"\n");
     assert!(String::from_utf8_lossy(&output.stderr).contains("[thinking]\n"));
     let request = r#"{"messages": [{"role": "user", "content": "Hi"}], "thinking_effort": "low"}"#;
-    let prompt = desk.waste(&["render", "m", request, "--json"]).json();
+    let prompt = sandbox.waste(&["render", "m", request, "--json"]).json();
     assert_eq!(reply["prompt_tokens"], prompt["ids"].as_array().unwrap().len());
 }
 
 #[test]
 fn a_session_goes_on_as_if_the_program_had_never_ended() {
-    let (desk, sampled) = (Desk::new(), ["--temp=2", "--seed=1"]);
+    let (sandbox, sampled) = (Sandbox::new(), ["--temp=2", "--seed=1"]);
     let ids = |input: &str, more: &[&str]| {
-        let (turns, notices) = chat(&desk, input.as_bytes(), &[&sampled, more].concat());
+        let (turns, notices) = chat(&sandbox, input.as_bytes(), &[&sampled, more].concat());
         (Vec::from_iter(turns.iter().map(|turn| turn["ids"].clone())), notices)
     };
     let expected = ids("One\nTwo\n/save my chat\nThree\n", &["--system=Be brief."]).0;
     let run = |text, more: &[&str]| {
-        let mut run = desk.waste(&["run", "m", text, "-n=3", "--json", "--session=s"]);
+        let mut run = sandbox.waste(&["run", "m", text, "-n=3", "--json", "--session=s"]);
         run.args(sampled).args(more).json()["ids"].take()
     };
     assert_eq!(run("One", &["--system=Be brief."]), expected[0]);
@@ -178,21 +192,21 @@ fn a_session_goes_on_as_if_the_program_had_never_ended() {
         turns == expected[2..] && notices.contains("not a session") && notices.contains("no/where")
     );
 
-    desk.waste(&["run", "m", "Hi", "--session=no/where"]).fails(1, "no/where");
-    let before = fs::read(desk.path("m/chat.json")).unwrap();
-    desk.waste(&["run", "m", "Hi", "--session=m/chat.json"]).fails(1, "not a session");
-    assert_eq!(fs::read(desk.path("m/chat.json")).unwrap(), before);
+    sandbox.waste(&["run", "m", "Hi", "--session=no/where"]).fails(1, "no/where");
+    let before = fs::read(sandbox.path("m/chat.json")).unwrap();
+    sandbox.waste(&["run", "m", "Hi", "--session=m/chat.json"]).fails(1, "not a session");
+    assert_eq!(fs::read(sandbox.path("m/chat.json")).unwrap(), before);
 }
 
 #[test]
 fn saving_destroys_neither_another_file_nor_another_conversation() {
-    let desk = Desk::new();
-    desk.waste(&["run", "m", "Hi", "-n=2", "--session=s"]).succeeds();
-    let read = || ["s", "m/trunk.bin"].map(|name| fs::read(desk.path(name)).unwrap());
+    let sandbox = Sandbox::new();
+    sandbox.waste(&["run", "m", "Hi", "-n=2", "--session=s"]).succeeds();
+    let read = || ["s", "m/trunk.bin"].map(|name| fs::read(sandbox.path(name)).unwrap());
     let before = read();
-    fs::write(desk.path("in"), "/save s\nHi\n/save m/trunk.bin\n").unwrap();
-    let mut chat = desk.waste(&["chat", "m", "-n=2"]);
-    let output = chat.stdin(fs::File::open(desk.path("in")).unwrap()).exits(0);
+    fs::write(sandbox.path("in"), "/save s\nHi\n/save m/trunk.bin\n").unwrap();
+    let mut chat = sandbox.waste(&["chat", "m", "-n=2"]);
+    let output = chat.stdin(fs::File::open(sandbox.path("in")).unwrap()).exits(0);
     assert_eq!(String::from_utf8_lossy(&output.stderr).matches("not replaced").count(), 2);
     assert!(read() == before);
 }
@@ -202,10 +216,10 @@ fn a_session_file_that_is_taken_or_gone_is_not_passed_over_in_silence() {
     use std::io::{BufRead, BufReader, Write};
     use std::process::Stdio;
 
-    let desk = Desk::new();
-    fs::create_dir(desk.path("d")).unwrap();
+    let sandbox = Sandbox::new();
+    fs::create_dir(sandbox.path("d")).unwrap();
     let chat_after = |meanwhile: &dyn Fn()| {
-        let mut chat = desk.waste(&["chat", "m", "-n=2", "--session=d/s"]);
+        let mut chat = sandbox.waste(&["chat", "m", "-n=2", "--session=d/s"]);
         chat.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null());
         let mut chat = chat.spawn().unwrap();
         let mut lines = BufReader::new(chat.stdout.take().unwrap());
@@ -214,8 +228,8 @@ fn a_session_file_that_is_taken_or_gone_is_not_passed_over_in_silence() {
         chat.stdin.take().unwrap().write_all(b"Hi\n").unwrap();
         chat.wait().unwrap().code()
     };
-    let other = || drop(desk.waste(&["run", "m", "Ho", "-n=2", "--session=d/s"]).succeeds());
+    let other = || drop(sandbox.waste(&["run", "m", "Ho", "-n=2", "--session=d/s"]).succeeds());
     assert_eq!(chat_after(&other), Some(0));
-    assert_eq!(fs::read_dir(desk.path("d")).unwrap().count(), 2);
-    assert_eq!(chat_after(&|| fs::remove_dir_all(desk.path("d")).unwrap()), Some(1));
+    assert_eq!(fs::read_dir(sandbox.path("d")).unwrap().count(), 2);
+    assert_eq!(chat_after(&|| fs::remove_dir_all(sandbox.path("d")).unwrap()), Some(1));
 }

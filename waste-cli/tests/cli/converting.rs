@@ -9,67 +9,67 @@ use std::{fs, thread};
 use serde_json::{Value, json};
 
 use crate::checkpoint::{self, count_shards, snapshot};
-use crate::support::{Desk, Hub, Outcome};
+use crate::support::{CommandExt, Hub, Sandbox};
 
-/// A desk with the checkpoint `src`, and a hub that serves it.
-fn setting() -> (Desk, Hub) {
-    let desk = Desk::new();
-    checkpoint::write(&desk.path("src"));
-    let hub = Hub::serve(desk.path("src"));
-    (desk, hub)
+/// A sandbox with the checkpoint `src`, and a hub that serves it.
+fn setting() -> (Sandbox, Hub) {
+    let sandbox = Sandbox::new();
+    checkpoint::write(&sandbox.path("src"));
+    let hub = Hub::serve(sandbox.path("src"));
+    (sandbox, hub)
 }
 
-fn waste(desk: &Desk, hub: &Hub, line: &str) -> Command {
-    let mut command = desk.waste(&line.split(' ').collect::<Vec<_>>());
-    command.env("HF_ENDPOINT", &hub.endpoint).env("HF_HOME", desk.path("hf"));
+fn waste(sandbox: &Sandbox, hub: &Hub, line: &str) -> Command {
+    let mut command = sandbox.waste(&line.split(' ').collect::<Vec<_>>());
+    command.env("HF_ENDPOINT", &hub.endpoint).env("HF_HOME", sandbox.path("hf"));
     command
 }
 
 #[test]
 fn a_share_of_a_conversion_exits_3_and_says_what_is_missing() {
-    let (desk, hub) = setting();
-    let convert = |more: &str| waste(&desk, &hub, &format!("convert src out --lossless {more}"));
+    let (sandbox, hub) = setting();
+    let convert = |more: &str| waste(&sandbox, &hub, &format!("convert src out --lossless {more}"));
     convert("--layers 1 --skip-trunk").fails(3, "lacks the trunk and layers 0,2");
-    desk.waste(&["info", "out"]).fails(1, "unfinished");
+    sandbox.waste(&["info", "out"]).fails(1, "unfinished");
     let report: Value =
         serde_json::from_slice(&convert("--layers=0-1 --json").exits(3).stdout).unwrap();
     assert_eq!((&report["missing_layers"], &report["missing_trunk"]), (&json!([2]), &json!(false)));
     convert("--min-free 8000000T").fails(1, "of free space");
     convert("--layers 2 --experts 0 --device CPU").succeeds();
-    desk.waste(&["verify", "out", "--source", "src"]).succeeds();
+    sandbox.waste(&["verify", "out", "--source", "src"]).succeeds();
 
     convert("--reclaim dry").fails(0, "\nwould delete src");
-    assert_eq!(count_shards(&desk.path("src")), 6);
+    assert_eq!(count_shards(&sandbox.path("src")), 6);
     convert("--reclaim ON").fails(0, "s5.safetensors");
-    assert_eq!(count_shards(&desk.path("src")), 0);
+    assert_eq!(count_shards(&sandbox.path("src")), 0);
 }
 
 #[test]
 fn a_download_is_sized_fetched_and_checked() {
-    let (desk, hub) = setting();
-    let download = |more: &str| waste(&desk, &hub, &format!("download {more}"));
+    let (sandbox, hub) = setting();
+    let download = |more: &str| waste(&sandbox, &hub, &format!("download {more}"));
     let plan = download("a/b dest --dry-run --json").json();
     assert!(plan["remaining_bytes"] == plan["bytes"] && plan["free_bytes"].is_u64());
     download("a/b dest --dry-run").env("MIN_FREE_GB", "8000000000").fails(1, "of free space");
     download("a/b dest").env("MIN_FREE_GB", "lots").fails(2, "MIN_FREE_GB");
     download("a/b dest --check").fails(1, "8 of 8 files are not whole");
-    assert!(!desk.path("dest").exists());
+    assert!(!sandbox.path("dest").exists());
 
     assert_eq!(download("--repo a/b --dest dest --jobs 2 --json").json()["remaining_bytes"], 0);
     download("--check").env("REPO", "a/b").env("DEST", "dest").succeeds();
-    let shard = desk.path("dest/s3.safetensors");
+    let shard = sandbox.path("dest/s3.safetensors");
     fs::File::options().write(true).open(&shard).unwrap().set_len(100).unwrap();
     let report = download("a/b dest --check").exits(1).stdout;
     assert!(report.starts_with(b"s3.safetensors: has 100 of "));
     download("a/b dest").succeeds();
-    let copy = snapshot(&desk.path("dest"));
-    assert!(snapshot(&desk.path("src")).iter().all(|(name, bytes)| copy[name] == *bytes));
+    let copy = snapshot(&sandbox.path("dest"));
+    assert!(snapshot(&sandbox.path("src")).iter().all(|(name, bytes)| copy[name] == *bytes));
 }
 
 #[test]
 fn the_store_is_listed_and_emptied() {
-    let (desk, hub) = setting();
-    let waste = |line: &str| waste(&desk, &hub, line);
+    let (sandbox, hub) = setting();
+    let waste = |line: &str| waste(&sandbox, &hub, line);
     assert_eq!(waste("list").succeeds(), "");
     waste("convert src store/a/whole --lossless").succeeds();
     waste("convert src store/a/part@v2 --lossless --layers 0").exits(3);
@@ -85,14 +85,14 @@ fn the_store_is_listed_and_emptied() {
 
 #[test]
 fn the_token_file_and_the_cache_are_found_as_hugging_faces_tools_find_them() {
-    let (desk, _) = setting();
+    let (sandbox, _) = setting();
     let heads = Arc::new(Mutex::new(Vec::new()));
     let log = heads.clone();
-    let hub = Hub::relay(desk.path("src"), move |head, response, mut stream| {
+    let hub = Hub::relay(sandbox.path("src"), move |head, response, mut stream| {
         log.lock().unwrap().push(head.join("\n"));
         stream.write_all(response)
     });
-    let (folder, commit) = (desk.path("home/.cache/huggingface"), "a".repeat(40));
+    let (folder, commit) = (sandbox.path("home/.cache/huggingface"), "a".repeat(40));
     checkpoint::write(&folder.join("hub/models--a--b/snapshots").join(&commit));
     fs::write(folder.join("token"), "\u{FEFF}saved-token\r\n").unwrap();
 
@@ -105,8 +105,8 @@ fn the_token_file_and_the_cache_are_found_as_hugging_faces_tools_find_them() {
         ("HF_TOKEN_PATH", "home/.cache/huggingface/token", true, false),
     ] {
         let mut convert =
-            waste(&desk, &hub, &format!("convert a/b@{commit} {variable} --lossless"));
-        convert.env_remove("HF_HOME").env(variable, desk.path(value)).succeeds();
+            waste(&sandbox, &hub, &format!("convert a/b@{commit} {variable} --lossless"));
+        convert.env_remove("HF_HOME").env(variable, sandbox.path(value)).succeeds();
         let heads = std::mem::take(&mut *heads.lock().unwrap()).join("\n");
         assert_eq!(heads.contains("Bearer saved-token"), has_token, "{variable}");
         assert_eq!(heads.contains(".safetensors"), !has_cache, "{variable}");
@@ -115,9 +115,9 @@ fn the_token_file_and_the_cache_are_found_as_hugging_faces_tools_find_them() {
 
 #[test]
 fn requests_go_through_the_proxy() {
-    let (desk, proxy) = setting();
-    let hub = Hub::serve(desk.path("nothing"));
-    let mut convert = waste(&desk, &hub, "convert a/b out --lossless");
+    let (sandbox, proxy) = setting();
+    let hub = Hub::serve(sandbox.path("nothing"));
+    let mut convert = waste(&sandbox, &hub, "convert a/b out --lossless");
     convert.env("HTTP_PROXY", &proxy.endpoint).succeeds();
     assert_eq!(hub.requests(), 0);
     convert.env("NO_PROXY", "127.0.0.1").fails(1, "check the model's name");
@@ -142,8 +142,8 @@ fn relay_socks(mut client: &TcpStream, hub: &str) -> io::Result<()> {
 
 #[test]
 fn requests_go_through_a_socks_proxy() {
-    let (desk, behind_proxy) = setting();
-    let hub = Hub::serve(desk.path("nothing"));
+    let (sandbox, behind_proxy) = setting();
+    let hub = Hub::serve(sandbox.path("nothing"));
     let proxy = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
     let address = proxy.local_addr().unwrap();
     thread::spawn(move || {
@@ -153,7 +153,7 @@ fn requests_go_through_a_socks_proxy() {
         }
     });
     for scheme in ["socks5", "socks5h"] {
-        let mut convert = waste(&desk, &hub, &format!("convert a/b {scheme} --lossless"));
+        let mut convert = waste(&sandbox, &hub, &format!("convert a/b {scheme} --lossless"));
         convert.env("ALL_PROXY", format!("{scheme}://{address}")).succeeds();
     }
     assert_eq!(hub.requests(), 0);
@@ -161,63 +161,68 @@ fn requests_go_through_a_socks_proxy() {
 
 #[test]
 fn in_offline_mode_only_the_cache_is_read() {
-    let (desk, hub) = setting();
+    let (sandbox, hub) = setting();
     let offline = |line: &str| {
-        let mut command = waste(&desk, &hub, line);
+        let mut command = waste(&sandbox, &hub, line);
         command.env("HF_HUB_OFFLINE", "True");
         command
     };
     for line in ["plan a/b", "run a/b Hi", "convert a/b out --lossless", "download a/b dest"] {
         offline(line).fails(1, "HF_HUB_OFFLINE");
     }
-    waste(&desk, &hub, "plan a/b").env("TRANSFORMERS_OFFLINE", "1").fails(1, "offline mode");
+    waste(&sandbox, &hub, "plan a/b").env("TRANSFORMERS_OFFLINE", "1").fails(1, "offline mode");
 
-    let (model, commit) = (desk.path("hf/hub/models--a--b"), "a".repeat(40));
+    let (model, commit) = (sandbox.path("hf/hub/models--a--b"), "a".repeat(40));
     let cached = model.join("snapshots").join(&commit);
     fs::create_dir_all(&cached).unwrap();
     fs::create_dir(model.join("refs")).unwrap();
     fs::write(model.join("refs/main"), &commit).unwrap();
-    fs::copy(desk.path("src/config.json"), cached.join("config.json")).unwrap();
+    fs::copy(sandbox.path("src/config.json"), cached.join("config.json")).unwrap();
     offline("plan a/b").succeeds();
     offline("convert a/b out --lossless").fails(1, "HF_HUB_OFFLINE");
     checkpoint::write(&cached);
     offline("convert a/b out --lossless").succeeds();
     assert_eq!(hub.requests(), 0);
 
-    waste(&desk, &hub, "plan c/d").env("HF_HUB_OFFLINE", "false").succeeds();
+    waste(&sandbox, &hub, "plan c/d").env("HF_HUB_OFFLINE", "false").succeeds();
 }
 
 #[test]
 fn a_rejected_token_is_named_by_where_it_came_from() {
-    let (desk, _) = setting();
-    let hub = Hub::relay(desk.path("src"), |head, response, mut stream| {
+    let (sandbox, _) = setting();
+    let hub = Hub::relay(sandbox.path("src"), |head, response, mut stream| {
         let is_refused =
             head.iter().any(|line| line.contains("Bearer") || line.contains("private"));
         let refusal =
             b"HTTP/1.1 401 Unauthorized\r\nContent-Length: 0\r\nConnection: close\r\n\r\n";
         stream.write_all(if is_refused { refusal } else { response })
     });
-    let file = desk.path("hf").join("token");
-    fs::create_dir(desk.path("hf")).unwrap();
+    let file = sandbox.path("hf").join("token");
+    fs::create_dir(sandbox.path("hf")).unwrap();
     fs::write(&file, "stale").unwrap();
     let named = format!("the access token from {}", file.display());
-    waste(&desk, &hub, "download a/public dest").fails(0, &named);
-    waste(&desk, &hub, "plan a/private").fails(1, &named);
-    waste(&desk, &hub, "plan a/private").env("HF_TOKEN", "stale").fails(1, "token from HF_TOKEN");
-    let mut anonymous = waste(&desk, &hub, "plan a/private");
+    waste(&sandbox, &hub, "download a/public dest").fails(0, &named);
+    waste(&sandbox, &hub, "plan a/private").fails(1, &named);
+    waste(&sandbox, &hub, "plan a/private")
+        .env("HF_TOKEN", "stale")
+        .fails(1, "token from HF_TOKEN");
+    let mut anonymous = waste(&sandbox, &hub, "plan a/private");
     anonymous.env("HF_HUB_DISABLE_IMPLICIT_TOKEN", "1").fails(1, "give an access token");
 }
 
 #[test]
 #[cfg(unix)]
 fn shards_that_cannot_be_reclaimed_are_named_before_the_work() {
-    let (desk, hub) = setting();
-    fs::create_dir(desk.path("links")).unwrap();
-    for name in snapshot(&desk.path("src")).keys() {
-        std::os::unix::fs::symlink(desk.path("src").join(name), desk.path("links").join(name))
-            .unwrap();
+    let (sandbox, hub) = setting();
+    fs::create_dir(sandbox.path("links")).unwrap();
+    for name in snapshot(&sandbox.path("src")).keys() {
+        std::os::unix::fs::symlink(
+            sandbox.path("src").join(name),
+            sandbox.path("links").join(name),
+        )
+        .unwrap();
     }
     // The lack of space stops the run before it converts anything.
     let line = "convert links out --lossless --reclaim on --min-free 8000000T";
-    waste(&desk, &hub, line).fails(1, "keeping 6 shards");
+    waste(&sandbox, &hub, line).fails(1, "keeping 6 shards");
 }

@@ -4,55 +4,55 @@ use std::fs;
 
 use waste_model::testing;
 
-use crate::support::{Desk, Outcome};
-use crate::talking::chat;
+use crate::conversations::chat;
+use crate::support::{CommandExt, Sandbox};
 
-/// A desk whose model has a tower, with the images `a b.tga` and `cut.tga`.
-fn desk() -> Desk {
-    let (desk, file) = (Desk::new(), testing::bitmap([112, 112], 1));
+/// A sandbox whose model has a tower, with the images `a b.tga` and `cut.tga`.
+fn sandbox() -> Sandbox {
+    let (sandbox, file) = (Sandbox::new(), testing::bitmap([112, 112], 1));
     let model = testing::vision_container();
     for item in fs::read_dir(&model).unwrap().map(Result::unwrap) {
-        fs::copy(item.path(), desk.path("m").join(item.file_name())).unwrap();
+        fs::copy(item.path(), sandbox.path("m").join(item.file_name())).unwrap();
     }
-    fs::write(desk.path("a b.tga"), &file).unwrap();
-    fs::write(desk.path("cut.tga"), &file[..99]).unwrap();
-    desk
+    fs::write(sandbox.path("a b.tga"), &file).unwrap();
+    fs::write(sandbox.path("cut.tga"), &file[..99]).unwrap();
+    sandbox
 }
 
 #[test]
 fn each_image_adds_the_positions_that_are_announced() {
-    let desk = desk();
+    let sandbox = sandbox();
     let tokens = |options: &[&str]| {
-        let reply = desk.waste(&["run", "m", "Hi", "-n=1", "--json"]).args(options).json();
+        let reply = sandbox.waste(&["run", "m", "Hi", "-n=1", "--json"]).args(options).json();
         reply["prompt_tokens"].as_u64().unwrap()
     };
     let [none, one, two] = [0, 1, 2].map(|count| tokens(&["--image", "a b.tga"].repeat(count)));
     assert_eq!((one - none, two - one), (3 + 13 + 16, one - none));
     assert_eq!(one - tokens(&["--image", "a b.tga", "--max-patches", "16"]), 12);
-    let notices = desk.waste(&["eval", "m", "Hi", "--image", "a b.tga"]).exits(0).stderr;
+    let notices = sandbox.waste(&["eval", "m", "Hi", "--image", "a b.tga"]).exits(0).stderr;
     assert!(String::from_utf8(notices).unwrap().contains("112 × 112 pixels take 16 positions"));
-    assert!(desk.waste(&["plan", "m", "--json"]).json()["vision_bytes"].as_u64().unwrap() > 0);
+    assert!(sandbox.waste(&["plan", "m", "--json"]).json()["vision_bytes"].as_u64().unwrap() > 0);
 }
 
 #[test]
 fn a_bad_image_is_named_with_its_cause() {
-    let desk = desk();
+    let sandbox = sandbox();
     for (options, naming) in [
         (&["--image=cut.tga"][..], "cut.tga: cannot read this TGA image: the file is cut short"),
         (&["--image=m/chat.json"], "chat.json: not a PNG"),
         (&["--image=absent.png"], "absent.png"),
         (&["--image=a b.tga", "--ctx=16"], "--max-patches"),
     ] {
-        desk.waste(&["run", "m", "Hi"]).args(options).fails(1, naming);
+        sandbox.waste(&["run", "m", "Hi"]).args(options).fails(1, naming);
     }
-    Desk::new().waste(&["run", "m", "Hi", "--image=m/chat.json"]).fails(1, "no vision tower");
+    Sandbox::new().waste(&["run", "m", "Hi", "--image=m/chat.json"]).fails(1, "no vision tower");
 }
 
 #[test]
 fn a_chat_takes_an_image_at_any_point_and_a_bad_one_changes_nothing() {
-    let desk = desk();
+    let sandbox = sandbox();
     let ids = |input: &str, options: &[&str]| {
-        let (turns, notices) = chat(&desk, input.as_bytes(), options);
+        let (turns, notices) = chat(&sandbox, input.as_bytes(), options);
         (
             Vec::from_iter(
                 turns.iter().map(|turn| (turn["ids"].clone(), turn["prompt_tokens"].clone())),
@@ -70,7 +70,7 @@ fn a_chat_takes_an_image_at_any_point_and_a_bad_one_changes_nothing() {
     let (turns, notices) = ids("/image a b.tga\nOne\nOne\n", &["--ctx=40"]);
     assert!(turns == plain[..1] && notices.contains("images of that message are dropped"));
 
-    let floor = desk.waste(&["plan", "m", "--json"]).json()["floor_bytes"].to_string();
+    let floor = sandbox.waste(&["plan", "m", "--json"]).json()["floor_bytes"].to_string();
     let (turns, notices) = ids("/image a b.tga\nOne\n", &["--budget", &floor]);
     assert!(turns == plain[..1] && notices.contains("images need a --budget above"));
 }

@@ -8,27 +8,27 @@ use std::process::{Command, Stdio};
 use std::sync::Mutex;
 use std::time::Duration;
 
-use crate::checkpoint::{self, Dice, count_shards, snapshot};
-use crate::support::{Desk, Hub, Outcome};
+use crate::checkpoint::{self, TestRng, count_shards, snapshot};
+use crate::support::{CommandExt, Hub, Sandbox};
 
 const FAST: [&str; 2] = ["--effort", "fast"];
 
-/// A desk with the checkpoint `src`, and its uninterrupted conversion `whole`.
-fn setting(options: &[&str]) -> Desk {
-    let desk = Desk::new();
-    checkpoint::write(&desk.path("src"));
-    desk.waste(&["convert", "src", "whole"]).args(options).succeeds();
-    desk
+/// A sandbox with the checkpoint `src`, and its uninterrupted conversion `whole`.
+fn setting(options: &[&str]) -> Sandbox {
+    let sandbox = Sandbox::new();
+    checkpoint::write(&sandbox.path("src"));
+    sandbox.waste(&["convert", "src", "whole"]).args(options).succeeds();
+    sandbox
 }
 
 /// Kills a run some time after one of its first notices. Returns whether it had finished by then.
-fn kill(mut command: Command, dice: &mut Dice) -> bool {
-    command.args(["--threads", &(1 + dice.below(4)).to_string()]);
+fn kill(mut command: Command, rng: &mut TestRng) -> bool {
+    command.args(["--threads", &(1 + rng.below(4)).to_string()]);
     let mut child = command.stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap();
     let mut notices = BufReader::new(child.stderr.take().unwrap()).lines();
-    let seen: Vec<_> = notices.by_ref().take(2 + dice.below(5) as usize).collect();
-    let scale = 1 << (6 + dice.below(11));
-    std::thread::sleep(Duration::from_micros(dice.below(scale)));
+    let seen: Vec<_> = notices.by_ref().take(2 + rng.below(5) as usize).collect();
+    let scale = 1 << (6 + rng.below(11));
+    std::thread::sleep(Duration::from_micros(rng.below(scale)));
     child.kill().unwrap();
     // Windows gives a killed process the code of a failure, but only a failure says why.
     let code = child.wait().unwrap().code().filter(|&code| !cfg!(windows) || code != 1);
@@ -39,55 +39,55 @@ fn kill(mut command: Command, dice: &mut Dice) -> bool {
 }
 
 /// Kills a conversion into `out` again and again, and then lets it finish.
-fn harass(desk: &Desk, out: &str, convert: impl Fn() -> Command, seed: u64) {
-    let mut dice = Dice(seed);
+fn harass(sandbox: &Sandbox, out: &str, convert: impl Fn() -> Command, seed: u64) {
+    let mut rng = TestRng(seed);
     for _ in 0..8 {
-        let is_finished = kill(convert(), &mut dice);
-        if desk.path(out).join("manifest.json").exists() {
-            desk.waste(&["verify", out]).succeeds();
+        let is_finished = kill(convert(), &mut rng);
+        if sandbox.path(out).join("manifest.json").exists() {
+            sandbox.waste(&["verify", out]).succeeds();
         }
         if is_finished {
             break;
         }
     }
     convert().succeeds();
-    assert!(snapshot(&desk.path(out)) == snapshot(&desk.path("whole")), "seed {seed}");
+    assert!(snapshot(&sandbox.path(out)) == snapshot(&sandbox.path("whole")), "seed {seed}");
 }
 
 #[test]
 fn a_killed_conversion_resumes_to_the_same_bytes_with_or_without_reclaiming() {
     // Without an encoder, most of the time goes to the steps between the files.
     for (options, seeds) in [(&FAST[..], 0..2), (&["--lossless"], 2..10)] {
-        let desk = setting(options);
+        let sandbox = setting(options);
         for seed in seeds {
             let (source, out) = (format!("src{seed}"), format!("out{seed}"));
             let (reclaim, left) = if seed % 4 == 0 { ("off", 6) } else { ("on", 0) };
-            checkpoint::write(&desk.path(&source));
+            checkpoint::write(&sandbox.path(&source));
             let convert = || {
-                let mut command = desk.waste(&["convert", &source, &out, "--reclaim", reclaim]);
+                let mut command = sandbox.waste(&["convert", &source, &out, "--reclaim", reclaim]);
                 command.args(options);
                 command
             };
-            harass(&desk, &out, convert, seed);
-            assert_eq!(count_shards(&desk.path(&source)), left);
+            harass(&sandbox, &out, convert, seed);
+            assert_eq!(count_shards(&sandbox.path(&source)), left);
         }
     }
 }
 
 #[test]
 fn a_killed_conversion_from_an_unreliable_hub_resumes_to_the_same_bytes() {
-    let desk = Desk::new();
-    checkpoint::write(&desk.path("src"));
+    let sandbox = Sandbox::new();
+    checkpoint::write(&sandbox.path("src"));
     let convert = |hub: &Hub, out: &str| {
-        let mut command = desk.waste(&["convert", "a/b", out, "--lossless"]);
+        let mut command = sandbox.waste(&["convert", "a/b", out, "--lossless"]);
         command.env("HF_ENDPOINT", &hub.endpoint).env("HF_HUB_DOWNLOAD_TIMEOUT", "1");
         command
     };
-    convert(&Hub::serve(desk.path("src")), "whole").succeeds();
+    convert(&Hub::serve(sandbox.path("src")), "whole").succeeds();
 
     // Each of four shards fails in its own way: once in its header, and once in its weights.
     let failed = Mutex::new(HashSet::new());
-    let hub = Hub::relay(desk.path("src"), move |head, response, mut stream| {
+    let hub = Hub::relay(sandbox.path("src"), move |head, response, mut stream| {
         let is_shard = |n: &usize| head.iter().any(|line| line.contains(&format!("/s{n}.")));
         let first = head.iter().find_map(|line| line.strip_prefix("range: bytes="));
         let first = first.and_then(|range| range.split('-').next()?.parse::<usize>().ok());
@@ -108,20 +108,21 @@ fn a_killed_conversion_from_an_unreliable_hub_resumes_to_the_same_bytes() {
             ),
         }
     });
-    harass(&desk, "out", || convert(&hub, "out"), 11);
+    harass(&sandbox, "out", || convert(&hub, "out"), 11);
 }
 
 #[test]
 #[cfg(unix)]
 fn a_limit_on_the_size_of_files_costs_nothing_that_was_finished() {
-    let desk = setting(&["--lossless"]);
-    // The first limit leaves room only for records. Unless it is ignored, its signal kills.
+    let sandbox = setting(&["--lossless"]);
+    // The first file size limit leaves room only for records. Exceeding a limit sends a signal,
+    // which kills the process unless it is ignored.
     for (trap, blocks, code) in [("trap '' XFSZ;", 8, Some(1)), ("", 200, None)] {
         let line = format!(
             "{trap} ulimit -c 0; ulimit -f {blocks}; exec \"$0\" convert src out --lossless --reclaim on"
         );
         let mut shell = Command::new("/bin/sh");
-        shell.env_clear().current_dir(desk.path("")).args([
+        shell.env_clear().current_dir(sandbox.path("")).args([
             "-c",
             &line,
             env!("CARGO_BIN_EXE_waste"),
@@ -129,19 +130,19 @@ fn a_limit_on_the_size_of_files_costs_nothing_that_was_finished() {
         let output = shell.output().unwrap();
         assert_eq!(output.status.code(), code);
         assert_eq!(String::from_utf8_lossy(&output.stderr).contains("trunk.bin"), code.is_some());
-        desk.waste(&["info", "out"]).fails(1, "unfinished");
-        assert_eq!(count_shards(&desk.path("src")), 6);
+        sandbox.waste(&["info", "out"]).fails(1, "unfinished");
+        assert_eq!(count_shards(&sandbox.path("src")), 6);
     }
-    desk.waste(&["convert", "src", "out", "--lossless", "--reclaim", "on"]).succeeds();
-    assert!(snapshot(&desk.path("out")) == snapshot(&desk.path("whole")));
+    sandbox.waste(&["convert", "src", "out", "--lossless", "--reclaim", "on"]).succeeds();
+    assert!(snapshot(&sandbox.path("out")) == snapshot(&sandbox.path("whole")));
 }
 
 #[test]
 #[cfg(target_os = "linux")]
 fn a_disk_that_is_full_at_any_file_is_named_and_the_conversion_resumes() {
-    let desk = setting(&FAST);
+    let sandbox = setting(&FAST);
     let convert = |more: &[&str]| {
-        let mut command = desk.waste(&["convert", "src", "out", "--reclaim", "on"]);
+        let mut command = sandbox.waste(&["convert", "src", "out", "--reclaim", "on"]);
         command.args(FAST).args(more);
         command
     };
@@ -155,11 +156,11 @@ fn a_disk_that_is_full_at_any_file_is_named_and_the_conversion_resumes() {
         ("out/codebooks.bin", 0),
         ("out/manifest.json", 0),
     ] {
-        std::os::unix::fs::symlink("/dev/full", desk.path(&format!("{file}.tmp"))).unwrap();
+        std::os::unix::fs::symlink("/dev/full", sandbox.path(&format!("{file}.tmp"))).unwrap();
         convert(&[]).fails(1, &format!("{file}: No space left"));
-        desk.waste(&["info", "out"]).fails(1, "unfinished");
-        assert_eq!(count_shards(&desk.path("src")), left, "{file}");
+        sandbox.waste(&["info", "out"]).fails(1, "unfinished");
+        assert_eq!(count_shards(&sandbox.path("src")), left, "{file}");
     }
     convert(&[]).succeeds();
-    assert!(snapshot(&desk.path("out")) == snapshot(&desk.path("whole")));
+    assert!(snapshot(&sandbox.path("out")) == snapshot(&sandbox.path("whole")));
 }

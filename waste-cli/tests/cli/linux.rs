@@ -1,4 +1,4 @@
-//! What takes the kernel's accounts, its limits or a terminal to see.
+//! Behaviour that can only be tested with Linux's process statistics, its limits or a terminal.
 
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Read, Write};
@@ -6,60 +6,62 @@ use std::process::{Command, Stdio};
 
 use serde_json::Value;
 
-use crate::support::{Desk, Outcome};
+use crate::support::{CommandExt, Sandbox};
 
 const WASTE: &str = env!("CARGO_BIN_EXE_waste");
 
 /// Runs the binary with a limit on its heap and other private memory.
-fn limited(desk: &Desk, megabytes: usize, args: &str) -> Command {
+fn limited(sandbox: &Sandbox, megabytes: usize, args: &str) -> Command {
     let line = format!("ulimit -d {}; exec \"$0\" {args} --threads 1", megabytes << 10);
     let mut command = Command::new("/bin/sh");
     command.env_clear().env("WASTE_IO_THREADS", "0");
-    command.current_dir(desk.path("")).args(["-c", &line, WASTE]);
+    command.current_dir(sandbox.path("")).args(["-c", &line, WASTE]);
     command
 }
 
 #[test]
 fn a_large_text_is_read_no_further_than_it_is_needed() {
-    let desk = Desk::new();
+    let sandbox = Sandbox::new();
     let sentence = "The tide comes in twice a day. ";
-    fs::write(desk.path("small"), sentence.repeat(10)).unwrap();
-    fs::write(desk.path("big"), sentence.repeat(1_600_000) + "\n/help\n").unwrap();
+    fs::write(sandbox.path("small"), sentence.repeat(10)).unwrap();
+    fs::write(sandbox.path("big"), sentence.repeat(1_600_000) + "\n/help\n").unwrap();
     for command in ["run", "run --raw", "eval"] {
-        limited(&desk, 40, &format!("{command} m --file big")).fails(1, "big: far too long");
+        limited(&sandbox, 40, &format!("{command} m --file big")).fails(1, "big: far too long");
     }
-    let chat = limited(&desk, 40, "chat m").stdin(File::open(desk.path("big")).unwrap()).succeeds();
+    let chat =
+        limited(&sandbox, 40, "chat m").stdin(File::open(sandbox.path("big")).unwrap()).succeeds();
     assert!(chat.contains("/reset"));
     let [small, big] = ["small", "big"].map(|file| {
-        limited(&desk, 40, &format!("perplexity m --file {file} --ctx 32 --chunks 2 --json")).json()
+        limited(&sandbox, 40, &format!("perplexity m --file {file} --ctx 32 --chunks 2 --json"))
+            .json()
     });
     assert_eq!(small, big);
-    limited(&desk, 40, "perplexity m --file big --budget 40M").fails(1, "--chunks");
+    limited(&sandbox, 40, "perplexity m --file big --budget 40M").fails(1, "--chunks");
 }
 
 #[test]
 fn memory_that_the_system_refuses_is_an_error() {
-    let desk = Desk::new();
+    let sandbox = Sandbox::new();
     for command in ["run m a", "eval m a", "bench m", "eval m a --chunk 1000000"] {
         let args = format!("{command} --ctx 1000000 --budget 100G");
-        limited(&desk, 100, &args).fails(1, "refuses the memory");
+        limited(&sandbox, 100, &args).fails(1, "refuses the memory");
     }
 }
 
 #[test]
 fn a_low_soft_limit_on_open_files_is_raised_as_far_as_the_hard_one() {
-    let desk = Desk::new();
+    let sandbox = Sandbox::new();
     let line = "ulimit -Sn 5; ulimit -Hn 200; exec \"$0\" run m Hi -n 2 --threads 1";
     let mut command = Command::new("/bin/sh");
-    command.env_clear().current_dir(desk.path("")).args(["-c", line, WASTE]).succeeds();
+    command.env_clear().current_dir(sandbox.path("")).args(["-c", line, WASTE]).succeeds();
 }
 
 #[test]
 fn the_bytes_read_are_those_that_the_kernel_counts() {
-    let desk = Desk::new();
-    // Its embedding is its head, so a pass reads nothing but experts.
-    desk.waste(&["synth", "tiny-granite", "g"]).succeeds();
-    let mut chat = desk.waste(&["chat", "g", "--json", "--raw", "-q", "-n", "4"]);
+    let sandbox = Sandbox::new();
+    // This model's output head is tied to its embedding, so a pass reads nothing but experts.
+    sandbox.waste(&["synth", "tiny-granite", "g"]).succeeds();
+    let mut chat = sandbox.waste(&["chat", "g", "--json", "--raw", "-q", "-n", "4"]);
     chat.env("WASTE_LOOKAHEAD", "0").stdin(Stdio::piped()).stdout(Stdio::piped());
     let mut chat = chat.stderr(Stdio::piped()).spawn().unwrap();
     let path = format!("/proc/{}/io", chat.id());
@@ -81,9 +83,9 @@ fn the_bytes_read_are_those_that_the_kernel_counts() {
 
 #[test]
 fn lines_typed_ahead_on_a_terminal_all_count() {
-    let desk = Desk::new();
+    let sandbox = Sandbox::new();
     let mut script = Command::new("script");
-    script.env_clear().envs([("TERM", "xterm"), ("WASTE", WASTE)]).current_dir(desk.path(""));
+    script.env_clear().envs([("TERM", "xterm"), ("WASTE", WASTE)]).current_dir(sandbox.path(""));
     // The limit turns lost lines into a failure instead of a wait without end.
     script.args(["-qec", "timeout --foreground 60 \"$WASTE\" chat m -n 1", "/dev/null"]);
     let mut script = script.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
@@ -100,26 +102,28 @@ fn lines_typed_ahead_on_a_terminal_all_count() {
 fn a_kill_during_a_save_leaves_the_old_file_whole() {
     use std::os::unix::process::ExitStatusExt;
 
-    let (desk, run) = (Desk::new(), ["run", "m", "Hi", "-n=2", "-q", "--session=s"]);
-    desk.waste(&run).succeeds();
-    let old = std::fs::read(desk.path("s")).unwrap();
+    let (sandbox, run) = (Sandbox::new(), ["run", "m", "Hi", "-n=2", "-q", "--session=s"]);
+    sandbox.waste(&run).succeeds();
+    let old = std::fs::read(sandbox.path("s")).unwrap();
     // The system kills a process that writes past this limit.
     let mut limited = std::process::Command::new("sh");
-    limited.current_dir(desk.path("")).args(["-c", r#"ulimit -c 0; ulimit -f 20; exec "$0" "$@""#]);
+    limited
+        .current_dir(sandbox.path(""))
+        .args(["-c", r#"ulimit -c 0; ulimit -f 20; exec "$0" "$@""#]);
     assert!(
         limited.arg(env!("CARGO_BIN_EXE_waste")).args(run).status().unwrap().signal().is_some()
     );
-    assert!(std::fs::read(desk.path("s")).unwrap() == old);
+    assert!(std::fs::read(sandbox.path("s")).unwrap() == old);
 
-    let mut files = std::fs::read_dir(desk.path("")).unwrap().map(|item| item.unwrap().path());
+    let mut files = std::fs::read_dir(sandbox.path("")).unwrap().map(|item| item.unwrap().path());
     let half = files.find(|path| path.extension().is_some_and(|end| end == "tmp")).unwrap();
-    desk.waste(&run).succeeds();
+    sandbox.waste(&run).succeeds();
     assert!(!half.exists());
 }
 
 #[test]
 fn bash_completes_an_option() {
-    let script = Desk::new().waste(&["completions", "bash"]).succeeds();
+    let script = Sandbox::new().waste(&["completions", "bash"]).succeeds();
     let ask = "COMP_WORDS=(waste serve --state-d); COMP_CWORD=2; _waste waste --state-d serve; echo $COMPREPLY";
     let mut bash = assert_cmd::Command::new("bash");
     bash.write_stdin(format!("{script}\n{ask}\n")).assert().stdout("--state-dir\n");

@@ -1,8 +1,9 @@
-//! The binary, on random containers.
+//! Tests of the binary, on containers with random weights.
 
 mod bad_input;
 mod checkpoint;
 mod checks;
+mod conversations;
 mod converting;
 #[cfg(unix)]
 mod images;
@@ -16,6 +17,5 @@ mod serving;
 mod soak;
 #[path = "../support/mod.rs"]
 mod support;
-mod talking;
 mod text;
 mod unused;

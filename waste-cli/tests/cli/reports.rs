@@ -5,7 +5,7 @@ use std::fs;
 use serde_json::Value;
 use waste_model::format::synth::Shape;
 
-use crate::support::{Desk, Hub, Outcome};
+use crate::support::{CommandExt, Hub, Sandbox};
 
 fn keys(object: &Value) -> String {
     object.as_object().unwrap().keys().cloned().collect::<Vec<_>>().join(" ")
@@ -13,17 +13,17 @@ fn keys(object: &Value) -> String {
 
 #[test]
 fn plan_and_info_keep_the_keys_of_the_c_engine() {
-    let desk = Desk::new();
-    let plan = desk.waste(&["plan", "m", "--json", "--budget", "1.5 gb", "--ctx", "99"]).json();
+    let sandbox = Sandbox::new();
+    let plan = sandbox.waste(&["plan", "m", "--json", "--budget", "1.5 gb", "--ctx", "99"]).json();
     assert!(keys(&plan).starts_with(
         "ctx trunk_bytes state_bytes scratch_bytes min_expert_cache floor_bytes recommended_bytes \
          working_set_bytes physical_ram_bytes usable_ram_bytes budget_bytes expert_cache_bytes"
     ));
     assert_eq!((&plan["ctx"], &plan["budget_bytes"]), (&99.into(), &(3 << 29).into()));
-    let short = desk.waste(&["plan", "m", "--json", "--budget", "1K"]).exits(1).stdout;
+    let short = sandbox.waste(&["plan", "m", "--json", "--budget", "1K"]).exits(1).stdout;
     assert_eq!(serde_json::from_slice::<Value>(&short).unwrap()["expert_cache_bytes"], -1);
 
-    let info = desk.waste(&["info", "m", "--json", "--temp", "1"]).json();
+    let info = sandbox.waste(&["info", "m", "--json", "--temp", "1"]).json();
     assert_eq!(
         keys(&info),
         "engine arch layers experts top_k hidden params_total params_active quantization \
@@ -34,50 +34,60 @@ fn plan_and_info_keep_the_keys_of_the_c_engine() {
 
 #[test]
 fn a_config_alone_predicts_the_container() {
-    let desk = Desk::new();
-    fs::write(desk.path("config.json"), Shape::Tiny.config().to_string()).unwrap();
-    let hub = Hub::serve(desk.path(""));
-    let real = desk.waste(&["plan", "m/manifest.json", "--json"]).json();
+    let sandbox = Sandbox::new();
+    fs::write(sandbox.path("config.json"), Shape::Tiny.config().to_string()).unwrap();
+    let hub = Hub::serve(sandbox.path(""));
+    let real = sandbox.waste(&["plan", "m/manifest.json", "--json"]).json();
     for name in ["config.json", ".", "some/model"] {
-        let plan = desk.waste(&["plan", name, "--json"]).env("HF_ENDPOINT", &hub.endpoint).json();
+        let plan =
+            sandbox.waste(&["plan", name, "--json"]).env("HF_ENDPOINT", &hub.endpoint).json();
         for key in ["record_bytes", "state_bytes", "expert_bytes_per_token"] {
             assert_eq!(plan[key], real[key]);
         }
         assert!(plan["download_bytes"].is_u64());
     }
-    assert!(!desk.path("store").exists());
+    assert!(!sandbox.path("store").exists());
 }
 
 #[test]
 fn a_stored_model_starts_without_the_hub() {
-    let desk = Desk::new();
-    let hub = Hub::serve(desk.path("nothing"));
-    desk.waste(&["synth", "tiny", "store/some/model"]).succeeds();
-    desk.waste(&["run", "Some/Model", "Hi", "-n", "1"]).env("HF_ENDPOINT", &hub.endpoint).exits(0);
-    desk.waste(&["run", "typo/m.waste", "Hi"]).env("HF_ENDPOINT", &hub.endpoint).fails(1, "typo");
+    let sandbox = Sandbox::new();
+    let hub = Hub::serve(sandbox.path("nothing"));
+    sandbox.waste(&["synth", "tiny", "store/some/model"]).succeeds();
+    sandbox
+        .waste(&["run", "Some/Model", "Hi", "-n", "1"])
+        .env("HF_ENDPOINT", &hub.endpoint)
+        .exits(0);
+    sandbox
+        .waste(&["run", "typo/m.waste", "Hi"])
+        .env("HF_ENDPOINT", &hub.endpoint)
+        .fails(1, "typo");
     assert_eq!(hub.requests(), 0);
-    desk.waste(&["run", "other/model", "Hi"]).env("HF_ENDPOINT", &hub.endpoint).fails(1, "hub id");
+    sandbox
+        .waste(&["run", "other/model", "Hi"])
+        .env("HF_ENDPOINT", &hub.endpoint)
+        .fails(1, "hub id");
 }
 
 #[test]
 fn a_large_download_needs_consent() {
-    let desk = Desk::new();
+    let sandbox = Sandbox::new();
     let config = Shape::K3Slice.config().to_string();
     let config = config.replace(r#""num_experts":128"#, r#""num_experts":896"#);
-    fs::write(desk.path("config.json"), config).unwrap();
-    let hub = Hub::serve(desk.path(""));
-    let mut run = desk.waste(&["run", "some/model", "Hi"]);
+    fs::write(sandbox.path("config.json"), config).unwrap();
+    let hub = Hub::serve(sandbox.path(""));
+    let mut run = sandbox.waste(&["run", "some/model", "Hi"]);
     run.env("HF_ENDPOINT", &hub.endpoint).fails(2, "needs --yes");
     run.arg("--yes").fails(1, "safetensors");
 }
 
 #[test]
 fn eval_ranks_the_logits_that_it_dumps() {
-    let desk = Desk::new();
+    let sandbox = Sandbox::new();
     let args = ["eval", "m", "--ids", "72,105 33", "--dump-logits", "out", "--top-k", "999"];
-    let eval = desk.waste(&args).arg("--json").json();
+    let eval = sandbox.waste(&args).arg("--json").json();
     assert_eq!(keys(&eval), "prompt_tokens vocab top");
-    let bytes = fs::read(desk.path("out")).unwrap();
+    let bytes = fs::read(sandbox.path("out")).unwrap();
     let logits: Vec<_> = bytes.as_chunks().0.iter().map(|&b| f32::from_le_bytes(b)).collect();
     assert_eq!(logits.len(), 3 * 320);
 
@@ -89,20 +99,20 @@ fn eval_ranks_the_logits_that_it_dumps() {
     }
     assert!(top.is_sorted_by(|a, b| field(a, "logit") >= field(b, "logit")));
     assert!((top.iter().map(|row| field(row, "prob")).sum::<f64>() - 1.0).abs() < 1e-3);
-    assert_eq!(desk.waste(&["eval", "m", "Hi!"]).succeeds().lines().count(), 10);
+    assert_eq!(sandbox.waste(&["eval", "m", "Hi!"]).succeeds().lines().count(), 10);
 }
 
 #[test]
 fn bench_generates_what_it_is_asked_even_if_every_token_ends_a_text() {
-    let desk = Desk::new();
-    let path = desk.path("m/manifest.json");
+    let sandbox = Sandbox::new();
+    let path = sandbox.path("m/manifest.json");
     let mut manifest: Value = serde_json::from_slice(&fs::read(&path).unwrap()).unwrap();
     manifest["config"]["eos_token_id"] = (1..320).collect();
     fs::write(&path, manifest.to_string()).unwrap();
-    desk.waste(&["seal", "m"]).succeeds();
-    assert_eq!(desk.waste(&["run", "m", "Hi", "--json"]).json()["finish"], "stop_id");
+    sandbox.waste(&["seal", "m"]).succeeds();
+    assert_eq!(sandbox.waste(&["run", "m", "Hi", "--json"]).json()["finish"], "stop_id");
 
-    let mut bench = desk.waste(&["bench", "m", "-n", "5", "--prompt-tokens", "90", "--json"]);
+    let mut bench = sandbox.waste(&["bench", "m", "-n", "5", "--prompt-tokens", "90", "--json"]);
     let bench = bench.env("WASTE_BACKEND", "cpu").env("WASTE_DIRECT", "0").json();
     assert_eq!(
         keys(&bench),
@@ -116,8 +126,8 @@ fn bench_generates_what_it_is_asked_even_if_every_token_ends_a_text() {
 
 #[test]
 fn a_profile_holds_every_phase_against_a_limit() {
-    let desk = Desk::new();
-    let report = desk.waste(&["bench", "m", "-n", "3", "--profile", "--json"]).json();
+    let sandbox = Sandbox::new();
+    let report = sandbox.waste(&["bench", "m", "-n", "3", "--profile", "--json"]).json();
     assert_eq!(
         keys(&report["limits"]),
         "disk_gb_per_s memory_gb_per_s int8_gop_per_s f32_gflop_per_s"
@@ -127,29 +137,30 @@ fn a_profile_holds_every_phase_against_a_limit() {
         assert_eq!(keys(phases), "embedding trunk attention routing experts waiting head other");
         assert!(phases["experts"]["share"].is_number() && phases["waiting"]["share"].is_null());
     }
-    let text = desk.waste(&["bench", "m", "-n", "1", "--profile"]).succeeds();
+    let text = sandbox.waste(&["bench", "m", "-n", "1", "--profile"]).succeeds();
     assert_eq!(text.matches("of disk").count(), 1, "no token was decoded: {text}");
 }
 
 #[test]
 fn a_model_is_at_no_distance_from_itself() {
-    let desk = Desk::new();
-    fs::write(desk.path("text"), "The tide comes in twice a day. ".repeat(3)).unwrap();
+    let sandbox = Sandbox::new();
+    fs::write(sandbox.path("text"), "The tide comes in twice a day. ".repeat(3)).unwrap();
     let args = ["perplexity", "m", "--file", "text", "--ctx", "16", "--chunks", "2", "--json"];
-    let score = desk.waste(&args).args(["--base", "m", "--precision", "exact"]).json();
+    let score = sandbox.waste(&args).args(["--base", "m", "--precision", "exact"]).json();
     assert_eq!(keys(&score), "tokens perplexity base_perplexity kl top1");
     assert_eq!(["tokens", "kl", "top1"].map(|key| score[key].as_f64().unwrap()), [14.0, 0.0, 1.0]);
     assert_eq!(score["perplexity"], score["base_perplexity"]);
-    assert_eq!(keys(&desk.waste(&args).json()), "tokens perplexity");
+    assert_eq!(keys(&sandbox.waste(&args).json()), "tokens perplexity");
 }
 
 #[test]
 fn variables_ask_for_routes_and_a_profile() {
-    let desk = Desk::new();
-    let mut run = desk.waste(&["run", "m", "ab", "--raw", "-n", "2"]);
+    let sandbox = Sandbox::new();
+    let mut run = sandbox.waste(&["run", "m", "ab", "--raw", "-n", "2"]);
     run.env("WASTE_DUMP_ROUTE", "routes").env("WASTE_PROFILE", "1").fails(0, "attention");
-    let routes = fs::read_to_string(desk.path("routes")).unwrap();
-    let layers = desk.waste(&["info", "m", "--json"]).json()["layers"].as_u64().unwrap() as usize;
+    let routes = fs::read_to_string(sandbox.path("routes")).unwrap();
+    let layers =
+        sandbox.waste(&["info", "m", "--json"]).json()["layers"].as_u64().unwrap() as usize;
     assert_eq!(routes.lines().count(), 3 * (layers - 1));
     assert!(routes.lines().all(|line| line.split(' ').count() == 2 + 3 * 4), "{routes}");
     let last = routes.lines().last().unwrap();
@@ -158,46 +169,47 @@ fn variables_ask_for_routes_and_a_profile() {
 
 #[test]
 fn version_names_the_kernels() {
-    let version = Desk::new().waste(&["version"]).env("WASTE_BACKEND", "cpu").succeeds();
+    let version = Sandbox::new().waste(&["version"]).env("WASTE_BACKEND", "cpu").succeeds();
     assert!(version.starts_with("WASTE ") && version.contains("backend portable"), "{version}");
 }
 
 #[test]
 fn help_lists_only_what_a_command_uses() {
-    let desk = Desk::new();
-    let [run, plan] = ["run", "plan"].map(|command| desk.waste(&[command, "--help"]).succeeds());
+    let sandbox = Sandbox::new();
+    let [run, plan] = ["run", "plan"].map(|command| sandbox.waste(&[command, "--help"]).succeeds());
     assert!(run.contains("--temp") && !run.contains("--no-thinking"));
     assert!(plan.contains("--budget") && !plan.contains("--temp"));
 }
 
 #[test]
 fn measuring_predicts_a_speed_for_each_budget_and_leaves_nothing_behind() {
-    let desk = Desk::new();
-    fs::write(desk.path("config.json"), Shape::TinyGranite.config().to_string()).unwrap();
-    let plan = desk.waste(&["plan", "config.json", "--measure", "--json"]).json();
+    let sandbox = Sandbox::new();
+    fs::write(sandbox.path("config.json"), Shape::TinyGranite.config().to_string()).unwrap();
+    let plan = sandbox.waste(&["plan", "config.json", "--measure", "--json"]).json();
     let speeds = plan["speeds"].as_array().unwrap();
     let decode = speeds.iter().map(|row| row["decode_tok_per_s"].as_f64().unwrap());
     assert!(
         speeds.len() >= 3 && decode.clone().is_sorted() && decode.clone().all(|rate| rate > 0.0)
     );
     assert_eq!(speeds[0]["budget_bytes"], plan["streaming_floor_bytes"]);
-    assert_eq!(fs::read_dir(desk.path("store")).unwrap().count(), 0);
-    desk.waste(&["plan", "m", "--measure", "--drive=absent"]).fails(1, "absent");
+    assert_eq!(fs::read_dir(sandbox.path("store")).unwrap().count(), 0);
+    sandbox.waste(&["plan", "m", "--measure", "--drive=absent"]).fails(1, "absent");
 }
 
 #[test]
 fn a_streamed_trunk_a_lost_mirror_and_fewer_experts_are_announced_once() {
-    let desk = Desk::new();
-    let budget = desk.waste(&["plan", "m", "--json"]).json()["streaming_floor_bytes"].to_string();
+    let sandbox = Sandbox::new();
+    let budget =
+        sandbox.waste(&["plan", "m", "--json"]).json()["streaming_floor_bytes"].to_string();
     let run = ["run", "m", "Hi", "-n=4"];
-    desk.waste(&run).args(["--budget", &budget]).fails(1, "--stream-trunk");
-    let expected = desk.waste(&run).succeeds();
-    let streamed = desk.waste(&run).args(["--budget", &budget, "--stream-trunk"]).exits(0);
-    let mirrored = desk.waste(&run).args(["--mirror=absent", "--mirror=m"]).exits(0);
+    sandbox.waste(&run).args(["--budget", &budget]).fails(1, "--stream-trunk");
+    let expected = sandbox.waste(&run).succeeds();
+    let streamed = sandbox.waste(&run).args(["--budget", &budget, "--stream-trunk"]).exits(0);
+    let mirrored = sandbox.waste(&run).args(["--mirror=absent", "--mirror=m"]).exits(0);
     for (output, word) in [(streamed, "streaming the trunk"), (mirrored, "without this copy")] {
         assert_eq!(output.stdout, expected.as_bytes());
         assert_eq!(String::from_utf8_lossy(&output.stderr).matches(word).count(), 1);
     }
-    desk.waste(&run).args(["-q", "--experts-per-token=2"]).fails(0, "2 of the 4 experts");
-    desk.waste(&run).arg("--experts-per-token=5").fails(1, "more than the 4");
+    sandbox.waste(&run).args(["-q", "--experts-per-token=2"]).fails(0, "2 of the 4 experts");
+    sandbox.waste(&run).arg("--experts-per-token=5").fails(1, "more than the 4");
 }

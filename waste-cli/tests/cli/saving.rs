@@ -7,7 +7,7 @@ use std::process::{Child, Stdio};
 use std::time::UNIX_EPOCH;
 
 use crate::checkpoint;
-use crate::support::{Desk, Outcome};
+use crate::support::{CommandExt, Sandbox};
 
 fn files(dir: &Path) -> Vec<PathBuf> {
     fs::read_dir(dir).unwrap().map(|entry| entry.unwrap().path()).collect()
@@ -26,8 +26,8 @@ fn plant(path: &Path, bytes: &[u8]) {
 }
 
 /// A chat that has loaded the session `s`, and waits for input.
-fn waiting_chat(desk: &Desk) -> Child {
-    let mut chat = desk.waste(&["chat", "m", "-n=1", "--session=s"]);
+fn waiting_chat(sandbox: &Sandbox) -> Child {
+    let mut chat = sandbox.waste(&["chat", "m", "-n=1", "--session=s"]);
     chat.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
     let mut chat = chat.spawn().unwrap();
     BufReader::new(chat.stdout.as_mut().unwrap()).read_line(&mut String::new()).unwrap();
@@ -44,18 +44,18 @@ fn finish(mut chat: Child, input: &str) -> String {
 
 #[test]
 fn a_hundred_rounds_of_two_writers_lose_no_turn() {
-    let desk = Desk::new();
+    let sandbox = Sandbox::new();
     let run = |text: &str, file: &str| {
-        let mut run = desk.waste(&["run", "m", text, "--raw", "-n=1", "-q", "--session", file]);
+        let mut run = sandbox.waste(&["run", "m", text, "--raw", "-n=1", "-q", "--session", file]);
         run.args(["--ctx=64"]).stderr(Stdio::piped()).spawn().unwrap()
     };
     assert!(run("one", "start").wait().unwrap().success());
     for round in 0..100 {
-        let (dir, file) = (desk.path(&format!("d{round}")), format!("d{round}/s"));
+        let (dir, file) = (sandbox.path(&format!("d{round}")), format!("d{round}/s"));
         fs::create_dir(&dir).unwrap();
         // In the other rounds, both writers find that there is no file yet.
         if round % 4 > 0 {
-            fs::copy(desk.path("start"), desk.path(&file)).unwrap();
+            fs::copy(sandbox.path("start"), sandbox.path(&file)).unwrap();
         }
         for (text, child) in ["abc", "xyz"].map(|text| (text, run(text, &file))) {
             let aside = format!("{file}.{}", child.id());
@@ -63,7 +63,7 @@ fn a_hundred_rounds_of_two_writers_lose_no_turn() {
             let notices = String::from_utf8(output.stderr).unwrap();
             assert!(output.status.success(), "round {round}: {notices}");
             let place = if notices.contains(&aside) { &aside } else { &file };
-            assert!(holds(&desk.path(place), text), "round {round} lost {text}");
+            assert!(holds(&sandbox.path(place), text), "round {round} lost {text}");
         }
         assert!(files(&dir).len() <= 2, "round {round} left {:?}", files(&dir));
     }
@@ -71,65 +71,65 @@ fn a_hundred_rounds_of_two_writers_lose_no_turn() {
 
 #[test]
 fn a_turn_that_moves_aside_replaces_no_earlier_one() {
-    let desk = Desk::new();
-    let chat = waiting_chat(&desk);
+    let sandbox = Sandbox::new();
+    let chat = waiting_chat(&sandbox);
     // Process ids come round again, and in a container they are often the same.
     let aside = format!("s.{}", chat.id());
-    desk.waste(&["run", "m", "earlier", "-n=1", "--session", &aside]).succeeds();
-    desk.waste(&["run", "m", "other", "-n=1", "--session=s"]).succeeds();
+    sandbox.waste(&["run", "m", "earlier", "-n=1", "--session", &aside]).succeeds();
+    sandbox.waste(&["run", "m", "other", "-n=1", "--session=s"]).succeeds();
     let ours = format!("{aside}-2");
     assert!(finish(chat, "ours\n").contains(&format!("saving to {ours}")));
     for (file, text) in [("s", "other"), (&aside, "earlier"), (&ours, "ours")] {
-        assert!(holds(&desk.path(file), text), "{file}");
+        assert!(holds(&sandbox.path(file), text), "{file}");
     }
 }
 
 #[test]
 fn the_save_command_keeps_another_writers_turn_in_the_session_file() {
-    let desk = Desk::new();
-    desk.waste(&["run", "m", "first", "-n=1", "--session=s"]).succeeds();
-    let chat = waiting_chat(&desk);
+    let sandbox = Sandbox::new();
+    sandbox.waste(&["run", "m", "first", "-n=1", "--session=s"]).succeeds();
+    let chat = waiting_chat(&sandbox);
     let aside = format!("s.{}", chat.id());
-    desk.waste(&["run", "m", "other", "-n=1", "--session=s"]).succeeds();
+    sandbox.waste(&["run", "m", "other", "-n=1", "--session=s"]).succeeds();
     assert!(finish(chat, "/save ./s\n").contains(&format!("saved to {aside}")));
-    assert!(holds(&desk.path("s"), "other") && holds(&desk.path(&aside), "first"));
+    assert!(holds(&sandbox.path("s"), "other") && holds(&sandbox.path(&aside), "first"));
 }
 
 #[test]
 fn what_an_earlier_release_left_is_removed_and_the_users_files_stay() {
-    let desk = Desk::new();
+    let sandbox = Sandbox::new();
     let left = ["s.4321-0.tmp", "other.77.77-12.tmp", "m/usage.waste.9f3c0a1b2d4e5f60.tmp"];
     let users = ["s.tmp", "s.2024-01.tmp", "report.2024-11.tmp", "m/usage.waste.2024.tmp"];
-    left.iter().for_each(|name| plant(&desk.path(name), b"WASTESES"));
-    users.iter().for_each(|name| plant(&desk.path(name), b"my own notes"));
+    left.iter().for_each(|name| plant(&sandbox.path(name), b"WASTESES"));
+    users.iter().for_each(|name| plant(&sandbox.path(name), b"my own notes"));
     // That release takes no lock, so a file that has just been written may be a live writer's.
-    fs::write(desk.path("s.4322-0.tmp"), "WASTESES").unwrap();
+    fs::write(sandbox.path("s.4322-0.tmp"), "WASTESES").unwrap();
 
-    desk.waste(&["run", "m", "Hi", "-n=1", "--session=s", "--learn"]).succeeds();
-    left.iter().for_each(|name| assert!(!desk.path(name).exists(), "{name}"));
+    sandbox.waste(&["run", "m", "Hi", "-n=1", "--session=s", "--learn"]).succeeds();
+    left.iter().for_each(|name| assert!(!sandbox.path(name).exists(), "{name}"));
     for name in users.iter().chain(&["s.4322-0.tmp"]) {
-        assert!(desk.path(name).exists(), "{name}");
+        assert!(sandbox.path(name).exists(), "{name}");
     }
 }
 
 #[test]
 fn dumping_logits_leaves_a_file_of_a_like_name_alone() {
-    let desk = Desk::new();
-    fs::write(desk.path("logits.tmp"), "mine").unwrap();
-    desk.waste(&["eval", "m", "Hi", "--dump-logits", "logits"]).succeeds();
-    assert_eq!(fs::read(desk.path("logits.tmp")).unwrap(), b"mine");
+    let sandbox = Sandbox::new();
+    fs::write(sandbox.path("logits.tmp"), "mine").unwrap();
+    sandbox.waste(&["eval", "m", "Hi", "--dump-logits", "logits"]).succeeds();
+    assert_eq!(fs::read(sandbox.path("logits.tmp")).unwrap(), b"mine");
 }
 
 #[test]
 fn a_conversion_removes_leftovers_that_it_does_not_write_again() {
-    let desk = Desk::new();
-    checkpoint::write(&desk.path("src"));
+    let sandbox = Sandbox::new();
+    checkpoint::write(&sandbox.path("src"));
     let convert = ["convert", "src", "out", "--lossless", "--layers", "0", "--skip-trunk"];
-    desk.waste(&convert).exits(3);
+    sandbox.waste(&convert).exits(3);
     let left = ["experts-L1.bin.tmp", "manifest.json.tmp", "tokenizer.json.tmp"];
-    let path = |name| desk.path("out").join(name);
+    let path = |name| sandbox.path("out").join(name);
     left.into_iter().chain(["notes.tmp"]).for_each(|name| fs::write(path(name), "half").unwrap());
-    desk.waste(&convert).exits(3);
+    sandbox.waste(&convert).exits(3);
     assert!(!left.into_iter().any(|name| path(name).exists()) && path("notes.tmp").exists());
 }
 
@@ -138,9 +138,9 @@ fn a_conversion_removes_leftovers_that_it_does_not_write_again() {
 fn the_next_run_removes_what_a_killed_one_was_writing() {
     use std::os::unix::process::ExitStatusExt;
 
-    let desk = Desk::new();
+    let sandbox = Sandbox::new();
     let leftovers = || {
-        let all = [files(&desk.path("")), files(&desk.path("m"))].concat();
+        let all = [files(&sandbox.path("")), files(&sandbox.path("m"))].concat();
         all.iter().filter(|path| path.extension().is_some_and(|end| end == "tmp")).count()
     };
     for (killed, next) in [
@@ -151,10 +151,10 @@ fn the_next_run_removes_what_a_killed_one_was_writing() {
         // The system kills a process that writes past this limit.
         let line = format!("ulimit -c 0; ulimit -f 0; exec \"$0\" {killed} --threads=1");
         let mut shell = std::process::Command::new("/bin/sh");
-        shell.env_clear().current_dir(desk.path(""));
+        shell.env_clear().current_dir(sandbox.path(""));
         let output = shell.args(["-c", &line, env!("CARGO_BIN_EXE_waste")]).output().unwrap();
         assert!(output.status.signal().is_some() && leftovers() == 1, "{killed}");
-        desk.waste(&Vec::from_iter(next.split(' '))).succeeds();
+        sandbox.waste(&Vec::from_iter(next.split(' '))).succeeds();
         assert_eq!(leftovers(), 0, "{next}");
     }
 }

@@ -2,13 +2,13 @@
 
 use std::net::TcpListener;
 
-use crate::support::{Desk, Outcome};
+use crate::support::{CommandExt, Sandbox};
 
 #[test]
 fn the_plan_s_floor_is_the_least_budget() {
-    let desk = Desk::new();
+    let sandbox = Sandbox::new();
     let plan = |budget: u64| {
-        desk.waste(&["serve", "m", "--plan", "--json", "--ctx=0", &format!("--budget={budget}")])
+        sandbox.waste(&["serve", "m", "--plan", "--json", "--ctx=0", &format!("--budget={budget}")])
     };
     let floor = plan(0).json()["floor_bytes"].as_u64().unwrap();
     for budget in [floor, floor + 100_000, floor + (9 << 20), 1 << 32] {
@@ -19,10 +19,10 @@ fn the_plan_s_floor_is_the_least_budget() {
 
 #[test]
 fn a_taken_port_or_an_unusable_folder_is_named() {
-    let (desk, taken) = (Desk::new(), TcpListener::bind("127.0.0.1:0").unwrap());
+    let (sandbox, taken) = (Sandbox::new(), TcpListener::bind("127.0.0.1:0").unwrap());
     let port = taken.local_addr().unwrap().port().to_string();
-    desk.waste(&["serve", "m", "--port", &port]).fails(1, &port);
-    desk.waste(&["serve", "m", "--port=0", "--state-dir=m/trunk.bin"]).fails(1, "m/trunk.bin");
+    sandbox.waste(&["serve", "m", "--port", &port]).fails(1, &port);
+    sandbox.waste(&["serve", "m", "--port=0", "--state-dir=m/trunk.bin"]).fails(1, "m/trunk.bin");
 }
 
 #[cfg(unix)]
@@ -32,9 +32,9 @@ fn it_takes_its_key_from_the_environment_and_ends_well_on_either_signal() {
     use std::net::TcpStream;
     use std::process::{Command, Stdio};
 
-    let desk = Desk::new();
+    let sandbox = Sandbox::new();
     for signal in ["INT", "TERM"] {
-        let mut command = desk.waste(&["serve", "m", "--port=0", "-q", "--no-direct-io"]);
+        let mut command = sandbox.waste(&["serve", "m", "--port=0", "-q", "--no-direct-io"]);
         let mut server = command.env("WASTE_API_KEY", "k").stderr(Stdio::piped()).spawn().unwrap();
         let line = BufReader::new(server.stderr.take().unwrap()).lines().next().unwrap().unwrap();
         let address = line.strip_prefix("serving m at http://").unwrap().trim_end_matches("/v1");

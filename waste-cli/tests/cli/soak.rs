@@ -9,7 +9,7 @@ use std::{fs, thread};
 use serde_json::{Value, json};
 
 use self::client::{CHAT, Client, Response, TEXT};
-use crate::support::{Desk, Outcome};
+use crate::support::{CommandExt, Sandbox};
 
 const FLAGS: [&str; 4] =
     ["--ctx=1024", "--precision=exact", "--state-memory=12M", "--no-direct-io"];
@@ -22,8 +22,8 @@ struct Server {
 }
 
 impl Server {
-    fn start(desk: &Desk, more: &[&str]) -> Self {
-        let mut command = desk.waste(&["serve", "m", "--port=0", "-q"]);
+    fn start(sandbox: &Sandbox, more: &[&str]) -> Self {
+        let mut command = sandbox.waste(&["serve", "m", "--port=0", "-q"]);
         let mut process = command.args(FLAGS).args(more).stderr(Stdio::piped()).spawn().unwrap();
         let mut lines = BufReader::new(process.stderr.take().unwrap()).lines().map(Result::unwrap);
         let address =
@@ -46,7 +46,8 @@ impl Drop for Server {
     }
 }
 
-/// Under its bias a random model writes nothing but letters, unless a grammar says otherwise.
+/// With the logit bias of this request, a random model writes only letters unless a grammar
+/// forces something else.
 fn chat(text: &str, fields: Value) -> Value {
     let letters: Value = (b'a'..=b'z').map(|byte| (byte.to_string(), 100)).collect();
     let mut request = fields;
@@ -122,7 +123,7 @@ fn act_as_an_ordinary_client(client: Client, number: usize, solo: &[Value]) {
             assert_eq!(content, solo[kind][0]["message"]["content"]);
         }
         5 => assert_eq!(client.get("/health").status, 200),
-        // It leaves in the middle, and its checkpoint pushes others out.
+        // This client disconnects in mid-reply, and its checkpoint evicts others.
         _ => {
             let prompt = format!("{number} is a prompt that nobody has sent before");
             let request = json!({"prompt": prompt, "max_tokens": 300, "stream": true});
@@ -145,26 +146,26 @@ fn act_as_a_hostile_client(client: Client, body: &str) {
 
 /// Kimi K3's prompt quotes the schema, so hostile ones would be refused for their length before they
 /// were compiled. Under another name for one of its tokens, the format is no longer K3's.
-fn desk_with_a_plain_chat_format() -> Desk {
-    let desk = Desk::new();
-    for path in ["m/specials.json", "m/chat.json"].map(|name| desk.path(name)) {
+fn desk_with_a_plain_chat_format() -> Sandbox {
+    let sandbox = Sandbox::new();
+    for path in ["m/specials.json", "m/chat.json"].map(|name| sandbox.path(name)) {
         fs::write(&path, fs::read_to_string(&path).unwrap().replace("<|sep|>", "<|say|>")).unwrap();
     }
-    desk.waste(&["seal", "m"]).succeeds();
-    desk
+    sandbox.waste(&["seal", "m"]).succeeds();
+    sandbox
 }
 
 #[test]
 fn deep_and_wide_schemas_change_no_other_reply_and_stay_within_the_budget() {
-    let desk = desk_with_a_plain_chat_format();
+    let sandbox = desk_with_a_plain_chat_format();
     let solo: Vec<_> = {
-        let server = Server::start(&desk, &[]);
+        let server = Server::start(&sandbox, &[]);
         (0..ORDINARY_KINDS).map(|kind| choices(server.client, kind)).collect()
     };
-    let plan = desk.waste(&["serve", "m", "--plan", "--json"]).args(FLAGS).json();
+    let plan = sandbox.waste(&["serve", "m", "--plan", "--json"]).args(FLAGS).json();
     let budget = plan["floor_bytes"].as_u64().unwrap();
     let more = [&format!("--budget={budget}"), "--state-dir=state", "--state-limit=4M"];
-    let (server, hostile) = (Server::start(&desk, &more), hostile());
+    let (server, hostile) = (Server::start(&sandbox, &more), hostile());
     let (client, solo, hostile) = (server.client, &solo, &hostile);
 
     thread::scope(|scope| {

@@ -12,13 +12,13 @@ use serde_json::Value;
 use tempfile::TempDir;
 
 /// A working directory that holds the random container `m`, and the store.
-pub struct Desk(TempDir);
+pub struct Sandbox(TempDir);
 
-impl Desk {
+impl Sandbox {
     pub fn new() -> Self {
-        let desk = Self(tempfile::tempdir().unwrap());
-        desk.waste(&["synth", "tiny", "m"]).succeeds();
-        desk
+        let sandbox = Self(tempfile::tempdir().unwrap());
+        sandbox.waste(&["synth", "tiny", "m"]).succeeds();
+        sandbox
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
@@ -35,7 +35,8 @@ impl Desk {
     }
 }
 
-pub trait Outcome {
+/// Runs a command, and asserts how it ends.
+pub trait CommandExt {
     /// The output of a run that ends with `code`.
     fn exits(&mut self, code: i32) -> Output;
 
@@ -55,7 +56,7 @@ pub trait Outcome {
     }
 }
 
-impl Outcome for Command {
+impl CommandExt for Command {
     fn exits(&mut self, code: i32) -> Output {
         let output = self.output().unwrap();
         let message = String::from_utf8_lossy(&output.stderr);
@@ -64,7 +65,7 @@ impl Outcome for Command {
     }
 }
 
-/// Serves the files of one folder as every model.
+/// A mock hub, which serves the files of one folder under any model id.
 pub struct Hub {
     pub endpoint: String,
     requests: Arc<AtomicUsize>,
@@ -103,7 +104,7 @@ impl Hub {
     }
 }
 
-/// As a proxy, the hub is its own destination.
+/// Reads a request's head. If the hub is used as a proxy, it answers the tunnelled request itself.
 fn request(mut stream: &TcpStream) -> io::Result<Vec<String>> {
     let lines = BufReader::new(stream).lines().map_while(Result::ok);
     let head: Vec<_> = lines.take_while(|line| !line.is_empty()).collect();

@@ -193,7 +193,7 @@ fn a_conversion_that_does_not_fit_writes_no_weights_and_counts_only_what_is_left
     };
     let at_first = needed();
     assert!(!snapshot(&out).keys().any(|name| name.contains(".bin")));
-    assert_refused(run(&source, &out, &greedy), "TB of free space");
+    assert_refused(run(&source, &out, &greedy), "EiB of free space");
     run_until(&source, out.path(), &fast(), |p| matches!(p.stage, Stage::Experts { layer: 2, .. }));
     let at_last = needed();
     let manifest = run(&source, &out, &fast()).unwrap().manifest().clone();

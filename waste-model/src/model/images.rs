@@ -43,7 +43,7 @@ impl Model {
             source.take(limit + 1).read_to_end(&mut file)
         });
         if read.map_err(|cause| fail(cause.to_string()))? as u64 > limit {
-            let limit = crate::error::size(limit);
+            let limit = waste_io::format_size_down(limit);
             return Err(fail(format!("the RAM budget leaves room for a file of at most {limit}")));
         }
         self.decode(&file, Some(path))

@@ -252,8 +252,8 @@ impl Plan {
             tracing::warn!(
                 "a budget of {} is over three quarters of the {} of usable RAM; if the system \
                  pages the cache out, a smaller budget is much faster",
-                crate::error::size(budget),
-                crate::error::size(usable),
+                waste_io::format_size_down(budget),
+                waste_io::format_size_down(usable),
             );
         }
         Ok((cache / self.record_bytes) as usize)

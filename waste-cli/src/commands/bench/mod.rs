@@ -1,32 +1,32 @@
-//! `waste bench`.
+//! The `waste bench` command.
 
 mod profile;
 
 use anyhow::Result;
 use serde_json::{Value, json};
-use waste_model::io::Resident;
+use waste_model::io::{Resident, format_size};
 use waste_model::tokenizer::Mode;
 use waste_model::{
     Error, Finish, Generation, Generator, Model, Options, Plan, Profile, Reply, Stats,
 };
 
 use crate::args::Bench;
-use crate::units::{percent, rounded, size};
-use crate::watcher::{Watcher, report_profile};
-use crate::{environment, interrupt, models, output};
+use crate::observer::{ProgressObserver, report_profile};
+use crate::units::{percent, rounded};
+use crate::{interrupt, models, output};
 
-/// The C engine's, so that figures compare.
+/// This is the C engine's prompt, so that the figures of the two can be compared.
 const PROMPT: &str =
     "Write a C function that parses a JSON array of integers and explain its edge cases.";
 const DEFAULT_TOKENS: usize = 64;
 
 struct Measurement {
     reply: Reply,
-    /// The expert cache during prefill and decode, without what warmed it.
+    /// The expert cache's counters over prefill and decode, leaving out the warm-up.
     whole: Stats,
     decode: Stats,
-    /// Of prefill, and of decode.
-    profiles: [Profile; 2],
+    prefill_profile: Profile,
+    decode_profile: Profile,
     peak_resident: u64,
 }
 
@@ -34,7 +34,7 @@ pub fn bench(args: &Bench) -> Result<()> {
     let flags = &args.shared;
     let tokens = flags.reply.max_tokens.unwrap_or(DEFAULT_TOKENS);
     // Drafts would measure how much the text repeats itself.
-    let mut options = environment::options(&flags.engine)?.drafts(false);
+    let mut options = flags.engine.options()?.drafts(false);
     let dir = models::container(&flags.model, flags)?;
     let needed = args.prompt_tokens.unwrap_or(PROMPT.len()).saturating_add(tokens);
     if flags.engine.ctx.is_none() && needed > Plan::for_container(&dir, &Options::default())?.ctx {
@@ -45,13 +45,13 @@ pub fn bench(args: &Bench) -> Result<()> {
             anyhow::bail!("--prompt-tokens and -n: {reason}");
         }
     }
-    let mut watcher = Watcher::new(flags.quiet)?;
-    let model = watcher.open(&dir, &options)?;
+    let mut observer = ProgressObserver::new(flags.quiet)?;
+    let model = observer.open(&dir, &options)?;
 
     let prompt = prompt(&model, args.prompt_tokens, tokens)?;
     let generation =
         Generation::new().sampling(flags.reply.sampling()).max_tokens(tokens).ignore_eos(true);
-    let measurement = watcher.watch(|watcher| measure(&model, &prompt, &generation, watcher))?;
+    let measurement = observer.run(|observer| measure(&model, &prompt, &generation, observer))?;
     report_profile(&model);
     let limits = args.profile.then(|| model.measure_limits()).transpose()?;
     if flags.json {
@@ -65,7 +65,7 @@ pub fn bench(args: &Bench) -> Result<()> {
     limits.map_or(Ok(()), |limits| profile::print(&limits, &measurement.parts()))
 }
 
-/// The fixed prompt, repeated or cut to `length`, if it leaves room for `tokens`.
+/// Returns the fixed prompt, repeated or cut to `length`, if it leaves room for `tokens`.
 fn prompt(model: &Model, length: Option<usize>, tokens: usize) -> Result<Vec<u32>> {
     let ids = match model.tokenizer() {
         Ok(tokenizer) => tokenizer.encode(PROMPT, Mode::Markup)?,
@@ -86,10 +86,10 @@ fn measure(
     model: &Model,
     prompt: &[u32],
     generation: &Generation,
-    watcher: &mut Watcher,
+    observer: &mut ProgressObserver,
 ) -> waste_model::Result<Measurement> {
     let (start, mut after_prefill) = (model.stats(), None);
-    let reply = Generator::new(model)?.generate(prompt, generation, watcher, |_| {
+    let reply = Generator::new(model)?.generate(prompt, generation, observer, |_| {
         after_prefill.get_or_insert_with(|| (model.stats(), model.profile()));
         interrupt::check()
     })?;
@@ -103,24 +103,25 @@ fn measure(
         reply,
         whole: end.since(&start),
         decode: end.since(&middle),
-        profiles: [prefill, decode],
+        prefill_profile: prefill,
+        decode_profile: decode,
         peak_resident: Resident::detect().map_or(0, |resident| resident.peak),
     })
 }
 
 impl Measurement {
     fn parts(&self) -> [profile::Part<'_>; 2] {
-        let Self { reply, whole, decode, profiles, .. } = self;
+        let Self { reply, whole, decode, prefill_profile, decode_profile, .. } = self;
         let part =
             |name, tokens, profile, bytes_read| profile::Part { name, tokens, profile, bytes_read };
         [
             part(
                 "prefill",
                 reply.prefill.tokens,
-                &profiles[0],
+                prefill_profile,
                 whole.bytes_read - decode.bytes_read,
             ),
-            part("decode", reply.decode.tokens, &profiles[1], decode.bytes_read),
+            part("decode", reply.decode.tokens, decode_profile, decode.bytes_read),
         ]
     }
 
@@ -162,16 +163,22 @@ fn print(model: &Model, measurement: &Measurement) -> Result<()> {
     let speed = |tokens: usize, rate: f64| format!("{tokens} tokens at {rate:.2} tok/s");
     let access = if model.direct_io() { "direct I/O" } else { "page cache" };
     let (rate, decode_rate) = (percent(whole.hit_rate()), percent(decode.hit_rate()));
-    let budget = size(model.plan().budget_bytes);
+    let budget = format_size(model.plan().budget_bytes);
     output::table(&[
         ("kernels", format!("{}, {} threads", model.backend().name(), model.threads())),
         ("prefill", speed(reply.prefill.tokens, reply.prefill.rate())),
         ("decode", speed(reply.decode.tokens, reply.decode.rate())),
         ("overall", speed(reply.tokens.len(), measurement.overall_rate())),
         ("hit rate", format!("{rate}, {decode_rate} in decode")),
-        ("read", format!("{} ({access})", size(whole.bytes_read))),
-        ("read per token", format!("{} in decode", size(measurement.decode_bytes_per_token()))),
+        ("read", format!("{} ({access})", format_size(whole.bytes_read))),
+        (
+            "read per token",
+            format!("{} in decode", format_size(measurement.decode_bytes_per_token())),
+        ),
         ("lookahead used", percent(whole.lookahead_precision())),
-        ("peak memory", format!("{} of a budget of {budget}", size(measurement.peak_resident))),
+        (
+            "peak memory",
+            format!("{} of a budget of {budget}", format_size(measurement.peak_resident)),
+        ),
     ])
 }

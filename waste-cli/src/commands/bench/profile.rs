@@ -1,4 +1,4 @@
-//! `waste bench --profile`: each phase against the limit that holds it back.
+//! `waste bench --profile`: compares each phase with the hardware limit that bounds it.
 
 use anyhow::Result;
 use serde_json::{Map, Value, json};
@@ -7,7 +7,7 @@ use waste_model::{Limit, Limits, Phase, Profile};
 use crate::output;
 use crate::units::{percent, rounded};
 
-/// Prefill or decode.
+/// The measurements of prefill, or those of decode.
 pub struct Part<'a> {
     pub name: &'static str,
     pub tokens: usize,
@@ -15,16 +15,25 @@ pub struct Part<'a> {
     pub bytes_read: u64,
 }
 
+/// How long one phase took.
+struct PhaseTime {
+    phase: Phase,
+    /// Milliseconds for each token.
+    time: f64,
+    /// The limit that bounds the phase, and the share of that limit which it reached.
+    share: Option<(Limit, f64)>,
+}
+
 impl Part<'_> {
-    /// Each phase's milliseconds a token, its limit and its share of that.
-    fn phases(&self, limits: &Limits) -> impl Iterator<Item = (Phase, f64, Option<(Limit, f64)>)> {
+    fn phases(&self, limits: &Limits) -> impl Iterator<Item = PhaseTime> {
         Phase::ALL.iter().map(|&phase| {
             let work = self.profile.get(phase);
-            (phase, work.time.as_secs_f64() * 1e3 / self.tokens as f64, limits.share(phase, work))
+            let time = work.time.as_secs_f64() * 1e3 / self.tokens as f64;
+            PhaseTime { phase, time, share: limits.share(phase, work) }
         })
     }
 
-    /// The disk works beside every phase, so its share is of the whole time.
+    /// Reads overlap every phase, so the share of the disk limit is taken over the whole time.
     fn disk_share(&self, limits: &Limits) -> f64 {
         self.bytes_read as f64 / self.profile.time().as_secs_f64() / limits.disk
     }
@@ -39,7 +48,7 @@ pub fn add_json(report: &mut Value, limits: &Limits, parts: &[Part]) {
         "f32_gflop_per_s": rounded(2.0 * limits.float / 1e9, 0),
     });
     for part in parts.iter().filter(|part| part.tokens > 0) {
-        let phase = |(phase, time, share): (Phase, f64, Option<(Limit, f64)>)| {
+        let phase = |PhaseTime { phase, time, share }| {
             let (limit, share) =
                 share.map(|(limit, share)| (limit.name(), rounded(share, 3))).unzip();
             let fields =
@@ -62,7 +71,7 @@ pub fn print(limits: &Limits, parts: &[Part]) -> Result<()> {
     ))?;
     for part in parts.iter().filter(|part| part.tokens > 0) {
         output::line(format_args!("\n{:10} {:>10}  share of the limit", part.name, "ms/token"))?;
-        for (phase, time, share) in part.phases(limits) {
+        for PhaseTime { phase, time, share } in part.phases(limits) {
             let share = share
                 .map(|(limit, share)| format!("  {:>6} of {}", percent(Some(share)), limit.name()));
             output::line(format_args!(

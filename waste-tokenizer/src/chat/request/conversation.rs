@@ -185,7 +185,10 @@ impl<'a> Turn<'a> {
             Value::String(text) => vec![Part::Text(text)],
             Value::Array(_) => objects(at, "content", Part::read)?,
             _ => {
-                return invalid_field(child(path, "content"), "must be a string or a list of parts");
+                return invalid_field(
+                    child(path, "content"),
+                    "must be a string or a list of parts",
+                );
             }
         };
         let calls = objects(at, "tool_calls", Call::read)?;
