@@ -14,16 +14,16 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
-mod failure;
+mod api;
 mod http;
 mod memory;
 mod metrics;
-mod order;
-mod request;
+mod prepare;
 mod respond;
 mod scheduler;
 mod server;
 mod settings;
+mod shared;
 
 pub use server::{Error, Server};
 pub use settings::Settings;

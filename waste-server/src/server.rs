@@ -2,19 +2,19 @@
 
 use std::net::TcpListener;
 use std::path::Path;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-use std::sync::{Arc, Mutex, OnceLock, PoisonError, mpsc};
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, Mutex, OnceLock, mpsc};
 use std::{fmt, io, thread};
 
-use waste_model::tokenizer::Tokenizer;
-use waste_model::{Constraint, Grammars, Model, Observer, Options, Plan, Prefixes};
+use waste_model::{Model, Observer, Options, Plan, Prefixes};
 
 use crate::Settings;
 use crate::http::{self, App, Checkers};
-use crate::memory::{Intake, Memory};
+use crate::memory::Memory;
 use crate::metrics::Metrics;
-use crate::request::GrammarPool;
+use crate::prepare::GrammarPool;
 use crate::scheduler::{Scheduler, Writers};
+use crate::shared::Shared;
 
 /// The scheduler's stack. Following a grammar recurses, and unoptimised builds have large frames.
 const STACK_BYTES: usize = 16 << 20;
@@ -36,50 +36,6 @@ pub struct Server {
     shared: Arc<Shared>,
     prefixes: Prefixes,
     memory: Memory,
-}
-
-/// What all threads see.
-pub(crate) struct Shared {
-    pub model: Model,
-    pub model_id: String,
-    pub settings: Settings,
-    pub intake: Intake,
-    pub metrics: Metrics,
-    /// Set with each new order, so that a long pass makes way for it.
-    pub has_news: AtomicBool,
-    pub is_stopping: AtomicBool,
-    pub grammar_pool: Arc<GrammarPool>,
-    grammars: OnceLock<Grammars>,
-    /// The budget has room to index the vocabulary once.
-    indexing: Mutex<()>,
-}
-
-impl Shared {
-    pub fn tokenizer(&self) -> &Tokenizer {
-        self.model.tokenizer().expect("checked by `Server::open`")
-    }
-
-    pub fn layers(&self) -> usize {
-        self.model.manifest().model().layers.len()
-    }
-
-    pub fn vocab(&self) -> usize {
-        self.model.manifest().model().vocab
-    }
-
-    /// The vocabulary is indexed for the first grammar, which many servers never see.
-    pub fn constraint(&self, grammar: &str) -> waste_model::Result<Constraint> {
-        let turn = self.indexing.lock().unwrap_or_else(PoisonError::into_inner);
-        let grammars = match self.grammars.get() {
-            Some(grammars) => grammars,
-            None => {
-                let grammars = Grammars::new(&self.model)?.limit(self.intake.constraint_bytes);
-                self.grammars.get_or_init(|| grammars)
-            }
-        };
-        drop(turn);
-        grammars.lark(grammar)
-    }
 }
 
 impl Server {

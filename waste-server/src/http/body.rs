@@ -13,7 +13,7 @@ use tokio::time::{Instant, timeout, timeout_at};
 use waste_model::format::decode_text;
 
 use super::App;
-use crate::failure::{Failure, Result};
+use crate::api::{ApiError, Result};
 use crate::memory::{SMALL_BODY, light_check_bytes};
 
 const DEPTH: usize = 64;
@@ -53,7 +53,7 @@ fn declared_length(headers: &HeaderMap, limit: usize) -> Result<Option<usize>> {
     match declared.and_then(|value| value.to_str().ok()?.parse::<u64>().ok()) {
         Some(len) if len <= limit as u64 => Ok(Some(len as usize)),
         Some(len) => Err(too_large(format!("the body has {len} bytes, and the limit is {limit}"))),
-        None => Err(Failure::new(
+        None => Err(ApiError::new(
             StatusCode::LENGTH_REQUIRED,
             "the body needs a Content-Length, or Transfer-Encoding: chunked",
         )),
@@ -72,7 +72,7 @@ async fn receive(
     loop {
         let allowance = Duration::from_secs(declared.unwrap_or(bytes.len()) as u64 >> 18);
         let deadline = Instant::now().min(started + allowance) + PATIENCE;
-        let too_slow = |_| Failure::new(StatusCode::REQUEST_TIMEOUT, "the body came too slowly");
+        let too_slow = |_| ApiError::new(StatusCode::REQUEST_TIMEOUT, "the body came too slowly");
         let chunk = match timeout_at(deadline, chunks.next()).await.map_err(too_slow)? {
             None => break,
             Some(Ok(chunk)) => chunk,
@@ -100,7 +100,7 @@ async fn reserve(app: &App, len: usize) -> Result<OwnedSemaphorePermit> {
     let permits = if len > SMALL_BODY { len as u32 } else { 0 };
     let share = timeout(2 * PATIENCE, app.reading.clone().acquire_many_owned(permits)).await;
     let busy =
-        || Failure::new(StatusCode::SERVICE_UNAVAILABLE, "other large bodies are being read");
+        || ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "other large bodies are being read");
     share.ok().and_then(Result::ok).ok_or_else(busy)
 }
 
@@ -118,12 +118,12 @@ pub(super) fn light_share(app: &App, bytes: &[u8]) -> Option<OwnedSemaphorePermi
     is_light.then(|| app.reading.clone().try_acquire_many_owned(needed as u32).ok())?
 }
 
-fn too_large(message: String) -> Failure {
-    Failure::new(StatusCode::PAYLOAD_TOO_LARGE, message)
+fn too_large(message: String) -> ApiError {
+    ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, message)
 }
 
-fn malformed(reason: impl std::fmt::Display) -> Failure {
-    Failure::new(StatusCode::BAD_REQUEST, format_args!("the body {reason}"))
+fn malformed(reason: impl std::fmt::Display) -> ApiError {
+    ApiError::new(StatusCode::BAD_REQUEST, format_args!("the body {reason}"))
 }
 
 /// A JSON object in UTF-8 or UTF-16, of at most `most_values`.

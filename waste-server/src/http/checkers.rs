@@ -12,7 +12,7 @@ use crossbeam_channel::{Sender, unbounded};
 use tokio::sync::oneshot;
 use waste_model::tokenizer::spawn_with_large_stack;
 
-use crate::failure::{Failure, Result};
+use crate::api::{ApiError, Result};
 use crate::memory::Intake;
 
 const LIGHT_CHECKERS: usize = 2;
@@ -69,7 +69,7 @@ impl Pool {
                 drop(sender.send(work()));
             }
         };
-        self.0.send(Box::new(task)).map_err(|_| Failure::stopping())?;
-        result.await.map_err(|_| Failure::engine("checking the request failed"))?
+        self.0.send(Box::new(task)).map_err(|_| ApiError::stopping())?;
+        result.await.map_err(|_| ApiError::engine("checking the request failed"))?
     }
 }

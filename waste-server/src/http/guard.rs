@@ -11,7 +11,7 @@ use subtle::ConstantTimeEq;
 
 use super::{App, body};
 use crate::Settings;
-use crate::failure::Failure;
+use crate::api::ApiError;
 
 /// A browser names the page's origin in every request that can change anything. This server has no
 /// pages, so no origin is its own, even one that resolves to its address.
@@ -23,14 +23,14 @@ pub(super) async fn guard(State(app): State<Arc<App>>, request: Request, next: N
 
     let mut response = if is_foreign {
         let message = "requests from web pages are refused; --allow-origin allows an origin";
-        refuse(request, Failure::new(StatusCode::FORBIDDEN, message).code("origin_not_allowed"))
+        refuse(request, ApiError::new(StatusCode::FORBIDDEN, message).code("origin_not_allowed"))
     } else if origin.is_some() && request.method() == Method::OPTIONS {
         preflight(headers)
     } else if is_open || has_key(settings, headers) {
         next.run(request).await
     } else {
         let message = "the API key is missing or wrong; send `Authorization: Bearer KEY`";
-        refuse(request, Failure::new(StatusCode::UNAUTHORIZED, message))
+        refuse(request, ApiError::new(StatusCode::UNAUTHORIZED, message))
     };
     if let Some(origin) = origin.filter(|_| !is_foreign) {
         let headers = response.headers_mut();
@@ -42,7 +42,7 @@ pub(super) async fn guard(State(app): State<Arc<App>>, request: Request, next: N
     response
 }
 
-pub(super) fn refuse(request: Request, failure: Failure) -> Response {
+pub(super) fn refuse(request: Request, failure: ApiError) -> Response {
     body::discard(request.into_body());
     failure.into_response()
 }

@@ -20,8 +20,8 @@ use tokio::sync::Semaphore;
 use tokio::time::{interval, sleep, timeout};
 
 pub(crate) use self::checkers::Checkers;
-use crate::order::Ticket;
-use crate::server::Shared;
+use crate::scheduler::Submission;
+use crate::shared::Shared;
 
 /// How long a connection may be idle or take over its headers.
 const IDLE: Duration = Duration::from_secs(30);
@@ -31,7 +31,7 @@ pub(crate) const POLL: Duration = Duration::from_millis(50);
 const FAREWELL: Duration = Duration::from_secs(5);
 
 /// The way to the scheduler. `None` only wakes it.
-pub(crate) type Orders = mpsc::Sender<Option<Ticket>>;
+pub(crate) type Orders = mpsc::Sender<Option<Submission>>;
 
 pub(crate) struct App {
     shared: Arc<Shared>,

@@ -13,11 +13,11 @@ use serde_json::{Value, json};
 use tokio::sync::Semaphore;
 
 use super::{App, body, guard, json_response};
-use crate::failure::{Failure, Result, invalid};
-use crate::order::Ticket;
-use crate::request::{self, Checked, Grammar, GrammarSource};
+use crate::api::{ApiError, Result, invalid};
+use crate::prepare::{self, Checked, Grammar, GrammarSource};
 use crate::respond::Replies;
-use crate::server::Shared;
+use crate::scheduler::Submission;
+use crate::shared::Shared;
 
 type Context = State<Arc<App>>;
 
@@ -26,8 +26,8 @@ pub(super) fn router(app: Arc<App>) -> Router {
         ("/health", get(health)),
         ("/metrics", get(metrics)),
         ("/v1/models", get(models)),
-        ("/v1/chat/completions", post(|app, request| generate(app, request, request::chat))),
-        ("/v1/completions", post(|app, request| generate(app, request, request::completion))),
+        ("/v1/chat/completions", post(|app, request| generate(app, request, prepare::chat))),
+        ("/v1/completions", post(|app, request| generate(app, request, prepare::completion))),
     ];
     let mut router = Router::new().route("/v1/models/{*id}", get(model));
     for (path, handler) in routes {
@@ -39,7 +39,7 @@ pub(super) fn router(app: Arc<App>) -> Router {
 
 async fn unknown(request: Request) -> Response {
     let message = format!("there is no route {} {}", request.method(), request.uri().path());
-    guard::refuse(request, Failure::new(StatusCode::NOT_FOUND, message))
+    guard::refuse(request, ApiError::new(StatusCode::NOT_FOUND, message))
 }
 
 async fn health(State(app): Context) -> Response {
@@ -64,7 +64,7 @@ async fn model(State(app): Context, id: Result<Path<String>, PathRejection>) -> 
     let known = &app.shared.model_id;
     match id {
         Ok(id) if id.trim_end_matches('/') == known => Ok(json_response(describe(&app))),
-        _ => Err(Failure::new(StatusCode::NOT_FOUND, format_args!("the only model is {known}"))),
+        _ => Err(ApiError::new(StatusCode::NOT_FOUND, format_args!("the only model is {known}"))),
     }
 }
 
@@ -109,7 +109,7 @@ async fn generate(
     }
     let take = |permits: &Arc<Semaphore>, count: usize| {
         let full =
-            Failure::new(StatusCode::TOO_MANY_REQUESTS, "the queue is full").code("queue_full");
+            ApiError::new(StatusCode::TOO_MANY_REQUESTS, "the queue is full").code("queue_full");
         permits.clone().try_acquire_many_owned(count as u32).map_err(|_| full)
     };
     let weight = |bytes: usize| bytes.div_ceil(intake.place_bytes).min(intake.places);
@@ -127,7 +127,9 @@ async fn generate(
         order.grammar = Some(compiled.await?);
     }
     let (replies, steps) = Replies::new(app.shared.clone(), &order, style, shares);
-    app.orders.send(Some(Ticket { order, steps })).map_err(|_| Failure::stopping())?;
+    app.orders
+        .send(Some(Submission { request: order, events: steps }))
+        .map_err(|_| ApiError::stopping())?;
     app.shared.has_news.store(true, SeqCst);
     replies.respond().await
 }

@@ -7,7 +7,7 @@ use serde_json::{Map, Value, json};
 use waste_model::tokenizer::{Tokenizer, Utf8Decoder};
 
 use super::{Pieces, Replies};
-use crate::order::Scored;
+use crate::api::{Logprob, TokenLogprobs};
 
 /// Writes the scores of one reply, all at once or in parts.
 #[derive(Default)]
@@ -19,9 +19,9 @@ pub(super) struct Scores {
 
 impl Scores {
     /// As JSON they take ten times the memory, so each piece is written only when it is sent.
-    pub fn json(&mut self, replies: &Replies, tokens: Vec<Scored>) -> Pieces {
+    pub fn json(&mut self, replies: &Replies, tokens: Vec<TokenLogprobs>) -> Pieces {
         let tokens = Arc::new(tokens);
-        let list = |before: &str, each: fn(&Tokenizer, &Scored) -> Value| {
+        let list = |before: &str, each: fn(&Tokenizer, &TokenLogprobs) -> Value| {
             let (shared, tokens) = (replies.shared.clone(), tokens.clone());
             once(before.to_owned()).chain((0..tokens.len()).map(move |number| {
                 let comma = if number == 0 { "" } else { "," };
@@ -31,7 +31,7 @@ impl Scores {
         if !replies.is_scored {
             return Box::new(once("null".into()));
         } else if replies.is_chat {
-            let content = list(r#"{"content":["#, |tokenizer, Scored { chosen, top }| {
+            let content = list(r#"{"content":["#, |tokenizer, TokenLogprobs { chosen, top }| {
                 let mut json = entry(tokenizer, *chosen);
                 json["top_logprobs"] = top.iter().map(|&other| entry(tokenizer, other)).collect();
                 json
@@ -39,16 +39,16 @@ impl Scores {
             return Box::new(content.chain([r#"],"refusal":null}"#.into()]));
         }
         let names =
-            list(r#"{"tokens":["#, |tokenizer, token| name(tokenizer, token.chosen.0).into());
-        let scores = list(r#"],"token_logprobs":["#, |_, token| token.chosen.1.into());
-        let top = list(r#"],"top_logprobs":["#, |tokenizer, Scored { chosen, top }| {
+            list(r#"{"tokens":["#, |tokenizer, token| name(tokenizer, token.chosen.id).into());
+        let scores = list(r#"],"token_logprobs":["#, |_, token| token.chosen.logprob.into());
+        let top = list(r#"],"top_logprobs":["#, |tokenizer, TokenLogprobs { chosen, top }| {
             let all = top.iter().chain([chosen]);
-            all.map(|&(id, score)| (name(tokenizer, id), score.into()))
+            all.map(|&Logprob { id, logprob: score }| (name(tokenizer, id), score.into()))
                 .collect::<Map<_, _>>()
                 .into()
         });
-        let offset = |token: &Scored| {
-            let bytes = replies.shared.tokenizer().token_bytes(token.chosen.0).unwrap_or_default();
+        let offset = |token: &TokenLogprobs| {
+            let bytes = replies.shared.tokenizer().token_bytes(token.chosen.id).unwrap_or_default();
             let end = self.offset + self.decoder.push(bytes).chars().count();
             std::mem::replace(&mut self.offset, end)
         };
@@ -59,7 +59,7 @@ impl Scores {
     }
 }
 
-fn entry(tokenizer: &Tokenizer, (id, score): (u32, f32)) -> Value {
+fn entry(tokenizer: &Tokenizer, Logprob { id, logprob: score }: Logprob) -> Value {
     json!({"token": name(tokenizer, id), "logprob": score, "bytes": tokenizer.token_bytes(id)})
 }
 

@@ -15,11 +15,12 @@ use serde_json::{Value, json};
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
-use crate::failure::{Failure, Result};
+use crate::api::ReplyEvent;
+use crate::api::{ApiError, Result};
 use crate::http::now;
-use crate::order::{Order, Step};
-use crate::request::Style;
-use crate::server::Shared;
+use crate::prepare::PreparedRequest;
+use crate::prepare::Style;
+use crate::shared::Shared;
 
 /// JSON text, a piece at a time.
 type Pieces = Box<dyn Iterator<Item = String> + Send>;
@@ -27,7 +28,7 @@ type Pieces = Box<dyn Iterator<Item = String> + Send>;
 /// The replies to one request. Dropping them stops their work, and frees their place in the queue.
 pub(crate) struct Replies {
     shared: Arc<Shared>,
-    steps: UnboundedReceiver<Result<(usize, Step)>>,
+    steps: UnboundedReceiver<Result<(usize, ReplyEvent)>>,
     style: Style,
     is_chat: bool,
     is_scored: bool,
@@ -46,10 +47,10 @@ pub(crate) struct Replies {
 impl Replies {
     pub fn new(
         shared: Arc<Shared>,
-        order: &Order,
+        order: &PreparedRequest,
         style: Style,
         shares: [OwnedSemaphorePermit; 2],
-    ) -> (Self, UnboundedSender<Result<(usize, Step)>>) {
+    ) -> (Self, UnboundedSender<Result<(usize, ReplyEvent)>>) {
         let ((sender, steps), is_chat) = (unbounded_channel(), order.chat.is_some());
         let replies = Self {
             shared,
@@ -75,17 +76,21 @@ impl Replies {
     }
 
     /// The next step, or `None` after the last. Nothing is lost if the wait is given up.
-    async fn next(&mut self) -> Result<Option<(usize, Step)>> {
+    async fn next(&mut self) -> Result<Option<(usize, ReplyEvent)>> {
         if self.unfinished == 0 {
             return Ok(None);
         }
         let step = self.steps.recv().await.ok_or_else(|| {
             match self.shared.is_stopping.load(SeqCst) {
-                true => Failure::stopping(),
-                false => Failure::engine("the engine has stopped"),
+                true => ApiError::stopping(),
+                false => ApiError::engine("the engine has stopped"),
             }
         })??;
-        if let (_, Step::End { reason, tokens, cached }) = step {
+        if let (
+            _,
+            ReplyEvent::Finished { reason, completion_tokens: tokens, cached_tokens: cached },
+        ) = step
+        {
             self.unfinished -= 1;
             self.completion_tokens += tokens;
             self.cached_tokens = self.cached_tokens.min(cached);

@@ -11,7 +11,7 @@ use tokio::time::timeout;
 
 use super::logprobs::Scores;
 use super::{Pieces, Replies, call};
-use crate::order::Step;
+use crate::api::ReplyEvent;
 
 const DONE: &str = "data: [DONE]\n\n";
 
@@ -59,18 +59,18 @@ impl Events {
         }
     }
 
-    fn step(&mut self, index: usize, step: Step) -> String {
+    fn step(&mut self, index: usize, step: ReplyEvent) -> String {
         let (is_chat, (calls, scores)) = (self.replies.is_chat, &mut self.progress[index]);
         match step {
-            Step::Reasoning(text) => {
+            ReplyEvent::Reasoning(text) => {
                 self.chunk(index, &json!({"reasoning_content": text}), None, None)
             }
-            Step::Content(text, tokens) => {
+            ReplyEvent::Content { text, logprobs: tokens } => {
                 let scores = scores.json(&self.replies, tokens);
                 let body = if is_chat { json!({"content": text}) } else { text.into() };
                 self.chunk(index, &body, Some(scores), None)
             }
-            Step::Call { name, arguments } => {
+            ReplyEvent::ToolCall { name, arguments } => {
                 let number = std::mem::replace(calls, *calls + 1);
                 let parts = [call(&name, ""), json!({"function": {"arguments": arguments}})];
                 let chunk = |mut part: Value| {
@@ -79,9 +79,12 @@ impl Events {
                 };
                 parts.map(chunk).concat()
             }
-            Step::End { reason, .. } => {
-                self.chunk(index, &if is_chat { json!({}) } else { "".into() }, None, Some(reason))
-            }
+            ReplyEvent::Finished { reason, .. } => self.chunk(
+                index,
+                &if is_chat { json!({}) } else { "".into() },
+                None,
+                Some(&reason.to_string()),
+            ),
         }
     }
 

@@ -12,9 +12,9 @@ use tokio::time::{sleep, timeout};
 
 use super::logprobs::Scores;
 use super::{Pieces, Replies, call};
-use crate::failure::Result;
+use crate::api::Result;
+use crate::api::{ReplyEvent, TokenLogprobs};
 use crate::http::json_response;
-use crate::order::{Scored, Step};
 
 /// How long the headers wait, so that a quick failure still has its status.
 const GRACE: Duration = Duration::from_secs(1);
@@ -63,9 +63,9 @@ pub(super) async fn respond(replies: Replies) -> Result<Response> {
 struct Reply {
     reasoning: String,
     content: String,
-    scores: Vec<Scored>,
+    scores: Vec<TokenLogprobs>,
     calls: Vec<Value>,
-    reason: &'static str,
+    reason: String,
 }
 
 async fn collect(mut replies: Replies) -> Result<Pieces> {
@@ -73,23 +73,23 @@ async fn collect(mut replies: Replies) -> Result<Pieces> {
     while let Some((index, step)) = replies.next().await? {
         let reply = &mut all[index];
         match step {
-            Step::Reasoning(text) => reply.reasoning += &text,
-            Step::Content(text, scores) => {
+            ReplyEvent::Reasoning(text) => reply.reasoning += &text,
+            ReplyEvent::Content { text, logprobs: scores } => {
                 reply.content += &text;
                 reply.scores.extend(scores);
             }
-            Step::Call { name, arguments } => reply.calls.push(call(&name, &arguments)),
-            Step::End { reason, .. } => reply.reason = reason,
+            ReplyEvent::ToolCall { name, arguments } => reply.calls.push(call(&name, &arguments)),
+            ReplyEvent::Finished { reason, .. } => reply.reason = reason.to_string(),
         }
     }
     let choice = |(index, mut reply): (usize, Reply)| {
         let scores = Scores::default().json(&replies, std::mem::take(&mut reply.scores));
-        let reason = reply.reason;
+        let reason = reply.reason.clone();
         let body = match replies.is_chat {
             true => message(reply),
             false => (replies.style.echo.clone() + &reply.content).into(),
         };
-        replies.choice(index, &body, Some(scores), Some(reason))
+        replies.choice(index, &body, Some(scores), Some(&reason))
     };
     let choices = all.into_iter().enumerate().map(choice).collect();
     let pieces = replies.envelope(choices, &[replies.usage(), replies.engine()]);

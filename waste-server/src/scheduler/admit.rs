@@ -5,13 +5,14 @@ use std::rc::Rc;
 use waste_model::{PrefixKey, Result};
 
 use super::Scheduler;
-use super::choice::{Choice, Slot};
+use super::choice::Choice;
+use super::claims::{Claim, can_finish};
 use super::job::Job;
-use super::pool::{Claim, can_finish};
+use super::submission::ReplyHandle;
 use super::writers::LendableSession;
 
 pub(super) struct Waiting {
-    pub slot: Slot,
+    pub handle: ReplyHandle,
     pub arrival: u64,
     /// Of its prompt, once it is near enough to the front.
     pub key: Option<PrefixKey>,
@@ -23,20 +24,20 @@ impl Scheduler<'_> {
     pub(super) fn admit(&mut self) {
         let (parallel, mut place) = (self.shared.settings.parallel, 0);
         while self.jobs.len() + place < parallel && place < self.waiting.len() {
-            let running = |slot: &Slot| {
+            let running = |handle: &ReplyHandle| {
                 self.jobs
                     .iter()
-                    .filter(|job| Rc::ptr_eq(&job.choice.slot.ticket, &slot.ticket))
+                    .filter(|job| Rc::ptr_eq(&job.choice.handle.submission, &handle.submission))
                     .count()
             };
             let rest = &mut self.waiting.make_contiguous()[place..];
-            rest.sort_by_cached_key(|waiting| (running(&waiting.slot), waiting.arrival));
-            let Waiting { slot, key, .. } = &mut self.waiting[place];
-            let (slot, order) = (slot.clone(), &slot.ticket.order);
-            let key = key.take().unwrap_or_else(|| order.key(self.prefixes.key()));
-            let earlier = self.leftovers.recall(&slot, &key).to_vec();
+            rest.sort_by_cached_key(|waiting| (running(&waiting.handle), waiting.arrival));
+            let Waiting { handle, key, .. } = &mut self.waiting[place];
+            let (handle, request) = (handle.clone(), handle.request());
+            let key = key.take().unwrap_or_else(|| request.key(self.prefixes.key()));
+            let earlier = self.leftovers.recall(&handle, &key).to_vec();
             let positions = key.tokens().len() + earlier.len();
-            let claim = Claim::of(self.shared, &slot.ticket.order, positions, true);
+            let claim = Claim::of(self.shared, handle.request(), positions, true);
             let is_early = self.is_being_computed(&key);
             if is_early || !self.has_room_for(claim) {
                 self.waiting[place].key = Some(key);
@@ -47,9 +48,9 @@ impl Scheduler<'_> {
                 continue;
             }
             self.waiting.remove(place);
-            match self.start(&slot, key, &earlier, claim) {
+            match self.start(&handle, key, &earlier, claim) {
                 Ok(()) => self.settle(self.jobs.len() - 1),
-                Err(error) => self.report(&slot, &error),
+                Err(error) => self.report(&handle, &error),
             }
         }
     }
@@ -75,23 +76,29 @@ impl Scheduler<'_> {
             && !self.must_wait_for_writes(claim.now)
     }
 
-    fn start(&mut self, slot: &Slot, key: PrefixKey, earlier: &[u32], claim: Claim) -> Result<()> {
+    fn start(
+        &mut self,
+        handle: &ReplyHandle,
+        key: PrefixKey,
+        earlier: &[u32],
+        claim: Claim,
+    ) -> Result<()> {
         let (model, plan) = (&self.shared.model, self.shared.model.plan());
-        let choice = Choice::start(self.shared, slot.clone(), key, earlier)?;
-        let (key, order) = (&choice.key, &slot.ticket.order);
+        let choice = Choice::start(self.shared, handle.clone(), key, earlier)?;
+        let (key, request) = (&choice.key, handle.request());
         let saved = self.prefixes.reusable(key);
         let parked = self.leftovers.best(key, self.shared.layers(), plan.recurrent_bytes == 0);
         let parked = parked.filter(|&(index, progress)| {
             let parked = self.leftovers.get(index);
             let claim =
-                Claim::of(self.shared, order, parked.positions.max(key.tokens().len()), true);
+                Claim::of(self.shared, request, parked.positions.max(key.tokens().len()), true);
             let checkpoints = parked.session.checkpoints() as u64 * plan.recurrent_bytes;
             let is_better = progress > saved || (progress == saved && saved > 0);
             is_better && self.has_room_for(claim.plus(checkpoints))
         });
 
         let (session, reused, inherited) = match parked {
-            _ if choice.reason.is_some() => (model.session()?, order.prompt.len(), 0),
+            _ if choice.reason.is_some() => (model.session()?, request.prompt.len(), 0),
             Some((index, progress)) => {
                 let mut parked = self.leftovers.take(index);
                 if parked.session.paused().is_none() {
@@ -102,14 +109,14 @@ impl Scheduler<'_> {
             None => {
                 // Room is made only for the copy at first, lest it cost the checkpoint itself.
                 self.prefixes.touch(key);
-                self.make_room(plan.session_bytes(saved.min(order.prompt.len() + earlier.len())));
+                self.make_room(plan.session_bytes(saved.min(request.prompt.len() + earlier.len())));
                 let mut session = model.session()?;
                 let reused = self.prefixes.restore(&mut session, key)?;
                 (session, reused, 0)
             }
         };
-        let cached = reused.min(order.prompt.len());
-        self.shared.metrics.prompt_tokens.add(order.prompt.len());
+        let cached = reused.min(request.prompt.len());
+        self.shared.metrics.prompt_tokens.add(request.prompt.len());
         self.shared.metrics.cached_tokens.add(cached);
         let (is_new, is_suspect, served, held) = (true, false, 0, claim.now);
         self.jobs_started += 1;

@@ -1,61 +1,46 @@
 //! Choosing the tokens of one reply.
 
-use std::rc::Rc;
-
 use waste_model::{Constraint, Distribution, PrefixKey, Result, Sampler};
 
 use super::reader::Reader;
-use crate::failure::Failure;
-use crate::order::{Scored, Step, Ticket};
-use crate::request::Grammar;
-use crate::server::Shared;
-
-/// One of the replies that an order asks for.
-#[derive(Clone)]
-pub(super) struct Slot {
-    pub ticket: Rc<Ticket>,
-    pub index: usize,
-}
-
-impl Slot {
-    pub fn is_abandoned(&self) -> bool {
-        self.ticket.steps.is_closed()
-    }
-
-    /// A client that has left is noticed before the next layer.
-    pub fn send(&self, step: Result<Step, Failure>) {
-        let _ = self.ticket.steps.send(step.map(|step| (self.index, step)));
-    }
-}
+use super::submission::ReplyHandle;
+use crate::api::{FinishReason, Logprob, TokenLogprobs};
+use crate::prepare::Grammar;
+use crate::shared::Shared;
 
 pub(super) struct Choice<'a> {
     pub shared: &'a Shared,
-    pub slot: Slot,
+    pub handle: ReplyHandle,
     /// The prompt, and the reply so far.
     pub key: PrefixKey,
     sampler: Sampler,
     constraint: Option<Constraint>,
     reader: Reader<'a>,
     /// Why the reply has ended, once it has.
-    pub reason: Option<&'static str>,
+    pub reason: Option<FinishReason>,
 }
 
 impl<'a> Choice<'a> {
     /// A reply that has the tokens of an `earlier` try, and any that its grammar then forces.
-    pub fn start(shared: &'a Shared, slot: Slot, key: PrefixKey, earlier: &[u32]) -> Result<Self> {
-        let order = &slot.ticket.order;
-        let mut sampling = order.sampling.clone();
+    pub fn start(
+        shared: &'a Shared,
+        handle: ReplyHandle,
+        key: PrefixKey,
+        earlier: &[u32],
+    ) -> Result<Self> {
+        let request = handle.request();
+        let mut sampling = request.sampling.clone();
         // The odd constant spreads the seeds of one order's replies over all 64 bits.
-        let spread = (slot.index as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        let spread = (handle.index as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15);
         sampling.seed = sampling.seed.map(|seed| seed.wrapping_add(spread));
         let mut choice = Self {
             shared,
             key,
             sampler: Sampler::new(&sampling, shared.vocab())?,
-            constraint: order.grammar.as_ref().map(Grammar::start),
-            reader: Reader::new(shared.tokenizer(), order),
+            constraint: request.grammar.as_ref().map(Grammar::start),
+            reader: Reader::new(shared.tokenizer(), request),
             reason: None,
-            slot,
+            handle,
         };
         for &token in earlier {
             choice.constraint.iter_mut().try_for_each(|constraint| constraint.accept(token))?;
@@ -65,7 +50,7 @@ impl<'a> Choice<'a> {
     }
 
     pub fn prompt_len(&self) -> usize {
-        self.slot.ticket.order.prompt.len()
+        self.handle.request().prompt.len()
     }
 
     pub fn reply(&self) -> &[u32] {
@@ -78,11 +63,14 @@ impl<'a> Choice<'a> {
             Some(constraint) => constraint.sample(&mut self.sampler, logits)?,
             None => self.sampler.sample(logits),
         };
-        let score = self.slot.ticket.order.logprobs.map(|alternatives| {
+        let score = self.handle.request().logprobs.map(|alternatives| {
             let distribution = Distribution::new(logits);
-            let score = |id: usize| (id as u32, distribution.log_probability(id) as f32);
+            let score = |id: usize| Logprob {
+                id: id as u32,
+                logprob: distribution.log_probability(id) as f32,
+            };
             let top = distribution.likeliest(alternatives).iter().copied().map(score).collect();
-            Scored { chosen: score(token as usize), top }
+            TokenLogprobs { chosen: score(token as usize), top }
         });
         self.take(token, score);
         self.take_forced()
@@ -90,8 +78,8 @@ impl<'a> Choice<'a> {
 
     /// Forced tokens get no logits, so a reply that is scored takes them one at a time instead.
     fn take_forced(&mut self) -> Result<()> {
-        let can_skip = self.slot.ticket.order.logprobs.is_none() && self.reason.is_none();
-        let room = self.slot.ticket.order.max_tokens - self.reply().len();
+        let can_skip = self.handle.request().logprobs.is_none() && self.reason.is_none();
+        let room = self.handle.request().max_tokens - self.reply().len();
         if let Some(constraint) = self.constraint.as_mut().filter(|_| can_skip) {
             constraint.forced(room)?.into_iter().for_each(|token| self.take_settled(token));
         }
@@ -105,11 +93,11 @@ impl<'a> Choice<'a> {
         }
     }
 
-    fn take(&mut self, token: u32, score: Option<Scored>) {
+    fn take(&mut self, token: u32, score: Option<TokenLogprobs>) {
         self.key.extend(&[token]);
         self.shared.metrics.generated_tokens.add(1);
-        let is_last = self.reply().len() == self.slot.ticket.order.max_tokens;
+        let is_last = self.reply().len() == self.handle.request().max_tokens;
         self.reason = self.reader.push(token, score, self.shared.model.is_eos(token), is_last);
-        self.reader.take_steps().into_iter().for_each(|step| self.slot.send(Ok(step)));
+        self.reader.take_steps().into_iter().for_each(|step| self.handle.send(Ok(step)));
     }
 }

@@ -4,7 +4,7 @@ use waste_model::vision::Picture;
 use waste_model::{ImageEncoding, Logits, Model, Plan, Segment};
 
 use super::choice::Choice;
-use super::pool::Claim;
+use super::claims::Claim;
 use super::writers::LendableSession;
 
 /// Up to this many tokens go along with other replies' single ones, and hardly slow them.
@@ -58,7 +58,7 @@ impl Job<'_> {
 
     /// The first image that that pass needs and that has not been encoded, with its position.
     pub fn next_image(&self, plan: &Plan) -> Option<(usize, &Picture)> {
-        let (seen, images) = (self.session.tokens().len(), &self.choice.slot.ticket.order.images);
+        let (seen, images) = (self.session.tokens().len(), &self.choice.handle.request().images);
         let has_rest = |(start, picture): &&(usize, Picture)| {
             start + picture.positions() > seen.max(self.attached)
         };
@@ -78,7 +78,7 @@ impl Job<'_> {
     pub fn claim(&self) -> Claim {
         let positions = self.choice.key.tokens().len().max(self.inherited);
         let claim =
-            Claim::of(self.choice.shared, &self.choice.slot.ticket.order, positions, self.is_new);
+            Claim::of(self.choice.shared, self.choice.handle.request(), positions, self.is_new);
         claim.plus(
             self.session.checkpoints() as u64 * self.choice.shared.model.plan().recurrent_bytes,
         )
@@ -92,7 +92,7 @@ impl Job<'_> {
         let turn = |back: usize| turns.iter().rev().nth(back).copied();
         // These are round numbers, so that prompts with a common start agree on them.
         let near_end = |step: usize| Some(len.checked_sub(step / 2)? / step * step);
-        let images = self.choice.slot.ticket.order.images.iter();
+        let images = self.choice.handle.request().images.iter();
         let images = images.map(|(start, picture)| *start..start + picture.positions());
         let all = [
             (len < tokens.len()).then_some(len),

@@ -2,12 +2,13 @@
 
 mod admit;
 mod choice;
+mod claims;
+mod interrupted;
 mod job;
-mod leftovers;
 mod pass;
-mod pool;
 mod reader;
 mod saving;
+mod submission;
 mod writers;
 
 use std::collections::VecDeque;
@@ -19,15 +20,15 @@ use axum::http::StatusCode;
 use waste_model::{Drafter, Error, Logits, Prefixes};
 
 use self::admit::Waiting;
-use self::choice::Slot;
+use self::claims::{Claim, can_finish};
+use self::interrupted::Leftovers;
 use self::job::Job;
-use self::leftovers::Leftovers;
-use self::pool::{Claim, can_finish};
 use self::saving::{Ending, Retired};
+use self::submission::ReplyHandle;
+pub(crate) use self::submission::Submission;
 pub(crate) use self::writers::Writers;
-use crate::failure::Failure;
-use crate::order::{Step, Ticket};
-use crate::server::Shared;
+use crate::api::{ApiError, ReplyEvent};
+use crate::shared::Shared;
 
 /// A long reply is saved this often, since its client's copy may part from it anywhere.
 const REPLY_INTERVAL: usize = 512;
@@ -77,7 +78,7 @@ impl<'a> Scheduler<'a> {
         }
     }
 
-    pub fn run(mut self, inbox: Receiver<Option<Ticket>>) {
+    pub fn run(mut self, inbox: Receiver<Option<Submission>>) {
         let mut has_worked = false;
         while !self.shared.is_stopping.load(SeqCst) {
             self.publish();
@@ -85,12 +86,12 @@ impl<'a> Scheduler<'a> {
             let awaits_write = !has_worked && !self.writers.is_idle();
             let first = if is_idle || awaits_write { inbox.recv().ok() } else { None };
             self.shared.has_news.store(false, SeqCst);
-            for ticket in first.into_iter().chain(inbox.try_iter()).flatten().map(Rc::new) {
-                let slots =
-                    (0..ticket.order.choices).map(|index| Slot { ticket: ticket.clone(), index });
+            for submission in first.into_iter().chain(inbox.try_iter()).flatten().map(Rc::new) {
+                let handles = (0..submission.request.choices)
+                    .map(|index| ReplyHandle { submission: submission.clone(), index });
                 self.arrivals += 1;
-                self.waiting.extend(slots.map(|slot| Waiting {
-                    slot,
+                self.waiting.extend(handles.map(|handle| Waiting {
+                    handle,
                     arrival: self.arrivals,
                     key: None,
                 }));
@@ -104,9 +105,9 @@ impl<'a> Scheduler<'a> {
             has_worked = self.step();
         }
         drop(inbox);
-        let slots = self.jobs.iter().map(|job| &job.choice.slot);
-        let slots = slots.chain(self.waiting.iter().map(|waiting| &waiting.slot));
-        slots.for_each(|slot| slot.send(Err(Failure::stopping())));
+        let handles = self.jobs.iter().map(|job| &job.choice.handle);
+        let handles = handles.chain(self.waiting.iter().map(|waiting| &waiting.handle));
+        handles.for_each(|handle| handle.send(Err(ApiError::stopping())));
         (0..self.jobs.len()).rev().for_each(|index| self.retire(index));
         while let Some(write) = self.writers.take() {
             self.finish_write(write);
@@ -115,8 +116,8 @@ impl<'a> Scheduler<'a> {
 
     fn drop_abandoned(&mut self) {
         let before = self.waiting.len() + self.jobs.len();
-        self.waiting.retain(|waiting| !waiting.slot.is_abandoned());
-        while let Some(index) = self.jobs.iter().position(|job| job.choice.slot.is_abandoned()) {
+        self.waiting.retain(|waiting| !waiting.handle.is_abandoned());
+        while let Some(index) = self.jobs.iter().position(|job| job.choice.handle.is_abandoned()) {
             self.retire(index);
         }
         self.shared.metrics.abandoned.add(before - self.waiting.len() - self.jobs.len());
@@ -147,25 +148,29 @@ impl<'a> Scheduler<'a> {
         let job = &mut self.jobs[index];
         job.is_new &= !is_ready;
         if let Some(reason) = job.choice.reason {
-            let step = Step::End { reason, tokens, cached: job.cached };
-            self.endings.push(Ending { job: job.id, slot: job.choice.slot.clone(), step });
+            let step = ReplyEvent::Finished {
+                reason,
+                completion_tokens: tokens,
+                cached_tokens: job.cached,
+            };
+            self.endings.push(Ending { job: job.id, handle: job.choice.handle.clone(), step });
             self.retire(index);
             self.send_endings();
         }
     }
 
     fn fail(&mut self, index: usize, error: &Error) {
-        self.report(&self.jobs[index].choice.slot, error);
+        self.report(&self.jobs[index].choice.handle, error);
         self.retire(index);
     }
 
-    fn report(&self, slot: &Slot, error: &Error) {
+    fn report(&self, handle: &ReplyHandle, error: &Error) {
         tracing::warn!("a request failed: {error}");
         self.shared.metrics.failed.add(1);
-        slot.send(Err(match error {
+        handle.send(Err(match error {
             // A retry would fail in the same way.
-            Error::Grammar { .. } => Failure::new(StatusCode::BAD_REQUEST, error),
-            _ => Failure::engine(error),
+            Error::Grammar { .. } => ApiError::new(StatusCode::BAD_REQUEST, error),
+            _ => ApiError::engine(error),
         }));
     }
 

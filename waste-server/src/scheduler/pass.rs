@@ -11,9 +11,9 @@ use std::time::Instant;
 use waste_model::{Error, Observer, Progress};
 
 use super::Scheduler;
-use super::choice::Slot;
 use super::job::Job;
-use crate::server::Shared;
+use super::submission::ReplyHandle;
+use crate::shared::Shared;
 
 /// The seconds for which a prompt runs before it makes way, unless one layer takes longer.
 const SLICE: f64 = 0.05;
@@ -147,9 +147,9 @@ impl Scheduler<'_> {
         let Some(drafter) = &mut self.drafter else { return };
         self.passes += 1;
         (*served, *is_suspect) = (self.passes, false);
-        let mut watch = Watch::single(shared, &choice.slot);
+        let mut watch = Watch::single(shared, &choice.handle);
         let (before, seen, mut choosing) = (choice.reply().len(), session.tokens().len(), Ok(()));
-        drafter.propose(choice.key.tokens(), choice.slot.ticket.order.max_tokens - before);
+        drafter.propose(choice.key.tokens(), choice.handle.request().max_tokens - before);
         let pass = drafter.step(&shared.model, session, &mut watch, |logits| {
             let known = choice.reply().len();
             choosing = choice.advance(logits);
@@ -187,7 +187,7 @@ impl Scheduler<'_> {
         jobs.iter_mut().for_each(|job| job.served = self.passes);
         let mut watch = Watch {
             shared,
-            slots: jobs.iter().map(|job| job.choice.slot.clone()).collect(),
+            handles: jobs.iter().map(|job| job.choice.handle.clone()).collect(),
             tokens: jobs.iter().map(|job| job.chunk(plan) as u64).sum(),
             first_layer: jobs[0].layer(),
             started: Instant::now(),
@@ -211,7 +211,7 @@ impl Scheduler<'_> {
 /// Stops a pass between two layers.
 struct Watch<'a> {
     shared: &'a Shared,
-    slots: Vec<Slot>,
+    handles: Vec<ReplyHandle>,
     tokens: u64,
     first_layer: usize,
     started: Instant,
@@ -220,9 +220,9 @@ struct Watch<'a> {
 
 impl<'a> Watch<'a> {
     /// For work that only its client's leaving or a shutdown stops.
-    fn single(shared: &'a Shared, slot: &Slot) -> Self {
-        let (slots, started) = (vec![slot.clone()], Instant::now());
-        Self { shared, slots, tokens: 1, first_layer: 0, started, slice: None }
+    fn single(shared: &'a Shared, handle: &ReplyHandle) -> Self {
+        let (handles, started) = (vec![handle.clone()], Instant::now());
+        Self { shared, handles, tokens: 1, first_layer: 0, started, slice: None }
     }
 }
 
@@ -232,13 +232,13 @@ impl Observer for Watch<'_> {
         let should_stop = match self.slice {
             _ if self.shared.is_stopping.load(SeqCst) => true,
             // Stopping would cost the other replies their token.
-            None => self.slots.iter().all(Slot::is_abandoned),
+            None => self.handles.iter().all(ReplyHandle::is_abandoned),
             Some(Slice { seconds, has_rivals, meeting }) => {
                 let is_wanted = has_rivals || self.shared.has_news.load(SeqCst);
                 let is_due = is_wanted && self.started.elapsed().as_secs_f64() >= seconds;
                 (is_due && layer > self.first_layer)
                     || meeting == Some(layer)
-                    || self.slots.iter().any(Slot::is_abandoned)
+                    || self.handles.iter().any(ReplyHandle::is_abandoned)
             }
         };
         if should_stop { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }

@@ -5,7 +5,8 @@ use std::collections::VecDeque;
 use waste_model::StopFilter;
 use waste_model::tokenizer::{Event, ReplyParser, Request, Tokenizer, Utf8Decoder};
 
-use crate::order::{Order, Scored, Step};
+use crate::api::{FinishReason, ReplyEvent, TokenLogprobs};
+use crate::prepare::PreparedRequest;
 
 pub(super) struct Reader<'a> {
     tokenizer: &'a Tokenizer,
@@ -14,21 +15,21 @@ pub(super) struct Reader<'a> {
     decoder: Utf8Decoder,
     filter: StopFilter,
     /// Scored tokens that have given no text yet, so that it is not known what they are part of.
-    undecided: Vec<Scored>,
+    undecided: Vec<TokenLogprobs>,
     /// Those of the content that is held back, each with where in the content it starts.
-    held: VecDeque<(usize, Scored)>,
+    held: VecDeque<(usize, TokenLogprobs)>,
     content_bytes: usize,
     has_calls: bool,
-    steps: Vec<Step>,
+    steps: Vec<ReplyEvent>,
 }
 
 impl<'a> Reader<'a> {
-    pub fn new(tokenizer: &'a Tokenizer, order: &Order) -> Self {
+    pub fn new(tokenizer: &'a Tokenizer, request: &PreparedRequest) -> Self {
         Self {
             tokenizer,
-            parser: order.chat.as_ref().map(|json| tokenizer.reply_parser(&Request::new(json))),
+            parser: request.chat.as_ref().map(|json| tokenizer.reply_parser(&Request::new(json))),
             decoder: Utf8Decoder::new(),
-            filter: StopFilter::new(&order.stops),
+            filter: StopFilter::new(&request.stops),
             undecided: Vec::new(),
             held: VecDeque::new(),
             content_bytes: 0,
@@ -37,7 +38,7 @@ impl<'a> Reader<'a> {
         }
     }
 
-    pub fn take_steps(&mut self) -> Vec<Step> {
+    pub fn take_steps(&mut self) -> Vec<ReplyEvent> {
         std::mem::take(&mut self.steps)
     }
 
@@ -46,10 +47,10 @@ impl<'a> Reader<'a> {
     pub fn push(
         &mut self,
         token: u32,
-        score: Option<Scored>,
+        score: Option<TokenLogprobs>,
         is_eos: bool,
         is_last: bool,
-    ) -> Option<&'static str> {
+    ) -> Option<FinishReason> {
         let events = match &mut self.parser {
             // The parser knows only the tokenizer's own end of a text.
             Some(parser) if is_eos => {
@@ -71,16 +72,16 @@ impl<'a> Reader<'a> {
         (is_complete || is_last || self.filter.stopped()).then(|| self.finish(is_complete))
     }
 
-    fn finish(&mut self, is_complete: bool) -> &'static str {
+    fn finish(&mut self, is_complete: bool) -> FinishReason {
         let events = self.parser.take().map(ReplyParser::finish);
         let events = events.unwrap_or_else(|| content(self.decoder.finish()));
         self.route(events);
         let text = self.filter.finish().to_owned();
         self.release(text);
         match (self.filter.stopped(), is_complete) {
-            (false, false) => "length",
-            _ if self.has_calls => "tool_calls",
-            _ => "stop",
+            (false, false) => FinishReason::Length,
+            _ if self.has_calls => FinishReason::ToolCalls,
+            _ => FinishReason::Stop,
         }
     }
 
@@ -93,17 +94,17 @@ impl<'a> Reader<'a> {
                     self.content_bytes += text.len();
                     let mut offset = start;
                     for token in tokens {
-                        let len = self.tokenizer.token_bytes(token.chosen.0).map_or(0, <[_]>::len);
+                        let len = self.tokenizer.token_bytes(token.chosen.id).map_or(0, <[_]>::len);
                         self.held.push_back((offset.min(self.content_bytes - 1), token));
                         offset += len;
                     }
                     let text = self.filter.push(&text).to_owned();
                     self.release(text);
                 }
-                Event::Reasoning(text) => self.steps.push(Step::Reasoning(text)),
+                Event::Reasoning(text) => self.steps.push(ReplyEvent::Reasoning(text)),
                 Event::Call { name, arguments, .. } => {
                     self.has_calls = true;
-                    self.steps.push(Step::Call { name, arguments });
+                    self.steps.push(ReplyEvent::ToolCall { name, arguments });
                 }
                 _ => {}
             }
@@ -114,7 +115,7 @@ impl<'a> Reader<'a> {
         if !text.is_empty() {
             let count = self.held.partition_point(|(start, _)| *start < self.filter.released());
             let scores = self.held.drain(..count).map(|(_, score)| score).collect();
-            self.steps.push(Step::Content(text, scores));
+            self.steps.push(ReplyEvent::Content { text, logprobs: scores });
         }
     }
 }

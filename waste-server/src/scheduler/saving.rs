@@ -7,11 +7,11 @@
 use waste_model::{Logits, PrefixKey};
 
 use super::Scheduler;
-use super::choice::Slot;
+use super::interrupted::Parked;
 use super::job::Job;
-use super::leftovers::Parked;
+use super::submission::ReplyHandle;
 use super::writers::{LendableSession, Write};
-use crate::order::Step;
+use crate::api::ReplyEvent;
 
 /// A job that has ended, and whose session waits for a writer.
 pub(super) struct Retired {
@@ -29,8 +29,8 @@ pub(super) struct Retired {
 /// The last step of a reply, which is held back until the job's checkpoints are on disk.
 pub(super) struct Ending {
     pub job: u64,
-    pub slot: Slot,
-    pub step: Step,
+    pub handle: ReplyHandle,
+    pub step: ReplyEvent,
 }
 
 impl Scheduler<'_> {
@@ -48,7 +48,7 @@ impl Scheduler<'_> {
     pub(super) fn retire(&mut self, index: usize) {
         let Job { id, choice, session, inherited, held, .. } = self.jobs.remove(index);
         if choice.reason.is_none() {
-            self.leftovers.remember(&choice.slot, &choice.key, choice.reply());
+            self.leftovers.remember(&choice.handle, &choice.key, choice.reply());
         }
         let positions = inherited.max(choice.key.tokens().len());
         self.release(Retired { id, session, key: choice.key, positions, held, is_saved: None });
@@ -92,8 +92,8 @@ impl Scheduler<'_> {
     pub(super) fn send_endings(&mut self) {
         self.publish();
         let is_due = |ending: &mut Ending| !self.writers.is_writing_for(ending.job);
-        for Ending { slot, step, .. } in self.endings.extract_if(.., is_due) {
-            slot.send(Ok(step));
+        for Ending { handle, step, .. } in self.endings.extract_if(.., is_due) {
+            handle.send(Ok(step));
         }
     }
 

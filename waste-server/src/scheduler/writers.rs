@@ -10,7 +10,7 @@ use crossbeam_channel::{Receiver, Sender, unbounded};
 use waste_model::{PendingSave, Session};
 
 use crate::http::Orders;
-use crate::server::Shared;
+use crate::shared::Shared;
 
 /// There are several, so that a small checkpoint need not wait for a large one.
 const THREADS: usize = 4;

@@ -1,15 +1,13 @@
 //! What passes between the HTTP side and the scheduler.
 
 use serde_json::Value;
-use tokio::sync::mpsc::UnboundedSender;
 use waste_model::vision::Picture;
 use waste_model::{PrefixKey, Sampling};
 
-use crate::failure::Failure;
-use crate::request::Grammar;
+use super::Grammar;
 
 /// A request that has been checked.
-pub(crate) struct Order {
+pub(crate) struct PreparedRequest {
     pub prompt: Vec<u32>,
     /// Each with its first position in the prompt.
     pub images: Vec<(usize, Picture)>,
@@ -26,7 +24,7 @@ pub(crate) struct Order {
     pub chat: Option<Value>,
 }
 
-impl Order {
+impl PreparedRequest {
     /// About the memory that it holds, apart from its grammar, which has a pool of its own.
     pub fn bytes(&self) -> usize {
         let stops: usize = self.stops.iter().map(|stop| 64 + stop.len()).sum();
@@ -52,33 +50,4 @@ impl Order {
         key.extend(&self.prompt[key.tokens().len()..]);
         key
     }
-}
-
-/// An order, and where its replies go. The client has left once nothing receives them.
-pub(crate) struct Ticket {
-    pub order: Order,
-    /// Each step comes with the number of its reply.
-    pub steps: UnboundedSender<Result<(usize, Step), Failure>>,
-}
-
-/// The next part of one reply.
-pub(crate) enum Step {
-    Reasoning(String),
-    /// Text, and the tokens that begin in it if they are scored.
-    Content(String, Vec<Scored>),
-    Call {
-        name: String,
-        arguments: String,
-    },
-    End {
-        reason: &'static str,
-        tokens: usize,
-        cached: usize,
-    },
-}
-
-/// A token and the likeliest ones in its place, each with the logarithm of its probability.
-pub(crate) struct Scored {
-    pub chosen: (u32, f32),
-    pub top: Vec<(u32, f32)>,
 }

@@ -8,8 +8,8 @@ use serde_json::Value;
 use waste_model::vision::Picture;
 
 use super::too_long;
-use crate::failure::{Failure, Result, invalid};
-use crate::server::Shared;
+use crate::api::{ApiError, Result, invalid};
+use crate::shared::Shared;
 
 /// Decodes each source, which comes with its path in the request.
 pub(super) fn pictures<'a>(
@@ -34,7 +34,7 @@ pub(super) fn pictures<'a>(
     }
     if !pictures.is_empty() {
         // If the scheduler had to read the tower, every reply would wait.
-        shared.model.load_vision_tower(&mut ()).map_err(Failure::engine)?;
+        shared.model.load_vision_tower(&mut ()).map_err(ApiError::engine)?;
     }
     Ok(pictures)
 }

@@ -5,6 +5,7 @@ mod completion;
 mod fields;
 mod grammar;
 mod images;
+mod prepared;
 
 use std::ops::ControlFlow;
 
@@ -17,9 +18,9 @@ pub(crate) use self::chat::chat;
 pub(crate) use self::completion::completion;
 use self::fields::Fields;
 pub(crate) use self::grammar::{Grammar, GrammarPool, GrammarSource};
-use crate::failure::{Failure, Result, invalid};
-use crate::order::Order;
-use crate::server::Shared;
+pub(crate) use self::prepared::PreparedRequest;
+use crate::api::{ApiError, Result, invalid};
+use crate::shared::Shared;
 
 const MOST_ALTERNATIVES: usize = 20;
 /// The most replies to one request, and the most scores that they have for each position.
@@ -27,7 +28,7 @@ const MOST_CHOICES: usize = 128;
 const STOP_BYTES: usize = 64 << 10;
 
 pub(crate) struct Checked {
-    pub order: Order,
+    pub order: PreparedRequest,
     pub style: Style,
     /// It has yet to be compiled, and put into the order.
     pub grammar: Option<GrammarSource>,
@@ -52,7 +53,7 @@ fn common(shared: &Shared, fields: Fields, logprobs: Option<usize>) -> Result<Ch
         return Err(invalid("n", reason));
     }
     fields.count("best_of", choices..=choices)?;
-    let order = Order {
+    let order = PreparedRequest {
         prompt: Vec::new(),
         images: Vec::new(),
         choices,
@@ -109,7 +110,7 @@ fn stops(fields: Fields) -> Result<Vec<String>> {
     Ok(stops.map(|stop| (*stop).to_owned()).collect())
 }
 
-fn too_long(shared: &Shared, param: &str, tokens: impl std::fmt::Display) -> Failure {
+fn too_long(shared: &Shared, param: &str, tokens: impl std::fmt::Display) -> ApiError {
     let context = shared.model.plan().ctx;
     // Clients such as LiteLLM know an overflow by OpenAI's first sentence.
     let reason = format!(
@@ -131,7 +132,7 @@ fn refuse_if_far_too_long(shared: &Shared, param: &str, texts: &[&str]) -> Resul
             if tokens > limit { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
         };
         let counted = shared.tokenizer().encode_each(text, Mode::Text, count);
-        counted.map_err(|error| Failure::of_text(param, error))?;
+        counted.map_err(|error| ApiError::of_text(param, error))?;
         if tokens > limit {
             return Err(too_long(shared, param, format_args!("over {limit}")));
         }
@@ -139,7 +140,7 @@ fn refuse_if_far_too_long(shared: &Shared, param: &str, texts: &[&str]) -> Resul
     Ok(())
 }
 
-impl Order {
+impl PreparedRequest {
     fn set_prompt(
         &mut self,
         shared: &Shared,

@@ -6,8 +6,8 @@ use waste_model::tokenizer::Mode;
 use waste_model::vision::Picture;
 
 use super::{Checked, Fields, MOST_ALTERNATIVES, common, images, refuse_if_far_too_long};
-use crate::failure::{Failure, Result, invalid};
-use crate::server::Shared;
+use crate::api::{ApiError, Result, invalid};
+use crate::shared::Shared;
 
 pub(crate) fn completion(shared: &Shared, json: Value) -> Result<Checked> {
     let fields = Fields(&json);
@@ -44,7 +44,7 @@ fn prompt(shared: &Shared, given: &Value, pictures: &[Picture]) -> Result<Vec<u3
         let blocks: String =
             pictures.iter().map(|picture| Image::markup_for(picture.size())).collect();
         let encode = |text, mode| {
-            shared.tokenizer().encode(text, mode).map_err(|e| Failure::of_text("prompt", e))
+            shared.tokenizer().encode(text, mode).map_err(|e| ApiError::of_text("prompt", e))
         };
         return Ok([encode(&blocks, Mode::Markup)?, encode(text, Mode::Text)?].concat());
     }

@@ -6,8 +6,8 @@
 //! is being written from.
 
 use crate::memory::reply_bytes;
-use crate::order::Order;
-use crate::server::Shared;
+use crate::prepare::PreparedRequest;
+use crate::shared::Shared;
 
 /// The bytes that a reply needs.
 #[derive(Clone, Copy, Debug)]
@@ -18,15 +18,15 @@ pub(super) struct Claim {
 
 impl Claim {
     /// For a session of `positions`. A prompt that `is_new` may be paused.
-    pub fn of(shared: &Shared, order: &Order, positions: usize, is_new: bool) -> Self {
+    pub fn of(shared: &Shared, request: &PreparedRequest, positions: usize, is_new: bool) -> Self {
         let (model, plan) = (&shared.model, shared.model.plan());
-        let longest = positions.max(order.prompt.len() + order.max_tokens);
+        let longest = positions.max(request.prompt.len() + request.max_tokens);
         let paused = if is_new { positions.min(plan.batch_tokens) as u64 } else { 0 };
         let sessions =
             Self { now: plan.session_bytes(positions), most: plan.session_bytes(longest) };
-        let grammar = order.grammar.as_ref().map_or(0, |_| shared.intake.constraint_bytes);
+        let grammar = request.grammar.as_ref().map_or(0, |_| shared.intake.constraint_bytes);
         let own = reply_bytes(plan, shared.vocab()) + grammar;
-        let images: usize = order.images.iter().map(|(_, picture)| picture.positions()).sum();
+        let images: usize = request.images.iter().map(|(_, picture)| picture.positions()).sum();
         let embeddings = (4 * images * model.manifest().model().hidden) as u64;
         sessions.plus(own + embeddings + paused * plan.paused_token_bytes)
     }

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use sha2::{Digest, Sha256};
 use waste_model::{PrefixKey, Session};
 
-use super::choice::Slot;
+use super::submission::ReplyHandle;
 
 const SESSIONS: usize = 4;
 const REPLIES: usize = 16;
@@ -88,8 +88,8 @@ impl Leftovers {
         self.sessions.remove(index).expect("an index from `best`")
     }
 
-    pub fn remember(&mut self, slot: &Slot, key: &PrefixKey, reply: &[u32]) {
-        if let Some(digest) = digest(slot, key).filter(|_| !reply.is_empty()) {
+    pub fn remember(&mut self, handle: &ReplyHandle, key: &PrefixKey, reply: &[u32]) {
+        if let Some(digest) = digest(handle, key).filter(|_| !reply.is_empty()) {
             self.replies.retain(|(other, _)| *other != digest);
             self.replies.push_back((digest, reply.to_vec()));
             self.replies.drain(..self.replies.len().saturating_sub(REPLIES));
@@ -97,19 +97,19 @@ impl Leftovers {
     }
 
     /// The tokens that an earlier try at this very reply got to.
-    pub fn recall(&self, slot: &Slot, key: &PrefixKey) -> &[u32] {
-        let digest = (!self.replies.is_empty()).then(|| digest(slot, key)).flatten();
+    pub fn recall(&self, handle: &ReplyHandle, key: &PrefixKey) -> &[u32] {
+        let digest = (!self.replies.is_empty()).then(|| digest(handle, key)).flatten();
         let found = self.replies.iter().find(|(other, _)| Some(*other) == digest);
-        found.map_or(&[], |(_, reply)| &reply[..reply.len().min(slot.ticket.order.max_tokens)])
+        found.map_or(&[], |(_, reply)| &reply[..reply.len().min(handle.request().max_tokens)])
     }
 }
 
 /// There is none for a reply that is meant to differ each time, or that needs its logits again.
-fn digest(Slot { ticket, index }: &Slot, key: &PrefixKey) -> Option<[u8; 32]> {
-    let order = &ticket.order;
-    let is_repeatable = order.sampling.temperature == 0.0 || order.sampling.seed.is_some();
-    (is_repeatable && order.logprobs.is_none()).then(|| {
-        let prompt = key.digest(order.prompt.len());
-        Sha256::digest(format!("{:?}", (prompt, index, &order.sampling, &order.grammar))).into()
+fn digest(ReplyHandle { submission, index }: &ReplyHandle, key: &PrefixKey) -> Option<[u8; 32]> {
+    let request = &submission.request;
+    let is_repeatable = request.sampling.temperature == 0.0 || request.sampling.seed.is_some();
+    (is_repeatable && request.logprobs.is_none()).then(|| {
+        let prompt = key.digest(request.prompt.len());
+        Sha256::digest(format!("{:?}", (prompt, index, &request.sampling, &request.grammar))).into()
     })
 }

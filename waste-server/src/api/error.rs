@@ -10,23 +10,23 @@ use waste_model::tokenizer;
 use crate::http::json_response;
 
 #[derive(Clone, Debug)]
-pub(crate) struct Failure {
+pub(crate) struct ApiError {
     status: StatusCode,
     message: String,
     param: Option<String>,
     code: Option<&'static str>,
 }
 
-pub(crate) type Result<T, E = Failure> = std::result::Result<T, E>;
+pub(crate) type Result<T, E = ApiError> = std::result::Result<T, E>;
 
 /// A 400 that names a field.
-pub(crate) fn invalid(param: impl Into<String>, reason: impl Display) -> Failure {
+pub(crate) fn invalid(param: impl Into<String>, reason: impl Display) -> ApiError {
     let param = param.into();
-    let failure = Failure::new(StatusCode::BAD_REQUEST, format_args!("{param}: {reason}"));
-    Failure { param: Some(param), ..failure }
+    let failure = ApiError::new(StatusCode::BAD_REQUEST, format_args!("{param}: {reason}"));
+    ApiError { param: Some(param), ..failure }
 }
 
-impl Failure {
+impl ApiError {
     pub fn new(status: StatusCode, message: impl Display) -> Self {
         Self { status, message: message.to_string(), param: None, code: None }
     }
@@ -74,7 +74,7 @@ impl Failure {
     }
 }
 
-impl IntoResponse for Failure {
+impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
         let mut response = (self.status, json_response(self.to_json())).into_response();
         let (name, value) = match self.status.as_u16() {

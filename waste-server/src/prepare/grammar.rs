@@ -8,8 +8,8 @@ use axum::http::StatusCode;
 use sha2::{Digest, Sha256};
 use waste_model::Constraint;
 
-use crate::failure::{Failure, Result, invalid};
-use crate::server::Shared;
+use crate::api::{ApiError, Result, invalid};
+use crate::shared::Shared;
 
 /// How long a request waits for queued grammars to make room, before it is told to come again.
 const WAIT: Duration = Duration::from_secs(2);
@@ -85,7 +85,7 @@ impl Grammar {
     pub fn compile(shared: &Shared, param: &str, text: &str, replies: usize) -> Result<Self> {
         let full = || {
             let reason = "the memory for grammars is taken by requests in the queue";
-            Failure::new(StatusCode::TOO_MANY_REQUESTS, reason).code("queue_full")
+            ApiError::new(StatusCode::TOO_MANY_REQUESTS, reason).code("queue_full")
         };
         let share = shared.grammar_pool.take(shared.intake.constraint_bytes, WAIT);
         let mut share = share.ok_or_else(full)?;

@@ -4,7 +4,7 @@ use std::ops::RangeInclusive;
 
 use serde_json::{Value, json};
 
-use crate::failure::{Result, invalid};
+use crate::api::{Result, invalid};
 
 #[derive(Clone, Copy)]
 pub(super) struct Fields<'a>(pub &'a Value);

@@ -7,8 +7,8 @@ use waste_model::tokenizer::Request;
 use super::{
     Checked, Fields, GrammarSource, MOST_ALTERNATIVES, common, images, refuse_if_far_too_long,
 };
-use crate::failure::{Failure, Result, invalid};
-use crate::server::Shared;
+use crate::api::{ApiError, Result, invalid};
+use crate::shared::Shared;
 
 pub(crate) fn chat(shared: &Shared, mut json: Value) -> Result<Checked> {
     let (fields, tokenizer) = (Fields(&json), shared.tokenizer());
@@ -22,7 +22,7 @@ pub(crate) fn chat(shared: &Shared, mut json: Value) -> Result<Checked> {
     }
     refuse_if_far_too_long(shared, "messages", &texts)?;
 
-    let refusal = |error| Failure::of_text("messages", error);
+    let refusal = |error| ApiError::of_text("messages", error);
     let grammar = tokenizer.reply_grammar(&Request::new(&json)).map_err(refusal)?;
     tell_of_tool_choice(&mut json, tokenizer.can_think());
     let parts = Request::new(&json).image_parts().map_err(refusal)?.into_iter();

@@ -1,0 +1,51 @@
+//! What the scheduler reports while it generates a reply.
+
+use std::fmt;
+
+/// The next part of one reply.
+pub(crate) enum ReplyEvent {
+    /// More of the model's thoughts.
+    Reasoning(String),
+    /// More of the answer. If the request asks for log probabilities, `logprobs` has those of the
+    /// tokens that begin in `text`.
+    Content { text: String, logprobs: Vec<TokenLogprobs> },
+    /// A complete call of a tool. Its `arguments` are JSON text.
+    ToolCall { name: String, arguments: String },
+    /// The last event of the reply. `cached_tokens` counts the prompt tokens that were reused.
+    Finished { reason: FinishReason, completion_tokens: usize, cached_tokens: usize },
+}
+
+/// Why a reply has ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum FinishReason {
+    /// The model ended its turn, or wrote a stop text.
+    Stop,
+    /// The reply reached its limit of tokens.
+    Length,
+    /// The model ended its turn after calling at least one tool.
+    ToolCalls,
+}
+
+/// Writes the word that the log has for the reason.
+impl fmt::Display for FinishReason {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Stop => "stop",
+            Self::Length => "length",
+            Self::ToolCalls => "tool_calls",
+        })
+    }
+}
+
+/// A generated token, and the likeliest tokens at its position.
+pub(crate) struct TokenLogprobs {
+    pub chosen: Logprob,
+    pub top: Vec<Logprob>,
+}
+
+/// A token with the natural logarithm of its probability.
+#[derive(Clone, Copy)]
+pub(crate) struct Logprob {
+    pub id: u32,
+    pub logprob: f32,
+}

@@ -1,0 +1,38 @@
+//! How a request reaches the scheduler, and how its events go back.
+
+use std::rc::Rc;
+
+use tokio::sync::mpsc::UnboundedSender;
+
+use crate::api::{ReplyEvent, Result};
+use crate::prepare::PreparedRequest;
+
+/// A request, with the channel for its events. The client has left once that channel is closed.
+pub(crate) struct Submission {
+    pub request: PreparedRequest,
+    /// Each event comes with the index of its reply.
+    pub events: UnboundedSender<Result<(usize, ReplyEvent)>>,
+}
+
+/// The scheduler's handle on one of the replies that a request asks for.
+#[derive(Clone)]
+pub(super) struct ReplyHandle {
+    pub submission: Rc<Submission>,
+    pub index: usize,
+}
+
+impl ReplyHandle {
+    pub fn request(&self) -> &PreparedRequest {
+        &self.submission.request
+    }
+
+    /// Whether the client has left.
+    pub fn is_abandoned(&self) -> bool {
+        self.submission.events.is_closed()
+    }
+
+    /// Sends an event to the client. If it has left, the scheduler notices before the next layer.
+    pub fn send(&self, event: Result<ReplyEvent>) {
+        let _ = self.submission.events.send(event.map(|event| (self.index, event)));
+    }
+}
