@@ -1,6 +1,6 @@
 //! An HTTP server for one WASTE model, in OpenAI's protocol.
 //!
-//! One thread speaks HTTP, a few check requests, one schedules forward passes, and a few write
+//! One thread handles HTTP, a few prepare requests, one schedules forward passes, and a few write
 //! checkpoints. Requests share passes, and start from the longest prefix that has been computed before.
 //!
 //! ```no_run
@@ -14,12 +14,15 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+// A request comes in through `http`, and a module in `protocols` turns it into the types of `api`.
+// `prepare` makes tokens of it, and `scheduler` generates its replies. Their events go back through
+// the same protocol.
 mod api;
 mod http;
 mod memory;
 mod metrics;
 mod prepare;
-mod respond;
+mod protocols;
 mod scheduler;
 mod server;
 mod settings;

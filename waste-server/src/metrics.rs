@@ -7,10 +7,11 @@ use std::sync::{Mutex, PoisonError};
 
 use waste_model::Model;
 
+/// A counter or a gauge that any thread may change.
 #[derive(Default)]
-pub(crate) struct Number(AtomicU64);
+pub(crate) struct Metric(AtomicU64);
 
-impl Number {
+impl Metric {
     pub fn add(&self, amount: usize) {
         self.0.fetch_add(amount as u64, Relaxed);
     }
@@ -24,23 +25,24 @@ impl Number {
     }
 }
 
+/// The server's own metrics. [`Metrics::text`] says what each one counts.
 #[derive(Default)]
 pub(crate) struct Metrics {
     responses: Mutex<BTreeMap<u16, u64>>,
-    pub running: Number,
-    pub waiting: Number,
-    pub abandoned: Number,
-    pub failed: Number,
-    pub prompt_tokens: Number,
-    pub cached_tokens: Number,
-    pub generated_tokens: Number,
-    pub passes: Number,
-    pub pass_tokens: Number,
-    pub pauses: Number,
-    pub images: Number,
-    pub state_bytes: Number,
-    pub checkpoint_bytes: Number,
-    pub checkpoint_disk_bytes: Number,
+    pub running: Metric,
+    pub waiting: Metric,
+    pub abandoned: Metric,
+    pub failed: Metric,
+    pub prompt_tokens: Metric,
+    pub cached_tokens: Metric,
+    pub generated_tokens: Metric,
+    pub passes: Metric,
+    pub pass_tokens: Metric,
+    pub pauses: Metric,
+    pub images: Metric,
+    pub state_bytes: Metric,
+    pub checkpoint_bytes: Metric,
+    pub checkpoint_disk_bytes: Metric,
 }
 
 impl Metrics {
@@ -53,6 +55,7 @@ impl Metrics {
             .or_default() += 1;
     }
 
+    /// The body of `/metrics`, which also has the model's figures.
     pub fn text(&self, model: &Model) -> String {
         let (stats, plan) = (model.stats(), model.plan());
         let seconds = model.profile().time().as_secs_f64();

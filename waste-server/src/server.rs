@@ -2,24 +2,18 @@
 
 use std::net::TcpListener;
 use std::path::Path;
-use std::sync::atomic::Ordering::SeqCst;
-use std::sync::{Arc, Mutex, OnceLock, mpsc};
+use std::sync::Arc;
 use std::{fmt, io, thread};
 
 use waste_model::{Model, Observer, Options, Plan, Prefixes};
 
-use crate::Settings;
-use crate::http::{self, App, Checkers};
-use crate::memory::Memory;
-use crate::metrics::Metrics;
-use crate::prepare::GrammarPool;
-use crate::scheduler::{Scheduler, Writers};
+use crate::http::{self, App, WorkerPools};
+use crate::memory::Budget;
+use crate::protocols::{self, Protocol};
 use crate::shared::Shared;
+use crate::{Settings, scheduler};
 
-/// The scheduler's stack. Following a grammar recurses, and unoptimised builds have large frames.
-const STACK_BYTES: usize = 16 << 20;
-
-/// Why a server does not start, or stops unasked.
+/// Why a server does not start, or stops by itself.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
@@ -35,18 +29,18 @@ pub enum Error {
 pub struct Server {
     shared: Arc<Shared>,
     prefixes: Prefixes,
-    memory: Memory,
+    budget: Budget,
 }
 
 impl Server {
-    /// The memory plan of such a server. Its scratch memory and its floor include the least that the
-    /// server needs. What it takes above the floor is missing from the expert cache.
+    /// The memory plan of a server, without opening it. Its scratch memory and its floor include
+    /// the least that the server needs. What the server takes above that comes out of the expert cache.
     pub fn plan(
         dir: impl AsRef<Path>,
         options: &Options,
         settings: &Settings,
     ) -> Result<Plan, Error> {
-        Ok(Memory::divide(dir.as_ref(), options, settings)?.plan)
+        Ok(Budget::divide(dir.as_ref(), options, settings)?.plan)
     }
 
     /// Opens the container in `dir`, which must have a tokenizer. The budget of `options` covers the
@@ -58,26 +52,16 @@ impl Server {
         observer: &mut dyn Observer,
     ) -> Result<Self, Error> {
         let dir = dir.as_ref();
-        let memory = Memory::divide(dir, options, &settings)?;
-        let model = Model::open_with(dir, &memory.options, observer)?;
+        let budget = Budget::divide(dir, options, &settings)?;
+        let model = Model::open_with(dir, &budget.options, observer)?;
         model.tokenizer()?;
         let prefixes = match &settings.state_dir {
             Some(folder) => Prefixes::open(&model, folder, settings.state_limit, observer)?,
             None => Prefixes::new(&model),
         };
-        let shared = Shared {
-            model,
-            model_id: settings.model_id.clone().unwrap_or_else(|| name(dir)),
-            settings,
-            intake: memory.intake,
-            metrics: Metrics::default(),
-            has_news: false.into(),
-            is_stopping: false.into(),
-            grammar_pool: GrammarPool::new(memory.intake.grammar_pool_bytes),
-            grammars: OnceLock::new(),
-            indexing: Mutex::new(()),
-        };
-        Ok(Self { shared: shared.into(), prefixes, memory })
+        let model_id = settings.model_id.clone().unwrap_or_else(|| default_model_id(dir));
+        let shared = Shared::new(model, model_id, settings, budget.limits);
+        Ok(Self { shared: shared.into(), prefixes, budget })
     }
 
     /// The model.
@@ -85,49 +69,44 @@ impl Server {
         &self.shared.model
     }
 
-    /// Its name in responses.
+    /// The model's name in responses.
     pub fn model_id(&self) -> &str {
         &self.shared.model_id
     }
 
-    /// Serves until `should_stop`, which is asked twenty times a second. Work then stops within a
-    /// layer and is saved, and each open request gets an error.
+    /// Serves until `should_stop` returns true; it is called twenty times a second. Work then stops
+    /// within a layer and is saved, and each open request gets an error.
     pub fn run(self, listener: TcpListener, should_stop: impl Fn() -> bool) -> Result<(), Error> {
-        let Self { shared, prefixes, memory } = self;
-        let (orders, inbox) = mpsc::channel();
+        self.serve(protocols::all(), listener, should_stop)
+    }
+
+    pub(crate) fn serve(
+        self,
+        protocols: Vec<Protocol>,
+        listener: TcpListener,
+        should_stop: impl Fn() -> bool,
+    ) -> Result<(), Error> {
+        let Self { shared, prefixes, budget } = self;
         thread::scope(|scope| {
-            // Its tasks keep the checkers going, so it must be dropped before the scope waits for them.
+            // Its tasks keep the workers alive, so it must be dropped before the scope waits for them.
             let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-            let checkers = Checkers::spawn(scope, &shared.intake)?;
-            let app = App::new(shared.clone(), orders.clone(), checkers);
-            let builder = thread::Builder::new().name("scheduler".into()).stack_size(STACK_BYTES);
-            let writers = Writers::spawn(scope, &shared, &orders)?;
-            let schedule = || Scheduler::new(&shared, prefixes, memory.state, writers).run(inbox);
-            let scheduler = builder.spawn_scoped(scope, schedule)?;
-            let stopper = Stopper(&shared, orders);
-            let is_over = || should_stop() || scheduler.is_finished();
-            // Requests hear of the shutdown when the scheduler has finished its layer.
+            let workers = WorkerPools::spawn(scope, &shared.limits)?;
+            let scheduler = scheduler::spawn(scope, &shared, prefixes, budget.state)?;
+            let (thread, stop_guard) = (scheduler.thread, scheduler.stop_guard);
+            let app = App::new(shared.clone(), scheduler.queue, workers);
+            let is_over = || should_stop() || thread.is_finished();
+            // Clients are told of the shutdown when the scheduler has finished its layer.
             let stop_work = async || {
-                drop(stopper);
-                while !scheduler.is_finished() {
-                    tokio::time::sleep(http::POLL).await;
+                drop(stop_guard);
+                while !thread.is_finished() {
+                    tokio::time::sleep(http::POLL_INTERVAL).await;
                 }
             };
-            let served = runtime.block_on(http::serve(app, listener, is_over, stop_work));
-            scheduler.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+            let served =
+                runtime.block_on(http::serve(app, protocols, listener, is_over, stop_work));
+            thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
             Ok(served?)
         })
-    }
-}
-
-/// Stops the scheduler when dropped, so that no way out of serving leaves it running.
-struct Stopper<'a>(&'a Shared, http::Orders);
-
-impl Drop for Stopper<'_> {
-    fn drop(&mut self) {
-        self.0.is_stopping.store(true, SeqCst);
-        // It only wakes the scheduler, which may have ended already.
-        let _ = self.1.send(None);
     }
 }
 
@@ -137,7 +116,8 @@ impl fmt::Debug for Server {
     }
 }
 
-fn name(dir: &Path) -> String {
+/// The name of the container's folder, without `.waste`.
+fn default_model_id(dir: &Path) -> String {
     let whole = dir.canonicalize().unwrap_or_default();
     let name = dir.file_name().or(whole.file_name()).unwrap_or_default().to_string_lossy();
     name.strip_suffix(".waste").unwrap_or(&name).to_owned()

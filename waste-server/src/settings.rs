@@ -11,7 +11,7 @@ use sha2::{Digest, Sha256};
 #[must_use]
 pub struct Settings {
     pub(crate) model_id: Option<String>,
-    /// Digests have one length, so comparing them shows nothing of the key's.
+    /// The API key's digest. All digests are equally long, so a comparison does not reveal its length.
     pub(crate) key_digest: Option<[u8; 32]>,
     pub(crate) origins: Vec<String>,
     pub(crate) max_tokens: usize,
@@ -57,7 +57,7 @@ impl Settings {
         Self { key_digest: Some(Sha256::digest(key.trim()).into()), ..self }
     }
 
-    /// Lets pages of an origin, such as `http://localhost:3000`, or of any with `*`, use the server.
+    /// Lets the web pages of an origin, such as `http://localhost:3000`, use the server. `*` allows all.
     pub fn allow_origin(mut self, origin: &str) -> Self {
         self.origins.push(origin.trim_end_matches('/').into());
         self
@@ -84,7 +84,7 @@ impl Settings {
         Self { parallel: replies.clamp(1, 64), ..self }
     }
 
-    /// The most requests that wait beyond those, up to 4,096; 64 by default. More get a 429.
+    /// The most requests that wait in the queue, up to 4,096; 64 by default. Further ones get a 429.
     pub fn queue(self, requests: usize) -> Self {
         Self { queue: requests.min(4096), ..self }
     }
@@ -99,18 +99,19 @@ impl Settings {
         Self { state_limit: bytes, ..self }
     }
 
-    /// The bytes of the budget for checkpoints and for replies beyond the first. By default they are
-    /// what the model has no use for, or a quarter of what lies above the floor.
+    /// The bytes of the budget for checkpoints and for replies beyond the first. By default this is
+    /// what the model has no use for, or a quarter of the budget above its floor if that is more.
     pub fn state_memory(self, bytes: u64) -> Self {
         Self { state_memory: Some(bytes), ..self }
     }
 
-    /// The longest silence in a response; 5 s by default.
+    /// How long a response may be silent before a keep-alive is sent; 5 s by default.
     pub fn keep_alive(self, interval: Duration) -> Self {
         Self { keep_alive: interval.max(Duration::from_millis(1)), ..self }
     }
 
-    /// Whether a line about each reply goes to [`tracing`]; on by default. It holds no text.
+    /// Whether a line about each reply goes to [`tracing`]; on by default. It holds counts and
+    /// times, and no text of the prompt or the reply.
     pub fn log(self, log: bool) -> Self {
         Self { log, ..self }
     }

@@ -7,27 +7,41 @@ use waste_model::tokenizer::Tokenizer;
 use waste_model::{Constraint, Grammars, Model};
 
 use crate::Settings;
-use crate::memory::Intake;
+use crate::memory::{GrammarPool, RequestLimits};
 use crate::metrics::Metrics;
-use crate::prepare::GrammarPool;
 
-/// What all threads see.
+/// The model, the settings and the counters of one server.
 pub(crate) struct Shared {
     pub model: Model,
     pub model_id: String,
     pub settings: Settings,
-    pub intake: Intake,
+    pub limits: RequestLimits,
     pub metrics: Metrics,
-    /// Set with each new order, so that a long pass makes way for it.
-    pub has_news: AtomicBool,
+    /// Set when a request arrives or a write ends, so that a long pass pauses for the scheduler.
+    pub has_new_work: AtomicBool,
     pub is_stopping: AtomicBool,
     pub grammar_pool: Arc<GrammarPool>,
-    pub grammars: OnceLock<Grammars>,
-    /// The budget has room to index the vocabulary once.
-    pub indexing: Mutex<()>,
+    grammars: OnceLock<Grammars>,
+    /// Held while the vocabulary is indexed, since the budget has room to do that only once.
+    indexing: Mutex<()>,
 }
 
 impl Shared {
+    pub fn new(model: Model, model_id: String, settings: Settings, limits: RequestLimits) -> Self {
+        Self {
+            model,
+            model_id,
+            settings,
+            limits,
+            metrics: Metrics::default(),
+            has_new_work: false.into(),
+            is_stopping: false.into(),
+            grammar_pool: GrammarPool::new(limits.grammar_pool_bytes),
+            grammars: OnceLock::new(),
+            indexing: Mutex::new(()),
+        }
+    }
+
     pub fn tokenizer(&self) -> &Tokenizer {
         self.model.tokenizer().expect("checked by `Server::open`")
     }
@@ -40,13 +54,14 @@ impl Shared {
         self.model.manifest().model().vocab
     }
 
-    /// The vocabulary is indexed for the first grammar, which many servers never see.
+    /// Compiles a grammar in Lark syntax. The vocabulary is indexed only when the first one comes,
+    /// since many servers never see any.
     pub fn constraint(&self, grammar: &str) -> waste_model::Result<Constraint> {
         let turn = self.indexing.lock().unwrap_or_else(PoisonError::into_inner);
         let grammars = match self.grammars.get() {
             Some(grammars) => grammars,
             None => {
-                let grammars = Grammars::new(&self.model)?.limit(self.intake.constraint_bytes);
+                let grammars = Grammars::new(&self.model)?.limit(self.limits.constraint_bytes);
                 self.grammars.get_or_init(|| grammars)
             }
         };

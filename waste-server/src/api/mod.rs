@@ -1,7 +1,14 @@
 //! Requests, events and errors in a form that belongs to no wire protocol.
+//!
+//! Each module in `protocols` translates between these types and its own JSON. The rest of the
+//! server sees only these.
 
 mod error;
 mod event;
+mod request;
+mod response;
 
-pub(crate) use self::error::{ApiError, Result, invalid};
+pub(crate) use self::error::{ApiError, ErrorKind, Result, invalid};
 pub(crate) use self::event::{FinishReason, Logprob, ReplyEvent, TokenLogprobs};
+pub(crate) use self::request::{Chat, Completion, Effort, Input, Prompt, Request, Thinking};
+pub(crate) use self::response::{Reply, ResponseState, ToolCall, Usage};

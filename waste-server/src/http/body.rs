@@ -5,37 +5,39 @@ use std::time::Duration;
 
 use axum::body::{Body, BodyDataStream};
 use axum::extract::Request;
-use axum::http::{HeaderMap, StatusCode, header};
+use axum::http::{HeaderMap, header};
 use futures_util::StreamExt;
 use serde_json::Value;
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::{Instant, timeout, timeout_at};
-use waste_model::format::decode_text;
+use waste_model::format::{self, decode_text};
 
-use super::App;
-use crate::api::{ApiError, Result};
-use crate::memory::{SMALL_BODY, light_check_bytes};
+use super::app::App;
+use crate::api::{ApiError, ErrorKind, Result};
+use crate::memory::{SMALL_BODY_BYTES, light_work_bytes};
 
-const DEPTH: usize = 64;
-/// The most memory that a check may need and still count as light.
-const LIGHT_CHECK_BYTES: usize = 768 << 10;
-/// A body may be silent for this long. In all it has a second more for each 256 KiB.
-const PATIENCE: Duration = Duration::from_secs(10);
+/// The deepest nesting of a body's JSON.
+const MAX_DEPTH: usize = 64;
+/// The most memory that preparing a body may need and still count as light work.
+const MAX_LIGHT_WORK_BYTES: usize = 768 << 10;
+/// A body may be silent for this long. The whole of it may take this long, and a second more for each
+/// 256 KiB.
+const READ_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Reads on for a while without keeping anything. Closing a socket with unread bytes resets it,
 /// and a client that is still sending would never see its refusal.
 pub(super) fn discard(body: Body) {
     let chunks = body.into_data_stream().take_while(|chunk| std::future::ready(chunk.is_ok()));
-    tokio::spawn(timeout(PATIENCE, chunks.count()));
+    tokio::spawn(timeout(READ_TIMEOUT, chunks.count()));
 }
 
-/// The bytes, and the share of the budget for them.
+/// Reads a whole body. The permit is its share of the budget, and must be kept while the bytes are.
 pub(super) async fn read(app: &App, request: Request) -> Result<(Vec<u8>, OwnedSemaphorePermit)> {
-    let declared = declared_length(request.headers(), app.shared.intake.body_bytes);
+    let declared = declared_length(request.headers(), app.shared.limits.body_bytes);
     let mut chunks = request.into_body().into_data_stream();
     let body = match declared {
         Ok(declared) => receive(app, declared, &mut chunks).await,
-        Err(failure) => Err(failure),
+        Err(error) => Err(error),
     };
     if body.is_err() {
         discard(Body::from_stream(chunks));
@@ -54,7 +56,7 @@ fn declared_length(headers: &HeaderMap, limit: usize) -> Result<Option<usize>> {
         Some(len) if len <= limit as u64 => Ok(Some(len as usize)),
         Some(len) => Err(too_large(format!("the body has {len} bytes, and the limit is {limit}"))),
         None => Err(ApiError::new(
-            StatusCode::LENGTH_REQUIRED,
+            ErrorKind::LengthRequired,
             "the body needs a Content-Length, or Transfer-Encoding: chunked",
         )),
     }
@@ -65,14 +67,14 @@ async fn receive(
     declared: Option<usize>,
     chunks: &mut BodyDataStream,
 ) -> Result<(Vec<u8>, OwnedSemaphorePermit)> {
-    let limit = app.shared.intake.body_bytes;
-    let mut room = declared.unwrap_or(SMALL_BODY);
-    let mut share = reserve(app, room).await?;
+    let limit = app.shared.limits.body_bytes;
+    let mut room = declared.unwrap_or(SMALL_BODY_BYTES);
+    let mut permit = reserve(app, room).await?;
     let (mut bytes, mut started) = (Vec::with_capacity(room), Instant::now());
     loop {
         let allowance = Duration::from_secs(declared.unwrap_or(bytes.len()) as u64 >> 18);
-        let deadline = Instant::now().min(started + allowance) + PATIENCE;
-        let too_slow = |_| ApiError::new(StatusCode::REQUEST_TIMEOUT, "the body came too slowly");
+        let deadline = Instant::now().min(started + allowance) + READ_TIMEOUT;
+        let too_slow = |_| ApiError::new(ErrorKind::BodyTimeout, "the body came too slowly");
         let chunk = match timeout_at(deadline, chunks.next()).await.map_err(too_slow)? {
             None => break,
             Some(Ok(chunk)) => chunk,
@@ -84,56 +86,61 @@ async fn receive(
         if bytes.len() + chunk.len() > limit {
             return Err(too_large(format!("the body has more bytes than the limit of {limit}")));
         } else if bytes.len() + chunk.len() > room {
-            // It asks for the most at once. Bodies that grew bit by bit could all wait for each other.
-            (room, share, started) = (limit, reserve(app, limit).await?, Instant::now());
+            // It reserves the whole limit at once, since bodies that grew bit by bit could deadlock.
+            (room, permit, started) = (limit, reserve(app, limit).await?, Instant::now());
             bytes.reserve_exact(room - bytes.len());
         }
         bytes.extend_from_slice(&chunk);
     }
     bytes.shrink_to_fit();
-    drop(share.split(share.num_permits().saturating_sub(bytes.len())));
-    Ok((bytes, share))
+    drop(permit.split(permit.num_permits().saturating_sub(bytes.len())));
+    Ok((bytes, permit))
 }
 
 /// Waits for the share of the budget that a body of `len` bytes needs.
 async fn reserve(app: &App, len: usize) -> Result<OwnedSemaphorePermit> {
-    let permits = if len > SMALL_BODY { len as u32 } else { 0 };
-    let share = timeout(2 * PATIENCE, app.reading.clone().acquire_many_owned(permits)).await;
-    let busy =
-        || ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "other large bodies are being read");
-    share.ok().and_then(Result::ok).ok_or_else(busy)
+    let permits = if len > SMALL_BODY_BYTES { len as u32 } else { 0 };
+    let permit =
+        timeout(2 * READ_TIMEOUT, app.body_memory.clone().acquire_many_owned(permits)).await;
+    let busy = || ApiError::new(ErrorKind::Unavailable, "other large bodies are being read");
+    permit.ok().and_then(Result::ok).ok_or_else(busy)
 }
 
-/// The memory for checking a body, if that is sure to be quick and the memory is free now.
-pub(super) fn light_share(app: &App, bytes: &[u8]) -> Option<OwnedSemaphorePermit> {
-    // Only UTF-16 has zero bytes, and it cannot be measured until it is decoded.
-    if light_check_bytes(bytes.len(), 0) > LIGHT_CHECK_BYTES || bytes.contains(&0) {
+/// Reserves the memory for preparing a body, if that is sure to be light work and the memory is free.
+pub(super) fn reserve_light_work(app: &App, bytes: &[u8]) -> Option<OwnedSemaphorePermit> {
+    // JSON has zero bytes only in UTF-16, which cannot be measured until it is decoded.
+    if light_work_bytes(bytes.len(), 0) > MAX_LIGHT_WORK_BYTES || bytes.contains(&0) {
         return None;
     }
-    let needed = light_check_bytes(bytes.len(), measure(bytes).1);
+    let needed = light_work_bytes(bytes.len(), measure(bytes).values);
     // A small file can be a large image.
     let may_have_image =
         app.shared.model.takes_images() && bytes.windows(6).any(|word| word == b"\"image");
-    let is_light = needed <= LIGHT_CHECK_BYTES && !may_have_image;
-    is_light.then(|| app.reading.clone().try_acquire_many_owned(needed as u32).ok())?
+    let is_light = needed <= MAX_LIGHT_WORK_BYTES && !may_have_image;
+    is_light.then(|| app.body_memory.clone().try_acquire_many_owned(needed as u32).ok())?
 }
 
 fn too_large(message: String) -> ApiError {
-    ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, message)
+    ApiError::new(ErrorKind::BodyTooLarge, message)
 }
 
 fn malformed(reason: impl std::fmt::Display) -> ApiError {
-    ApiError::new(StatusCode::BAD_REQUEST, format_args!("the body {reason}"))
+    ApiError::new(ErrorKind::InvalidRequest, format_args!("the body {reason}"))
 }
 
-/// A JSON object in UTF-8 or UTF-16, of at most `most_values`.
-pub(super) fn parse(bytes: Vec<u8>, most_values: usize) -> Result<Value> {
-    let text = decode_text(&bytes, Path::new("")).map_err(|_| malformed("is not valid UTF-16"))?;
-    let (depth, values) = measure(&text);
-    if depth > DEPTH {
-        return Err(malformed(format_args!("is nested deeper than the limit of {DEPTH}")));
-    } else if values > most_values {
-        return Err(too_large(format!("the body has over {most_values} JSON values")));
+/// Parses a JSON object of at most `max_values`, in UTF-8 or in UTF-16 with a byte order mark.
+pub(super) fn parse(bytes: Vec<u8>, max_values: usize) -> Result<Value> {
+    let text = decode_text(&bytes, Path::new("")).map_err(|error| match error {
+        format::Error::Invalid { reason, .. } => {
+            malformed(format_args!("cannot be decoded: {reason}"))
+        }
+        other => malformed(format_args!("cannot be decoded: {other}")),
+    })?;
+    let JsonSize { depth, values } = measure(&text);
+    if depth > MAX_DEPTH {
+        return Err(malformed(format_args!("is nested deeper than the limit of {MAX_DEPTH}")));
+    } else if values > max_values {
+        return Err(too_large(format!("the body has over {max_values} JSON values")));
     }
     match serde_json::from_slice(&text) {
         Ok(object @ Value::Object(_)) => Ok(object),
@@ -142,8 +149,16 @@ pub(super) fn parse(bytes: Vec<u8>, most_values: usize) -> Result<Value> {
     }
 }
 
-/// The deepest nesting and about the number of values, before any memory is spent on them.
-fn measure(json: &[u8]) -> (usize, usize) {
+#[derive(Debug, PartialEq)]
+struct JsonSize {
+    /// The deepest nesting.
+    depth: usize,
+    /// An estimate of the number of values.
+    values: usize,
+}
+
+/// Measures JSON text without parsing it, and so before any memory is spent on its values.
+fn measure(json: &[u8]) -> JsonSize {
     let (mut depth, mut deepest, mut values) = (0_usize, 0, 1);
     let (mut bytes, mut in_string) = (json.iter(), false);
     while let Some(byte) = bytes.next() {
@@ -159,13 +174,16 @@ fn measure(json: &[u8]) -> (usize, usize) {
             _ => {}
         }
     }
-    (deepest, values)
+    JsonSize { depth: deepest, values }
 }
 
 #[cfg(test)]
 mod tests {
     #[test]
     fn brackets_and_commas_in_strings_do_not_count() {
-        assert_eq!(super::measure(br#"{"a": [1, 2, {"b": "[[,\"[,\\"}], "c": 3}"#), (3, 7));
+        assert_eq!(
+            super::measure(br#"{"a": [1, 2, {"b": "[[,\"[,\\"}], "c": 3}"#),
+            super::JsonSize { depth: 3, values: 7 }
+        );
     }
 }

@@ -1,6 +1,4 @@
-//! Who may use the server.
-
-use std::sync::Arc;
+//! Who may use the server: the checks of the API key and of the origin of web pages.
 
 use axum::extract::{Request, State};
 use axum::http::{HeaderMap, HeaderValue, Method, StatusCode, header};
@@ -9,28 +7,32 @@ use axum::response::{IntoResponse, Response};
 use sha2::{Digest, Sha256};
 use subtle::ConstantTimeEq;
 
-use super::{App, body};
+use super::app::Context;
+use super::{body, respond};
 use crate::Settings;
-use crate::api::ApiError;
+use crate::api::{ApiError, ErrorKind};
 
+/// Lets a request through to its route or refuses it, and counts the response.
+///
 /// A browser names the page's origin in every request that can change anything. This server has no
 /// pages, so no origin is its own, even one that resolves to its address.
-pub(super) async fn guard(State(app): State<Arc<App>>, request: Request, next: Next) -> Response {
-    let (settings, headers) = (&app.shared.settings, request.headers());
+pub(super) async fn guard(State(cx): State<Context>, request: Request, next: Next) -> Response {
+    let (settings, headers) = (&cx.app.shared.settings, request.headers());
     let origin = headers.get(header::ORIGIN).cloned();
     let is_foreign = origin.as_ref().is_some_and(|origin| !is_allowed(settings, origin));
     let is_open = request.uri().path().trim_end_matches('/') == "/health";
 
     let mut response = if is_foreign {
         let message = "requests from web pages are refused; --allow-origin allows an origin";
-        refuse(request, ApiError::new(StatusCode::FORBIDDEN, message).code("origin_not_allowed"))
+        refuse(&cx, request, &ApiError::new(ErrorKind::OriginNotAllowed, message))
     } else if origin.is_some() && request.method() == Method::OPTIONS {
         preflight(headers)
-    } else if is_open || has_key(settings, headers) {
+    } else if is_open || is_right_key(settings, (cx.conventions.api_key)(headers)) {
         next.run(request).await
     } else {
-        let message = "the API key is missing or wrong; send `Authorization: Bearer KEY`";
-        refuse(request, ApiError::new(StatusCode::UNAUTHORIZED, message))
+        let message =
+            format!("the API key is missing or wrong; send `{}`", cx.conventions.api_key_example);
+        refuse(&cx, request, &ApiError::new(ErrorKind::Unauthorized, message))
     };
     if let Some(origin) = origin.filter(|_| !is_foreign) {
         let headers = response.headers_mut();
@@ -38,13 +40,14 @@ pub(super) async fn guard(State(app): State<Arc<App>>, request: Request, next: N
         headers.insert(header::ACCESS_CONTROL_EXPOSE_HEADERS, header::RETRY_AFTER.into());
         headers.insert(header::VARY, header::ORIGIN.into());
     }
-    app.shared.metrics.count_response(response.status().as_u16());
+    cx.app.shared.metrics.count_response(response.status().as_u16());
     response
 }
 
-pub(super) fn refuse(request: Request, failure: ApiError) -> Response {
+/// Answers with an error, without using the body of the request.
+pub(super) fn refuse(cx: &Context, request: Request, error: &ApiError) -> Response {
     body::discard(request.into_body());
-    failure.into_response()
+    respond::error(cx, error)
 }
 
 fn is_allowed(settings: &Settings, origin: &HeaderValue) -> bool {
@@ -52,15 +55,12 @@ fn is_allowed(settings: &Settings, origin: &HeaderValue) -> bool {
     settings.origins.iter().any(|known| known == "*" || matches(known))
 }
 
-fn has_key(settings: &Settings, headers: &HeaderMap) -> bool {
+fn is_right_key(settings: &Settings, given: Option<&[u8]>) -> bool {
     let Some(expected) = &settings.key_digest else { return true };
-    let given = headers.get(header::AUTHORIZATION).and_then(|v| v.as_bytes().split_at_checked(7));
-    given.is_some_and(|(scheme, key)| {
-        let is_right = Sha256::digest(key.trim_ascii())[..].ct_eq(expected);
-        scheme.eq_ignore_ascii_case(b"Bearer ") && is_right.into()
-    })
+    given.is_some_and(|key| Sha256::digest(key.trim_ascii())[..].ct_eq(expected).into())
 }
 
+/// The answer to a browser's CORS preflight request from an origin that is allowed.
 fn preflight(asked: &HeaderMap) -> Response {
     let mut headers = HeaderMap::new();
     headers.insert(header::ACCESS_CONTROL_ALLOW_METHODS, HeaderValue::from_static("GET, POST"));

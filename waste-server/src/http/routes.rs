@@ -1,49 +1,107 @@
-//! The routes.
+//! The router, built from the table of protocols, and the routes that belong to no protocol.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::SeqCst;
 
-use axum::extract::rejection::PathRejection;
 use axum::extract::{Path, Request, State};
-use axum::http::{StatusCode, header};
+use axum::http::{Method, header};
 use axum::response::{IntoResponse, Response};
-use axum::routing::{get, post};
-use axum::{Router, middleware};
+use axum::routing::{MethodRouter, get, on};
+use axum::{RequestExt, Router, middleware};
 use serde_json::{Value, json};
-use tokio::sync::Semaphore;
 
-use super::{App, body, guard, json_response};
-use crate::api::{ApiError, Result, invalid};
-use crate::prepare::{self, Checked, Grammar, GrammarSource};
-use crate::respond::Replies;
-use crate::scheduler::Submission;
+use super::app::{App, Context};
+use super::generate::generate;
+use super::{body, guard, respond};
+use crate::api::{ApiError, ErrorKind, Result};
+use crate::prepare::prepare;
+use crate::protocols::{Generation, Handler, Protocol, Route};
 use crate::shared::Shared;
 
-type Context = State<Arc<App>>;
+/// Each protocol's routes are guarded, and fail, by that protocol's conventions. The first protocol
+/// also covers all other paths.
+pub(super) fn router(app: &Arc<App>, protocols: Vec<Protocol>) -> Router {
+    let routers = protocols.into_iter().enumerate().map(|(number, protocol)| {
+        let mut router = Router::new();
+        if number == 0 {
+            router = add_route(router, "/health", get(health));
+            router = add_route(router, "/metrics", get(metrics)).fallback(unknown);
+        }
+        for Route { method, path, handler } in protocol.routes {
+            let filter = method.try_into().expect("a standard method");
+            let handle = |State(cx): State<Context>, request| async move {
+                let response = handle(&cx, request, handler).await;
+                response.unwrap_or_else(|error| respond::error(&cx, &error))
+            };
+            router = add_route(router, path, on(filter, handle));
+        }
+        let cx = Context { app: app.clone(), conventions: protocol.conventions };
+        let guard = middleware::from_fn_with_state(cx.clone(), guard::guard);
+        router.method_not_allowed_fallback(unknown).layer(guard).with_state(cx)
+    });
+    routers.reduce(Router::merge).expect("at least one protocol")
+}
 
-pub(super) fn router(app: Arc<App>) -> Router {
-    let routes = [
-        ("/health", get(health)),
-        ("/metrics", get(metrics)),
-        ("/v1/models", get(models)),
-        ("/v1/chat/completions", post(|app, request| generate(app, request, prepare::chat))),
-        ("/v1/completions", post(|app, request| generate(app, request, prepare::completion))),
-    ];
-    let mut router = Router::new().route("/v1/models/{*id}", get(model));
-    for (path, handler) in routes {
-        router = router.route(path, handler.clone()).route(&format!("{path}/"), handler);
+/// Adds a route, which may also be written with a slash at its end.
+fn add_route(
+    router: Router<Context>,
+    path: &str,
+    handler: MethodRouter<Context>,
+) -> Router<Context> {
+    let router = router.route(path, handler.clone());
+    // A parameter for the rest of the path already takes the slash.
+    if path.contains("{*") { router } else { router.route(&format!("{path}/"), handler) }
+}
+
+/// Answers a request for one of a protocol's routes.
+async fn handle(cx: &Context, request: Request, handler: Handler) -> Result<Response> {
+    match handler {
+        Handler::Query(answer) => {
+            let json = with_input(&cx.app, request, move |shared, input| answer(shared, input));
+            Ok(respond::json(json.await?))
+        }
+        Handler::Generate(read) => {
+            let prepared = with_input(&cx.app, request, move |shared, input| {
+                let Generation { request, encoder } = read(shared, input)?;
+                Ok((prepare(shared, request)?, encoder))
+            });
+            let ((request, grammar), encoder) = prepared.await?;
+            generate(cx, request, grammar, encoder).await
+        }
     }
-    let guard = middleware::from_fn_with_state(app.clone(), guard::guard);
-    router.method_not_allowed_fallback(unknown).fallback(unknown).layer(guard).with_state(app)
 }
 
-async fn unknown(request: Request) -> Response {
+/// Calls `work` with a route's input. For a `POST` that is the body, and a worker thread does the
+/// work. For any other method it is an object of the path's parameters.
+async fn with_input<T: Send + 'static>(
+    app: &App,
+    mut request: Request,
+    work: impl FnOnce(&Arc<Shared>, Value) -> Result<T> + Send + 'static,
+) -> Result<T> {
+    if request.method() != Method::POST {
+        let parameters = request.extract_parts::<Path<BTreeMap<String, String>>>().await;
+        let parameters = parameters.map(|Path(parameters)| parameters).unwrap_or_default();
+        return work(&app.shared, parameters.into_iter().collect());
+    }
+    let (bytes, body_permit) = body::read(app, request).await?;
+    let light_permit = body::reserve_light_work(app, &bytes);
+    let pool = if light_permit.is_some() { &app.workers.light } else { &app.workers.heavy };
+    let shared = app.shared.clone();
+    let result = pool.run(move || {
+        let _permits = (body_permit, light_permit);
+        tracing::debug!("checking a request of {} bytes", bytes.len());
+        work(&shared, body::parse(bytes, shared.limits.json_values)?)
+    });
+    result.await
+}
+
+async fn unknown(State(cx): State<Context>, request: Request) -> Response {
     let message = format!("there is no route {} {}", request.method(), request.uri().path());
-    guard::refuse(request, ApiError::new(StatusCode::NOT_FOUND, message))
+    guard::refuse(&cx, request, &ApiError::new(ErrorKind::NotFound, message))
 }
 
-async fn health(State(app): Context) -> Response {
-    json_response(json!({
+async fn health(State(Context { app, .. }): State<Context>) -> Response {
+    respond::json(json!({
         "status": "ok",
         "model": app.shared.model_id,
         "engine": waste_model::build_line(app.shared.model.backend()),
@@ -51,85 +109,7 @@ async fn health(State(app): Context) -> Response {
     }))
 }
 
-async fn metrics(State(app): Context) -> Response {
+async fn metrics(State(Context { app, .. }): State<Context>) -> Response {
     let text = app.shared.metrics.text(&app.shared.model);
     ([(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], text).into_response()
-}
-
-async fn models(State(app): Context) -> Response {
-    json_response(json!({"object": "list", "data": [describe(&app)]}))
-}
-
-async fn model(State(app): Context, id: Result<Path<String>, PathRejection>) -> Result<Response> {
-    let known = &app.shared.model_id;
-    match id {
-        Ok(id) if id.trim_end_matches('/') == known => Ok(json_response(describe(&app))),
-        _ => Err(ApiError::new(StatusCode::NOT_FOUND, format_args!("the only model is {known}"))),
-    }
-}
-
-fn describe(app: &App) -> Value {
-    let manifest = app.shared.model.manifest();
-    let model = manifest.model();
-    json!({
-        "id": app.shared.model_id, "object": "model", "created": app.created, "owned_by": "waste",
-        "waste": {
-            "n_layers": model.layers.len(),
-            "n_experts": model.moe().experts,
-            "top_k": model.moe().top_k,
-            "hidden": model.hidden,
-            "ctx_max": app.shared.model.plan().ctx,
-            "params_total": manifest.params_total(),
-            "params_active": manifest.params_active(),
-            "arch": model.arch,
-            "quant_summary": manifest.quantization(),
-        },
-    })
-}
-
-async fn generate(
-    State(app): Context,
-    request: Request,
-    check: fn(&Shared, Value) -> Result<Checked>,
-) -> Result<Response> {
-    let (bytes, share) = body::read(&app, request).await?;
-    let (shared, intake) = (app.shared.clone(), app.shared.intake);
-    let light_share = body::light_share(&app, &bytes);
-    let pool = if light_share.is_some() { &app.checkers.light } else { &app.checkers.heavy };
-    let checked = pool.run(move || {
-        let _shares = (share, light_share);
-        tracing::debug!("checking a request of {} bytes", bytes.len());
-        check(&shared, body::parse(bytes, intake.values)?)
-    });
-    let Checked { mut order, style, grammar } = checked.await?;
-
-    if order.reply_bytes() > intake.reply_bytes {
-        let reason = "with this many replies and scores, the RAM budget needs a lower limit";
-        return Err(invalid("max_tokens", reason));
-    }
-    let take = |permits: &Arc<Semaphore>, count: usize| {
-        let full =
-            ApiError::new(StatusCode::TOO_MANY_REQUESTS, "the queue is full").code("queue_full");
-        permits.clone().try_acquire_many_owned(count as u32).map_err(|_| full)
-    };
-    let weight = |bytes: usize| bytes.div_ceil(intake.place_bytes).min(intake.places);
-    let own = weight(order.bytes() + style.echo.len());
-    let shares = [take(&app.places, own)?, take(&app.replying, order.reply_bytes() >> 10)?];
-    if let Some(GrammarSource { param, text }) = grammar {
-        // The grammar's text takes room in the queue until it has been compiled.
-        let places = take(&app.places, weight(order.bytes() + text.len()).saturating_sub(own))?;
-        let (shared, replies) = (app.shared.clone(), order.choices);
-        let compiled = app.checkers.grammars.run(move || {
-            let _places = places;
-            tracing::debug!("compiling a grammar of {} bytes", text.len());
-            Grammar::compile(&shared, param, &text, replies)
-        });
-        order.grammar = Some(compiled.await?);
-    }
-    let (replies, steps) = Replies::new(app.shared.clone(), &order, style, shares);
-    app.orders
-        .send(Some(Submission { request: order, events: steps }))
-        .map_err(|_| ApiError::stopping())?;
-    app.shared.has_news.store(true, SeqCst);
-    replies.respond().await
 }

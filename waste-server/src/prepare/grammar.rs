@@ -1,62 +1,18 @@
 //! Compiling the grammar of a request, and keeping it until its replies start.
 
 use std::fmt;
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
-use axum::http::StatusCode;
 use sha2::{Digest, Sha256};
 use waste_model::Constraint;
 
-use crate::api::{ApiError, Result, invalid};
+use crate::api::{ApiError, ErrorKind, Result, invalid};
+use crate::memory::Reservation;
 use crate::shared::Shared;
 
-/// How long a request waits for queued grammars to make room, before it is told to come again.
-const WAIT: Duration = Duration::from_secs(2);
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-/// The memory for the grammars that are being compiled, and for those in the queue.
-pub(crate) struct GrammarPool {
-    free: Mutex<u64>,
-    released: Condvar,
-}
-
-/// A part of the pool, which goes back when this is dropped.
-struct Share {
-    pool: Arc<GrammarPool>,
-    bytes: u64,
-}
-
-impl GrammarPool {
-    pub fn new(bytes: u64) -> Arc<Self> {
-        Arc::new(Self { free: bytes.into(), released: Condvar::new() })
-    }
-
-    fn take(self: &Arc<Self>, bytes: u64, wait: Duration) -> Option<Share> {
-        let waited = self.released.wait_timeout_while(lock(&self.free), wait, |free| *free < bytes);
-        let mut free = waited.unwrap_or_else(PoisonError::into_inner).0;
-        *free = free.checked_sub(bytes)?;
-        Some(Share { pool: self.clone(), bytes })
-    }
-}
-
-impl Share {
-    fn shrink_to(&mut self, bytes: u64) {
-        let released = self.bytes.saturating_sub(bytes);
-        self.bytes -= released;
-        *lock(&self.pool.free) += released;
-        self.pool.released.notify_all();
-    }
-}
-
-impl Drop for Share {
-    fn drop(&mut self) {
-        self.shrink_to(0);
-    }
-}
+/// How long a request waits for queued grammars to make room, before it is told to retry.
+const MAX_WAIT: Duration = Duration::from_secs(2);
 
 /// A grammar that has not been compiled.
 pub(crate) struct GrammarSource {
@@ -67,67 +23,51 @@ pub(crate) struct GrammarSource {
 
 /// A compiled grammar, from which each reply to a request gets its constraint.
 pub(crate) struct Grammar {
-    /// Of its text.
+    /// The digest of its text.
     digest: [u8; 32],
-    /// It is gone once the last reply has started.
-    waiting: Mutex<Option<Waiting>>,
+    /// This is `None` once the last reply has started.
+    compiled: Mutex<Option<Compiled>>,
 }
 
-struct Waiting {
+/// A compiled grammar whose replies have not all started, with the memory that it takes.
+struct Compiled {
     constraint: Constraint,
     /// The replies that have not started.
     replies: usize,
-    _share: Share,
+    _reservation: Reservation,
 }
 
 impl Grammar {
-    /// Compiles `text` for a number of `replies`. A refusal names the field `param`.
-    pub fn compile(shared: &Shared, param: &str, text: &str, replies: usize) -> Result<Self> {
+    /// Compiles a grammar for a number of `replies`.
+    pub fn compile(shared: &Shared, source: &GrammarSource, replies: usize) -> Result<Self> {
+        let GrammarSource { param, text } = source;
         let full = || {
             let reason = "the memory for grammars is taken by requests in the queue";
-            ApiError::new(StatusCode::TOO_MANY_REQUESTS, reason).code("queue_full")
+            ApiError::new(ErrorKind::QueueFull, reason)
         };
-        let share = shared.grammar_pool.take(shared.intake.constraint_bytes, WAIT);
-        let mut share = share.ok_or_else(full)?;
-        let constraint = shared.constraint(text).map_err(|error| invalid(param, error))?;
-        share.shrink_to(constraint.memory_estimate());
-        let waiting = Some(Waiting { constraint, replies, _share: share });
-        Ok(Self { digest: Sha256::digest(text).into(), waiting: waiting.into() })
+        let reservation = shared.grammar_pool.reserve(shared.limits.constraint_bytes, MAX_WAIT);
+        let mut reservation = reservation.ok_or_else(full)?;
+        let constraint = shared.constraint(text).map_err(|error| invalid(*param, error))?;
+        reservation.shrink_to(constraint.memory_estimate());
+        let compiled = Some(Compiled { constraint, replies, _reservation: reservation });
+        Ok(Self { digest: Sha256::digest(text).into(), compiled: compiled.into() })
     }
 
-    /// The constraint for a reply that starts, whose claim on the scheduler's memory covers it.
+    /// The constraint for a reply that starts. From here on it counts towards that reply's memory.
     pub fn start(&self) -> Constraint {
-        let mut slot = lock(&self.waiting);
-        let mut waiting = slot.take().expect("each reply starts once");
-        waiting.replies -= 1;
-        match waiting.replies {
-            0 => waiting.constraint,
-            _ => slot.insert(waiting).constraint.clone(),
+        let mut slot = self.compiled.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut compiled = slot.take().expect("each reply starts once");
+        compiled.replies -= 1;
+        match compiled.replies {
+            0 => compiled.constraint,
+            _ => slot.insert(compiled).constraint.clone(),
         }
     }
 }
 
-/// It shows the same for the same text, and differs otherwise.
+/// Two grammars print alike only if their texts are equal. The scheduler recognises a retry by that.
 impl fmt::Debug for Grammar {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("Grammar").field(&self.digest).finish()
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_pool_lends_no_more_than_it_has() {
-        let pool = GrammarPool::new(10);
-        let take = |bytes| pool.take(bytes, Duration::ZERO);
-        let mut first = take(8).unwrap();
-        assert!(take(8).is_none());
-        first.shrink_to(2);
-        let second = take(8).unwrap();
-        assert!(take(1).is_none());
-        drop((first, second));
-        assert!(take(10).is_some());
     }
 }

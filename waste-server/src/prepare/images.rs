@@ -7,12 +7,12 @@ use base64::prelude::BASE64_STANDARD_NO_PAD;
 use serde_json::Value;
 use waste_model::vision::Picture;
 
-use super::too_long;
-use crate::api::{ApiError, Result, invalid};
+use super::tokens::too_long;
+use crate::api::{ApiError, ErrorKind, Result, invalid};
 use crate::shared::Shared;
 
-/// Decodes each source, which comes with its path in the request.
-pub(super) fn pictures<'a>(
+/// Decodes the images of a request. Each source comes with the path of its field, for errors.
+pub(super) fn decode<'a>(
     shared: &Shared,
     sources: impl IntoIterator<Item = (String, &'a Value)>,
 ) -> Result<Vec<Picture>> {
@@ -23,7 +23,7 @@ pub(super) fn pictures<'a>(
                 [] => "the model has no vision tower",
                 _ => "the server takes images only with --vision",
             };
-            return Err(invalid(param, reason).code("vision_disabled"));
+            return Err(invalid(param, reason).with_kind(ErrorKind::VisionDisabled));
         }
         let picture = read(shared, source).map_err(|reason| invalid(&param, reason))?;
         positions += picture.positions();
@@ -39,10 +39,10 @@ pub(super) fn pictures<'a>(
     Ok(pictures)
 }
 
-fn read(shared: &Shared, holder: &Value) -> Result<Picture, String> {
-    let source = [holder, &holder["url"], &holder["path"], &holder["data"]]
-        .into_iter()
-        .find_map(Value::as_str);
+/// Reads one image from a `data:` URL, a `file:` URL or a path.
+fn read(shared: &Shared, json: &Value) -> Result<Picture, String> {
+    let source =
+        [json, &json["url"], &json["path"], &json["data"]].into_iter().find_map(Value::as_str);
     let source = source.ok_or("needs a string, or an object with `url`")?;
     // A scheme of one letter is a Windows drive.
     let is_scheme =
@@ -50,7 +50,10 @@ fn read(shared: &Shared, holder: &Value) -> Result<Picture, String> {
     let scheme = source.split_once(':').filter(|(name, _)| is_scheme(name));
     let path = match scheme.map(|(name, rest)| (name.to_ascii_lowercase(), rest)) {
         Some((name, rest)) if name == "data" => {
-            return shared.model.decode_image(&data(rest)?).map_err(|error| error.to_string());
+            return shared
+                .model
+                .decode_image(&data_url_bytes(rest)?)
+                .map_err(|error| error.to_string());
         }
         Some((name, _)) if name != "file" => {
             return Err("the server fetches nothing; send the image as a base64 data: URL".into());
@@ -70,7 +73,8 @@ fn read(shared: &Shared, holder: &Value) -> Result<Picture, String> {
     shared.model.read_image(path).map_err(|error| error.to_string())
 }
 
-fn data(url: &str) -> Result<Vec<u8>, String> {
+/// The bytes of a `data:` URL, given without its scheme.
+fn data_url_bytes(url: &str) -> Result<Vec<u8>, String> {
     let is_base64 = |(kind, _): &(&str, &str)| {
         kind.rsplit(';').next().is_some_and(|last| last.eq_ignore_ascii_case("base64"))
     };
@@ -81,6 +85,7 @@ fn data(url: &str) -> Result<Vec<u8>, String> {
     BASE64_STANDARD_NO_PAD.decode(digits).map_err(|cause| format!("is not valid base64: {cause}"))
 }
 
+/// The path of a `file:` URL, given without its scheme.
 fn file_path(url: &str) -> Result<PathBuf, String> {
     let path = url.strip_prefix("//localhost").or(url.strip_prefix("//")).unwrap_or(url);
     let decoded = percent_encoding::percent_decode_str(path).decode_utf8().ok();

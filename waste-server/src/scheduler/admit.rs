@@ -1,4 +1,4 @@
-//! Starting the replies that wait, from as much as has been computed before.
+//! Starting queued replies, each from the longest prefix that has been computed before.
 
 use std::rc::Rc;
 
@@ -6,63 +6,67 @@ use waste_model::{PrefixKey, Result};
 
 use super::Scheduler;
 use super::choice::Choice;
-use super::claims::{Claim, can_finish};
+use super::claims::{MemoryClaim, can_finish};
 use super::job::Job;
 use super::submission::ReplyHandle;
 use super::writers::LendableSession;
 
-pub(super) struct Waiting {
+/// A reply in the queue.
+pub(super) struct WaitingReply {
     pub handle: ReplyHandle,
+    /// The number of its request, counted in order of arrival.
     pub arrival: u64,
-    /// Of its prompt, once it is near enough to the front.
+    /// The key of its prompt in the prefix cache. It is computed when the reply is first considered.
     pub key: Option<PrefixKey>,
 }
 
 impl Scheduler<'_> {
-    /// Replies start in order of arrival, those of the requests with the fewest running first. Besides,
-    /// only one that waits for another's prompt is overtaken.
+    /// Starts as many queued replies as there is room for.
+    ///
+    /// Requests with the fewest running replies go first, and among those the oldest. A reply is
+    /// overtaken otherwise only while it waits for another one to compute its prefix.
     pub(super) fn admit(&mut self) {
-        let (parallel, mut place) = (self.shared.settings.parallel, 0);
-        while self.jobs.len() + place < parallel && place < self.waiting.len() {
+        let (parallel, mut position) = (self.shared.settings.parallel, 0);
+        while self.jobs.len() + position < parallel && position < self.waiting.len() {
             let running = |handle: &ReplyHandle| {
                 self.jobs
                     .iter()
                     .filter(|job| Rc::ptr_eq(&job.choice.handle.submission, &handle.submission))
                     .count()
             };
-            let rest = &mut self.waiting.make_contiguous()[place..];
+            let rest = &mut self.waiting.make_contiguous()[position..];
             rest.sort_by_cached_key(|waiting| (running(&waiting.handle), waiting.arrival));
-            let Waiting { handle, key, .. } = &mut self.waiting[place];
+            let WaitingReply { handle, key, .. } = &mut self.waiting[position];
             let (handle, request) = (handle.clone(), handle.request());
             let key = key.take().unwrap_or_else(|| request.key(self.prefixes.key()));
-            let earlier = self.leftovers.recall(&handle, &key).to_vec();
+            let earlier = self.interrupted.recall(&handle, &key).to_vec();
             let positions = key.tokens().len() + earlier.len();
-            let claim = Claim::of(self.shared, handle.request(), positions, true);
-            let is_early = self.is_being_computed(&key);
-            if is_early || !self.has_room_for(claim) {
-                self.waiting[place].key = Some(key);
-                if !is_early {
+            let claim = MemoryClaim::of(self.shared, handle.request(), positions, true);
+            let awaits_prefix = self.is_being_computed(&key);
+            if awaits_prefix || !self.has_room_for(claim) {
+                self.waiting[position].key = Some(key);
+                if !awaits_prefix {
                     return;
                 }
-                place += 1;
+                position += 1;
                 continue;
             }
-            self.waiting.remove(place);
+            self.waiting.remove(position);
             match self.start(&handle, key, &earlier, claim) {
-                Ok(()) => self.settle(self.jobs.len() - 1),
+                Ok(()) => self.sample(self.jobs.len() - 1),
                 Err(error) => self.report(&handle, &error),
             }
         }
     }
 
-    /// Whether a running prompt, or a session that is being written, is about to give at least half
-    /// of what `key` still lacks.
+    /// Whether a running prompt, or a session that is being written to disk, will soon supply at
+    /// least half of the tokens of `key` that the prefix cache lacks.
     fn is_being_computed(&self, key: &PrefixKey) -> bool {
         let gives_half = |common: usize| {
             let saved = self.prefixes.reusable(key);
             common > saved && 2 * (common - saved) >= key.tokens().len() - saved
         };
-        let running = self.jobs.iter().filter(|job| job.is_new).filter_map(|job| {
+        let running = self.jobs.iter().filter(|job| job.is_prefilling).filter_map(|job| {
             Some(job.choice.key.common(key)).filter(|&common| common > job.session.tokens().len())
         });
         let lent = self.jobs.iter().filter(|job| job.session.is_lent()).map(|job| &job.choice.key);
@@ -70,44 +74,50 @@ impl Scheduler<'_> {
         running.chain(lent.map(|other| other.common(key))).any(gives_half)
     }
 
-    fn has_room_for(&self, claim: Claim) -> bool {
+    fn has_room_for(&self, claim: MemoryClaim) -> bool {
         let claims = [self.claims(), vec![claim]].concat();
         (self.jobs.is_empty() || can_finish(&claims, self.capacity))
             && !self.must_wait_for_writes(claim.now)
     }
 
+    /// Makes a job of a reply. `earlier` holds the tokens that an interrupted try had generated.
     fn start(
         &mut self,
         handle: &ReplyHandle,
         key: PrefixKey,
         earlier: &[u32],
-        claim: Claim,
+        claim: MemoryClaim,
     ) -> Result<()> {
         let (model, plan) = (&self.shared.model, self.shared.model.plan());
         let choice = Choice::start(self.shared, handle.clone(), key, earlier)?;
         let (key, request) = (&choice.key, handle.request());
         let saved = self.prefixes.reusable(key);
-        let parked = self.leftovers.best(key, self.shared.layers(), plan.recurrent_bytes == 0);
+        let parked = self.interrupted.best(key, self.shared.layers(), plan.recurrent_bytes == 0);
         let parked = parked.filter(|&(index, progress)| {
-            let parked = self.leftovers.get(index);
-            let claim =
-                Claim::of(self.shared, request, parked.positions.max(key.tokens().len()), true);
+            let parked = self.interrupted.get(index);
+            let claim = MemoryClaim::of(
+                self.shared,
+                request,
+                parked.positions.max(key.tokens().len()),
+                true,
+            );
             let checkpoints = parked.session.checkpoints() as u64 * plan.recurrent_bytes;
             let is_better = progress > saved || (progress == saved && saved > 0);
             is_better && self.has_room_for(claim.plus(checkpoints))
         });
 
-        let (session, reused, inherited) = match parked {
+        let (session, reused, inherited_positions) = match parked {
             _ if choice.reason.is_some() => (model.session()?, request.prompt.len(), 0),
             Some((index, progress)) => {
-                let mut parked = self.leftovers.take(index);
+                let mut parked = self.interrupted.take(index);
                 if parked.session.paused().is_none() {
                     parked.session.rewind(progress);
                 }
                 (parked.session, progress, parked.positions)
             }
             None => {
-                // Room is made only for the copy at first, lest it cost the checkpoint itself.
+                // At first room is made only for the restored copy. Making more could evict the very
+                // checkpoint that is about to be restored.
                 self.prefixes.touch(key);
                 self.make_room(plan.session_bytes(saved.min(request.prompt.len() + earlier.len())));
                 let mut session = model.session()?;
@@ -118,36 +128,37 @@ impl Scheduler<'_> {
         let cached = reused.min(request.prompt.len());
         self.shared.metrics.prompt_tokens.add(request.prompt.len());
         self.shared.metrics.cached_tokens.add(cached);
-        let (is_new, is_suspect, served, held) = (true, false, 0, claim.now);
         self.jobs_started += 1;
         let mut job = Job {
             id: self.jobs_started,
             choice,
             session: LendableSession::new(session),
             encoding: None,
-            attached: 0,
+            attached_until: 0,
             cached,
-            is_new,
-            is_suspect,
-            served,
-            inherited,
-            held,
+            is_prefilling: true,
+            must_run_alone: false,
+            last_pass: 0,
+            inherited_positions,
+            granted: claim.now,
         };
         self.plan_checkpoints(&mut job);
-        let free = self.capacity.saturating_sub(self.held() + self.writing_bytes());
-        job.held = held.max(job.claim().now.min(free));
+        let free = self.capacity.saturating_sub(self.granted_bytes() + self.writing_bytes());
+        job.granted = claim.now.max(job.claim().now.min(free));
         self.jobs.push(job);
         self.make_room(0);
         Ok(())
     }
 
-    /// They may take half of the memory that no reply holds, so that older ones are not all lost.
+    /// Asks a job's session to keep checkpoints of its recurrent state as it computes the prompt.
+    /// They may take half of the free memory, so that older checkpoints are not all evicted.
     fn plan_checkpoints(&self, job: &mut Job) {
         let (model, size) = (&self.shared.model, self.shared.model.plan().recurrent_bytes);
-        let free =
-            self.capacity.saturating_sub(self.held() + self.writing_bytes() + job.claim().now);
+        let free = self
+            .capacity
+            .saturating_sub(self.granted_bytes() + self.writing_bytes() + job.claim().now);
         let most = free.checked_div(2 * size).map_or(0, |count| count.max(1) as usize);
-        for position in job.landmarks(model) {
+        for position in job.checkpoint_positions(model) {
             let claims = [self.claims(), vec![job.claim().plus(size)]].concat();
             let has_room = job.session.checkpoints() < most
                 && can_finish(&claims, self.capacity)

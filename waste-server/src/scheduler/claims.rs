@@ -1,9 +1,9 @@
 //! Sharing memory between the replies under way.
 //!
-//! A session takes memory only as it grows, and most replies end long before their limit. So each is
-//! granted what it needs now, but only while every older one could still reach its limit. A reply
-//! that is refused waits with its state whole, and the oldest waits only for memory that a checkpoint
-//! is being written from.
+//! A session takes memory only as it grows, and most replies end long before their limit. So each
+//! reply is granted what it needs now, but only while every older reply could still reach its limit.
+//! A reply that is refused keeps its state and waits. The oldest reply waits only for memory from
+//! which a checkpoint is being written.
 
 use crate::memory::reply_bytes;
 use crate::prepare::PreparedRequest;
@@ -11,20 +11,28 @@ use crate::shared::Shared;
 
 /// The bytes that a reply needs.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Claim {
+pub(super) struct MemoryClaim {
+    /// What it needs for its next pass.
     pub now: u64,
-    pub most: u64,
+    /// What it needs if it reaches its limit of tokens.
+    pub peak: u64,
 }
 
-impl Claim {
-    /// For a session of `positions`. A prompt that `is_new` may be paused.
-    pub fn of(shared: &Shared, request: &PreparedRequest, positions: usize, is_new: bool) -> Self {
+impl MemoryClaim {
+    /// The claim of a reply whose session holds `positions`. While it `is_prefilling`, it also needs
+    /// room for the activations of a pass that is paused between layers.
+    pub fn of(
+        shared: &Shared,
+        request: &PreparedRequest,
+        positions: usize,
+        is_prefilling: bool,
+    ) -> Self {
         let (model, plan) = (&shared.model, shared.model.plan());
         let longest = positions.max(request.prompt.len() + request.max_tokens);
-        let paused = if is_new { positions.min(plan.batch_tokens) as u64 } else { 0 };
+        let paused = if is_prefilling { positions.min(plan.batch_tokens) as u64 } else { 0 };
         let sessions =
-            Self { now: plan.session_bytes(positions), most: plan.session_bytes(longest) };
-        let grammar = request.grammar.as_ref().map_or(0, |_| shared.intake.constraint_bytes);
+            Self { now: plan.session_bytes(positions), peak: plan.session_bytes(longest) };
+        let grammar = request.grammar.as_ref().map_or(0, |_| shared.limits.constraint_bytes);
         let own = reply_bytes(plan, shared.vocab()) + grammar;
         let images: usize = request.images.iter().map(|(_, picture)| picture.positions()).sum();
         let embeddings = (4 * images * model.manifest().model().hidden) as u64;
@@ -32,16 +40,16 @@ impl Claim {
     }
 
     pub fn plus(self, bytes: u64) -> Self {
-        Self { now: self.now + bytes, most: self.most + bytes }
+        Self { now: self.now + bytes, peak: self.peak + bytes }
     }
 }
 
-/// Whether, with `claims` from the oldest on, each could finish once those before it have.
-pub(super) fn can_finish(claims: &[Claim], capacity: u64) -> bool {
+/// Whether each reply could finish once the older ones have. `claims` starts with the oldest.
+pub(super) fn can_finish(claims: &[MemoryClaim], capacity: u64) -> bool {
     let mut younger = 0;
     claims.iter().rev().all(|claim| {
         younger += claim.now;
-        claim.most + (younger - claim.now) <= capacity
+        claim.peak + (younger - claim.now) <= capacity
     })
 }
 
@@ -50,9 +58,9 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_young_share_what_the_old_can_spare() {
+    fn newer_replies_share_what_older_ones_can_spare() {
         let claims =
-            |sizes: &[u64]| Vec::from_iter(sizes.iter().map(|&now| Claim { now, most: 60 }));
+            |sizes: &[u64]| Vec::from_iter(sizes.iter().map(|&now| MemoryClaim { now, peak: 60 }));
         assert!(can_finish(&claims(&[10, 20, 20]), 100));
         assert!(can_finish(&claims(&[60, 20, 20]), 100));
         assert!(!can_finish(&claims(&[10, 21, 20]), 100));

@@ -1,4 +1,4 @@
-//! Work that checkpoints cannot hold, kept for a request that comes again.
+//! Work that the prefix cache cannot hold, kept in case a client sends its request again.
 
 use std::collections::VecDeque;
 
@@ -7,30 +7,32 @@ use waste_model::{PrefixKey, Session};
 
 use super::submission::ReplyHandle;
 
-const SESSIONS: usize = 4;
-const REPLIES: usize = 16;
+const MAX_SESSIONS: usize = 4;
+const MAX_REPLIES: usize = 16;
 
 /// A session whose prompt was paused between layers, or for whose checkpoint there was no room.
-pub(super) struct Parked {
+pub(super) struct ParkedSession {
     pub session: Session,
     pub key: PrefixKey,
-    /// The most positions that it has held, and the memory that it has now.
+    /// The most positions that it has held.
     pub positions: usize,
+    /// The memory that it holds.
     pub bytes: u64,
-    /// The tokens that others have computed while it was in the way of their checkpoints.
+    /// The tokens that other replies have computed while it took up the room for their checkpoints.
     pub age: usize,
 }
 
-/// Both lists have the newest last.
+/// The sessions and the tokens of recent replies that did not finish. Both lists end with the newest.
 #[derive(Default)]
-pub(super) struct Leftovers {
-    sessions: VecDeque<Parked>,
-    /// Replies that were cut off, each with the digest of what decides it.
+pub(super) struct InterruptedWork {
+    sessions: VecDeque<ParkedSession>,
+    /// The tokens of replies that were cut off, each under the [`digest`] of its request.
     replies: VecDeque<([u8; 32], Vec<u32>)>,
 }
 
-impl Parked {
-    /// How much of `key` it has computed, where a paused token counts by its share of the layers.
+impl ParkedSession {
+    /// How many tokens of `key` it has computed. Those of a paused pass count in proportion to the
+    /// layers that they have been through.
     fn progress(&self, key: &PrefixKey, layers: usize, can_rewind: bool) -> usize {
         let (common, seen) = (self.key.common(key), self.session.tokens().len());
         let whole = key.tokens().len();
@@ -47,16 +49,17 @@ impl Parked {
     }
 }
 
-impl Leftovers {
+impl InterruptedWork {
     pub fn bytes(&self) -> u64 {
         self.sessions.iter().map(|parked| parked.bytes).sum()
     }
 
-    pub fn park(&mut self, parked: Parked) {
-        let is_paused = |parked: &Parked| parked.session.paused().is_some();
+    /// Keeps a session. If it is not paused, it replaces any other that is not paused.
+    pub fn park(&mut self, parked: ParkedSession) {
+        let is_paused = |parked: &ParkedSession| parked.session.paused().is_some();
         self.sessions.retain(|older| is_paused(older) || is_paused(&parked));
         self.sessions.push_back(parked);
-        self.sessions.drain(..self.sessions.len().saturating_sub(SESSIONS));
+        self.sessions.drain(..self.sessions.len().saturating_sub(MAX_SESSIONS));
     }
 
     /// Drops the sessions that may have cost others more tokens than they would save.
@@ -67,36 +70,37 @@ impl Leftovers {
         });
     }
 
-    /// Drops sessions until they fit.
+    /// Drops the oldest sessions until the rest fit in `bytes`.
     pub fn shrink(&mut self, bytes: u64) {
         while self.bytes() > bytes {
             self.sessions.pop_front();
         }
     }
 
-    /// The session that has come furthest with `key`, and how far.
+    /// The index of the session that has computed the most tokens of `key`, and how many those are.
     pub fn best(&self, key: &PrefixKey, layers: usize, can_rewind: bool) -> Option<(usize, usize)> {
         let each = self.sessions.iter().map(|parked| parked.progress(key, layers, can_rewind));
         each.enumerate().max_by_key(|&(_, progress)| progress)
     }
 
-    pub fn get(&self, index: usize) -> &Parked {
+    pub fn get(&self, index: usize) -> &ParkedSession {
         &self.sessions[index]
     }
 
-    pub fn take(&mut self, index: usize) -> Parked {
+    pub fn take(&mut self, index: usize) -> ParkedSession {
         self.sessions.remove(index).expect("an index from `best`")
     }
 
+    /// Keeps the tokens of a reply that was cut off, if a retry would generate the same ones.
     pub fn remember(&mut self, handle: &ReplyHandle, key: &PrefixKey, reply: &[u32]) {
         if let Some(digest) = digest(handle, key).filter(|_| !reply.is_empty()) {
             self.replies.retain(|(other, _)| *other != digest);
             self.replies.push_back((digest, reply.to_vec()));
-            self.replies.drain(..self.replies.len().saturating_sub(REPLIES));
+            self.replies.drain(..self.replies.len().saturating_sub(MAX_REPLIES));
         }
     }
 
-    /// The tokens that an earlier try at this very reply got to.
+    /// The tokens that an earlier try at the same reply had generated.
     pub fn recall(&self, handle: &ReplyHandle, key: &PrefixKey) -> &[u32] {
         let digest = (!self.replies.is_empty()).then(|| digest(handle, key)).flatten();
         let found = self.replies.iter().find(|(other, _)| Some(*other) == digest);
@@ -104,7 +108,8 @@ impl Leftovers {
     }
 }
 
-/// There is none for a reply that is meant to differ each time, or that needs its logits again.
+/// A digest of all that decides a reply's tokens. There is none for a reply that is meant to differ
+/// each time, or whose log probabilities would need the logits again.
 fn digest(ReplyHandle { submission, index }: &ReplyHandle, key: &PrefixKey) -> Option<[u8; 32]> {
     let request = &submission.request;
     let is_repeatable = request.sampling.temperature == 0.0 || request.sampling.seed.is_some();

@@ -1,94 +1,102 @@
-//! A reply under way, with its session.
+//! A running reply, with its session.
 
 use waste_model::vision::Picture;
 use waste_model::{ImageEncoding, Logits, Model, Plan, Segment};
 
 use super::choice::Choice;
-use super::claims::Claim;
+use super::claims::MemoryClaim;
 use super::writers::LendableSession;
 
-/// Up to this many tokens go along with other replies' single ones, and hardly slow them.
-const SHORT: usize = 16;
+/// A prompt of up to this many tokens joins the pass of the decoding replies, which it hardly slows.
+const MAX_SHORT_TOKENS: usize = 16;
 
+/// A running reply: its tokens so far, its session, and what the scheduler knows of it.
 pub(super) struct Job<'a> {
     pub id: u64,
     pub choice: Choice<'a>,
     pub session: LendableSession,
-    /// Its [next image](Self::next_image), once the encoding of that has begun.
+    /// The encoding of its [next image](Self::next_image), once that has begun.
     pub encoding: Option<ImageEncoding<'a>>,
     /// The position up to which the session has been given the prompt's images.
-    pub attached: usize,
+    pub attached_until: usize,
     /// The prompt tokens that it did not have to compute.
     pub cached: usize,
     /// Whether it has yet to finish its prompt.
-    pub is_new: bool,
-    /// Whether a pass that it shared has failed, so that its next is to show whose fault it was.
-    pub is_suspect: bool,
+    pub is_prefilling: bool,
+    /// Set when a shared pass fails. Its members then run one by one, to find which one caused that.
+    pub must_run_alone: bool,
     /// The number of the last pass that it was in.
-    pub served: u64,
+    pub last_pass: u64,
     /// The most positions that the session held before it was this job's.
-    pub inherited: usize,
-    /// The memory that it has been granted.
-    pub held: u64,
+    pub inherited_positions: usize,
+    /// The bytes of memory that it has been granted.
+    pub granted: u64,
 }
 
 impl Job<'_> {
-    pub fn unseen(&self) -> usize {
+    /// The number of its tokens that have not been through the model yet.
+    pub fn uncomputed(&self) -> usize {
         self.choice.key.tokens().len() - self.session.tokens().len()
     }
 
-    /// Whether its next pass is long enough to be cut between layers.
-    pub fn is_long(&self) -> bool {
-        self.session.paused().is_some() || (self.is_new && self.unseen() > SHORT)
+    /// Whether its next pass is long enough to be paused between layers.
+    pub fn is_pausable(&self) -> bool {
+        self.session.paused().is_some()
+            || (self.is_prefilling && self.uncomputed() > MAX_SHORT_TOKENS)
     }
 
-    /// The layer at which that pass starts.
+    /// The layer at which its next pass starts.
     pub fn layer(&self) -> usize {
         self.session.paused().map_or(0, |(_, layer)| layer)
     }
 
-    /// The tokens in that pass. Each pass reads its experts anew, so none should be much shorter
-    /// than the others.
+    /// The number of tokens in its next pass. A prompt is cut into chunks of even length, since even
+    /// a short pass has to read its experts anew.
     pub fn chunk(&self, plan: &Plan) -> usize {
         match self.session.paused() {
             Some((tokens, _)) => tokens.len(),
-            None => self.unseen().div_ceil(self.unseen().div_ceil(plan.batch_tokens)),
+            None => self.uncomputed().div_ceil(self.uncomputed().div_ceil(plan.batch_tokens)),
         }
     }
 
-    /// The first image that that pass needs and that has not been encoded, with its position.
+    /// The first image that its next pass needs and that has not been encoded, with its position.
     pub fn next_image(&self, plan: &Plan) -> Option<(usize, &Picture)> {
         let (seen, images) = (self.session.tokens().len(), &self.choice.handle.request().images);
         let has_rest = |(start, picture): &&(usize, Picture)| {
-            start + picture.positions() > seen.max(self.attached)
+            start + picture.positions() > seen.max(self.attached_until)
         };
         let (start, picture) = images.iter().find(has_rest)?;
         (self.session.paused().is_none() && *start < seen + self.chunk(plan))
             .then_some((*start, picture))
     }
 
+    /// Its part of the next pass.
     pub fn segment(&mut self, plan: &Plan) -> Segment<'_> {
-        let (count, is_long) = (self.chunk(plan), self.is_long());
-        let logits = if count == self.unseen() { Logits::Last } else { Logits::None };
+        let (count, is_pausable) = (self.chunk(plan), self.is_pausable());
+        let logits = if count == self.uncomputed() { Logits::Last } else { Logits::None };
         let tokens = &self.choice.key.tokens()[self.session.tokens().len()..][..count];
-        Segment::new(&mut self.session, tokens).logits(logits).pausable(is_long)
+        Segment::new(&mut self.session, tokens).logits(logits).pausable(is_pausable)
     }
 
-    /// What it needs for its next pass, and to finish.
-    pub fn claim(&self) -> Claim {
-        let positions = self.choice.key.tokens().len().max(self.inherited);
-        let claim =
-            Claim::of(self.choice.shared, self.choice.handle.request(), positions, self.is_new);
+    /// The memory that it needs for its next pass, and to finish.
+    pub fn claim(&self) -> MemoryClaim {
+        let positions = self.choice.key.tokens().len().max(self.inherited_positions);
+        let claim = MemoryClaim::of(
+            self.choice.shared,
+            self.choice.handle.request(),
+            positions,
+            self.is_prefilling,
+        );
         claim.plus(
             self.session.checkpoints() as u64 * self.choice.shared.model.plan().recurrent_bytes,
         )
     }
 
-    /// The positions of the prompt from which later prompts may go on, the likeliest first.
-    pub fn landmarks(&self, model: &Model) -> Vec<usize> {
+    /// The positions at which a later prompt may branch off from this one, the likeliest first.
+    pub fn checkpoint_positions(&self, model: &Model) -> Vec<usize> {
         let (tokens, len) = (self.choice.key.tokens(), self.choice.prompt_len());
         let turns: Vec<_> = (1..=len).filter(|&end| model.is_eos(tokens[end - 1])).collect();
-        // What follows the last turn opens the model's, so the end of the prompt stands for it.
+        // The last turn needs no checkpoint of its own, since the end of the prompt is just after it.
         let turn = |back: usize| turns.iter().rev().nth(back).copied();
         // These are round numbers, so that prompts with a common start agree on them.
         let near_end = |step: usize| Some(len.checked_sub(step / 2)? / step * step);
@@ -105,7 +113,7 @@ impl Job<'_> {
             turn(3),
             near_end(2048),
         ];
-        let least = self.session.tokens().len() + SHORT / 2;
+        let least = self.session.tokens().len() + MAX_SHORT_TOKENS / 2;
         // To go on from inside an image, it would have to be encoded again.
         let past_image =
             |at| images.clone().find(|image| image.contains(&at)).map_or(at, |image| image.end);

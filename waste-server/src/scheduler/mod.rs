@@ -1,8 +1,13 @@
-//! The thread that runs the model for all requests.
+//! The thread that runs the model for all requests, with continuous batching.
+//!
+//! Each turn of its loop takes in new requests, starts the replies that there is room for (`admit`),
+//! and runs one forward pass (`pass`). It knows nothing of HTTP or of wire protocols.
 
 mod admit;
 mod choice;
 mod claims;
+mod events;
+mod handle;
 mod interrupted;
 mod job;
 mod pass;
@@ -14,83 +19,87 @@ mod writers;
 use std::collections::VecDeque;
 use std::rc::Rc;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::mpsc::Receiver;
 
-use axum::http::StatusCode;
+use crossbeam_channel::{Receiver, Select};
 use waste_model::{Drafter, Error, Logits, Prefixes};
 
-use self::admit::Waiting;
-use self::claims::{Claim, can_finish};
-use self::interrupted::Leftovers;
+use self::admit::WaitingReply;
+use self::claims::{MemoryClaim, can_finish};
+pub(crate) use self::events::EventStream;
+pub(crate) use self::handle::{RequestQueue, spawn};
+use self::interrupted::InterruptedWork;
 use self::job::Job;
-use self::saving::{Ending, Retired};
-use self::submission::ReplyHandle;
-pub(crate) use self::submission::Submission;
-pub(crate) use self::writers::Writers;
-use crate::api::{ApiError, ReplyEvent};
+use self::saving::{PendingFinish, RetiredJob};
+use self::submission::{ReplyHandle, Submission};
+use self::writers::Writers;
+use crate::api::{ApiError, ErrorKind, ReplyEvent};
 use crate::shared::Shared;
 
-/// A long reply is saved this often, since its client's copy may part from it anywhere.
-const REPLY_INTERVAL: usize = 512;
+/// A long reply is saved this often, since the copy that its client sends back may differ anywhere.
+const SAVE_INTERVAL_TOKENS: usize = 512;
 
-pub(crate) struct Scheduler<'a> {
+/// The queued and running replies, and the state that is kept for reuse.
+struct Scheduler<'a> {
     shared: &'a Shared,
-    waiting: VecDeque<Waiting>,
-    /// From the oldest on.
+    waiting: VecDeque<WaitingReply>,
+    /// The running replies, starting with the oldest.
     jobs: Vec<Job<'a>>,
     prefixes: Prefixes,
-    leftovers: Leftovers,
-    retired: Vec<Retired>,
-    /// The bytes that those four share.
+    interrupted: InterruptedWork,
+    retired: Vec<RetiredJob>,
+    /// The bytes that `jobs`, `prefixes`, `interrupted` and `retired` share.
     capacity: u64,
     writers: Writers,
-    endings: Vec<Ending>,
-    /// For a reply that runs alone. Replies that share a pass already share its reads.
+    pending_finishes: Vec<PendingFinish>,
+    /// Drafts tokens for a reply that runs alone. Replies in a shared pass already share their reads.
     drafter: Option<Drafter>,
     arrivals: u64,
     jobs_started: u64,
     passes: u64,
     /// Whether an image, rather than a long prompt, is next when both are ready.
     is_image_next: bool,
-    /// The seconds that long prompts have had more than the other replies.
-    lead: f64,
+    /// How many more seconds prefill has had than decoding.
+    prefill_lead: f64,
 }
 
 impl<'a> Scheduler<'a> {
-    pub fn new(shared: &'a Shared, prefixes: Prefixes, capacity: u64, writers: Writers) -> Self {
-        let (waiting, jobs, leftovers) = Default::default();
+    fn new(shared: &'a Shared, prefixes: Prefixes, capacity: u64, writers: Writers) -> Self {
+        let (waiting, jobs, interrupted) = Default::default();
         Self {
             shared,
             waiting,
             jobs,
             prefixes,
-            leftovers,
+            interrupted,
             retired: Vec::new(),
             capacity,
             writers,
-            endings: Vec::new(),
+            pending_finishes: Vec::new(),
             drafter: Drafter::new(&shared.model).ok(),
             arrivals: 0,
             jobs_started: 0,
             passes: 0,
             is_image_next: true,
-            lead: 0.0,
+            prefill_lead: 0.0,
         }
     }
 
-    pub fn run(mut self, inbox: Receiver<Option<Submission>>) {
+    /// Serves the requests from `inbox` until the server stops, and then saves what was computed.
+    fn run(mut self, inbox: Receiver<Submission>, stop: &Receiver<()>) {
         let mut has_worked = false;
         while !self.shared.is_stopping.load(SeqCst) {
-            self.publish();
+            self.update_metrics();
             let is_idle = self.jobs.is_empty() && self.waiting.is_empty();
             let awaits_write = !has_worked && !self.writers.is_idle();
-            let first = if is_idle || awaits_write { inbox.recv().ok() } else { None };
-            self.shared.has_news.store(false, SeqCst);
-            for submission in first.into_iter().chain(inbox.try_iter()).flatten().map(Rc::new) {
+            if is_idle || awaits_write {
+                self.wait(&inbox, stop);
+            }
+            self.shared.has_new_work.store(false, SeqCst);
+            for submission in inbox.try_iter().map(Rc::new) {
                 let handles = (0..submission.request.choices)
                     .map(|index| ReplyHandle { submission: submission.clone(), index });
                 self.arrivals += 1;
-                self.waiting.extend(handles.map(|handle| Waiting {
+                self.waiting.extend(handles.map(|handle| WaitingReply {
                     handle,
                     arrival: self.arrivals,
                     key: None,
@@ -101,7 +110,7 @@ impl<'a> Scheduler<'a> {
             }
             self.drop_abandoned();
             self.admit();
-            self.publish();
+            self.update_metrics();
             has_worked = self.step();
         }
         drop(inbox);
@@ -114,6 +123,18 @@ impl<'a> Scheduler<'a> {
         }
     }
 
+    /// Sleeps until a request arrives, a write ends or the server stops.
+    fn wait(&self, inbox: &Receiver<Submission>, stop: &Receiver<()>) {
+        let mut select = Select::new();
+        select.recv(inbox);
+        select.recv(stop);
+        if !self.writers.is_idle() {
+            select.recv(self.writers.finished());
+        }
+        select.ready();
+    }
+
+    /// Removes the replies whose clients have left.
     fn drop_abandoned(&mut self) {
         let before = self.waiting.len() + self.jobs.len();
         self.waiting.retain(|waiting| !waiting.handle.is_abandoned());
@@ -123,39 +144,44 @@ impl<'a> Scheduler<'a> {
         self.shared.metrics.abandoned.add(before - self.waiting.len() - self.jobs.len());
     }
 
-    /// Takes a job as far as it can go without another pass. It may end.
-    fn settle(&mut self, index: usize) {
+    /// Samples a job's next token, if its session has the logits for that. The job may end.
+    fn sample(&mut self, index: usize) {
         let job = &mut self.jobs[index];
-        let (before, is_ready) = (job.choice.reply().len(), job.unseen() == 0);
+        let (before, is_ready) = (job.choice.reply().len(), job.uncomputed() == 0);
         if let Some(logits) =
             job.session.logits().filter(|_| is_ready && job.choice.reason.is_none())
             && let Err(error) = job.choice.advance(logits)
         {
             return self.fail(index, &error);
         }
-        self.conclude(index, before, is_ready);
+        self.save_or_finish(index, before, is_ready);
     }
 
-    /// Saves a job whose reply has grown from `before` tokens if that is due, and ends it if it is over.
-    fn conclude(&mut self, index: usize, before: usize, is_ready: bool) {
+    /// Saves a job if that is due, and ends it if its reply is over. The reply had `before` tokens,
+    /// and `is_ready` says that the model had computed all of them and the prompt.
+    fn save_or_finish(&mut self, index: usize, before: usize, is_ready: bool) {
         let job = &mut self.jobs[index];
         let tokens = job.choice.reply().len();
-        let is_landmark = before / REPLY_INTERVAL != tokens / REPLY_INTERVAL;
-        if (job.is_new && (is_ready || job.served > 0)) || is_landmark {
-            let logits = if job.is_new { Logits::Last } else { Logits::None };
+        let is_save_due = before / SAVE_INTERVAL_TOKENS != tokens / SAVE_INTERVAL_TOKENS;
+        if (job.is_prefilling && (is_ready || job.last_pass > 0)) || is_save_due {
+            let logits = if job.is_prefilling { Logits::Last } else { Logits::None };
             self.save(index, logits);
         }
         let job = &mut self.jobs[index];
-        job.is_new &= !is_ready;
+        job.is_prefilling &= !is_ready;
         if let Some(reason) = job.choice.reason {
-            let step = ReplyEvent::Finished {
+            let event = ReplyEvent::Finished {
                 reason,
                 completion_tokens: tokens,
                 cached_tokens: job.cached,
             };
-            self.endings.push(Ending { job: job.id, handle: job.choice.handle.clone(), step });
+            self.pending_finishes.push(PendingFinish {
+                job: job.id,
+                handle: job.choice.handle.clone(),
+                event,
+            });
             self.retire(index);
-            self.send_endings();
+            self.send_finishes();
         }
     }
 
@@ -164,23 +190,24 @@ impl<'a> Scheduler<'a> {
         self.retire(index);
     }
 
+    /// Tells a client that its reply has failed.
     fn report(&self, handle: &ReplyHandle, error: &Error) {
         tracing::warn!("a request failed: {error}");
         self.shared.metrics.failed.add(1);
         handle.send(Err(match error {
             // A retry would fail in the same way.
-            Error::Grammar { .. } => ApiError::new(StatusCode::BAD_REQUEST, error),
+            Error::Grammar { .. } => ApiError::new(ErrorKind::InvalidRequest, error),
             _ => ApiError::engine(error),
         }));
     }
 
-    fn held(&self) -> u64 {
-        self.jobs.iter().map(|job| job.held).sum()
+    fn granted_bytes(&self) -> u64 {
+        self.jobs.iter().map(|job| job.granted).sum()
     }
 
-    /// What each job has now, and may come to need.
-    fn claims(&self) -> Vec<Claim> {
-        let claim = |job: &Job| Claim { now: job.held, ..job.claim() };
+    /// The memory that each job has now, and may come to need.
+    fn claims(&self) -> Vec<MemoryClaim> {
+        let claim = |job: &Job| MemoryClaim { now: job.granted, ..job.claim() };
         self.jobs.iter().map(claim).collect()
     }
 
@@ -189,32 +216,34 @@ impl<'a> Scheduler<'a> {
         if self.jobs[index].session.is_lent() {
             return false;
         }
-        let (wanted, held) = (self.jobs[index].claim(), self.jobs[index].held);
+        let (wanted, granted) = (self.jobs[index].claim(), self.jobs[index].granted);
         let may_grow = || {
             let mut claims = self.claims();
             claims[index] = wanted;
             (index == 0 || can_finish(&claims, self.capacity))
-                && !self.must_wait_for_writes(wanted.now - held)
+                && !self.must_wait_for_writes(wanted.now - granted)
         };
-        let is_granted = wanted.now <= held || may_grow();
+        let is_granted = wanted.now <= granted || may_grow();
         if is_granted {
-            self.jobs[index].held = wanted.now;
+            self.jobs[index].granted = wanted.now;
         }
         is_granted
     }
 
-    /// Leaves to earlier work what the jobs and `more` bytes do not take.
+    /// Evicts checkpoints and parked sessions until the jobs, and `more` bytes besides, fit.
     fn make_room(&mut self, more: u64) {
-        let free = self.capacity.saturating_sub(self.held() + self.retired_bytes() + more);
-        self.leftovers.shrink(free.saturating_sub(self.prefixes.pinned_bytes()));
-        self.prefixes.set_memory(free - self.leftovers.bytes());
+        let free = self.capacity.saturating_sub(self.granted_bytes() + self.retired_bytes() + more);
+        self.interrupted.shrink(free.saturating_sub(self.prefixes.pinned_bytes()));
+        self.prefixes.set_memory(free - self.interrupted.bytes());
     }
 
-    fn publish(&self) {
+    fn update_metrics(&self) {
         let metrics = &self.shared.metrics;
         metrics.running.set(self.jobs.len() as u64);
         metrics.waiting.set(self.waiting.len() as u64);
-        metrics.state_bytes.set(self.held() + self.retired_bytes() + self.leftovers.bytes());
+        metrics
+            .state_bytes
+            .set(self.granted_bytes() + self.retired_bytes() + self.interrupted.bytes());
         metrics.checkpoint_bytes.set(self.prefixes.memory_bytes());
         metrics.checkpoint_disk_bytes.set(self.prefixes.disk_bytes());
     }

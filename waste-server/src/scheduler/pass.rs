@@ -1,8 +1,8 @@
 //! Choosing the next forward pass, and running it.
 //!
-//! Replies that need a few tokens share one pass. A long prompt has a pass of its own, shared with
-//! other prompts, which is paused between layers so that each side gets half of the time. An image
-//! is encoded on the side of the long prompts, one block of the vision tower at a time.
+//! Replies that are decoding share one pass. Long prompts share another, which is paused between
+//! layers so that decoding and prefill each get half of the time. Images count as prefill, and are
+//! encoded one block of the vision tower at a time.
 
 use std::ops::ControlFlow;
 use std::sync::atomic::Ordering::SeqCst;
@@ -15,17 +15,18 @@ use super::job::Job;
 use super::submission::ReplyHandle;
 use crate::shared::Shared;
 
-/// The seconds for which a prompt runs before it makes way, unless one layer takes longer.
-const SLICE: f64 = 0.05;
+/// The seconds for which a prompt runs before it yields to other work, unless one layer takes longer.
+const TIME_SLICE_SECONDS: f64 = 0.05;
 
-/// When a pass over prompts pauses.
+/// Says when a pass over prompts is to pause.
 #[derive(Clone, Copy)]
-struct Slice {
+struct TimeSlice {
+    /// How long it may run while other work is ready.
     seconds: f64,
     /// Whether other work is ready now.
-    has_rivals: bool,
-    /// Where other prompts are paused, which can share the rest of the pass.
-    meeting: Option<usize>,
+    has_other_work: bool,
+    /// The next layer at which other prompts are paused. From there they can share the pass.
+    merge_layer: Option<usize>,
 }
 
 impl Scheduler<'_> {
@@ -35,71 +36,77 @@ impl Scheduler<'_> {
         self.make_room(0);
         let lacks_image =
             |&index: &usize| self.jobs[index].next_image(self.shared.model.plan()).is_some();
-        let (blind, ready): (Vec<_>, Vec<_>) = ready.into_iter().partition(lacks_image);
-        let (long, mut short): (Vec<_>, _) = ready.iter().partition(|&&i| self.jobs[i].is_long());
-        if (long.is_empty() && blind.is_empty()) || short.is_empty() {
-            self.lead = 0.0;
+        let (lacking_image, ready): (Vec<_>, Vec<_>) = ready.into_iter().partition(lacks_image);
+        let (long, mut short): (Vec<_>, _) =
+            ready.iter().partition(|&&i| self.jobs[i].is_pausable());
+        if (long.is_empty() && lacking_image.is_empty()) || short.is_empty() {
+            self.prefill_lead = 0.0;
         }
         let started = Instant::now();
         // The budget has room for one encoding, so an image that has begun is finished first.
         let begun = self.jobs.iter().position(|job| job.encoding.is_some());
-        let image = begun.or(blind.first().copied());
+        let image = begun.or(lacking_image.first().copied());
         if let Some(index) = image.filter(|_| self.is_image_next || long.is_empty())
-            && self.lead <= 0.0
+            && self.prefill_lead <= 0.0
         {
             self.is_image_next = false;
             self.encode_image(index);
-            self.lead += started.elapsed().as_secs_f64();
-        } else if !long.is_empty() && self.lead <= 0.0 {
+            self.prefill_lead += started.elapsed().as_secs_f64();
+        } else if !long.is_empty() && self.prefill_lead <= 0.0 {
             self.is_image_next = true;
             let group = self.group(&long);
             let layer = self.jobs[group[0]].layer();
             self.pass(
                 &group,
-                Some(Slice {
-                    seconds: SLICE.max(-self.lead),
-                    has_rivals: group.len() < ready.len() || image.is_some(),
-                    meeting: long
+                Some(TimeSlice {
+                    seconds: TIME_SLICE_SECONDS.max(-self.prefill_lead),
+                    has_other_work: group.len() < ready.len() || image.is_some(),
+                    merge_layer: long
                         .iter()
                         .map(|&i| self.jobs[i].layer())
                         .filter(|&l| l > layer)
                         .min(),
                 }),
             );
-            self.lead += started.elapsed().as_secs_f64();
+            self.prefill_lead += started.elapsed().as_secs_f64();
         } else if !short.is_empty() {
-            if let Some(&suspect) = short.iter().find(|&&index| self.jobs[index].is_suspect) {
-                short = vec![suspect];
+            if let Some(&alone) = short.iter().find(|&&index| self.jobs[index].must_run_alone) {
+                short = vec![alone];
             }
             match self.jobs[..] {
-                [ref job] if job.unseen() == 1 && !job.is_new && self.drafter.is_some() => {
+                [ref job]
+                    if job.uncomputed() == 1 && !job.is_prefilling && self.drafter.is_some() =>
+                {
                     self.draft()
                 }
                 _ => self.pass(&short, None),
             }
-            self.lead -= started.elapsed().as_secs_f64();
+            self.prefill_lead -= started.elapsed().as_secs_f64();
         } else {
             return false;
         }
         true
     }
 
-    /// The prompts that run next, in order of age. They take turns, except that one which is less
-    /// than halfway waits for those behind it, so that the rest of the experts are read once for all.
+    /// Chooses the long prompts that run next, and lists them from the oldest on.
+    ///
+    /// Prompts take turns. But one that is less than halfway through the layers waits for those behind
+    /// it to catch up, so that the remaining experts are read once for all of them.
     fn group(&self, long: &[usize]) -> Vec<usize> {
         let (plan, job) = (self.shared.model.plan(), |index: usize| &self.jobs[index]);
         let layers = self.shared.layers();
-        let due = long.iter().copied().min_by_key(|&index| job(index).served).expect("a prompt");
+        let due = long.iter().copied().min_by_key(|&index| job(index).last_pass).expect("a prompt");
         let may_join = |leader: usize, other: usize, tokens: usize| {
-            let are_sound = !job(leader).is_suspect && !job(other).is_suspect;
+            let may_share = !job(leader).must_run_alone && !job(other).must_run_alone;
             let (first, second) = (job(leader).chunk(plan), job(other).chunk(plan));
             // A short prompt would wait for the whole of a much longer one.
             let are_alike = first.max(second) <= 4 * first.min(second);
-            other != leader && are_sound && are_alike && tokens + second <= plan.batch_tokens
+            other != leader && may_share && are_alike && tokens + second <= plan.batch_tokens
         };
         let behind = long.iter().copied().filter(|&other| {
             let can_meet = job(other).layer() < job(due).layer() && 2 * job(due).layer() <= layers;
-            // One that has ended a pass of its own meanwhile could go round for ever.
+            // A prompt starts each of its chunks at layer 0, so waiting for more than its first
+            // chunk could starve the one that is due.
             let is_first_pass = job(other).session.tokens().len() <= job(other).cached;
             can_meet && is_first_pass && may_join(due, other, job(due).chunk(plan))
         });
@@ -129,7 +136,7 @@ impl Scheduler<'_> {
                 None => job.encoding = Some(encoding),
                 Some(image) => {
                     job.session.attach(start, image)?;
-                    job.attached = end;
+                    job.attached_until = end;
                     shared.metrics.images.add(1);
                 }
             }
@@ -140,17 +147,17 @@ impl Scheduler<'_> {
         }
     }
 
-    /// A pass for the only reply, which may get it several tokens further.
+    /// Runs a speculative pass for the only running reply, which may gain several tokens from it.
     fn draft(&mut self) {
-        let (shared, Job { choice, session, served, is_suspect, .. }) =
+        let (shared, Job { choice, session, last_pass, must_run_alone, .. }) =
             (self.shared, &mut self.jobs[0]);
         let Some(drafter) = &mut self.drafter else { return };
         self.passes += 1;
-        (*served, *is_suspect) = (self.passes, false);
-        let mut watch = Watch::single(shared, &choice.handle);
+        (*last_pass, *must_run_alone) = (self.passes, false);
+        let mut observer = PassObserver::single(shared, &choice.handle);
         let (before, seen, mut choosing) = (choice.reply().len(), session.tokens().len(), Ok(()));
         drafter.propose(choice.key.tokens(), choice.handle.request().max_tokens - before);
-        let pass = drafter.step(&shared.model, session, &mut watch, |logits| {
+        let pass = drafter.step(&shared.model, session, &mut observer, |logits| {
             let known = choice.reply().len();
             choosing = choice.advance(logits);
             // Tokens that a grammar forces have a pass of their own.
@@ -161,31 +168,33 @@ impl Scheduler<'_> {
             Ok(()) => {
                 let tokens = session.tokens().len() - seen;
                 self.count_pass(tokens);
-                self.conclude(0, before, true);
+                self.save_or_finish(0, before, true);
             }
             Err(Error::Cancelled) => {}
             Err(error) => self.fail(0, &error),
         }
     }
 
+    /// Records a finished pass, and ages the parked sessions if they take much of the memory.
     fn count_pass(&mut self, tokens: usize) {
         self.shared.metrics.passes.add(1);
         self.shared.metrics.pass_tokens.add(tokens);
-        if self.leftovers.bytes() > self.capacity / 4 {
-            self.leftovers.age(tokens, self.shared.layers());
+        if self.interrupted.bytes() > self.capacity / 4 {
+            self.interrupted.age(tokens, self.shared.layers());
             self.make_room(0);
         }
     }
 
-    /// `members` are in ascending order.
-    fn pass(&mut self, members: &[usize], slice: Option<Slice>) {
+    /// Runs one pass for the jobs at the indices `members`, which are in ascending order. With a
+    /// `slice`, the pass may be paused between layers.
+    fn pass(&mut self, members: &[usize], slice: Option<TimeSlice>) {
         let (shared, plan) = (self.shared, self.shared.model.plan());
         self.passes += 1;
         let is_member = |(index, job)| members.contains(&index).then_some(job);
         let mut jobs: Vec<&mut Job> =
             self.jobs.iter_mut().enumerate().filter_map(is_member).collect();
-        jobs.iter_mut().for_each(|job| job.served = self.passes);
-        let mut watch = Watch {
+        jobs.iter_mut().for_each(|job| job.last_pass = self.passes);
+        let mut observer = PassObserver {
             shared,
             handles: jobs.iter().map(|job| job.choice.handle.clone()).collect(),
             tokens: jobs.iter().map(|job| job.chunk(plan) as u64).sum(),
@@ -194,50 +203,52 @@ impl Scheduler<'_> {
             slice,
         };
         let mut segments: Vec<_> = jobs.iter_mut().map(|job| job.segment(plan)).collect();
-        match shared.model.forward(&mut segments, &mut watch) {
+        match shared.model.forward(&mut segments, &mut observer) {
             Ok(()) => {
-                jobs.iter_mut().for_each(|job| job.is_suspect = false);
-                self.count_pass(watch.tokens as usize);
-                // From the last, since a job that ends leaves the list.
-                members.iter().rev().for_each(|&index| self.settle(index));
+                jobs.iter_mut().for_each(|job| job.must_run_alone = false);
+                self.count_pass(observer.tokens as usize);
+                // This goes backwards, since a job that ends is removed from the list.
+                members.iter().rev().for_each(|&index| self.sample(index));
             }
             Err(Error::Cancelled) => shared.metrics.pauses.add(slice.is_some().into()),
-            Err(_) if members.len() > 1 => jobs.iter_mut().for_each(|job| job.is_suspect = true),
+            Err(_) if members.len() > 1 => {
+                jobs.iter_mut().for_each(|job| job.must_run_alone = true)
+            }
             Err(error) => self.fail(members[0], &error),
         }
     }
 }
 
-/// Stops a pass between two layers.
-struct Watch<'a> {
+/// Stops a pass between two layers, when its time is up or nobody wants its result.
+struct PassObserver<'a> {
     shared: &'a Shared,
     handles: Vec<ReplyHandle>,
     tokens: u64,
     first_layer: usize,
     started: Instant,
-    slice: Option<Slice>,
+    slice: Option<TimeSlice>,
 }
 
-impl<'a> Watch<'a> {
-    /// For work that only its client's leaving or a shutdown stops.
+impl<'a> PassObserver<'a> {
+    /// An observer that stops the pass only if its client leaves or the server shuts down.
     fn single(shared: &'a Shared, handle: &ReplyHandle) -> Self {
         let (handles, started) = (vec![handle.clone()], Instant::now());
         Self { shared, handles, tokens: 1, first_layer: 0, started, slice: None }
     }
 }
 
-impl Observer for Watch<'_> {
+impl Observer for PassObserver<'_> {
     fn progress(&mut self, progress: Progress) -> ControlFlow<()> {
         let layer = (progress.done / self.tokens) as usize;
         let should_stop = match self.slice {
             _ if self.shared.is_stopping.load(SeqCst) => true,
             // Stopping would cost the other replies their token.
             None => self.handles.iter().all(ReplyHandle::is_abandoned),
-            Some(Slice { seconds, has_rivals, meeting }) => {
-                let is_wanted = has_rivals || self.shared.has_news.load(SeqCst);
+            Some(TimeSlice { seconds, has_other_work, merge_layer }) => {
+                let is_wanted = has_other_work || self.shared.has_new_work.load(SeqCst);
                 let is_due = is_wanted && self.started.elapsed().as_secs_f64() >= seconds;
                 (is_due && layer > self.first_layer)
-                    || meeting == Some(layer)
+                    || merge_layer == Some(layer)
                     || self.handles.iter().any(ReplyHandle::is_abandoned)
             }
         };

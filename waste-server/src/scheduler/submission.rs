@@ -8,7 +8,7 @@ use crate::api::{ReplyEvent, Result};
 use crate::prepare::PreparedRequest;
 
 /// A request, with the channel for its events. The client has left once that channel is closed.
-pub(crate) struct Submission {
+pub(super) struct Submission {
     pub request: PreparedRequest,
     /// Each event comes with the index of its reply.
     pub events: UnboundedSender<Result<(usize, ReplyEvent)>>,

@@ -9,7 +9,6 @@ use std::thread::{Builder, Scope};
 use crossbeam_channel::{Receiver, Sender, unbounded};
 use waste_model::{PendingSave, Session};
 
-use crate::http::Orders;
 use crate::shared::Shared;
 
 /// There are several, so that a small checkpoint need not wait for a large one.
@@ -51,7 +50,8 @@ pub(super) struct Write {
     /// The id of the job whose session is saved.
     pub job: u64,
     pub save: PendingSave,
-    /// The loan ends only when the scheduler drops this, so it never ends between two of its checks.
+    /// The borrowed session. Only the scheduler drops it, so a session never stops being lent between
+    /// two of the scheduler's checks.
     session: Option<Arc<Session>>,
 }
 
@@ -62,51 +62,54 @@ impl Write {
 }
 
 /// The scheduler's handle on the threads, which end when it is dropped.
-pub(crate) struct Writers {
+pub(super) struct Writers {
     queue: Sender<Write>,
     finished: Receiver<Write>,
     /// The job of each write that has not come back.
-    under_way: Vec<u64>,
+    in_flight: Vec<u64>,
 }
 
 impl Writers {
-    /// Each write that ends wakes the scheduler through `orders`.
+    /// Starts the threads, if the server has a folder for checkpoints.
     pub fn spawn<'scope>(
         scope: &'scope Scope<'scope, '_>,
         shared: &'scope Shared,
-        orders: &Orders,
     ) -> io::Result<Self> {
         let ((queue, writes), (results, finished)) = (unbounded::<Write>(), unbounded());
         let threads = if shared.settings.state_dir.is_some() { THREADS } else { 0 };
         for _ in 0..threads {
-            let (writes, results, orders) = (writes.clone(), results.clone(), orders.clone());
+            let (writes, results) = (writes.clone(), results.clone());
             Builder::new().name("checkpoints".into()).spawn_scoped(scope, move || {
                 for mut write in writes {
                     write.save.write(write.session.as_deref());
-                    // Either fails only if the scheduler has ended.
+                    // This fails only if the scheduler has ended.
                     let _ = results.send(write);
-                    let _ = orders.send(None);
-                    shared.has_news.store(true, SeqCst);
+                    shared.has_new_work.store(true, SeqCst);
                 }
             })?;
         }
-        Ok(Self { queue, finished, under_way: Vec::new() })
+        Ok(Self { queue, finished, in_flight: Vec::new() })
     }
 
     /// Queues a save, and lends it the session if it needs that.
-    pub(super) fn start(&mut self, job: u64, save: PendingSave, session: &LendableSession) {
+    pub fn start(&mut self, job: u64, save: PendingSave, session: &LendableSession) {
         let session = save.needs_session().then(|| session.0.clone());
         self.queue.send(Write { job, save, session }).expect("a folder has writers");
-        self.under_way.push(job);
+        self.in_flight.push(job);
+    }
+
+    /// The channel on which writes come back, for the scheduler to wait on.
+    pub fn finished(&self) -> &Receiver<Write> {
+        &self.finished
     }
 
     /// A write that has ended, if there is one.
-    pub(super) fn try_take(&mut self) -> Option<Write> {
+    pub fn try_take(&mut self) -> Option<Write> {
         self.finished.try_recv().ok().inspect(|write| self.forget(write))
     }
 
     /// Waits for a write to end, unless none is under way.
-    pub(super) fn take(&mut self) -> Option<Write> {
+    pub fn take(&mut self) -> Option<Write> {
         if self.is_idle() {
             return None;
         }
@@ -114,15 +117,15 @@ impl Writers {
     }
 
     fn forget(&mut self, write: &Write) {
-        let place = self.under_way.iter().position(|&job| job == write.job);
-        self.under_way.swap_remove(place.expect("a write that was started"));
+        let position = self.in_flight.iter().position(|&job| job == write.job);
+        self.in_flight.swap_remove(position.expect("a write that was started"));
     }
 
-    pub(super) fn is_idle(&self) -> bool {
-        self.under_way.is_empty()
+    pub fn is_idle(&self) -> bool {
+        self.in_flight.is_empty()
     }
 
-    pub(super) fn is_writing_for(&self, job: u64) -> bool {
-        self.under_way.contains(&job)
+    pub fn is_writing_for(&self, job: u64) -> bool {
+        self.in_flight.contains(&job)
     }
 }

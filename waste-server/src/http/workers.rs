@@ -1,4 +1,4 @@
-//! The threads that check requests.
+//! The worker threads that parse and prepare requests, away from the thread that handles HTTP.
 //!
 //! Each kind of work that can be slow has threads of its own, so that it holds up only its own kind.
 //! That also keeps the memory bounded: the budget has room for what each thread may take, and what
@@ -13,28 +13,31 @@ use tokio::sync::oneshot;
 use waste_model::tokenizer::spawn_with_large_stack;
 
 use crate::api::{ApiError, Result};
-use crate::memory::Intake;
+use crate::memory::RequestLimits;
 
-const LIGHT_CHECKERS: usize = 2;
+const LIGHT_WORKERS: usize = 2;
 
 type Task = Box<dyn FnOnce() + Send>;
 
-/// The threads end when this is dropped.
-pub(crate) struct Checkers {
-    /// For small bodies without images, which are most.
+/// A pool for each kind of work. The threads end when this is dropped.
+pub(crate) struct WorkerPools {
+    /// Prepares small bodies without images, as most are.
     pub(super) light: Pool,
-    /// For every other body.
+    /// Prepares every other body.
     pub(super) heavy: Pool,
-    /// For compiling the grammars of requests that have passed their other checks.
+    /// Compiles the grammars of requests that have passed their other checks.
     pub(super) grammars: Pool,
 }
 
-impl Checkers {
-    pub fn spawn<'scope>(scope: &'scope Scope<'scope, '_>, intake: &Intake) -> io::Result<Self> {
+impl WorkerPools {
+    pub fn spawn<'scope>(
+        scope: &'scope Scope<'scope, '_>,
+        limits: &RequestLimits,
+    ) -> io::Result<Self> {
         Ok(Self {
-            light: Pool::spawn(scope, "light checks", LIGHT_CHECKERS)?,
-            heavy: Pool::spawn(scope, "heavy checks", intake.heavy_checkers)?,
-            grammars: Pool::spawn(scope, "grammars", intake.heavy_checkers)?,
+            light: Pool::spawn(scope, "light checks", LIGHT_WORKERS)?,
+            heavy: Pool::spawn(scope, "heavy checks", limits.heavy_workers)?,
+            grammars: Pool::spawn(scope, "grammars", limits.heavy_workers)?,
         })
     }
 }
@@ -51,7 +54,7 @@ impl Pool {
         let (queue, tasks) = unbounded::<Task>();
         for tasks in std::iter::repeat_n(tasks, threads) {
             spawn_with_large_stack(scope, name, move || {
-                // A panic fails its own request, whose result never comes, and no other.
+                // A panic drops the sender of the result, which fails that one request.
                 tasks.iter().for_each(|task| drop(catch_unwind(AssertUnwindSafe(task))));
             })?;
         }

@@ -1,0 +1,71 @@
+//! What a client asks the model to generate.
+
+use serde_json::Value;
+use waste_model::Sampling;
+
+/// A request for one or more replies to one input. `prepare` holds it to the server's limits.
+pub(crate) struct Request {
+    pub input: Input,
+    pub sampling: Sampling,
+    /// The most tokens in each reply, from 1. Without it, the server's default applies.
+    pub max_tokens: Option<usize>,
+    /// Texts that end a reply when they appear in its content. Empty ones are ignored.
+    pub stops: Vec<String>,
+    /// The number of replies, from 1.
+    pub choices: usize,
+    /// Whether to give each token's log probability, and if so with how many alternatives.
+    pub logprobs: Option<usize>,
+}
+
+/// What the model replies to.
+pub(crate) enum Input {
+    Chat(Chat),
+    Completion(Completion),
+}
+
+/// A conversation, to be rendered in the model's chat format.
+pub(crate) struct Chat {
+    /// A JSON object with the messages, the tools and the format of the answer, as
+    /// [`waste_model::tokenizer::Request`] reads them. Its keys about thinking are overwritten.
+    pub conversation: Value,
+    pub thinking: Thinking,
+}
+
+/// Whether the model thinks before it answers.
+pub(crate) enum Thinking {
+    /// The model thinks if it can, unless the server's settings turn that off.
+    Default,
+    Off,
+    On,
+    /// The model thinks this hard. If it cannot think, the error names the field `param`.
+    Effort {
+        effort: Effort,
+        param: &'static str,
+    },
+}
+
+/// How hard the model thinks.
+#[derive(Clone, Copy)]
+pub(crate) enum Effort {
+    Low,
+    Medium,
+    High,
+    Max,
+}
+
+/// A prompt that the model continues as it is, with no chat format.
+pub(crate) struct Completion {
+    pub prompt: Prompt,
+    /// Each image is a `data:` URL or a local file, given as a string or as an object with `url`.
+    pub images: Vec<Value>,
+    /// Whether the response repeats the prompt before each reply.
+    pub echo: bool,
+}
+
+/// The prompt of a [`Completion`].
+pub(crate) enum Prompt {
+    /// Text, none of which becomes a control token. The images go before it.
+    Text(String),
+    /// Token ids, with one placeholder for each image.
+    Tokens(Vec<u32>),
+}

@@ -1,0 +1,66 @@
+//! What the events of a request add up to.
+
+use std::time::Instant;
+
+use super::{FinishReason, ReplyEvent, TokenLogprobs};
+
+/// What is known of a response so far, apart from the text of its replies.
+pub(crate) struct ResponseState {
+    /// The number of replies.
+    pub choices: usize,
+    /// The number of replies that have not finished.
+    pub unfinished: usize,
+    pub has_logprobs: bool,
+    /// The text that goes before each reply: the prompt if it is to be echoed, and else nothing.
+    pub echo: String,
+    /// It is complete once all replies have finished.
+    pub usage: Usage,
+    /// When the request was queued.
+    pub started: Instant,
+}
+
+/// The token counts of a response.
+#[derive(Clone, Copy)]
+pub(crate) struct Usage {
+    pub prompt_tokens: usize,
+    /// The tokens of all replies together.
+    pub completion_tokens: usize,
+    /// The prompt tokens that were reused from earlier requests. With several replies this is the
+    /// least of their counts, since the later ones reuse what the first has computed.
+    pub cached_tokens: usize,
+}
+
+/// One whole reply, for a response that is not streamed.
+#[derive(Default)]
+pub(crate) struct Reply {
+    pub reasoning: String,
+    pub content: String,
+    pub logprobs: Vec<TokenLogprobs>,
+    pub tool_calls: Vec<ToolCall>,
+    /// It is `None` until the reply has finished.
+    pub finish_reason: Option<FinishReason>,
+}
+
+/// A call of a tool.
+pub(crate) struct ToolCall {
+    pub name: String,
+    /// A JSON object, as text.
+    pub arguments: String,
+}
+
+impl Reply {
+    /// Adds the next event of this reply.
+    pub fn push(&mut self, event: ReplyEvent) {
+        match event {
+            ReplyEvent::Reasoning(text) => self.reasoning += &text,
+            ReplyEvent::Content { text, logprobs } => {
+                self.content += &text;
+                self.logprobs.extend(logprobs);
+            }
+            ReplyEvent::ToolCall { name, arguments } => {
+                self.tool_calls.push(ToolCall { name, arguments });
+            }
+            ReplyEvent::Finished { reason, .. } => self.finish_reason = Some(reason),
+        }
+    }
+}

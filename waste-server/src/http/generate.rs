@@ -1,0 +1,55 @@
+//! Taking a prepared request through the queue to its response.
+
+use std::sync::Arc;
+
+use axum::response::Response;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+use super::app::Context;
+use super::respond::{self, Permits};
+use crate::api::{ApiError, ErrorKind, Result, invalid};
+use crate::prepare::{Grammar, GrammarSource, PreparedRequest};
+use crate::protocols::Encoder;
+
+/// Finds room for a request, compiles its grammar, queues it, and starts to send its response.
+pub(super) async fn generate(
+    cx: &Context,
+    mut request: PreparedRequest,
+    grammar: Option<GrammarSource>,
+    encoder: Encoder,
+) -> Result<Response> {
+    let (app, limits) = (&cx.app, cx.app.shared.limits);
+    if request.response_bytes() > limits.response_bytes {
+        let reason = "with this many replies and scores, the RAM budget needs a lower limit";
+        return Err(invalid("max_tokens", reason));
+    }
+    let slots_for = |bytes: usize| bytes.div_ceil(limits.slot_bytes).min(limits.queue_slots);
+    let slots = slots_for(request.bytes());
+    let permits = Permits {
+        _queue_slots: acquire(&app.queue_slots, slots)?,
+        _response_memory: acquire(&app.response_memory, request.response_bytes() >> 10)?,
+    };
+    if let Some(source) = grammar {
+        // The grammar's text takes room in the queue until it has been compiled.
+        let more_slots = slots_for(request.bytes() + source.text.len()) - slots;
+        let permit = acquire(&app.queue_slots, more_slots)?;
+        let (shared, replies) = (app.shared.clone(), request.choices);
+        let compiled = app.workers.grammars.run(move || {
+            let _permit = permit;
+            tracing::debug!("compiling a grammar of {} bytes", source.text.len());
+            Grammar::compile(&shared, &source, replies)
+        });
+        request.grammar = Some(compiled.await?);
+    }
+    let events = app.queue.submit(request)?;
+    match encoder {
+        Encoder::Whole(encoder) => respond::whole(cx, events, encoder, permits).await,
+        Encoder::Stream(encoder) => Ok(respond::stream(cx, events, encoder, permits)),
+    }
+}
+
+/// Takes `count` permits, or refuses the request if they are not free now.
+fn acquire(permits: &Arc<Semaphore>, count: usize) -> Result<OwnedSemaphorePermit> {
+    let full = |_| ApiError::new(ErrorKind::QueueFull, "the queue is full");
+    permits.clone().try_acquire_many_owned(count as u32).map_err(full)
+}

@@ -1,0 +1,87 @@
+//! Holding the tokens of a prompt to the model's context and vocabulary.
+
+use std::fmt::Display;
+use std::ops::ControlFlow;
+
+use waste_model::tokenizer::{self, Mode};
+use waste_model::vision::Picture;
+
+use super::prepared::PreparedRequest;
+use crate::api::{ApiError, ErrorKind, Result, invalid};
+use crate::shared::Shared;
+
+/// Gives a request its prompt, in which each image's placeholder is expanded to all of its positions.
+/// The limit of the replies is lowered to the room that is left. Errors name the field `param`.
+pub(super) fn set_prompt(
+    shared: &Shared,
+    request: &mut PreparedRequest,
+    param: &str,
+    prompt: &[u32],
+    pictures: Vec<Picture>,
+) -> Result<()> {
+    let positions: Vec<_> = pictures.iter().map(Picture::positions).collect();
+    let expanded = shared.model.expand_images(prompt, &positions);
+    let (prompt, starts) = expanded.map_err(|error| invalid(param, error))?;
+    let (room, vocab) = (shared.model.plan().ctx.saturating_sub(prompt.len()), shared.vocab());
+    if prompt.is_empty() {
+        return Err(invalid(param, "is empty"));
+    } else if room == 0 {
+        return Err(too_long(shared, param, prompt.len()));
+    } else if let Some(id) = prompt.iter().find(|&&id| id as usize >= vocab) {
+        return Err(invalid(param, format!("token {id} is outside the vocabulary of {vocab}")));
+    }
+    request.prompt = prompt;
+    request.images = starts.into_iter().zip(pictures).collect();
+    request.max_tokens = request.max_tokens.min(room);
+    Ok(())
+}
+
+/// Refuses texts that have far more tokens than the context, without keeping those tokens.
+///
+/// Rendering and encoding copy a text several times. The budget allows that only for one that nearly
+/// fits.
+pub(super) fn refuse_if_far_too_long(shared: &Shared, param: &str, texts: &[&str]) -> Result<()> {
+    let (limit, mut tokens) = (2 * shared.model.plan().ctx + 1024, 0);
+    if texts.iter().map(|text| text.len()).sum::<usize>() <= limit {
+        return Ok(());
+    }
+    for text in texts {
+        let count = |_| {
+            tokens += 1;
+            if tokens > limit { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+        };
+        let counted = shared.tokenizer().encode_each(text, Mode::Text, count);
+        counted.map_err(|error| tokenizer_error(param, error))?;
+        if tokens > limit {
+            return Err(too_long(shared, param, format_args!("over {limit}")));
+        }
+    }
+    Ok(())
+}
+
+/// The error for a prompt of this many `tokens`, which do not fit the context.
+pub(super) fn too_long(shared: &Shared, param: &str, tokens: impl Display) -> ApiError {
+    let context = shared.model.plan().ctx;
+    // Clients such as LiteLLM recognise an overflow by the first sentence, which is OpenAI's.
+    let reason = format!(
+        "This model's maximum context length is {context} tokens. However, the prompt has {tokens} \
+         tokens, which leaves no room for a reply. Shorten it, or raise the server's --ctx."
+    );
+    invalid(param, reason).with_kind(ErrorKind::ContextLengthExceeded)
+}
+
+/// Converts an error of the tokenizer. It is blamed on `param`, unless it names a field itself.
+pub(super) fn tokenizer_error(param: &str, error: tokenizer::Error) -> ApiError {
+    use tokenizer::Error::{NoChatFormat, Request, Unsupported};
+    match error {
+        Request { field, reason, is_unsupported: true, .. } => {
+            invalid(field, reason).with_kind(ErrorKind::UnsupportedChatFormat)
+        }
+        Request { field, reason, .. } => invalid(field, reason),
+        NoChatFormat | Unsupported { .. } => {
+            invalid(param, format_args!("{error}; /v1/completions needs none"))
+                .with_kind(ErrorKind::UnsupportedChatFormat)
+        }
+        other => invalid(param, other),
+    }
+}

@@ -1,0 +1,22 @@
+//! The wire protocols, each a module that translates between its own JSON and the types in `api`.
+//!
+//! To add one, write its module and list it in [`all`]. `docs/adding-a-protocol.md` has the steps.
+
+mod fields;
+mod openai;
+mod protocol;
+mod stamps;
+#[cfg(test)]
+mod tests;
+
+pub(crate) use self::protocol::{
+    Conventions, Encoder, Generation, Handler, JsonParts, Protocol, Route, StreamEncoder,
+    WholeEncoder,
+};
+
+/// The table of protocols. It is built once for each server.
+///
+/// The first one's conventions also hold for `/health`, `/metrics` and paths that no protocol has.
+pub(crate) fn all() -> Vec<Protocol> {
+    vec![openai::protocol()]
+}

@@ -1,0 +1,201 @@
+//! Reading OpenAI's requests.
+
+use std::sync::Arc;
+
+use serde_json::{Value, json};
+use waste_model::Sampling;
+
+use super::response::{Endpoint, Envelope};
+use super::stream::ChunkEncoder;
+use crate::api::{Chat, Completion, Effort, Input, Prompt, Request, Result, Thinking, invalid};
+use crate::prepare::MAX_CHOICES;
+use crate::protocols::fields::Fields;
+use crate::protocols::protocol::{Encoder, Generation};
+use crate::shared::Shared;
+
+/// The most alternatives whose log probabilities are given with a token.
+const MAX_TOP_LOGPROBS: usize = 20;
+
+/// Reads a request for `/v1/chat/completions`.
+pub(super) fn chat(shared: &Arc<Shared>, json: Value) -> Result<Generation> {
+    let fields = Fields(&json);
+    refuse_unsupported(fields)?;
+    fields.refuse_unsupported(&[("echo", json!(false)), ("images", json!([]))])?;
+    let logprobs = chat_logprobs(fields)?;
+    let options = Options::read(shared, fields, Endpoint::Chat)?;
+    let thinking = thinking(fields)?;
+    // The library's format for conversations has OpenAI's keys, and it ignores all others.
+    Ok(options.generation(Input::Chat(Chat { conversation: json, thinking }), logprobs))
+}
+
+/// Reads a request for `/v1/completions`.
+pub(super) fn completion(shared: &Arc<Shared>, mut json: Value) -> Result<Generation> {
+    let fields = Fields(&json);
+    refuse_unsupported(fields)?;
+    fields.refuse_unsupported(&[
+        ("tools", json!([])),
+        ("response_format", json!({"type": "text"})),
+        ("top_logprobs", Value::Null),
+    ])?;
+    let logprobs = fields.count("logprobs", 0..=MAX_TOP_LOGPROBS)?;
+    let echo = fields.boolean("echo")? == Some(true);
+    if echo && logprobs.is_some() {
+        return Err(invalid("echo", "cannot go with logprobs, since prompts are not scored"));
+    }
+    let options = Options::read(shared, fields, Endpoint::Completion)?;
+    fields.get("images", "a list", Value::as_array)?;
+    // The images and the prompt are moved, since the budget has no room for another copy of them.
+    let images = json["images"].as_array_mut().map(std::mem::take).unwrap_or_default();
+    let prompt = prompt(json["prompt"].take())?;
+    Ok(options.generation(Input::Completion(Completion { prompt, images, echo }), logprobs))
+}
+
+/// The fields that both routes have.
+struct Options {
+    max_tokens: Option<usize>,
+    choices: usize,
+    sampling: Sampling,
+    stops: Vec<String>,
+    encoder: Encoder,
+}
+
+impl Options {
+    fn read(shared: &Arc<Shared>, fields: Fields, endpoint: Endpoint) -> Result<Self> {
+        let limit = |name| fields.count(name, 1..=usize::MAX);
+        let max_tokens = limit("max_completion_tokens")?.or(limit("max_tokens")?);
+        let choices = fields.count("n", 1..=MAX_CHOICES)?.unwrap_or(1);
+        fields.count("best_of", choices..=choices)?;
+        let sampling = sampling(fields, shared.vocab())?;
+        let stops = stops(fields)?;
+        let is_streamed = fields.boolean("stream")?.unwrap_or(false);
+        let include_usage = fields.boolean("stream_options.include_usage")?.unwrap_or(false);
+
+        let envelope = Envelope::new(shared.clone(), endpoint, is_streamed);
+        let encoder = match is_streamed {
+            true => Encoder::Stream(Box::new(ChunkEncoder::new(envelope, choices, include_usage))),
+            false => Encoder::Whole(Box::new(move |state, replies| envelope.whole(state, replies))),
+        };
+        Ok(Self { max_tokens, choices, sampling, stops, encoder })
+    }
+
+    fn generation(self, input: Input, logprobs: Option<usize>) -> Generation {
+        let Self { max_tokens, choices, sampling, stops, encoder } = self;
+        let request = Request { input, sampling, max_tokens, stops, choices, logprobs };
+        Generation { request, encoder }
+    }
+}
+
+/// Refuses the fields that other servers know, and that neither route implements.
+fn refuse_unsupported(fields: Fields) -> Result<()> {
+    fields.refuse_unsupported(&[
+        ("functions", json!([])),
+        ("function_call", json!("none")),
+        ("audio", Value::Null),
+        ("modalities", json!(["text"])),
+        ("web_search_options", Value::Null),
+        ("verbosity", json!("medium")),
+        ("suffix", json!("")),
+        ("min_p", json!(0)),
+        ("typical_p", json!(1)),
+        ("repetition_penalty", json!(1)),
+        ("repeat_penalty", json!(1)),
+        ("mirostat", json!(0)),
+        ("min_tokens", json!(0)),
+        ("ignore_eos", json!(false)),
+        ("stop_token_ids", json!([])),
+        ("add_generation_prompt", json!(true)),
+        ("continue_final_message", json!(false)),
+        ("chat_template_kwargs", json!({})),
+        ("grammar", json!("")),
+        ("json_schema", Value::Null),
+        ("structured_outputs", Value::Null),
+        ("guided_json", Value::Null),
+        ("guided_regex", Value::Null),
+        ("guided_choice", Value::Null),
+        ("guided_grammar", Value::Null),
+    ])
+}
+
+fn sampling(fields: Fields, vocab: usize) -> Result<Sampling> {
+    let penalty = |name| Ok(fields.number(name, -2.0..=2.0)?.unwrap_or(0.0));
+    let mut sampling = Sampling::new()
+        .temperature(fields.number("temperature", 0.0..=2.0)?.unwrap_or(0.0))
+        // A `top_p` of 0 means the likeliest token alone, which the least positive number keeps.
+        .top_p(fields.number("top_p", 0.0..=1.0)?.unwrap_or(1.0).max(f32::MIN_POSITIVE))
+        .top_k(fields.count("top_k", 0..=usize::MAX)?.unwrap_or(0))
+        .penalties(penalty("presence_penalty")?, penalty("frequency_penalty")?);
+    sampling.seed = fields.get("seed", "a whole number", |seed| {
+        // Beyond 64 bits JSON is read as floats, whose low bits are gone.
+        let huge = || seed.as_f64().filter(|n| n.fract() == 0.0).map(|n| n as i128);
+        seed.as_number()?.as_i128().or_else(huge).map(|seed| seed as u64)
+    })?;
+    for (key, bias) in
+        fields.get("logit_bias", "an object", Value::as_object)?.into_iter().flatten()
+    {
+        let id = key.parse().ok().filter(|&id: &u32| (id as usize) < vocab);
+        let (Some(id), Some(bias @ -100.0..=100.0)) = (id, bias.as_f64()) else {
+            let reason = format!("must map token ids below {vocab} to numbers from -100 to 100");
+            return Err(invalid("logit_bias", reason));
+        };
+        sampling = sampling.bias(id, bias as f32);
+    }
+    Ok(sampling)
+}
+
+fn stops(fields: Fields) -> Result<Vec<String>> {
+    let stops = fields.get("stop", "a string or a list of strings", |stop| {
+        let all = stop.as_array().map_or(std::slice::from_ref(stop), Vec::as_slice);
+        all.iter().map(|stop| stop.as_str().map(str::to_owned)).collect()
+    })?;
+    Ok(stops.unwrap_or_default())
+}
+
+fn chat_logprobs(fields: Fields) -> Result<Option<usize>> {
+    match (fields.boolean("logprobs")?, fields.count("top_logprobs", 0..=MAX_TOP_LOGPROBS)?) {
+        (Some(true), alternatives) => Ok(alternatives.or(Some(0))),
+        (_, Some(1..)) => Err(invalid("top_logprobs", "needs `logprobs` to be true")),
+        _ => Ok(None),
+    }
+}
+
+/// The first field that gives an effort decides. Without one, the `thinking` switch does.
+fn thinking(fields: Fields) -> Result<Thinking> {
+    let effort = |value: &Value| match &*value.as_str()?.to_ascii_lowercase() {
+        "none" | "minimal" | "off" => Some(None),
+        "low" => Some(Some(Effort::Low)),
+        "medium" => Some(Some(Effort::Medium)),
+        "high" => Some(Some(Effort::High)),
+        "xhigh" | "max" => Some(Some(Effort::Max)),
+        _ => None,
+    };
+    let switch = fields.boolean("thinking")?;
+    for param in ["reasoning_effort", "thinking_effort", "reasoning.effort"] {
+        match fields.get(param, "none, minimal, low, medium, high, xhigh or max", effort)? {
+            Some(Some(_)) if switch == Some(false) => {
+                return Err(invalid(param, "turns thinking on, and `thinking` is false"));
+            }
+            Some(Some(effort)) => return Ok(Thinking::Effort { effort, param }),
+            Some(None) => return Ok(Thinking::Off),
+            None => {}
+        }
+    }
+    Ok(match switch {
+        Some(true) => Thinking::On,
+        Some(false) => Thinking::Off,
+        None => Thinking::Default,
+    })
+}
+
+/// A string or a list of token ids. Either may be wrapped in a list that holds nothing else.
+fn prompt(mut given: Value) -> Result<Prompt> {
+    let one = match given.as_array_mut().map(Vec::as_mut_slice) {
+        Some([one @ (Value::String(_) | Value::Array(_))]) => one.take(),
+        _ => given,
+    };
+    if let Value::String(text) = one {
+        return Ok(Prompt::Text(text));
+    }
+    let ids = |list: &Vec<Value>| list.iter().map(|id| id.as_u64()?.try_into().ok()).collect();
+    let wrong = || invalid("prompt", "must be one string or one list of token ids");
+    one.as_array().and_then(ids).map(Prompt::Tokens).ok_or_else(wrong)
+}
