@@ -2,9 +2,6 @@
 
 use std::collections::BTreeSet;
 use std::fmt;
-use std::str::FromStr;
-
-use crate::Error;
 
 /// Layer numbers, from 0, written as in `1,4,7-10`.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -24,24 +21,6 @@ impl Layers {
 impl FromIterator<usize> for Layers {
     fn from_iter<I: IntoIterator<Item = usize>>(layers: I) -> Self {
         Self(layers.into_iter().collect())
-    }
-}
-
-impl FromStr for Layers {
-    type Err = Error;
-
-    fn from_str(text: &str) -> Result<Self, Error> {
-        let number = |text: &str| text.trim().parse::<u16>().ok().map(usize::from);
-        let range = |item: &str| {
-            let (first, last) = item.split_once('-').unwrap_or((item, item));
-            Some(number(first)?..=number(last)?).filter(|range| !range.is_empty())
-        };
-        // A loop in a script leaves a comma at the end.
-        let items = text.trim().trim_end_matches(',').split(',');
-        match items.map(range).collect::<Option<Vec<_>>>() {
-            Some(ranges) => Ok(ranges.into_iter().flatten().collect()),
-            None => Err(Error::Usage(format!("{text:?} is not a list of layers such as 1,4,7-10"))),
-        }
     }
 }
 

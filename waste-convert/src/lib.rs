@@ -20,42 +20,35 @@
 //! # Ok::<(), waste_convert::Error>(())
 //! ```
 
-mod calibrate;
-mod checkpoint;
-mod codebooks;
+// Each module imports only from those before it in this list:
+//
+// - `layers`, `error`, `progress`, `hex` and `disk` are small things that all others share.
+// - `hub` reads files from a Hugging Face hub, and `options` has the choices of a conversion.
+// - `source` reads the tensors of a checkpoint, in any source encoding.
+// - `download` copies a checkpoint from the hub into a folder.
+// - `encode` turns weights into the bytes of a weight format.
+// - `job` plans a conversion, writes its files, and resumes it.
+// - `verify` checks a finished container, and `store` keeps one for each hub id.
+mod disk;
 mod download;
+mod encode;
 mod error;
-mod experts;
+mod hex;
 mod hub;
-mod importance;
 mod job;
 mod layers;
-mod ledger;
-mod lock;
 mod options;
-mod output;
-mod parts;
-mod plan;
-mod prefetch;
 mod progress;
-mod recipe;
-mod reclaim;
-mod side_files;
 mod source;
-mod space;
-mod storage;
 mod store;
-mod trunk;
 mod verify;
-mod work;
 
 pub use download::{Download, DownloadOptions, RemoteFile};
 pub use error::Error;
 pub use hub::{HubId, HubOptions};
-pub use job::convert;
+pub use job::{Estimate, convert, estimate};
 pub use layers::Layers;
 pub use options::{Effort, Experts, Options, Reclaim, TrunkBits};
-pub use plan::{Estimate, estimate};
 pub use progress::{Progress, Stage};
 pub use source::Source;
 pub use store::{State, Store, Stored};

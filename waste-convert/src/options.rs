@@ -90,6 +90,24 @@ named!(TrunkBits, "a trunk width", Three = "3", Four = "4", Eight = "8", Sixteen
 named!(Effort, "an effort", Fast = "fast", Normal = "normal");
 named!(Reclaim, "a way to reclaim", Off = "off", Dry = "dry", On = "on");
 
+impl FromStr for Layers {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        let number = |text: &str| text.trim().parse::<u16>().ok().map(usize::from);
+        let range = |item: &str| {
+            let (first, last) = item.split_once('-').unwrap_or((item, item));
+            Some(number(first)?..=number(last)?).filter(|range| !range.is_empty())
+        };
+        // A loop in a script leaves a comma at the end.
+        let items = text.trim().trim_end_matches(',').split(',');
+        match items.map(range).collect::<Option<Vec<_>>>() {
+            Some(ranges) => Ok(ranges.into_iter().flatten().collect()),
+            None => Err(Error::Usage(format!("{text:?} is not a list of layers such as 1,4,7-10"))),
+        }
+    }
+}
+
 /// The choices of a conversion. Start from the default and set fields.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
@@ -105,6 +123,10 @@ pub struct Options {
     /// A text whose activations the encoding is fitted to. Its first 32,768 tokens are used, and it
     /// needs at least 1,024.
     pub calibration: Option<String>,
+    /// Patterns for tensors of the checkpoint that may be left out, in which `*` stands for any
+    /// text. A tensor that the model does not use is otherwise an error, unless its family knows
+    /// that it changes no result. A tensor that the model does use is converted regardless.
+    pub ignore_tensors: Vec<String>,
     /// The layers whose experts this run converts; all by default. Runs accumulate in one folder,
     /// and folders can be copied together.
     pub layers: Option<Layers>,

@@ -2,8 +2,12 @@
 
 use std::fmt;
 use std::ops::ControlFlow;
+use std::time::Duration;
 
 use crate::{Error, Result};
+
+/// How often a thread that waits calls the progress callback, so that it can be cancelled.
+pub(crate) const POLL_INTERVAL: Duration = Duration::from_millis(200);
 
 /// What a conversion is doing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -6,9 +6,8 @@ use std::path::{Path, PathBuf};
 
 use waste_format::{MANIFEST_FILE, TRUNK_FILE};
 
-use crate::lock::{self, LOCK_FILE, Lock};
-use crate::output::JOURNAL_FILE;
-use crate::source::{entry_names, remove_file};
+use crate::disk::{self, LOCK_FILE, Lock, entry_names, remove_file};
+use crate::job::JOURNAL_FILE;
 use crate::{Error, HubId, Result};
 
 /// A model in a [`Store`].
@@ -149,7 +148,7 @@ impl Store {
             entry_names(&dir)?.into_iter().filter_map(|name| dir.join(name).metadata().ok());
         let bytes = files.filter(|file| file.is_file()).map(|file| file.len()).sum();
         let state = match self.find(id) {
-            _ if lock::is_held(&dir) => State::Converting,
+            _ if disk::is_locked(&dir) => State::Converting,
             Some(_) => State::Ready,
             None => State::Unfinished,
         };

@@ -67,6 +67,7 @@ fn an_index_as_large_as_kimi_k3s_takes_no_gigabytes() {
     write_release(dir.path());
     let mut options = Options::default();
     options.experts = Experts::Native;
+    options.ignore_tensors = vec!["extra.*".into()];
     let (source, out) = (Source::Folder(dir.path().into()), dir.path().join("out"));
 
     let (region, mut peak) = (Region::new(ALLOCATOR), 0);

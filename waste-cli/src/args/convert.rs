@@ -34,6 +34,9 @@ pub struct Convert {
     /// Fit the encoding to the activations of the text in FILE
     #[arg(long, value_name = "FILE", conflicts_with = "lossless")]
     calibrate: Option<PathBuf>,
+    /// Leave out unused tensors whose names match PATTERN, in which * is any text; repeatable
+    #[arg(long, value_name = "PATTERN")]
+    ignore_tensors: Vec<String>,
     /// Convert only the experts of these layers, from 0, such as 1,4,7-10; runs accumulate
     #[arg(long, value_name = "LIST", conflicts_with = "calibrate")]
     layers: Option<Layers>,
@@ -109,6 +112,7 @@ impl Convert {
             options.calibration = Some(text.into_whole()?);
         }
         options.threads = environment::threads(self.threads)?;
+        options.ignore_tensors = self.ignore_tensors.clone();
         options.layers = self.layers.clone();
         options.skip_trunk = self.skip_trunk;
         options.reclaim = self.reclaim;

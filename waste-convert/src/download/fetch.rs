@@ -12,11 +12,11 @@ use std::thread;
 use sha2::{Digest, Sha256};
 
 use super::{Download, RemoteFile};
-use crate::ledger::Ledger;
-use crate::prefetch::POLL;
-use crate::recipe::hex;
-use crate::source::{file_size, remove_file};
-use crate::{Error, Result, space};
+use crate::disk::{check_free_space, file_size, remove_file};
+use crate::hex::hex;
+use crate::progress::POLL_INTERVAL;
+use crate::source::ShardList;
+use crate::{Error, Result};
 
 /// The chunks that wait between a connection and its file.
 const QUEUE: usize = 8;
@@ -24,7 +24,7 @@ const QUEUE: usize = 8;
 /// What the threads of a download share.
 pub(super) struct Fetcher<'a> {
     pub download: &'a Download,
-    pub ledger: Mutex<Ledger>,
+    pub downloaded: Mutex<ShardList>,
     pub received: AtomicU64,
     pub stopped: AtomicBool,
 }
@@ -33,13 +33,13 @@ impl Fetcher<'_> {
     /// Returns whether there was anything to do.
     pub fn fetch(&self, file: &RemoteFile) -> Result<bool> {
         let Download { dir, repository, .. } = self.download;
-        let is_listed = self.ledger().contains(&file.name);
+        let is_listed = self.downloaded().contains(&file.name);
         if file.is_whole && (is_listed || file.is_reclaimed || !file.is_shard) {
             return Ok(false);
         }
         self.check_stop()?;
         if is_listed {
-            self.ledger().set(&file.name, false)?;
+            self.downloaded().set(&file.name, false)?;
         }
         let path = file.growing_path(dir);
         // Nothing would show that the start of a small file is another's.
@@ -56,7 +56,7 @@ impl Fetcher<'_> {
             }
         }
         if file.is_shard {
-            self.ledger().set(&file.name, true)?;
+            self.downloaded().set(&file.name, true)?;
         } else {
             fs::rename(&path, dir.join(&file.name)).map_err(Error::io(&path))?;
         }
@@ -72,7 +72,7 @@ impl Fetcher<'_> {
         let mut size = file_size(path)?.unwrap_or(0);
         let Some(lacking) = file.bytes.checked_sub(size) else { return Ok(false) };
         if lacking > 0 {
-            space::check(dir, lacking.saturating_add(options.min_free))?;
+            check_free_space(dir, lacking.saturating_add(options.min_free))?;
         }
         let output = File::options().create(true).append(true).read(true).open(path);
         let mut output = output.map_err(Error::io(path))?;
@@ -85,7 +85,7 @@ impl Fetcher<'_> {
         let chunks = self.receive(&file.name, size..file.bytes)?;
         while size < file.bytes {
             self.check_stop()?;
-            let chunk = match chunks.recv_timeout(POLL) {
+            let chunk = match chunks.recv_timeout(POLL_INTERVAL) {
                 Ok(chunk) => chunk?,
                 Err(RecvTimeoutError::Timeout) => continue,
                 Err(RecvTimeoutError::Disconnected) => panic!("a reader ended before its file"),
@@ -136,7 +136,7 @@ impl Fetcher<'_> {
         if self.stopped.load(Relaxed) { Err(Error::Cancelled) } else { Ok(()) }
     }
 
-    fn ledger(&self) -> MutexGuard<'_, Ledger> {
-        self.ledger.lock().unwrap_or_else(PoisonError::into_inner)
+    fn downloaded(&self) -> MutexGuard<'_, ShardList> {
+        self.downloaded.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

@@ -1,7 +1,7 @@
 //! Keeping a copy of a hub model's files in a folder.
 
 mod fetch;
-mod survey;
+mod plan;
 
 use std::fs::File;
 use std::io::Write;
@@ -12,11 +12,11 @@ use std::sync::mpsc::{RecvTimeoutError, channel};
 use std::sync::{Arc, Mutex};
 use std::thread;
 
+use crate::disk::{Lock, check_free_space};
 use crate::hub::Repository;
-use crate::ledger::{DOWNLOADED, Ledger};
-use crate::lock::Lock;
-use crate::prefetch::POLL;
-use crate::{Error, HubId, HubOptions, Progress, Result, Stage, space};
+use crate::progress::POLL_INTERVAL;
+use crate::source::{DOWNLOADED, ShardList};
+use crate::{Error, HubId, HubOptions, Progress, Result, Stage};
 use fetch::Fetcher;
 
 const LOG_FILE: &str = "download.log";
@@ -89,7 +89,7 @@ impl Download {
     /// Asks the hub what there is, and writes nothing. An earlier download into `dir` fixes the
     /// commit.
     pub fn plan(id: &HubId, dir: impl AsRef<Path>, options: &DownloadOptions) -> Result<Self> {
-        survey::survey(id, dir.as_ref(), options)
+        plan::plan(id, dir.as_ref(), options)
     }
 
     /// The files, as they were when planned.
@@ -113,7 +113,7 @@ impl Download {
             0 => Ok(()),
             bytes => {
                 let margin = (bytes / 20).max(self.options.min_free);
-                space::check(&self.dir, bytes.saturating_add(margin))
+                check_free_space(&self.dir, bytes.saturating_add(margin))
             }
         }
     }
@@ -126,16 +126,16 @@ impl Download {
         self.check_space()?;
         let _lock = Lock::take(&self.dir)?;
         // Another download may have started and ended since this one was planned.
-        survey::earlier_commit(&self.id, &self.dir)?;
+        plan::earlier_commit(&self.id, &self.dir)?;
         self.repository.origin().save(&self.dir)?;
-        let ledger = Ledger::open(&self.dir, DOWNLOADED)?;
-        ledger.save()?;
+        let downloaded = ShardList::open(&self.dir, DOWNLOADED)?;
+        downloaded.save()?;
 
         let total = self.files.iter().map(|file| file.bytes).fold(0, u64::saturating_add);
         let resumed = total - self.remaining_bytes();
         let fetcher = Fetcher {
             download: &self,
-            ledger: Mutex::new(ledger),
+            downloaded: Mutex::new(downloaded),
             received: AtomicU64::new(0),
             stopped: AtomicBool::new(false),
         };
@@ -180,7 +180,7 @@ impl Download {
             }
             drop(sender);
             loop {
-                match results.recv_timeout(POLL) {
+                match results.recv_timeout(POLL_INTERVAL) {
                     Ok((file, Ok(true))) => self.log(&format!("{}: done", file.name)),
                     Ok((_, Ok(false) | Err(Error::Cancelled))) | Err(RecvTimeoutError::Timeout) => {
                     }

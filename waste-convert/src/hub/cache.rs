@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use waste_format::decode_text;
 
 use super::{HubId, is_commit};
-use crate::source::{entry_names, read_file};
+use crate::disk::{entry_names, read_file};
 
 /// One model's folder in it, which has `refs/REVISION` and `snapshots/COMMIT/FILE`. It is only
 /// read, and whatever is wrong with it only means a download.

@@ -16,7 +16,7 @@ use super::response::{
 use super::token::Token;
 use super::transport::{agent, follow, origin};
 use super::{HubOptions, is_commit};
-use crate::recipe::is_hex;
+use crate::hex::is_hex;
 use crate::{Error, Result};
 
 /// The requests that one attempt may make on its way through redirects.
@@ -32,14 +32,14 @@ pub(super) struct Client {
     origin: String,
     /// The commit that every read refers to, once one is known.
     pub commit: OnceLock<String>,
-    known: Mutex<HashMap<String, Known>>,
+    known: Mutex<HashMap<String, FileInfo>>,
     answered: AtomicBool,
     abandoned: AtomicBool,
 }
 
 /// What answers have shown of one file.
 #[derive(Default)]
-pub(super) struct Known {
+pub(super) struct FileInfo {
     route: Route,
     pub sha256: Option<String>,
     pub size: Option<u64>,
@@ -79,7 +79,7 @@ impl Client {
         self.abandoned.store(true, Relaxed);
     }
 
-    pub fn known<T>(&self, name: &str, visit: impl FnOnce(&mut Known) -> T) -> T {
+    pub fn known<T>(&self, name: &str, visit: impl FnOnce(&mut FileInfo) -> T) -> T {
         let mut known = self.known.lock().unwrap_or_else(PoisonError::into_inner);
         visit(known.entry(name.to_owned()).or_default())
     }
@@ -96,9 +96,9 @@ impl Client {
             let (reason, asked) = match attempt(&mut advanced) {
                 Ok(value) => return Ok(Some(value)),
                 Err(Failure::NotFound) => return Ok(None),
-                Err(Failure::Final(reason)) => return Err(fault(reason)),
+                Err(Failure::Permanent(reason)) => return Err(fault(reason)),
                 Err(Failure::Local(error)) => return Err(error),
-                Err(Failure::Passing(reason, asked)) => (reason, asked),
+                Err(Failure::Transient(reason, asked)) => (reason, asked),
             };
             failures = if advanced { 0 } else { failures + 1 };
             // With no network at all, say so in seconds rather than minutes.
@@ -180,14 +180,14 @@ impl Client {
                 return Err(refusal(&response, at_hub, &self.token));
             } else if has_asked_without_range {
                 let target = header(&response, "location").and_then(|to| follow(&url, to));
-                url = target.ok_or(Failure::Final("redirected to no safe address".into()))?;
+                url = target.ok_or(Failure::Permanent("redirected to no safe address".into()))?;
                 (sent_range, has_asked_without_range) =
                     (range.filter(|_| !self.is_hub(&url)), false);
             } else {
                 sent_range = None;
             }
         }
-        Err(Failure::Final("too many redirects".into()))
+        Err(Failure::Permanent("too many redirects".into()))
     }
 
     fn learn(&self, name: &str, response: &Response<Body>) {
@@ -232,7 +232,7 @@ impl Client {
         secret: Option<&str>,
     ) -> Attempt<Response<Body>> {
         let Some(agent) = &self.agent else {
-            return Err(Failure::Final("not fetched in offline mode (HF_HUB_OFFLINE)".into()));
+            return Err(Failure::Permanent("not fetched in offline mode (HF_HUB_OFFLINE)".into()));
         };
         let mut request = agent.get(url).header("accept-encoding", "identity");
         if let Some(range) = range {
@@ -241,7 +241,8 @@ impl Client {
         if let Some(secret) = secret {
             request = request.header("authorization", format!("Bearer {secret}"));
         }
-        let response = request.call().map_err(|cause| Failure::Passing(cause.to_string(), None))?;
+        let response =
+            request.call().map_err(|cause| Failure::Transient(cause.to_string(), None))?;
         self.answered.store(true, Relaxed);
         Ok(response)
     }

@@ -2,6 +2,7 @@
 
 mod cache;
 mod client;
+mod origin;
 mod repository;
 mod response;
 mod token;
@@ -13,8 +14,9 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use crate::Error;
-use crate::recipe::is_hex;
-pub(crate) use repository::{Listed, Repository};
+use crate::hex::is_hex;
+pub(crate) use origin::{ORIGIN_FILE, Origin};
+pub(crate) use repository::{ListedFile, Repository};
 
 /// `owner/name`, optionally followed by `@revision`. Every part is safe in a path and an address.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]

@@ -12,11 +12,10 @@ use super::cache::Cache;
 use super::client::Client;
 use super::response::{Attempt, Failure, body, position};
 use super::transport::escape;
-use super::{HubId, HubOptions, is_commit};
+use super::{HubId, HubOptions, Origin, is_commit};
+use crate::disk::{MAX_FILE_BYTES, read_file, read_file_range};
 use crate::error::{CUT_SHORT, MISSING};
-use crate::ledger::Origin;
-use crate::recipe::hex;
-use crate::source::{MAX_FILE_BYTES, read_file, read_file_range};
+use crate::hex::hex;
 use crate::{Error, Result};
 
 /// From a server that ignores ranges, a conversion reads and drops at most this much to reach one.
@@ -34,7 +33,7 @@ pub(crate) struct Repository {
 
 /// A file in the hub's listing. Mirrors may give only its name.
 #[derive(Default, Deserialize)]
-pub(crate) struct Listed {
+pub(crate) struct ListedFile {
     #[serde(rename = "rfilename")]
     pub name: String,
     pub size: Option<u64>,
@@ -49,7 +48,7 @@ pub(crate) struct Lfs {
 #[derive(Deserialize)]
 struct Listing {
     sha: Option<String>,
-    siblings: Vec<Listed>,
+    siblings: Vec<ListedFile>,
 }
 
 impl Repository {
@@ -95,7 +94,7 @@ impl Repository {
     }
 
     /// The repository's files, unless the server has no list of them.
-    pub fn list(&self) -> Result<Option<Vec<Listed>>> {
+    pub fn list(&self) -> Result<Option<Vec<ListedFile>>> {
         let (endpoint, id) = (&self.client.options.endpoint, &self.id);
         let revision = self.revision().map(|revision| format!("/revision/{}", escape(revision)));
         let path = format!("{}/{}{}", id.owner(), id.name(), revision.unwrap_or_default());
@@ -179,7 +178,7 @@ impl Repository {
             let (start, size) = position(&response)?;
             size.map_or(Ok(()), |size| self.check_size(name, size, rest.end))?;
             let skip = rest.start.checked_sub(start).filter(|&skip| skip <= max_skip);
-            let skip = skip.ok_or_else(|| Failure::Final(unranged()))?;
+            let skip = skip.ok_or_else(|| Failure::Permanent(unranged()))?;
             let mut body = self.body(response);
             io::copy(&mut (&mut body).take(skip), &mut io::sink())?;
             while !rest.is_empty() {
@@ -203,9 +202,9 @@ impl Repository {
     fn check_size(&self, name: &str, size: u64, end: u64) -> Attempt<()> {
         match self.client.known(name, |known| *known.size.get_or_insert(size)) {
             earlier if earlier != size => {
-                Err(Failure::Final(format!("it had {earlier} bytes, and now has {size}")))
+                Err(Failure::Permanent(format!("it had {earlier} bytes, and now has {size}")))
             }
-            _ if size < end => Err(Failure::Final(format!("{CUT_SHORT} at {size} bytes"))),
+            _ if size < end => Err(Failure::Permanent(format!("{CUT_SHORT} at {size} bytes"))),
             _ => Ok(()),
         }
     }
@@ -214,16 +213,18 @@ impl Repository {
         self.client.persist(url, |_| {
             let response = self.client.request(name, url, None)?;
             if response.status() != 200 {
-                return Err(Failure::Final("a part was sent in place of the whole file".into()));
+                return Err(Failure::Permanent(
+                    "a part was sent in place of the whole file".into(),
+                ));
             }
             let mut bytes = Vec::new();
             self.body(response).take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)?;
             if bytes.len() as u64 > MAX_FILE_BYTES {
-                return Err(Failure::Final("larger than the 256 MiB allowed".into()));
+                return Err(Failure::Permanent("larger than the 256 MiB allowed".into()));
             }
             match self.sha256(name) {
                 Some(sha256) if !sha256.eq_ignore_ascii_case(&hex(&Sha256::digest(&bytes))) => {
-                    Err(Failure::Passing("its SHA-256 is not the hub's".into(), None))
+                    Err(Failure::Transient("its SHA-256 is not the hub's".into(), None))
                 }
                 _ => Ok(bytes),
             }

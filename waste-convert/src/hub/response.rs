@@ -20,15 +20,15 @@ const PATIENCE: u32 = 4;
 pub(super) enum Failure {
     NotFound,
     /// Worth another try, after the pause that the server asks for, if any.
-    Passing(String, Option<Duration>),
-    Final(String),
+    Transient(String, Option<Duration>),
+    Permanent(String),
     /// No fault of the server's.
     Local(Error),
 }
 
 impl From<io::Error> for Failure {
     fn from(cause: io::Error) -> Self {
-        Self::Passing(cause.to_string(), None)
+        Self::Transient(cause.to_string(), None)
     }
 }
 
@@ -76,13 +76,13 @@ pub(super) fn refusal<B>(response: &Response<B>, at_hub: bool, token: &Token) ->
             "the model does not exist, or is private or gated. Check its name, accept its terms \
              on its page, and {token}"
         ),
-        _ => return Failure::Final(status.to_string()),
+        _ => return Failure::Permanent(status.to_string()),
     };
-    Failure::Final(format!("{status}: {advice}"))
+    Failure::Permanent(format!("{status}: {advice}"))
 }
 
 fn passing<B>(response: &Response<B>) -> Failure {
-    Failure::Passing(response.status().to_string(), pause(response, Timestamp::now()))
+    Failure::Transient(response.status().to_string(), pause(response, Timestamp::now()))
 }
 
 /// The pause that `Retry-After` asks for, or until the hub's own `RateLimit` is reset.
@@ -111,7 +111,7 @@ pub(super) fn position<B>(response: &Response<B>) -> Attempt<(u64, Option<u64>)>
             header(response, "content-range")?.strip_prefix("bytes ")?.split_once('/')?;
         Some((span.split_once('-')?.0.parse().ok()?, size.parse().ok()))
     };
-    range().ok_or(Failure::Final("the server does not say what it sent".into()))
+    range().ok_or(Failure::Permanent("the server does not say what it sent".into()))
 }
 
 /// A body that fails when it only trickles. The time between reads is not held against it.

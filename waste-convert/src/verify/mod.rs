@@ -1,7 +1,7 @@
 //! Checking a finished container against its checksums, and against its source.
 
+mod compare;
 mod scan;
-mod source;
 
 use std::fmt;
 use std::ops::ControlFlow;
@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use waste_format::{Container, Manifest};
 
 use crate::{Error, Result};
-pub use source::{Comparison, WeightError};
+pub use compare::{Comparison, WeightError};
 
 /// What [`verify`] found.
 #[derive(Clone, Debug, Default)]
@@ -80,9 +80,9 @@ pub fn verify(
         Verdict { has_checksums, edited: manifest.edited_files(dir), ..Verdict::default() };
 
     // First, because a wrong source should not show only after a terabyte has been read.
-    let mut strangers = Vec::new();
+    let mut mismatches = Vec::new();
     if let (Some(source), Ok(container)) = (source, &opened) {
-        let comparison = source::compare(container, source, &mut strangers, || report(0, 0))?;
+        let comparison = compare::with_source(container, source, &mut mismatches, || report(0, 0))?;
         verdict.comparison = Some(comparison);
     }
     verdict.bytes = scan::weights(dir, &manifest, has_checksums, &mut verdict.damage, report)?;
@@ -99,6 +99,6 @@ pub fn verify(
             verdict.damage.push(Damage::new(path, &error));
         }
     }
-    verdict.damage.extend(strangers);
+    verdict.damage.extend(mismatches);
     Ok(verdict)
 }

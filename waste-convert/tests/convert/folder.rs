@@ -197,7 +197,7 @@ fn a_config_may_leave_out_only_its_declared_prediction_layers() {
     assert_refused(convert(3, 1, "model.layers.1.self_attn.q_norm.weight"), "q_norm.weight");
     assert_eq!(convert(3, 1, "model.layers.3.enorm.weight").unwrap().model().layers.len(), 3);
     convert(3, 0, buffer).unwrap();
-    convert(3, 0, "audio.layers.7.weight").unwrap();
+    assert_refused(convert(3, 0, "audio.layers.7.weight"), "audio.layers.7.weight");
 }
 
 #[test]

@@ -1,0 +1,133 @@
+//! Encoding each expert for the tokens that are routed to it.
+
+use ndarray::{Array2, ArrayView2, Axis};
+use waste_format::{Model, Part};
+use waste_kernels::{Activation, Backend};
+use waste_model::probe::{self, Routed};
+
+use super::algebra::{add_moments, add_product, median, shrink_outlier_rows};
+use super::feedback::{DAMPING, Feedback};
+use crate::Result;
+use crate::encode::Expert;
+use crate::encode::importance::neuron_importance;
+
+/// An expert is fitted to this many of its tokens at most, those that give it the most weight.
+const MAX_TOKENS: usize = 3072;
+/// [`DAMPING`] for neurons. One that is silent on this text may be busy on another kind.
+const NEURON_DAMPING: f32 = 0.5;
+/// The tokens that it takes to know a neuron's energy as well as the median tells it.
+const ENERGY_TOKENS: f32 = 32.0;
+
+/// What the experts of one layer are given.
+pub(crate) struct RoutedInputs {
+    inputs: Array2<f32>,
+    /// For each expert, its tokens and their routing weights.
+    tokens: Vec<Vec<(usize, f32)>>,
+    /// The mean of `x·xᵀ` over all tokens, which stands in where an expert has few.
+    moments: Array2<f32>,
+    activation: Activation,
+}
+
+impl RoutedInputs {
+    pub fn new(model: &Model, routed: Routed) -> Self {
+        let Routed { inputs, experts, weights } = routed;
+        let moe = model.moe();
+        let inputs = Array2::from_shape_vec((inputs.len() / moe.width, moe.width), inputs);
+        let inputs = inputs.expect("a row for each token");
+        let mut tokens = vec![Vec::new(); moe.experts];
+        for (choice, (expert, weight)) in experts.into_iter().zip(weights).enumerate() {
+            tokens[expert as usize].push((choice / moe.top_k, weight));
+        }
+        for tokens in &mut tokens {
+            tokens.sort_by(|a, b| b.1.total_cmp(&a.1));
+            tokens.truncate(MAX_TOKENS);
+        }
+        let mut moments = Array2::zeros((moe.width, moe.width));
+        add_moments(&mut moments, inputs.view());
+        moments /= inputs.nrows() as f32;
+        Self { inputs, tokens, moments, activation: probe::activation(model) }
+    }
+
+    /// The inputs of the expert `number`.
+    pub fn of_expert(&self, number: usize) -> ExpertInputs<'_> {
+        let (tokens, routing_weights): (Vec<_>, Vec<_>) =
+            self.tokens[number].iter().copied().unzip();
+        ExpertInputs { layer: self, rows: self.inputs.select(Axis(0), &tokens), routing_weights }
+    }
+}
+
+/// The calibration tokens that are routed to one expert.
+pub(crate) struct ExpertInputs<'a> {
+    layer: &'a RoutedInputs,
+    /// The expert's input for each token.
+    rows: Array2<f32>,
+    routing_weights: Vec<f32>,
+}
+
+impl ExpertInputs<'_> {
+    /// The error feedback of the gate and up matrices, for a format that rounds `B` columns at once.
+    pub fn gate_and_up_feedback<const B: usize>(&self) -> Feedback<B> {
+        let cols = self.rows.ncols();
+        let (own, tokens) = mean_moments(self.rows.clone(), &self.routing_weights);
+        let trust = trust(tokens, cols);
+        let damping = DAMPING * median(self.layer.moments.diag().iter().copied());
+        Feedback::new(cols, |i, j| {
+            let blend = trust * own[[i, j]] + (1.0 - trust) * self.layer.moments[[i, j]];
+            if i == j { blend + damping } else { blend }
+        })
+    }
+
+    /// The error feedback of the down matrix. Where tokens are few, it relies on the importance
+    /// that the weights alone suggest.
+    pub fn down_feedback<const B: usize>(&self, expert: &Expert) -> Result<Feedback<B>> {
+        let importance = neuron_importance(&expert[0], &expert[1], self.rows.ncols())?;
+        let mut neurons = self.neurons(expert)?;
+        let cols = neurons.ncols();
+        shrink_outlier_rows(&mut neurons, self.routing_weights.iter().copied());
+        let (own, tokens) = mean_moments(neurons, &self.routing_weights);
+        let typical =
+            Some(median(own.diag().iter().copied())).filter(|m| m.is_normal()).unwrap_or(1.0);
+        let trust = trust(tokens, cols);
+        let damping = NEURON_DAMPING + ENERGY_TOKENS / (tokens + ENERGY_TOKENS);
+        Ok(Feedback::new(cols, |i, j| match i == j {
+            true => own[[i, i]] + damping * typical * importance[i],
+            false => trust * own[[i, j]],
+        }))
+    }
+
+    /// The activations that the down matrix multiplies.
+    fn neurons(&self, expert: &Expert) -> Result<Array2<f32>> {
+        let x = self.rows.view();
+        let inner = expert[0].span.elements / x.ncols();
+        let project = |part: Part| -> Result<_> {
+            let weights = expert[part as usize].decode(0, inner * x.ncols())?;
+            let weights = ArrayView2::from_shape((inner, x.ncols()), &weights).expect("whole");
+            let mut out = Array2::zeros((x.nrows(), inner));
+            add_product(out.view_mut(), 1.0, x, weights.t());
+            Ok(out)
+        };
+        let (mut gate, up) = (project(Part::Gate)?, project(Part::Up)?);
+        let (gates, ups) = gate.as_slice_mut().zip(up.as_slice()).expect("both are new");
+        Backend::best().activate(self.layer.activation, gates, ups);
+        Ok(gate)
+    }
+}
+
+/// How far the moments of `cols` columns are believed when they come from this many tokens.
+fn trust(tokens: f32, cols: usize) -> f32 {
+    tokens / (tokens + 0.5 * cols as f32)
+}
+
+/// The mean of `x·xᵀ` by squared weight, and how many tokens of equal weight that is worth.
+fn mean_moments(mut x: Array2<f32>, weights: &[f32]) -> (Array2<f32>, f32) {
+    let mut moments = Array2::zeros((x.ncols(), x.ncols()));
+    let total: f32 = weights.iter().map(|w| w * w).sum();
+    if !total.is_normal() {
+        return (moments, 0.0);
+    }
+    for (mut row, weight) in x.rows_mut().into_iter().zip(weights) {
+        row *= weight / total.sqrt();
+    }
+    add_moments(&mut moments, x.view());
+    (moments, weights.iter().map(|w| (w * w / total).powi(2)).sum::<f32>().recip())
+}

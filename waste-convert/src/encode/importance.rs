@@ -1,0 +1,60 @@
+//! Which columns of an expert's down matrix must be kept most exactly.
+//!
+//! A few neurons of a trained model give the first token an activation thousands of times the usual
+//! size, and all later attention leans on the result. An error in their columns is multiplied alike.
+//! They show in the weights alone: their gate and up rows are long, and nearly parallel.
+
+use rayon::prelude::*;
+
+use crate::Result;
+use crate::source::Weights;
+
+/// A neuron counts as ordinary up to this many times the median peak. Below that, a higher peak
+/// goes with a neuron that fires less often, and favouring it does harm.
+const ORDINARY: f32 = 3.0;
+/// Past this, a column is as exact as the codebooks' grid allows.
+const MOST: f32 = 64.0;
+
+/// The importance of each neuron: 1 for nearly all.
+pub(crate) fn neuron_importance(gate: &Weights, up: &Weights, width: usize) -> Result<Vec<f32>> {
+    let neuron = |n| Ok(peak(&gate.decode(n * width, width)?, &up.decode(n * width, width)?));
+    let neurons = (0..gate.span.elements / width).into_par_iter();
+    Ok(from_peaks(&neurons.map(neuron).collect::<Result<Vec<_>>>()?))
+}
+
+/// Twice the largest `|(gate · x)(up · x)|` over inputs of length 1.
+fn peak(gate: &[f32], up: &[f32]) -> f32 {
+    let dot = |a: &[f32], b: &[f32]| {
+        let mut sums = [0.0; 8];
+        for (a, b) in a.as_chunks::<8>().0.iter().zip(b.as_chunks::<8>().0) {
+            sums = std::array::from_fn(|j| sums[j] + a[j] * b[j]);
+        }
+        sums.iter().sum::<f32>()
+    };
+    dot(gate, gate).sqrt() * dot(up, up).sqrt() + dot(gate, up).abs()
+}
+
+fn from_peaks(peaks: &[f32]) -> Vec<f32> {
+    let median = *peaks.to_vec().select_nth_unstable_by(peaks.len() / 2, f32::total_cmp).1;
+    let importance = |peak: &f32| match peak / (ORDINARY * median) {
+        excess if excess > 1.0 && median > 0.0 => (0..8).fold(1.0, |w, _| w * excess).min(MOST),
+        _ => 1.0,
+    };
+    peaks.iter().map(importance).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_neurons_far_above_the_median_stand_out() {
+        let axis =
+            |j: usize, length: f32| std::array::from_fn::<_, 8, _>(|i| f32::from(i == j) * length);
+        let (crossed, opposed) =
+            (peak(&axis(0, 1.0), &axis(1, 1.0)), peak(&axis(0, 2.0), &axis(0, -2.0)));
+        assert_eq!((crossed, opposed), (1.0, 8.0));
+        assert_eq!(from_peaks(&[1.0, 0.0, opposed, 1.0, 2.9]), [1.0, 1.0, MOST, 1.0, 1.0]);
+        assert_eq!(from_peaks(&[0.0, 0.0, 5.0]), [1.0; 3]);
+    }
+}

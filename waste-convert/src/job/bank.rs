@@ -1,0 +1,56 @@
+//! Writing a bank: the file with the routed experts of one layer.
+
+use waste_format::{AtomicFile, Bank, RecordLayout};
+
+use super::output::Output;
+use crate::Result;
+use crate::encode::calibrate::RoutedInputs;
+use crate::encode::formats::{self, ExpertEncoder, MatrixOutput};
+use crate::encode::{ConversionContext, Expert};
+
+/// Writes banks in any weight format.
+pub(super) struct BankWriter<'a> {
+    layout: &'a RecordLayout,
+    pub encoder: Box<dyn ExpertEncoder + 'a>,
+}
+
+impl<'a> BankWriter<'a> {
+    pub fn new(layout: &'a RecordLayout) -> Result<Self> {
+        Ok(Self { layout, encoder: formats::encoder(layout)? })
+    }
+
+    /// Takes the layer's matrices from `cx`, expert by expert, and writes their records. `inputs`
+    /// is given if they are to be calibrated.
+    pub fn write(
+        &mut self,
+        cx: &mut ConversionContext,
+        output: &Output,
+        bank: &Bank,
+        inputs: Option<&RoutedInputs>,
+    ) -> Result<()> {
+        // The sample stays in memory until it is encoded, so that nothing is read twice.
+        let sample_size = self.encoder.sample_size().min(bank.experts);
+        let sample: Vec<_> = (0..sample_size).map(|_| next_expert(cx)).collect::<Result<_>>()?;
+        if let Some(codebooks) = self.encoder.start_layer(cx, bank.layer, &sample)? {
+            output.write_codebooks(bank, codebooks)?;
+        }
+
+        let (mut sample, encoder) = (sample.into_iter(), &*self.encoder);
+        let mut file = AtomicFile::create(&output.path(&bank.file))?;
+        let mut record = vec![0; self.layout.record_bytes()];
+        for number in 0..bank.experts {
+            let expert = sample.next().map_or_else(|| next_expert(cx), Ok)?;
+            let matrices = MatrixOutput::split(self.layout, &mut record);
+            let inputs = inputs.map(|inputs| inputs.of_expert(number));
+            cx.pool.install(|| encoder.encode(&expert, inputs, matrices))?;
+            self.layout.seal(&mut record, bank.layer, number);
+            file.append(&record)?;
+            cx.reporter.advance(expert.iter().map(|weights| weights.span.bytes()).sum())?;
+        }
+        Ok(file.commit()?)
+    }
+}
+
+fn next_expert(cx: &mut ConversionContext) -> Result<Expert> {
+    Ok([cx.next_weights()?, cx.next_weights()?, cx.next_weights()?])
+}

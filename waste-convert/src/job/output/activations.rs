@@ -1,0 +1,33 @@
+//! The calibration text's activations between two layers.
+//!
+//! They live in the output folder, so memory holds one batch of them, and their file is what
+//! vouches for the layers before it.
+
+use std::fs::File;
+use std::io::Read;
+use std::path::PathBuf;
+
+use crate::{Error, Result};
+
+/// The file with the streams that enter `layer`.
+pub(crate) fn activations_file(layer: usize) -> String {
+    format!("activations-L{layer}.bin")
+}
+
+/// Reads such a file batch by batch.
+pub(crate) struct ActivationReader {
+    path: PathBuf,
+    file: File,
+}
+
+impl ActivationReader {
+    pub fn open(path: PathBuf) -> Result<Self> {
+        Ok(Self { file: File::open(&path).map_err(Error::io(&path))?, path })
+    }
+
+    pub fn next(&mut self, floats: usize) -> Result<Vec<f32>> {
+        let mut stream = vec![0.0; floats];
+        let read = self.file.read_exact(bytemuck::cast_slice_mut(&mut stream));
+        read.map_err(Error::io(&self.path)).map(|()| stream)
+    }
+}

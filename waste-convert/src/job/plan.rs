@@ -1,0 +1,222 @@
+//! What a conversion will write, and where in the source each part of it is.
+
+use std::collections::BTreeSet;
+use std::path::Path;
+use std::sync::Arc;
+
+use sha2::{Digest, Sha256};
+use waste_format::{
+    ExpertFormat, FieldError, Manifest, Model, Part, Role, Settings, Storage, Tensor, TrunkEntry,
+};
+
+use super::output::{Identity, Recipe, RunRecord};
+use super::stored_head::{HeadComparison, StoredHead};
+use crate::encode::formats;
+use crate::hex::hex;
+use crate::hub::Origin;
+use crate::progress::Reporter;
+use crate::source::{CONFIG_FILE, Checkpoint, Shards, SourceFiles, Span, UnboundTensors};
+use crate::{Error, Options, Result};
+
+/// A container's layout, with the source of every tensor.
+pub(super) struct Plan {
+    pub manifest: Manifest,
+    /// A span for each trunk entry.
+    pub trunk: Input,
+    /// For each bank, the three matrices of each expert.
+    pub banks: Vec<Input>,
+    pub shards: Shards,
+    pub unbound: UnboundTensors,
+    /// Whether a partly written trunk is sure to have this layout.
+    pub can_resume_trunk: bool,
+    /// The layout that the config describes, which differs from `manifest` if the checkpoint has a
+    /// [`StoredHead`]. The fingerprint is taken from this one, because a run that lacks the trunk's
+    /// shards cannot know the other, and its banks are the same either way.
+    described: Manifest,
+    /// Whether the experts are quantized.
+    has_lossy_experts: bool,
+}
+
+/// What the trunk or a bank is made from. It is empty while any of its shards is pending.
+#[derive(Default)]
+pub(super) struct Input {
+    pub spans: Vec<Span>,
+    pub shards: BTreeSet<Arc<str>>,
+}
+
+/// The part of one layer that a run has to write.
+pub(super) struct LayerWork {
+    pub layer: usize,
+    /// The numbers of the trunk entries that calibration writes with this layer.
+    pub trunk: Vec<usize>,
+    /// The number of its bank, if that is to be written.
+    pub bank: Option<usize>,
+}
+
+impl Input {
+    fn new(bound: impl Iterator<Item = Result<Option<Span>>>) -> Result<Self> {
+        let bound: Vec<_> = bound.collect::<Result<_>>()?;
+        let spans = bound.into_iter().collect::<Option<Vec<_>>>().unwrap_or_default();
+        let mut shards = BTreeSet::new();
+        shards.extend(spans.iter().flat_map(Span::shards).cloned());
+        Ok(Self { spans, shards })
+    }
+
+    pub fn is_pending(&self) -> bool {
+        self.spans.is_empty()
+    }
+}
+
+impl Plan {
+    /// Binds every tensor, so that a missing or misshapen one fails before hours of work.
+    pub fn new(
+        files: &Arc<SourceFiles>,
+        model: &Model,
+        source: Checkpoint,
+        out: &Path,
+        options: &Options,
+        reporter: &mut Reporter,
+    ) -> Result<Self> {
+        let count = model.layers.len();
+        if let Some(layer) = options.layers.iter().flat_map(|l| l.iter()).find(|&l| l >= count) {
+            let reason = format!("there is no layer {layer}: the model has 0 to {}", count - 1);
+            return Err(Error::Usage(reason));
+        }
+        let tensors = model.tensors().into_iter().chain(&model.vision);
+        let mut trunk = Input::new(tensors.map(|tensor| {
+            (!source.bind_if_pending(&tensor.name)).then(|| source.bind(tensor)).transpose()
+        }))?;
+        let mut banks = Vec::new();
+        for (_, moe) in model.moe_layers() {
+            let matrices = (0..moe.experts).flat_map(|expert| Part::ALL.map(|part| (expert, part)));
+            banks.push(Input::new(matrices.map(|(expert, part)| {
+                let is_here = !source.bind_if_pending(&moe.source(expert, part).name);
+                is_here.then(|| source.bind_expert(moe, expert, part)).transpose()
+            }))?);
+        }
+        let head = StoredHead::bind(model, &source);
+        let is_head_pending = head.as_ref().is_some_and(|head| head.span.is_none());
+        if options.lossless && trunk.is_pending() {
+            // The layout depends on the type of every trunk tensor.
+            source.shards.check_none_pending(files)?;
+        }
+
+        let settings = options.settings(source.released_format());
+        let in_config = |fault: FieldError| fault.in_file(files.locate(CONFIG_FILE));
+        let predicted = Manifest::predict(model, &settings).map_err(in_config)?;
+        let lay_out = |model: &Model, spans: &[Span]| {
+            let mut spans = spans.iter();
+            let storage = |tensor: &Tensor| match spans.next().map(Span::same_bytes_as) {
+                // Only F32 keeps a tensor exactly that the release does not have in bfloat16.
+                Some(format) if options.lossless && format != Some(ExpertFormat::Bf16) => {
+                    Storage::F32
+                }
+                // A head that the config did not call for is stored like the embeddings.
+                _ => {
+                    predicted
+                        .find(&tensor.name)
+                        .unwrap_or(predicted.entry(&model.embedding))
+                        .storage
+                }
+            };
+            Manifest::lay_out(model, settings.experts, storage).map_err(in_config)
+        };
+        let described = lay_out(model, &trunk.spans)?;
+        let has_lossy_experts = check_settings(&described, &settings, options)?;
+
+        let (mut manifest, mut can_resume_trunk) = (described.clone(), true);
+        if is_head_pending {
+            trunk = Input::default();
+        } else if let Some(head) = head.filter(|_| !trunk.is_pending()) {
+            let comparison = HeadComparison {
+                files,
+                shards: &source.shards,
+                embedding: &trunk.spans[0],
+                tied: &described,
+                out,
+                skips_trunk: options.skip_trunk,
+            };
+            if head.is_needed(&comparison, reporter)? {
+                let tensors = head.untied.tensors().into_iter().chain(&head.untied.vision);
+                trunk = Input::new(tensors.map(|tensor| source.bind(tensor).map(Some)))?;
+                manifest = lay_out(&head.untied, &trunk.spans)?;
+                // The head moves the vision tower, which a run without it may have written.
+                can_resume_trunk = model.vision.is_empty();
+            }
+        }
+        let (unbound, shards) = (source.unbound(&options.ignore_tensors), source.shards);
+        Ok(Self {
+            manifest,
+            trunk,
+            banks,
+            shards,
+            unbound,
+            can_resume_trunk,
+            described,
+            has_lossy_experts,
+        })
+    }
+
+    pub fn inputs(&self) -> impl Iterator<Item = &Input> {
+        std::iter::once(&self.trunk).chain(&self.banks)
+    }
+
+    /// What identifies this conversion. `calibration` describes the calibration text, if any.
+    ///
+    /// The encoder's version is no part of it, because layers from two versions make a sound
+    /// container, and an upgrade must not cost anyone hours of work. Nor are the ignored tensors,
+    /// which change no byte.
+    pub fn identity(
+        &self,
+        options: &Options,
+        calibration: Option<String>,
+        origin: Origin,
+    ) -> Identity {
+        let mut settings = self.described.quantization();
+        if self.has_lossy_experts {
+            settings = format!("{settings}, effort {}", options.effort.name());
+        }
+        if let Some(calibration) = calibration {
+            settings += &format!(", calibrated on {calibration}");
+        }
+        let finish = |digest: Sha256| {
+            let digest = digest.chain_update(self.described.to_json().to_string());
+            hex(&digest.chain_update(&settings).finalize())
+        };
+        let digests = &self.shards.digests;
+        let fingerprint = finish(digests.values().fold(Sha256::new(), Sha256::chain_update));
+        let shards = digests.iter().map(|(name, digest)| (name.to_string(), hex(digest))).collect();
+        let run = RunRecord { layout: finish(Sha256::new()), settings: settings.clone(), shards };
+        Identity { recipe: Recipe { fingerprint, settings, origin }, run }
+    }
+}
+
+/// Warns of settings that cost much quality, and refuses calibration if it would change nothing.
+/// Returns whether the experts are quantized.
+fn check_settings(manifest: &Manifest, settings: &Settings, options: &Options) -> Result<bool> {
+    let encoder = formats::encoder(manifest.record_layout())?;
+    if let Some(warning) = encoder.warning() {
+        tracing::warn!("{warning}");
+    }
+    if settings.trunk == Some(Storage::Q3G) {
+        tracing::warn!("a 3-bit trunk costs much quality and saves little memory");
+    }
+    let mut layers = 0..manifest.model().layers.len();
+    if options.calibration.is_some()
+        && !encoder.is_lossy()
+        && layers.all(|layer| calibrated_entries(manifest, layer).is_empty())
+    {
+        let reason = "calibration needs quantized experts, or a trunk of 3 or 4 bits";
+        return Err(Error::Usage(reason.into()));
+    }
+    Ok(encoder.is_lossy())
+}
+
+/// The numbers of the trunk entries that are written with `layer`: those that calibration improves.
+pub(super) fn calibrated_entries(manifest: &Manifest, layer: usize) -> Vec<usize> {
+    let tensors = manifest.model().layers[layer].tensors().into_iter();
+    let names: Vec<_> = tensors.filter(|t| t.role == Role::Matrix).map(|t| &t.name).collect();
+    let is_calibrated =
+        |entry: &TrunkEntry| entry.storage.bits() < 8 && names.contains(&&entry.name);
+    (0..manifest.trunk().len()).filter(|&number| is_calibrated(&manifest.trunk()[number])).collect()
+}

@@ -1,0 +1,103 @@
+//! Writing `trunk.bin`.
+
+use std::fs::{self, File};
+use std::io::{Seek, SeekFrom, Write};
+use std::path::PathBuf;
+
+use waste_format::{Manifest, TRUNK_FILE, TrunkEntry};
+
+use super::output::{Output, PARTIAL_TRUNK_FILE, TRUNK_CHECKSUM_FILE};
+use crate::encode::ConversionContext;
+use crate::encode::trunk::{EncodedRows, encode};
+use crate::source::Span;
+use crate::{Error, Result};
+
+/// A tensor is read and encoded in chunks of about this many weights.
+const CHUNK_ELEMENTS: usize = 1 << 21;
+/// The trunk is synced and journalled at the first tensor's end after this many source bytes.
+const JOURNAL_BYTES: u64 = 64 << 20;
+
+fn chunk_rows(entry: &TrunkEntry) -> usize {
+    CHUNK_ELEMENTS.div_ceil(entry.cols)
+}
+
+/// The first row of each chunk.
+pub(super) fn chunk_starts(entry: &TrunkEntry) -> impl Iterator<Item = usize> + use<> {
+    (0..entry.rows).step_by(chunk_rows(entry))
+}
+
+/// The reads that [`write()`] expects for one tensor.
+pub(super) fn chunks(entry: &TrunkEntry, span: &Span) -> impl Iterator<Item = Span> {
+    let step = chunk_rows(entry) * entry.cols;
+    (0..span.elements).step_by(step).map(move |at| span.slice(at, step.min(span.elements - at)))
+}
+
+/// A trunk that is open for writing.
+pub(super) struct TrunkFile {
+    path: PathBuf,
+    file: File,
+}
+
+impl TrunkFile {
+    fn open(path: PathBuf, truncate: bool) -> Result<Self> {
+        let file = File::options().create(true).write(true).truncate(truncate).open(&path);
+        Ok(Self { file: file.map_err(Error::io(&path))?, path })
+    }
+
+    /// The trunk under its final name, for the entries that [`write()`] left out.
+    pub fn reopen(output: &Output) -> Result<Self> {
+        Self::open(output.path(TRUNK_FILE), false)
+    }
+
+    /// Stores the rows of `entry` from `row` on.
+    pub fn write(&mut self, entry: &TrunkEntry, row: usize, rows: &EncodedRows) -> Result<()> {
+        let values_at = entry.values.start + (row * entry.row_bytes) as u64;
+        let scales_at = entry.scales.start + (row * 2 * entry.groups_per_row()) as u64;
+        let mut write_at = |offset: u64, bytes: &[u8]| {
+            self.file.seek(SeekFrom::Start(offset))?;
+            self.file.write_all(bytes)
+        };
+        let written =
+            write_at(values_at, &rows.values).and_then(|()| write_at(scales_at, &rows.scales));
+        written.map_err(Error::io(&self.path))
+    }
+
+    pub fn sync(&self) -> Result<()> {
+        waste_format::sync_file(&self.file).map_err(Error::io(&self.path))
+    }
+}
+
+/// Writes the tensors with these rising numbers, which end with the last, and gives the file its
+/// name. Those before the first are kept.
+pub(super) fn write(
+    cx: &mut ConversionContext,
+    output: &mut Output,
+    manifest: &Manifest,
+    numbers: &[usize],
+) -> Result<()> {
+    output.remove(TRUNK_CHECKSUM_FILE)?;
+    // The journal may vouch for more than a cut or deleted file still holds.
+    output.record_trunk(numbers[0])?;
+    let path = output.path(PARTIAL_TRUNK_FILE);
+    let mut file = TrunkFile::open(path.clone(), numbers[0] == 0)?;
+    let mut journalled = cx.reporter.progress.done;
+    for &number in numbers {
+        let entry = &manifest.trunk()[number];
+        for row in chunk_starts(entry) {
+            let weights = cx.next_weights()?;
+            file.write(entry, row, &encode(cx, entry, &weights)?)?;
+            cx.reporter.advance(weights.span.bytes())?;
+        }
+        // The last tensor is vouched for by the file's final name, never by the journal.
+        let is_last = number + 1 == manifest.trunk().len();
+        if !is_last && cx.reporter.progress.done - journalled >= JOURNAL_BYTES {
+            file.sync()?;
+            output.record_trunk(number + 1)?;
+            journalled = cx.reporter.progress.done;
+        }
+    }
+    file.sync()?;
+    drop(file);
+    fs::rename(&path, output.path(TRUNK_FILE)).map_err(Error::io(&path))?;
+    output.record_trunk(0)
+}

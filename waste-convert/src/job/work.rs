@@ -1,0 +1,90 @@
+//! What an output still lacks, and what that takes from the source.
+
+use std::collections::{BTreeSet, HashSet};
+
+use waste_format::Bank;
+
+use super::calibration::Calibration;
+use super::output::Output;
+use super::plan::{LayerWork, Plan, calibrated_entries};
+use super::trunk;
+use crate::Options;
+use crate::source::Span;
+
+/// Parts of a container, in the order of writing.
+#[derive(Default)]
+pub(super) struct Work {
+    /// The numbers of the trunk entries that come before any layer.
+    pub trunk: Vec<usize>,
+    pub layers: Vec<LayerWork>,
+}
+
+impl Work {
+    /// All that a run which started now would have to do.
+    pub fn remaining(plan: &Plan, output: &Output, calibration: Option<&Calibration>) -> Self {
+        let (manifest, layers) = (&plan.manifest, 0..plan.manifest.model().layers.len());
+        let deferred =
+            |layer| calibration.map_or_else(Vec::new, |_| calibrated_entries(manifest, layer));
+        let later: HashSet<usize> = layers.clone().flat_map(deferred).collect();
+        let (written, all) = (output.trunk_tensors(manifest), manifest.trunk().len());
+        let trunk = if written == all || plan.can_resume_trunk { written..all } else { 0..all };
+        let trunk: Vec<_> = trunk.filter(|number| !later.contains(number)).collect();
+
+        let (due, settled) = match calibration {
+            Some(calibration) if trunk.is_empty() => calibration.remaining(output),
+            _ => (layers, 0),
+        };
+        let work = |layer| {
+            let lacks = |bank: &Bank| bank.layer == layer && !output.has_layer(manifest, bank);
+            let trunk = if layer < settled { Vec::new() } else { deferred(layer) };
+            LayerWork { layer, trunk, bank: manifest.banks().iter().position(lacks) }
+        };
+        let layers = due.map(work).filter(|work| calibration.is_some() || work.bank.is_some());
+        let layers = layers.collect();
+        Self { trunk, layers }
+    }
+
+    /// What this run is asked and able to do, and the rest.
+    pub fn split(self, plan: &Plan, options: &Options) -> (Self, Self) {
+        let is_mine = |work: &LayerWork| {
+            options.layers.as_ref().is_none_or(|layers| layers.contains(work.layer))
+                && work.bank.is_none_or(|bank| !plan.banks[bank].is_pending())
+        };
+        let (mut mine, mut rest) = (Self::default(), Self::default());
+        (mine.layers, rest.layers) = self.layers.into_iter().partition(is_mine);
+        let writer =
+            if options.skip_trunk || plan.trunk.is_pending() { &mut rest } else { &mut mine };
+        writer.trunk = self.trunk;
+        (mine, rest)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.trunk.is_empty() && self.layers.is_empty()
+    }
+
+    /// What it takes from the shards that are there, in order.
+    pub fn reads(&self, plan: &Plan) -> Vec<Span> {
+        let chunks = |&number: &usize| {
+            let span = plan.trunk.spans.get(number).into_iter();
+            span.flat_map(move |span| trunk::chunks(&plan.manifest.trunk()[number], span))
+        };
+        let mut reads: Vec<_> = self.trunk.iter().flat_map(chunks).collect();
+        for layer in &self.layers {
+            reads.extend(layer.trunk.iter().flat_map(chunks));
+            reads.extend(layer.bank.iter().flat_map(|&bank| &plan.banks[bank].spans).cloned());
+        }
+        reads
+    }
+
+    /// The shards that the trunk needs, then those of each layer. Until the trunk has its final
+    /// name, it may have to start over, and needs all of its own.
+    pub fn shards<'a>(&self, plan: &'a Plan) -> Vec<BTreeSet<&'a str>> {
+        let trunk = plan.trunk.shards.iter().filter(|_| !self.trunk.is_empty());
+        let layers = self.layers.iter().map(|work| {
+            let deferred = work.trunk.iter().flat_map(|&number| plan.trunk.spans[number].shards());
+            let bank = work.bank.iter().flat_map(|&bank| &plan.banks[bank].shards);
+            deferred.chain(bank).map(|name| &**name).collect()
+        });
+        std::iter::once(trunk.map(|name| &**name).collect()).chain(layers).collect()
+    }
+}

@@ -1,0 +1,166 @@
+//! Runs of a tensor's weights: where they lie in the checkpoint, and their values once read.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use waste_format::ExpertFormat;
+
+use super::SourceFiles;
+use super::encodings::{Decoder, Encoding, Sections};
+use super::shard::StoredTensor;
+use crate::{Error, Result};
+
+/// The location of consecutive weights of one tensor.
+#[derive(Clone)]
+pub(crate) struct Span {
+    /// The name of the stored tensor that holds the values.
+    pub name: Arc<str>,
+    /// The number of weights.
+    pub elements: usize,
+    /// The number of the first weight within the tensor.
+    first: usize,
+    encoding: &'static Encoding,
+    decoder: Arc<dyn Decoder>,
+    values: TensorStart,
+    scales: Option<TensorStart>,
+}
+
+#[derive(Clone)]
+struct TensorStart {
+    file: Arc<str>,
+    offset: u64,
+}
+
+/// A range of bytes in a file.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Extent<'a> {
+    file: &'a str,
+    start: u64,
+    end: u64,
+}
+
+impl Span {
+    /// All `elements` weights of a tensor. `stored` is in the order of [`Encoding::stored_names`].
+    pub(super) fn new(
+        stored: &[&StoredTensor],
+        encoding: &'static Encoding,
+        decoder: Arc<dyn Decoder>,
+        elements: usize,
+    ) -> Self {
+        let start = |stored: &StoredTensor| TensorStart {
+            file: stored.file.clone(),
+            offset: stored.offset,
+        };
+        let (values, scales) = (start(stored[0]), stored.get(1).copied().map(start));
+        Self { name: stored[0].name.clone(), elements, first: 0, encoding, decoder, values, scales }
+    }
+
+    /// The part of it that has `elements` weights from number `first` on.
+    pub fn slice(&self, first: usize, elements: usize) -> Self {
+        Self { first: self.first + first, elements, ..self.clone() }
+    }
+
+    /// The weight format that has the very same bytes, if there is one.
+    pub fn same_bytes_as(&self) -> Option<ExpertFormat> {
+        self.encoding.same_bytes_as
+    }
+
+    /// Its size in the source.
+    pub fn bytes(&self) -> u64 {
+        self.extents().map(|extent| extent.end - extent.start).sum()
+    }
+
+    /// The files that it lies in.
+    pub fn shards(&self) -> impl Iterator<Item = &Arc<str>> {
+        std::iter::once(&self.values).chain(&self.scales).map(|tensor| &tensor.file)
+    }
+
+    fn locate(&self) -> Sections<Range<usize>> {
+        self.decoder.locate(self.first..self.first + self.elements)
+    }
+
+    /// Where its values lie, then its scales if it has any.
+    fn extents(&self) -> impl Iterator<Item = Extent<'_>> {
+        let Sections { values, scales } = self.locate();
+        let tensors = std::iter::once(&self.values).chain(&self.scales);
+        tensors.zip([values, scales]).map(|(tensor, bytes)| Extent {
+            file: &tensor.file,
+            start: tensor.offset + bytes.start as u64,
+            end: tensor.offset + bytes.end as u64,
+        })
+    }
+
+    /// Reads several spans. Bytes that are next to each other in a file are read with one request,
+    /// because a request to a hub takes longer than the transfer of a megabyte.
+    pub fn read_all(files: &SourceFiles, spans: &[Self]) -> Result<Vec<Weights>> {
+        let mut extents: Vec<(Extent, usize)> =
+            spans.iter().flat_map(Self::extents).zip(0..).collect();
+        extents.sort_unstable();
+        let mut contents = vec![Vec::new(); extents.len()];
+        let mut rest = &extents[..];
+        while let Some(&(mut request, first_slot)) = rest.first() {
+            let joins = |(next, _): &&(Extent, usize)| {
+                let touches = next.file == request.file && next.start <= request.end;
+                if touches {
+                    request.end = request.end.max(next.end);
+                }
+                touches
+            };
+            let count = rest.iter().take_while(joins).count();
+            let run = rest.split_off(..count).expect("counted within the rest");
+            let (mut bytes, _) = files.read_range(request.file, request.start..request.end)?;
+            let offset = |position: u64| (position - request.start) as usize;
+            for &(extent, slot) in &run[1..] {
+                contents[slot] = bytes[offset(extent.start)..offset(extent.end)].to_vec();
+            }
+            bytes.truncate(offset(run[0].0.end));
+            bytes.shrink_to_fit();
+            contents[first_slot] = bytes;
+        }
+        let mut contents = contents.into_iter();
+        let weights = spans.iter().map(|span| Weights {
+            span: span.clone(),
+            values: contents.next().unwrap_or_default(),
+            scales: span.scales.as_ref().and_then(|_| contents.next()).unwrap_or_default(),
+            location: files.locate(&span.values.file),
+        });
+        Ok(weights.collect())
+    }
+}
+
+/// The size of some spans in the source.
+pub(crate) fn total_bytes(spans: &[Span]) -> u64 {
+    spans.iter().map(Span::bytes).sum()
+}
+
+/// The bytes of a [`Span`], still in their source encoding.
+pub(crate) struct Weights {
+    pub span: Span,
+    pub values: Vec<u8>,
+    pub scales: Vec<u8>,
+    /// The path or address of the file, for errors.
+    location: String,
+}
+
+impl Weights {
+    /// An error that names the file and the tensor.
+    pub fn error(&self, reason: &str) -> Error {
+        Error::checkpoint(&self.location, format!("{} {reason}", self.span.name))
+    }
+
+    /// Decodes `count` weights from number `first` on, and fails unless all are finite.
+    pub fn decode(&self, first: usize, count: usize) -> Result<Vec<f32>> {
+        let wanted = self.span.first + first..self.span.first + first + count;
+        let (all, part) = (self.span.locate(), self.span.decoder.locate(wanted.clone()));
+        let bytes = Sections {
+            values: &self.values[part.values.start - all.values.start..][..part.values.len()],
+            scales: &self.scales[part.scales.start - all.scales.start..][..part.scales.len()],
+        };
+        let weights = self.span.decoder.decode(wanted, bytes);
+        if weights.iter().fold(true, |finite, weight| finite & weight.is_finite()) {
+            Ok(weights)
+        } else {
+            Err(self.error("holds a weight that is NaN or infinite"))
+        }
+    }
+}
