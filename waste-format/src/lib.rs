@@ -39,7 +39,7 @@ pub mod synth;
 
 pub use container::{
     Bank, Container, EmbeddingBlocks, ExpertMatrix, ExpertRecord, Manifest, NEWEST_VERSION, PAGE,
-    RecordError, RecordLayout, Settings, TrunkEntry,
+    RecordChecksums, RecordError, RecordLayout, Settings, TrunkEntry,
 };
 pub use error::{Error, FieldError};
 pub use files::{

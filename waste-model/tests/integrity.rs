@@ -106,6 +106,28 @@ fn every_row_of_an_embedding_table_on_disk_is_checked_in_old_containers_too() {
 }
 
 #[test]
+fn sound_records_of_another_conversion_in_the_middle_of_a_bank_are_refused() {
+    let ((dir, manifest), (other, _)) = (container(Shape::Tiny, 1), container(Shape::Tiny, 2));
+    let (name, size) = (&manifest.banks()[0].file, manifest.record_layout().record_bytes());
+    let [mut ours, theirs] = [&dir, &other].map(|dir| fs::read(dir.path().join(name)).unwrap());
+    let middle = size..ours.len() - size;
+    ours[middle.clone()].copy_from_slice(&theirs[middle]);
+    fs::write(dir.path().join(name), ours).unwrap();
+    let failure = |options| output(&Model::open(&dir, &options).unwrap()).unwrap_err().to_string();
+    assert!(failure(Options::default()).contains("another conversion"));
+
+    // Containers that list no checksums of records show it when every read is checked.
+    edit_manifest(&dir, |json| {
+        json["checksums"]
+            .as_object_mut()
+            .unwrap()
+            .retain(|key, _| key != "manifest" && key != "records");
+    });
+    assert!(failure(Options::default().verify(true)).contains("another conversion"));
+    assert!(Container::seal(&dir).is_err());
+}
+
+#[test]
 fn an_edited_manifest_opens_once_it_is_sealed_and_sealing_hides_no_damage() {
     let (dir, manifest) = container(Shape::Tiny, 1);
     edit_manifest(&dir, |json| json["note"] = "Keys that readers ignore are free.".into());

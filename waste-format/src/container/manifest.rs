@@ -109,7 +109,7 @@ impl Manifest {
         let entries = top.required("trunk", top.array("trunk")?)?.iter().enumerate();
         let trunk = entries.map(|(index, entry)| TrunkEntry::parse(entry, index, version));
         let mut manifest = Self::new(model, layout, banks, trunk.collect::<Result<_, _>>()?)?;
-        manifest.checksums = Checksums::parse(&top, manifest.entry(&manifest.model.embedding))?;
+        manifest.checksums = Checksums::parse(&top, &manifest)?;
         let extras = top.map().iter().filter(|(key, _)| !KEYS.contains(&key.as_str()));
         manifest.extras = extras.map(|(key, value)| (key.clone(), value.clone())).collect();
         Ok(manifest)

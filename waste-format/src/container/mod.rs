@@ -11,8 +11,8 @@ use std::io::Read;
 use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 
-pub use self::checksums::EmbeddingBlocks;
 use self::checksums::seal_manifest;
+pub use self::checksums::{EmbeddingBlocks, RecordChecksums};
 pub use self::manifest::{Bank, Manifest, NEWEST_VERSION};
 pub use self::predict::Settings;
 pub use self::record::{ExpertMatrix, ExpertRecord, PAGE, RecordError, RecordLayout};

@@ -3,11 +3,10 @@
 use std::ops::{ControlFlow, Range};
 use std::path::Path;
 
-use base64::prelude::{BASE64_STANDARD, Engine};
 use crc32fast::Hasher;
 use serde_json::{Value, json};
 
-use super::{Reader, compare};
+use super::{Reader, compare, encode_list, parse_list};
 use crate::files::fields::Fields;
 use crate::{Error, FieldError, Manifest, TRUNK_FILE, TrunkEntry};
 
@@ -49,17 +48,12 @@ impl EmbeddingBlocks {
 
     pub(super) fn parse(fields: &Fields, table: &TrunkEntry) -> Result<Self, FieldError> {
         let rows_per_block = fields.required_int("rows", 1..=u32::MAX as usize)?;
-        let count = table.rows.div_ceil(rows_per_block);
-        let bytes = BASE64_STANDARD.decode(fields.required("crc32", fields.text("crc32")?)?).ok();
-        let fault = || fields.invalid("crc32", format!("must be {count} checksums in base64"));
-        let bytes = bytes.filter(|bytes| bytes.len() == 4 * count).ok_or_else(fault)?;
-        let crcs = bytes.as_chunks().0.iter().copied().map(u32::from_le_bytes).collect();
+        let crcs = parse_list(fields, "crc32", table.rows.div_ceil(rows_per_block))?;
         Ok(Self { table: table.clone(), rows_per_block, crcs })
     }
 
     pub(super) fn to_json(&self) -> Value {
-        let bytes: Vec<u8> = self.crcs.iter().flat_map(|crc| crc.to_le_bytes()).collect();
-        json!({ "rows": self.rows_per_block, "crc32": BASE64_STANDARD.encode(bytes) })
+        json!({ "rows": self.rows_per_block, "crc32": encode_list(&self.crcs) })
     }
 }
 

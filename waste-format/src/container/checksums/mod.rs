@@ -2,6 +2,7 @@
 
 mod embedding;
 mod json;
+mod records;
 mod side_files;
 
 use std::fs::File;
@@ -9,18 +10,21 @@ use std::io::{Read, Seek, SeekFrom};
 use std::ops::{ControlFlow, Range};
 use std::path::{Path, PathBuf};
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use crc32fast::Hasher;
 use serde_json::{Value, json};
 
 pub use self::embedding::EmbeddingBlocks;
 pub(crate) use self::json::{is_manifest_intact, seal_manifest};
+pub use self::records::RecordChecksums;
+use self::records::RecordLists;
 use self::side_files::SideFiles;
 use crate::container::record::HEADER_BYTES;
 use crate::files::fields::Fields;
 use crate::files::file_size;
 use crate::{Bank, CODEBOOKS_FILE, Error, FieldError, Manifest, Part, TRUNK_FILE, TrunkEntry};
 
-const PIECE: usize = 1 << 20;
+const CHUNK: usize = 1 << 20;
 
 // These two are part of the stored format.
 const SAMPLE_ROWS: usize = 64;
@@ -34,20 +38,23 @@ pub(crate) struct Checksums {
     codebooks: Option<u32>,
     embedding_sample: Option<u32>,
     embedding_blocks: Option<EmbeddingBlocks>,
+    records: RecordLists,
     side_files: SideFiles,
     /// Whether the manifest has a checksum of itself, which is computed whenever it is written.
     pub is_sealed: bool,
 }
 
 impl Checksums {
-    /// `table` is the entry of the embedding table.
-    pub fn parse(top: &Fields, table: &TrunkEntry) -> Result<Self, FieldError> {
+    /// Reads them from the JSON of `manifest`, whose other parts have been read.
+    pub fn parse(top: &Fields, manifest: &Manifest) -> Result<Self, FieldError> {
+        let table = manifest.entry(&manifest.model().embedding);
         let Some(all) = top.object("checksums")? else { return Ok(Self::default()) };
         let blocks = all.object("embedding_blocks")?;
         Ok(Self {
             codebooks: all.crc("codebooks")?,
             embedding_sample: all.crc("embedding_sample")?,
             embedding_blocks: blocks.map(|all| EmbeddingBlocks::parse(&all, table)).transpose()?,
+            records: RecordLists::parse(&all, manifest.banks())?,
             side_files: SideFiles::parse(&all)?,
             is_sealed: all.crc(json::MANIFEST_KEY)?.is_some(),
         })
@@ -61,6 +68,7 @@ impl Checksums {
         if let Some(blocks) = &self.embedding_blocks {
             all["embedding_blocks"] = blocks.to_json();
         }
+        self.records.write(&mut all);
         (*self != Self::default()).then_some(all)
     }
 }
@@ -92,29 +100,6 @@ impl TrunkEntry {
             let bytes = (all.end - all.start) / self.rows as u64;
             all.start + rows.start as u64 * bytes..all.start + rows.end as u64 * bytes
         })
-    }
-}
-
-impl Bank {
-    /// The size of the header that starts each record.
-    pub const HEADER_BYTES: usize = HEADER_BYTES;
-
-    /// The header of each record, if the manifest's checksum vouches for them. `read` fills a buffer
-    /// from an offset of the bank.
-    pub fn recorded_headers<E>(
-        &self,
-        mut read: impl FnMut(&mut [u8], u64) -> Result<(), E>,
-    ) -> Result<Option<Vec<[u8; HEADER_BYTES]>>, E> {
-        let mut headers = vec![[0; HEADER_BYTES]; self.experts];
-        let offsets = (0..self.bytes).step_by(self.bytes as usize / self.experts);
-        headers.iter_mut().zip(offsets).try_for_each(|(header, offset)| read(header, offset))?;
-        Ok(Some(headers)
-            .filter(|all| self.headers_crc == Some(crc32fast::hash(all.as_flattened()))))
-    }
-
-    /// Whether the manifest has a checksum of the bank's headers.
-    pub fn has_checksum(&self) -> bool {
-        self.headers_crc.is_some()
     }
 }
 
@@ -150,8 +135,9 @@ impl Manifest {
     pub(crate) fn seal(
         &mut self,
         dir: &Path,
-        progress: impl FnMut() -> ControlFlow<()>,
+        mut progress: impl FnMut() -> ControlFlow<()>,
     ) -> Result<(), Error> {
+        self.checksums.records.complete(dir, &self.banks, &mut progress)?;
         if self.entry(&self.model().embedding).crc.is_none() {
             self.checksums.embedding_sample = None;
         }
@@ -195,7 +181,7 @@ impl Manifest {
     /// listed vocabulary file that is missing counts.
     pub fn check_small_parts(&self, dir: impl AsRef<Path>) -> Vec<Error> {
         let dir = dir.as_ref();
-        let banks = self.banks.iter().map(|bank| self.check_headers(dir, bank, &mut go_on));
+        let banks = self.banks.iter().map(|bank| self.check_headers(dir, bank, &mut never_cancel));
         let side_files = &self.checksums.side_files;
         let vocabulary = side_files
             .vocabulary()
@@ -233,7 +219,7 @@ impl Manifest {
     /// The checks that are cheap enough for every open.
     pub(crate) fn check_quickly(&self, dir: &Path) -> Result<(), Error> {
         let (trunk, table) = (dir.join(TRUNK_FILE), &self.model().embedding.name);
-        let sample = || hash(&trunk, self.sample(), &mut go_on);
+        let sample = || hash(&trunk, self.sample(), &mut never_cancel);
         compare(&trunk, table, self.checksums.embedding_sample, sample)?;
         self.check_codebooks(dir)?;
         self.banks.iter().try_for_each(|bank| self.check_ends(dir, bank))?;
@@ -243,7 +229,11 @@ impl Manifest {
     }
 
     fn hash_codebooks(&self, dir: &Path) -> Result<u32, Error> {
-        hash(&dir.join(CODEBOOKS_FILE), std::iter::once(0..self.codebook_bytes()), &mut go_on)
+        hash(
+            &dir.join(CODEBOOKS_FILE),
+            std::iter::once(0..self.codebook_bytes()),
+            &mut never_cancel,
+        )
     }
 
     fn check_codebooks(&self, dir: &Path) -> Result<(), Error> {
@@ -260,7 +250,7 @@ impl Manifest {
 
     fn check_ends(&self, dir: &Path, bank: &Bank) -> Result<(), Error> {
         let path = dir.join(&bank.file);
-        let ends = || hash(&path, self.ends(bank), &mut go_on);
+        let ends = || hash(&path, self.ends(bank), &mut never_cancel);
         compare(&path, "the first and last experts", bank.ends_crc, ends)
     }
 
@@ -287,7 +277,7 @@ impl Manifest {
     }
 }
 
-fn go_on() -> ControlFlow<()> {
+fn never_cancel() -> ControlFlow<()> {
     ControlFlow::Continue(())
 }
 
@@ -300,11 +290,28 @@ fn compare(
     if stored.is_none() || stored == Some(compute()?) {
         return Ok(());
     }
+    Err(mismatch(path, what))
+}
+
+fn mismatch(path: &Path, what: &str) -> Error {
     let reason = format!(
         "the checksum of {what} is not the manifest's, so the file is damaged, incomplete or \
          from another container; copy it again, or repeat the conversion"
     );
-    Err(Error::invalid(path, reason))
+    Error::invalid(path, reason)
+}
+
+/// A list of CRCs as a manifest holds it: base64 of four little-endian bytes for each.
+fn encode_list(crcs: &[u32]) -> Value {
+    BASE64_STANDARD.encode(Vec::from_iter(crcs.iter().flat_map(|crc| crc.to_le_bytes()))).into()
+}
+
+/// Reads the list under `key`, which must have `count` CRCs.
+fn parse_list(fields: &Fields, key: &str, count: usize) -> Result<Vec<u32>, FieldError> {
+    let bytes = BASE64_STANDARD.decode(fields.required(key, fields.text(key)?)?).ok();
+    let fault = || fields.invalid(key, format!("must be {count} checksums in base64"));
+    let bytes = bytes.filter(|bytes| bytes.len() == 4 * count).ok_or_else(fault)?;
+    Ok(bytes.as_chunks().0.iter().copied().map(u32::from_le_bytes).collect())
 }
 
 /// The CRC of `ranges` of a file, one after another.
@@ -316,18 +323,23 @@ fn hash(
     Ok(Reader::open(path)?.hash(ranges, progress)?.finalize())
 }
 
-/// An open file whose ranges are hashed a piece at a time.
+/// An open file whose ranges are hashed a chunk at a time.
 struct Reader<'a> {
     path: &'a Path,
     file: File,
     size: u64,
-    piece: Vec<u8>,
 }
 
 impl<'a> Reader<'a> {
     fn open(path: &'a Path) -> Result<Self, Error> {
         let size = file_size(path)?;
-        Ok(Self { path, file: File::open(path).map_err(Error::io(path))?, size, piece: Vec::new() })
+        Ok(Self { path, file: File::open(path).map_err(Error::io(path))?, size })
+    }
+
+    fn read(&mut self, bytes: &mut [u8], offset: u64) -> Result<(), Error> {
+        let read =
+            self.file.seek(SeekFrom::Start(offset)).and_then(|_| self.file.read_exact(bytes));
+        read.map_err(Error::io(self.path))
     }
 
     fn hash(
@@ -335,18 +347,16 @@ impl<'a> Reader<'a> {
         ranges: impl IntoIterator<Item = Range<u64>>,
         progress: Progress,
     ) -> Result<Hasher, Error> {
-        let Self { path, file, size, piece } = self;
-        let mut hasher = Hasher::new();
+        let (mut hasher, mut chunk) = (Hasher::new(), Vec::new());
         for range in ranges {
-            if range.end > *size {
-                return Err(Error::invalid(path, format!("cut short at {size} bytes")));
+            if range.end > self.size {
+                return Err(Error::invalid(self.path, format!("cut short at {} bytes", self.size)));
             }
-            for start in range.clone().step_by(PIECE) {
+            for start in range.clone().step_by(CHUNK) {
                 progress().continue_value().ok_or(Error::Cancelled)?;
-                piece.resize(PIECE.min((range.end - start) as usize), 0);
-                let read = file.seek(SeekFrom::Start(start)).and_then(|_| file.read_exact(piece));
-                read.map_err(Error::io(path))?;
-                hasher.update(piece);
+                chunk.resize(CHUNK.min((range.end - start) as usize), 0);
+                self.read(&mut chunk, start)?;
+                hasher.update(&chunk);
             }
         }
         Ok(hasher)

@@ -1,4 +1,4 @@
-//! One piece of a checkpoint, and how much it is priority keeping.
+//! One entry of the prefix cache, and its priority when room runs out.
 
 use std::cmp::Reverse;
 use std::io::{self, Write};

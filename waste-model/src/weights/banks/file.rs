@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use parking_lot::Mutex;
-use waste_format::{Bank, ExpertRecord, RecordError, RecordLayout};
+use waste_format::{Bank, ExpertRecord, RecordChecksums, RecordError, RecordLayout};
 use waste_io::{Access, DirectFile, FileStamp};
 
 use crate::Error;
@@ -17,6 +17,8 @@ pub(crate) enum RecordFault {
     Read(#[from] waste_io::Error),
     #[error(transparent)]
     Damaged(#[from] RecordError),
+    #[error("the record is from another conversion; copy the bank again")]
+    Foreign,
     #[error("the bank was overwritten while the model was open; open the model again")]
     Overwritten,
 }
@@ -35,21 +37,23 @@ pub(crate) struct BankFile {
     pub file: DirectFile,
     bank: Bank,
     checks: ReadChecks,
-    /// The CRC of each record's header, as the manifest vouches for it. It is empty until the file
-    /// has changed.
-    header_crcs: Mutex<Vec<u32>>,
+    policy: CheckPolicy,
+    /// The manifest's checksums of the records. If it lists none, they are read from the bank once
+    /// they are needed.
+    records: Mutex<Option<RecordChecksums>>,
 }
 
 impl BankFile {
     pub fn open(
         dir: &Path,
         bank: &Bank,
+        records: Option<&RecordChecksums>,
         access: Access,
         policy: CheckPolicy,
     ) -> Result<Self, Error> {
         let file = DirectFile::open(dir.join(&bank.file), access)?;
         let checks = ReadChecks::new(policy, bank.experts);
-        Ok(Self { file, bank: bank.clone(), checks, header_crcs: Mutex::default() })
+        Ok(Self { file, bank: bank.clone(), checks, policy, records: records.cloned().into() })
     }
 
     /// Fills `record` with an expert, and checks it as far as is due.
@@ -63,24 +67,38 @@ impl BankFile {
         let parsed = ExpertRecord::parse(record, self.bank.layer, expert, layout)?;
         self.checks.after_read(&self.file, expert, |stamp| {
             parsed.verify_crc()?;
-            let is_ours =
-                stamp == self.file.opened_stamp() || self.is_ours(stamp, expert, record)?;
-            if is_ours { Ok(()) } else { Err(RecordFault::Overwritten) }
+            self.check_origin(stamp, expert, record)
         })
     }
 
-    /// Whether a sound record from a file that has changed is the one that the manifest was written
-    /// for. The records of another conversion pass their own checksums too.
-    fn is_ours(&self, stamp: FileStamp, expert: usize, record: &[u8]) -> Result<bool, RecordFault> {
+    /// Checks that a sound record is the one that the manifest was written for.
+    fn check_origin(
+        &self,
+        stamp: FileStamp,
+        expert: usize,
+        record: &[u8],
+    ) -> Result<(), RecordFault> {
+        let opened = self.file.opened_stamp();
         if !self.bank.has_checksum() {
-            return Ok(!stamp.is_modified_since(&self.file.opened_stamp()));
+            return if stamp.is_modified_since(&opened) {
+                Err(RecordFault::Overwritten)
+            } else {
+                Ok(())
+            };
         }
-        let mut crcs = self.header_crcs.lock();
-        if crcs.is_empty() {
+        let (mut records, has_changed) = (self.records.lock(), stamp != opened);
+        if records.is_none() {
+            // Reading every header of a bank is too slow to do for a first read alone.
+            if !has_changed && self.policy != CheckPolicy::EveryRead {
+                return Ok(());
+            }
             let read = |header: &mut [u8], offset| self.file.read_exact_at(header, offset);
-            let headers = self.bank.recorded_headers(read)?.unwrap_or_default();
-            crcs.extend(headers.iter().map(|header| crc32fast::hash(header)));
+            *records = self.bank.read_record_checksums(read)?;
         }
-        Ok(crcs.get(expert) == Some(&crc32fast::hash(&record[..Bank::HEADER_BYTES])))
+        match records.as_ref().is_some_and(|records| records.matches(expert, record)) {
+            true => Ok(()),
+            false if has_changed => Err(RecordFault::Overwritten),
+            false => Err(RecordFault::Foreign),
+        }
     }
 }

@@ -3,7 +3,7 @@
 use std::fmt::Display;
 use std::path::{Path, PathBuf};
 
-use waste_format::Bank;
+use waste_format::Manifest;
 use waste_io::{Access, DirectFile};
 
 use super::file::BankFile;
@@ -31,17 +31,18 @@ impl Drive {
 
     /// Opens the mirror in `dir`. One that has no banks, or one that differs from this drive's, is
     /// passed over with a warning.
-    pub fn mirror(&self, dir: &Path, banks: &[Bank], access: Access) -> Option<Self> {
-        self.try_mirror(dir, banks, access).inspect_err(|cause| warn_of_loss(dir, cause)).ok()
+    pub fn mirror(&self, dir: &Path, manifest: &Manifest, access: Access) -> Option<Self> {
+        self.try_mirror(dir, manifest, access).inspect_err(|cause| warn_of_loss(dir, cause)).ok()
     }
 
-    fn try_mirror(&self, dir: &Path, banks: &[Bank], access: Access) -> Result<Self, String> {
+    fn try_mirror(&self, dir: &Path, manifest: &Manifest, access: Access) -> Result<Self, String> {
         dir.read_dir().map_err(|cause| cause.to_string())?;
         let mut files: Vec<_> = self.files.iter().map(|_| None).collect();
-        for bank in banks.iter().filter(|bank| dir.join(&bank.file).exists()) {
+        for bank in manifest.banks().iter().filter(|bank| dir.join(&bank.file).exists()) {
             let own = self.file(bank.layer).expect("the container has every bank");
             // Only samples of a mirror are compared, and a bad copy must not change a token.
-            let copy = BankFile::open(dir, bank, access, CheckPolicy::EveryRead);
+            let records = manifest.record_checksums_of(bank.layer);
+            let copy = BankFile::open(dir, bank, records, access, CheckPolicy::EveryRead);
             let copy = copy.map_err(|error| error.to_string())?;
             if !are_alike(&own.file, &copy.file).map_err(|error| error.to_string())? {
                 return Err(format!("its {} differs from the container's", bank.file));

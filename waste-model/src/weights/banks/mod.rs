@@ -32,10 +32,12 @@ impl Banks {
         let (manifest, access) = (container.manifest(), options.access());
         let mut own = Drive::empty(container.dir(), container.model().layers.len());
         for bank in manifest.banks() {
-            let file = BankFile::open(container.dir(), bank, access, options.check_policy())?;
+            let records = manifest.record_checksums_of(bank.layer);
+            let file =
+                BankFile::open(container.dir(), bank, records, access, options.check_policy())?;
             own.files[bank.layer] = Some(file);
         }
-        let mirror = |dir: &PathBuf| own.mirror(dir, manifest.banks(), access);
+        let mirror = |dir: &PathBuf| own.mirror(dir, manifest, access);
         let mut copies: Vec<_> = options.mirrors.iter().filter_map(mirror).collect();
         copies.insert(0, own);
         Ok(Self::new(copies, manifest.record_layout()))
@@ -45,7 +47,7 @@ impl Banks {
     pub fn single(dir: &Path, bank: Option<&Bank>, layout: &RecordLayout) -> Result<Self> {
         let mut own = Drive::empty(dir, bank.map_or(0, |bank| bank.layer + 1));
         if let Some(bank) = bank {
-            let file = BankFile::open(dir, bank, Access::Direct, CheckPolicy::EveryRead)?;
+            let file = BankFile::open(dir, bank, None, Access::Direct, CheckPolicy::EveryRead)?;
             own.files[bank.layer] = Some(file);
         }
         Ok(Self::new(vec![own], layout))
