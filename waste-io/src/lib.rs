@@ -17,42 +17,30 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
-mod buffer;
-mod cpu;
-mod disk;
-mod drives;
 mod error;
-mod file;
-mod limit;
-mod pool;
-mod process;
-mod ram;
-mod ring;
+mod reads;
 mod size;
-mod stamp;
-mod stdin;
-mod sys;
-mod topology;
-mod window;
+mod system;
 
-pub use buffer::AlignedBuf;
-pub use cpu::{AffinityGuard, CpuList};
-pub use disk::{free_bytes, is_external, same_volume};
-pub use drives::Drives;
 pub use error::Error;
-pub use file::{Access, DirectFile};
-pub use limit::{DiskLimit, measure_disk};
-pub use pool::{Jobs, ReaderPool, default_readers};
-pub use process::{disable_power_throttling, raise_open_file_limit};
-pub use ram::{Ram, Resident};
-pub use ring::Ring;
+pub use reads::benchmark::{DiskLimit, measure_disk};
+pub use reads::drives::Drives;
+pub use reads::file::DirectFile;
+pub use reads::pool::{Jobs, ReaderPool, default_readers};
+pub use reads::ring::Ring;
+pub use reads::stamp::FileStamp;
+pub use reads::window::Window;
 pub use size::{format_size, format_size_down, format_size_up};
-pub use stamp::FileStamp;
-pub use stdin::stdin_has_data;
-pub use topology::default_threads;
-pub use window::Window;
+pub use system::Access;
+pub use system::buffer::AlignedBuf;
+pub use system::cpu::{AffinityGuard, CpuList};
+pub use system::disk::{free_bytes, is_external, same_volume};
+pub use system::process::{disable_power_throttling, raise_open_file_limit};
+pub use system::ram::{Ram, Resident};
+pub use system::stdin::stdin_has_data;
+pub use system::topology::default_threads;
 
-/// The multiple that a direct read's address, offset and length are kept to.
+/// The address, offset and length of a direct read are multiples of this.
 pub const ALIGN: usize = 4096;
 
 /// The size of a transparent huge page where ordinary pages are 4 KiB.

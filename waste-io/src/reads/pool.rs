@@ -1,8 +1,11 @@
 //! Threads for blocking reads, kept apart from the compute threads.
 
-use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::convert::Infallible;
+use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
+
+use crossbeam_channel::{Receiver, RecvTimeoutError, Sender};
 
 use crate::Error;
 
@@ -17,45 +20,25 @@ pub trait Jobs: Send + Sync + 'static {
 pub struct ReaderPool {
     jobs: Arc<dyn Jobs>,
     threads: Vec<JoinHandle<()>>,
-    alive: Arc<Census>,
-}
-
-/// The number of threads that have not ended.
-#[derive(Default)]
-struct Census {
-    count: Mutex<usize>,
-    ending: Condvar,
-}
-
-/// Counts a thread until it is dropped, which covers a panic and a failure to start.
-struct Life(Arc<Census>);
-
-impl Life {
-    fn new(census: &Arc<Census>) -> Self {
-        *census.count.lock().unwrap_or_else(PoisonError::into_inner) += 1;
-        Self(census.clone())
-    }
-}
-
-impl Drop for Life {
-    fn drop(&mut self) {
-        *self.0.count.lock().unwrap_or_else(PoisonError::into_inner) -= 1;
-        self.0.ending.notify_all();
-    }
+    /// Nothing is ever sent. Each thread holds a clone until it ends, even by a panic, so the
+    /// channel disconnects when the last one has.
+    alive: Sender<Infallible>,
+    all_ended: Receiver<Infallible>,
 }
 
 impl ReaderPool {
     /// The stack that each thread reserves.
     pub const STACK_BYTES: usize = 256 << 10;
 
-    /// A pool with no threads yet.
+    /// Creates a pool with no threads yet.
     pub fn new(jobs: Arc<dyn Jobs>) -> Self {
-        Self { jobs, threads: Vec::new(), alive: Arc::default() }
+        let (alive, all_ended) = crossbeam_channel::bounded(1);
+        Self { jobs, threads: Vec::new(), alive, all_ended }
     }
 
     /// Adds a thread, at the start or in place of one that is stuck in a read.
     pub fn spawn(&mut self) -> Result<(), Error> {
-        let (jobs, alive) = (Arc::clone(&self.jobs), Life::new(&self.alive));
+        let (jobs, alive) = (Arc::clone(&self.jobs), self.alive.clone());
         let builder = thread::Builder::new().name("waste-reader".into());
         let thread = builder.stack_size(Self::STACK_BYTES).spawn(move || {
             while jobs.run_next() {}
@@ -66,18 +49,17 @@ impl ReaderPool {
         Ok(())
     }
 
-    /// Waits up to `patience` for all threads to end, and says whether they did. A blocking read
+    /// Waits up to `timeout` for all threads to end, and says whether they did. A blocking read
     /// cannot be interrupted, so otherwise they are detached.
-    pub fn join(self, patience: Duration) -> bool {
-        let count = self.alive.count.lock().unwrap_or_else(PoisonError::into_inner);
-        let waited = self.alive.ending.wait_timeout_while(count, patience, |count| *count > 0);
-        let ended = waited.is_ok_and(|(count, _)| *count == 0);
+    pub fn join(self, timeout: Duration) -> bool {
+        drop(self.alive);
+        let ended = self.all_ended.recv_timeout(timeout) == Err(RecvTimeoutError::Disconnected);
         ended && self.threads.into_iter().all(|thread| thread.join().is_ok())
     }
 }
 
-/// How many reads of `record_bytes` at once keep an SSD at its limit. More than that only delays
-/// the first record, since reads in flight share the bandwidth.
+/// How many reads of `record_bytes` must run at once to keep an SSD at its limit. More would only
+/// delay the first record, since reads in flight share the bandwidth.
 pub fn default_readers(record_bytes: usize) -> usize {
     const BYTES_IN_FLIGHT: usize = 10 << 20;
     BYTES_IN_FLIGHT.div_ceil(record_bytes.max(1)).clamp(3, 8)

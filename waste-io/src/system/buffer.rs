@@ -6,7 +6,8 @@ use std::ptr::{self, NonNull};
 use std::sync::Arc;
 use std::{fmt, slice};
 
-use crate::{ALIGN, Error, sys};
+use super::sys;
+use crate::{ALIGN, Error};
 
 /// Zeroed bytes that start on a multiple of [`ALIGN`].
 ///
@@ -15,7 +16,8 @@ use crate::{ALIGN, Error, sys};
 pub struct AlignedBuf {
     start: NonNull<u8>,
     len: usize,
-    /// Shared by the pieces of a split buffer. An empty buffer has none.
+    /// The memory behind the buffer, which the parts of a split buffer share. An empty buffer has
+    /// none.
     mapping: Option<Arc<sys::Mapping>>,
 }
 

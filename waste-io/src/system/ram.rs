@@ -3,13 +3,13 @@
 use std::fs;
 use std::path::{Component, Path, PathBuf};
 
-use crate::sys;
+use super::sys;
 
 /// The machine's RAM in bytes. A figure is `None` when the system does not give it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Ram {
-    /// All that is installed.
+    /// All the RAM that is installed.
     pub physical: Option<u64>,
     /// `physical`, lowered to the tightest limit of this process's cgroup and its ancestors.
     pub usable: Option<u64>,
@@ -22,9 +22,9 @@ pub struct Ram {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Resident {
-    /// At this moment.
+    /// The bytes that are resident now.
     pub current: u64,
-    /// The most since the process started.
+    /// The most bytes that have been resident since the process started.
     pub peak: u64,
 }
 

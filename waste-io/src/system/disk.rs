@@ -1,8 +1,8 @@
-//! The room on a disk, and its kind.
+//! The free space on a disk, and what kind of disk it is.
 
 use std::path::{Path, PathBuf};
 
-use crate::sys;
+use super::sys;
 
 /// The bytes that this user may still write under `path`, if its file system says. A path that
 /// does not exist yet counts as its nearest folder that does.
@@ -10,7 +10,8 @@ pub fn free_bytes(path: impl AsRef<Path>) -> Option<u64> {
     sys::free_bytes(&existing(path.as_ref())?)
 }
 
-/// Whether deleting a file at one path is known to make room at the other.
+/// Whether both paths are known to be on one volume, so that deleting a file at one frees space at
+/// the other.
 pub fn same_volume(a: impl AsRef<Path>, b: impl AsRef<Path>) -> bool {
     let [a, b] = [a.as_ref(), b.as_ref()].map(|path| sys::volume(&existing(path)?));
     a.is_some() && a == b

@@ -4,11 +4,12 @@ use std::ops::Range;
 
 use crate::ALIGN;
 
-/// Some ranges of a file, one after another in a buffer. They need no alignment: each is widened to
-/// whole blocks, so a byte's place equals its offset modulo [`ALIGN`].
+/// The layout of some ranges of a file in one buffer. The ranges need no alignment: each is widened
+/// to whole blocks, so a byte's place in the buffer equals its offset in the file modulo [`ALIGN`].
 #[derive(Clone, Debug, Default)]
 pub struct Window {
-    /// In order, each with its place in the buffer. Only their ends are not aligned.
+    /// The merged ranges in order, each with its place in the buffer. Their starts are aligned, and
+    /// their ends need not be.
     extents: Vec<(Range<u64>, usize)>,
     bytes: usize,
 }
@@ -58,8 +59,8 @@ impl Window {
         start..end
     }
 
-    /// The reads that fill `part` of the buffer from a file of `size` bytes: offsets, and places
-    /// counted from the start of the part.
+    /// The reads that fill `part` of the buffer from a file of `size` bytes. Each is an offset in
+    /// the file, and a range that is counted from the start of `part`.
     pub(crate) fn reads(
         &self,
         part: Range<usize>,

@@ -2,7 +2,7 @@
 
 use std::thread;
 
-use crate::sys;
+use super::sys;
 
 /// One thread per physical performance core that the calling thread may use, within the CPU quota,
 /// and at least 1. SMT siblings and efficiency cores are left out because the slowest thread sets
@@ -16,7 +16,8 @@ pub fn default_threads() -> usize {
 /// Counts the fastest physical cores among `cpus`, from a Linux `/sys/devices`.
 #[cfg(any(target_os = "linux", test))]
 pub(crate) fn count_cores(devices: &std::path::Path, cpus: &[usize]) -> usize {
-    use crate::{CpuList, ram::text};
+    use super::ram::text;
+    use crate::CpuList;
 
     let list = |path: &str| text(&devices.join(path)).parse::<CpuList>().ok();
     let mut cpus = cpus.to_vec();
@@ -26,7 +27,8 @@ pub(crate) fn count_cores(devices: &std::path::Path, cpus: &[usize]) -> usize {
     {
         cpus.retain(|cpu| fast.cpus().contains(cpu));
     }
-    // Others rate each core. Middle cores are near enough to a lone prime core to count.
+    // Other processors give each core a capacity. A core counts if it has two thirds of the best
+    // one's, so that the middle cores count beside a lone prime core.
     let capacity = |cpu: &usize| {
         let rating = text(&devices.join(format!("system/cpu/cpu{cpu}/cpu_capacity")));
         rating.trim().parse::<u32>().map_or(1024, u64::from)

@@ -6,20 +6,11 @@ use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use crate::{ALIGN, AlignedBuf, Error, FileStamp, sys};
+use crate::system::sys;
+use crate::{ALIGN, Access, AlignedBuf, Error, FileStamp};
 
-/// The longest single call; macOS and Windows take 32-bit lengths.
+/// The most bytes that one system call reads. macOS and Windows take 32-bit lengths.
 const MAX_CALL: usize = 1 << 30;
-
-/// How a file is read.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Access {
-    /// Past the page cache, where the file system allows it.
-    #[default]
-    Direct,
-    /// Through the page cache.
-    Buffered,
-}
 
 /// A read-only file that any number of threads read at once.
 #[derive(Debug)]
@@ -40,7 +31,8 @@ impl DirectFile {
     /// The most temporary memory that one unaligned read holds.
     pub const SCRATCH_BYTES: usize = 4 << 20;
 
-    /// Opens a regular file. A refusal of direct access is no error: see [`Self::fallback`].
+    /// Opens a regular file. If the file system refuses direct access, the file is read through the
+    /// page cache: see [`Self::fallback`].
     pub fn open(path: impl AsRef<Path>, access: Access) -> Result<Self, Error> {
         let path = path.as_ref();
         Self::try_open(path, access).map_err(|cause| Error::Open { path: path.into(), cause })
@@ -86,7 +78,7 @@ impl DirectFile {
         self.opened
     }
 
-    /// Its stamp now. It is that of the open file, whatever has become of its path.
+    /// The current stamp of the open file, even if its path now names another.
     pub fn stamp(&self) -> Result<FileStamp, Error> {
         FileStamp::of(&self.file).map_err(|cause| Error::Open { path: self.path.clone(), cause })
     }

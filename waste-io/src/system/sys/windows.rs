@@ -1,3 +1,4 @@
+//! The system calls of Windows.
 #![allow(unsafe_code)]
 
 use std::fs::File;
@@ -37,7 +38,7 @@ use windows_sys::Win32::System::Threading::{
 };
 use windows_sys::Win32::System::WindowsProgramming::{DRIVE_REMOTE, DRIVE_REMOVABLE};
 
-use crate::ram::WindowsMemory;
+use crate::system::ram::WindowsMemory;
 use crate::{ALIGN, Access, Ram, Resident};
 
 const GROUP: usize = usize::BITS as usize;
@@ -50,7 +51,7 @@ fn is(error: &io::Error, code: u32) -> bool {
     error.raw_os_error() == Some(code.cast_signed())
 }
 
-/// The handle is overlapped because Windows runs the reads of an ordinary one in single file.
+/// The handle is overlapped, because Windows runs the reads of an ordinary handle one at a time.
 pub fn open(path: &Path, access: Access) -> io::Result<File> {
     let flags = if access == Access::Direct { FILE_FLAG_NO_BUFFERING } else { 0 };
     File::options().read(true).custom_flags(flags | FILE_FLAG_OVERLAPPED).open(path)
@@ -107,7 +108,11 @@ pub fn stdin_has_data() -> bool {
         let (handle, none, mut bytes) = (stdin.as_raw_handle(), ptr::null_mut(), 0);
         // SAFETY: `stdin` keeps the handle open, `bytes` is writable, and the other pointers may be null.
         let is_pipe = unsafe { PeekNamedPipe(handle, ptr::null_mut(), 0, none, &mut bytes, none) };
-        Some(if is_pipe != 0 { bytes > 0 } else { crate::stdin::is_unfinished_file(&stdin) })
+        Some(if is_pipe != 0 {
+            bytes > 0
+        } else {
+            crate::system::stdin::is_unfinished_file(&stdin)
+        })
     };
     // Any call on a synchronous handle waits while another process is blocked in reading it.
     let (sender, receiver) = std::sync::mpsc::channel();
@@ -128,7 +133,7 @@ pub fn free_bytes(path: &Path) -> Option<u64> {
 /// The mount point of a canonical path, with a NUL at its end.
 pub fn volume(path: &Path) -> Option<Vec<u16>> {
     let path: Vec<u16> = path.as_os_str().encode_wide().chain([0]).collect();
-    // The result is a start of the path, and perhaps one more backslash.
+    // The result is a prefix of the path, with perhaps one more backslash.
     let mut root = vec![0; path.len() + 1];
     let room = root.len().try_into().ok()?;
     // SAFETY: `path` ends in a NUL, and `root` holds `room` units.

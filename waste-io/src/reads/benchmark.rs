@@ -51,14 +51,14 @@ pub fn measure_disk(
     let random = RandomState::new();
     records.sort_by_cached_key(|(file, offset)| random.hash_one((file.path(), offset)));
 
-    // Whole huge pages, as in a cache's slots: a read into small pages is cut into many segments
-    // and measures up to a third slower.
+    // The buffers take whole huge pages, as a cache's slots do. A read into small pages is cut into
+    // many segments, and measures up to a third slower.
     let readers = readers.max(1);
     let bytes = record_bytes.checked_next_multiple_of(ALIGN).and_then(|n| n.checked_mul(readers));
     let bytes = bytes.and_then(|n| n.checked_next_multiple_of(HUGE_PAGE)).unwrap_or(usize::MAX);
     let mut buffers: Vec<_> =
         AlignedBuf::zeroed(bytes)?.split(record_bytes).take(readers).collect();
-    // Page faults are not the disk's time.
+    // Touch every page first, so that page faults are not counted as the disk's time.
     buffers.iter_mut().for_each(|buffer| buffer.fill(1));
 
     let (reads, start) = (AtomicU64::new(0), Instant::now());

@@ -1,3 +1,4 @@
+//! The system calls of macOS.
 #![allow(unsafe_code)]
 
 use std::ffi::{CStr, CString};
@@ -7,7 +8,7 @@ use std::{io, mem, ptr};
 
 use rustix::fs::fcntl_nocache;
 
-use crate::topology::{PerformanceLevel, count_apple_cores};
+use crate::system::topology::{PerformanceLevel, count_apple_cores};
 use crate::{Access, Ram, Resident};
 
 pub fn open(path: &Path, access: Access) -> io::Result<File> {

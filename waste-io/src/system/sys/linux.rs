@@ -1,3 +1,5 @@
+//! The system calls of Linux.
+
 use std::fs::File;
 use std::io;
 use std::num::NonZeroU64;
@@ -7,8 +9,9 @@ use std::path::Path;
 use rustix::fs::{Advice, OFlags, fadvise, fcntl_getfl, fcntl_setfl, major, minor, statfs};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
-use crate::ram::{kibibytes, text};
-use crate::{Access, Ram, Resident, topology};
+use crate::system::ram::{kibibytes, text};
+use crate::system::topology;
+use crate::{Access, Ram, Resident};
 
 pub fn open(path: &Path, access: Access) -> io::Result<File> {
     let flags = if access == Access::Direct { OFlags::DIRECT } else { OFlags::empty() };

@@ -5,7 +5,8 @@ use std::marker::PhantomData;
 use std::str::FromStr;
 use std::{fmt, io};
 
-use crate::{Error, sys};
+use super::sys;
+use crate::Error;
 
 /// CPU numbers are below this.
 pub(crate) const MAX_CPUS: usize = 1024;

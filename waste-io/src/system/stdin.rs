@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::io::{self, IsTerminal, Seek};
 
-use crate::sys;
+use super::sys;
 
 /// Whether standard input is a pipe or a file with bytes that have not been read.
 ///

@@ -6,18 +6,19 @@ use std::{fmt, io, mem};
 
 use crate::{AlignedBuf, DirectFile, Drives, Error, Jobs, ReaderPool, Window, default_readers};
 
-/// What one thread reads at a time.
-const PIECE: usize = 4 << 20;
-/// The timeout is waited in this many parts, so that a suspended process does not wake overdue.
-const PATIENCE: u32 = 4;
+/// How many bytes one thread reads at a time.
+const CHUNK_BYTES: usize = 4 << 20;
+/// The timeout is waited out in this many steps. Counting steps instead of reading a clock means
+/// that a process which was suspended does not wake to find its reads overdue.
+const TIMEOUT_STEPS: u32 = 4;
 
-/// Gives out [`Window`]s of a file in a cycle. While one is in use the next is read, by threads of
-/// its own. Once built, it allocates only to report a failure.
+/// A double buffer that streams the [`Window`]s of a file in a cycle. While one window is in use,
+/// the ring's own threads read the next. Once built, it allocates only to report a failure.
 pub struct Ring {
     shared: Arc<Shared>,
     pool: Option<ReaderPool>,
     timeout: Duration,
-    /// The bytes that are lent out, and the slot that they belong to.
+    /// The slot and the buffer of the window that the caller is using.
     lent: Option<(usize, AlignedBuf)>,
 }
 
@@ -29,63 +30,76 @@ struct Shared {
     drives: Arc<Drives>,
     windows: Vec<Window>,
     state: Mutex<State>,
+    /// Idle readers wait here.
     work: Condvar,
+    /// The caller waits here for a window.
     arrival: Condvar,
 }
 
 struct State {
     slots: [Slot; Ring::BUFFERS],
     /// The window that is in use or is needed next.
-    due: usize,
+    current: usize,
     is_closing: bool,
 }
 
+/// One of the ring's buffers, and the progress of the window that is being read into it.
 #[derive(Default)]
 struct Slot {
     window: Option<usize>,
-    /// The pieces that have been started. One in flight is empty here.
-    pieces: Vec<AlignedBuf>,
-    /// The buffer after those.
+    /// The chunks whose reads have started. While a chunk is being read, its entry here is empty.
+    chunks: Vec<AlignedBuf>,
+    /// The part of the buffer that follows those chunks.
     rest: AlignedBuf,
     /// The bytes of the window that have not been started.
     unread: usize,
-    flights: usize,
+    in_flight: usize,
     error: Option<Error>,
+}
+
+/// One read, which a reader thread performs outside the lock.
+struct ChunkRead {
+    slot: usize,
+    window: usize,
+    /// Which chunk of the window it is.
+    number: usize,
+    chunk: AlignedBuf,
 }
 
 impl Slot {
     /// Takes the whole buffer, which no read may be using.
-    fn gather(&mut self) -> AlignedBuf {
-        let parts = self.pieces.drain(..).chain([mem::take(&mut self.rest)]);
+    fn take_buffer(&mut self) -> AlignedBuf {
+        let parts = self.chunks.drain(..).chain([mem::take(&mut self.rest)]);
         parts.fold(AlignedBuf::default(), AlignedBuf::join)
     }
 }
 
 impl State {
-    fn holder(&self, window: usize) -> Option<usize> {
+    fn slot_of(&self, window: usize) -> Option<usize> {
         self.slots.iter().position(|slot| slot.window == Some(window))
     }
 
-    /// Starts the most urgent piece, and gives its slot, its window and its number.
-    fn start(&mut self, windows: &[Window]) -> Option<(usize, usize, usize, AlignedBuf)> {
-        let wanted: [_; Ring::BUFFERS] = std::array::from_fn(|n| (self.due + n) % windows.len());
+    /// Starts the read of the most urgent chunk, if there is one.
+    fn start(&mut self, windows: &[Window]) -> Option<ChunkRead> {
+        let wanted: [_; Ring::BUFFERS] =
+            std::array::from_fn(|n| (self.current + n) % windows.len());
         wanted.into_iter().find_map(|window| {
-            let number = self.holder(window).or_else(|| {
+            let number = self.slot_of(window).or_else(|| {
                 let is_free = |slot: &Slot| {
-                    slot.flights == 0 && slot.window.is_none_or(|old| !wanted.contains(&old))
+                    slot.in_flight == 0 && slot.window.is_none_or(|old| !wanted.contains(&old))
                 };
                 let number = self.slots.iter().position(is_free)?;
                 let slot = &mut self.slots[number];
-                (slot.rest, slot.window, slot.error) = (slot.gather(), Some(window), None);
+                (slot.rest, slot.window, slot.error) = (slot.take_buffer(), Some(window), None);
                 slot.unread = windows[window].bytes();
                 Some(number)
             })?;
             let slot = Some(&mut self.slots[number]).filter(|slot| slot.unread > 0)?;
-            let piece = slot.rest.take_front(slot.unread.min(PIECE));
-            slot.unread -= piece.len();
-            slot.flights += 1;
-            slot.pieces.push(AlignedBuf::default());
-            Some((number, window, slot.pieces.len() - 1, piece))
+            let chunk = slot.rest.take_front(slot.unread.min(CHUNK_BYTES));
+            slot.unread -= chunk.len();
+            slot.in_flight += 1;
+            slot.chunks.push(AlignedBuf::default());
+            Some(ChunkRead { number: slot.chunks.len() - 1, slot: number, window, chunk })
         })
     }
 }
@@ -95,10 +109,10 @@ impl Shared {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn read(&self, window: usize, start: usize, piece: &mut [u8]) -> Result<(), Error> {
-        let mut reads = self.windows[window].reads(start..start + piece.len(), self.file.size());
+    fn read(&self, window: usize, start: usize, chunk: &mut [u8]) -> Result<(), Error> {
+        let mut reads = self.windows[window].reads(start..start + chunk.len(), self.file.size());
         reads.try_for_each(|(offset, place)| {
-            let (len, bytes) = (place.len(), &mut piece[place]);
+            let (len, bytes) = (place.len(), &mut chunk[place]);
             let attempt = |_| self.file.read_exact_at(bytes, offset);
             self.drives.read(len, |drive| drive == 0, attempt, |_, _| {})
         })
@@ -108,7 +122,7 @@ impl Shared {
 impl Jobs for Shared {
     fn run_next(&self) -> bool {
         let mut state = self.lock();
-        let (slot, window, number, mut piece) = loop {
+        let ChunkRead { slot, window, number, mut chunk } = loop {
             if state.is_closing {
                 return false;
             }
@@ -120,22 +134,22 @@ impl Jobs for Shared {
         drop(state);
         self.work.notify_one();
 
-        let result = self.read(window, number * PIECE, &mut piece);
+        let result = self.read(window, number * CHUNK_BYTES, &mut chunk);
         let mut state = self.lock();
         let target = &mut state.slots[slot];
-        target.pieces[number] = piece;
+        target.chunks[number] = chunk;
         if let Err(error) = result {
             (target.error, target.unread) = (Some(error), 0);
         }
-        if let Slot { unread: 0, flights: 1, error: None, .. } = target {
-            // This was the last piece. It stays in flight until the window has been inspected.
-            let buffer = target.gather();
+        if let Slot { unread: 0, in_flight: 1, error: None, .. } = target {
+            // This was the last chunk. It stays in flight until the window has been inspected.
+            let buffer = target.take_buffer();
             drop(state);
             (self.inspect)(&self.file, window, &buffer[..self.windows[window].bytes()]);
             state = self.lock();
             state.slots[slot].rest = buffer;
         }
-        state.slots[slot].flights -= 1;
+        state.slots[slot].in_flight -= 1;
         self.arrival.notify_one();
         true
     }
@@ -145,8 +159,8 @@ impl Ring {
     /// How many buffers it holds, each of the size of the largest window.
     pub const BUFFERS: usize = 2;
 
-    /// Starts on the first window. `file` lies on drive 0 of `drives`, and `timeout` is how long
-    /// that may be silent.
+    /// Starts reading the first window. `file` lies on drive 0 of `drives`. A read fails if that
+    /// drive delivers nothing for `timeout`.
     ///
     /// # Panics
     /// If there are no windows, or one is empty.
@@ -173,14 +187,14 @@ impl Ring {
         let mut slots: [Slot; Self::BUFFERS] = Default::default();
         for slot in &mut slots {
             slot.rest = AlignedBuf::zeroed(bytes)?;
-            slot.pieces.reserve(bytes.div_ceil(PIECE));
+            slot.chunks.reserve(bytes.div_ceil(CHUNK_BYTES));
         }
-        let state = Mutex::new(State { slots, due: 0, is_closing: false });
+        let state = Mutex::new(State { slots, current: 0, is_closing: false });
         let (work, arrival) = Default::default();
         let inspect = Box::new(inspect);
         let shared = Arc::new(Shared { inspect, file, drives, windows, state, work, arrival });
         let mut pool = ReaderPool::new(shared.clone());
-        let started = (0..default_readers(PIECE)).try_for_each(|_| pool.spawn());
+        let started = (0..default_readers(CHUNK_BYTES)).try_for_each(|_| pool.spawn());
         // Built even after a failure, so that dropping it ends the threads that did start.
         let ring = Self { shared, pool: Some(pool), timeout, lent: None };
         started.map(|()| ring)
@@ -191,16 +205,18 @@ impl Ring {
         &self.shared.file
     }
 
-    /// Waits for a window. Any but the next in the cycle has not been read ahead.
+    /// Waits for a window and returns its bytes. Only the next window in the cycle has been read
+    /// ahead.
     ///
     /// # Panics
     /// If there is no such window.
     pub fn get(&mut self, window: usize) -> Result<&[u8], Error> {
         let bytes = self.shared.windows[window].bytes();
-        self.turn_to(|_| window);
-        // A read that began before this call may have failed of a fault that is mended now.
+        self.move_to(|_| window);
+        // A read that began before this call may have failed for a reason that has gone since, so
+        // it is tried once more.
         let lent = match self.wait(window) {
-            Err(error) if !is_silence(&error) => self.wait(window),
+            Err(error) if !is_timeout(&error) => self.wait(window),
             other => other,
         }?;
         Ok(&self.lent.insert(lent).1[..bytes])
@@ -208,50 +224,52 @@ impl Ring {
 
     /// The window that [`get`](Self::get) last gave, or nothing if that has been released.
     pub fn lent(&self) -> &[u8] {
-        let bytes = self.shared.windows[self.shared.lock().due].bytes();
+        let bytes = self.shared.windows[self.shared.lock().current].bytes();
         self.lent.as_ref().map_or(&[], |(_, buffer)| &buffer[..bytes])
     }
 
     /// Ends the use of the last window, so that its buffer can receive another.
     pub fn release(&mut self) {
         if self.lent.is_some() {
-            self.turn_to(|due| due + 1);
+            self.move_to(|current| current + 1);
         }
     }
 
-    fn turn_to(&mut self, window: impl FnOnce(usize) -> usize) {
+    fn move_to(&mut self, window: impl FnOnce(usize) -> usize) {
         let mut state = self.shared.lock();
         if let Some((slot, buffer)) = self.lent.take() {
             (state.slots[slot].rest, state.slots[slot].window) = (buffer, None);
         }
-        state.due = window(state.due) % self.shared.windows.len();
+        state.current = window(state.current) % self.shared.windows.len();
         self.shared.work.notify_one();
     }
 
-    /// The slot of `window` and its buffer, once that has been read.
+    /// Waits until `window` has been read, and takes its slot's number and buffer.
     fn wait(&self, window: usize) -> Result<(usize, AlignedBuf), Error> {
-        let (mut state, mut strikes) = (self.shared.lock(), 0);
-        while strikes < PATIENCE {
-            if let Some(number) = state.holder(window)
-                && let slot @ Slot { unread: 0, flights: 0, .. } = &mut state.slots[number]
+        let (mut state, mut silent_steps) = (self.shared.lock(), 0);
+        while silent_steps < TIMEOUT_STEPS {
+            if let Some(number) = state.slot_of(window)
+                && let slot @ Slot { unread: 0, in_flight: 0, .. } = &mut state.slots[number]
             {
-                let Some(error) = slot.error.take() else { return Ok((number, slot.gather())) };
+                let Some(error) = slot.error.take() else {
+                    return Ok((number, slot.take_buffer()));
+                };
                 slot.window = None;
                 return Err(error);
             }
             self.shared.work.notify_one();
-            let woken = self.shared.arrival.wait_timeout(state, self.timeout / PATIENCE);
+            let woken = self.shared.arrival.wait_timeout(state, self.timeout / TIMEOUT_STEPS);
             let (guard, wait) = woken.unwrap_or_else(PoisonError::into_inner);
-            (state, strikes) = (guard, if wait.timed_out() { strikes + 1 } else { 0 });
+            (state, silent_steps) = (guard, if wait.timed_out() { silent_steps + 1 } else { 0 });
         }
-        let silence = format!("no answer within {} s", self.timeout.as_secs_f64());
+        let message = format!("no answer within {} s", self.timeout.as_secs_f64());
         let (offset, _) = self.shared.windows[window].reads(0..1, 0).next().unwrap_or_default();
-        let cause = io::Error::new(io::ErrorKind::TimedOut, silence);
+        let cause = io::Error::new(io::ErrorKind::TimedOut, message);
         Err(Error::Read { path: self.file().path().into(), offset, cause })
     }
 }
 
-fn is_silence(error: &Error) -> bool {
+fn is_timeout(error: &Error) -> bool {
     matches!(error, Error::Read { cause, .. } if cause.kind() == io::ErrorKind::TimedOut)
 }
 

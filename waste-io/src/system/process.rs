@@ -3,7 +3,7 @@
 
 use std::io;
 
-use crate::sys;
+use super::sys;
 
 /// Raises the soft limit on open files to `wanted`, or as near to it as the system allows. A limit
 /// that is already higher stays as it is.

@@ -10,7 +10,8 @@ use std::time::SystemTime;
 pub struct FileStamp {
     pub(crate) size: u64,
     modified: Option<SystemTime>,
-    /// Unlike the time of modification, this cannot be set back, as `cp -p` does after writing.
+    /// The time of the last status change. Unlike the time of modification it cannot be set back,
+    /// which `cp -p` does after writing.
     #[cfg(unix)]
     status_changed: (i64, i64),
 }

@@ -1,4 +1,4 @@
-//! What Linux and macOS share.
+//! The system calls that Linux and macOS share.
 #![allow(unsafe_code)]
 
 use std::fs::File;
@@ -113,6 +113,6 @@ impl Drop for Mapping {
 
 pub fn stdin_has_data() -> bool {
     let Ok(stdin) = io::stdin().as_fd().try_clone_to_owned().map(File::from) else { return false };
-    crate::stdin::is_unfinished_file(&stdin)
+    crate::system::stdin::is_unfinished_file(&stdin)
         || rustix::io::ioctl_fionread(&stdin).is_ok_and(|bytes| bytes > 0)
 }
