@@ -16,45 +16,41 @@
 //!
 //! An output depends only on its row of weights, its token, the [`Method`] and the back end. The
 //! thread count and the other tokens of a batch never change a bit of it.
+//!
+//! # The source
+//!
+//! Each module uses only those above it.
+//!
+//! | Module | What it holds |
+//! |---|---|
+//! | [`math`] | Scalar functions such as `exp`, written so that loops over them vectorise |
+//! | `memory` | Aligned buffers, two-dimensional views and prefetch hints |
+//! | `threads` | The team of compute threads |
+//! | `formats` | Views of stored weights, and the list of what a new weight format touches |
+//! | `backends` | The kernels for each instruction set, behind capability tokens |
+//! | `ops` | Float operations: norms, activations, small products and the delta rule |
+//! | `products` | One thread's product of stored weights and tokens |
+//! | `engine` | Products on all threads |
+//! | [`encode`] | Encoders, which turn floats into stored weights |
 #![allow(unsafe_code)]
 // Kernels walk several register arrays by one index, and iterator adapters that fail to inline
 // would lose the caller's instruction set.
 #![allow(clippy::needless_range_loop)]
 
-#[cfg(target_arch = "x86_64")]
-mod avx2;
-#[cfg(target_arch = "x86_64")]
-mod avx512;
-mod backend;
-mod buffer;
-mod codebooks;
-mod decode;
-mod engine;
-mod float;
-mod grid;
-mod isa;
-mod limits;
-pub mod math;
-mod matrix;
-#[cfg(target_arch = "aarch64")]
-mod neon;
-mod operand;
-mod portable;
-mod prefetch;
-mod product;
-mod quantize;
-mod team;
-mod vector;
-
-pub use backend::Backend;
-pub use buffer::Floats;
-pub use codebooks::Codebooks;
-pub use engine::{Engine, Sizes, Worker};
-pub use grid::{Grid, GridMut};
-pub use limits::Limits;
-pub use matrix::Matrix;
-pub use operand::{Form, Method, Operand, Tokens};
-pub use product::Tile;
-pub use vector::Activation;
-
+mod backends;
 pub mod encode;
+mod engine;
+mod formats;
+pub mod math;
+mod memory;
+mod ops;
+mod products;
+mod threads;
+
+pub use backends::Backend;
+pub use engine::{Engine, Limits, Sizes, Worker};
+pub use formats::Matrix;
+pub use formats::codebooks::Codebooks;
+pub use memory::{Floats, Grid, GridMut};
+pub use ops::{Activation, DeltaRuleInputs};
+pub use products::{Form, Method, Operand, Tile, Tokens};

@@ -1,6 +1,8 @@
 //! Every format, method and back end against the definition of a matrix product.
 
 mod support;
+#[path = "support/tile_rounding.rs"]
+mod tile_rounding;
 
 use proptest::prelude::*;
 use proptest::sample::select;
@@ -33,9 +35,7 @@ fn product(backend: Backend, threads: usize, method: Method, m: Matrix, x: &[f32
 }
 
 /// Each output in f64, with the size that a sum of its terms typically has.
-fn definition(stored: &Stored, x: &[f32]) -> Vec<(f64, f64)> {
-    let (rows, cols) = (stored.matrix().rows(), stored.matrix().cols());
-    let weights: Vec<f64> = (0..rows * cols).map(|i| stored.weight(i / cols, i % cols)).collect();
+fn definition(weights: &[f64], x: &[f32], cols: usize) -> Vec<(f64, f64)> {
     let output = |x: &[f32], row: &[f64]| {
         let dot = row.iter().zip(x).map(|(w, &x)| w * f64::from(x)).sum();
         let energy = row.iter().map(|w| w * w).sum::<f64>() / cols as f64;
@@ -45,15 +45,22 @@ fn definition(stored: &Stored, x: &[f32]) -> Vec<(f64, f64)> {
 }
 
 fn check(stored: &Stored, format: Format, x: &[f32]) {
-    let expected = definition(stored, x);
+    let (rows, cols) = (stored.matrix().rows(), stored.matrix().cols());
+    let weights: Vec<f64> = (0..rows * cols).map(|i| stored.weight(i / cols, i % cols)).collect();
     let is_rvq = matches!(format, Format::Rvq { .. });
     for method in METHODS {
+        // The tile may round its two factors, each within its bound, and nothing else.
+        let expected = if method == Method::Tile && tile_rounding::has_kernel(format, cols) {
+            let weights = tile_rounding::checked_weights(stored, format, &weights);
+            definition(&weights, &tile_rounding::checked_activations(x, cols), cols)
+        } else {
+            definition(&weights, x, cols)
+        };
         let portable = product(Backend::portable(), 1, method, stored.matrix(), x);
         let tolerance = match method {
-            Method::Exact => 1e-5,
             Method::Vector if is_rvq => 0.01,
             Method::Vector => 0.03,
-            _ => 0.2,
+            _ => 1e-5,
         };
         for backend in Backend::available() {
             // A back end without tables multiplies RVQ vectors exactly.
@@ -79,7 +86,7 @@ proptest! {
         format in select(&FORMATS[..]), rows in 1..200usize, cols in 17..700usize,
         tokens in 1..15usize, seed: u64,
     ) {
-        let mut random = Random(seed);
+        let mut random = Random::new(seed);
         let stored = Stored::random(format, rows, cols, &mut random);
         check(&stored, format, &random.floats(tokens * stored.matrix().cols()));
     }
@@ -90,7 +97,7 @@ proptest! {
         backend in select(Backend::available()), rows in 1..400usize, cols in 1..1300usize,
         tokens in 2..15usize, seed: u64,
     ) {
-        let mut random = Random(seed);
+        let mut random = Random::new(seed);
         let stored = Stored::random(format, rows, cols, &mut random);
         let (m, cols) = (stored.matrix(), stored.matrix().cols());
         let x = random.floats(tokens * cols);
@@ -101,7 +108,7 @@ proptest! {
 
 #[test]
 fn long_rows_and_tall_matrices_are_summed_whole() {
-    let mut random = Random(2);
+    let mut random = Random::new(2);
     for format in FORMATS {
         for (rows, cols, tokens) in [(3, 4200, 13), (4200, 136, 1)] {
             let stored = Stored::random(format, rows, cols, &mut random);
@@ -111,9 +118,20 @@ fn long_rows_and_tall_matrices_are_summed_whole() {
 }
 
 #[test]
+fn outliers_do_not_coarsen_the_tile_s_other_activations() {
+    let mut x = Random::new(9).floats(40 * 256);
+    for (token, x) in x.chunks_mut(256).enumerate() {
+        for outlier in 0..token % 4 {
+            x[(token * 7 + outlier * 41) % 128] *= (10 * token) as f32;
+        }
+    }
+    tile_rounding::checked_activations(&x, 256);
+}
+
+#[test]
 fn decoded_rows_are_the_stored_weights() {
     for format in FORMATS {
-        let stored = Stored::random(format, 67, 203, &mut Random(3));
+        let stored = Stored::random(format, 67, 203, &mut Random::new(3));
         let mut row = vec![0.0; stored.matrix().cols()];
         for backend in Backend::available() {
             backend.decode_row(&stored.matrix(), 66, &mut row);
@@ -130,8 +148,8 @@ fn every_finite_half_is_an_exact_scale_in_every_kernel() {
     let halves: Vec<half::f16> =
         (0..=u16::MAX).map(half::f16::from_bits).filter(|h| h.is_finite()).collect();
     for format in [Q4G, Q8G, VQ3R] {
-        let mut stored = Stored::random(format, halves.len(), 8, &mut Random(4));
-        let x = Random(5).floats(8);
+        let mut stored = Stored::random(format, halves.len(), 8, &mut Random::new(4));
+        let x = Random::new(5).floats(8);
         for backend in Backend::available() {
             for method in METHODS {
                 stored.scales = half::f16::ONE.to_le_bytes().repeat(halves.len());
@@ -150,9 +168,9 @@ fn every_finite_half_is_an_exact_scale_in_every_kernel() {
 #[test]
 fn an_input_that_is_not_finite_spoils_the_output() {
     for format in FORMATS {
-        let stored = Stored::random(format, 5, 256, &mut Random(6));
+        let stored = Stored::random(format, 5, 256, &mut Random::new(6));
         for bad in [f32::NAN, f32::INFINITY] {
-            let mut x = Random(7).floats(256);
+            let mut x = Random::new(7).floats(256);
             x[100] = bad;
             for backend in Backend::available() {
                 for method in METHODS {
@@ -200,7 +218,7 @@ fn the_largest_weights_and_inputs_saturate_no_pair() {
 
 #[test]
 fn matrices_of_different_formats_share_one_call() {
-    let mut random = Random(8);
+    let mut random = Random::new(8);
     let [a, b, c] = [Q4G, Format::F32, Q4G].map(|f| Stored::random(f, 130, 256, &mut random));
     let x = random.floats(600 * 256);
     let mut engine = Engine::new(Backend::best(), 2, Sizes::for_columns(256), |_| {}).unwrap();

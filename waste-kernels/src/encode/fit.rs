@@ -2,7 +2,7 @@
 
 use std::array::from_fn;
 
-use super::search::{REACH, RUN};
+use super::search::{MAX_STEPS, RUN};
 use super::{Code, Isa, Rvq, Vector, round};
 
 /// Codebooks being fitted. A round is [`snap`](Self::snap), [`Rvq::search`] over samples, then
@@ -14,7 +14,7 @@ pub struct Fit {
 }
 
 impl Fit {
-    /// A quantizer with no stage yet.
+    /// Starts a fit that has no stage yet.
     ///
     /// # Panics
     /// Unless `entries` is a multiple of 4, from 4 to 256.
@@ -23,7 +23,8 @@ impl Fit {
         Self { entries, books: Vec::new() }
     }
 
-    /// Adds a stage whose entries are drawn from what `codes` leave of `samples`.
+    /// Adds a stage. Its first entries are drawn from the residuals of `samples`, after the earlier
+    /// stages' `codes` have been subtracted.
     ///
     /// # Panics
     /// If there are no samples, or already 8 stages.
@@ -37,8 +38,9 @@ impl Fit {
 
     /// Moves the entries of all stages towards the least squared error for these codes.
     ///
-    /// `stride` is how far: 1 goes to that minimum, less averages over noisy batches, and up to 2
-    /// overshoots, which speeds up the slow drift of alternating searches and refits.
+    /// `stride` says how far they move. With 1 they go to that minimum. Less than 1 averages over
+    /// noisy batches. Up to 2 overshoots, which speeds up the slow convergence of alternating
+    /// searches and refits.
     pub fn refit(&mut self, samples: &[Vector], codes: &[Code], stride: f32) {
         let mut residuals = self.residuals(samples, codes);
         for (stage, book) in self.books.iter_mut().enumerate() {
@@ -72,8 +74,8 @@ impl Fit {
         let reach = |measure: &dyn Fn(f32) -> f32| {
             (0..8).map(|j| extents.iter().map(|e| measure(e[j])).sum()).fold(0.0, f32::max)
         };
-        let mut step = (reach(&|x| x) / REACH as f32).max(1e-9);
-        while reach(&|x| round(x / step)) > REACH as f32 {
+        let mut step = (reach(&|x| x) / MAX_STEPS as f32).max(1e-9);
+        while reach(&|x| round(x / step)) > MAX_STEPS as f32 {
             step *= 1.002;
         }
         let snap = |book: &Vec<Vector>| {

@@ -1,14 +1,14 @@
-//! Trunk rows to Q8G, Q4G and Q3G.
+//! The encoder for Q8G, Q4G and Q3G, which store the trunk.
 
 use half::f16;
 
 use super::{Isa, round, round_to_int};
 
-/// The weights that share a scale.
+/// How many weights share a scale.
 pub const GROUP: usize = 128;
 
 const LANES: usize = 16;
-/// The divisors tried, a quarter apart.
+/// How many divisors the search for a scale tries. They lie a quarter apart.
 const CANDIDATES: usize = 24;
 
 /// Encodes one row of finite weights at 3, 4 or 8 `bits`. `values` takes whole groups (and Q3G's
@@ -49,7 +49,7 @@ pub struct Levels {
 }
 
 impl Levels {
-    /// Those of 3, 4 or 8 `bits`.
+    /// The levels of the format with 3, 4 or 8 `bits`.
     ///
     /// # Panics
     /// For another number of bits.
@@ -69,7 +69,7 @@ impl Levels {
         if scale == 0.0 { 0.0 } else { round((weight / scale).clamp(self.low, self.high)) * scale }
     }
 
-    /// As [`quantize_row`], with scales that are given.
+    /// Encodes a row as [`quantize_row`] does, but with the given `scales`.
     ///
     /// # Panics
     /// If the lengths disagree.

@@ -24,7 +24,7 @@ enum Kind {
 }
 
 impl Isa {
-    /// All that this CPU has, slowest first.
+    /// Every instruction set that this CPU has, slowest first.
     pub fn available() -> Vec<Self> {
         let kinds = [
             (Kind::Portable, true),
@@ -43,7 +43,7 @@ impl Isa {
         kinds.into_iter().filter_map(|(kind, found)| found.then_some(Self(kind))).collect()
     }
 
-    /// The fastest that this CPU has.
+    /// The fastest instruction set that this CPU has.
     pub fn detect() -> Self {
         Self::available().pop().unwrap_or(Self(Kind::Portable))
     }

@@ -1,4 +1,5 @@
-//! Encoders: residual vector quantization for experts, and group scales for the trunk.
+//! Encoders, which turn floats into stored weights. [`Rvq`] encodes experts by residual vector
+//! quantization, with codebooks from [`Fit`]. [`quantize_row`] encodes the trunk's group formats.
 //!
 //! Every instruction set gives the same bytes, so a conversion can resume on another machine. The
 //! search runs on integers, and the rest on floats in a fixed order with no fused operations.
@@ -27,7 +28,8 @@ pub use search::{Beam, Rvq};
 /// Eight consecutive weights of a row.
 pub type Vector = [f32; 8];
 
-/// The entry chosen at each stage. Stages that a quantizer lacks are 0.
+/// The index of the codebook entry that is chosen at each stage. The bytes past the last stage are
+/// 0.
 pub type Code = [u8; 8];
 
 /// Rounds to the nearest integer, ties to even, for magnitudes under 2²². Unlike `round`, it

@@ -3,7 +3,7 @@
 use std::array::from_fn;
 
 use super::search::{Entry, Keys, LANES, RUN, Residuals, parent_mask};
-use super::shortlist::{LIST, List, Nearest, Path, Scan};
+use super::shortlist::{LIST_LEN, List, Nearest, Path, Scan};
 
 #[derive(Clone, Copy)]
 pub(super) struct Portable;
@@ -11,7 +11,7 @@ pub(super) struct Portable;
 impl Scan for Portable {
     #[inline(always)]
     fn nearest(self, lists: &[List; 256], paths: &[Path]) -> Nearest {
-        let mut nearest = Nearest { distances: [u16::MAX; LIST], paths: [0; LIST] };
+        let mut nearest = Nearest { distances: [u16::MAX; LIST_LEN], paths: [0; LIST_LEN] };
         for (number, path) in paths.iter().enumerate() {
             let list = &lists[usize::from(path.orthant)];
             let sizes = path.residual.map(|r| i16::from(r.saturating_abs()));

@@ -6,14 +6,17 @@ use half::f16;
 use super::search::STORED_STEP;
 use super::{BLOCK_ROWS, Beam, Code, Rvq, Vector, row_scale};
 
-/// The vectors from which the gain is estimated.
+/// About how many vectors are sampled to estimate the gain.
 const GAIN_SAMPLES: usize = 512;
-/// Columns of a vector that differ less than this in importance are searched as equals.
-const EVEN: f32 = 1.5;
-/// Past this ratio, the search would round the lesser column away.
-const MOST_UNEVEN: f32 = 128.0;
+/// The columns of a vector are searched as equals if their importances differ by less than this
+/// ratio.
+const EVEN_RATIO: f32 = 1.5;
+/// Importances are limited to this ratio. Past it, the search would round the lesser column to
+/// zero.
+const MAX_IMPORTANCE_RATIO: f32 = 128.0;
 
-/// Some whole blocks of rows whose scales are fixed. [`Rvq::by_position`] makes it.
+/// An encoder for whole blocks of rows whose scales are already fixed. [`Rvq::position_encoder`]
+/// makes it.
 #[derive(Debug)]
 pub struct Positions<'a> {
     rvq: &'a Rvq,
@@ -23,7 +26,8 @@ pub struct Positions<'a> {
     positions: usize,
     /// For each row, the weight that one step of the codebooks' grid decodes to.
     steps: Vec<f32>,
-    /// How much longer a decoded vector is made than the nearest code, which falls short.
+    /// The factor by which decoded vectors are lengthened, because the nearest code is on average
+    /// shorter than its target.
     gain: f32,
 }
 
@@ -33,10 +37,11 @@ impl Rvq {
     ///
     /// # Panics
     /// If the lengths disagree.
-    pub fn by_position<'a>(
+    pub fn position_encoder<'a>(
         &'a self,
         beam: Beam,
-        (weights, cols): (&[f32], usize),
+        weights: &[f32],
+        cols: usize,
         index_bits: usize,
         indices: &'a mut [u8],
         scales: &mut [u8],
@@ -60,6 +65,19 @@ impl Rvq {
         };
         let steps = sizes.into_iter().zip(scales.as_chunks_mut().0).map(step).collect();
         Positions { rvq: self, beam, index_bits, indices, positions, steps, gain }
+    }
+
+    /// Calls [`position_encoder`](Self::position_encoder), with the weights and their width as a pair.
+    #[deprecated = "use `position_encoder`"]
+    pub fn by_position<'a>(
+        &'a self,
+        beam: Beam,
+        (weights, cols): (&[f32], usize),
+        index_bits: usize,
+        indices: &'a mut [u8],
+        scales: &mut [u8],
+    ) -> Positions<'a> {
+        self.position_encoder(beam, weights, cols, index_bits, indices, scales)
     }
 
     /// `⟨w, w⟩ / ⟨w, ŵ⟩` over the samples.
@@ -92,10 +110,10 @@ impl Positions<'_> {
         }
         let mut codes = vec![Code::default(); vectors.len()];
         let most = importance.iter().copied().fold(0.0, f32::max);
-        if importance.iter().all(|w| w * EVEN >= most) {
+        if importance.iter().all(|w| w * EVEN_RATIO >= most) {
             rvq.search(self.beam, vectors, &mut codes);
         } else {
-            let importance = importance.map(|w| w.max(most / MOST_UNEVEN));
+            let importance = importance.map(|w| w.max(most / MAX_IMPORTANCE_RATIO));
             rvq.weighted(&importance).search(self.beam, vectors, &mut codes);
         }
         let bytes = rvq.books.len() * self.index_bits / 8;

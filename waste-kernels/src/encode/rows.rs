@@ -1,18 +1,19 @@
-//! Rows of an expert's matrix to indices and scales, in the container's layout.
+//! Encoding the rows of an expert's matrix as RVQ indices and scales, in the container's layout.
 
 use half::f16;
 
 use super::search::STORED_STEP;
 use super::{Beam, Code, Rvq, Vector};
 
-/// The rows whose indices are interleaved.
+/// How many rows form a block, in which their indices are interleaved.
 pub const BLOCK_ROWS: usize = 64;
 
 /// No weight is more than this many row scales from zero.
 const LARGEST_WEIGHT: f32 = 4.5;
 
-/// What a row is divided by before its vectors are encoded, or sampled for a fit: its RMS, or more
-/// if that would leave an outlier beyond the codebooks. It is 0 for a row of zeros.
+/// The number by which a row is divided before its vectors are encoded, or sampled for a fit. It is
+/// the row's RMS, or more if that would leave an outlier beyond the reach of the codebooks. It is 0
+/// for a row of zeros.
 pub fn row_scale(row: &[Vector]) -> f32 {
     let (mut squares, mut largest) = ([0f32; 8], [0f32; 8]);
     for vector in row {
@@ -63,7 +64,8 @@ impl Rvq {
             codes.iter().enumerate().for_each(|(position, code)| store(number, position, code));
         }
 
-        // Against the stored scales, so that nothing moves an important weight afterwards.
+        // Search again where the columns differ in importance. This uses the scales as they were
+        // stored, so that no later rounding moves an important weight.
         codes.resize(scales.len(), Code::default());
         let uneven = |(_, w): &(usize, &Vector)| w.iter().any(|&other| other != w[0]);
         for (position, importance) in importance.as_chunks().0.iter().enumerate().filter(uneven) {
@@ -87,7 +89,7 @@ impl Rvq {
         }
     }
 
-    /// Returns the scale to store.
+    /// Finds the codes of one row, and returns the scale to store with them.
     fn encode_row(&self, beam: Beam, row: &[Vector], codes: &mut [Code]) -> f32 {
         let scale = row_scale(row);
         if scale == 0.0 || scale.is_infinite() {

@@ -9,21 +9,21 @@ use std::array::from_fn;
 
 use half::f16;
 
-use super::shortlist::{LIST, Stage};
+use super::shortlist::{LIST_LEN, Stage};
 use super::{Code, Isa, Vector, round_to_int};
 
-/// The vectors searched side by side.
+/// How many vectors are searched side by side.
 pub(super) const LANES: usize = 16;
-/// The entries of which only the best may enter the beam.
+/// Entries are scanned in runs of this many, and only the best of each run may enter the beam.
 pub(super) const RUN: usize = 4;
 /// The most steps that a sum of one entry per stage reaches in any dimension.
-pub(super) const REACH: i32 = 127;
+pub(super) const MAX_STEPS: i32 = 127;
 /// The stored size of a grid step. A power of two keeps every entry exact in f16; the true step
 /// goes into the row scales.
 pub(super) const STORED_STEP: f32 = 1.0 / 32.0;
 
-/// Steps to sixteenths of a step, rounded to a multiple of four. A product of two such numbers and
-/// 16 is a multiple of 256, which leaves a key's low byte to the index.
+/// Converts steps to sixteenths of a step, rounded to a multiple of four. A product of two such
+/// numbers and 16 is a multiple of 256, which leaves a key's low byte free for the index.
 fn to_fine(steps: f32) -> i16 {
     (round_to_int(4.0 * steps) << 2) as i16
 }
@@ -49,11 +49,11 @@ pub(super) fn parent_mask(count: usize) -> i32 {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Beam {
-    /// One: the nearest entry, stage by stage.
+    /// One survives, so each stage takes its nearest entry.
     Greedy,
-    /// About four.
+    /// About four survive.
     Narrow,
-    /// About twelve.
+    /// About twelve survive.
     Wide,
 }
 
@@ -81,7 +81,8 @@ pub struct Rvq {
     /// The entries as the search sees them: emphasized, and in sixteenths of a step.
     fine: Vec<Vec<[i16; 8]>>,
     tables: Vec<Vec<Entry>>,
-    /// Empty if the search must try every entry: with emphasis, or in codebooks that are short.
+    /// The shortlists of each stage. There are none if the search must try every entry, which is so
+    /// with emphasis and for very small codebooks.
     shortlists: Vec<Stage>,
     isa: Isa,
 }
@@ -97,7 +98,7 @@ impl Rvq {
             factors: bytemuck::cast(c.map(|c| -16 * c)),
         };
         let tables = fine.iter().map(|book| book.iter().enumerate().map(entry).collect()).collect();
-        let is_listed = emphasis == [1.0; 8] && books[0].len() >= LIST;
+        let is_listed = emphasis == [1.0; 8] && books[0].len() >= LIST_LEN;
         let shortlists = books.iter().filter(|_| is_listed).map(|book| Stage::new(book)).collect();
         Self { step, books, emphasis, fine, tables, shortlists, isa }
     }
@@ -142,7 +143,7 @@ impl Rvq {
     ) {
         assert_eq!(vectors.len(), codes.len());
         let factor = (self.step.recip() / scale).min(f32::MAX);
-        let to_steps = |weight: f32| (weight * factor).clamp(-REACH as f32, REACH as f32);
+        let to_steps = |weight: f32| (weight * factor).clamp(-MAX_STEPS as f32, MAX_STEPS as f32);
         if !self.shortlists.is_empty() {
             let mut targets = [[0; 8]; 64];
             for (vectors, codes) in vectors.chunks(64).zip(codes.chunks_mut(64)) {
@@ -193,7 +194,8 @@ impl Rvq {
             }
             live = WIDTH;
         }
-        // One residual at a time, so that no bits of the deciding distance go to naming it.
+        // The last stage scans one residual at a time, so that its keys spend no bits on naming the
+        // residual and the deciding distance keeps its precision.
         let mut best = [(i32::MAX, 0); LANES];
         for (rank, planes) in planes[..live].chunks(1).enumerate() {
             let [keys] = self.isa.scan::<1>(&self.tables[last], planes);

@@ -9,12 +9,12 @@ use std::array::from_fn;
 
 use super::Code;
 
-/// The entries of a list, and so the most partial codes that survive a stage.
-pub(super) const LIST: usize = 32;
+/// How many entries a list has. It is also the most partial codes that can survive a stage.
+pub(super) const LIST_LEN: usize = 32;
 
 /// A longer target is shortened to this, which keeps distances from wrapping. It is over ten times
 /// a row's RMS, and further than sums of entries reach.
-const LONGEST: i32 = 300;
+const MAX_TARGET_LENGTH: i32 = 300;
 
 /// A target or a residual, in grid steps.
 pub(super) type Steps = [i8; 8];
@@ -23,10 +23,11 @@ pub(super) type Steps = [i8; 8];
 #[derive(Clone, Debug)]
 #[repr(C, align(64))]
 pub(super) struct List {
-    /// By pair of dimensions, then entry, and negated where the orthant is negative.
-    pub pairs: [[[i8; 2]; LIST]; 4],
+    /// The entries, indexed by pair of dimensions and then by entry. They are negated in each
+    /// dimension where the orthant is negative.
+    pub pairs: [[[i8; 2]; LIST_LEN]; 4],
     /// Half of each entry's squared length.
-    pub halves: [u16; LIST],
+    pub halves: [u16; LIST_LEN],
 }
 
 /// A partial code.
@@ -41,19 +42,19 @@ pub(super) struct Path {
 
 /// For each place in a list, the least distance that any path reaches by it, and the first such path.
 pub(super) struct Nearest {
-    pub distances: [u16; LIST],
-    pub paths: [u16; LIST],
+    pub distances: [u16; LIST_LEN],
+    pub paths: [u16; LIST_LEN],
 }
 
 /// The steps of the search that an instruction set speeds up.
 pub(super) trait Scan: Copy {
     fn nearest(self, lists: &[List; 256], paths: &[Path]) -> Nearest;
 
-    /// A bit for each distance that is at most `margin` above the least.
+    /// Returns a mask with a bit set for each distance that is at most `margin` above the least.
     #[inline(always)]
-    fn within(self, distances: &[u16; LIST], margin: u16) -> u32 {
+    fn within(self, distances: &[u16; LIST_LEN], margin: u16) -> u32 {
         let limit = distances.iter().fold(u16::MAX, |a, &b| a.min(b)).saturating_add(margin);
-        (0..LIST).fold(0, |mask, place| mask | u32::from(distances[place] <= limit) << place)
+        (0..LIST_LEN).fold(0, |mask, place| mask | u32::from(distances[place] <= limit) << place)
     }
 }
 
@@ -62,31 +63,32 @@ pub(super) trait Scan: Copy {
 pub(super) struct Stage {
     lists: Box<[List; 256]>,
     /// The entry at each place of each list.
-    indices: Box<[[u8; LIST]; 256]>,
+    indices: Box<[[u8; LIST_LEN]; 256]>,
     entries: Box<[Steps; 256]>,
     /// Half the mean squared length of the entries: about the distance that this stage takes away.
     reach: u32,
 }
 
 impl Stage {
-    /// `book` has at least [`LIST`] entries.
+    /// `book` has at least [`LIST_LEN`] entries.
     pub fn new(book: &[[i16; 8]]) -> Self {
-        // Rounded up, here and for a target, so that no distance falls below zero and wraps.
+        // Half squares are rounded up, here and for a target, so that no distance falls below zero
+        // and wraps.
         let half = |c: &[i16; 8]| (c.iter().map(|&c| i32::from(c).pow(2)).sum::<i32>() + 1) / 2;
         let flip = |c: i16, orthant: usize, j: usize| if orthant >> j & 1 == 1 { -c } else { c };
-        let near = |orthant: usize| -> [u8; LIST] {
+        let near = |orthant: usize| -> [u8; LIST_LEN] {
             let key = |(index, entry): (usize, &[i16; 8])| {
                 let outside = (0..8).map(|j| i32::from(flip(entry[j], orthant, j).min(0)).pow(2));
                 outside.sum::<i32>() << 8 | index as i32
             };
             let mut keys: Vec<i32> = book.iter().enumerate().map(key).collect();
-            keys.select_nth_unstable(LIST - 1);
-            keys[..LIST].sort_unstable();
+            keys.select_nth_unstable(LIST_LEN - 1);
+            keys[..LIST_LEN].sort_unstable();
             // Paths compete place by place, so their likeliest entries should not share places.
-            from_fn(|place| keys[(13 * place + orthant + 11 * (orthant >> 5)) % LIST] as u8)
+            from_fn(|place| keys[(13 * place + orthant + 11 * (orthant >> 5)) % LIST_LEN] as u8)
         };
         let indices: Vec<_> = (0..256).map(near).collect();
-        let list = |(orthant, indices): (usize, &[u8; LIST])| {
+        let list = |(orthant, indices): (usize, &[u8; LIST_LEN])| {
             let entries = indices.map(|index| &book[usize::from(index)]);
             let pair = |entry: &[i16; 8], at: usize| {
                 from_fn(|j| flip(entry[at + j], orthant, at + j) as i8)
@@ -110,8 +112,8 @@ impl Path {
     #[inline(always)]
     fn start(mut target: Steps) -> Self {
         let square = |target: &Steps| target.iter().map(|&t| i32::from(t).pow(2)).sum::<i32>();
-        if square(&target) > LONGEST.pow(2) {
-            let factor = LONGEST as f32 / (square(&target) as f32).sqrt();
+        if square(&target) > MAX_TARGET_LENGTH.pow(2) {
+            let factor = MAX_TARGET_LENGTH as f32 / (square(&target) as f32).sqrt();
             target = target.map(|t| (f32::from(t) * factor) as i8);
         }
         Self::new(target, ((square(&target) + 1) / 2) as u16, 0)
@@ -136,11 +138,12 @@ pub(super) fn search(
     targets: &[Steps],
     codes: &mut [Code],
 ) {
-    // Several searches go stage by stage together, so that each hides the others' waits.
-    const TOGETHER: usize = 8;
-    let mut buffers = [[[Path::default(); LIST]; TOGETHER]; 2];
-    for (targets, codes) in targets.chunks(TOGETHER).zip(codes.chunks_mut(TOGETHER)) {
-        let ([old, new], mut counts) = (&mut buffers, [1; TOGETHER]);
+    // Several searches advance stage by stage together, so that the CPU can work on one while
+    // another waits for memory.
+    const INTERLEAVED: usize = 8;
+    let mut buffers = [[[Path::default(); LIST_LEN]; INTERLEAVED]; 2];
+    for (targets, codes) in targets.chunks(INTERLEAVED).zip(codes.chunks_mut(INTERLEAVED)) {
+        let ([old, new], mut counts) = (&mut buffers, [1; INTERLEAVED]);
         let (mut old, mut new) = (old, new);
         for (paths, &target) in old.iter_mut().zip(targets) {
             paths[0] = Path::start(target);
@@ -153,9 +156,9 @@ pub(super) fn search(
                 let mut places = scan.within(&nearest.distances, margin.min(0xFFFF) as u16);
                 *count = if margin == 0 { 1 } else { places.count_ones() as usize };
                 for new in &mut new[..*count] {
-                    let place = places.trailing_zeros() as usize % LIST;
+                    let place = places.trailing_zeros() as usize % LIST_LEN;
                     places &= places.wrapping_sub(1);
-                    let path = &old[usize::from(nearest.paths[place]) % LIST];
+                    let path = &old[usize::from(nearest.paths[place]) % LIST_LEN];
                     let index = stage.indices[usize::from(path.orthant)][place];
                     let entry = stage.entries[usize::from(index)];
                     let residual = from_fn(|j| path.residual[j].saturating_sub(entry[j]));

@@ -53,7 +53,7 @@ pub(super) mod avx2 {
     use crate::encode::Code;
     use crate::encode::groups::{self, GROUP};
     use crate::encode::search::{Entry, Keys, RUN, Residuals, parent_mask};
-    use crate::encode::shortlist::{self, LIST, List, Nearest, Path, Scan, Stage, Steps};
+    use crate::encode::shortlist::{self, LIST_LEN, List, Nearest, Path, Scan, Stage, Steps};
 
     /// Proof that this CPU has AVX2.
     #[derive(Clone, Copy)]
@@ -72,7 +72,7 @@ pub(super) mod avx2 {
         }
 
         #[inline(always)]
-        fn within(self, distances: &[u16; LIST], margin: u16) -> u32 {
+        fn within(self, distances: &[u16; LIST_LEN], margin: u16) -> u32 {
             // SAFETY: `self` proves the feature.
             unsafe { within(cast(*distances), margin) }
         }

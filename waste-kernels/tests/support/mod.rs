@@ -1,17 +1,20 @@
 //! Random stored matrices, with their weights worked out from the format's definition.
 
 use half::{bf16, f16};
+use rand_xoshiro::SplitMix64;
+use rand_xoshiro::rand_core::{Rng, SeedableRng};
 use waste_kernels::{Codebooks, Matrix};
 
-/// A seeded generator (SplitMix64).
-pub struct Random(pub u64);
+/// A seeded source of test data.
+pub struct Random(SplitMix64);
 
 impl Random {
+    pub fn new(seed: u64) -> Self {
+        Self(SplitMix64::seed_from_u64(seed))
+    }
+
     pub fn bits(&mut self) -> u64 {
-        self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
-        let z = (self.0 ^ (self.0 >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-        let z = (z ^ (z >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
-        z ^ (z >> 31)
+        self.0.next_u64()
     }
 
     pub fn bytes(&mut self, len: usize) -> Vec<u8> {
@@ -48,7 +51,8 @@ pub struct Stored {
     format: Format,
     rows: usize,
     cols: usize,
-    floats: Vec<f32>,
+    /// The weights of an f32 matrix, or the codebooks of an RVQ one.
+    pub floats: Vec<f32>,
     values: Vec<u8>,
     pub scales: Vec<u8>,
     books: Option<Codebooks>,

@@ -88,9 +88,10 @@ impl<'a> RvqEncoder<'a> {
         tasks.try_for_each(|(task, (indices, scales))| {
             let count = scales.len() / 2;
             let rows = weights.decode(task * TASK_ROWS * cols, count * cols)?;
-            let mut positions = quantizer.by_position(
+            let mut positions = quantizer.position_encoder(
                 self.beam,
-                (&rows, cols),
+                &rows,
+                cols,
                 self.vq.index_bits,
                 indices,
                 scales,

@@ -1,0 +1,208 @@
+//! The kernels for AVX2 with FMA and F16C, which Haswell, Zen and later CPUs have. They also use
+//! AVX-VNNI where it is present, as on Alder Lake and later.
+
+mod lanes;
+mod pack;
+mod rvq;
+mod tile;
+
+use std::arch::asm;
+use std::arch::x86_64::*;
+
+use bytemuck::cast;
+
+use crate::backends::isa::{Isa, Simd};
+use crate::backends::layouts::{Group, Lanes, Panel};
+use crate::formats::{BLOCK, Grouped, Rvq};
+use crate::memory::prefetch;
+
+/// Proof that this CPU has AVX2, FMA and F16C, and AVX-VNNI if `vnni` is set.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Avx2 {
+    vnni: bool,
+}
+
+impl Avx2 {
+    pub fn detect(vnni: bool) -> Option<Self> {
+        let found = is_x86_feature_detected!("avx2")
+            && is_x86_feature_detected!("fma")
+            && is_x86_feature_detected!("f16c")
+            && (!vnni || is_x86_feature_detected!("avxvnni"));
+        found.then_some(Self { vnni })
+    }
+
+    pub fn name(self) -> &'static str {
+        if self.vnni { "avxvnni" } else { "avx2" }
+    }
+}
+
+/// Chooses the instructions that multiply bytes. A `Dot<true>` proves that the CPU has AVX-VNNI.
+#[derive(Clone, Copy)]
+struct Dot<const VNNI: bool>(());
+
+impl<const VNNI: bool> Dot<VNNI> {
+    /// Adds to each word of `sums` the four products of its bytes in `weights` and `x`.
+    ///
+    /// The weights are unsigned. Without VNNI each pair of products must fit 16 bits.
+    #[inline]
+    #[target_feature(enable = "avx2,fma,f16c")]
+    fn add(self, mut sums: __m256i, weights: __m256i, x: __m256i) -> __m256i {
+        if !VNNI {
+            return add_pairs(sums, _mm256_maddubs_epi16(weights, x));
+        }
+        // The intrinsic would need a copy of every caller with other target features.
+        // SAFETY: `self` proves the instruction, which touches only these registers.
+        unsafe {
+            asm!(
+                "{{vex}} vpdpbusd {}, {}, {}",
+                inout(ymm_reg) sums, in(ymm_reg) weights, in(ymm_reg) x,
+                options(pure, nomem, nostack, preserves_flags),
+            );
+        }
+        sums
+    }
+}
+
+/// Adds to each word of `sums` both of its halves in `pairs`.
+#[inline]
+#[target_feature(enable = "avx2,fma,f16c")]
+fn add_pairs(sums: __m256i, pairs: __m256i) -> __m256i {
+    _mm256_add_epi32(sums, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)))
+}
+
+/// The low and the high half of each byte.
+#[inline]
+#[target_feature(enable = "avx2,fma,f16c")]
+fn nibbles(codes: __m256i) -> [__m256i; 2] {
+    let mask = _mm256_set1_epi8(15);
+    [_mm256_and_si256(codes, mask), _mm256_and_si256(_mm256_srli_epi16::<4>(codes), mask)]
+}
+
+#[target_feature(enable = "avx2,fma,f16c")]
+fn enabled<R>(work: impl FnOnce() -> R) -> R {
+    work()
+}
+
+impl Simd for Avx2 {
+    type V = [__m256; 2];
+    const WIDE: bool = false;
+
+    #[inline(always)]
+    fn run<R>(self, work: impl FnOnce() -> R) -> R {
+        // SAFETY: `self` proves the features.
+        unsafe { enabled(work) }
+    }
+
+    #[inline(always)]
+    fn splat(self, value: f32) -> Self::V {
+        // SAFETY: `self` proves the features.
+        unsafe { [_mm256_set1_ps(value); 2] }
+    }
+
+    #[inline(always)]
+    fn load(self, from: &[f32; 16]) -> Self::V {
+        cast(*from)
+    }
+
+    #[inline(always)]
+    fn store(self, value: Self::V) -> [f32; 16] {
+        cast(value)
+    }
+
+    #[inline(always)]
+    fn mul(self, a: Self::V, b: Self::V) -> Self::V {
+        // SAFETY: `self` proves the features.
+        unsafe { [_mm256_mul_ps(a[0], b[0]), _mm256_mul_ps(a[1], b[1])] }
+    }
+
+    #[inline(always)]
+    fn mul_add(self, a: Self::V, b: Self::V, c: Self::V) -> Self::V {
+        // SAFETY: `self` proves the features.
+        unsafe { [_mm256_fmadd_ps(a[0], b[0], c[0]), _mm256_fmadd_ps(a[1], b[1], c[1])] }
+    }
+
+    #[inline(always)]
+    fn sum(self, value: Self::V) -> f32 {
+        // SAFETY: `self` proves the features.
+        unsafe {
+            let eight = _mm256_add_ps(value[0], value[1]);
+            let four = _mm_add_ps(_mm256_castps256_ps128(eight), _mm256_extractf128_ps::<1>(eight));
+            let two = _mm_add_ps(four, _mm_movehl_ps(four, four));
+            _mm_cvtss_f32(_mm_add_ss(two, _mm_movehdup_ps(two)))
+        }
+    }
+
+    #[inline(always)]
+    fn unzip(self, a: Self::V, b: Self::V) -> [Self::V; 2] {
+        let (mut even, mut odd) = (a, b);
+        for (i, [low, high]) in [a, b].into_iter().enumerate() {
+            // SAFETY: `self` proves the features.
+            unsafe {
+                even[i] =
+                    cast(_mm256_permute4x64_pd::<0xd8>(cast(_mm256_shuffle_ps::<0x88>(low, high))));
+                odd[i] =
+                    cast(_mm256_permute4x64_pd::<0xd8>(cast(_mm256_shuffle_ps::<0xdd>(low, high))));
+            }
+        }
+        [even, odd]
+    }
+}
+
+impl Isa for Avx2 {
+    // AVX2's shuffles reach only sixteen entries, which is too few for a lookup table, and its
+    // gathers are no faster than plain loads.
+    const TABLES: bool = false;
+
+    fn lanes_product(self, m: &Grouped, x: &[Lanes], out: &mut [f32]) {
+        // SAFETY: `self` proves the features.
+        unsafe {
+            match self.vnni {
+                true => lanes::product(Dot::<true>(()), m, x, out),
+                false => lanes::product(Dot::<false>(()), m, x, out),
+            }
+        }
+    }
+
+    fn direct_product(self, m: &Rvq, x: &[[f32; 8]], sums: &mut [[f32; BLOCK]]) {
+        // SAFETY: `self` proves the features.
+        unsafe { rvq::product(m, x, sums) }
+    }
+
+    fn pack_grouped(self, m: &Grouped, first: usize, panels: &mut [Panel]) {
+        // SAFETY: `self` proves the features.
+        unsafe { pack::grouped(self.vnni, m, first, panels) }
+    }
+
+    fn pack_rvq(self, m: &Rvq, first: usize, panels: &mut [Panel]) {
+        // SAFETY: `self` proves the features.
+        unsafe { pack::rvq(m, first, panels) }
+    }
+
+    fn tile_product(self, panels: &[Panel], x: &[&[Group]], sums: &mut [[f32; BLOCK]]) {
+        // SAFETY: `self` proves the features.
+        unsafe {
+            match self.vnni {
+                true => tile::product::<true, false>(Dot(()), panels, x, sums),
+                false => tile::product::<false, false>(Dot(()), panels, x, sums),
+            }
+        }
+    }
+
+    fn peak_int8_loop(self, rounds: usize) -> usize {
+        // SAFETY: `self` proves the features.
+        unsafe {
+            match self.vnni {
+                true => tile::peak_int8_loop(Dot::<true>(()), rounds),
+                false => tile::peak_int8_loop(Dot::<false>(()), rounds),
+            }
+        }
+    }
+
+    fn q4_tile_product(self, panels: &[Panel], x: &[&[Group]], sums: &mut [[f32; BLOCK]]) {
+        match self.vnni {
+            true => self.tile_product(panels, x, sums),
+            // SAFETY: `self` proves the features.
+            false => unsafe { tile::product::<false, true>(Dot(()), panels, x, sums) },
+        }
+    }
+}

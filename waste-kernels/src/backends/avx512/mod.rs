@@ -1,0 +1,139 @@
+//! The kernels for AVX-512 with VBMI and VNNI, which Ice Lake, Zen 4 and later CPUs have.
+
+mod lanes;
+mod rvq;
+mod tile;
+
+use std::arch::x86_64::*;
+
+use bytemuck::cast;
+
+use crate::backends::isa::{Isa, Simd};
+use crate::backends::layouts::{Group, Lanes, Line, Panel, Segment};
+use crate::formats::codebooks::Codebooks;
+use crate::formats::{BLOCK, Grouped, Rvq};
+use crate::memory::prefetch;
+
+/// Proof that this CPU has AVX-512 F, BW, VL, DQ, VBMI and VNNI.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Avx512(());
+
+impl Avx512 {
+    pub fn detect() -> Option<Self> {
+        let found = is_x86_feature_detected!("avx512f")
+            && is_x86_feature_detected!("avx512bw")
+            && is_x86_feature_detected!("avx512vl")
+            && is_x86_feature_detected!("avx512dq")
+            && is_x86_feature_detected!("avx512vbmi")
+            && is_x86_feature_detected!("avx512vnni");
+        found.then_some(Self(()))
+    }
+}
+
+#[target_feature(enable = "avx512vbmi,avx512vnni,avx512vl,avx512dq")]
+fn enabled<R>(work: impl FnOnce() -> R) -> R {
+    work()
+}
+
+impl Simd for Avx512 {
+    type V = __m512;
+    const WIDE: bool = true;
+
+    #[inline(always)]
+    fn run<R>(self, work: impl FnOnce() -> R) -> R {
+        // SAFETY: `self` proves the features.
+        unsafe { enabled(work) }
+    }
+
+    #[inline(always)]
+    fn splat(self, value: f32) -> __m512 {
+        // SAFETY: `self` proves the features.
+        unsafe { _mm512_set1_ps(value) }
+    }
+
+    #[inline(always)]
+    fn load(self, from: &[f32; 16]) -> __m512 {
+        cast(*from)
+    }
+
+    #[inline(always)]
+    fn store(self, value: __m512) -> [f32; 16] {
+        cast(value)
+    }
+
+    #[inline(always)]
+    fn mul(self, a: __m512, b: __m512) -> __m512 {
+        // SAFETY: `self` proves the features.
+        unsafe { _mm512_mul_ps(a, b) }
+    }
+
+    #[inline(always)]
+    fn mul_add(self, a: __m512, b: __m512, c: __m512) -> __m512 {
+        // SAFETY: `self` proves the features.
+        unsafe { _mm512_fmadd_ps(a, b, c) }
+    }
+
+    #[inline(always)]
+    fn sum(self, value: __m512) -> f32 {
+        // SAFETY: `self` proves the features.
+        unsafe { _mm512_reduce_add_ps(value) }
+    }
+
+    #[inline(always)]
+    fn join(self, low: &[f32; 8], high: &[f32; 8]) -> __m512 {
+        // SAFETY: `self` proves the features.
+        unsafe { _mm512_insertf32x8::<1>(_mm512_castps256_ps512(cast(*low)), cast(*high)) }
+    }
+
+    #[inline(always)]
+    fn unzip(self, a: __m512, b: __m512) -> [__m512; 2] {
+        let even = cast([0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30]);
+        let odd = cast([1, 3, 5, 7, 9, 11, 13, 15, 17, 19, 21, 23, 25, 27, 29, 31]);
+        // SAFETY: `self` proves the features.
+        unsafe { [_mm512_permutex2var_ps(a, even, b), _mm512_permutex2var_ps(a, odd, b)] }
+    }
+}
+
+impl Isa for Avx512 {
+    const TABLES: bool = true;
+
+    fn lanes_product(self, m: &Grouped, x: &[Lanes], out: &mut [f32]) {
+        // SAFETY: `self` proves the features.
+        unsafe { lanes::product(m, [x], [out]) }
+    }
+
+    fn lanes_pair_product(self, m: &Grouped, x: [&[Lanes]; 2], out: [&mut [f32]; 2]) {
+        // SAFETY: `self` proves the features.
+        unsafe { lanes::product(m, x, out) }
+    }
+
+    fn build_table(self, books: &Codebooks, x: &[[i16; 8]], planes: &mut [Line]) {
+        // SAFETY: `self` proves the features.
+        unsafe { rvq::build(books, x, planes) }
+    }
+
+    fn table_product(self, m: &Rvq, segment: &Segment, sums: &mut [[f32; BLOCK]]) {
+        // SAFETY: `self` proves the features.
+        unsafe { rvq::product(m, segment, sums) }
+    }
+
+    fn pack_grouped(self, m: &Grouped, first: usize, panels: &mut [Panel]) {
+        // SAFETY: `self` proves the features.
+        unsafe { tile::pack(m, first, panels) }
+    }
+
+    fn pack_rvq(self, m: &Rvq, first: usize, panels: &mut [Panel]) {
+        // SAFETY: `self` proves the features.
+        unsafe { rvq::pack(m, first, panels) }
+    }
+
+    fn tile_product(self, panels: &[Panel], x: &[&[Group]], sums: &mut [[f32; BLOCK]]) {
+        // SAFETY: `self` proves the features.
+        unsafe { tile::product(panels, x, sums) }
+    }
+
+    fn peak_int8_loop(self, rounds: usize) -> usize {
+        // SAFETY: `self` proves the features.
+        unsafe { tile::peak_int8_loop(rounds) }
+    }
+}

@@ -1,0 +1,9 @@
+//! Operations on plain floats. Each is written once, as a method of [`Backend`](crate::Backend),
+//! and compiled for every instruction set.
+
+mod delta_rule;
+mod matmul;
+mod vector;
+
+pub use delta_rule::DeltaRuleInputs;
+pub use vector::Activation;

@@ -1,0 +1,105 @@
+//! Every choice that a product makes by the format of its weights.
+//!
+//! Each `match` here names all formats, so the compiler shows where a new one needs an arm. The arms
+//! only call into the format's own module.
+
+use super::exact::DEPTH;
+use super::operand::OperandKind;
+use super::{Form, Method, Tile, Tokens, grouped, rvq};
+use crate::backends::isa::{Isa, Simd};
+use crate::backends::layouts::Panel;
+use crate::backends::{Backend, dispatch};
+use crate::formats::{Code, Matrix, Weights};
+use crate::memory::GridMut;
+
+/// Chooses the form in which `matrix` takes its input, and with it the loop that multiplies them.
+/// A format with no kernel for `method` asks for floats, and is multiplied exactly.
+pub(super) fn form<'a>(backend: Backend, method: Method, matrix: &Matrix<'a>) -> Form<'a> {
+    let cols = matrix.cols();
+    match (method, &matrix.data) {
+        (Method::Exact, _) | (_, Weights::F32(_) | Weights::Bf16(_)) => {
+            Form::of_kind(OperandKind::Floats, cols)
+        }
+        (_, Weights::Grouped(m)) => grouped::form(method, m, cols),
+        (_, Weights::Rvq(m)) => rvq::form(backend, method, m, cols),
+    }
+}
+
+/// Writes up to [`DEPTH`] weights of `row` as floats, from column `first` on, which is a multiple
+/// of [`DEPTH`]. This is all that a format needs for [`Method::Exact`].
+#[inline(always)]
+pub(super) fn decode<S: Simd>(
+    s: S,
+    matrix: &Matrix,
+    row: usize,
+    first: usize,
+    scratch: &mut [u8; DEPTH],
+    out: &mut [f32],
+) {
+    let start = row * matrix.cols() + first;
+    match &matrix.data {
+        Weights::F32(values) => out.copy_from_slice(&values[start..][..out.len()]),
+        Weights::Bf16(values) => {
+            for (out, &bytes) in out.iter_mut().zip(&values.as_chunks().0[start..]) {
+                *out = f32::from_bits(u32::from(u16::from_le_bytes(bytes)) << 16);
+            }
+        }
+        Weights::Grouped(m) => grouped::decode(m, row, first, scratch, out),
+        Weights::Rvq(m) => rvq::decode(s, m, row, first, out),
+    }
+}
+
+/// Runs the format's own product for [`Method::Vector`].
+pub(super) fn vector_product(
+    backend: Backend,
+    matrix: &Matrix,
+    x: Tokens,
+    out: &mut GridMut,
+    tile: &mut Tile,
+) {
+    let (kind, _) = x.shape();
+    match &matrix.data {
+        Weights::Grouped(m) if kind == OperandKind::Lanes(m.code) => {
+            dispatch!(backend, |isa| grouped::vector_product(isa, m, x, out));
+        }
+        Weights::Rvq(m) if matches!(kind, OperandKind::Table(_) | OperandKind::Direct) => {
+            dispatch!(backend, |isa| rvq::vector_product(isa, m, x, out, tile));
+        }
+        Weights::F32(_) | Weights::Bf16(_) | Weights::Grouped(_) | Weights::Rvq(_) => {
+            wrong_operand()
+        }
+    }
+}
+
+/// Sets whatever all panels of one block of rows have in common, for [`Method::Tile`].
+#[inline(always)]
+pub(super) fn start_panels(block: &Matrix, panels: &mut [Panel]) {
+    match &block.data {
+        Weights::Rvq(m) => rvq::scale_panels(m, panels),
+        Weights::F32(_) | Weights::Bf16(_) | Weights::Grouped(_) => {}
+    }
+}
+
+/// Expands one block of rows to int8 for [`Method::Tile`], from column group `first` on.
+#[inline(always)]
+pub(super) fn pack_panels<I: Isa>(isa: I, block: &Matrix, first: usize, panels: &mut [Panel]) {
+    match &block.data {
+        Weights::Grouped(m) => isa.pack_grouped(m, first, panels),
+        Weights::Rvq(m) => isa.pack_rvq(m, first, panels),
+        Weights::F32(_) | Weights::Bf16(_) => wrong_operand(),
+    }
+}
+
+/// Whether the panels of `matrix` are multiplied by [`Isa::q4_tile_product`].
+#[inline(always)]
+pub(super) fn is_q4(matrix: &Matrix) -> bool {
+    match &matrix.data {
+        Weights::Grouped(m) => m.code == Code::Q4,
+        Weights::F32(_) | Weights::Bf16(_) | Weights::Rvq(_) => false,
+    }
+}
+
+#[cold]
+fn wrong_operand() -> ! {
+    panic!("the operand was prepared for another format")
+}
