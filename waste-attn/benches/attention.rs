@@ -2,7 +2,7 @@
 #![allow(missing_docs)]
 
 use criterion::{Criterion, Throughput, criterion_group, criterion_main};
-use waste_attn::{Gqa, Kda, KdaInputs, KdaShape, KdaWeights, Mla};
+use waste_attn::{Gqa, Kda, KdaInputs, KdaShape, KdaWeights, Mla, MlaInputs};
 use waste_kernels::{Backend, Engine, Matrix, Method, Sizes};
 
 const CONTEXT: usize = 2048;
@@ -31,12 +31,12 @@ fn attention(criterion: &mut Criterion) {
     let engine = &mut Engine::new(Backend::best(), 1, sizes, |_| {}).unwrap();
     let (x, mut out, mut keys) = (wave(CONTEXT * 6144), wave(CONTEXT * 4096), wave(CONTEXT * 512));
     let (codes, scales) = (vec![0x97; 8192 * 256], vec![0x20; 8192 * 8]);
-    let projection = (Matrix::grouped([8192, 512], 4, 128, &codes, &scales), Method::Tile);
+    let projection = Matrix::grouped([8192, 512], 4, 128, &codes, &scales);
     let mut scratch = vec![0.0; mla.scratch_floats(CONTEXT)];
-    let (mut state, mut latents, mut history) = (
+    let (mut state, mut latents, mut cache) = (
         kda.state().unwrap(),
-        mla.history(2 * CONTEXT).unwrap(),
-        gqa.history(2 * CONTEXT).unwrap(),
+        mla.kv_cache(2 * CONTEXT).unwrap(),
+        gqa.kv_cache(2 * CONTEXT).unwrap(),
     );
 
     let mut run = |kind: &str, tokens: usize, keep: bool| {
@@ -49,13 +49,18 @@ fn attention(criterion: &mut Criterion) {
                 out,
             ),
             "mla" => {
-                let inputs = [&x[..tokens * 6144], &x[..tokens * 576]];
-                mla.forward(engine, &mut latents, projection, inputs, &mut scratch, out);
+                let inputs = MlaInputs {
+                    q: &x[..tokens * 6144],
+                    latents: &x[..tokens * 576],
+                    projection,
+                    method: Method::Tile,
+                };
+                mla.attend(engine, &mut latents, inputs, &mut scratch, out);
             }
-            _ => gqa.forward(engine, &mut history, &mut out[..tokens * 1024], &mut keys, &x),
+            _ => gqa.forward(engine, &mut cache, &mut out[..tokens * 1024], &mut keys, &x),
         }
-        for history in [&mut latents, &mut history] {
-            if keep { history.commit() } else { history.roll_back() }
+        for cache in [&mut latents, &mut cache] {
+            if keep { cache.commit() } else { cache.roll_back() }
         }
     };
     let mut group = criterion.benchmark_group(Backend::best().name());

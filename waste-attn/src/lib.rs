@@ -6,16 +6,19 @@
 //!
 //! New tokens are tentative. `commit` keeps them, and `roll_back` returns a state to its last
 //! commit, so a pass that fails halfway loses nothing.
+//!
+//! In the source, `attention/` has a module for each kind of attention, `rope` has rotary position
+//! embeddings, and `state/` has what a layer remembers between calls.
 
-mod gqa;
-mod history;
-mod kda;
-mod latent;
-mod mla;
-mod pages;
-mod span;
+mod attention;
+mod rope;
+mod state;
 
-pub use gqa::Gqa;
-pub use history::History;
-pub use kda::{Kda, KdaInputs, KdaShape, KdaState, KdaWeights};
-pub use mla::Mla;
+pub use attention::gqa::Gqa;
+pub use attention::kda::{Kda, KdaInputs, KdaShape, KdaWeights};
+pub use attention::mla::{Mla, MlaInputs};
+pub use state::{KdaState, KvCache};
+
+/// Another name for [`KvCache`].
+#[deprecated = "use `KvCache`"]
+pub type History = KvCache;

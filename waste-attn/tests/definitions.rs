@@ -3,7 +3,7 @@
 use proptest::prelude::*;
 use proptest::sample::select;
 use proptest::test_runner::RngSeed;
-use waste_attn::{Gqa, Kda, KdaInputs, KdaShape, KdaWeights, Mla};
+use waste_attn::{Gqa, Kda, KdaInputs, KdaShape, KdaWeights, Mla, MlaInputs};
 use waste_kernels::{Backend, Engine, Matrix, Method, Sizes};
 
 /// Tokens that reach the third span of keys.
@@ -149,13 +149,14 @@ proptest! {
             expected.extend(attend(&scores, &values[head]));
         }
         let mut engine = engine(backend, mla.worker_floats(), mla.worker_operand_bytes());
-        let projection = (Matrix::f32(heads * rows, rank, &w), Method::Exact);
+        let projection = Matrix::f32(heads * rows, rank, &w);
         check(&expected, step, |step| {
-            let (mut history, mut scratch) = (mla.history(tokens).unwrap(), vec![0.0; mla.scratch_floats(tokens)]);
+            let (mut cache, mut scratch) = (mla.kv_cache(tokens).unwrap(), vec![0.0; mla.scratch_floats(tokens)]);
             let mut out = vec![0.0; expected.len()];
             let inputs = q.chunks(step * heads * key_dim).zip(latents.chunks(step * width));
-            for (inputs, out) in inputs.zip(out.chunks_mut(step * heads * value_dim)) {
-                mla.forward(&mut engine, &mut history, projection, inputs.into(), &mut scratch, out);
+            for ((q, latents), out) in inputs.zip(out.chunks_mut(step * heads * value_dim)) {
+                let inputs = MlaInputs { q, latents, projection, method: Method::Exact };
+                mla.attend(&mut engine, &mut cache, inputs, &mut scratch, out);
             }
             out
         });
@@ -187,10 +188,10 @@ proptest! {
         }
         let mut engine = engine(backend, gqa.worker_floats(), 0);
         check(&expected, step, |step| {
-            let (mut history, mut q, mut k) = (gqa.history(tokens).unwrap(), q.clone(), k.clone());
+            let (mut cache, mut q, mut k) = (gqa.kv_cache(tokens).unwrap(), q.clone(), k.clone());
             let kv = k.chunks_mut(step * kv_heads * d).zip(v.chunks(step * kv_heads * d));
             for (q, (k, v)) in q.chunks_mut(step * heads * d).zip(kv) {
-                gqa.forward(&mut engine, &mut history, q, k, v);
+                gqa.forward(&mut engine, &mut cache, q, k, v);
             }
             q
         });

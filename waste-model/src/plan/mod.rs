@@ -4,7 +4,7 @@ mod shares;
 
 use std::path::Path;
 
-use waste_attn::History;
+use waste_attn::KvCache;
 use waste_format::{Manifest, model as spec};
 use waste_io::Ram;
 use waste_tokenizer::Tokenizer;
@@ -226,7 +226,7 @@ impl Plan {
     /// The part of [`state_bytes`](Self::state_bytes) that is resident in a session which has held
     /// at most this many positions.
     pub fn session_bytes(&self, positions: usize) -> u64 {
-        let rows = |positions| History::floats(1, positions) as u64;
+        let rows = |positions| KvCache::floats(1, positions) as u64;
         self.state_bytes - self.position_bytes * (rows(self.ctx) - rows(positions.min(self.ctx)))
     }
 

@@ -7,14 +7,14 @@ use std::io::{Read, Result, Write};
 use std::ops::Range;
 
 use bytemuck::{cast_slice, cast_slice_mut};
-use waste_attn::{History, KdaState};
+use waste_attn::{KdaState, KvCache};
 
 use super::{LayerState, Session};
 
 fn recurrent(states: &[LayerState]) -> impl Iterator<Item = &KdaState> {
     states.iter().filter_map(|state| match state {
         LayerState::Recurrent(state) => Some(state),
-        LayerState::History(_) => None,
+        LayerState::KvCache(_) => None,
     })
 }
 
@@ -23,22 +23,22 @@ impl Session {
         recurrent(&self.states)
     }
 
-    fn histories(&self) -> impl Iterator<Item = &History> {
+    fn histories(&self) -> impl Iterator<Item = &KvCache> {
         self.states.iter().filter_map(|state| match state {
             LayerState::Recurrent(_) => None,
-            LayerState::History(history) => Some(history),
+            LayerState::KvCache(history) => Some(history),
         })
     }
 
-    pub(super) fn histories_mut(&mut self) -> impl Iterator<Item = &mut History> {
+    pub(super) fn histories_mut(&mut self) -> impl Iterator<Item = &mut KvCache> {
         self.states.iter_mut().filter_map(|state| match state {
             LayerState::Recurrent(_) => None,
-            LayerState::History(history) => Some(history),
+            LayerState::KvCache(history) => Some(history),
         })
     }
 
     pub(crate) fn row_bytes(&self) -> usize {
-        4 * self.histories().map(History::position_floats).sum::<usize>()
+        4 * self.histories().map(KvCache::position_floats).sum::<usize>()
     }
 
     pub(crate) fn state_bytes(&self, with_logits: bool) -> usize {

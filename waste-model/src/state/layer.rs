@@ -1,41 +1,41 @@
 //! The state that a session holds for one layer.
 
-use waste_attn::{History, KdaState};
+use waste_attn::{KdaState, KvCache};
 
 /// New tokens change it tentatively, until it is committed or rolled back.
 pub(crate) enum LayerState {
     /// A state of fixed size, which cannot be rewound.
     Recurrent(KdaState),
     /// A KV cache, which grows by a row for each position.
-    History(History),
+    KvCache(KvCache),
 }
 
 impl LayerState {
     pub fn try_clone(&self) -> Option<Self> {
         match self {
             Self::Recurrent(state) => state.try_clone().map(Self::Recurrent),
-            Self::History(history) => history.try_clone().map(Self::History),
+            Self::KvCache(history) => history.try_clone().map(Self::KvCache),
         }
     }
 
     pub fn commit(&mut self) {
         match self {
             Self::Recurrent(state) => state.commit(),
-            Self::History(history) => history.commit(),
+            Self::KvCache(history) => history.commit(),
         }
     }
 
     pub fn roll_back(&mut self) {
         match self {
             Self::Recurrent(state) => state.roll_back(),
-            Self::History(history) => history.roll_back(),
+            Self::KvCache(history) => history.roll_back(),
         }
     }
 
     pub fn clear(&mut self) {
         match self {
             Self::Recurrent(state) => state.clear(),
-            Self::History(history) => history.clear(),
+            Self::KvCache(history) => history.clear(),
         }
     }
 }

@@ -42,7 +42,7 @@ impl Gqa {
         let [q, k, v] = arena.take([to_q, to_k, to_v].map(|weight| cx.tokens * weight.rows()));
         cx.project(x, [(to_q, q), (to_k, k), (to_v, v)]);
         batch.for_states(layer, |rows, state| {
-            let LayerState::History(history) = state else {
+            let LayerState::KvCache(history) = state else {
                 unreachable!("this layer made the state")
             };
             let (heads, kv) = (span(&rows, to_q.rows()), span(&rows, to_k.rows()));

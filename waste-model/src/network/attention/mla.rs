@@ -88,13 +88,14 @@ impl Mla {
 
         let (projection, width) = (cx.trunk.matrix(&self.keys_and_values), core.position_floats());
         batch.for_states(layer, |rows, state| {
-            let LayerState::History(history) = state else {
+            let LayerState::KvCache(history) = state else {
                 unreachable!("this layer made the state")
             };
-            let inputs = [&q[span(&rows, self.q.rows())], &latents[span(&rows, width)]];
+            let (q, latents) = (&q[span(&rows, self.q.rows())], &latents[span(&rows, width)]);
             let values = &mut values[span(&rows, self.out.cols())];
             let method = cx.arithmetic.method(rows.len());
-            core.forward(cx.engine, history, (projection, method), inputs, scratch, values);
+            let inputs = waste_attn::MlaInputs { q, latents, projection, method };
+            core.attend(cx.engine, history, inputs, scratch, values);
             let scores = core.heads * pairs(rows.len(), history.positions());
             cx.profiler.count(
                 Phase::Attention,

@@ -7,7 +7,7 @@ mod mla;
 
 use std::ops::Range;
 
-use waste_attn::History;
+use waste_attn::KvCache;
 use waste_format::model as spec;
 use waste_kernels::Engine;
 
@@ -63,7 +63,7 @@ impl<'a> AttentionKind<'a> {
     /// The size of its state in a session of `context` positions.
     pub fn state_size(self, context: usize) -> StateSize {
         let kv_cache = |position: usize| StateSize {
-            session: History::floats(position, context) as u64,
+            session: KvCache::floats(position, context) as u64,
             position: position as u64,
             recurrent: 0,
         };
@@ -116,11 +116,11 @@ impl Attention {
             (Self::Kda(kda), LayerState::Recurrent(state)) => {
                 kda.replay(engine, state, replay_log, outcome, arena);
             }
-            (Self::Mla(_) | Self::Gqa(_), LayerState::History(history)) => {
+            (Self::Mla(_) | Self::Gqa(_), LayerState::KvCache(history)) => {
                 history.commit();
                 history.truncate(history.positions() - (outcome.run - outcome.kept));
             }
-            (Self::Kda(_), LayerState::History(_))
+            (Self::Kda(_), LayerState::KvCache(_))
             | (Self::Mla(_) | Self::Gqa(_), LayerState::Recurrent(_)) => {
                 unreachable!("this layer made the state")
             }
@@ -131,8 +131,8 @@ impl Attention {
     pub fn state(&self, context: usize) -> Option<LayerState> {
         match self {
             Self::Kda(kda) => kda.core.state().map(LayerState::Recurrent),
-            Self::Mla(mla) => mla.core.history(context).map(LayerState::History),
-            Self::Gqa(gqa) => gqa.core.history(context).map(LayerState::History),
+            Self::Mla(mla) => mla.core.kv_cache(context).map(LayerState::KvCache),
+            Self::Gqa(gqa) => gqa.core.kv_cache(context).map(LayerState::KvCache),
         }
     }
 

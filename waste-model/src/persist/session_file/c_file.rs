@@ -87,7 +87,7 @@ fn read(
             (numbers(file)? == [positions as u32]).then_some(()).ok_or_else(other)?;
             for _ in 0..positions {
                 let row = floats(file, mla.kv_rank + mla.rope_dim)?;
-                if let Some(LayerState::History(history)) = &mut state {
+                if let Some(LayerState::KvCache(history)) = &mut state {
                     history.push(&row);
                 }
             }

@@ -1,4 +1,4 @@
-//! Softmax attention in spans of keys.
+//! Softmax attention over spans of keys, merged by an online softmax as in FlashAttention.
 //!
 //! A query's result over one span is a *partial*: the values weighted by `exp(score − top)`, the
 //! top score, and the sum of the weights. Spans start at fixed positions and their partials merge
@@ -7,7 +7,7 @@
 
 use waste_kernels::{Backend, math::exp};
 
-/// Keys in a span.
+/// How many keys a span has.
 pub(crate) const SPAN: usize = 512;
 
 /// The floats of a partial with values of `width`. Its last cache line holds the top and the sum.

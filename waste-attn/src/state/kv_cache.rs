@@ -1,18 +1,29 @@
-//! What softmax attention remembers of each position.
+//! The KV cache: what softmax attention remembers of each position.
 
 use waste_kernels::Grid;
 
-use crate::pages::Pages;
+use super::pages::Pages;
 
-/// Positions in a block of a transposed plane.
+/// How many positions form a block of a transposed plane.
 pub(crate) const BLOCK: usize = 64;
 
-/// A vector for each position, in one or more planes. Memory becomes resident as it fills.
+/// How a [`KvCache`] lays out one position.
+pub(crate) struct KvShape {
+    /// The number of vectors, such as a key and a value for each head.
+    pub planes: usize,
+    /// How many of the planes, from the first, are transposed.
+    pub transposed: usize,
+    /// The floats in each vector.
+    pub width: usize,
+}
+
+/// The KV cache of one layer and one sequence. It holds a vector for each position in each of its
+/// planes, and its memory becomes resident only as it fills.
 ///
 /// A plane holds either a row for each position, or transposed blocks: a row for each channel,
 /// with a block's positions side by side.
 #[derive(Debug)]
-pub struct History {
+pub struct KvCache {
     floats: Pages,
     planes: usize,
     /// How many of the planes, from the first, are transposed.
@@ -23,18 +34,15 @@ pub struct History {
     committed: usize,
 }
 
-impl History {
-    pub(crate) fn new(
-        planes: usize,
-        transposed: usize,
-        width: usize,
-        context: usize,
-    ) -> Option<Self> {
+impl KvCache {
+    pub(crate) fn new(shape: KvShape, context: usize) -> Option<Self> {
+        let KvShape { planes, transposed, width } = shape;
         let floats = Pages::zeros(Self::floats(planes * width, context))?;
         Some(Self { floats, planes, transposed, width, context, len: 0, committed: 0 })
     }
 
-    /// A copy, unless the system refuses the memory. Only the positions in use become resident.
+    /// Copies the cache, or returns `None` if the system refuses the memory. Only the positions in
+    /// use become resident.
     pub fn try_clone(&self) -> Option<Self> {
         let mut copy = Self { floats: Pages::zeros(self.floats.len())?, ..*self };
         let used = Self::floats(self.width, self.len);
@@ -44,7 +52,7 @@ impl History {
         Some(copy)
     }
 
-    /// The floats that hold this many positions of `width`.
+    /// The floats that a cache takes for this many positions of `width` floats each.
     pub fn floats(width: usize, positions: usize) -> usize {
         width * positions.next_multiple_of(BLOCK)
     }
@@ -70,7 +78,7 @@ impl History {
         }
     }
 
-    /// Adds a tentative position, as [`read`](Self::read) gave it.
+    /// Adds a tentative position, in the layout that [`read`](Self::read) gives.
     pub fn push(&mut self, values: &[f32]) {
         assert!(self.len < self.context && values.len() == self.position_floats());
         for (plane, values) in values.chunks(self.width).enumerate() {
@@ -115,7 +123,8 @@ impl History {
         Self::floats(self.width, self.context)
     }
 
-    /// Adds positions, and gives the planes in which to fill them, one after another.
+    /// Adds tentative positions, and returns all planes, one after another, for the caller to fill
+    /// them in.
     pub(crate) fn grow(&mut self, positions: usize) -> &mut [f32] {
         self.len += positions;
         &mut self.floats

@@ -5,20 +5,21 @@
 
 use waste_kernels::{Backend, Grid, GridMut, math::exp};
 
-use crate::span::{self, SPAN, partial_floats};
+use crate::attention::span::{self, SPAN, partial_floats};
 
-/// Queries in one vector.
+/// How many queries fill one vector.
 pub(crate) const LANES: usize = 16;
 /// The most queries in a tile.
 pub(crate) const QUERIES: usize = 64;
-/// Keys whose values are added at a time, so that a strip of them stays in the nearest cache.
+/// How many keys' values are added at a time, so that a strip of them stays in the nearest cache.
 const DEPTH: usize = 96;
 
-/// The room that a tile with keys of `width` needs.
-pub(crate) fn floats(width: usize) -> usize {
+/// The scratch floats that a tile needs for keys of `width`.
+pub(crate) fn scratch_floats(width: usize) -> usize {
     QUERIES * (width + SPAN)
 }
 
+/// Some queries, and one span of the keys and values that they attend to.
 pub(crate) struct Tile<'a> {
     pub queries: Grid<'a>,
     pub keys: Grid<'a>,
@@ -27,22 +28,23 @@ pub(crate) struct Tile<'a> {
 }
 
 impl Tile<'_> {
-    /// Writes each query's partial. `seen` says how many of the keys come no later than a query.
+    /// Writes each query's partial to `out`. `visible` is the causal mask: it gives, for a query,
+    /// how many of the keys it may attend to.
     pub fn attend(
         &self,
         backend: Backend,
-        seen: impl Fn(usize) -> usize,
-        room: &mut [f32],
+        visible: impl Fn(usize) -> usize,
+        scratch: &mut [f32],
         out: &mut [f32],
     ) {
         let (count, width, len) = (self.queries.rows(), self.keys.cols(), self.keys.rows());
         let (lanes, size) = (count.next_multiple_of(LANES), partial_floats(self.values.cols()));
-        let (transposed, scores) = room[..lanes * (width + len)].split_at_mut(lanes * width);
+        let (transposed, scores) = scratch[..lanes * (width + len)].split_at_mut(lanes * width);
         self.transpose(transposed, lanes);
         scores.fill(0.0);
         backend.add_product(self.keys, Grid::new(transposed, lanes), GridMut::new(scores, lanes));
         for lane in 0..count {
-            let later = scores.chunks_mut(lanes).skip(seen(lane));
+            let later = scores.chunks_mut(lanes).skip(visible(lane));
             later.for_each(|scores| scores[lane] = f32::NEG_INFINITY);
         }
 
@@ -50,7 +52,7 @@ impl Tile<'_> {
             let scores = scores[run * LANES..].as_chunks_mut().0;
             let [tops, sums] = backend.vectorize(
                 #[inline(always)]
-                || weigh(scores, lanes / LANES),
+                || softmax_weights(scores, lanes / LANES),
             );
             for (lane, partial) in partials.chunks_mut(size).enumerate() {
                 span::start(partial, tops[lane], sums[lane]);
@@ -82,7 +84,7 @@ impl Tile<'_> {
 
 /// Turns every `step`th vector of scores into weights. Returns each lane's top score and sum.
 #[inline(always)]
-fn weigh(scores: &mut [[f32; LANES]], step: usize) -> [[f32; LANES]; 2] {
+fn softmax_weights(scores: &mut [[f32; LANES]], step: usize) -> [[f32; LANES]; 2] {
     let (mut tops, mut sums) = ([f32::MIN; LANES], [0.0; LANES]);
     for scores in scores.iter().step_by(step) {
         for lane in 0..LANES {

@@ -1,14 +1,16 @@
 //! Multi-head latent attention, with the key and value projections absorbed.
 
+mod tile;
+
 use waste_kernels::{Engine, Form, Grid, GridMut, Matrix, Method};
 
-use crate::History;
-use crate::latent::{self, LANES, QUERIES};
-use crate::span::{self, SPAN, partial_floats};
+use self::tile::{LANES, QUERIES};
+use crate::attention::span::{self, SPAN, partial_floats};
+use crate::state::{KvCache, KvShape};
 
-/// Tokens whose absorbed queries are held at once.
+/// The most tokens whose absorbed queries are held at once.
 const TOKENS: usize = 24;
-/// Rows of a key projection that are widened to floats at once.
+/// How many rows of a key projection are widened to floats at once.
 const ROWS: usize = 16;
 
 /// Multi-head latent attention without positional encoding.
@@ -19,30 +21,49 @@ const ROWS: usize = 16;
 pub struct Mla {
     /// The number of heads.
     pub heads: usize,
-    /// The width of the latent.
+    /// The width of the latent (`kv_lora_rank`).
     pub rank: usize,
-    /// The part of a head's key that comes from the latent.
+    /// The width of the part of a head's key that comes from the latent (`qk_nope_head_dim`).
     pub own_dim: usize,
-    /// The part of the key that all heads share.
+    /// The width of the part of the key that all heads share (`qk_rope_head_dim`).
     pub shared_dim: usize,
     /// The width of a head's value.
     pub value_dim: usize,
 }
 
+/// The projections of some tokens, and the weights that MLA absorbs.
+#[derive(Clone, Copy, Debug)]
+pub struct MlaInputs<'a> {
+    /// The queries, by token and then head. Each has its own part and then its shared part.
+    pub q: &'a [f32],
+    /// For each token, the normalised latent and then the shared key.
+    pub latents: &'a [f32],
+    /// The matrix from a latent to keys and values. Each head has its key rows, then its value rows.
+    pub projection: Matrix<'a>,
+    /// How the value rows are multiplied.
+    pub method: Method,
+}
+
 impl Mla {
-    /// An empty history with room for `context` positions, unless the system refuses the memory.
-    pub fn history(&self, context: usize) -> Option<History> {
-        History::new(1, 0, self.position_floats(), context)
+    /// An empty KV cache with room for `context` positions, unless the system refuses the memory.
+    pub fn kv_cache(&self, context: usize) -> Option<KvCache> {
+        KvCache::new(KvShape { planes: 1, transposed: 0, width: self.position_floats() }, context)
     }
 
-    /// The floats that the history holds for each position.
+    /// Another name for [`kv_cache`](Self::kv_cache).
+    #[deprecated = "use `kv_cache`"]
+    pub fn history(&self, context: usize) -> Option<KvCache> {
+        self.kv_cache(context)
+    }
+
+    /// The floats that the KV cache holds for each position.
     pub fn position_floats(&self) -> usize {
         self.rank + self.shared_dim
     }
 
     /// The floats that each worker of the engine needs.
     pub fn worker_floats(&self) -> usize {
-        latent::floats(self.position_floats()).max(ROWS * self.rank)
+        tile::scratch_floats(self.position_floats()).max(ROWS * self.rank)
     }
 
     /// The operand bytes that each worker of the engine needs.
@@ -50,46 +71,57 @@ impl Mla {
         TOKENS * Form::max_bytes(Method::Exact, self.rank, false)
     }
 
-    /// The scratch floats that [`forward`](Self::forward) needs for this many tokens.
+    /// The scratch floats that [`attend`](Self::attend) needs for this many tokens.
     pub fn scratch_floats(&self, tokens: usize) -> usize {
         self.scratch(tokens.min(TOKENS)).iter().sum()
     }
 
-    /// The floats of the queries' totals, of some spans' partials, and of the absorbed queries.
+    /// The lengths of the three scratch buffers: each query's total, the partials of the spans in
+    /// progress, and the absorbed queries.
     fn scratch(&self, tokens: usize) -> [usize; 3] {
         let partial = partial_floats(self.rank);
         [tokens * partial, TOKENS * partial, tokens * self.position_floats()]
             .map(|n| n * self.heads)
     }
 
-    /// Adds the tokens to `history`, and writes each head's output to `out`.
-    ///
-    /// `projection` has each head's key rows, then its value rows. For each token, `q` has each
-    /// head's own part and then its shared part, and `latents` the normalised latent and then the
-    /// shared key.
+    /// Calls [`attend`](Self::attend) with inputs that are given by position.
+    #[deprecated = "use `attend`"]
     pub fn forward(
         &self,
         engine: &mut Engine,
-        history: &mut History,
+        cache: &mut KvCache,
         (projection, method): (Matrix, Method),
         [q, latents]: [&[f32]; 2],
         scratch: &mut [f32],
         out: &mut [f32],
     ) {
-        let past = history.positions();
-        let plane = history.grow(latents.len() / self.position_floats());
+        self.attend(engine, cache, MlaInputs { q, latents, projection, method }, scratch, out);
+    }
+
+    /// Adds the tokens to `cache`, and writes each head's output to `out`.
+    pub fn attend(
+        &self,
+        engine: &mut Engine,
+        cache: &mut KvCache,
+        inputs: MlaInputs,
+        scratch: &mut [f32],
+        out: &mut [f32],
+    ) {
+        let MlaInputs { q, latents, projection, method } = inputs;
+        let past = cache.positions();
+        let plane = cache.grow(latents.len() / self.position_floats());
         plane[past * self.position_floats()..][..latents.len()].copy_from_slice(latents);
         let q = q.chunks(TOKENS * self.heads * (self.own_dim + self.shared_dim));
         let out = out.chunks_mut(TOKENS * self.heads * self.value_dim);
         for (first, (q, out)) in (past..).step_by(TOKENS).zip(q.zip(out)) {
-            let (tokens, mut room) = (out.len() / self.heads / self.value_dim, &mut *scratch);
+            let (tokens, mut floats) = (out.len() / self.heads / self.value_dim, &mut *scratch);
             let [totals, partials, absorbed] = self
                 .scratch(tokens)
-                .map(|len| room.split_off_mut(..len).expect("counted by `scratch_floats`"));
+                .map(|len| floats.split_off_mut(..len).expect("counted by `scratch_floats`"));
             self.absorb(engine, projection, q, absorbed);
-            self.attend(
+            self.attend_to_latents(
                 engine,
-                history.rows(0).slice_rows(0..first + tokens),
+                cache.rows(0).slice_rows(0..first + tokens),
                 absorbed,
                 partials,
                 totals,
@@ -124,10 +156,11 @@ impl Mla {
         });
     }
 
-    /// Writes each query's partial over all keys, the last of which are the queries' own tokens.
+    /// Writes each query's weighted mean of the latents to `totals`. The last of the `keys` belong
+    /// to the queries' own tokens.
     ///
     /// Threads share out spans as well as queries, so one token with a long context keeps them busy.
-    fn attend(
+    fn attend_to_latents(
         &self,
         engine: &mut Engine,
         keys: Grid,
@@ -158,7 +191,7 @@ impl Mla {
             });
             engine.for_each(tasks, |worker, (span, (out, query))| {
                 let keys = keys.slice_rows(span * SPAN..keys.rows().min((span + 1) * SPAN));
-                let tile = latent::Tile {
+                let tile = tile::Tile {
                     queries: queries.slice_rows(query..query + out.len() / size),
                     keys,
                     values: keys.slice_cols(0..self.rank),

@@ -12,7 +12,7 @@ use memmap2::MmapMut;
 pub(crate) struct Pages(MmapMut);
 
 impl Pages {
-    /// `len` zeros, unless the system refuses.
+    /// Maps `len` zeros, or returns `None` if the system refuses.
     pub fn zeros(len: usize) -> Option<Self> {
         let map = MmapMut::map_anon(len.checked_mul(4)?).ok()?;
         // A kernel without huge pages refuses the advice, and has no need of it.

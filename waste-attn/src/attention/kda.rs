@@ -1,9 +1,9 @@
 //! Kimi Delta Attention: short convolutions, then a gated linear recurrence for each head.
 
 use waste_kernels::math::{exp, sigmoid, silu, softplus};
-use waste_kernels::{Backend, Engine, GridMut};
+use waste_kernels::{Backend, DeltaRuleInputs, Engine, GridMut};
 
-use crate::pages::Pages;
+use crate::state::{KdaState, Update};
 
 /// Added to the sum of squares when queries and keys are scaled to length one.
 const LENGTH_EPSILON: f32 = 1e-6;
@@ -15,7 +15,7 @@ pub struct KdaShape {
     pub heads: usize,
     /// The width of a head's keys and of its values.
     pub head_dim: usize,
-    /// The taps of each convolution.
+    /// The kernel size of each convolution.
     pub taps: usize,
 }
 
@@ -30,7 +30,8 @@ impl KdaShape {
         5 * self.head_dim
     }
 
-    /// A head's matrix, then the earlier inputs of its three convolutions, oldest first.
+    /// The size of one head's state: its matrix, and then the earlier inputs of its three
+    /// convolutions.
     fn head_floats(&self) -> usize {
         self.head_dim * (self.head_dim + 3 * (self.taps - 1))
     }
@@ -39,13 +40,15 @@ impl KdaShape {
 /// The weights of a KDA layer other than its projections. `C` is `heads · head_dim`.
 #[derive(Clone, Debug)]
 pub struct KdaWeights {
-    /// For queries, keys and values, `[C, taps]`. The last tap is the current token's.
+    /// The convolution kernels of the queries, keys and values, each `[C, taps]`. The last tap is
+    /// the current token's.
     pub convolutions: [Vec<f32>; 3],
     /// The bias of the decay, `[C]`.
     pub decay_bias: Vec<f32>,
     /// The logarithm of each head's decay rate `A`.
     pub log_rates: Vec<f32>,
-    /// `λ` of the bounded log decay `λ · σ(A · z)`. Without it that is `−A · softplus(z)`.
+    /// With a bound `λ`, the logarithm of the decay is `λ · σ(A · z)`. Without one it is `−A ·
+    /// softplus(z)`.
     pub lower_bound: Option<f32>,
     /// The weight of the norm of each head's output, `[head_dim]`.
     pub norm: Vec<f32>,
@@ -64,69 +67,11 @@ pub struct KdaInputs<'a> {
     pub beta: &'a [f32],
 }
 
-/// All that a KDA layer remembers. Its size does not depend on the number of tokens.
-///
-/// The recurrence cannot be undone, so tentative tokens write to a second copy.
-#[derive(Debug)]
-pub struct KdaState {
-    committed: Pages,
-    tentative: Pages,
-    changed: bool,
-}
-
-impl KdaState {
-    /// Keeps the tokens added so far.
-    pub fn commit(&mut self) {
-        if std::mem::take(&mut self.changed) {
-            std::mem::swap(&mut self.committed, &mut self.tentative);
-        }
-    }
-
-    /// Forgets the tokens added since the last commit.
-    pub fn roll_back(&mut self) {
-        self.changed = false;
-    }
-
-    /// Forgets every token.
-    pub fn clear(&mut self) {
-        self.committed.fill(0.0);
-        self.changed = false;
-    }
-
-    /// A copy, unless the system refuses the memory. What is not in use does not become resident.
-    pub fn try_clone(&self) -> Option<Self> {
-        let zeros = || Pages::zeros(self.committed.len());
-        let mut copy = Self { committed: zeros()?, tentative: zeros()?, changed: self.changed };
-        copy.committed.copy_from_slice(&self.committed);
-        if self.changed {
-            copy.tentative.copy_from_slice(&self.tentative);
-        }
-        Some(copy)
-    }
-
-    /// The state as of the last commit. For each head it has the matrix, then the earlier inputs of
-    /// the convolutions of queries, keys and values, each oldest first.
-    pub fn committed(&self) -> &[f32] {
-        &self.committed
-    }
-
-    /// Forgets the tentative tokens, and gives the [committed](Self::committed) state to overwrite.
-    pub fn committed_mut(&mut self) -> &mut [f32] {
-        self.roll_back();
-        &mut self.committed
-    }
-
-    /// The state after every token so far, laid out as the [committed](Self::committed) one.
-    pub fn latest(&self) -> &[f32] {
-        if self.changed { &self.tentative } else { &self.committed }
-    }
-}
-
 /// A KDA layer.
 #[derive(Clone, Debug)]
 pub struct Kda {
     shape: KdaShape,
-    /// With the convolutions transposed to `[taps, C]`.
+    /// The weights, with the convolutions transposed to `[taps, C]`.
     weights: KdaWeights,
 }
 
@@ -146,8 +91,7 @@ impl Kda {
 
     /// The state before the first token, unless the system refuses the memory.
     pub fn state(&self) -> Option<KdaState> {
-        let zeros = || Pages::zeros(self.shape.heads * self.shape.head_floats());
-        Some(KdaState { committed: zeros()?, tentative: zeros()?, changed: false })
+        KdaState::zeros(self.shape.heads * self.shape.head_floats())
     }
 
     /// Advances `state` by the tokens. `gate` comes in as the output gate before its sigmoid,
@@ -163,8 +107,8 @@ impl Kda {
             return;
         }
         let (backend, d, size) = (engine.backend(), self.shape.head_dim, self.shape.head_floats());
-        let in_place = std::mem::replace(&mut state.changed, true);
-        let states = state.committed.chunks(size).zip(state.tentative.chunks_mut(size));
+        let Update { committed, tentative, in_place } = state.start_update();
+        let states = committed.chunks(size).zip(tentative.chunks_mut(size));
         let heads = states.zip(GridMut::new(gate, self.shape.heads * d).split_cols(d)).enumerate();
         engine.for_each(heads, |worker, (number, ((committed, state), (_, gate)))| {
             let head = Head { layer: self, backend, number, inputs };
@@ -173,6 +117,7 @@ impl Kda {
     }
 }
 
+/// One head's share of a call, which one thread runs.
 struct Head<'a> {
     layer: &'a Kda,
     backend: Backend,
@@ -181,11 +126,13 @@ struct Head<'a> {
 }
 
 impl Head<'_> {
+    /// Advances the head's `state` by every token. With `start`, the first token reads that state
+    /// instead.
     fn run(
         &self,
         start: Option<&[f32]>,
         state: &mut [f32],
-        mut room: &mut [f32],
+        mut scratch: &mut [f32],
         mut gate: GridMut,
     ) {
         let (Kda { shape, weights }, backend) = (self.layer, self.backend);
@@ -196,7 +143,7 @@ impl Head<'_> {
             &start[..d * d]
         });
         let [q, k, v, decay, out] =
-            [d; 5].map(|len| room.split_off_mut(..len).expect("counted by `worker_floats`"));
+            [d; 5].map(|len| scratch.split_off_mut(..len).expect("counted by `worker_floats`"));
         for token in 0..gate.rows() {
             backend.vectorize(
                 #[inline(always)]
@@ -211,7 +158,8 @@ impl Head<'_> {
             backend.scale(q, ((backend.dot(q, q) + LENGTH_EPSILON) * d as f32).sqrt().recip());
             backend.scale(k, (backend.dot(k, k) + LENGTH_EPSILON).sqrt().recip());
             let beta = sigmoid(self.inputs.beta[token * shape.heads + self.number]);
-            backend.delta_rule(start.take(), matrix, [q, k, v, decay], beta, out);
+            let inputs = DeltaRuleInputs { q, k, v, decay, beta };
+            backend.delta_rule_step(start.take(), matrix, inputs, out);
             backend.rms_norm(out, &weights.norm, weights.epsilon);
             backend.sigmoid_gate(out, gate.row(token));
             gate.row(token).copy_from_slice(out);

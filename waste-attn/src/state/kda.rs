@@ -1,0 +1,81 @@
+//! The recurrent state of Kimi Delta Attention.
+
+use super::pages::Pages;
+
+/// All that a KDA layer remembers. Its size does not depend on the number of tokens.
+///
+/// The recurrence cannot be undone, so tentative tokens write to a second copy.
+#[derive(Debug)]
+pub struct KdaState {
+    committed: Pages,
+    tentative: Pages,
+    changed: bool,
+}
+
+/// The two copies of a [`KdaState`], while tokens are added to it.
+pub(crate) struct Update<'a> {
+    pub committed: &'a [f32],
+    pub tentative: &'a mut [f32],
+    /// Whether `tentative` already holds the latest state. Otherwise `committed` does.
+    pub in_place: bool,
+}
+
+impl KdaState {
+    /// A state of `len` zeros, unless the system refuses the memory.
+    pub(crate) fn zeros(len: usize) -> Option<Self> {
+        Some(Self { committed: Pages::zeros(len)?, tentative: Pages::zeros(len)?, changed: false })
+    }
+
+    /// Marks the state as changed. The caller must then write the whole tentative copy.
+    pub(crate) fn start_update(&mut self) -> Update<'_> {
+        let in_place = std::mem::replace(&mut self.changed, true);
+        Update { committed: &self.committed, tentative: &mut self.tentative, in_place }
+    }
+
+    /// Keeps the tokens added so far.
+    pub fn commit(&mut self) {
+        if std::mem::take(&mut self.changed) {
+            std::mem::swap(&mut self.committed, &mut self.tentative);
+        }
+    }
+
+    /// Forgets the tokens added since the last commit.
+    pub fn roll_back(&mut self) {
+        self.changed = false;
+    }
+
+    /// Forgets every token.
+    pub fn clear(&mut self) {
+        self.committed.fill(0.0);
+        self.changed = false;
+    }
+
+    /// Copies the state, or returns `None` if the system refuses the memory. A tentative copy that
+    /// is not in use does not become resident.
+    pub fn try_clone(&self) -> Option<Self> {
+        let zeros = || Pages::zeros(self.committed.len());
+        let mut copy = Self { committed: zeros()?, tentative: zeros()?, changed: self.changed };
+        copy.committed.copy_from_slice(&self.committed);
+        if self.changed {
+            copy.tentative.copy_from_slice(&self.tentative);
+        }
+        Some(copy)
+    }
+
+    /// The state as of the last commit. For each head it has the matrix, then the earlier inputs of
+    /// the convolutions of queries, keys and values, each oldest first.
+    pub fn committed(&self) -> &[f32] {
+        &self.committed
+    }
+
+    /// Forgets the tentative tokens, and gives the [committed](Self::committed) state to overwrite.
+    pub fn committed_mut(&mut self) -> &mut [f32] {
+        self.roll_back();
+        &mut self.committed
+    }
+
+    /// The state after every token so far, laid out as the [committed](Self::committed) one.
+    pub fn latest(&self) -> &[f32] {
+        if self.changed { &self.tentative } else { &self.committed }
+    }
+}

@@ -1,0 +1,10 @@
+//! What an attention layer remembers of a sequence between calls.
+
+mod kda;
+mod kv_cache;
+mod pages;
+
+pub use kda::KdaState;
+pub(crate) use kda::Update;
+pub use kv_cache::KvCache;
+pub(crate) use kv_cache::{BLOCK, KvShape};
