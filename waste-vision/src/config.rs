@@ -14,9 +14,9 @@ pub struct Preparation {
     pub max_patches: usize,
     /// The most patches on one side.
     pub max_side: usize,
-    /// Is taken from each channel's value, which runs from 0 to 1.
+    /// The mean that is subtracted from each channel, whose values run from 0 to 1.
     pub mean: [f32; 3],
-    /// Then divides it.
+    /// The standard deviation by which each channel is then divided.
     pub deviation: [f32; 3],
 }
 
@@ -37,7 +37,7 @@ impl Preparation {
         size.map(|side| ((side as f64 * scale.min(1.0)) as usize).clamp(1, longest))
     }
 
-    /// The patches across and down of an image of this width and height.
+    /// The number of patches across and down for an image of this width and height.
     pub fn grid(&self, size: [usize; 2]) -> [usize; 2] {
         self.fit(size).map(|side| 2 * side.div_ceil(2 * self.patch))
     }
@@ -63,15 +63,15 @@ pub struct Config {
     pub layers: usize,
     /// The number of attention heads.
     pub heads: usize,
-    /// The width of one.
+    /// The width of one attention head.
     pub head_dim: usize,
-    /// The columns and rows of the table of positions.
+    /// The columns and rows of the table of learned position embeddings.
     pub table: [usize; 2],
     /// The epsilon of the tower's norms.
     pub epsilon: f32,
-    /// That of the projector's.
+    /// The epsilon of the projector's norm.
     pub projector_epsilon: f32,
-    /// The token whose positions an image takes.
+    /// The placeholder token, whose positions in a prompt are filled by an image's embeddings.
     pub placeholder: Option<u32>,
 }
 
@@ -110,8 +110,8 @@ fn refuse_other_towers(json: &Value) -> Result<()> {
 }
 
 impl Config {
-    /// Reads a container's `vision.json`, or a release's `vision_config`. `max_patches` replaces the
-    /// setting of that name, and like it gives way to a lower `in_patch_limit`.
+    /// Reads a container's `vision.json`, or a checkpoint's `vision_config`. `max_patches`
+    /// overrides the setting of that name. Either is lowered to the model's `in_patch_limit`.
     pub fn from_json(json: &Value, max_patches: Option<usize>) -> Result<Self> {
         refuse_other_towers(json)?;
         let up_to = |key, most: u64| {

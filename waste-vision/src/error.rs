@@ -1,4 +1,4 @@
-//! What can go wrong.
+//! The errors of this crate.
 
 use std::fmt::Display;
 
@@ -12,7 +12,7 @@ pub enum Error {
     /// The bytes are of no format that is read here.
     #[error("not a PNG, JPEG, GIF, BMP, TGA, PSD or WebP image")]
     Unknown,
-    /// The file is cut or damaged, or uses a rare feature of its format.
+    /// The file is truncated or damaged, or uses a rare feature of its format.
     #[error("cannot read this {format} image: {reason}")]
     #[non_exhaustive]
     Damaged {
@@ -39,7 +39,7 @@ pub enum Error {
     Memory {
         /// The bytes that it takes.
         needed: u64,
-        /// Those that were allowed.
+        /// The bytes that were allowed.
         allowed: u64,
     },
     /// A setting is missing, out of range, or of a kind of tower that is not implemented.

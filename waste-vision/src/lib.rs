@@ -1,7 +1,8 @@
-//! Kimi K3's eyes: from an image file to embeddings for the text model.
+//! Kimi K3's image encoder: from an image file to embeddings for the text model.
 //!
-//! A [`Picture`] is an image that is decoded, upright, shrunk and padded as Moonshot's processor does
-//! it. A [`Tower`] turns each 2 × 2 of its patches into one embedding.
+//! A [`Picture`] is an image that has been decoded, turned upright, shrunk and padded as Moonshot's
+//! processor does it. A [`Tower`], which is a vision transformer and its projector, turns each 2 ×
+//! 2 of its patches into one embedding.
 //!
 //! ```
 //! use waste_vision::{Picture, Preparation};
@@ -13,16 +14,12 @@
 //! # Ok::<(), waste_vision::Error>(())
 //! ```
 
-mod attention;
 mod config;
-mod decode;
 mod error;
-mod picture;
-mod resize;
+mod preprocess;
 mod tower;
 
 pub use config::{Config, Preparation};
-pub use decode::{MAX_PIXELS, dimensions};
 pub use error::{Error, Result};
-pub use picture::Picture;
+pub use preprocess::{MAX_PIXELS, Picture, dimensions};
 pub use tower::{Block, Tower};

@@ -1,7 +1,7 @@
 //! From the bytes of a file to its pixels.
 
-mod outline;
 mod psd;
+mod structure;
 
 use std::io::Cursor;
 
@@ -13,22 +13,22 @@ use crate::{Error, Result};
 /// The most pixels in an image.
 pub const MAX_PIXELS: u64 = 1 << 26;
 const MAX_SIDE: u32 = 65_535;
-const CUT: &str = "the file is cut short";
+const TRUNCATED: &str = "the file is cut short";
 
 /// Pixels as their file has them. They are turned upright and converted line by line, since a copy
 /// of a large image would double its memory.
 pub(crate) struct Pixels {
     bytes: Vec<u8>,
     stored: [usize; 2],
-    /// Grey or red, green and blue; then alpha, if the count is even.
+    /// The number of channels: 1 for grey, 3 for RGB, and one more if there is alpha.
     channels: usize,
-    /// The bytes of a sample, which are in this machine's order.
+    /// The size of one sample in bytes, which are in this machine's byte order.
     depth: usize,
     orientation: Orientation,
 }
 
 /// Whether an orientation swaps the axes, and then whether it reverses the stored columns and rows.
-fn turns(orientation: Orientation) -> (bool, [bool; 2]) {
+fn axis_changes(orientation: Orientation) -> (bool, [bool; 2]) {
     match orientation {
         Orientation::NoTransforms => (false, [false, false]),
         Orientation::FlipHorizontal => (false, [true, false]),
@@ -42,7 +42,7 @@ fn turns(orientation: Orientation) -> (bool, [bool; 2]) {
 }
 
 fn upright([width, height]: [usize; 2], orientation: Orientation) -> [usize; 2] {
-    if turns(orientation).0 { [height, width] } else { [width, height] }
+    if axis_changes(orientation).0 { [height, width] } else { [width, height] }
 }
 
 impl Pixels {
@@ -51,9 +51,10 @@ impl Pixels {
         upright(self.stored, self.orientation)
     }
 
-    /// Writes an upright row, if `axis` is 0, or column as 8-bit RGBA.
+    /// Writes one line of the upright image as 8-bit RGBA: a row if `axis` is 0, and a column if it
+    /// is 1.
     pub fn line(&self, axis: usize, number: usize, out: &mut [[u8; 4]]) {
-        let (is_swapped, is_reversed) = turns(self.orientation);
+        let (is_swapped, is_reversed) = axis_changes(self.orientation);
         let along = axis ^ usize::from(is_swapped);
         let steps = [1, self.stored[0]].map(|pixels| pixels * self.channels * self.depth);
         let place = |axis: usize, index: usize| {
@@ -74,15 +75,20 @@ impl Pixels {
     }
 }
 
-/// A format of the `image` crate, its name, and the bytes for each pixel that its decoder may take
-/// besides its output.
-type Format = (ImageFormat, &'static str, u64);
+/// A file format that the `image` crate decodes.
+#[derive(Clone, Copy)]
+struct Format {
+    kind: ImageFormat,
+    name: &'static str,
+    /// The bytes for each pixel that its decoder may take besides its output.
+    overhead: u64,
+}
 
 fn format(file: &[u8]) -> Result<Format> {
     // TGA has no signature, only a header that few other files resemble.
     let is_tga = matches!(file, [_, 0 | 1, 1..=3 | 9..=11, ..])
         && matches!(file.get(16), Some(1 | 8 | 15 | 16 | 24 | 32));
-    Ok(match image::guess_format(file) {
+    let (kind, name, overhead) = match image::guess_format(file) {
         Ok(format @ ImageFormat::Png) => (format, "PNG", 0),
         Ok(format @ ImageFormat::Jpeg) => (format, "JPEG", 8),
         Ok(format @ ImageFormat::Gif) => (format, "GIF", 5),
@@ -90,27 +96,29 @@ fn format(file: &[u8]) -> Result<Format> {
         Ok(format @ ImageFormat::WebP) => (format, "WebP", 8),
         _ if is_tga => (ImageFormat::Tga, "TGA", 2),
         _ => return Err(Error::Unknown),
-    })
+    };
+    Ok(Format { kind, name, overhead })
 }
 
-fn explain(name: &'static str, error: ImageError) -> Error {
+fn to_error(name: &'static str, error: ImageError) -> Error {
     match error {
         ImageError::IoError(cause) if cause.kind() == std::io::ErrorKind::UnexpectedEof => {
-            Error::damaged(name, CUT)
+            Error::damaged(name, TRUNCATED)
         }
         other => Error::damaged(name, other.to_string().trim()),
     }
 }
 
-/// A decoder that has read the header alone.
-fn open(file: &[u8], (format, name, _): Format) -> Result<(impl ImageDecoder, Orientation)> {
-    let mut reader = ImageReader::with_format(Cursor::new(file), format);
+/// Opens a decoder, which reads only the header, and finds the image's orientation.
+fn open(file: &[u8], format: Format) -> Result<(impl ImageDecoder, Orientation)> {
+    let Format { kind, name, .. } = format;
+    let mut reader = ImageReader::with_format(Cursor::new(file), kind);
     // This bounds metadata and line buffers. The pixels are checked apart.
     let mut limits = Limits::no_limits();
-    limits.max_alloc = Some(if format == ImageFormat::Png { 16 << 20 } else { 5 * MAX_PIXELS });
+    limits.max_alloc = Some(if kind == ImageFormat::Png { 16 << 20 } else { 5 * MAX_PIXELS });
     reader.limits(limits);
-    let mut decoder = reader.into_decoder().map_err(|error| explain(name, error))?;
-    let orientation = outline::orientation(file).or_else(|| decoder.orientation().ok());
+    let mut decoder = reader.into_decoder().map_err(|error| to_error(name, error))?;
+    let orientation = structure::orientation(file).or_else(|| decoder.orientation().ok());
     Ok((decoder, orientation.unwrap_or(Orientation::NoTransforms)))
 }
 
@@ -123,12 +131,13 @@ pub fn dimensions(file: &[u8]) -> Result<[usize; 2]> {
     Ok(upright(<[u32; 2]>::from(decoder.dimensions()).map(|side| side as usize), orientation))
 }
 
-/// `afford` is asked for the bytes that an image of some upright size takes to decode.
+/// Decodes an image. Before any pixels are allocated, `check_memory` is called with the upright
+/// size and the bytes that decoding will take, and may refuse.
 pub(crate) fn decode(
     file: &[u8],
-    afford: impl Fn([usize; 2], u64) -> Result<()>,
+    check_memory: impl Fn([usize; 2], u64) -> Result<()>,
 ) -> Result<Pixels> {
-    let admit = |name, [width, height]: [u32; 2], orientation, pixel_bytes: u64| {
+    let check_size = |name, [width, height]: [u32; 2], orientation, pixel_bytes: u64| {
         let (pixels, stored) =
             (u64::from(width) * u64::from(height), [width as usize, height as usize]);
         if pixels == 0 {
@@ -136,37 +145,38 @@ pub(crate) fn decode(
         } else if pixels > MAX_PIXELS || width.max(height) > MAX_SIDE {
             return Err(Error::TooLarge { width, height });
         }
-        afford(upright(stored, orientation), pixels * pixel_bytes).map(|()| stored)
+        check_memory(upright(stored, orientation), pixels * pixel_bytes).map(|()| stored)
     };
     if file.starts_with(psd::SIGNATURE) {
         let (header, orientation) = (psd::Header::read(file)?, Orientation::NoTransforms);
-        let stored = admit("PSD", header.size, orientation, 4)?;
+        let stored = check_size("PSD", header.size, orientation, 4)?;
         return Ok(Pixels { bytes: header.decode()?, stored, channels: 4, depth: 1, orientation });
     }
-    let format @ (kind, name, overhead) = format(file)?;
+    let format @ Format { kind, name, overhead } = format(file)?;
     let (mut decoder, orientation) = open(file, format)?;
     let (color, size): (_, [u32; 2]) = (decoder.color_type(), decoder.dimensions().into());
-    let scans = (kind == ImageFormat::Jpeg).then(|| outline::jpeg_scans(file));
+    let scans = (kind == ImageFormat::Jpeg).then(|| structure::jpeg_scans(file));
     // A JPEG of one scan is decoded a few rows at a time.
     let overhead = if scans == Some(Some(1)) { 1 } else { overhead };
-    let stored = admit(name, size, orientation, u64::from(color.bytes_per_pixel()) + overhead)?;
+    let stored =
+        check_size(name, size, orientation, u64::from(color.bytes_per_pixel()) + overhead)?;
     if kind == ImageFormat::Gif {
         // A frame may claim to be larger than the image.
         let mut limits = Limits::no_limits();
         limits.max_alloc = Some(overhead * (stored[0] * stored[1]) as u64 + (1 << 20));
-        decoder.set_limits(limits).map_err(|error| explain(name, error))?;
+        decoder.set_limits(limits).map_err(|error| to_error(name, error))?;
     }
     if scans == Some(None) {
-        return Err(Error::damaged(name, CUT));
+        return Err(Error::damaged(name, TRUNCATED));
     } else if let Some(fault) =
-        outline::webp_fault(file, size).filter(|_| kind == ImageFormat::WebP)
+        structure::webp_fault(file, size).filter(|_| kind == ImageFormat::WebP)
     {
         return Err(Error::damaged(name, fault));
     } else if matches!(color, ColorType::Rgb32F | ColorType::Rgba32F) {
         return Err(Error::damaged(name, "its samples are floats"));
     }
     let mut bytes = vec![0; decoder.total_bytes() as usize];
-    decoder.read_image(&mut bytes).map_err(|error| explain(name, error))?;
+    decoder.read_image(&mut bytes).map_err(|error| to_error(name, error))?;
     let channels = usize::from(color.channel_count());
     Ok(Pixels {
         bytes,

@@ -1,43 +1,48 @@
 //! The vision transformer and its projector.
 
+mod attention;
+mod rope;
+
 use std::ops::ControlFlow;
 
 use waste_kernels::math::{exp, sigmoid};
 use waste_kernels::{Engine, Matrix, Method, Sizes};
 
-use crate::attention::{self, Attention, BLOCK};
+use self::attention::{Attention, BLOCK};
+use self::rope::Rope;
 use crate::{Config, Picture};
 
-/// Patches that go through the matrices together.
-const SLAB: usize = 512;
+/// How many patches go through the matrices together.
+const BATCH_PATCHES: usize = 512;
 
-/// The weights of a tower, borrowed. A patch's vector has `D` floats and an embedding `H`.
+/// The borrowed weights of a vision tower. Below, `D` is the width of a patch's vector and `H` that
+/// of an embedding.
 #[derive(Clone, Debug)]
 pub struct Tower<'a> {
     /// Its shape.
     pub config: &'a Config,
-    /// `[D, 3 · patch²]`.
+    /// The patch embedding, `[D, 3 · patch²]`.
     pub patch: Matrix<'a>,
-    /// A row of `D` for each place of the table, row by row.
+    /// The learned position embeddings: a row of `D` for each cell of the table, row by row.
     pub table: Matrix<'a>,
     /// The blocks in order.
     pub blocks: Vec<Block<'a>>,
-    /// `[D]`.
+    /// The weight of the norm after the last block, `[D]`.
     pub final_norm: &'a [f32],
-    /// `[4D, 4D]` and `[H, 4D]`.
+    /// The projector's two matrices, `[4D, 4D]` and `[H, 4D]`.
     pub projector: [Matrix<'a>; 2],
-    /// `[H]`.
+    /// The weight of the projector's norm, `[H]`.
     pub projector_norm: &'a [f32],
 }
 
 /// The weights of one block.
 #[derive(Clone, Copy, Debug)]
 pub struct Block<'a> {
-    /// Before attention, and before the MLP.
+    /// The weights of the norms before attention and before the MLP.
     pub norms: [&'a [f32]; 2],
-    /// To queries, keys and values; and from the heads' outputs.
+    /// The projection to queries, keys and values, and the output projection.
     pub attention: [Matrix<'a>; 2],
-    /// Into the MLP, and out of it.
+    /// The MLP's up and down projections.
     pub mlp: [Matrix<'a>; 2],
 }
 
@@ -59,23 +64,24 @@ impl Config {
         patch.max(qkv).max(self.inner).max(4 * self.width)
     }
 
-    /// The stream, queries, keys and values of all patches, and two buffers for a slab.
+    /// The lengths of the scratch buffers: the residual stream, queries, keys and values of all
+    /// patches, and then a narrow and a wide buffer for one batch.
     fn buffers(&self, patches: usize) -> [usize; 6] {
-        let (all, slab) = (self.heads * self.head_dim, SLAB.min(patches));
+        let (all, batch) = (self.heads * self.head_dim, BATCH_PATCHES.min(patches));
         let padded = patches.next_multiple_of(BLOCK) * all;
         let lengths = [
             patches * self.width,
             patches * all,
             padded,
             padded,
-            slab * self.width,
-            slab * self.widest(),
+            batch * self.width,
+            batch * self.widest(),
         ];
         lengths.map(|len| len.next_multiple_of(16))
     }
 }
 
-/// What every step computes with.
+/// The engine, and the two buffers that every step uses for a batch of patches.
 struct Context<'a> {
     engine: &'a mut Engine,
     method: Method,
@@ -86,16 +92,17 @@ struct Context<'a> {
 impl Tower<'_> {
     /// Writes the [embeddings](Picture::positions) of `picture` to `out`.
     ///
-    /// `engine` has at least [these sizes](Config::engine_sizes), and `scratch` is
-    /// [this many](Config::scratch_floats) zeros. `progress` gets the number of blocks done before
-    /// each, and may stop the work.
+    /// `engine` needs at least the sizes of [`Config::engine_sizes`], and `scratch` must be
+    /// [`Config::scratch_floats`] zeros. Before each block, `progress` gets the number of blocks
+    /// that are done, and may stop the work.
     ///
     /// # Panics
     ///
     /// If a size is not as the config says.
-    pub fn encode(
+    pub fn encode_picture(
         &self,
-        (engine, method): (&mut Engine, Method),
+        engine: &mut Engine,
+        method: Method,
         picture: &Picture,
         scratch: &mut [f32],
         out: &mut [f32],
@@ -108,7 +115,20 @@ impl Tower<'_> {
         ControlFlow::Continue(())
     }
 
-    /// Does one block's share of [`encode`](Self::encode). The blocks must be run in order, with the
+    /// Calls [`encode_picture`](Self::encode_picture), with the engine and the method as a pair.
+    #[deprecated = "use `encode_picture`"]
+    pub fn encode(
+        &self,
+        (engine, method): (&mut Engine, Method),
+        picture: &Picture,
+        scratch: &mut [f32],
+        out: &mut [f32],
+        progress: impl FnMut(usize) -> ControlFlow<()>,
+    ) -> ControlFlow<()> {
+        self.encode_picture(engine, method, picture, scratch, out, progress)
+    }
+
+    /// Does one block's share of [`encode_picture`](Self::encode_picture). The blocks must be run in order, with the
     /// same `scratch`, and the last writes `out`. The engine may do other work between them.
     ///
     /// # Panics
@@ -129,8 +149,8 @@ impl Tower<'_> {
             .map(|len| scratch.split_off_mut(..len).expect("`scratch_floats`"));
         let all = config.heads * config.head_dim;
         let (x, queries) = (&mut x[..patches * config.width], &mut queries[..patches * all]);
-        let turns = attention::turns(config, grid);
-        let mut attention = Attention { config, grid, queries, keys, values, turns };
+        let rope = Rope::new(config.head_dim, grid);
+        let mut attention = Attention { config, grid, queries, keys, values, rope };
         let cx = &mut Context { engine, method, narrow, wide };
 
         if number == 0 {
@@ -145,12 +165,13 @@ impl Tower<'_> {
     /// `x = patch · pixels + table(row, column)`
     fn embed(&self, cx: &mut Context, picture: &Picture, x: &mut [f32]) {
         let (backend, width, grid) = (cx.engine.backend(), self.config.width, picture.grid());
-        for (first, x) in (0..).step_by(SLAB).zip(x.chunks_mut(SLAB * width)) {
+        for (first, x) in (0..).step_by(BATCH_PATCHES).zip(x.chunks_mut(BATCH_PATCHES * width)) {
             let pixels = &mut cx.wide[..x.len() / width * self.patch.cols()];
             picture.normalize(first, pixels);
             cx.engine.matmul(Method::Exact, pixels, [(self.patch, x)]);
         }
-        // The two places of the table between which a patch lies, and their weights.
+        // For bilinear interpolation: the two cells of the table between which a patch lies on one
+        // axis, and their weights.
         let between = |axis: usize, index: usize| {
             let size = self.config.table[axis];
             let place = ((index as f32 + 0.5) * (size as f32 / grid[axis] as f32) - 0.5).max(0.0);
@@ -177,7 +198,9 @@ impl Tower<'_> {
         cx.engine.for_rows(x, width, |_, row| {
             backend.rms_norm(row, self.final_norm, self.config.epsilon)
         });
-        for (start, out) in (0..).step_by(SLAB / 4).zip(out.chunks_mut(SLAB / 4 * second.rows())) {
+        for (start, out) in
+            (0..).step_by(BATCH_PATCHES / 4).zip(out.chunks_mut(BATCH_PATCHES / 4 * second.rows()))
+        {
             let len = out.len() / second.rows() * 4 * width;
             let (tiles, inner) = (&mut cx.narrow[..len], &mut cx.wide[..len]);
             for (tile, halves) in (start..).zip(tiles.chunks_mut(4 * width)) {
@@ -204,16 +227,17 @@ impl Block<'_> {
     fn forward(&self, cx: &mut Context, attention: &mut Attention, x: &mut [f32]) {
         let Config { width, inner, epsilon, .. } = *attention.config;
         let ([to_qkv, from_heads], [up, down]) = (self.attention, self.mlp);
-        for (first, x) in (0..).step_by(SLAB).zip(x.chunks(SLAB * width)) {
-            let len = cx.widen(x, self.norms[0], epsilon, to_qkv);
+        for (first, x) in (0..).step_by(BATCH_PATCHES).zip(x.chunks(BATCH_PATCHES * width)) {
+            let len = cx.norm_and_project(x, self.norms[0], epsilon, to_qkv);
             attention.store(cx.engine, first, &mut cx.wide[..len]);
         }
         attention.attend(cx.engine);
-        for (x, heads) in
-            x.chunks_mut(SLAB * width).zip(attention.queries.chunks(SLAB * from_heads.cols()))
+        for (x, heads) in x
+            .chunks_mut(BATCH_PATCHES * width)
+            .zip(attention.queries.chunks(BATCH_PATCHES * from_heads.cols()))
         {
             add_product(cx.engine, cx.method, x, from_heads, heads, cx.narrow);
-            let len = cx.widen(x, self.norms[1], epsilon, up);
+            let len = cx.norm_and_project(x, self.norms[1], epsilon, up);
             activate(cx.engine, &mut cx.wide[..len], inner, gelu_tanh);
             add_product(cx.engine, cx.method, x, down, &cx.wide[..len], cx.narrow);
         }
@@ -221,8 +245,8 @@ impl Block<'_> {
 }
 
 impl Context<'_> {
-    /// `wide = matrix · norm(x)`. It gives the length of that.
-    fn widen(&mut self, x: &[f32], norm: &[f32], epsilon: f32, matrix: Matrix) -> usize {
+    /// Computes `wide = matrix · norm(x)`, and returns the length of the result.
+    fn norm_and_project(&mut self, x: &[f32], norm: &[f32], epsilon: f32, matrix: Matrix) -> usize {
         let (backend, input) = (self.engine.backend(), &mut self.narrow[..x.len()]);
         self.engine.for_rows(input, norm.len(), |number, row| {
             row.copy_from_slice(&x[number * norm.len()..][..norm.len()]);
@@ -241,9 +265,9 @@ fn add_product(
     x: &mut [f32],
     matrix: Matrix,
     input: &[f32],
-    room: &mut [f32],
+    scratch: &mut [f32],
 ) {
-    let (backend, width, product) = (engine.backend(), matrix.rows(), &mut room[..x.len()]);
+    let (backend, width, product) = (engine.backend(), matrix.rows(), &mut scratch[..x.len()]);
     engine.matmul(method, input, [(matrix, product)]);
     engine
         .for_rows(x, width, |row, x| backend.add_scaled(x, 1.0, &product[row * width..][..width]));

@@ -5,13 +5,15 @@
 
 use waste_kernels::{Backend, Engine, Grid, GridMut};
 
+use super::rope::Rope;
 use crate::Config;
 
 const QUERIES: usize = 96;
 const SPAN: usize = 128;
-/// Keys in a transposed block, in which they lie side by side.
+/// Keys are stored in transposed blocks of this many, so that consecutive patches fill the vector
+/// lanes.
 pub(crate) const BLOCK: usize = 64;
-/// A row of scores, with room for the top score so far.
+/// The floats from one row of scores to the next, which leaves a place for the top score so far.
 const PITCH: usize = SPAN + 16;
 
 pub(crate) fn worker_floats(config: &Config) -> usize {
@@ -22,44 +24,22 @@ pub(crate) fn worker_floats(config: &Config) -> usize {
 pub(crate) struct Attention<'a> {
     pub config: &'a Config,
     pub grid: [usize; 2],
-    /// By patch, then head. [`attend`](Self::attend) replaces each by its output.
+    /// The queries, by patch and then head. [`attend`](Self::attend) replaces each by its output.
     pub queries: &'a mut [f32],
-    /// By head, block of patches, channel and patch. The last block is padded with zeros.
+    /// The keys, by head, block of patches, channel and patch. The last block is padded with zeros.
     pub keys: &'a mut [f32],
-    /// By head, then patch, padded as the keys are.
+    /// The values, by head and then patch. They are padded as the keys are.
     pub values: &'a mut [f32],
-    /// For each column or row and each frequency, the sine and the cosine of its angle.
-    pub turns: Vec<(f32, f32)>,
-}
-
-pub(crate) fn turns(config: &Config, grid: [usize; 2]) -> Vec<(f32, f32)> {
-    let d = config.head_dim;
-    let angle = |at: usize| {
-        let (place, i) = (at / (d / 4), at % (d / 4));
-        (place as f32 * 10_000f32.powf(4.0 * i as f32 / d as f32).recip()).sin_cos()
-    };
-    (0..grid[0].max(grid[1]) * (d / 4)).map(angle).collect()
+    pub rope: Rope,
 }
 
 impl Attention<'_> {
-    /// Takes the projections of some patches from number `first` on, and may change them.
+    /// Stores the queries, keys and values of some patches, from patch `first` on. It rotates the
+    /// queries and keys in `qkv` in place.
     pub fn store(&mut self, engine: &mut Engine, first: usize, qkv: &mut [f32]) {
         let (d, all) = (self.config.head_dim, self.config.heads * self.config.head_dim);
-        let (turns, across) = (&self.turns, self.grid[0]);
-        engine.for_rows(qkv, 3 * all, |row, qkv| {
-            let places = [(first + row) % across, (first + row) / across];
-            let [columns, rows] = places.map(|place| &turns[place * d / 4..][..d / 4]);
-            for head in qkv[..2 * all].chunks_mut(d) {
-                for (four, turns) in head.as_chunks_mut().0.iter_mut().zip(columns.iter().zip(rows))
-                {
-                    let turn =
-                        |a, b, (sin, cos): (f32, f32)| [a * cos - b * sin, a * sin + b * cos];
-                    let [a, b, c, e] = *four;
-                    let ([a, b], [c, e]) = (turn(a, b, *turns.0), turn(c, e, *turns.1));
-                    *four = [a, b, c, e];
-                }
-            }
-        });
+        let rope = &self.rope;
+        engine.for_rows(qkv, 3 * all, |row, qkv| rope.rotate(first + row, &mut qkv[..2 * all]));
         for (queries, qkv) in self.queries[first * all..].chunks_mut(all).zip(qkv.chunks(3 * all)) {
             queries.copy_from_slice(&qkv[..all]);
         }
@@ -89,10 +69,16 @@ impl Attention<'_> {
     }
 }
 
-fn attend(backend: Backend, mut tile: GridMut, keys: &[f32], values: Grid, mut room: &mut [f32]) {
+fn attend(
+    backend: Backend,
+    mut tile: GridMut,
+    keys: &[f32],
+    values: Grid,
+    mut scratch: &mut [f32],
+) {
     let (count, d) = (tile.rows(), tile.cols());
-    let [scores, queries, totals, tops, sums] =
-        [PITCH, d, d, 1, 1].map(|len| room.split_off_mut(..count * len).expect("`worker_floats`"));
+    let [scores, queries, totals, tops, sums] = [PITCH, d, d, 1, 1]
+        .map(|len| scratch.split_off_mut(..count * len).expect("`worker_floats`"));
     queries.chunks_mut(d).enumerate().for_each(|(row, query)| query.copy_from_slice(tile.row(row)));
     backend.scale(queries, (d as f32).sqrt().recip());
     totals.fill(0.0);
@@ -109,7 +95,8 @@ fn attend(backend: Backend, mut tile: GridMut, keys: &[f32], values: Grid, mut r
         }
         let rows = scores.chunks_mut(PITCH).zip(totals.chunks_mut(d));
         for ((row, total), (top, sum)) in rows.zip(tops.iter_mut().zip(&mut *sums)) {
-            // Among the scores, the old top turns into the factor for all that came before.
+            // The old top score is appended to the row. Its exponential is then the factor by which
+            // all earlier spans must be rescaled.
             row[len] = *top;
             let (new_top, with_factor) = backend.exponentials(&mut row[..=len]);
             if new_top != *top {
@@ -144,8 +131,8 @@ mod tests {
         let values: Vec<_> = (0..patches * d).map(|i| value(i * i % 101)).collect();
         let queries: Vec<_> = (0..count * d).map(|i| value(11 * i)).collect();
         for backend in Backend::available() {
-            let (mut out, room) = (queries.clone(), &mut vec![0.0; count * (PITCH + 2 * d + 2)]);
-            attend(backend, GridMut::new(&mut out, d), &keys, Grid::new(&values, d), room);
+            let (mut out, scratch) = (queries.clone(), &mut vec![0.0; count * (PITCH + 2 * d + 2)]);
+            attend(backend, GridMut::new(&mut out, d), &keys, Grid::new(&values, d), scratch);
             for (query, out) in queries.chunks(d).zip(out.chunks(d)) {
                 let score = |p| (0..d).map(|c| f64::from(query[c] * key(p, c))).sum::<f64>();
                 let weights: Vec<_> =

@@ -1,6 +1,6 @@
 //! The flattened image at the end of a Photoshop file.
 
-use super::CUT;
+use super::TRUNCATED;
 use crate::{Error, Result};
 
 pub(super) const SIGNATURE: &[u8] = b"8BPS";
@@ -27,7 +27,7 @@ fn damaged(reason: impl std::fmt::Display) -> Error {
 }
 
 fn take<'a>(bytes: &mut &'a [u8], len: usize) -> Result<&'a [u8]> {
-    bytes.split_off(..len).ok_or_else(|| damaged(CUT))
+    bytes.split_off(..len).ok_or_else(|| damaged(TRUNCATED))
 }
 
 /// A big-endian number of `len` bytes.
@@ -79,8 +79,9 @@ impl<'a> Header<'a> {
             1 => Some(take(file, 2 * self.channels * height)?),
             other => return Err(damaged(format_args!("compression {other} is not read"))),
         };
-        // Further channels are saved selections, unless a negative count of layers makes the first
-        // the transparency. With no layers to say so, a fourth is taken for it, as Pillow does.
+        // Extra channels are saved selections, unless the count of layers is negative, which makes
+        // the first of them the transparency. In a file with no layers, a fourth channel is taken
+        // as the transparency, as Pillow does.
         let has_alpha = match layers {
             [a, b, c, d, high, ..] if [*a, *b, *c, *d] != [0; 4] => {
                 *high >= 0x80 && self.channels > 3

@@ -2,14 +2,15 @@
 //!
 //! The model was trained on these very values, and resizing crates round differently.
 
-use crate::decode::Pixels;
+use super::decode::Pixels;
 
 type Rgba = [u8; 4];
 
-/// The bits of a weight's fraction.
+/// The number of fractional bits in a fixed-point weight.
 const SHIFT: u32 = 22;
 
-/// For each pixel of a shrunk line, the first pixel that it draws on, and their weights.
+/// A filter that shrinks one line. For each output pixel it has the first input pixel that
+/// contributes, and the weights from that one on.
 struct Filter(Vec<(usize, Vec<i32>)>);
 
 fn cubic(x: f64) -> f64 {
@@ -60,7 +61,8 @@ pub(crate) fn bytes(from: [usize; 2], to: [usize; 2]) -> u64 {
     (4 * (to[axis] * from[1 - axis] + to[0] * to[1]) + 96 * (from[0] + from[1])) as u64
 }
 
-/// The image's rows at a size that is no larger on either side.
+/// Returns the image's pixels, row by row, at the size `to`, which must be no larger on either
+/// side.
 pub(crate) fn resize(image: &Pixels, to: [usize; 2]) -> Vec<Rgba> {
     let (from, mut out) = (image.size(), vec![[0; 4]; to[0] * to[1]]);
     if from == to {

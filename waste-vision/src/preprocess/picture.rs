@@ -2,8 +2,9 @@
 
 use std::fmt;
 
-use crate::decode::decode;
-use crate::{Error, Preparation, Result, resize};
+use super::decode::decode;
+use super::resize;
+use crate::{Error, Preparation, Result};
 
 /// What shows through a transparent image: squares of 8 pixels in two greys.
 const CHESSBOARD: [f32; 2] = [255.0, 180.0];
@@ -14,13 +15,15 @@ pub struct Picture {
     size: [usize; 2],
     grid: [usize; 2],
     preparation: Preparation,
-    /// By patch, channel, row and column.
+    /// The pixel values, ordered by patch, channel, row and column.
     samples: Vec<u8>,
 }
 
 impl Picture {
-    /// Decodes a PNG, JPEG, GIF, BMP, TGA, PSD or WebP file, or its first frame, in at most `memory`
-    /// bytes, those of `file` included. Whatever is too large is refused from its header.
+    /// Decodes a PNG, JPEG, GIF, BMP, TGA, PSD or WebP file. An animation gives its first frame.
+    ///
+    /// It uses at most `memory` bytes, including those of `file`. An image that would need more is
+    /// refused from its header, before anything is allocated.
     pub fn decode(file: &[u8], preparation: &Preparation, memory: u64) -> Result<Self> {
         let patch = preparation.patch;
         let samples = |[across, down]: [usize; 2]| 3 * across * down * patch * patch;
@@ -52,12 +55,12 @@ impl Picture {
         self.size
     }
 
-    /// Its patches across and down.
+    /// The number of patches across and down.
     pub fn grid(&self) -> [usize; 2] {
         self.grid
     }
 
-    /// The embeddings that it gives, each of which takes a position of the text.
+    /// The number of embeddings that it gives, each of which takes one position of the prompt.
     pub fn positions(&self) -> usize {
         self.grid[0] * self.grid[1] / 4
     }
