@@ -1,3 +1,5 @@
+//! The errors of this crate.
+
 use std::time::Duration;
 
 /// Why a cache cannot be built.
@@ -33,7 +35,7 @@ pub enum Fault<E> {
     /// The source's own error.
     #[error("{0}")]
     Source(E),
-    /// The read outlasted this timeout, or every slot is held by one that did.
+    /// The read took longer than this timeout, or every slot is held by a read that did.
     #[error("the disk has not answered for {0:?}")]
     Stalled(Duration),
     /// The source panicked with this message.

@@ -1,4 +1,4 @@
-//! The `usage.waste` file: which experts were hot.
+//! The `usage.waste` file, which lists the most used experts so that the next run can preload them.
 
 use std::cmp::Reverse;
 use std::fs::{self, File};
@@ -46,7 +46,7 @@ pub struct Hotlist {
 pub struct HotlistError {
     /// The file.
     pub path: PathBuf,
-    /// Of kind [`io::ErrorKind::InvalidData`] if the file is malformed.
+    /// What went wrong. Its kind is [`io::ErrorKind::InvalidData`] if the file is malformed.
     pub cause: io::Error,
 }
 

@@ -1,8 +1,8 @@
 //! A bounded cache of equal-sized expert records, with reads in flight.
 //!
-//! One consumer, the forward pass, asks for a layer's experts and takes them in waves as they
-//! arrive. Reader threads fetch the misses from a [`Source`], and use idle time on guesses about
-//! the next layer.
+//! One consumer, the forward pass, requests a layer's experts and takes them as they arrive, in
+//! batches called waves. Reader threads fetch the misses from a [`Source`]. When they are idle they
+//! prefetch guesses, which are the experts that the next layer is predicted to choose.
 //!
 //! ```
 //! use waste_cache::{Demand, ExpertCache, Kind, Options, Shape, Source};
@@ -32,27 +32,23 @@
 //! }
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
+//!
+//! In the source, `cache/` has the handles and the threads, and `state/` has every decision as plain
+//! data. `sync/` lets the tests in `interleavings/` run both under a model checker.
 
 mod cache;
 mod error;
-mod history;
 mod hotlist;
 #[cfg(test)]
 mod interleavings;
-mod lookahead;
 mod options;
-mod reader;
-mod reads;
-mod slots;
 mod state;
 mod stats;
 mod sync;
-mod warm;
 
-pub use cache::ExpertCache;
+pub use cache::{ExpertCache, Reads, Source, Wave};
 pub use error::{Fault, ReadError, SetupError};
 pub use hotlist::{HotEntry, Hotlist, HotlistError};
 pub use options::{Options, Policy, Shape};
-pub use reader::Source;
-pub use reads::{Demand, Kind, Reads, Wave};
+pub use state::{Demand, Kind};
 pub use stats::Stats;

@@ -2,11 +2,7 @@
 
 use std::time::Duration;
 
-use waste_io::AlignedBuf;
-
 use crate::SetupError;
-use crate::history::Use;
-use crate::slots::Slots;
 use crate::sync::ReaderPool;
 
 /// The most ranks of a prediction that are considered.
@@ -27,30 +23,15 @@ pub struct Shape {
     pub slots: usize,
 }
 
-impl Shape {
-    /// An upper bound on what a cache holds besides its slots and its readers' stacks (see
-    /// [`Options::stack_bytes`]).
-    pub fn bookkeeping_bytes(&self) -> u64 {
-        const FIXED: usize = 32 << 10;
-        // The request's lists of misses and of arrivals, the wave, and the guesses.
-        const PER_REQUESTED: usize = 32 + size_of::<(usize, u32, AlignedBuf)>();
-        let per_layer = self.experts.saturating_mul(size_of::<Use>()).saturating_add(16);
-        [(self.layers, per_layer), (self.slots, Slots::BYTES_EACH), (self.experts, PER_REQUESTED)]
-            .into_iter()
-            .map(|(count, each)| (count as u64).saturating_mul(each as u64))
-            .fold(FIXED as u64, u64::saturating_add)
-    }
-}
-
-/// Which expert gives up its slot.
+/// The eviction policy: which expert gives up its slot.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Policy {
-    /// The one chosen least often, where a choice loses half its weight every 8 tokens. Counts
-    /// outlive eviction.
+    /// Evict the expert that is chosen least often. A choice loses half its weight every 8 tokens,
+    /// and an expert's count is kept after it is evicted.
     #[default]
     Frequency,
-    /// The one chosen longest ago.
+    /// Evict the expert that was chosen longest ago.
     Lru,
 }
 
@@ -98,8 +79,9 @@ impl Options {
         Self { drives, ..self }
     }
 
-    /// How many of a request's misses may be in flight, from the start of the read until their
-    /// wave is dropped. It is raised to the number of readers. By default only slots limit it.
+    /// Limits how many of a request's misses may hold slots at once. A miss holds its slot from the
+    /// start of its read until its wave is dropped. The limit is never below the number of readers,
+    /// and by default there is none.
     pub fn depth(self, depth: usize) -> Self {
         Self { depth: Some(depth), ..self }
     }
@@ -131,7 +113,7 @@ impl Options {
         self.readers.unwrap_or(each.saturating_mul(self.drives.max(1)).min(MAX_READERS))
     }
 
-    pub(crate) fn window(&self, readers: usize) -> usize {
+    pub(crate) fn max_pinned_misses(&self, readers: usize) -> usize {
         self.depth.map_or(usize::MAX, |depth| depth.max(readers).max(1))
     }
 

@@ -1,3 +1,5 @@
+//! Counts of hits, misses, reads and guesses.
+
 use std::time::Duration;
 
 /// Totals since a cache was built.
@@ -8,7 +10,7 @@ use std::time::Duration;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Stats {
-    /// Experts that were held already.
+    /// Experts that were already in the cache.
     pub hits: u64,
     /// Experts that needed a read.
     pub misses: u64,
@@ -20,13 +22,14 @@ pub struct Stats {
     pub waited: Duration,
     /// How long at least one read was running.
     pub disk_busy: Duration,
-    /// Experts named by the last prediction before each request, within the lookahead limit.
+    /// Guesses made: the experts that the last prediction before each request named, within the
+    /// lookahead limit.
     pub guesses_made: u64,
-    /// Of those made, how many the router then chose.
+    /// How many of the guesses made were then chosen by the router.
     pub guesses_made_right: u64,
-    /// Of those made, how many were read.
+    /// How many of the guesses made were read from disk.
     pub guesses_issued: u64,
-    /// Of those read, how many the router then chose.
+    /// How many of the guesses that were read were then chosen by the router.
     pub guesses_right: u64,
 }
 

@@ -2,9 +2,11 @@
 
 use std::time::Duration;
 
-use super::disk::{Disk, Health, LONGEST_STALL, Name, Outcome, PART, RECORD_BYTES, TIMEOUT, bytes};
+use super::disk::{
+    Disk, ExpertId, Health, LONGEST_STALL, Outcome, RECORD_BYTES, STEP, TIMEOUT, bytes,
+};
 use super::pick;
-use crate::slots::Phase;
+use crate::state::Phase;
 use crate::sync::{Instant, sleep};
 use crate::{Demand, ExpertCache, Fault, Kind, Options, Policy, ReadError, Shape};
 
@@ -15,7 +17,7 @@ pub const LAYERS: [usize; 2] = [0, 1];
 
 /// What a consumer does between two waves, besides asking for the next.
 #[derive(Clone, Copy)]
-pub struct Habits {
+pub struct Behaviour {
     pub guesses: bool,
     pub gives_up: bool,
 }
@@ -25,7 +27,7 @@ pub struct Consumer {
     disk: Disk,
     readers: usize,
     /// The most misses that can be pinned at once.
-    window: usize,
+    max_pinned_misses: usize,
 }
 
 /// One to four distinct experts, in varying order.
@@ -53,13 +55,13 @@ impl Consumer {
             .depth(pick(&[1, usize::MAX]))
             .policy(pick(&[Policy::Frequency, Policy::Lru]))
             .timeout(TIMEOUT);
-        let (disk, window) = (Disk::new(health), options.window(readers));
+        let (disk, max_pinned_misses) = (Disk::new(health), options.max_pinned_misses(readers));
         let cache = ExpertCache::new(disk.clone(), shape, options).unwrap();
-        Self { cache, disk, readers, window }
+        Self { cache, disk, readers, max_pinned_misses }
     }
 
     /// Guesses at a layer, reads it ahead, or does neither.
-    pub fn forecast(&mut self, layer: usize) {
+    pub fn prefetch(&mut self, layer: usize) {
         match pick(&[0, 0, 1, 2]) {
             0 => self.cache.predict(layer, &some_experts()),
             1 => self.cache.read_ahead(layer),
@@ -68,21 +70,21 @@ impl Consumer {
     }
 
     /// Requests some experts, each of which must be delivered intact or named by an error, once.
-    pub fn request(&mut self, layer: usize, habits: Habits) {
+    pub fn request(&mut self, layer: usize, behaviour: Behaviour) {
         let experts = some_experts();
-        let mut owed = experts.clone();
-        let mut cross_off = |expert| {
-            let place = owed.iter().position(|&owed| owed == expert);
-            owed.remove(place.expect("an expert came twice, or was not requested"));
-            owed.len()
+        let mut remaining = experts.clone();
+        let mut mark_delivered = |expert| {
+            let place = remaining.iter().position(|&remaining| remaining == expert);
+            remaining.remove(place.expect("an expert came twice, or was not requested"));
+            remaining.len()
         };
         let (slots, mut left) = (self.cache.shape().slots, experts.len());
         self.cache.advance(pick(&[1, 16]));
         let kind = pick(&[Kind::Decode, Kind::Bulk]);
         let mut reads = self.cache.request(layer, &demands(&experts), kind);
-        while !(habits.gives_up && pick(&[true, false, false])) {
+        while !(behaviour.gives_up && pick(&[true, false, false])) {
             assert_eq!(reads.remaining(), left);
-            if habits.guesses && pick(&[true, false]) {
+            if behaviour.guesses && pick(&[true, false]) {
                 reads.predict(pick(&LAYERS), &some_experts());
             }
             let max = pick(&[1, 2, usize::MAX]);
@@ -90,7 +92,7 @@ impl Consumer {
             let start = Instant::now();
             let next = reads.next_wave(max);
             // Several reads may time out in a row, but the longest stall is never sat out.
-            assert!(start.elapsed() < PART * LONGEST_STALL / 2, "the wait did not time out");
+            assert!(start.elapsed() < STEP * LONGEST_STALL / 2, "the wait did not time out");
             match next {
                 Ok(Some(wave)) => {
                     assert!((1..=max).contains(&wave.len()));
@@ -98,7 +100,7 @@ impl Consumer {
                     sleep(Duration::ZERO);
                     for (index, record) in wave.iter() {
                         assert_eq!(record, bytes((layer, experts[index])), "the wrong bytes");
-                        left = cross_off(experts[index]);
+                        left = mark_delivered(experts[index]);
                     }
                 }
                 Ok(None) => {
@@ -107,7 +109,7 @@ impl Consumer {
                 }
                 Err(error) => {
                     assert_eq!(error.layer, layer);
-                    left = cross_off(error.expert);
+                    left = mark_delivered(error.expert);
                     check_cause(&error, &self.disk, slots);
                 }
             }
@@ -121,12 +123,12 @@ impl Consumer {
     pub fn settle(&mut self) {
         self.cache.settle();
         let before = self.cache.stats();
-        sleep(PART);
+        sleep(STEP);
         let after = self.cache.stats();
         assert!(after == before || !self.disk.log().stalled.is_empty(), "it had not settled");
     }
 
-    /// Checks that the books agree with the slots, and that nothing is pinned.
+    /// Checks that the counters agree with the slots, and that nothing is pinned.
     fn audit(&self) {
         let state = self.cache.shared.state.lock();
         let count = |phase| state.slots.iter().filter(|slot| slot.phase == phase).count();
@@ -134,49 +136,51 @@ impl Consumer {
         assert_eq!(state.quarantined, count(Phase::Quarantined));
         assert_eq!(state.is_reading(), count(Phase::Loading) > 0);
         assert_eq!(state.readers, self.readers, "a stuck reader was not replaced");
-        let placed = state.history.uses.iter().filter(|used| used.slot.is_some()).count();
+        let placed = state.usage.entries.iter().filter(|used| used.slot.is_some()).count();
         assert_eq!(placed, count(Phase::Loading) + count(Phase::Ready));
         for (id, slot) in (0..).zip(state.slots.iter()) {
             assert!(slot.pin.is_none() && !slot.fresh, "slot {id} is still pinned");
             if matches!(slot.phase, Phase::Loading | Phase::Ready) {
-                assert_eq!(state.history.slot(slot.key), Some(id));
+                assert_eq!(state.usage.slot(slot.key), Some(id));
             }
             match slot.phase {
-                Phase::Ready => assert_eq!(*slot.record, bytes(state.history.name(slot.key))),
+                Phase::Ready => {
+                    assert_eq!(*slot.record, bytes(state.usage.layer_and_expert(slot.key)))
+                }
                 Phase::Free => assert_eq!(slot.record.len(), RECORD_BYTES),
                 Phase::Loading | Phase::Quarantined => assert!(slot.record.is_empty()),
             }
         }
     }
 
-    /// Mends the disk and lets its stalls end. The next request must then fill every slot that its
-    /// depth allows at once, which it cannot if a slot or a wake-up was lost.
+    /// Makes the disk healthy and lets its stalls end. The next request must then fill at once
+    /// every slot that its depth allows, which it cannot if a slot or a wake-up was lost.
     pub fn recover(mut self) {
-        self.disk.log().health = Health::SOUND;
-        sleep(PART * (LONGEST_STALL + 1));
+        self.disk.log().health = Health::HEALTHY;
+        sleep(STEP * (LONGEST_STALL + 1));
         self.audit();
 
-        let (layer, count) = (LAYERS.len(), self.cache.shape().slots.min(self.window));
+        let (layer, count) = (LAYERS.len(), self.cache.shape().slots.min(self.max_pinned_misses));
         let experts: Vec<_> = (0..count as u32).collect();
         let mut reads = self.cache.request(layer, &demands(&experts), Kind::Decode);
-        sleep(PART);
+        sleep(STEP);
         let wave = reads.next_wave(usize::MAX).unwrap().unwrap();
         assert_eq!(wave.len(), count, "a slot is lost");
         assert!(wave.iter().all(|(index, record)| record == bytes((layer, experts[index]))));
         drop(wave);
         drop(reads);
-        self.leave();
+        self.shut_down();
     }
 
     /// Drops the cache, which waits for its readers, but no longer than the timeout.
-    pub fn leave(self) {
+    pub fn shut_down(self) {
         let Self { cache, disk, .. } = self;
         let start = Instant::now();
         drop(cache);
         assert!(start.elapsed() <= TIMEOUT);
         let stalled = !disk.log().stalled.is_empty();
         assert!(stalled || !disk.is_held(), "a reader outlived the cache");
-        sleep(PART * (LONGEST_STALL + 1));
+        sleep(STEP * (LONGEST_STALL + 1));
         assert!(!disk.is_held(), "a reader outlived its stall");
     }
 }
@@ -185,18 +189,18 @@ impl Consumer {
 /// this kind costs only speed. The pause hides races, so it is rare.
 fn sometimes_check_readers(cache: &ExpertCache<Disk>) {
     if pick(&[true, false, false, false, false]) {
-        // No stall ends in the middle of a part.
-        sleep(PART / 2);
+        // No stall ends in the middle of a step.
+        sleep(STEP / 2);
         let mut state = cache.shared.state.lock();
         let busy = state.slots.iter().filter(|slot| slot.phase == Phase::Loading).count();
         assert!(busy == state.readers || state.start().is_none(), "a reader sleeps through work");
         drop(state);
-        sleep(PART / 2);
+        sleep(STEP / 2);
     }
 }
 
 /// An error must tell of something that the disk did.
-fn check_cause(error: &ReadError<Name>, disk: &Disk, slots: usize) {
+fn check_cause(error: &ReadError<ExpertId>, disk: &Disk, slots: usize) {
     let (name, mut log) = ((error.layer, error.expert), disk.log());
     let outcome = match &error.fault {
         Fault::Source(failed) => {

@@ -6,17 +6,18 @@ use std::time::Duration;
 
 use super::pick;
 use crate::Source;
-use crate::state::PATIENCE;
+use crate::state::TIMEOUT_STEPS;
 use crate::sync::sleep;
 
 pub const RECORD_BYTES: usize = 4;
 pub const TIMEOUT: Duration = Duration::from_secs(120);
-/// Stalls last whole parts of the timeout, so that their ends race with the consumer's waits.
-pub const PART: Duration = TIMEOUT.checked_div(PATIENCE).unwrap();
-pub const LONGEST_STALL: u32 = 10 * PATIENCE;
+/// One step of the timeout. Stalls last whole steps, so that their ends race with the consumer's
+/// waits.
+pub const STEP: Duration = TIMEOUT.checked_div(TIMEOUT_STEPS).unwrap();
+pub const LONGEST_STALL: u32 = 10 * TIMEOUT_STEPS;
 
 /// A layer and an expert.
-pub type Name = (usize, u32);
+pub type ExpertId = (usize, u32);
 
 /// How a read ends.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -26,7 +27,8 @@ pub enum Outcome {
     Panic,
 }
 
-/// What a read draws from: one outcome, and one delay in parts of the timeout.
+/// How the disk behaves. Each read draws one of the outcomes, and one of the delays, which are in
+/// steps of the timeout.
 #[derive(Clone, Copy)]
 pub struct Health {
     outcomes: &'static [Outcome],
@@ -34,15 +36,26 @@ pub struct Health {
 }
 
 impl Health {
-    pub const SOUND: Self = Self { outcomes: &[Outcome::Good], delays: &[0] };
+    pub const HEALTHY: Self = Self { outcomes: &[Outcome::Good], delays: &[0] };
     pub const FAILING: Self = Self {
         outcomes: &[Outcome::Good, Outcome::Good, Outcome::Good, Outcome::Error, Outcome::Panic],
-        ..Self::SOUND
+        ..Self::HEALTHY
     };
     /// Reads that are slow, that end just as they are given up, soon after, and long after.
     pub const STALLING: Self = Self {
-        delays: &[0, 0, 0, 0, 0, 1, PATIENCE + 1, PATIENCE + 2, 2 * PATIENCE + 1, LONGEST_STALL],
-        ..Self::SOUND
+        delays: &[
+            0,
+            0,
+            0,
+            0,
+            0,
+            1,
+            TIMEOUT_STEPS + 1,
+            TIMEOUT_STEPS + 2,
+            2 * TIMEOUT_STEPS + 1,
+            LONGEST_STALL,
+        ],
+        ..Self::HEALTHY
     };
     pub const DYING: Self = Self { delays: Self::STALLING.delays, ..Self::FAILING };
 }
@@ -50,9 +63,9 @@ impl Health {
 pub struct Log {
     pub health: Health,
     /// Reads that failed, or will, and that no error has named yet.
-    pub failed: Vec<(Name, Outcome)>,
+    pub failed: Vec<(ExpertId, Outcome)>,
     /// Reads that took at least the timeout, or will.
-    pub stalled: Vec<Name>,
+    pub stalled: Vec<ExpertId>,
 }
 
 /// Shuttle does not see this lock, so keeping the log orders no threads.
@@ -75,16 +88,16 @@ impl Disk {
 }
 
 /// Each half names the expert, so a record that two reads have written matches neither.
-pub fn bytes((layer, expert): Name) -> [u8; RECORD_BYTES] {
+pub fn bytes((layer, expert): ExpertId) -> [u8; RECORD_BYTES] {
     [!(layer as u8), !(expert as u8), layer as u8, expert as u8]
 }
 
 impl Source for Disk {
-    type Error = Name;
+    type Error = ExpertId;
 
-    fn read(&self, layer: usize, expert: u32, record: &mut [u8]) -> Result<(), Name> {
+    fn read(&self, layer: usize, expert: u32, record: &mut [u8]) -> Result<(), ExpertId> {
         let (name, health) = ((layer, expert), self.log().health);
-        let (outcome, delay) = (pick(health.outcomes), PART * pick(health.delays));
+        let (outcome, delay) = (pick(health.outcomes), STEP * pick(health.delays));
         let mut log = self.log();
         log.failed.extend((outcome != Outcome::Good).then_some((name, outcome)));
         log.stalled.extend((delay >= TIMEOUT).then_some(name));

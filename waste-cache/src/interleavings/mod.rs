@@ -12,49 +12,49 @@ use std::ops::ControlFlow;
 
 use shuttle::rand::{Rng, thread_rng};
 
-use self::consumer::{Consumer, Habits, LAYERS, some_experts};
+use self::consumer::{Behaviour, Consumer, LAYERS, some_experts};
 use self::disk::Health;
 use crate::sync::explore;
 use crate::{HotEntry, Hotlist};
 
-const PLAIN: Habits = Habits { guesses: false, gives_up: false };
-const GUESSING: Habits = Habits { guesses: true, gives_up: false };
-const FICKLE: Habits = Habits { guesses: true, gives_up: true };
+const PLAIN: Behaviour = Behaviour { guesses: false, gives_up: false };
+const GUESSING: Behaviour = Behaviour { guesses: true, gives_up: false };
+const CANCELLING: Behaviour = Behaviour { guesses: true, gives_up: true };
 
 fn pick<T: Copy>(choices: &[T]) -> T {
     choices[thread_rng().gen_range(0..choices.len())]
 }
 
 /// A few requests on a new cache. Reads may still be in flight afterwards.
-fn work(health: Health, habits: Habits) -> Consumer {
+fn work(health: Health, behaviour: Behaviour) -> Consumer {
     let mut consumer = Consumer::new(health);
     for _ in 0..3 {
-        if habits.guesses {
-            consumer.forecast(pick(&LAYERS));
+        if behaviour.guesses {
+            consumer.prefetch(pick(&LAYERS));
         }
-        consumer.request(pick(&LAYERS), habits);
+        consumer.request(pick(&LAYERS), behaviour);
     }
     consumer
 }
 
 #[test]
 fn misses_take_turns_in_few_slots() {
-    explore(|| work(Health::SOUND, PLAIN).recover());
+    explore(|| work(Health::HEALTHY, PLAIN).recover());
 }
 
 #[test]
 fn guesses_and_read_ahead_race_with_requests() {
-    explore(|| work(Health::SOUND, GUESSING).recover());
+    explore(|| work(Health::HEALTHY, GUESSING).recover());
 }
 
 #[test]
 fn a_request_dropped_half_way_leaves_nothing_pinned() {
-    explore(|| work(Health::SOUND, FICKLE).recover());
+    explore(|| work(Health::HEALTHY, CANCELLING).recover());
 }
 
 #[test]
 fn a_failed_read_names_its_expert_and_frees_its_slot() {
-    explore(|| work(Health::FAILING, pick(&[PLAIN, GUESSING, FICKLE])).recover());
+    explore(|| work(Health::FAILING, pick(&[PLAIN, GUESSING, CANCELLING])).recover());
 }
 
 #[test]
@@ -64,20 +64,20 @@ fn a_stalled_read_times_out_and_returns_its_slot_later() {
 
 #[test]
 fn stalls_and_failures_race_with_guesses_and_dropped_requests() {
-    explore(|| work(Health::DYING, FICKLE).recover());
+    explore(|| work(Health::DYING, CANCELLING).recover());
 }
 
 #[test]
 fn settling_and_warming_end_whatever_the_disk_does() {
     explore(|| {
-        let mut consumer = Consumer::new(pick(&[Health::SOUND, Health::DYING]));
-        consumer.forecast(pick(&LAYERS));
+        let mut consumer = Consumer::new(pick(&[Health::HEALTHY, Health::DYING]));
+        consumer.prefetch(pick(&LAYERS));
         let entry = |expert| HotEntry { layer: 0, expert: expert as u16, hits: 1, last_seen: 0 };
         let hotlist = Hotlist::new(0, some_experts().into_iter().map(entry).collect());
         let steps = [ControlFlow::Continue(()), ControlFlow::Break(())];
         consumer.cache.warm(&hotlist, |_, _| pick(&steps));
-        consumer.request(0, FICKLE);
-        consumer.forecast(pick(&LAYERS));
+        consumer.request(0, CANCELLING);
+        consumer.prefetch(pick(&LAYERS));
         consumer.settle();
         consumer.recover();
     });
@@ -86,8 +86,8 @@ fn settling_and_warming_end_whatever_the_disk_does() {
 #[test]
 fn the_cache_drops_with_reads_in_flight() {
     explore(|| {
-        let mut consumer = work(pick(&[Health::SOUND, Health::DYING]), FICKLE);
+        let mut consumer = work(pick(&[Health::HEALTHY, Health::DYING]), CANCELLING);
         consumer.cache.read_ahead(pick(&LAYERS));
-        consumer.leave();
+        consumer.shut_down();
     });
 }

@@ -3,42 +3,50 @@
 //! A read gets its slot only when a reader is free to start it. A queued read has therefore
 //! evicted nothing, and withdrawing it costs nothing.
 
-mod flight;
-mod forecast;
+mod in_flight;
+mod lookahead;
+mod prefetch;
 mod request;
+mod slots;
+mod usage;
 
 use waste_io::AlignedBuf;
 
-use self::flight::Flight;
-pub(crate) use self::flight::{Job, PATIENCE};
-use self::forecast::Forecast;
+use self::in_flight::InFlight;
+pub(crate) use self::in_flight::{Job, TIMEOUT_STEPS};
+use self::lookahead::Lookahead;
+use self::prefetch::Prefetch;
+pub(crate) use self::request::Delivery;
 use self::request::Request;
-use crate::history::History;
-use crate::lookahead::Lookahead;
-use crate::slots::{Phase, Slots};
+pub use self::request::{Demand, Kind};
+pub(crate) use self::slots::Phase;
+use self::slots::Slots;
+use self::usage::{ExpertUsage, Usage};
 use crate::sync::Instant;
 use crate::{Options, Shape, Stats};
 
+/// The whole state of a cache. `E` is the error of its source.
 pub(crate) struct State<E> {
-    pub history: History,
+    pub usage: Usage,
     pub slots: Slots,
     pub stats: Stats,
-    /// Threads that are not stuck in a read.
+    /// The number of reader threads that are not stuck in a read.
     pub readers: usize,
     pub closing: bool,
+    /// The number of slots whose reads have timed out and not yet returned.
     pub quarantined: usize,
     shape: Shape,
     request: Request<E>,
-    forecast: Forecast,
+    prefetch: Prefetch,
     lookahead: Lookahead,
-    flights: Vec<Flight>,
-    /// Per layer, the experts that are in a slot or on their way to one.
+    in_flight: Vec<InFlight>,
+    /// For each layer, how many of its experts are in a slot or being read into one.
     present: Vec<u32>,
     /// The most misses of a request that hold slots at once.
-    window: usize,
-    /// The most experts that a long prompt evicts to make room for its reads.
-    ring: usize,
-    born: Instant,
+    max_pinned_misses: usize,
+    /// The most slots that a long prompt takes from cached experts, and reuses for its own reads.
+    bulk_slots: usize,
+    created: Instant,
     busy_since: Instant,
 }
 
@@ -46,7 +54,7 @@ impl<E> State<E> {
     pub fn new(shape: Shape, options: &Options, memory: AlignedBuf) -> Self {
         let readers = options.reader_count(shape.record_bytes);
         Self {
-            history: History::new(&shape, options.policy),
+            usage: Usage::new(&shape, options.policy),
             slots: Slots::new(memory.split(shape.record_bytes)),
             stats: Stats::default(),
             readers,
@@ -54,21 +62,22 @@ impl<E> State<E> {
             quarantined: 0,
             shape,
             request: Request::new(shape.experts),
-            forecast: Forecast::new(shape.experts),
+            prefetch: Prefetch::new(shape.experts),
             lookahead: Lookahead::new(),
-            flights: Vec::with_capacity(readers.max(1)),
+            in_flight: Vec::with_capacity(readers.max(1)),
             present: vec![0; shape.layers],
-            window: options.window(readers),
-            // Room for the reads in flight, a wave at work and the next wave.
-            ring: (readers + 16).min(shape.slots.div_ceil(2)),
-            born: Instant::now(),
+            max_pinned_misses: options.max_pinned_misses(readers),
+            // This is enough for the reads in flight, the wave that is being used, and the next
+            // wave.
+            bulk_slots: (readers + 16).min(shape.slots.div_ceil(2)),
+            created: Instant::now(),
             busy_since: Instant::now(),
         }
     }
 
     pub fn advance(&mut self, tokens: usize) {
-        if self.history.advance(tokens) {
-            self.slots.rerank(&self.history);
+        if self.usage.advance(tokens) {
+            self.slots.rerank(&self.usage);
         }
     }
 
@@ -78,7 +87,7 @@ impl<E> State<E> {
 
     /// Whether a reader may find something to start.
     pub fn has_queued(&mut self) -> bool {
-        !self.request.misses.is_empty() || self.can_speculate()
+        !self.request.misses.is_empty() || self.can_prefetch()
     }
 
     pub fn has_idle_time(&self) -> bool {
@@ -86,15 +95,31 @@ impl<E> State<E> {
     }
 
     pub fn is_reading(&self) -> bool {
-        !self.flights.is_empty()
+        !self.in_flight.is_empty()
     }
 
     /// Forgets which expert a slot holds or is receiving.
     fn vacate(&mut self, id: u32) {
         if matches!(self.slots[id].phase, Phase::Loading | Phase::Ready) {
             let key = self.slots[id].key;
-            self.history.uses[key as usize].slot = None;
-            self.present[self.history.name(key).0] -= 1;
+            self.usage.entries[key as usize].slot = None;
+            self.present[self.usage.layer_and_expert(key).0] -= 1;
         }
+    }
+}
+
+impl Shape {
+    /// An upper bound on what a cache holds besides its slots and its readers' stacks (see
+    /// [`Options::stack_bytes`]).
+    pub fn bookkeeping_bytes(&self) -> u64 {
+        const FIXED: usize = 32 << 10;
+        // Each expert of a layer may have an entry in the request's lists of misses and of
+        // arrivals, in the wave, and among the guesses.
+        const PER_REQUESTED: usize = 32 + size_of::<(usize, u32, AlignedBuf)>();
+        let per_layer = self.experts.saturating_mul(size_of::<ExpertUsage>()).saturating_add(16);
+        [(self.layers, per_layer), (self.slots, Slots::BYTES_EACH), (self.experts, PER_REQUESTED)]
+            .into_iter()
+            .map(|(count, each)| (count as u64).saturating_mul(each as u64))
+            .fold(FIXED as u64, u64::saturating_add)
     }
 }

@@ -3,24 +3,55 @@
 use std::collections::VecDeque;
 use std::mem;
 
+use waste_io::AlignedBuf;
+
 use super::State;
-use crate::history::Key;
-use crate::reads::Delivery;
-use crate::slots::{Early, Phase};
-use crate::{Demand, Fault, Kind, ReadError};
+use super::prefetch::Opened;
+use super::slots::{Phase, PrefetchKind};
+use super::usage::Key;
+use crate::{Fault, ReadError};
 
 /// How many times hotter than the victim a long prompt's expert must be to stay. The victim may
 /// belong to a later layer, whose heat this batch has halved and not yet renewed.
-const ADMISSION: f64 = 2.0;
+const ADMISSION_RATIO: f64 = 2.0;
 
+/// One expert of a request.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Demand {
+    /// Its number in the layer.
+    pub expert: u32,
+    /// How many tokens of the batch chose it.
+    pub tokens: u32,
+}
+
+/// What a request is for, which decides what its misses may evict.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Kind {
+    /// One token or a few. Every miss evicts the expert that the policy chooses, and stays in the
+    /// cache.
+    Decode,
+    /// A long prompt. Once the cache is full, its misses reuse a small set of slots, and stay only
+    /// if they are clearly hotter than what they would replace.
+    Bulk,
+}
+
+/// One record of a wave, with its index in the request.
+pub(crate) struct Delivery {
+    pub index: usize,
+    pub slot: u32,
+    pub record: AlignedBuf,
+}
+
+/// The progress of the open request.
 pub(super) struct Request<E> {
     pub kind: Kind,
-    /// Misses not yet started: index and expert.
+    /// The misses whose reads have not started, each with its index in the request.
     pub misses: VecDeque<(u32, Key)>,
     /// Pinned slots that the consumer has yet to take.
     pub ready: VecDeque<u32>,
     pub failures: VecDeque<ReadError<E>>,
-    /// Pinned slots that were read for this request.
+    /// How many pinned slots were read for this request.
     pub fresh: usize,
 }
 
@@ -38,42 +69,42 @@ impl<E> Request<E> {
 
 impl<E> State<E> {
     pub fn open(&mut self, layer: usize, demands: &[Demand], kind: Kind) {
-        let start = self.history.clock;
+        let start = self.usage.clock;
         self.request.kind = kind;
         for (index, demand) in (0..).zip(demands) {
-            let key = self.history.key(layer, demand.expert);
-            let repeated = self.history.uses[key as usize].seen > start;
+            let key = self.usage.key(layer, demand.expert);
+            let repeated = self.usage.entries[key as usize].seen > start;
             assert!(!repeated, "expert {} is requested twice", demand.expert);
-            self.history.choose(layer, key, demand.tokens);
-            let hit = self.enlist(index, key);
+            self.usage.choose(layer, key, demand.tokens);
+            let hit = self.pin_or_queue(index, key);
             *(if hit { &mut self.stats.hits } else { &mut self.stats.misses }) += 1;
         }
-        self.settle_forecast(Some((layer, start)));
+        self.end_prefetch(Some(Opened { layer, clock: start }));
     }
 
-    /// Opens a request that counts as no look-up.
-    pub fn open_quietly(&mut self, keys: impl Iterator<Item = Key>) {
-        self.settle_forecast(None);
+    /// Opens a request that changes neither the usage counts nor the hits and misses.
+    pub fn open_uncounted(&mut self, keys: impl Iterator<Item = Key>) {
+        self.end_prefetch(None);
         self.request.kind = Kind::Decode;
         for (index, key) in (0..).zip(keys) {
-            self.enlist(index, key);
+            self.pin_or_queue(index, key);
         }
     }
 
     /// Pins an expert or queues its read, and says whether it is a hit.
-    fn enlist(&mut self, index: u32, key: Key) -> bool {
-        let Some(id) = self.history.slot(key) else {
+    fn pin_or_queue(&mut self, index: u32, key: Key) -> bool {
+        let Some(id) = self.usage.slot(key) else {
             self.request.misses.push_back((index, key));
             return false;
         };
         let slot = &mut self.slots[id];
-        let early = slot.early.take();
+        let prefetched = slot.prefetched.take();
         (slot.pin, slot.spare) = (Some(index), false);
-        slot.fresh = early.is_some() || slot.phase == Phase::Loading;
+        slot.fresh = prefetched.is_some() || slot.phase == Phase::Loading;
         self.request.fresh += usize::from(slot.fresh);
-        self.stats.prefetched += u64::from(early.is_some());
-        self.stats.guesses_right += u64::from(early == Some(Early::Guess));
-        match (slot.phase, early) {
+        self.stats.prefetched += u64::from(prefetched.is_some());
+        self.stats.guesses_right += u64::from(prefetched == Some(PrefetchKind::Guess));
+        match (slot.phase, prefetched) {
             // These go first, since their slots are the ones that further reads recycle.
             (Phase::Ready, Some(_)) => self.request.ready.push_front(id),
             (Phase::Ready, None) => self.request.ready.push_back(id),
@@ -84,14 +115,14 @@ impl<E> State<E> {
 
     /// Finds a slot for the first miss in the queue.
     pub(super) fn claim_for_miss(&mut self) -> Option<u32> {
-        if self.request.fresh >= self.window {
+        if self.request.fresh >= self.max_pinned_misses {
             return None;
         }
         self.slots.take_unwanted().or_else(|| {
-            if self.request.kind == Kind::Bulk && self.request.fresh >= self.ring {
+            if self.request.kind == Kind::Bulk && self.request.fresh >= self.bulk_slots {
                 return None;
             }
-            self.slots.take_victim(&self.history).or_else(|| self.take_reserved())
+            self.slots.take_victim(&self.usage).or_else(|| self.take_reserved())
         })
     }
 
@@ -124,9 +155,9 @@ impl<E> State<E> {
         while let Some(id) = self.request.ready.pop_front() {
             self.unpin(id);
         }
-        for flight in 0..self.flights.len() {
-            self.flights[flight].requested = false;
-            self.unpin(self.flights[flight].slot);
+        for read in 0..self.in_flight.len() {
+            self.in_flight[read].requested = false;
+            self.unpin(self.in_flight[read].slot);
         }
     }
 
@@ -141,20 +172,21 @@ impl<E> State<E> {
             }
         }
         self.slots[id].pin = None;
-        self.slots.offer(id, &self.history);
+        self.slots.make_evictable(id, &self.usage);
     }
 
-    /// Whether an expert that a long prompt has read leaves the ring and stays. The ring makes up
-    /// for the slot by evicting the victim, unless read-ahead has given it slots to spare.
+    /// Whether an expert that a long prompt has read stays in the cache. If it does, the prompt
+    /// makes up for the slot by evicting the policy's victim, unless read-ahead has left it slots
+    /// to spare.
     fn admits(&mut self, key: Key) -> bool {
-        let surplus = self.slots.spare_count() + self.request.fresh >= self.ring;
-        let (victim, history) = (self.slots.victim(&self.history), &self.history);
-        surplus && history.standing(key) > ADMISSION
-            || victim.is_none_or(|victim| history.rate(key) > ADMISSION * history.rate(victim))
+        let surplus = self.slots.spare_count() + self.request.fresh >= self.bulk_slots;
+        let (victim, usage) = (self.slots.victim(&self.usage), &self.usage);
+        surplus && usage.relative_heat(key) > ADMISSION_RATIO
+            || victim.is_none_or(|victim| usage.rate(key) > ADMISSION_RATIO * usage.rate(victim))
     }
 
     pub(super) fn fail(&mut self, key: Key, fault: Fault<E>) {
-        let (layer, expert) = self.history.name(key);
+        let (layer, expert) = self.usage.layer_and_expert(key);
         self.request.failures.push_back(ReadError { layer, expert, fault });
     }
 }

@@ -42,7 +42,7 @@ impl Instant {
 
 /// Lets simulated time pass. Even a zero span lets other threads run.
 pub(crate) fn sleep(span: Duration) {
-    doze(span);
+    sleep_until_alarm(span);
 }
 
 /// Sleeps until [`wake`] is called or `span` has passed.
@@ -51,7 +51,7 @@ pub(crate) fn sleep(span: Duration) {
 /// If only the timeout can end the wait. The cache often recovers from a lost wake-up that way, so
 /// shuttle would see no deadlock, but a user would have waited for half a minute.
 pub(super) fn await_wake(span: Duration) {
-    let in_vain = doze(span) && ALARMS.with_borrow(Vec::is_empty);
+    let in_vain = sleep_until_alarm(span) && ALARMS.with_borrow(Vec::is_empty);
     assert!(!in_vain || std::thread::panicking(), "lost wake-up: a timeout with no read running");
 }
 
@@ -63,7 +63,7 @@ pub(super) fn wake(task: TaskId) {
 }
 
 /// Sleeps, and says whether time had to jump for this alarm because no thread could run.
-fn doze(span: Duration) -> bool {
+fn sleep_until_alarm(span: Duration) -> bool {
     let task = shuttle::current::me();
     ALARMS.with_borrow_mut(|alarms| alarms.push(Alarm { task, at: NOW.get() + span }));
     shuttle::thread::sleep(span);

@@ -41,8 +41,8 @@ impl ReaderPool {
         Ok(())
     }
 
-    pub fn join(self, patience: Duration) -> bool {
+    pub fn join(self, timeout: Duration) -> bool {
         let mut running = self.threads.running.lock();
-        *running == 0 || !self.threads.all_ended.wait_for(&mut running, patience).timed_out()
+        *running == 0 || !self.threads.all_ended.wait_for(&mut running, timeout).timed_out()
     }
 }

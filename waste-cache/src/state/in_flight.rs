@@ -1,4 +1,4 @@
-//! Reads from start to finish, or to their timeout.
+//! Starting and finishing reads, and giving up on those that time out.
 
 use std::mem;
 use std::time::Duration;
@@ -6,21 +6,22 @@ use std::time::Duration;
 use waste_io::AlignedBuf;
 
 use super::State;
+use super::slots::{Phase, PrefetchKind};
+use super::usage::Key;
 use crate::Fault;
-use crate::history::Key;
-use crate::slots::{Early, Phase};
 use crate::sync::Instant;
 
-/// The timeout is waited in this many parts. Counting parts instead of reading a clock means that
-/// a process that was suspended does not wake to find all its reads overdue.
-pub(crate) const PATIENCE: u32 = 4;
+/// The timeout is waited out in this many steps. Counting steps instead of reading a clock means
+/// that a process which was suspended does not wake to find all its reads overdue.
+pub(crate) const TIMEOUT_STEPS: u32 = 4;
 
-pub(super) struct Flight {
+/// A read that is running.
+pub(super) struct InFlight {
     pub slot: u32,
     /// Whether it began for the request that is open now.
     pub requested: bool,
-    /// Parts of the timeout that have run out during this read.
-    strikes: u32,
+    /// How many steps of the timeout have run out during this read.
+    silent_steps: u32,
 }
 
 /// A read to perform outside the lock.
@@ -37,36 +38,38 @@ impl<E> State<E> {
         if let Some(&(index, key)) = self.request.misses.front() {
             let id = self.claim_for_miss()?;
             self.request.misses.pop_front();
-            let job = self.launch(id, key, true);
+            let job = self.begin_read(id, key, true);
             (self.slots[id].pin, self.slots[id].fresh) = (Some(index), true);
             self.request.fresh += 1;
             self.withdraw(id);
             return Some(job);
         }
-        let (id, key, early) = self.claim_for_forecast()?;
-        let job = self.launch(id, key, false);
-        self.slots[id].early = Some(early);
+        let (id, key, prefetched) = self.claim_for_prefetch()?;
+        let job = self.begin_read(id, key, false);
+        self.slots[id].prefetched = Some(prefetched);
         self.reserve(id);
-        self.stats.guesses_issued += u64::from(early == Early::Guess);
+        self.stats.guesses_issued += u64::from(prefetched == PrefetchKind::Guess);
         Some(job)
     }
 
-    fn launch(&mut self, id: u32, key: Key, requested: bool) -> Job {
+    fn begin_read(&mut self, id: u32, key: Key, requested: bool) -> Job {
         self.vacate(id);
         self.slots.reset(id, key, Phase::Loading);
-        let (layer, expert) = self.history.name(key);
-        self.history.uses[key as usize].slot = Some(id);
+        let (layer, expert) = self.usage.layer_and_expert(key);
+        self.usage.entries[key as usize].slot = Some(id);
         self.present[layer] += 1;
-        if self.flights.is_empty() {
+        if self.in_flight.is_empty() {
             self.busy_since = Instant::now();
         }
-        self.flights.push(Flight { slot: id, requested, strikes: 0 });
+        self.in_flight.push(InFlight { slot: id, requested, silent_steps: 0 });
         Job { slot: id, layer, expert, record: mem::take(&mut self.slots[id].record) }
     }
 
-    /// Takes a job back, and says whether it came in time. A read that began before the open
-    /// request fails silently, since the fault may have been mended meanwhile: if the expert is
-    /// wanted, it is read again and reported then.
+    /// Records the result of a read, and says whether it came before its timeout.
+    ///
+    /// If a read that began before the open request fails, no error is reported, since the fault
+    /// may have gone meanwhile. If the expert is wanted it is read again, and a failure is reported
+    /// then.
     pub fn finish(&mut self, job: Job, result: Result<(), Fault<E>>) -> bool {
         let id = job.slot;
         if result.is_ok() {
@@ -78,8 +81,8 @@ impl<E> State<E> {
             self.slots.free(id);
             return false;
         }
-        let requested = self.flights.iter().any(|flight| flight.slot == id && flight.requested);
-        self.land(id);
+        let requested = self.in_flight.iter().any(|read| read.slot == id && read.requested);
+        self.end_read(id);
         if let Err(fault) = result {
             if !requested && let Some(index) = self.slots[id].pin.take() {
                 self.request.fresh -= 1;
@@ -91,27 +94,29 @@ impl<E> State<E> {
             self.slots[id].phase = Phase::Ready;
             match self.slots[id].pin {
                 Some(_) => self.request.ready.push_back(id),
-                None => self.slots.offer(id, &self.history),
+                None => self.slots.make_evictable(id, &self.usage),
             }
         }
         true
     }
 
-    /// Notes that a part of the timeout has passed in silence, and returns how many readers are
-    /// now given up. `strikes` counts such parts in the consumer's present wait.
-    pub fn strike(&mut self, strikes: u32, timeout: Duration) -> usize {
-        if strikes >= PATIENCE
+    /// Notes that one step of the timeout has passed with no read ending, and returns how many
+    /// readers are now given up as stuck. `silent_steps` counts such steps in the consumer's
+    /// current wait.
+    pub fn count_silent_step(&mut self, silent_steps: u32, timeout: Duration) -> usize {
+        if silent_steps >= TIMEOUT_STEPS
             && self.quarantined == self.shape.slots
             && let Some((_, key)) = self.request.misses.pop_front()
         {
             self.fail(key, Fault::Stalled(timeout));
         }
-        self.flights.iter_mut().for_each(|flight| flight.strikes += 1);
+        self.in_flight.iter_mut().for_each(|read| read.silent_steps += 1);
         let before = self.quarantined;
-        // A read may have begun at the very end of its first part, so that one does not count.
-        while let Some(late) = self.flights.iter().find(|flight| flight.strikes > PATIENCE) {
+        // A read may have begun at the very end of its first step, so that step does not count.
+        while let Some(late) = self.in_flight.iter().find(|read| read.silent_steps > TIMEOUT_STEPS)
+        {
             let id = late.slot;
-            self.land(id);
+            self.end_read(id);
             self.abandon(id, Fault::Stalled(timeout));
             self.slots.reset(id, 0, Phase::Quarantined);
             self.quarantined += 1;
@@ -120,13 +125,14 @@ impl<E> State<E> {
         self.quarantined - before
     }
 
-    fn land(&mut self, id: u32) {
-        self.flights.retain(|flight| flight.slot != id);
-        if self.flights.is_empty() {
+    fn end_read(&mut self, id: u32) {
+        self.in_flight.retain(|read| read.slot != id);
+        if self.in_flight.is_empty() {
             self.stats.disk_busy += self.busy_since.elapsed();
         }
     }
 
+    /// Forgets the expert of a failed read, and reports the fault if the open request wants it.
     fn abandon(&mut self, id: u32, fault: Fault<E>) {
         if self.slots[id].pin.is_some() {
             self.request.fresh -= 1;

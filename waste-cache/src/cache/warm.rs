@@ -1,9 +1,9 @@
-//! Between a cache and its hotlist.
+//! Saving a cache's hottest experts as a hotlist, and preloading them from one.
 
 use std::cmp::Reverse;
 use std::ops::ControlFlow;
 
-use crate::slots::Phase;
+use crate::state::Phase;
 use crate::{ExpertCache, Fault, HotEntry, Hotlist, Reads, Source};
 
 /// The hottest listed expert starts as if this many tokens had just chosen it, so that the live
@@ -11,13 +11,13 @@ use crate::{ExpertCache, Fault, HotEntry, Hotlist, Reads, Source};
 const TOP_HEAT: f64 = 4.0;
 
 impl<S: Source> ExpertCache<S> {
-    /// The experts held now that some token has chosen, hottest first.
+    /// Lists the experts that are in the cache and that some token has chosen, hottest first.
     pub fn hotlist(&self) -> Hotlist {
         let state = self.shared.state.lock();
         let held = state.slots.iter().filter(|slot| slot.phase == Phase::Ready);
         let entries = held.filter_map(|slot| {
-            let (layer, expert) = state.history.name(slot.key);
-            let used = &state.history.uses[slot.key as usize];
+            let (layer, expert) = state.usage.layer_and_expert(slot.key);
+            let used = &state.usage.entries[slot.key as usize];
             let last_seen = used.seen.try_into().unwrap_or(u32::MAX);
             let entry = HotEntry {
                 layer: layer as u16,
@@ -27,14 +27,14 @@ impl<S: Source> ExpertCache<S> {
             };
             (used.count > 0).then_some(entry)
         });
-        Hotlist::new(state.history.clock, entries.collect())
+        Hotlist::new(state.usage.clock, entries.collect())
     }
 
     /// Reads the hottest listed experts into the free slots, and returns how many arrived.
     ///
     /// Entries that name no expert or fail to read are skipped, and a stalled read ends the work.
-    /// `progress` gets the experts done and their total after each wave, and may break off. Of the
-    /// statistics, hits and misses do not change.
+    /// After each wave, `progress` gets the number of experts that are done and their total, and
+    /// may stop the work. These reads count as neither hits nor misses.
     pub fn warm(
         &mut self,
         hotlist: &Hotlist,
@@ -47,26 +47,26 @@ impl<S: Source> ExpertCache<S> {
             .filter(|&(layer, id, _)| {
                 layer < self.shape.layers && (id as usize) < self.shape.experts
             })
-            .map(|(layer, expert, hits)| (state.history.key(layer, expert), hits))
-            .filter(|&(key, _)| state.history.slot(key).is_none())
+            .map(|(layer, expert, hits)| (state.usage.key(layer, expert), hits))
+            .filter(|&(key, _)| state.usage.slot(key).is_none())
             .take(state.slots.free_count())
             .collect();
         let top = wanted.first().map_or(1, |&(_, hits)| hits.max(1));
         // Coldest first, so that the hottest is also the most recent.
         wanted.sort_by_key(|&(key, hits)| (hits, Reverse(key)));
         for &(key, hits) in &wanted {
-            let (layer, _) = state.history.name(key);
-            state.history.credit(layer, key, TOP_HEAT * f64::from(hits) / f64::from(top), hits);
+            let (layer, _) = state.usage.layer_and_expert(key);
+            state.usage.credit(layer, key, TOP_HEAT * f64::from(hits) / f64::from(top), hits);
         }
         drop(state);
 
         let (mut done, mut arrived) = (0, 0);
         // A request's lists have room for one layer's worth of experts.
         for batch in wanted.rchunks(self.shape.experts) {
-            self.owed = batch.len();
+            self.remaining = batch.len();
             let mut state = self.shared.state.lock();
-            state.open_quietly(batch.iter().rev().map(|&(key, _)| key));
-            self.shared.dispatch(state);
+            state.open_uncounted(batch.iter().rev().map(|&(key, _)| key));
+            self.shared.unlock_and_wake(state);
             let mut reads = Reads::new(self);
             while let Some(wave) = reads.next_wave(usize::MAX).transpose() {
                 match wave {

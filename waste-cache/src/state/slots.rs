@@ -1,4 +1,4 @@
-//! The slots, and the order in which they are given up.
+//! The slots that hold records, and the order in which they are evicted.
 
 use std::cmp::Reverse;
 use std::collections::{BinaryHeap, VecDeque};
@@ -6,7 +6,7 @@ use std::ops::{Index, IndexMut};
 
 use waste_io::AlignedBuf;
 
-use crate::history::{History, Key};
+use super::usage::{Key, Usage};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) enum Phase {
@@ -20,25 +20,28 @@ pub(crate) enum Phase {
 
 /// Why a record was read before anyone requested it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Early {
+pub(crate) enum PrefetchKind {
     Guess,
     ReadAhead,
 }
 
 #[derive(Default)]
 pub(crate) struct Slot {
-    /// Moves to the reader that fills it and to the wave that shows it, and is empty meanwhile.
+    /// The slot's memory. It is lent to the reader that fills it and to the wave that delivers it,
+    /// and is empty meanwhile.
     pub record: AlignedBuf,
     pub key: Key,
     pub phase: Phase,
-    /// The index in the open request that pins it.
+    /// If the open request pins this slot, the expert's index in that request.
     pub pin: Option<u32>,
-    /// Kept for the next request, which is expected to want it.
+    /// Whether it is kept for the next request, which is expected to want it.
     pub reserved: bool,
-    /// Read for the open request, or early for the next.
+    /// Whether it was read or prefetched for the open request, and so counts as a miss.
     pub fresh: bool,
-    pub early: Option<Early>,
-    /// A wrong guess, or a long prompt's one-off read: the first to go.
+    /// Why it was prefetched, until a request takes it or the prefetch ends.
+    pub prefetched: Option<PrefetchKind>,
+    /// Whether it holds a wrong guess, or a record that a long prompt used once. Spare slots are
+    /// evicted first.
     pub spare: bool,
     in_ranking: bool,
     in_spares: bool,
@@ -50,8 +53,10 @@ impl Slot {
     }
 }
 
-/// A hit touches neither queue. Their entries may be out of date, and are corrected when they come
-/// to the front; since a priority only rises, the true minimum is never hidden.
+/// All slots, with two eviction queues: `spares` in order of arrival, and `ranking` by priority.
+///
+/// A hit touches neither queue, so their entries may be out of date. An entry is corrected when it
+/// comes to the front. Since a priority only rises, the true minimum is never hidden.
 pub(crate) struct Slots {
     slots: Vec<Slot>,
     free: Vec<u32>,
@@ -82,12 +87,12 @@ impl Slots {
         self.free.len()
     }
 
-    /// May include a few that have been hit since.
+    /// The number of spare slots. It may include a few that have been hit since they became spare.
     pub fn spare_count(&self) -> usize {
         self.spares.len()
     }
 
-    /// Returns an emptied slot.
+    /// Puts an emptied slot back on the free list.
     pub fn free(&mut self, id: u32) {
         self.reset(id, 0, Phase::Free);
         self.free.push(id);
@@ -95,12 +100,12 @@ impl Slots {
 
     pub fn reset(&mut self, id: u32, key: Key, phase: Phase) {
         let slot = &mut self[id];
-        (slot.key, slot.phase, slot.pin, slot.early) = (key, phase, None, None);
+        (slot.key, slot.phase, slot.pin, slot.prefetched) = (key, phase, None, None);
         (slot.reserved, slot.fresh, slot.spare) = (false, false, false);
     }
 
     /// Makes a slot evictable, unless something still holds it.
-    pub fn offer(&mut self, id: u32, history: &History) {
+    pub fn make_evictable(&mut self, id: u32, usage: &Usage) {
         let slot = &mut self.slots[id as usize];
         if !slot.is_idle() {
             return;
@@ -110,7 +115,7 @@ impl Slots {
             self.spares.push_back(id);
         } else if !slot.spare && !slot.in_ranking {
             slot.in_ranking = true;
-            self.ranking.push(Reverse((history.priority(slot.key), id)));
+            self.ranking.push(Reverse((usage.priority(slot.key), id)));
         }
     }
 
@@ -135,12 +140,12 @@ impl Slots {
             .or_else(|| self.spares.pop_front().inspect(|&id| self[id].in_spares = false))
     }
 
-    /// The expert that the policy would evict, spares aside.
-    pub fn victim(&mut self, history: &History) -> Option<Key> {
+    /// The expert that the policy would evict next, not counting spare slots.
+    pub fn victim(&mut self, usage: &Usage) -> Option<Key> {
         loop {
             let &Reverse((listed, id)) = self.ranking.peek()?;
             let slot = &mut self.slots[id as usize];
-            let (evictable, priority) = (slot.is_idle() && !slot.spare, history.priority(slot.key));
+            let (evictable, priority) = (slot.is_idle() && !slot.spare, usage.priority(slot.key));
             if evictable && priority == listed {
                 return Some(slot.key);
             }
@@ -152,18 +157,18 @@ impl Slots {
         }
     }
 
-    pub fn take_victim(&mut self, history: &History) -> Option<u32> {
-        self.victim(history)?;
+    pub fn take_victim(&mut self, usage: &Usage) -> Option<u32> {
+        self.victim(usage)?;
         let Reverse((_, id)) = self.ranking.pop()?;
         self[id].in_ranking = false;
         Some(id)
     }
 
     /// Recomputes every priority, in place.
-    pub fn rerank(&mut self, history: &History) {
+    pub fn rerank(&mut self, usage: &Usage) {
         let mut entries = std::mem::take(&mut self.ranking).into_vec();
         for Reverse((priority, id)) in &mut entries {
-            *priority = history.priority(self[*id].key);
+            *priority = usage.priority(self[*id].key);
         }
         self.ranking = entries.into();
     }

@@ -8,16 +8,19 @@ use crate::sync::{Condvar, Mutex, MutexGuard};
 
 /// Where records come from.
 pub trait Source: Send + Sync + 'static {
-    /// Reaches the consumer inside a [`ReadError`](crate::ReadError).
+    /// The error of a failed read, which reaches the consumer inside a
+    /// [`ReadError`](crate::ReadError).
     type Error: Send + 'static;
 
     /// Fills `record`, which starts on a multiple of 4 KiB, with one expert. Reader threads call
-    /// this side by side, so it is also the place to validate: a record that fails is never shown.
+    /// this concurrently, so it is also the place to validate a record. One that fails is never
+    /// delivered.
     fn read(&self, layer: usize, expert: u32, record: &mut [u8]) -> Result<(), Self::Error>;
 }
 
 pub(crate) type Locked<'a, S> = MutexGuard<'a, State<<S as Source>::Error>>;
 
+/// What the consumer and the reader threads share.
 pub(crate) struct Shared<S: Source> {
     pub source: S,
     pub state: Mutex<State<S::Error>>,
@@ -30,7 +33,7 @@ pub(crate) struct Shared<S: Source> {
 impl<S: Source> Shared<S> {
     /// Unlocks, and wakes a reader if there is work. That reader wakes the next, so the consumer
     /// pays for one wake-up at most, and reads reach the disk in their order.
-    pub fn dispatch(&self, mut state: Locked<'_, S>) {
+    pub fn unlock_and_wake(&self, mut state: Locked<'_, S>) {
         let queued = state.has_queued();
         drop(state);
         if queued {
@@ -63,7 +66,7 @@ impl<S: Source> waste_io::Jobs for Shared<S> {
                 None => self.work.wait(&mut state),
             }
         };
-        self.dispatch(state);
+        self.unlock_and_wake(state);
 
         let result = self.read(&mut job);
         let in_time = self.state.lock().finish(job, result);

@@ -5,49 +5,52 @@ use crate::{Policy, Shape};
 /// An expert's position among all of them: `layer * experts + expert`.
 pub(crate) type Key = u32;
 
-/// Tokens after which a choice counts half.
+/// The number of tokens after which a choice of an expert counts half.
 const HALF_LIFE: f64 = 8.0;
 /// The heat of an expert that every token chooses: 1 / (1 − 2^(−1/8)).
 const FULL_HEAT: f64 = 12.05;
 /// When a choice weighs this much, all weights are scaled back.
 const RESCALE: f64 = (1u128 << 100) as f64;
 
+/// How one expert has been used.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Use {
-    /// The sum of the weights of its choices.
+pub(crate) struct ExpertUsage {
+    /// Its heat: the number of times that it was chosen, with recent choices weighing more.
     heat: f64,
     /// The clock at its last look-up.
     pub seen: u64,
-    /// Tokens that ever chose it.
+    /// How many tokens have ever chosen it.
     pub count: u32,
     /// The slot that holds or is receiving it. It sits here so that a hit touches one entry.
     pub slot: Option<u32>,
 }
 
-/// Old choices do not decay; new ones weigh more. The order of two experts therefore changes only
-/// when one is chosen, and passing time touches no entry.
-pub(crate) struct History {
-    pub uses: Vec<Use>,
-    /// Counts look-ups.
+/// The usage of every expert, which decides what is evicted.
+///
+/// Instead of old choices decaying, new ones weigh more. The order of two experts therefore changes
+/// only when one of them is chosen, and the passing of time touches no entry.
+pub(crate) struct Usage {
+    pub entries: Vec<ExpertUsage>,
+    /// The number of look-ups so far.
     pub clock: u64,
     layer_heat: Vec<f64>,
     experts: usize,
     policy: Policy,
     /// The weight of a choice made now.
-    unit: f64,
-    /// The part of `unit` that each token of this batch gets.
+    choice_weight: f64,
+    /// The part of `choice_weight` that each token of this batch gets.
     share: f64,
 }
 
-impl History {
+impl Usage {
     pub fn new(shape: &Shape, policy: Policy) -> Self {
         Self {
-            uses: vec![Use::default(); shape.layers * shape.experts],
+            entries: vec![ExpertUsage::default(); shape.layers * shape.experts],
             clock: 0,
             layer_heat: vec![0.0; shape.layers],
             experts: shape.experts,
             policy,
-            unit: 1.0,
+            choice_weight: 1.0,
             share: 1.0,
         }
     }
@@ -58,13 +61,13 @@ impl History {
         (layer * self.experts) as Key + expert
     }
 
-    /// The layer and the expert.
-    pub fn name(&self, key: Key) -> (usize, u32) {
+    /// Splits a key into its layer and its expert.
+    pub fn layer_and_expert(&self, key: Key) -> (usize, u32) {
         (key as usize / self.experts, key % self.experts as u32)
     }
 
     pub fn slot(&self, key: Key) -> Option<u32> {
-        self.uses[key as usize].slot
+        self.entries[key as usize].slot
     }
 
     /// Starts a batch, and says whether every priority was scaled down.
@@ -74,11 +77,11 @@ impl History {
     pub fn advance(&mut self, tokens: usize) -> bool {
         let span = (tokens as f64).min(HALF_LIFE);
         self.share = if tokens == 0 { 1.0 } else { span / tokens as f64 };
-        self.unit *= (span / HALF_LIFE).exp2();
-        let rescale = self.unit >= RESCALE;
+        self.choice_weight *= (span / HALF_LIFE).exp2();
+        let rescale = self.choice_weight >= RESCALE;
         if rescale {
-            self.unit /= RESCALE;
-            self.uses.iter_mut().for_each(|entry| entry.heat /= RESCALE);
+            self.choice_weight /= RESCALE;
+            self.entries.iter_mut().for_each(|entry| entry.heat /= RESCALE);
             self.layer_heat.iter_mut().for_each(|heat| *heat /= RESCALE);
         }
         rescale
@@ -91,16 +94,17 @@ impl History {
     /// Records `count` choices that together weigh as much as `choices` made now.
     pub fn credit(&mut self, layer: usize, key: Key, choices: f64, count: u32) {
         self.clock += 1;
-        let entry = &mut self.uses[key as usize];
-        entry.heat += choices * self.unit;
+        let entry = &mut self.entries[key as usize];
+        entry.heat += choices * self.choice_weight;
         entry.seen = self.clock;
         entry.count = entry.count.saturating_add(count);
-        self.layer_heat[layer] += choices * self.unit;
+        self.layer_heat[layer] += choices * self.choice_weight;
     }
 
-    /// The lowest is evicted first. It never falls, except when [`Self::advance`] says so.
+    /// The expert with the lowest priority is evicted first. A priority never falls, except when
+    /// [`Self::advance`] says that all were scaled down.
     pub fn priority(&self, key: Key) -> u64 {
-        let entry = &self.uses[key as usize];
+        let entry = &self.entries[key as usize];
         match self.policy {
             // The bits of non-negative floats sort as the floats do.
             Policy::Frequency => entry.heat.to_bits(),
@@ -110,12 +114,12 @@ impl History {
 
     /// An estimate of the chance that a token chooses this expert.
     pub fn rate(&self, key: Key) -> f64 {
-        self.uses[key as usize].heat / (self.unit * FULL_HEAT)
+        self.entries[key as usize].heat / (self.choice_weight * FULL_HEAT)
     }
 
     /// Its heat as a multiple of the average in its layer.
-    pub fn standing(&self, key: Key) -> f64 {
-        let layer_heat = self.layer_heat[self.name(key).0].max(f64::MIN_POSITIVE);
-        self.uses[key as usize].heat * self.experts as f64 / layer_heat
+    pub fn relative_heat(&self, key: Key) -> f64 {
+        let layer_heat = self.layer_heat[self.layer_and_expert(key).0].max(f64::MIN_POSITIVE);
+        self.entries[key as usize].heat * self.experts as f64 / layer_heat
     }
 }

@@ -1,34 +1,6 @@
 //! A request in progress, and its waves.
 
-use waste_io::AlignedBuf;
-
 use crate::{ExpertCache, ReadError, Source};
-
-/// One expert of a request.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Demand {
-    /// Its number in the layer.
-    pub expert: u32,
-    /// How many tokens of the batch chose it.
-    pub tokens: u32,
-}
-
-/// What a request is for, which decides what its misses may evict.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Kind {
-    /// One token or a few. Every miss takes the policy's victim and stays.
-    Decode,
-    /// A long prompt. Once the cache is full, misses pass through a small ring of slots, and stay
-    /// only if they are clearly hotter than what they would replace.
-    Bulk,
-}
-
-pub(crate) struct Delivery {
-    pub index: usize,
-    pub slot: u32,
-    pub record: AlignedBuf,
-}
 
 /// An open request. Dropping it unpins everything and withdraws the reads that have not started.
 #[must_use = "dropping a request cancels it"]
@@ -48,7 +20,7 @@ impl<'a, S: Source> Reads<'a, S> {
     /// others can still be taken.
     pub fn next_wave(&mut self, max: usize) -> Result<Option<Wave<'_, S>>, ReadError<S::Error>> {
         self.cache.release();
-        if self.cache.owed == 0 {
+        if self.cache.remaining == 0 {
             return Ok(None);
         }
         self.cache.collect(max.max(1))?;
@@ -57,7 +29,7 @@ impl<'a, S: Source> Reads<'a, S> {
 
     /// How many experts are still to come.
     pub fn remaining(&self) -> usize {
-        self.cache.owed
+        self.cache.remaining
     }
 
     /// See [`ExpertCache::wants_prediction`].
@@ -65,8 +37,8 @@ impl<'a, S: Source> Reads<'a, S> {
         self.cache.wants_prediction(layer)
     }
 
-    /// Whether a rough guess about `layer` is worth making now, with a better one to follow: that
-    /// is so while the disk has idle time, in which wrong guesses cost little.
+    /// Whether it is worth making a rough prediction for `layer` now, before a better one can be
+    /// made. It is while the disk has idle time, in which wrong guesses cost little.
     pub fn wants_early_prediction(&self, layer: usize) -> bool {
         self.wants_prediction(layer) && self.cache.shared.state.lock().has_idle_time()
     }
@@ -83,8 +55,8 @@ impl<S: Source> Drop for Reads<'_, S> {
     }
 }
 
-/// One or more pinned records, which any number of threads may read. Dropping it frees their slots
-/// for further reads.
+/// A batch of one or more experts that have arrived. Their records are pinned, and any number of
+/// threads may read them. Dropping the wave frees their slots for further reads.
 pub struct Wave<'a, S: Source> {
     cache: &'a mut ExpertCache<S>,
 }

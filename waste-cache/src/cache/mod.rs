@@ -1,4 +1,8 @@
-//! The consumer's handle.
+//! The cache as its consumer sees it, and the reader threads behind it.
+
+mod reader;
+mod reads;
+mod warm;
 
 use std::fmt;
 use std::sync::Arc;
@@ -6,11 +10,12 @@ use std::time::Duration;
 
 use waste_io::{ALIGN, AlignedBuf};
 
-use crate::reader::{Locked, Shared};
-use crate::reads::Delivery;
-use crate::state::{PATIENCE, State};
+pub use self::reader::Source;
+use self::reader::{Locked, Shared};
+pub use self::reads::{Reads, Wave};
+use crate::state::{Delivery, State, TIMEOUT_STEPS};
 use crate::sync::{Condvar, Instant, Mutex, MutexGuard, ReaderPool};
-use crate::{Demand, Kind, Options, ReadError, Reads, SetupError, Shape, Source, Stats};
+use crate::{Demand, Kind, Options, ReadError, SetupError, Shape, Stats};
 
 /// Bounded slots for expert records, and the threads that fill them.
 ///
@@ -20,11 +25,11 @@ use crate::{Demand, Kind, Options, ReadError, Reads, SetupError, Shape, Source, 
 pub struct ExpertCache<S: Source> {
     pub(crate) shared: Arc<Shared<S>>,
     pub(crate) shape: Shape,
-    /// The records that the current wave shows.
+    /// The records of the current wave.
     pub(crate) wave: Vec<Delivery>,
-    /// Experts of the open request that have been neither delivered nor reported as failed.
-    pub(crate) owed: usize,
-    /// Taken when the cache is dropped.
+    /// How many experts of the open request have been neither delivered nor reported as failed.
+    pub(crate) remaining: usize,
+    /// The reader threads. It is `None` only while the cache is being dropped.
     pool: Option<ReaderPool>,
     lookahead: usize,
     timeout: Duration,
@@ -49,7 +54,7 @@ impl<S: Source> ExpertCache<S> {
             shared,
             shape,
             wave: Vec::with_capacity(shape.experts),
-            owed: 0,
+            remaining: 0,
             pool: Some(pool),
             lookahead: if readers == 0 { 0 } else { options.lookahead },
             timeout: options.timeout,
@@ -79,13 +84,14 @@ impl<S: Source> ExpertCache<S> {
         Stats { disk_busy: state.disk_busy(), ..state.stats }
     }
 
-    /// Announces a forward pass over `tokens` tokens. Call it **before** that pass's requests: it
-    /// ages the history, and sets the batch size that their token counts are weighed against.
+    /// Announces a forward pass over `tokens` tokens. Call it **before** that pass's requests. It
+    /// ages the usage counts, and sets the batch size against which the requests' token counts are
+    /// weighed.
     pub fn advance(&mut self, tokens: usize) {
         let mut state = self.shared.state.lock();
         state.advance(tokens);
-        // An expert that has just cooled may now give way to a waiting guess.
-        self.shared.dispatch(state);
+        // Ageing may have made an expert cold enough to be evicted for a queued guess.
+        self.shared.unlock_and_wake(state);
     }
 
     /// Asks for distinct experts of one layer. Hits are pinned, then the misses start in the given
@@ -95,12 +101,12 @@ impl<S: Source> ExpertCache<S> {
     /// If an expert is named twice.
     pub fn request(&mut self, layer: usize, experts: &[Demand], kind: Kind) -> Reads<'_, S> {
         self.close();
-        self.owed = experts.len();
+        self.remaining = experts.len();
         let reads = Reads::new(self);
         let shared = &reads.cache.shared;
         let mut state = shared.state.lock();
         state.open(layer, experts, kind);
-        shared.dispatch(state);
+        shared.unlock_and_wake(state);
         reads
     }
 
@@ -116,46 +122,52 @@ impl<S: Source> ExpertCache<S> {
 
     /// Guesses that the **next** request is for these experts of `layer`, likeliest first.
     ///
-    /// Those already held are kept for it. The others are read while no miss is waiting, if their
-    /// rank has been right often enough for how busy the disk is, and if a slot can be had from an
-    /// expert that is less likely to be chosen. A later prediction replaces this one.
+    /// Experts that are already in the cache are kept for that request. Each of the others is read
+    /// only if:
+    ///
+    /// - no miss is waiting,
+    /// - guesses of its rank have been right often enough for how busy the disk is, and
+    /// - a slot is free, or holds an expert that is less likely to be chosen.
+    ///
+    /// A later prediction replaces this one.
     pub fn predict(&mut self, layer: usize, ranked: &[u32]) {
         if self.lookahead > 0 {
             let mut state = self.shared.state.lock();
             state.predict(layer, &ranked[..ranked.len().min(self.lookahead)]);
-            self.shared.dispatch(state);
+            self.shared.unlock_and_wake(state);
         }
     }
 
     /// Announces that the **next** request needs nearly all of `layer`, and starts reading it.
     ///
-    /// This takes only free slots, those of wrong guesses and one-off reads, and those of experts
-    /// chosen less than their layer's average. The request delivers these records first.
+    /// It evicts only wrong guesses, records that a long prompt used once, and experts that are
+    /// chosen less often than their layer's average. The request delivers the records that were
+    /// read ahead first.
     pub fn read_ahead(&mut self, layer: usize) {
         let mut state = self.shared.state.lock();
         state.read_ahead(layer);
-        self.shared.dispatch(state);
+        self.shared.unlock_and_wake(state);
     }
 
     /// Waits until no read is running or can start, so that [`Self::stats`] stands still. A read
     /// that times out meanwhile is given up.
     pub fn settle(&mut self) {
         self.close();
-        let (shared, mut strikes) = (&*self.shared, 0);
+        let (shared, mut silent_steps) = (&*self.shared, 0);
         let mut state = shared.state.lock();
-        while state.is_reading() || state.can_speculate() {
-            wait(shared, &mut state, &mut self.pool, self.timeout, &mut strikes);
+        while state.is_reading() || state.can_prefetch() {
+            wait(shared, &mut state, &mut self.pool, self.timeout, &mut silent_steps);
         }
     }
 
     /// Fills `self.wave` with at least one record of the open request.
     pub(crate) fn collect(&mut self, max: usize) -> Result<(), ReadError<S::Error>> {
-        let (shared, mut strikes) = (&*self.shared, 0);
+        let (shared, mut silent_steps) = (&*self.shared, 0);
         let mut state = shared.state.lock();
         loop {
-            state.deliver(max, &mut self.wave).inspect_err(|_| self.owed -= 1)?;
+            state.deliver(max, &mut self.wave).inspect_err(|_| self.remaining -= 1)?;
             if !self.wave.is_empty() {
-                self.owed -= self.wave.len();
+                self.remaining -= self.wave.len();
                 return Ok(());
             }
             let start = Instant::now();
@@ -165,7 +177,7 @@ impl<S: Source> ExpertCache<S> {
                 let result = MutexGuard::unlocked(&mut state, || shared.read(&mut job));
                 state.finish(job, result);
             } else {
-                wait(shared, &mut state, &mut self.pool, self.timeout, &mut strikes);
+                wait(shared, &mut state, &mut self.pool, self.timeout, &mut silent_steps);
             }
             state.stats.waited += start.elapsed();
         }
@@ -176,32 +188,33 @@ impl<S: Source> ExpertCache<S> {
         if !self.wave.is_empty() {
             let mut state = self.shared.state.lock();
             state.release(&mut self.wave);
-            self.shared.dispatch(state);
+            self.shared.unlock_and_wake(state);
         }
     }
 
     /// Ends the open request, if any.
     pub(crate) fn close(&mut self) {
         self.release();
-        if std::mem::take(&mut self.owed) > 0 {
+        if std::mem::take(&mut self.remaining) > 0 {
             let mut state = self.shared.state.lock();
             state.close();
-            self.shared.dispatch(state);
+            self.shared.unlock_and_wake(state);
         }
     }
 }
 
-/// Waits for any read to end, or for a part of the timeout, and replaces readers that are stuck.
+/// Waits for any read to end, or for one step of the timeout. It then replaces the readers that are
+/// stuck.
 fn wait<S: Source>(
     shared: &Shared<S>,
     state: &mut Locked<'_, S>,
     pool: &mut Option<ReaderPool>,
     timeout: Duration,
-    strikes: &mut u32,
+    silent_steps: &mut u32,
 ) {
-    if shared.arrival.wait_for(state, timeout / PATIENCE).timed_out() {
-        *strikes = strikes.saturating_add(1);
-        for _ in 0..state.strike(*strikes, timeout) {
+    if shared.arrival.wait_for(state, timeout / TIMEOUT_STEPS).timed_out() {
+        *silent_steps = silent_steps.saturating_add(1);
+        for _ in 0..state.count_silent_step(*silent_steps, timeout) {
             // If no reader is left and none can start, the consumer reads for itself.
             state.readers += usize::from(pool.as_mut().is_some_and(|pool| pool.spawn().is_ok()));
         }
@@ -214,11 +227,11 @@ impl<S: Source> Drop for ExpertCache<S> {
     fn drop(&mut self) {
         let mut state = self.shared.state.lock();
         state.closing = true;
-        let patience = if state.quarantined > 0 { Duration::ZERO } else { self.timeout };
+        let timeout = if state.quarantined > 0 { Duration::ZERO } else { self.timeout };
         drop(state);
         self.shared.work.notify_all();
         if let Some(pool) = self.pool.take() {
-            pool.join(patience);
+            pool.join(timeout);
         }
     }
 }
