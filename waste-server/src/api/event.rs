@@ -2,13 +2,15 @@
 
 use std::fmt;
 
+use waste_model::ScoredToken;
+
 /// The next part of one reply.
 pub(crate) enum ReplyEvent {
     /// More of the model's thoughts.
     Reasoning(String),
     /// More of the answer. If the request asks for log probabilities, `logprobs` has those of the
     /// tokens that begin in `text`.
-    Content { text: String, logprobs: Vec<TokenLogprobs> },
+    Content { text: String, logprobs: Vec<ScoredToken> },
     /// A complete call of a tool. Its `arguments` are JSON text.
     ToolCall { name: String, arguments: String },
     /// The last event of the reply. `cached_tokens` counts the prompt tokens that were reused.
@@ -35,17 +37,4 @@ impl fmt::Display for FinishReason {
             Self::ToolCalls => "tool_calls",
         })
     }
-}
-
-/// A generated token, and the likeliest tokens at its position.
-pub(crate) struct TokenLogprobs {
-    pub chosen: Logprob,
-    pub top: Vec<Logprob>,
-}
-
-/// A token with the natural logarithm of its probability.
-#[derive(Clone, Copy)]
-pub(crate) struct Logprob {
-    pub id: u32,
-    pub logprob: f32,
 }

@@ -9,6 +9,6 @@ mod request;
 mod response;
 
 pub(crate) use self::error::{ApiError, ErrorKind, Result, invalid};
-pub(crate) use self::event::{FinishReason, Logprob, ReplyEvent, TokenLogprobs};
+pub(crate) use self::event::{FinishReason, ReplyEvent};
 pub(crate) use self::request::{Chat, Completion, Effort, Input, Prompt, Request, Thinking};
 pub(crate) use self::response::{Reply, ResponseState, ToolCall, Usage};

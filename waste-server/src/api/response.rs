@@ -2,7 +2,9 @@
 
 use std::time::Instant;
 
-use super::{FinishReason, ReplyEvent, TokenLogprobs};
+use waste_model::ScoredToken;
+
+use super::{FinishReason, ReplyEvent};
 
 /// What is known of a response so far, apart from the text of its replies.
 pub(crate) struct ResponseState {
@@ -35,7 +37,7 @@ pub(crate) struct Usage {
 pub(crate) struct Reply {
     pub reasoning: String,
     pub content: String,
-    pub logprobs: Vec<TokenLogprobs>,
+    pub logprobs: Vec<ScoredToken>,
     pub tool_calls: Vec<ToolCall>,
     /// It is `None` until the reply has finished.
     pub finish_reason: Option<FinishReason>,

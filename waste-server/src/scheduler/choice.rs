@@ -1,103 +1,123 @@
-//! Choosing the tokens of one reply.
+//! Generating one of the replies to a request, and sending it to the client as it grows.
 
-use waste_model::{Constraint, Distribution, PrefixKey, Result, Sampler};
+use waste_model::tokenizer::Request;
+use waste_model::{Finish, Generation, PrefixKey, ReplyDelta, ReplyInProgress, Result};
 
-use super::reader::Reader;
 use super::submission::ReplyHandle;
-use crate::api::{FinishReason, Logprob, TokenLogprobs};
-use crate::prepare::Grammar;
+use crate::api::{FinishReason, ReplyEvent};
 use crate::shared::Shared;
 
+/// One reply in progress, with the request that it answers.
 pub(super) struct Choice<'a> {
     pub shared: &'a Shared,
     pub handle: ReplyHandle,
     /// The prompt, and the reply so far.
     pub key: PrefixKey,
-    sampler: Sampler,
-    constraint: Option<Constraint>,
-    reader: Reader<'a>,
+    in_progress: ReplyInProgress<'a>,
+    has_calls: bool,
     /// Why the reply has ended, once it has.
     pub reason: Option<FinishReason>,
 }
 
 impl<'a> Choice<'a> {
-    /// A reply that has the tokens of an `earlier` try, and any that its grammar then forces.
+    /// Starts a reply with the `earlier` tokens of an interrupted attempt at it, and any tokens that its
+    /// grammar then forces.
     pub fn start(
         shared: &'a Shared,
         handle: ReplyHandle,
         key: PrefixKey,
         earlier: &[u32],
     ) -> Result<Self> {
-        let request = handle.request();
-        let mut sampling = request.sampling.clone();
-        // The odd constant spreads the seeds of one order's replies over all 64 bits.
-        let spread = (handle.index as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15);
-        sampling.seed = sampling.seed.map(|seed| seed.wrapping_add(spread));
-        let mut choice = Self {
-            shared,
-            key,
-            sampler: Sampler::new(&sampling, shared.vocab())?,
-            constraint: request.grammar.as_ref().map(Grammar::start),
-            reader: Reader::new(shared.tokenizer(), request),
-            reason: None,
-            handle,
-        };
-        for &token in earlier {
-            choice.constraint.iter_mut().try_for_each(|constraint| constraint.accept(token))?;
-            choice.take_settled(token);
-        }
-        choice.take_forced().map(|()| choice)
+        let in_progress = empty_reply(shared, &handle)?;
+        let mut choice = Self { shared, handle, key, in_progress, has_calls: false, reason: None };
+        choice.extend(|reply, deliver| {
+            for &token in earlier {
+                if reply.finish_reason().is_none() {
+                    deliver(reply.accept(token)?);
+                }
+            }
+            Ok(())
+        })?;
+        Ok(choice)
     }
 
     pub fn prompt_len(&self) -> usize {
         self.handle.request().prompt.len()
     }
 
+    /// The tokens of the reply so far.
     pub fn reply(&self) -> &[u32] {
         &self.key.tokens()[self.prompt_len()..]
     }
 
     /// Adds the token that follows from `logits`, and any that the grammar then forces.
     pub fn advance(&mut self, logits: &[f32]) -> Result<()> {
-        let token = match &mut self.constraint {
-            Some(constraint) => constraint.sample(&mut self.sampler, logits)?,
-            None => self.sampler.sample(logits),
-        };
-        let score = self.handle.request().logprobs.map(|alternatives| {
-            let distribution = Distribution::new(logits);
-            let score = |id: usize| Logprob {
-                id: id as u32,
-                logprob: distribution.log_probability(id) as f32,
-            };
-            let top = distribution.likeliest(alternatives).iter().copied().map(score).collect();
-            TokenLogprobs { chosen: score(token as usize), top }
-        });
-        self.take(token, score);
-        self.take_forced()
+        self.extend(|reply, deliver| reply.sample(logits).map(deliver))
     }
 
-    /// Forced tokens get no logits, so a reply that is scored takes them one at a time instead.
-    fn take_forced(&mut self) -> Result<()> {
-        let can_skip = self.handle.request().logprobs.is_none() && self.reason.is_none();
-        let room = self.handle.request().max_tokens - self.reply().len();
-        if let Some(constraint) = self.constraint.as_mut().filter(|_| can_skip) {
-            constraint.forced(room)?.into_iter().for_each(|token| self.take_settled(token));
+    /// Has `add_tokens` add to the reply, then adds the tokens that the grammar forces, and ends the
+    /// reply if it is over. Each delta is recorded and sent to the client.
+    fn extend(
+        &mut self,
+        add_tokens: impl FnOnce(&mut ReplyInProgress, &mut dyn FnMut(ReplyDelta)) -> Result<()>,
+    ) -> Result<()> {
+        let Self { shared, handle, key, in_progress, has_calls, reason } = self;
+        let mut deliver = |delta: ReplyDelta| {
+            if let Some(token) = delta.token {
+                key.extend(&[token]);
+                shared.metrics.generated_tokens.add(1);
+            }
+            *has_calls |= !delta.calls.is_empty();
+            send(handle, delta);
+        };
+        add_tokens(in_progress, &mut deliver)?;
+        in_progress.accept_forced(&mut deliver)?;
+        if in_progress.finish_reason().is_some() {
+            deliver(in_progress.end());
         }
+        *reason = in_progress.finish_reason().map(|finish| match finish {
+            Finish::MaxTokens => FinishReason::Length,
+            _ if *has_calls => FinishReason::ToolCalls,
+            _ => FinishReason::Stop,
+        });
         Ok(())
     }
+}
 
-    fn take_settled(&mut self, token: u32) {
-        if self.reason.is_none() {
-            self.sampler.accept(token);
-            self.take(token, None);
-        }
+/// A reply with the settings, the grammar and the parser that its request asks for.
+fn empty_reply<'a>(shared: &'a Shared, handle: &ReplyHandle) -> Result<ReplyInProgress<'a>> {
+    let request = handle.request();
+    let mut sampling = request.sampling.clone();
+    // The odd constant spreads the seeds of one request's replies over all 64 bits.
+    let spread = (handle.index as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    sampling.seed = sampling.seed.map(|seed| seed.wrapping_add(spread));
+    let generation = Generation::new().sampling(sampling).max_tokens(request.max_tokens);
+    let generation = request.stops.iter().fold(generation, Generation::stop_text);
+
+    let mut reply = ReplyInProgress::new(&shared.model, &generation)?;
+    if let Some(grammar) = &request.grammar {
+        reply = reply.constraint(grammar.start());
     }
+    if let Some(json) = &request.chat {
+        reply = reply.parser(shared.tokenizer().reply_parser(&Request::new(json)));
+    }
+    if let Some(alternatives) = request.logprobs {
+        reply = reply.logprobs(alternatives);
+    }
+    Ok(reply)
+}
 
-    fn take(&mut self, token: u32, score: Option<TokenLogprobs>) {
-        self.key.extend(&[token]);
-        self.shared.metrics.generated_tokens.add(1);
-        let is_last = self.reply().len() == self.handle.request().max_tokens;
-        self.reason = self.reader.push(token, score, self.shared.model.is_eos(token), is_last);
-        self.reader.take_steps().into_iter().for_each(|step| self.handle.send(Ok(step)));
+/// Sends the client an event for each part of `delta`.
+fn send(handle: &ReplyHandle, delta: ReplyDelta) {
+    if !delta.reasoning.is_empty() {
+        handle.send(Ok(ReplyEvent::Reasoning(delta.reasoning.into())));
+    }
+    if !delta.text.is_empty() {
+        let (text, logprobs) = (delta.text.into(), delta.logprobs.into());
+        handle.send(Ok(ReplyEvent::Content { text, logprobs }));
+    }
+    for call in delta.calls {
+        let (name, arguments) = (call.name.clone(), call.arguments.clone());
+        handle.send(Ok(ReplyEvent::ToolCall { name, arguments }));
     }
 }

@@ -11,7 +11,6 @@ mod handle;
 mod interrupted;
 mod job;
 mod pass;
-mod reader;
 mod saving;
 mod submission;
 mod writers;

@@ -5,13 +5,13 @@ use std::sync::Arc;
 
 use serde_json::{Map, Value, json};
 use waste_model::tokenizer::{Tokenizer, Utf8Decoder};
+use waste_model::{ScoredToken, TokenLogprob};
 
-use crate::api::{Logprob, TokenLogprobs};
 use crate::protocols::protocol::JsonParts;
 use crate::shared::Shared;
 
 /// The `logprobs` of a chat's choice.
-pub(super) fn chat(shared: &Arc<Shared>, tokens: Vec<TokenLogprobs>) -> JsonParts {
+pub(super) fn chat(shared: &Arc<Shared>, tokens: Vec<ScoredToken>) -> JsonParts {
     let content = list(shared, &tokens.into(), r#"{"content":["#, |tokenizer, token| {
         let mut json = entry(tokenizer, token.chosen);
         json["top_logprobs"] = token.top.iter().map(|&other| entry(tokenizer, other)).collect();
@@ -23,7 +23,7 @@ pub(super) fn chat(shared: &Arc<Shared>, tokens: Vec<TokenLogprobs>) -> JsonPart
 /// The `logprobs` of a completion's choice. `offsets` has counted the reply's earlier tokens.
 pub(super) fn completion(
     shared: &Arc<Shared>,
-    tokens: Vec<TokenLogprobs>,
+    tokens: Vec<ScoredToken>,
     offsets: &mut TextOffsets,
 ) -> JsonParts {
     let tokens = Arc::new(tokens);
@@ -62,9 +62,9 @@ impl TextOffsets {
 /// they take ten times the memory, so each is written only when it is about to be sent.
 fn list(
     shared: &Arc<Shared>,
-    tokens: &Arc<Vec<TokenLogprobs>>,
+    tokens: &Arc<Vec<ScoredToken>>,
     before: &str,
-    to_json: fn(&Tokenizer, &TokenLogprobs) -> Value,
+    to_json: fn(&Tokenizer, &ScoredToken) -> Value,
 ) -> JsonParts {
     let (shared, tokens) = (shared.clone(), tokens.clone());
     Box::new(once(before.to_owned()).chain((0..tokens.len()).map(move |number| {
@@ -73,7 +73,7 @@ fn list(
     })))
 }
 
-fn entry(tokenizer: &Tokenizer, Logprob { id, logprob }: Logprob) -> Value {
+fn entry(tokenizer: &Tokenizer, TokenLogprob { id, logprob, .. }: TokenLogprob) -> Value {
     json!({"token": name(tokenizer, id), "logprob": logprob, "bytes": tokenizer.token_bytes(id)})
 }
 

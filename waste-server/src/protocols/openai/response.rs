@@ -4,9 +4,10 @@ use std::iter::once;
 use std::sync::Arc;
 
 use serde_json::{Value, json};
+use waste_model::ScoredToken;
 
 use super::logprobs::{self, TextOffsets};
-use crate::api::{FinishReason, Reply, ResponseState, TokenLogprobs, ToolCall, Usage};
+use crate::api::{FinishReason, Reply, ResponseState, ToolCall, Usage};
 use crate::protocols::protocol::JsonParts;
 use crate::protocols::stamps::{unique_id, unix_time};
 use crate::shared::Shared;
@@ -104,7 +105,7 @@ impl Envelope {
     pub fn logprobs(
         &self,
         state: &ResponseState,
-        tokens: Vec<TokenLogprobs>,
+        tokens: Vec<ScoredToken>,
         offsets: &mut TextOffsets,
     ) -> Option<JsonParts> {
         state.has_logprobs.then(|| match self.endpoint {
