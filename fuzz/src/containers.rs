@@ -1,4 +1,4 @@
-//! Containers and checkpoints.
+//! The targets for the files of containers and of Hugging Face checkpoints.
 
 use std::fs;
 use std::ops::ControlFlow;
@@ -17,11 +17,13 @@ static MANIFESTS: LazyLock<[Value; 3]> = LazyLock::new(|| {
     CONTAINERS.each_ref().map(|files| serde_json::from_slice(&files["manifest.json"]).unwrap())
 });
 
-fn edited(mut input: Input, sound: &[Value]) -> Option<Value> {
-    let sound = input.pick(sound);
-    parse_json(&input.edit(sound), Path::new("input")).ok()
+/// Edits one of the valid documents. Returns `None` if the result is no longer JSON.
+fn edited(mut input: Input, valid: &[Value]) -> Option<Value> {
+    let valid = input.pick(valid);
+    parse_json(&input.edit(valid), Path::new("input")).ok()
 }
 
+/// Computes every size that follows from a manifest, where an overflow would panic.
 fn plan(manifest: &Manifest) {
     manifest.disk_bytes();
     manifest.params_active();
@@ -30,7 +32,7 @@ fn plan(manifest: &Manifest) {
     }
 }
 
-/// A manifest that is accepted can be planned for, and reads back as it is written.
+/// A manifest that is accepted gives a memory plan or an error, and survives a round trip.
 pub fn manifest(data: &[u8]) {
     if let Some(Ok(manifest)) =
         edited(Input(data), &*MANIFESTS).map(|json| Manifest::from_json(&json))
@@ -40,7 +42,7 @@ pub fn manifest(data: &[u8]) {
     }
 }
 
-/// A config that is accepted can be laid out and planned for.
+/// A config that is accepted gives a manifest and a memory plan, or an error.
 pub fn config(data: &[u8]) {
     let Some(Ok(model)) =
         edited(Input(data), &configs()).map(|json| format::Model::from_config(&json))
@@ -51,7 +53,7 @@ pub fn config(data: &[u8]) {
     Manifest::predict(&model, &Settings::default()).iter().for_each(plan);
 }
 
-/// A record that is accepted has its three matrices.
+/// An expert record that is accepted has three matrices of the shapes that the manifest gives.
 pub fn record(data: &[u8]) {
     static LAYOUTS: LazyLock<[Manifest; 3]> =
         LazyLock::new(|| MANIFESTS.each_ref().map(|json| Manifest::from_json(json).unwrap()));
@@ -65,14 +67,14 @@ pub fn record(data: &[u8]) {
     }
 }
 
-/// Codebooks that are accepted are whole and finite.
+/// Codebooks that are accepted have all their entries, and hold no infinity or NaN.
 pub fn codebooks(data: &[u8]) {
     static VQ: LazyLock<format::Vq> = LazyLock::new(|| {
         Manifest::from_json(&MANIFESTS[0]).unwrap().record_layout().format().vq().unwrap()
     });
-    let sound = &CONTAINERS[0]["codebooks.bin"];
+    let valid = &CONTAINERS[0]["codebooks.bin"];
     if let Ok(entries) =
-        Codebooks::decode(*VQ, 0, &Input(data).patch(&sound[..sound.len() / 9]), Path::new("input"))
+        Codebooks::decode(*VQ, 0, &Input(data).patch(&valid[..valid.len() / 9]), Path::new("input"))
     {
         assert!(entries.len().is_multiple_of(VQ.entries));
         assert!(entries.as_flattened().iter().all(|half| half & 0x7c00 != 0x7c00));
@@ -84,6 +86,7 @@ pub fn container(data: &[u8]) {
     let mut input = Input(data);
     let (files, precision) =
         (input.pick(&*CONTAINERS), *input.pick(&[Precision::Fast, Precision::Exact]));
+    // The manifest is listed twice so that it is edited most often.
     let names = [
         "manifest.json",
         "vision.json",
@@ -93,10 +96,10 @@ pub fn container(data: &[u8]) {
         "manifest.json",
     ];
     let (name, dir) = (*input.pick(&names), weights(files));
-    let Some(sound) = files.get(name) else { return };
-    let bytes = match serde_json::from_slice(sound) {
+    let Some(valid) = files.get(name) else { return };
+    let bytes = match serde_json::from_slice(valid) {
         Ok(json) => input.edit(&json),
-        Err(_) => input.patch(sound),
+        Err(_) => input.patch(valid),
     };
     fs::write(dir.path().join(name), bytes).unwrap();
     let Ok(model) = Model::open(&dir, &options().precision(precision)) else { return };
@@ -115,7 +118,12 @@ pub fn container(data: &[u8]) {
 
 /// A checkpoint with an edited header is refused, or converts to a container that opens.
 pub fn safetensors(data: &[u8]) {
-    static SOUND: LazyLock<(Value, Value, usize)> = LazyLock::new(|| {
+    struct Checkpoint {
+        config: Value,
+        header: Value,
+        data_bytes: usize,
+    }
+    static VALID: LazyLock<Checkpoint> = LazyLock::new(|| {
         let mut config = Shape::TinyGranite.config();
         for (key, value) in [
             ("num_hidden_layers", 1),
@@ -138,11 +146,12 @@ pub fn safetensors(data: &[u8]) {
             end += 2 * shape.iter().product::<usize>();
             header[name] = json!({"dtype": "BF16", "shape": shape, "data_offsets": [start, end]});
         }
-        (config, header, end)
+        Checkpoint { config, header, data_bytes: end }
     });
-    let (config, header, bytes) = &*SOUND;
+    let Checkpoint { config, header, data_bytes } = &*VALID;
     let header = Input(data).edit(header);
-    let shard = [&(header.len() as u64).to_le_bytes()[..], &header, &vec![0x3c; *bytes]].concat();
+    let shard =
+        [&(header.len() as u64).to_le_bytes()[..], &header, &vec![0x3c; *data_bytes]].concat();
     let dir =
         folder([("config.json", config.to_string().into_bytes()), ("model.safetensors", shard)]);
     let (source, out) =

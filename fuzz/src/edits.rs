@@ -1,9 +1,9 @@
-//! Reading an input as edits.
+//! Reads the fuzzer's input as choices, and as edits to a valid file or JSON document.
 
 use serde_json::{Value, json};
 
-/// Where sizes and counts go wrong.
-const NUMBERS: [u64; 16] = [
+/// Numbers near the boundaries at which sizes and counts tend to go wrong.
+const EDGE_CASES: [u64; 16] = [
     0,
     1,
     2,
@@ -22,7 +22,7 @@ const NUMBERS: [u64; 16] = [
     u64::MAX,
 ];
 
-/// The bytes of an input, and zeros after them.
+/// The bytes of the fuzzer's input that are still unread. Reading past the end gives zeros.
 pub(crate) struct Input<'a>(pub &'a [u8]);
 
 impl Input<'_> {
@@ -30,30 +30,31 @@ impl Input<'_> {
         self.0.split_off_first().copied().unwrap_or(0)
     }
 
+    /// Chooses one of `options`.
     pub fn pick<'t, T>(&mut self, options: &'t [T]) -> &'t T {
         &options[self.below(options.len())]
     }
 
-    /// It takes no more bytes than it needs.
+    /// Reads a number below `limit`, from as few bytes as can hold it.
     pub fn below(&mut self, limit: usize) -> usize {
         let bytes = limit.saturating_sub(1).checked_ilog(256).map_or(0, |log| log + 1);
         (0..bytes).fold(0, |number, _| number << 8 | usize::from(self.byte())) % limit.max(1)
     }
 
-    fn some(&mut self) -> Vec<u8> {
+    fn short_bytes(&mut self) -> Vec<u8> {
         (0..=self.below(16)).map(|_| self.byte()).collect()
     }
 
-    /// Applies the rest of the input to a file.
-    pub fn patch(mut self, sound: &[u8]) -> Vec<u8> {
-        let mut file = sound.to_vec();
+    /// Applies the rest of the input to a file, as edits that replace, insert or delete bytes.
+    pub fn patch(mut self, valid: &[u8]) -> Vec<u8> {
+        let mut file = valid.to_vec();
         while let Some(&kind) = self.0.split_off_first() {
             // Half of the edits go to the start, where the header is.
             let at = self.below(if kind < 128 { file.len().min(200) } else { file.len() });
             let (removed, added) = match kind % 8 {
                 0..3 => (1, vec![self.byte()]),
-                3 => (4, self.pick(&NUMBERS).to_le_bytes()[..4].to_vec()),
-                4 => (0, self.some()),
+                3 => (4, self.pick(&EDGE_CASES).to_le_bytes()[..4].to_vec()),
+                4 => (0, self.short_bytes()),
                 5 => (self.below(64), Vec::new()),
                 6 => (
                     0,
@@ -70,9 +71,9 @@ impl Input<'_> {
         file
     }
 
-    /// Applies the rest of the input to JSON, value by value or now and then to its text.
-    pub fn edit(mut self, sound: &Value) -> Vec<u8> {
-        let mut json = sound.clone();
+    /// Applies the rest of the input to JSON. Most edits replace one value, and a few patch the text.
+    pub fn edit(mut self, valid: &Value) -> Vec<u8> {
+        let mut json = valid.clone();
         for _ in 0..24 {
             let Some(&kind) = self.0.split_off_first() else { break };
             if kind == u8::MAX {
@@ -82,7 +83,7 @@ impl Input<'_> {
             let other = nth(&mut json, source).clone();
             let value = nth(&mut json, target);
             *value = match kind % 10 {
-                0 | 1 => (*self.pick(&NUMBERS)).into(),
+                0 | 1 => (*self.pick(&EDGE_CASES)).into(),
                 2 => self.byte().into(),
                 3 => value
                     .as_u64()
@@ -102,24 +103,29 @@ impl Input<'_> {
                         json!(""),
                     ])
                     .clone(),
-                5 => String::from_utf8_lossy(&self.some()).into(),
+                5 => String::from_utf8_lossy(&self.short_bytes()).into(),
                 6 => format!(
                     "{}{}",
                     value.as_str().unwrap_or_default(),
-                    String::from_utf8_lossy(&self.some())
+                    String::from_utf8_lossy(&self.short_bytes())
                 )
                 .into(),
-                // Copies could double the size with each edit.
+                // Large values are not copied, or each edit could double the size of the document.
                 _ if count(&other) > 200 => Value::Null,
                 7 => other,
-                _ => grown(value.take(), String::from_utf8_lossy(&self.some()).into(), other),
+                _ => with_member(
+                    value.take(),
+                    String::from_utf8_lossy(&self.short_bytes()).into(),
+                    other,
+                ),
             };
         }
         json.to_string().into_bytes()
     }
 }
 
-fn grown(mut value: Value, key: String, member: Value) -> Value {
+/// Adds `member` to an object or an array. Any other value becomes an array of the two.
+fn with_member(mut value: Value, key: String, member: Value) -> Value {
     match &mut value {
         Value::Object(members) => drop(members.insert(key, member)),
         Value::Array(items) => items.push(member),
@@ -128,6 +134,7 @@ fn grown(mut value: Value, key: String, member: Value) -> Value {
     value
 }
 
+/// Counts `value` and all the values inside it.
 fn count(value: &Value) -> usize {
     let items = value.as_array().into_iter().flatten();
     1 + items
@@ -136,7 +143,7 @@ fn count(value: &Value) -> usize {
         .sum::<usize>()
 }
 
-/// Values are numbered from 0, each before those inside it.
+/// Finds a value by its number in a depth-first walk, in which `value` itself is number 0.
 fn nth(value: &mut Value, mut number: usize) -> &mut Value {
     if number == 0 {
         return value;

@@ -1,10 +1,12 @@
 //! What each fuzz target does with its input. A panic is a finding.
 //!
-//! Random bytes seldom get past a header, so an input is a list of edits to a sound file. That needs
-//! no stored corpus.
+//! Random bytes seldom get past a header, so an input is read as a list of edits to a valid file.
+//! The targets therefore need no stored corpus.
 
+mod client;
 mod containers;
 mod edits;
+mod images;
 mod models;
 mod requests;
 mod schemas;
@@ -12,6 +14,7 @@ mod state;
 mod text;
 
 pub use containers::{codebooks, config, container, manifest, record, safetensors};
-pub use requests::{psd, request};
+pub use images::psd;
+pub use requests::request;
 pub use state::{hotlist, session};
 pub use text::{gbnf, reply, tokenizer};

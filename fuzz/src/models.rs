@@ -1,4 +1,4 @@
-//! The sound containers that the targets start from.
+//! The valid containers that the targets start from.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -11,6 +11,7 @@ use waste_model::Options;
 use waste_model::format::synth::{self, Shape};
 use waste_model::format::{ExpertFormat, Storage};
 
+/// The contents of a folder, by file name.
 pub(crate) type Files = BTreeMap<String, Vec<u8>>;
 
 pub(crate) fn options() -> Options {
@@ -23,7 +24,7 @@ pub(crate) fn options() -> Options {
         .vision(true)
 }
 
-/// One of each family, and the first with a vision tower.
+/// Tiny configs of Kimi K3, Kimi Linear and Granite. The first has a vision tower.
 pub(crate) fn configs() -> [Value; 3] {
     let mut all = [Shape::Tiny, Shape::TinyLinear, Shape::TinyGranite].map(Shape::config);
     all[0]["eos_token_id"] = 312.into();
@@ -34,7 +35,9 @@ pub(crate) fn configs() -> [Value; 3] {
     all
 }
 
-/// They have no checksums, as the C engine's have none, so that damage gets further.
+/// A container for each of [`configs`], each in another weight format.
+///
+/// Like the C engine's containers they have no checksums, so damage reaches the code behind them.
 pub(crate) static CONTAINERS: LazyLock<[Files; 3]> = LazyLock::new(|| {
     let usual = Shape::Tiny.settings();
     let settings = [
@@ -63,6 +66,7 @@ fn drop_checksums(value: &mut Value) {
     }
 }
 
+/// Reads every file in a folder.
 pub(crate) fn read(dir: &Path) -> Files {
     let items = fs::read_dir(dir).unwrap().map(Result::unwrap);
     items
@@ -70,6 +74,7 @@ pub(crate) fn read(dir: &Path) -> Files {
         .collect()
 }
 
+/// Writes files, given as names and contents, to a new temporary folder.
 pub(crate) fn folder<N: AsRef<Path>, B: AsRef<[u8]>>(
     files: impl IntoIterator<Item = (N, B)>,
 ) -> TempDir {
@@ -78,7 +83,7 @@ pub(crate) fn folder<N: AsRef<Path>, B: AsRef<[u8]>>(
     dir
 }
 
-/// A container without its tokenizer, which would take most of the time to open.
+/// Writes a container without its tokenizer, which would take most of the time to open.
 pub(crate) fn weights(files: &Files) -> TempDir {
     folder(files.iter().filter(|(name, _)| *name != "tokenizer.model"))
 }

@@ -1,18 +1,24 @@
-//! What clients send.
+//! The target for the bodies of HTTP requests.
 
-use std::io::{Read, Write};
-use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::net::{SocketAddr, TcpListener};
 use std::sync::LazyLock;
 
 use serde_json::{Value, json};
-use waste_model::vision::{Picture, Preparation, dimensions};
 use waste_server::{Server, Settings};
 
+use crate::client::{Wait, post};
 use crate::edits::Input;
 use crate::models::{CONTAINERS, folder, options};
 use crate::schemas;
 
-fn bodies() -> [(&'static str, Value); 3] {
+const CHAT: &str = "/v1/chat/completions";
+
+/// The fields that make a reply long, each with the largest value whose reply is waited for.
+const LENGTH_LIMITS: [(&str, u64); 3] =
+    [("max_tokens", 40), ("max_completion_tokens", 40), ("n", 3)];
+
+/// Valid requests that use most fields between them, each with its route.
+fn valid_requests() -> [(&'static str, Value); 3] {
     let image = "data:;base64,AAADAAAAAAAAAAAAAQABAAgAfw==";
     let schema = json!({"type": "object", "required": ["k"], "$defs": {"d": {"enum": [1, "a"]}},
         "properties": {"k": {"anyOf": [{"$ref": "#/$defs/d"}, {"type": "string", "maxLength": 2}]}}});
@@ -31,10 +37,10 @@ fn bodies() -> [(&'static str, Value); 3] {
         "prompt": [1, 2], "images": [], "n": 2, "stop": ["ab"], "echo": true, "max_tokens": 3, "seed": 1,
         "temperature": 1, "top_p": 0.5, "top_k": 9, "presence_penalty": 1, "logit_bias": {"97": 9},
     });
-    [("chat/completions", tools), ("chat/completions", chat), ("completions", text)]
+    [(CHAT, tools), (CHAT, chat), ("/v1/completions", text)]
 }
 
-/// A body gets a reply or a refusal, and never a failure of the engine.
+/// Every request gets a whole reply or a refusal in time, and never makes the engine fail.
 pub fn request(data: &[u8]) {
     static SERVER: LazyLock<SocketAddr> = LazyLock::new(|| {
         let (dir, listener) = (folder(&CONTAINERS[0]), TcpListener::bind("127.0.0.1:0").unwrap());
@@ -44,54 +50,37 @@ pub fn request(data: &[u8]) {
         std::thread::spawn(move || (server.run(listener, || false), dir));
         address
     });
-    let (mut input, bodies) = (Input(data), bodies());
-    let (path, body) = match bodies.get(input.below(bodies.len() + 1)) {
-        Some((path, sound)) => (*path, input.edit(sound)),
-        None => ("chat/completions", schemas::request(input).to_string().into_bytes()),
+    let (mut input, requests) = (Input(data), valid_requests());
+    let (path, body) = match requests.get(input.below(requests.len() + 1)) {
+        Some((path, valid)) => (*path, input.edit(valid)),
+        None => (CHAT, schemas::request(input).to_string().into_bytes()),
     };
-    let mut stream = TcpStream::connect(*SERVER).unwrap();
-    let head = format!(
-        "POST /v1/{path} HTTP/1.1\r\nConnection: close\r\nContent-Length: {}\r\n\r\n",
-        body.len()
-    );
-    stream.write_all(&[head.as_bytes(), &body].concat()).unwrap();
-
-    // A slow reply is left, as a client may leave it.
-    let mut response = Vec::new();
-    stream.set_read_timeout(Some(std::time::Duration::from_millis(200))).unwrap();
-    let _ = stream.take(4096).read_to_end(&mut response);
-    let response = String::from_utf8_lossy(&response);
-    assert!(
-        !response.starts_with("HTTP/1.1 5") && !response.contains("engine_error"),
-        "{response}"
-    );
-    assert!(data.len() > 1 || !response.starts_with("HTTP/1.1 4"), "{response}");
+    let send = |body: &[u8], wait| {
+        let response = post(*SERVER, path, body, wait);
+        let has_failed = response.starts_with("HTTP/1.1 5") || response.contains("engine_error");
+        assert!(!has_failed, "{response}");
+        // An input of one byte only chooses a request, which must not be refused.
+        assert!(data.len() > 1 || !response.starts_with("HTTP/1.1 4"), "{response}");
+    };
+    match shortened(&body) {
+        // A long reply would look like a hang. The client leaves it, and asks for a short one.
+        Some(short) => {
+            send(&body, Wait::Headers);
+            send(&short, Wait::WholeResponse);
+        }
+        None => send(&body, Wait::WholeResponse),
+    }
 }
 
-/// A Photoshop file is refused, or read at the size that its header gives.
-pub fn psd(data: &[u8]) {
-    let mut input = Input(data);
-    let [channels, bits, mode] =
-        *input.pick(&[[4, 8, 3], [1, 1, 0], [1, 16, 1], [1, 8, 2], [5, 8, 4]]);
-    let (rows, row_bytes) = (2 * usize::from(channels), (3 * bits as u16).div_ceil(8) as u8);
-    let pixels = match input.pick(&[false, true]) {
-        true => {
-            [vec![0, 1], [0, 3].repeat(rows), [128, 1u8.wrapping_sub(row_bytes), 9].repeat(rows)]
-                .concat()
+/// Lowers a request's fields to [`LENGTH_LIMITS`]. Returns `None` if none is above its limit.
+fn shortened(body: &[u8]) -> Option<Vec<u8>> {
+    let mut request: Value = serde_json::from_slice(body).ok()?;
+    let mut is_changed = false;
+    for (field, limit) in LENGTH_LIMITS {
+        if request[field].as_f64().is_some_and(|value| value > limit as f64) {
+            request[field] = limit.into();
+            is_changed = true;
         }
-        false => vec![0; 2 + rows * usize::from(row_bytes)],
-    };
-    let palette = if mode == 2 { [&[0, 0, 3, 0][..], &[7; 768]].concat() } else { vec![0; 4] };
-    let header =
-        [&b"8BPS\0\x01\0\0\0\0\0\0\0"[..], &[channels, 0, 0, 0, 2, 0, 0, 0, 3, 0, bits, 0, mode]]
-            .concat();
-    let file = input.patch(
-        &[header, palette, vec![0, 0, 0, 0, 0, 0, 0, 6, 0, 0, 0, 2, 255, 255], pixels].concat(),
-    );
-    let mut preparation = Preparation::default();
-    (preparation.patch, preparation.max_patches) = (2, 4);
-    match Picture::decode(&file, &preparation, 4 << 20) {
-        Ok(picture) => assert_eq!(picture.size(), dimensions(&file).unwrap()),
-        Err(error) => assert!(data.len() > 2, "{error}"),
     }
+    is_changed.then(|| request.to_string().into_bytes())
 }

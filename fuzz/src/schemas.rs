@@ -1,4 +1,6 @@
-//! Schemas that are short to write and costly to compile, which edits to a sound request never reach.
+//! Builds JSON schemas that are short to write and costly to compile.
+//!
+//! Random edits to a valid request would never produce these.
 
 use serde_json::{Map, Value, json};
 
@@ -10,9 +12,9 @@ const COUNTS: [u64; 7] = [1, 0, 100, 65_536, 1_000_000_000, 1 << 32, u64::MAX];
 const PATTERN_PARTS: [&str; 8] =
     ["a", "a?", "[ab]*a", r"\p{L}", r"(?i:[\s\S])", "(a{99}){99}", "a.|", "(a|b?)*"];
 
-/// A chat request whose answer or tools have such a schema.
+/// Builds a chat request with such a schema, as its response format or as the parameters of its tools.
 pub(crate) fn request(mut input: Input) -> Value {
-    let (place, is_strict) = (input.below(3), *input.pick(&[true, false]));
+    let (tool_count, is_strict) = (input.below(3), *input.pick(&[true, false]));
     let mut builder = Builder { definitions: Map::new() };
     // Each layer is built on the one before, which it names by a reference.
     let mut schema = leaf(&mut input);
@@ -24,17 +26,18 @@ pub(crate) fn request(mut input: Input) -> Value {
         json!({"properties": {"k": schema}, "required": ["k"], "$defs": builder.definitions});
     let mut request =
         json!({"messages": [{"role": "user", "content": "a"}], "thinking": false, "max_tokens": 4});
-    if place == 0 {
+    if tool_count == 0 {
         let format = json!({"strict": is_strict, "schema": schema});
         request["response_format"] = json!({"type": "json_schema", "json_schema": format});
     } else {
         let tool = |n| json!({"name": format!("f{n}"), "strict": is_strict, "parameters": schema});
-        request["tools"] = (0..place).map(tool).collect();
+        request["tools"] = (0..tool_count).map(tool).collect();
         request["tool_choice"] = "required".into();
     }
     request
 }
 
+/// Builds the innermost schema.
 fn leaf(input: &mut Input) -> Value {
     let (size, count) = (*input.pick(&SIZES), *input.pick(&COUNTS));
     match input.below(8) {
@@ -49,6 +52,7 @@ fn leaf(input: &mut Input) -> Value {
     }
 }
 
+/// Collects the `$defs` of a schema.
 struct Builder {
     definitions: Map<String, Value>,
 }
@@ -62,6 +66,7 @@ impl Builder {
         reference
     }
 
+    /// Builds a schema that uses `inner` many times, or through a long chain of references.
     fn layer(&mut self, input: &mut Input, inner: Value) -> Value {
         let (size, count) = (*input.pick(&SIZES), *input.pick(&COUNTS));
         let named = |form: fn(usize) -> String| -> Value {

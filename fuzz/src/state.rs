@@ -1,4 +1,4 @@
-//! Saved state.
+//! The targets for session files, prefix checkpoints and hotlists.
 
 use std::fs;
 use std::sync::LazyLock;
@@ -17,7 +17,8 @@ static MODEL: LazyLock<(Model, TempDir)> = LazyLock::new(|| {
     (Model::open(&dir, &options()).unwrap(), dir)
 });
 
-fn started(model: &Model) -> Session {
+/// A session that has evaluated [`TOKENS`], with an image among them.
+fn session_with_prompt(model: &Model) -> Session {
     let mut session = model.session().unwrap();
     let image = model.encode_image(&model.decode_image(IMAGE).unwrap(), &mut ()).unwrap();
     session.attach(1, image).unwrap();
@@ -25,31 +26,34 @@ fn started(model: &Model) -> Session {
     session
 }
 
-/// The C engine's file for one position of the model, with every float 0.
+/// A session file in the C engine's format, which holds one position with every float 0.
 fn c_engine_session() -> Vec<u8> {
     let header = [0x5341_4457_u32, 1, 4, 128, 3, 32, 4, 4, 32, 16, 32, 2, 1, 0, 0, 0];
     let words = [&header[..], &vec![0; 3 * 3 * 32 * (32 + 9)], &[1], &[0; 80 + 128]].concat();
     words.into_iter().flat_map(u32::to_le_bytes).collect()
 }
 
-/// A session file or a prefix checkpoint is refused and changes nothing, or can be gone on from.
+/// A session file or a prefix checkpoint is refused and changes nothing, or evaluation can
+/// continue from it.
 pub fn session(data: &[u8]) {
-    static SOUND: LazyLock<Files> = LazyLock::new(|| {
+    static VALID: LazyLock<Files> = LazyLock::new(|| {
         let (model, dir) = (&MODEL.0, folder([("c-engine", c_engine_session())]));
         model
             .load_session(&mut model.session().unwrap(), dir.path().join("c-engine"), &mut ())
             .unwrap();
-        model.save_session(&started(model), &[3], dir.path().join("ours"), &mut ()).unwrap();
+        model
+            .save_session(&session_with_prompt(model), &[3], dir.path().join("ours"), &mut ())
+            .unwrap();
         let mut prefixes = Prefixes::open(model, &dir, 1 << 30, &mut ()).unwrap();
         let mut key = prefixes.key();
         key.extend(&TOKENS);
-        prefixes.save(&mut started(model), &key, Logits::Last);
+        prefixes.save(&mut session_with_prompt(model), &key, Logits::Last);
         read(dir.path()).into_iter().filter(|(_, bytes)| !bytes.is_empty()).collect()
     });
-    let (model, mut input, dir) = (&MODEL.0, Input(data), folder(&*SOUND));
-    let (name, sound) = *input.pick(&Vec::from_iter(&*SOUND));
-    let (path, mut bytes) = (dir.path().join(name), input.patch(sound));
-    // With a right checksum, the damage reaches what is behind it.
+    let (model, mut input, dir) = (&MODEL.0, Input(data), folder(&*VALID));
+    let (name, valid) = *input.pick(&Vec::from_iter(&*VALID));
+    let (path, mut bytes) = (dir.path().join(name), input.patch(valid));
+    // The checksum is corrected, so that the damage reaches the code behind that check.
     if let Some((content, crc)) = bytes.split_last_chunk_mut().filter(|_| name != "c-engine") {
         *crc = crc32fast::hash(content).to_le_bytes();
     }
@@ -70,14 +74,14 @@ pub fn session(data: &[u8]) {
     let _ = model.eval(&mut session, &[318], &mut ());
 }
 
-/// A hotlist never keeps a model from opening, and one that is accepted reads back as it is written.
+/// A hotlist never keeps a model from opening, and one that is accepted survives a round trip.
 pub fn hotlist(data: &[u8]) {
-    static SOUND: LazyLock<Vec<u8>> = LazyLock::new(|| {
-        started(&MODEL.0);
+    static VALID: LazyLock<Vec<u8>> = LazyLock::new(|| {
+        session_with_prompt(&MODEL.0);
         MODEL.0.save_hotlist().unwrap();
         fs::read(MODEL.1.path().join(Hotlist::FILE_NAME)).unwrap()
     });
-    let bytes = Input(data).patch(&SOUND);
+    let bytes = Input(data).patch(&VALID);
     if let Ok(hotlist) = Hotlist::parse(&bytes) {
         assert_eq!(Hotlist::parse(&hotlist.to_bytes()).unwrap().to_bytes(), hotlist.to_bytes());
         let dir = folder([("hot", bytes)]);

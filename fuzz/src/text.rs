@@ -1,4 +1,4 @@
-//! Tokenizers, replies and grammars.
+//! The targets for tokenizer files, the parsers of replies, and GBNF grammars.
 
 use std::sync::LazyLock;
 
@@ -30,7 +30,7 @@ fn tiktoken() -> Files {
         .into()
 }
 
-/// Tokenizer files are refused, or give a tokenizer whose text never becomes a control token.
+/// Tokenizer files are refused, or give a tokenizer that never encodes text as a control token.
 pub fn tokenizer(data: &[u8]) {
     let mut input = Input(data);
     let mut files = input.pick(&[hugging_face, tiktoken] as &[fn() -> Files])();
@@ -52,25 +52,35 @@ pub fn tokenizer(data: &[u8]) {
     }
 }
 
-/// The control tokens of each format, and a reply in which `~` and a letter stand for one of them.
-const DIALECTS: [(&str, &str); 3] = [
-    (
-        "open close end_of_msg sep",
-        r#"Hm~bthink~d~aresponse~dSo~bresponse~d~atools~d~acall tool="f" index="1"~d~aargument key="k" type="array"~d[1]~bargument~d~bcall~d~btools~d~c"#,
-    ),
-    (
-        "tool_calls_section_begin tool_call_begin im_end tool_call_argument_begin tool_call_end tool_calls_section_end im_system im_user im_assistant im_middle",
-        r#"So~a~bfunctions.f:0~d{"k": 1}~e~f~c"#,
-    ),
-    ("tool_call start_of_role end_of_text", r#"~a[{"name": "f", "arguments": {"k": "é"}}]~c"#),
+/// A reply dialect, which the tokenizer recognises by its control tokens.
+struct Dialect {
+    /// The names of the control tokens, separated by spaces.
+    controls: &'static str,
+    /// A valid reply, in which `~a` stands for the first control token, `~b` for the second and so on.
+    reply: &'static str,
+}
+
+const DIALECTS: [Dialect; 3] = [
+    Dialect {
+        controls: "open close end_of_msg sep",
+        reply: r#"Hm~bthink~d~aresponse~dSo~bresponse~d~atools~d~acall tool="f" index="1"~d~aargument key="k" type="array"~d[1]~bargument~d~bcall~d~btools~d~c"#,
+    },
+    Dialect {
+        controls: "tool_calls_section_begin tool_call_begin im_end tool_call_argument_begin tool_call_end tool_calls_section_end im_system im_user im_assistant im_middle",
+        reply: r#"So~a~bfunctions.f:0~d{"k": 1}~e~f~c"#,
+    },
+    Dialect {
+        controls: "tool_call start_of_role end_of_text",
+        reply: r#"~a[{"name": "f", "arguments": {"k": "é"}}]~c"#,
+    },
 ];
 
-/// Any tokens are a reply, in which no piece is empty.
+/// Any sequence of tokens parses as a reply, and no event carries empty text.
 pub fn reply(data: &[u8]) {
     static TOKENIZERS: LazyLock<[Tokenizer; 3]> = LazyLock::new(|| {
-        DIALECTS.map(|(names, _)| {
+        DIALECTS.map(|dialect| {
             let special = |(name, id)| json!({"id": id, "text": format!("<|{name}|>")});
-            let specials: Value = names.split(' ').zip(295..).map(special).collect();
+            let specials: Value = dialect.controls.split(' ').zip(295..).map(special).collect();
             let ranks = CONTAINERS[1]["tokenizer.model"].clone();
             Tokenizer::open(folder([
                 ("tokenizer.model", ranks),
@@ -84,7 +94,7 @@ pub fn reply(data: &[u8]) {
     let request = json!({"thinking": thinking, "tools": [{"name": "f"}]});
     let (mut parser, mut events) =
         (TOKENIZERS[number].reply_parser(&Request::new(&request)), Vec::new());
-    let mut bytes = input.patch(DIALECTS[number].1.as_bytes()).into_iter();
+    let mut bytes = input.patch(DIALECTS[number].reply.as_bytes()).into_iter();
     while let Some(byte) = bytes.next() {
         let control = |letter: u8| 295 + u32::from(letter.wrapping_sub(b'a'));
         events.extend(parser.push(if byte == b'~' {
@@ -103,16 +113,16 @@ pub fn reply(data: &[u8]) {
     }
 }
 
-/// A grammar is refused, or leads a sampler through tokens that are text.
+/// A grammar is refused, or lets a sampler choose only text tokens until the reply ends.
 pub fn gbnf(data: &[u8]) {
-    const SOUND: &str = "root ::= \"[\" (item (\",\" item){0,3})? \"]\" # A list.\nitem ::= root | [^\\x00-/\\]]+ | \"\\u00e9\"* .";
+    const VALID: &str = "root ::= \"[\" (item (\",\" item){0,3})? \"]\" # A list.\nitem ::= root | [^\\x00-/\\]]+ | \"\\u00e9\"* .";
     static GRAMMARS: LazyLock<Grammars> = LazyLock::new(|| {
         Grammars::new(&Model::open(folder(&CONTAINERS[1]), &options()).unwrap())
             .unwrap()
             .limit(8 << 20)
     });
     let Ok(mut constraint) =
-        GRAMMARS.gbnf(&String::from_utf8_lossy(&Input(data).patch(SOUND.as_bytes())))
+        GRAMMARS.gbnf(&String::from_utf8_lossy(&Input(data).patch(VALID.as_bytes())))
     else {
         return assert!(!data.is_empty());
     };
