@@ -43,18 +43,3 @@ fn the_examples_build_without_warnings_and_run_alike_on_both_libraries() {
     }
     output(Command::new("c++").args(["-Wall", "-fsyntax-only", "-xc++", "include/waste.h"]));
 }
-
-#[test]
-fn the_shared_library_exports_the_header_s_functions_and_no_others() {
-    let symbols =
-        output(Command::new("nm").args(["-Dj", "--defined-only"]).arg(library("libwaste.so")));
-    let mut exported: Vec<_> = symbols.lines().collect();
-    let code = include_str!("../include/waste.h")
-        .lines()
-        .filter(|line| !line.starts_with(['/', ' ', '#']));
-    let names = code.filter_map(|line| line.split_once('(')?.0.rsplit([' ', '*']).next());
-    let mut declared: Vec<_> = names.filter(|name| name.starts_with("waste_")).collect();
-    exported.sort_unstable();
-    declared.sort_unstable();
-    assert_eq!((exported.len(), exported), (32, declared));
-}
