@@ -14,19 +14,19 @@
 
 #define WASTE_VERSION_STRING "0.7.0"
 
-// Rises only if a program would have to change.
+// The version of this API. It rises only if existing programs would have to change.
 #define WASTE_API_VERSION 1
 
-// The first part of the version.
+// The library's major version.
 #define WASTE_VERSION_MAJOR 0
 
-// The second.
+// The library's minor version.
 #define WASTE_VERSION_MINOR 7
 
-// The third.
+// The library's patch version.
 #define WASTE_VERSION_PATCH 0
 
-// All three in one number.
+// The three parts of the version in one number.
 #define WASTE_VERSION_NUMBER (((WASTE_VERSION_MAJOR * 10000) + (WASTE_VERSION_MINOR * 100)) + WASTE_VERSION_PATCH)
 
 // An open model, and one sequence of tokens.
@@ -35,7 +35,7 @@ typedef struct waste_ctx waste_ctx;
 // `WASTE_OK` or one of the `WASTE_E_` values.
 typedef int waste_status;
 
-// Which expert leaves the cache.
+// How the cache chooses an expert to evict.
 typedef int waste_cache_policy;
 
 // How a model is opened. Start from `waste_cfg_init`.
@@ -48,7 +48,7 @@ typedef struct waste_cfg {
   int n_threads;
   // Null, or the CPUs for those threads, such as "0-2,6-8".
   const char *cpu_list;
-  // Which expert leaves the cache.
+  // How the cache chooses an expert to evict.
   waste_cache_policy cache_policy;
   // Whether reads bypass the page cache.
   int use_direct_io;
@@ -62,8 +62,8 @@ typedef struct waste_cfg {
   int exclusive_open;
 } waste_cfg;
 
-// Hears how far a pass or an image has come, at least once for each layer. A result other than 0
-// cancels it.
+// Receives the progress of a forward pass or of encoding an image, at least once for each layer.
+// Returning anything but 0 cancels the work.
 typedef int (*waste_progress_cb)(uint64_t done, uint64_t total, void *user);
 
 // How a model's memory is spent, in bytes.
@@ -76,23 +76,23 @@ typedef struct waste_memplan {
   uint64_t scratch_bytes;
   // The smallest expert cache.
   uint64_t min_expert_cache;
-  // The sum of those four, which is the least budget.
+  // The sum of the four fields above, which is the smallest budget that the model runs in.
   uint64_t floor_bytes;
-  // The floor and three working sets, or all experts if that is less.
+  // The floor plus a cache of three working sets, or of all experts if that is smaller.
   uint64_t recommended_bytes;
   // What `vision` adds to the scratch and the floor.
   uint64_t vision_bytes;
-  // The experts of one token.
+  // The experts that one token uses.
   uint64_t working_set_bytes;
 } waste_memplan;
 
 // A model's description. Its strings last until the context is closed.
 typedef struct waste_model_info {
-  // Its layers.
+  // The number of layers.
   uint32_t n_layers;
   // The routed experts in a layer.
   uint32_t n_experts;
-  // Those that a token uses.
+  // The routed experts that a token uses in each layer.
   uint32_t top_k;
   // The width of a token's vector.
   uint32_t hidden;
@@ -100,17 +100,17 @@ typedef struct waste_model_info {
   uint32_t ctx_max;
   // Its parameters, without the vision tower.
   uint64_t params_total;
-  // Those that one token uses.
+  // The parameters that one token uses.
   uint64_t params_active;
-  // Such as "kimi-k3".
+  // The architecture, such as "kimi-k3".
   const char *arch;
-  // Such as "experts VQ3R, trunk Q4G/Q8G/F32".
+  // The weight formats, such as "experts VQ3R, trunk Q4G/Q8G/F32".
   const char *quant_summary;
 } waste_model_info;
 
 // Totals since a context was opened.
 typedef struct waste_stats {
-  // Tokens of replies.
+  // The tokens that have been generated.
   uint64_t tokens_generated;
   // Experts that were in the cache.
   uint64_t experts_hit;
@@ -128,25 +128,26 @@ typedef struct waste_stats {
 
 // How a reply is chosen. Start from `waste_gen_params_init`.
 typedef struct waste_gen_params {
-  // 0 or less takes the likeliest token.
+  // The sampling temperature. A value of 0 or less takes the likeliest token.
   float temperature;
-  // Between 0 and 1, keeps the fewest tokens whose probability reaches it.
+  // If it is between 0 and 1, sampling keeps the fewest tokens whose probability reaches it.
   float top_p;
-  // Above 0, keeps that many of the likeliest tokens.
+  // If it is above 0, sampling keeps that many of the likeliest tokens.
   int top_k;
-  // Each call starts from it, so the same seed gives the same choices.
+  // The random seed. Each call starts from it, so the same seed gives the same choices.
   uint64_t seed;
   // The most tokens in the reply.
   uint32_t max_tokens;
   // Null, or a grammar in GBNF that the reply follows.
   const char *grammar;
-  // Null, or tokens that end the reply as the model's own end does.
+  // Null, or tokens that end the reply as the end-of-text token does.
   const int32_t *stop_tokens;
-  // Their number.
+  // The number of `stop_tokens`.
   size_t n_stop;
 } waste_gen_params;
 
-// One token of a reply, and the cost of the pass that gave it. For the first that is the prompt's.
+// One token of a reply, and the cost of the forward pass that produced it. For the first token,
+// that pass is the prefill.
 typedef struct waste_token_info {
   // Its place in the reply, from 0.
   uint32_t token_index;
@@ -160,14 +161,14 @@ typedef struct waste_token_info {
   uint32_t experts_missed;
   // Bytes of experts read.
   uint64_t bytes_read;
-  // The milliseconds that it took.
+  // The milliseconds that the token took.
   double ms_total;
-  // Those spent waiting for the disk.
+  // The milliseconds spent waiting for the disk.
   double ms_io;
 } waste_token_info;
 
-// Gets each token, and its bytes with a NUL after them, which need not be whole characters. A result
-// other than 0 stops the reply.
+// Receives each generated token. `piece` has its bytes, which need not be whole characters, and a
+// NUL. Returning anything but 0 stops the reply.
 typedef int (*waste_token_cb)(const struct waste_token_info *info, const char *piece, void *user);
 
 // Success.
@@ -197,18 +198,19 @@ typedef int (*waste_token_cb)(const struct waste_token_info *info, const char *p
 // Another process has the container open exclusively.
 #define WASTE_E_BUSY -8
 
-// The least frequent, and of those the least recent.
+// Evicts the least frequently used expert, and among equals the least recently used.
 #define WASTE_CACHE_LFRU 0
 
-// The least recent.
+// Evicts the least recently used expert.
 #define WASTE_CACHE_LRU 1
 
 #ifdef __cplusplus
 extern "C" {
 #endif // __cplusplus
 
-// Why this thread's last call that gave a status failed, or null if it succeeded. It names the file
-// or the field, also where there is no context yet, and lasts until the next such call.
+// Returns the error message of this thread's last call that returned a status, or null if that call
+// succeeded. The message names the file or the field at fault, and is available even when there is
+// no context yet. It is valid until the next such call.
 const char *waste_last_error(void);
 
 // Opens a container. A null `cfg` means the defaults. `*out` is null after a failure, whose cause
@@ -220,23 +222,26 @@ waste_status waste_open(const char *model_path,
 // Frees a context, which may be null.
 void waste_close(struct waste_ctx *ctx);
 
-// Sets the function that hears of each prompt's, token's and image's progress, or with null removes
-// it. `done` and `total` start anew with each, in units of their own, and a cancel comes too late
-// once they are equal. A call that it cancels gives `WASTE_E_CANCELLED`. `waste_generate` has then
-// kept its prompt only if it has delivered a token.
-waste_status waste_set_progress(struct waste_ctx *ctx, waste_progress_cb cb, void *user);
+// Sets the progress callback, or removes it if `cb` is null. It is called during the work on each
+// prompt, token and image, and `done` and `total` start again for each of those, in arbitrary units.
+//
+// The callback can cancel the work until `done` equals `total`. The cancelled function returns
+// `WASTE_E_CANCELLED`. `waste_generate` then keeps its prompt only if it has delivered a token.
+waste_status waste_set_progress(struct waste_ctx *ctx,
+                                waste_progress_cb cb,
+                                void *user);
 
-// Null, or why the last `waste_eval` or `waste_generate` failed or was cut short. It lasts until the
-// next of those.
+// Returns why the last `waste_eval` or `waste_generate` failed or was cut short, or null if it was
+// not. The text is valid until the next call of either.
 const char *waste_error_detail(const struct waste_ctx *ctx);
 
-// The plan in force. Its `min_expert_cache` is the size of the actual cache.
+// Gets the memory plan of the open model. Its `min_expert_cache` is the size of the actual cache.
 waste_status waste_memory_used(const struct waste_ctx *ctx, struct waste_memplan *out);
 
 // Describes the model.
 waste_status waste_model_get_info(const struct waste_ctx *ctx, struct waste_model_info *out);
 
-// The totals since the context was opened.
+// Gets the totals since the context was opened.
 waste_status waste_get_stats(const struct waste_ctx *ctx, struct waste_stats *out);
 
 // Writes which experts are hot to `usage_path`, so that the next open starts with them cached.
@@ -257,22 +262,22 @@ waste_status waste_generate(struct waste_ctx *ctx,
                             waste_token_cb cb,
                             void *user);
 
-// Appends tokens to the state, and lends the logits after the last until the state next changes.
-// Both outputs may be null.
+// Appends tokens to the state, and outputs the logits that follow the last of them. The logits are
+// valid until the state next changes. Both outputs may be null.
 waste_status waste_eval(struct waste_ctx *ctx,
                         const int32_t *tokens,
                         size_t n,
                         const float **logits_out,
                         size_t *vocab_out);
 
-// The upright width and height of an image file, from its header.
+// Reads an image file's width and height from its header, after any rotation that it asks for.
 waste_status waste_image_dimensions(const char *path, int *w, int *h);
 
 // Encodes an image file at once, and queues it. `n_tokens_out`, which may be null, gets the
 // positions that it takes.
 waste_status waste_image_add(struct waste_ctx *ctx, const char *path, size_t *n_tokens_out);
 
-// As `waste_image_add`, for the `size` bytes of such a file.
+// Like `waste_image_add`, but takes the `size` bytes of an image file from memory.
 waste_status waste_image_add_memory(struct waste_ctx *ctx,
                                     const void *data,
                                     size_t size,
@@ -287,25 +292,26 @@ waste_status waste_image_expand(struct waste_ctx *ctx,
                                 size_t cap,
                                 size_t *n_out);
 
-// Empties the queue, as a prompt that uses it does. `ctx` may be null.
+// Empties the queue of images. A prompt that uses them empties it too. `ctx` may be null.
 void waste_image_clear(struct waste_ctx *ctx);
 
-// The library's version, as a static string.
+// Returns the library's version, as a static string.
 const char *waste_version(void);
 
-// The library's `WASTE_VERSION_NUMBER`.
+// Returns the library's `WASTE_VERSION_NUMBER`.
 int waste_version_number(void);
 
-// The line that `waste version` prints, as a static string.
+// Returns the line that `waste version` prints, as a static string.
 const char *waste_build_info(void);
 
-// The machine's RAM in bytes, or 0 if it is unknown.
+// Returns the machine's RAM in bytes, or 0 if it is unknown.
 uint64_t waste_physical_ram(void);
 
-// That RAM within the limits that are set on this process, or 0.
+// Returns the bytes of RAM that this process's limits let it use, or 0 if that is unknown.
 uint64_t waste_usable_ram(void);
 
-// The memory that a container needs at a context, where 0 is 4096. It loads no weights.
+// Plans the memory that a container needs, without loading its weights. A `ctx_tokens` of 0
+// means 4096.
 waste_status waste_plan_memory(const char *model_path,
                                uint32_t ctx_tokens,
                                struct waste_memplan *out);
@@ -314,14 +320,16 @@ waste_status waste_plan_memory(const char *model_path,
 // It replaces only a state file or an empty one.
 waste_status waste_state_save(struct waste_ctx *ctx, const char *path);
 
-// Replaces the state by that of a file, which may be the C engine's. One that is damaged, of other
-// weights or too long for the context gives `WASTE_E_FORMAT`, and changes nothing.
+// Loads the state from a file, which the C engine may have written. A file that is damaged, was
+// saved with other weights or is too long for the context gives `WASTE_E_FORMAT`, and changes
+// nothing.
 waste_status waste_state_load(struct waste_ctx *ctx, const char *path);
 
-// Goes back to position 0, and keeps the cache, the totals and the queued images. `ctx` may be null.
+// Resets the state to position 0. The expert cache, the totals and the queued images are kept.
+// `ctx` may be null.
 void waste_state_reset(struct waste_ctx *ctx);
 
-// A static description of a status.
+// Returns a static description of a status.
 const char *waste_strerror(waste_status status);
 
 // Encodes a text in which the names of control tokens stay text. If `cap` is too small it gives
@@ -333,7 +341,8 @@ waste_status waste_tokenize(struct waste_ctx *ctx,
                             size_t cap,
                             size_t *n_out);
 
-// As `waste_tokenize`, but those names become control tokens. Never pass it a user's text.
+// Like `waste_tokenize`, but the names of control tokens become those tokens. Never pass it a
+// user's text.
 waste_status waste_tokenize_markup(struct waste_ctx *ctx,
                                    const char *text,
                                    int add_bos,
@@ -350,9 +359,11 @@ waste_status waste_detokenize(struct waste_ctx *ctx,
                               size_t cap,
                               size_t *n_out);
 
-// The prompt for a chat request in OpenAI's JSON, in the model's own format. No text of the request
-// can become a control token. Its image parts stand for the queued images, and are expanded
-// already. If `cap` is too small it gives `WASTE_E_ARG`, with the number needed in `*n_out`.
+// Renders a chat request in OpenAI's JSON into a prompt in the model's own format. No text of the
+// request can become a control token. Its image parts stand for the queued images, and their
+// placeholders come out already expanded.
+//
+// If `cap` is too small it gives `WASTE_E_ARG`, with the number needed in `*n_out`.
 waste_status waste_chat_render(struct waste_ctx *ctx,
                                const char *request_json,
                                int32_t *out_tokens,
