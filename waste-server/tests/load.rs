@@ -12,7 +12,7 @@ use waste_server::{Server, Settings};
 
 const KINDS: usize = 24;
 
-/// Some share a start, and some are sampled or held to a schema.
+/// One of `KINDS` requests. Some share a prefix, and some are sampled or held to a schema.
 fn request(kind: usize) -> Value {
     let text = prose(60, kind % 3) + &prose(kind * 2, kind);
     let schema = json!({"type": "array", "items": {"enum": [kind, "x"]}, "minItems": 2});
@@ -30,6 +30,7 @@ fn answer(client: Client, kind: usize) -> String {
     reply["choices"][0]["message"]["content"].as_str().unwrap_or_default().into()
 }
 
+/// Behaves as one client: it checks its answer, hangs up early, or sends a broken body.
 fn act(client: Client, number: usize, expected: &[String]) {
     let kind = number * 7 % KINDS;
     let streamed = || with(request(kind), json!({"stream": true}));

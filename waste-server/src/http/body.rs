@@ -10,7 +10,7 @@ use futures_util::StreamExt;
 use serde_json::Value;
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::{Instant, timeout, timeout_at};
-use waste_model::format::{self, decode_text};
+use waste_model::format::decode_text;
 
 use super::app::App;
 use crate::api::{ApiError, ErrorKind, Result};
@@ -130,12 +130,8 @@ fn malformed(reason: impl std::fmt::Display) -> ApiError {
 
 /// Parses a JSON object of at most `max_values`, in UTF-8 or in UTF-16 with a byte order mark.
 pub(super) fn parse(bytes: Vec<u8>, max_values: usize) -> Result<Value> {
-    let text = decode_text(&bytes, Path::new("")).map_err(|error| match error {
-        format::Error::Invalid { reason, .. } => {
-            malformed(format_args!("cannot be decoded: {reason}"))
-        }
-        other => malformed(format_args!("cannot be decoded: {other}")),
-    })?;
+    let text = decode_text(&bytes, Path::new("the body"))
+        .map_err(|error| ApiError::new(ErrorKind::InvalidRequest, error))?;
     let JsonSize { depth, values } = measure(&text);
     if depth > MAX_DEPTH {
         return Err(malformed(format_args!("is nested deeper than the limit of {MAX_DEPTH}")));

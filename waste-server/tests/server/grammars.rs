@@ -1,4 +1,5 @@
-//! A random model knows no format, so whatever form its replies have, the grammar gave them.
+//! Schemas and tool calls. A random model knows no format, so any structure in its replies comes from
+//! the grammar.
 
 use std::fs;
 use std::ops::ControlFlow;

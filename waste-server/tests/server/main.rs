@@ -3,10 +3,10 @@
 mod bodies;
 mod grammars;
 mod images;
-mod manners;
-mod protocol;
+mod openai;
 mod refusals;
 mod reuse;
+mod robustness;
 #[path = "../support/mod.rs"]
 mod support;
 
@@ -29,11 +29,12 @@ fn tiny(settings: Settings) -> Tiny {
     Tiny { client: running.client, running, dir }
 }
 
+/// The prompt tokens that a response says were reused.
 fn cached(reply: &serde_json::Value) -> u64 {
     reply["usage"]["prompt_tokens_details"]["cached_tokens"].as_u64().unwrap()
 }
 
-/// Asks until a figure is as wanted, however long that takes.
+/// Polls a metric until it `is_reached`, however long that takes.
 fn wait_for(client: Client, metric: &str, is_reached: impl Fn(f64) -> bool) {
     while !is_reached(client.metric(metric)) {
         std::thread::sleep(std::time::Duration::from_millis(2));

@@ -1,4 +1,4 @@
-//! Bad requests, and those of the wrong people.
+//! Requests that are malformed, lack the key, or come from a web page that is not allowed.
 
 use serde_json::{Value, json};
 use waste_server::Settings;
@@ -94,6 +94,28 @@ fn a_body_is_json_as_people_save_it_and_within_limits() {
     for (headers, expected) in [("Content-Length: 67108865\r\n", 413), ("", 411)] {
         let response = Response::of(server.client.send("POST /v1/completions", headers, b""));
         assert_eq!(error(response).0, expected);
+    }
+}
+
+#[test]
+fn a_body_in_utf16_needs_its_byte_order_mark() {
+    let server = tiny(Settings::default());
+    let json = completion("café 你好", 2).to_string();
+    let expected = server.client.ask(TEXT, &completion("café 你好", 2));
+    for unit in [u16::to_le_bytes, u16::to_be_bytes] {
+        let marked: Vec<_> = format!("\u{feff}{json}").encode_utf16().flat_map(unit).collect();
+        let post = |body: &[u8]| Response::of(server.client.start(TEXT, body));
+        let reply = post(&marked).json();
+        assert_eq!(reply["choices"], expected["choices"]);
+        assert_eq!(reply["usage"]["prompt_tokens"], expected["usage"]["prompt_tokens"]);
+
+        let (unmarked, cut) = (&marked[2..], &marked[..marked.len() - 1]);
+        for (body, cause) in [(unmarked, "with a byte order mark"), (cut, "not valid UTF-16")] {
+            let (status, error) = error(post(body));
+            let message = error["message"].as_str().unwrap();
+            assert!(status == 400 && message.starts_with("the body"), "{status} {message}");
+            assert!(message.contains(cause), "{message}");
+        }
     }
 }
 

@@ -14,7 +14,7 @@ pub struct Client(pub SocketAddr);
 /// A response whose headers have come.
 pub struct Response {
     pub status: u16,
-    /// In lower case.
+    /// The status line and the headers, in lower case.
     pub head: String,
     reader: BufReader<TcpStream>,
 }
@@ -28,6 +28,7 @@ impl Client {
         stream
     }
 
+    /// Sends a `POST`, without waiting for its response.
     pub fn start(self, path: &str, body: impl AsRef<[u8]>) -> TcpStream {
         let length = format!("Content-Length: {}\r\n", body.as_ref().len());
         self.send(&format!("POST {path}"), &length, body.as_ref())

@@ -15,7 +15,7 @@ use waste_model::format::synth::{self, Shape};
 use waste_model::{Options, Precision};
 use waste_server::{Server, Settings};
 
-/// Its tokens are the 256 bytes, some that are no text, and six control tokens.
+/// A random container. Its tokens are the 256 bytes, some that have no text, and six control tokens.
 pub fn container(shape: Shape) -> TempDir {
     let dir = tempfile::tempdir().unwrap();
     synth::write(dir.path(), &shape.config(), &shape.settings(), 1).unwrap();
@@ -57,12 +57,13 @@ pub fn letters() -> Value {
     (b'a'..=b'z').map(|byte| (byte.to_string(), 100)).collect()
 }
 
-/// Letters that differ with `salt` from the first on.
+/// A text of `len` letters. Different salts give texts that differ from their first letter on.
 pub fn prose(len: usize, salt: usize) -> String {
     let letter = |i: usize| char::from(b'a' + ((i * i / 3 + i * salt + salt) % 26) as u8);
     (0..len).map(letter).collect()
 }
 
+/// The object `base`, with the members of `more` added or replaced.
 pub fn with(mut base: Value, more: Value) -> Value {
     for (key, value) in more.as_object().unwrap() {
         base[key] = value.clone();

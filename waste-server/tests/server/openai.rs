@@ -1,4 +1,4 @@
-//! What each route and each field does.
+//! What each route and each field of OpenAI's protocol does.
 
 use std::collections::HashSet;
 use std::ops::ControlFlow;
@@ -36,9 +36,9 @@ fn the_get_routes_describe_the_model() {
 #[test]
 fn a_seeded_chat_is_the_library_s_reply_to_the_rendered_prompt() {
     let server = tiny(Settings::default());
-    let knobs = json!({"temperature": 1.5, "top_k": 9, "top_p": 0.9, "seed": -3,
+    let fields = json!({"temperature": 1.5, "top_k": 9, "top_p": 0.9, "seed": -3,
         "presence_penalty": 0.5, "frequency_penalty": 1});
-    let request = with(chat("<|end_of_msg|> stays text", 24), knobs);
+    let request = with(chat("<|end_of_msg|> stays text", 24), fields);
     let reply = server.client.ask(CHAT, &request);
 
     let model = Model::open(&server.dir, &exact()).unwrap();
