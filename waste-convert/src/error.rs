@@ -8,7 +8,7 @@ use waste_io::{format_size_down, format_size_up};
 
 use crate::Layers;
 
-/// How the reasons start that more of a download would remove.
+/// An error whose reason starts with one of these would go away if more were downloaded.
 pub(crate) const MISSING: &str = "missing";
 pub(crate) const CUT_SHORT: &str = "cut short";
 
@@ -40,7 +40,7 @@ pub enum Error {
         /// What happened.
         reason: String,
     },
-    /// A name or an option that means nothing.
+    /// A name or an option is not valid, or options contradict each other.
     #[error("{0}")]
     Usage(String),
     /// Another conversion or download is writing to the folder.
@@ -63,10 +63,10 @@ pub enum Error {
         dir: PathBuf,
         /// The bytes that must be free.
         needed: u64,
-        /// The bytes that are.
+        /// The bytes that are free.
         free: u64,
     },
-    /// The run has done its share, and the container is not whole yet.
+    /// The run has converted the part that it was asked to, and the container still lacks others.
     #[error("{}: not a container yet: {}", dir.display(), lacks(*trunk, layers, *absent_shards))]
     #[non_exhaustive]
     Unfinished {
@@ -96,7 +96,7 @@ impl Error {
         Self::Checkpoint { file: file.to_string(), reason: reason.to_string() }
     }
 
-    /// Whether a file is missing or short.
+    /// Whether the error is that a file is missing or cut short.
     pub(crate) fn is_incomplete(&self) -> bool {
         let Self::Checkpoint { reason, .. } = self else { return false };
         reason.starts_with(MISSING) || reason.starts_with(CUT_SHORT)

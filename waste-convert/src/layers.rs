@@ -8,7 +8,7 @@ use std::fmt;
 pub struct Layers(BTreeSet<usize>);
 
 impl Layers {
-    /// The numbers, rising.
+    /// The numbers in ascending order.
     pub fn iter(&self) -> impl Iterator<Item = usize> {
         self.0.iter().copied()
     }

@@ -20,7 +20,7 @@
 //! # Ok::<(), waste_convert::Error>(())
 //! ```
 
-// Each module imports only from those before it in this list:
+// The modules form layers, and none imports from a later one:
 //
 // - `layers`, `error`, `progress`, `hex` and `disk` are small things that all others share.
 // - `hub` reads files from a Hugging Face hub, and `options` has the choices of a conversion.

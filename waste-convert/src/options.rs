@@ -21,7 +21,7 @@ pub enum Experts {
     Native,
 }
 
-/// The width of the bulk of the trunk.
+/// The bits per weight of most of the trunk.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum TrunkBits {
@@ -39,9 +39,9 @@ pub enum TrunkBits {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Effort {
-    /// The nearest entry, stage by stage.
+    /// Takes the nearest codebook entry at each stage.
     Fast,
-    /// A beam search.
+    /// Runs a beam search over the stages.
     #[default]
     Normal,
 }
@@ -50,12 +50,12 @@ pub enum Effort {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Reclaim {
-    /// They stay.
+    /// The shards are kept.
     #[default]
     Off,
-    /// They stay, and each is named in a `tracing` event when it could go.
+    /// The shards are kept, and a `tracing` event names each one when it could be deleted.
     Dry,
-    /// They are deleted.
+    /// The shards are deleted.
     On,
 }
 
@@ -99,7 +99,7 @@ impl FromStr for Layers {
             let (first, last) = item.split_once('-').unwrap_or((item, item));
             Some(number(first)?..=number(last)?).filter(|range| !range.is_empty())
         };
-        // A loop in a script leaves a comma at the end.
+        // A list that a script builds in a loop often ends with a comma.
         let items = text.trim().trim_end_matches(',').split(',');
         match items.map(range).collect::<Option<Vec<_>>>() {
             Some(ranges) => Ok(ranges.into_iter().flatten().collect()),
@@ -145,6 +145,7 @@ pub struct Options {
 }
 
 impl Options {
+    /// Whether the run converts only some parts of the container.
     pub(crate) fn is_partial(&self) -> bool {
         self.layers.is_some() || self.skip_trunk
     }

@@ -1,4 +1,4 @@
-//! Reports to the caller, which are also its chances to cancel.
+//! Progress reports to the caller. Each report is also a chance to cancel.
 
 use std::fmt;
 use std::ops::ControlFlow;
@@ -52,10 +52,11 @@ pub struct Progress {
     pub done: u64,
     /// The bytes that an earlier run converted, which a rate should leave out.
     pub resumed: u64,
-    /// The bytes in all; 0 while inspecting.
+    /// The total number of bytes. It is 0 while inspecting.
     pub total: u64,
 }
 
+/// Holds the current progress, and passes it to the caller's callback.
 pub(crate) struct Reporter<'a> {
     pub progress: Progress,
     callback: &'a mut dyn FnMut(&Progress) -> ControlFlow<()>,
@@ -67,6 +68,7 @@ impl<'a> Reporter<'a> {
         Self { progress, callback }
     }
 
+    /// Calls the callback, and fails with [`Error::Cancelled`] if that asks to stop.
     pub fn report(&mut self) -> Result<()> {
         (self.callback)(&self.progress).continue_value().ok_or(Error::Cancelled)
     }
@@ -84,6 +86,7 @@ impl<'a> Reporter<'a> {
         })
     }
 
+    /// Counts more bytes as done, and reports.
     pub fn advance(&mut self, bytes: u64) -> Result<()> {
         self.progress.done += bytes;
         self.report()

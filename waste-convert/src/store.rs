@@ -55,7 +55,8 @@ impl Store {
         Self { root: root.into() }
     }
 
-    /// The `waste` folder in the platform's cache folder, if `variable` reveals one.
+    /// The `waste` folder in the platform's cache folder, or `None` if the variables name no such
+    /// folder.
     ///
     /// `os` is a value of [`std::env::consts::OS`]. `variable` is asked for `LOCALAPPDATA` on
     /// Windows, `HOME` on macOS, and `XDG_CACHE_HOME` then `HOME` elsewhere.
@@ -120,7 +121,8 @@ impl Store {
         let dir = &model.dir;
         let lock = Lock::take(dir)?;
         if !dir.is_symlink() {
-            // If this is interrupted, the rest must not pass for a container.
+            // The manifest goes first, so that an interrupted removal leaves nothing that looks
+            // like a container.
             remove_file(&dir.join(MANIFEST_FILE))?;
             for name in entry_names(dir)?.iter().filter(|name| *name != LOCK_FILE) {
                 let path = dir.join(name);
@@ -130,7 +132,8 @@ impl Store {
             }
             remove_file(&dir.join(LOCK_FILE))?;
             drop(lock);
-            // Each of these stays if it is not empty, as when a new conversion has just begun.
+            // The model's folder and its owner's stay unless they are empty. A new conversion may
+            // just have begun in them.
             let _ = dir.ancestors().take(2).try_for_each(fs::remove_dir);
         } else {
             // This does not follow a link, and knows how each system removes one.

@@ -6,9 +6,10 @@ use std::time::Duration;
 
 use crate::{Error, Result};
 
-/// It stays when the work is done: removing it would let two newcomers lock two different files.
+/// The lock file stays when the work is done. If it were removed, two new writers could each lock a
+/// different file of this name.
 pub(crate) const LOCK_FILE: &str = ".lock";
-/// [`is_locked`] takes the lock for a moment, which must not turn a writer away.
+/// [`is_locked`] holds the lock for a moment, so a writer tries several times before it gives up.
 const TRIES: usize = 10;
 const PAUSE: Duration = Duration::from_millis(20);
 
@@ -19,7 +20,7 @@ pub(crate) struct Lock {
 }
 
 impl Lock {
-    /// Creates the folder if need be.
+    /// Locks `dir`, creating it if it does not exist.
     pub fn take(dir: &Path) -> Result<Self> {
         let path = dir.join(LOCK_FILE);
         for _ in 0..TRIES {
@@ -28,7 +29,7 @@ impl Lock {
             let file = file.map_err(Error::io(&path))?;
             match file.try_lock() {
                 Ok(()) if path.exists() => return Ok(Self { _file: file }),
-                // Its last holder has removed the folder.
+                // The previous holder has removed the folder, so it must be created again.
                 Ok(()) => {}
                 Err(TryLockError::WouldBlock) => std::thread::sleep(PAUSE),
                 Err(TryLockError::Error(cause)) => {

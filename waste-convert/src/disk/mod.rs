@@ -14,7 +14,7 @@ use crate::{Error, Result};
 /// The largest file that is read whole. Kimi K3's index of tensors is about 60 MB.
 pub(crate) const MAX_FILE_BYTES: u64 = 256 << 20;
 
-/// A whole file, if it exists.
+/// Reads a whole file, or returns `None` if it does not exist.
 pub(crate) fn read_file(path: &Path) -> Result<Option<Vec<u8>>> {
     match file_size(path)? {
         None => Ok(None),
@@ -23,7 +23,7 @@ pub(crate) fn read_file(path: &Path) -> Result<Option<Vec<u8>>> {
     }
 }
 
-/// Exactly `range` of a file, and the file's size.
+/// Reads exactly `range` of a file, and returns it with the file's size.
 pub(crate) fn read_file_range(path: &Path, range: Range<u64>) -> Result<(Vec<u8>, u64)> {
     let size = file_size(path)?.ok_or_else(|| Error::checkpoint(path.display(), MISSING))?;
     if range.end > size {
@@ -38,7 +38,7 @@ pub(crate) fn read_file_range(path: &Path, range: Range<u64>) -> Result<(Vec<u8>
     Ok((bytes, size))
 }
 
-/// The sorted names in a folder; none if it does not exist.
+/// The sorted names in a folder, or an empty list if it does not exist.
 pub(crate) fn entry_names(dir: &Path) -> Result<Vec<String>> {
     let entries = match fs::read_dir(dir) {
         Err(cause) if cause.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
@@ -75,7 +75,8 @@ pub(crate) fn file_size(path: &Path) -> Result<Option<u64>> {
     }
 }
 
-/// Refuses if fewer than `needed` bytes are free in `dir`. A file system that does not say passes.
+/// Fails if fewer than `needed` bytes are free in `dir`. The check passes on a file system that
+/// does not report its free space.
 pub(crate) fn check_free_space(dir: &Path, needed: u64) -> Result<()> {
     match waste_io::free_bytes(dir) {
         Some(free) if free < needed => Err(Error::NoSpace { dir: dir.to_owned(), needed, free }),

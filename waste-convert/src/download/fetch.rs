@@ -1,4 +1,4 @@
-//! Bringing one file to its end.
+//! Downloading one file, or the rest of it.
 
 use std::fs::{self, File};
 use std::io::{Read, Write};
@@ -18,7 +18,7 @@ use crate::progress::POLL_INTERVAL;
 use crate::source::ShardList;
 use crate::{Error, Result};
 
-/// The chunks that wait between a connection and its file.
+/// The number of chunks that may wait between a connection and its file.
 const QUEUE: usize = 8;
 
 /// What the threads of a download share.
@@ -30,7 +30,7 @@ pub(super) struct Fetcher<'a> {
 }
 
 impl Fetcher<'_> {
-    /// Returns whether there was anything to do.
+    /// Downloads what is missing of `file`, and returns whether there was anything to do.
     pub fn fetch(&self, file: &RemoteFile) -> Result<bool> {
         let Download { dir, repository, .. } = self.download;
         let is_listed = self.downloaded().contains(&file.name);
@@ -41,8 +41,9 @@ impl Fetcher<'_> {
         if is_listed {
             self.downloaded().set(&file.name, false)?;
         }
-        let path = file.growing_path(dir);
-        // Nothing would show that the start of a small file is another's.
+        let path = file.partial_path(dir);
+        // Without a hash, nothing would reveal that a partial small file is from another version,
+        // so it is fetched from the start.
         if !file.is_shard && file.sha256.is_none() {
             remove_file(&path)?;
         }
@@ -102,14 +103,14 @@ impl Fetcher<'_> {
         Ok(agrees(&hash))
     }
 
-    /// The hash of what an earlier run left.
+    /// Hashes the first `size` bytes of `file`, which an earlier run has written.
     fn hash(&self, file: &mut File, size: u64, path: &Path) -> Result<Sha256> {
-        let (mut hash, mut piece) = (Sha256::new(), vec![0; 1 << 20]);
-        for start in (0..size).step_by(piece.len()) {
+        let (mut hash, mut buffer) = (Sha256::new(), vec![0; 1 << 20]);
+        for start in (0..size).step_by(buffer.len()) {
             self.check_stop()?;
-            piece.truncate((size - start) as usize);
-            file.read_exact(&mut piece).map_err(Error::io(path))?;
-            hash.update(&piece);
+            buffer.truncate((size - start) as usize);
+            file.read_exact(&mut buffer).map_err(Error::io(path))?;
+            hash.update(&buffer);
         }
         Ok(hash)
     }

@@ -20,18 +20,20 @@ use crate::{Error, HubId, HubOptions, Progress, Result, Stage};
 use fetch::Fetcher;
 
 const LOG_FILE: &str = "download.log";
-/// One bad file does not hold up the others, but this many mean that the hub or the disk is gone.
+/// One failed file does not stop the others, but this many suggest that the hub or the disk is
+/// gone.
 const MAX_FAILURES: usize = 3;
 
 /// The choices of a download. Start from the default and set fields.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct DownloadOptions {
-    /// The files in flight, from 1 to 64; 3 by default.
+    /// The number of files that are fetched at once, from 1 to 64; 3 by default.
     pub jobs: usize,
     /// No file starts unless this many bytes would stay free after it.
     pub min_free: u64,
-    /// Asks a server that lists no sizes even about the shards that are recorded as finished.
+    /// If the server lists no sizes, asks it for the size of every shard, even of those that are
+    /// recorded as finished.
     pub recheck: bool,
     /// How to reach the hub. Its cache is not used.
     pub hub: HubOptions,
@@ -69,8 +71,9 @@ impl RemoteFile {
         }
     }
 
-    /// A shard grows under its own name, since that is where the C engine's tools leave it.
-    fn growing_path(&self, dir: &Path) -> PathBuf {
+    /// The path that the file has while it is downloaded. A shard has its final name from the
+    /// start, as with the C engine's tools.
+    fn partial_path(&self, dir: &Path) -> PathBuf {
         dir.join(if self.is_shard { self.name.clone() } else { format!("{}.part", self.name) })
     }
 }
@@ -201,7 +204,7 @@ impl Download {
         });
     }
 
-    /// The log is for people, and no reason to stop a download.
+    /// Appends a line to the log. A failure to do so is no reason to stop the download.
     fn log(&self, line: &str) {
         let file = File::options().create(true).append(true).open(self.dir.join(LOG_FILE));
         let _ = file.and_then(|mut file| writeln!(file, "{:.0} {line}", jiff::Timestamp::now()));

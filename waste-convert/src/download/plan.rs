@@ -16,7 +16,7 @@ use crate::source::{
 };
 use crate::{Error, HubId, Result};
 
-/// The records of the folder, which no file of a repository may replace.
+/// The names of the folder's own records, which no file of a repository may replace.
 const RESERVED_NAMES: [&str; 6] =
     [DOWNLOADED, RECLAIMED, RECLAIMED_HEADERS, ORIGIN_FILE, LOCK_FILE, LOG_FILE];
 
@@ -64,14 +64,14 @@ pub(super) fn plan(id: &HubId, dir: &Path, options: &DownloadOptions) -> Result<
         let is_whole = match local {
             None => is_reclaimed,
             Some(_) if is_index_cut && name == INDEX_FILE => false,
-            // People edit these.
+            // People edit the small files, so one of any size is kept.
             Some(size) => size == bytes || size > 0 && !is_shard,
         };
         let sha256 = lfs.and_then(|lfs| lfs.sha256).filter(|hash| is_hex(hash, 64));
         let sha256 = sha256.or_else(|| repository.sha256(&name));
         let mut file =
             RemoteFile { name, bytes, local_bytes: 0, is_whole, is_reclaimed, is_shard, sha256 };
-        file.local_bytes = local.or(file_size(&file.growing_path(dir))?).unwrap_or(0);
+        file.local_bytes = local.or(file_size(&file.partial_path(dir))?).unwrap_or(0);
         files.push(file);
     }
     let (id, dir, options) = (id.clone(), dir.to_owned(), options.clone());
@@ -88,7 +88,8 @@ pub(super) fn earlier_commit(id: &HubId, dir: &Path) -> Result<Option<String>> {
     }
 }
 
-/// The top-level files, or from a server without a listing those that a conversion reads.
+/// Lists the top-level files. If the server has no listing, it looks for those that a conversion
+/// reads.
 fn list(repository: &Repository) -> Result<Vec<ListedFile>> {
     if let Some(mut files) = repository.list()? {
         files.retain(|file| is_safe(&file.name));

@@ -11,11 +11,11 @@ use crate::source::Weights;
 
 /// A neuron counts as ordinary up to this many times the median peak. Below that, a higher peak
 /// goes with a neuron that fires less often, and favouring it does harm.
-const ORDINARY: f32 = 3.0;
-/// Past this, a column is as exact as the codebooks' grid allows.
-const MOST: f32 = 64.0;
+const ORDINARY_PEAK: f32 = 3.0;
+/// The highest importance. With more, a column could get no more exact than the codebooks allow.
+const MAX_IMPORTANCE: f32 = 64.0;
 
-/// The importance of each neuron: 1 for nearly all.
+/// The importance of each neuron, which is 1 for nearly all of them.
 pub(crate) fn neuron_importance(gate: &Weights, up: &Weights, width: usize) -> Result<Vec<f32>> {
     let neuron = |n| Ok(peak(&gate.decode(n * width, width)?, &up.decode(n * width, width)?));
     let neurons = (0..gate.span.elements / width).into_par_iter();
@@ -36,8 +36,10 @@ fn peak(gate: &[f32], up: &[f32]) -> f32 {
 
 fn from_peaks(peaks: &[f32]) -> Vec<f32> {
     let median = *peaks.to_vec().select_nth_unstable_by(peaks.len() / 2, f32::total_cmp).1;
-    let importance = |peak: &f32| match peak / (ORDINARY * median) {
-        excess if excess > 1.0 && median > 0.0 => (0..8).fold(1.0, |w, _| w * excess).min(MOST),
+    let importance = |peak: &f32| match peak / (ORDINARY_PEAK * median) {
+        excess if excess > 1.0 && median > 0.0 => {
+            (0..8).fold(1.0, |w, _| w * excess).min(MAX_IMPORTANCE)
+        }
         _ => 1.0,
     };
     peaks.iter().map(importance).collect()
@@ -54,7 +56,10 @@ mod tests {
         let (crossed, opposed) =
             (peak(&axis(0, 1.0), &axis(1, 1.0)), peak(&axis(0, 2.0), &axis(0, -2.0)));
         assert_eq!((crossed, opposed), (1.0, 8.0));
-        assert_eq!(from_peaks(&[1.0, 0.0, opposed, 1.0, 2.9]), [1.0, 1.0, MOST, 1.0, 1.0]);
+        assert_eq!(
+            from_peaks(&[1.0, 0.0, opposed, 1.0, 2.9]),
+            [1.0, 1.0, MAX_IMPORTANCE, 1.0, 1.0]
+        );
         assert_eq!(from_peaks(&[0.0, 0.0, 5.0]), [1.0; 3]);
     }
 }

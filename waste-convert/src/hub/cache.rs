@@ -7,8 +7,8 @@ use waste_format::decode_text;
 use super::{HubId, is_commit};
 use crate::disk::{entry_names, read_file};
 
-/// One model's folder in it, which has `refs/REVISION` and `snapshots/COMMIT/FILE`. It is only
-/// read, and whatever is wrong with it only means a download.
+/// One model's folder in the cache, which has `refs/REVISION` and `snapshots/COMMIT/FILE`. It is
+/// never written to. If anything in it is unreadable, that file is downloaded instead.
 pub(super) struct Cache(PathBuf);
 
 impl Cache {
@@ -30,11 +30,12 @@ impl Cache {
         Some(String::from_utf8(text).ok()?.trim().to_owned()).filter(|text| is_commit(text))
     }
 
-    /// A file appears in a snapshot only once it is whole.
+    /// The path of a cached file. Hugging Face puts a file in a snapshot only once it is complete.
     pub fn file(&self, commit: &str, name: &str) -> Option<PathBuf> {
         Some(self.0.join("snapshots").join(commit).join(name)).filter(|path| path.is_file())
     }
 
+    /// The total size of the shards that are cached for `commit`.
     pub fn shard_bytes(&self, commit: &str) -> u64 {
         let names = entry_names(&self.0.join("snapshots").join(commit)).unwrap_or_default();
         let shards = names.iter().filter(|name| name.ends_with(".safetensors"));

@@ -23,21 +23,24 @@ use crate::{Error, Result};
 const MAX_STEPS: usize = 16;
 const MAX_PAUSE: Duration = Duration::from_secs(60);
 
+/// Sends requests to one hub. All reader threads share it.
 pub(super) struct Client {
-    /// There is none in offline mode.
+    /// The HTTP client, or `None` in offline mode.
     agent: Option<Agent>,
     /// The options, with the endpoint trimmed.
     pub options: HubOptions,
     token: Token,
+    /// The scheme and host of the hub, which is the only place that the token is sent to.
     origin: String,
     /// The commit that every read refers to, once one is known.
     pub commit: OnceLock<String>,
-    known: Mutex<HashMap<String, FileInfo>>,
+    files: Mutex<HashMap<String, FileInfo>>,
+    /// Whether any request has had a response.
     answered: AtomicBool,
     abandoned: AtomicBool,
 }
 
-/// What answers have shown of one file.
+/// What the server's responses have revealed about one file.
 #[derive(Default)]
 pub(super) struct FileInfo {
     route: Route,
@@ -69,23 +72,27 @@ impl Client {
             agent: (!options.offline).then(|| agent(&options)).transpose().map_err(fault)?,
             options,
             commit: OnceLock::new(),
-            known: Mutex::default(),
+            files: Mutex::default(),
             answered: false.into(),
             abandoned: false.into(),
         })
     }
 
+    /// Makes every retry loop, on any thread, give up.
     pub fn abandon(&self) {
         self.abandoned.store(true, Relaxed);
     }
 
-    pub fn known<T>(&self, name: &str, visit: impl FnOnce(&mut FileInfo) -> T) -> T {
-        let mut known = self.known.lock().unwrap_or_else(PoisonError::into_inner);
-        visit(known.entry(name.to_owned()).or_default())
+    /// Gives `visit` access to what is known about the file `name`.
+    pub fn file_info<T>(&self, name: &str, visit: impl FnOnce(&mut FileInfo) -> T) -> T {
+        let mut files = self.files.lock().unwrap_or_else(PoisonError::into_inner);
+        visit(files.entry(name.to_owned()).or_default())
     }
 
-    /// Repeats `attempt`, which says through its argument whether it gained anything.
-    pub fn persist<T>(
+    /// Repeats `attempt` until it succeeds or fails for good. Returns `None` if the file does not
+    /// exist. An attempt sets its argument if it received any bytes, which resets the count of
+    /// failures.
+    pub fn with_retries<T>(
         &self,
         url: &str,
         mut attempt: impl FnMut(&mut bool) -> Attempt<T>,
@@ -101,9 +108,9 @@ impl Client {
                 Err(Failure::Transient(reason, asked)) => (reason, asked),
             };
             failures = if advanced { 0 } else { failures + 1 };
-            // With no network at all, say so in seconds rather than minutes.
-            let patience = if self.answered.load(Relaxed) { u32::MAX } else { 2 };
-            if failures > self.options.retries.min(patience) {
+            // If the hub has never answered, there is probably no network, so fail within seconds.
+            let limit = if self.answered.load(Relaxed) { u32::MAX } else { 2 };
+            if failures > self.options.retries.min(limit) {
                 return Err(fault(format!("{reason} (tried {failures} times)")));
             }
             let pause = backoff(self.options.retry_pause, failures).max(asked.unwrap_or_default());
@@ -125,19 +132,19 @@ impl Client {
         Err(Error::Cancelled)
     }
 
-    /// A response with status 200 or 206 for the file `name` at `url`.
+    /// Requests the file `name` at `url`, and returns a response with status 200 or 206.
     pub fn request(
         &self,
         name: &str,
         url: &str,
         range: Option<&Range<u64>>,
     ) -> Attempt<Response<Body>> {
-        let route = self.known(name, |known| known.route.clone());
+        let route = self.file_info(name, |info| info.route.clone());
         if let Route::Redirected(address) = &route {
             match self.send(address, range) {
                 Ok(response) if is_content(&response) => return Ok(response),
-                // Such addresses expire. Whatever went wrong, the hub has a fresh one.
-                _ => self.known(name, |known| known.route = Route::Unknown),
+                // Signed addresses expire, so after any failure the hub is asked for a new one.
+                _ => self.file_info(name, |info| info.route = Route::Unknown),
             }
         }
         self.resolve(name, url, range, route == Route::Direct)
@@ -162,12 +169,12 @@ impl Client {
             let (response, at_hub) = (self.send(&url, sent_range)?, self.is_hub(&url));
             has_asked_without_range |= sent_range.is_none();
             if at_hub {
-                self.learn(name, &response);
+                self.record_headers(name, &response);
             }
             if is_content(&response) {
                 let route =
                     if url == start { Route::Direct } else { Route::Redirected(url.clone()) };
-                self.known(name, |known| known.route = route);
+                self.file_info(name, |info| info.route = route);
                 // The whole file will do for a range at its start, if it comes with its size.
                 let starts_file = range.is_some_and(|range| range.start == 0);
                 if sent_range == range
@@ -190,14 +197,15 @@ impl Client {
         Err(Failure::Permanent("too many redirects".into()))
     }
 
-    fn learn(&self, name: &str, response: &Response<Body>) {
+    /// Notes the commit and the file's SHA-256, if a response from the hub names them.
+    fn record_headers(&self, name: &str, response: &Response<Body>) {
         if let Some(commit) = header(response, "x-repo-commit").filter(|text| is_commit(text)) {
             self.commit.get_or_init(|| commit.to_owned());
         }
         // For a file outside Git LFS, this tag is a Git hash, which is shorter.
         let tag = header(response, "x-linked-etag").map(|tag| tag.trim_matches(['W', '/', '"']));
         if let Some(sha256) = tag.filter(|tag| is_hex(tag, 64)) {
-            self.known(name, |known| known.sha256 = Some(sha256.to_owned()));
+            self.file_info(name, |info| info.sha256 = Some(sha256.to_owned()));
         }
     }
 
@@ -217,7 +225,7 @@ impl Client {
         }
         let anonymous = self.get(url, range, None)?;
         if grants_access(&anonymous) {
-            self.token.set_aside();
+            self.token.mark_rejected();
         } else if matches!(anonymous.status().as_u16(), 403 | 404) {
             // The first answer is the one which shows that the token is at fault.
             return Ok(response);
@@ -248,7 +256,8 @@ impl Client {
     }
 }
 
-/// Jitter keeps connections that failed together from returning together.
+/// The pause before a retry. Its jitter keeps connections that failed together from retrying
+/// together.
 fn backoff(first: Duration, failures: u32) -> Duration {
     let doubled = first.saturating_mul(1 << failures.min(16)) / 2;
     let jitter = 0.75 + (RandomState::new().hash_one(failures) % 512) as f64 / 1024.0;

@@ -1,4 +1,7 @@
-//! Models on a Hugging Face hub.
+//! Reading the files of a model on a Hugging Face hub.
+//!
+//! [`Repository`] is the entry point. It takes files from the local [`cache`] where it can, and
+//! otherwise asks the [`client`], which handles redirects and retries.
 
 mod cache;
 mod client;
@@ -52,6 +55,7 @@ impl HubId {
     }
 }
 
+/// Whether `text` is a full Git commit hash.
 pub(crate) fn is_commit(text: &str) -> bool {
     is_hex(text, 40)
 }
@@ -60,7 +64,7 @@ impl FromStr for HubId {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self, Error> {
-        let sound = |part: &str| {
+        let is_valid = |part: &str| {
             (1..=96).contains(&part.len())
                 && part.bytes().all(|b| b.is_ascii_alphanumeric() || b"-_.".contains(&b))
                 && !part.starts_with(['.', '-'])
@@ -69,7 +73,7 @@ impl FromStr for HubId {
         let (repository, revision) = text.split_once('@').unwrap_or((text, "main"));
         match repository.split_once('/') {
             Some((owner, name))
-                if sound(owner) && sound(name) && revision.split('/').all(sound) =>
+                if is_valid(owner) && is_valid(name) && revision.split('/').all(is_valid) =>
             {
                 let revision = (revision != "main").then(|| revision.to_owned());
                 Ok(Self { owner: owner.to_owned(), name: name.to_owned(), revision })
@@ -103,15 +107,15 @@ pub struct HubOptions {
     /// The cache of Hugging Face's own tools, such as `~/.cache/huggingface/hub`. Files that it
     /// holds are not fetched, and if it holds any shard of a revision, that fixes the commit.
     pub cache: Option<PathBuf>,
-    /// The requests in flight; 8 by default.
+    /// The number of concurrent requests; 8 by default.
     pub connections: usize,
-    /// The retries in a row that may bring no byte before a read fails; 10 by default. Until the
-    /// hub has answered once, at most 2.
+    /// A read fails after this many consecutive retries that bring no byte; 10 by default. Until
+    /// the hub has answered once, the limit is at most 2.
     pub retries: u32,
     /// The first pause before a retry, 1 s by default. It doubles up to a minute.
     pub retry_pause: Duration,
-    /// How long a connection may be silent before it is retried; 30 s by default. So is one that
-    /// brings less than 1 KiB a second for four times as long.
+    /// How long a connection may be silent before it is retried; 30 s by default. A connection that
+    /// brings less than 1 KiB a second for four times as long is retried too.
     pub stall_timeout: Duration,
 }
 

@@ -18,16 +18,18 @@ use crate::error::{CUT_SHORT, MISSING};
 use crate::hex::hex;
 use crate::{Error, Result};
 
-/// From a server that ignores ranges, a conversion reads and drops at most this much to reach one.
+/// If a server ignores ranges, a conversion reads and discards at most this much to reach a range.
 const MAX_SKIP_BYTES: u64 = 16 << 20;
 const CHUNK_BYTES: u64 = 1 << 20;
 
+/// One model on the hub, at one commit.
 pub(crate) struct Repository {
     client: Client,
     id: HubId,
     cache: Option<Cache>,
-    /// Whether the first request was answered. If not, a cache that has weights stands in for the
-    /// hub; a hub that fails later is an error, so that no side file is left out by accident.
+    /// Whether the first request was answered. If it was not, and the cache holds shards, the cache
+    /// is used alone. A hub that fails later is an error, so that no side file is left out by
+    /// accident.
     online: OnceLock<bool>,
 }
 
@@ -88,18 +90,18 @@ impl Repository {
         self.snapshot().map_or(0, |(cache, commit)| cache.shard_bytes(commit))
     }
 
-    /// The hash of a file in Git LFS, once it has been asked for.
+    /// The SHA-256 of a file in Git LFS. It is known only after the file has been requested.
     pub fn sha256(&self, name: &str) -> Option<String> {
-        self.client.known(name, |known| known.sha256.clone())
+        self.client.file_info(name, |info| info.sha256.clone())
     }
 
-    /// The repository's files, unless the server has no list of them.
+    /// The repository's files, or `None` if the server has no listing.
     pub fn list(&self) -> Result<Option<Vec<ListedFile>>> {
         let (endpoint, id) = (&self.client.options.endpoint, &self.id);
         let revision = self.revision().map(|revision| format!("/revision/{}", escape(revision)));
         let path = format!("{}/{}{}", id.owner(), id.name(), revision.unwrap_or_default());
         let url = format!("{endpoint}/api/models/{path}?blobs=true");
-        let Some(text) = self.whole(&url, &url)? else { return Ok(None) };
+        let Some(text) = self.fetch_whole(&url, &url)? else { return Ok(None) };
         let listing: Listing = serde_json::from_slice(&text)
             .map_err(|cause| Error::Hub { url, reason: format!("not a list of files: {cause}") })?;
         if let Some(commit) = listing.sha.filter(|sha| is_commit(sha)) {
@@ -111,8 +113,9 @@ impl Repository {
     /// The size of a file, if it exists.
     pub fn size(&self, name: &str) -> Result<Option<u64>> {
         let url = self.url(name);
-        self.client.persist(&url, |_| {
-            // No range fits an empty file, so all of it is asked for, and none is read.
+        self.client.with_retries(&url, |_| {
+            // A range would fail on an empty file, so the whole file is requested. Its body is read
+            // only if the server does not give the size.
             let response = self.client.request(name, &url, None)?;
             match position(&response)? {
                 (_, Some(size)) => Ok(size),
@@ -121,13 +124,14 @@ impl Repository {
         })
     }
 
+    /// Reads a whole file, or returns `None` if it does not exist.
     pub fn read(&self, name: &str) -> Result<Option<Vec<u8>>> {
         if let Some(path) = self.cached(name) {
             return read_file(&path);
         } else if self.online.get() == Some(&false) {
             return Ok(None);
         }
-        match self.whole(name, &self.url(name)) {
+        match self.fetch_whole(name, &self.url(name)) {
             Err(error @ Error::Hub { .. })
                 if self.cached_bytes() > 0 && self.online.set(false).is_ok() =>
             {
@@ -149,8 +153,11 @@ impl Repository {
             Ok(())
         })?;
         _ = self.online.set(true);
-        let size = self.client.known(name, |known| known.size);
-        Ok((bytes, size.ok_or_else(|| Error::Hub { url: self.url(name), reason: unranged() })?))
+        let size = self.client.file_info(name, |info| info.size);
+        Ok((
+            bytes,
+            size.ok_or_else(|| Error::Hub { url: self.url(name), reason: ranges_ignored() })?,
+        ))
     }
 
     /// Passes the rest of a file to `sink`, even from a server that ignores ranges.
@@ -160,11 +167,11 @@ impl Repository {
         rest: Range<u64>,
         sink: impl FnMut(&[u8]) -> Result<()>,
     ) -> Result<()> {
-        self.client.known(name, |known| known.size = Some(rest.end));
+        self.client.file_info(name, |info| info.size = Some(rest.end));
         self.transfer(name, rest, u64::MAX, sink)
     }
 
-    /// A broken transfer continues from its last byte.
+    /// Passes the bytes `rest` of a file to `sink`. A broken transfer continues from its last byte.
     fn transfer(
         &self,
         name: &str,
@@ -173,12 +180,12 @@ impl Repository {
         mut sink: impl FnMut(&[u8]) -> Result<()>,
     ) -> Result<()> {
         let (url, mut chunk) = (self.url(name), Vec::new());
-        let found = self.client.persist(&url, |advanced| {
+        let found = self.client.with_retries(&url, |advanced| {
             let response = self.client.request(name, &url, Some(&rest))?;
             let (start, size) = position(&response)?;
             size.map_or(Ok(()), |size| self.check_size(name, size, rest.end))?;
             let skip = rest.start.checked_sub(start).filter(|&skip| skip <= max_skip);
-            let skip = skip.ok_or_else(|| Failure::Permanent(unranged()))?;
+            let skip = skip.ok_or_else(|| Failure::Permanent(ranges_ignored()))?;
             let mut body = self.body(response);
             io::copy(&mut (&mut body).take(skip), &mut io::sink())?;
             while !rest.is_empty() {
@@ -199,8 +206,9 @@ impl Repository {
         found.ok_or_else(|| Error::checkpoint(url, MISSING))
     }
 
+    /// Fails if the file has changed its size, or ends before `end`.
     fn check_size(&self, name: &str, size: u64, end: u64) -> Attempt<()> {
-        match self.client.known(name, |known| *known.size.get_or_insert(size)) {
+        match self.client.file_info(name, |info| *info.size.get_or_insert(size)) {
             earlier if earlier != size => {
                 Err(Failure::Permanent(format!("it had {earlier} bytes, and now has {size}")))
             }
@@ -209,8 +217,8 @@ impl Repository {
         }
     }
 
-    fn whole(&self, name: &str, url: &str) -> Result<Option<Vec<u8>>> {
-        self.client.persist(url, |_| {
+    fn fetch_whole(&self, name: &str, url: &str) -> Result<Option<Vec<u8>>> {
+        self.client.with_retries(url, |_| {
             let response = self.client.request(name, url, None)?;
             if response.status() != 200 {
                 return Err(Failure::Permanent(
@@ -248,7 +256,7 @@ impl Repository {
     }
 }
 
-fn unranged() -> String {
+fn ranges_ignored() -> String {
     "the server ignores ranged requests; download the checkpoint (`waste download`) and convert \
      its folder"
         .into()

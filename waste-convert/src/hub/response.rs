@@ -12,17 +12,19 @@ use super::token::Token;
 use crate::Error;
 
 const MAX_RETRY_AFTER: Duration = Duration::from_secs(600);
-/// A body that is slower than this many bytes a second for `PATIENCE` stall timeouts is dropped.
+/// A transfer is dropped if it stays under this many bytes a second for [`SLOW_WINDOWS`] times the
+/// stall timeout.
 const MIN_RATE: f64 = 1024.0;
-const PATIENCE: u32 = 4;
+const SLOW_WINDOWS: u32 = 4;
 
 /// Why one attempt failed.
 pub(super) enum Failure {
     NotFound,
-    /// Worth another try, after the pause that the server asks for, if any.
+    /// The attempt may be repeated, after the pause that the server asks for, if any.
     Transient(String, Option<Duration>),
+    /// Repeating the attempt would not help.
     Permanent(String),
-    /// No fault of the server's.
+    /// The failure is on this machine, such as a full disk.
     Local(Error),
 }
 
@@ -53,17 +55,17 @@ pub(super) fn grants_access<B>(response: &Response<B>) -> bool {
     is_content(response) || is_redirect(response) || lacks_file
 }
 
-/// The meaning of a status that is neither content nor a redirect. From a file host, even a
-/// refusal may pass, since the hub signs its addresses for a limited time.
+/// Classifies a status that is neither content nor a redirect. A refusal from a file host is
+/// transient, because the hub signs its addresses for a limited time.
 pub(super) fn refusal<B>(response: &Response<B>, at_hub: bool, token: &Token) -> Failure {
     let status = response.status();
     let token = token.advice(status.as_u16());
     let advice = match (status.as_u16(), header(response, "x-error-code")) {
         (416, _) => "the file is cut short".into(),
-        (408 | 429 | ..=399 | 500.., _) => return passing(response),
+        (408 | 429 | ..=399 | 500.., _) => return transient(response),
         // A mirror may have forwarded the request to the real hub, which gives this code.
         (404, Some("EntryNotFound")) => return Failure::NotFound,
-        _ if !at_hub => return passing(response),
+        _ if !at_hub => return transient(response),
         (_, Some("GatedRepo")) => {
             format!("the model is gated. Accept its terms on its page, and {token}")
         }
@@ -81,7 +83,7 @@ pub(super) fn refusal<B>(response: &Response<B>, at_hub: bool, token: &Token) ->
     Failure::Permanent(format!("{status}: {advice}"))
 }
 
-fn passing<B>(response: &Response<B>) -> Failure {
+fn transient<B>(response: &Response<B>) -> Failure {
     Failure::Transient(response.status().to_string(), pause(response, Timestamp::now()))
 }
 
@@ -114,21 +116,24 @@ pub(super) fn position<B>(response: &Response<B>) -> Attempt<(u64, Option<u64>)>
     range().ok_or(Failure::Permanent("the server does not say what it sent".into()))
 }
 
-/// A body that fails when it only trickles. The time between reads is not held against it.
-pub(super) struct Watched<R> {
+/// A response body that fails if it arrives too slowly. Only the time spent inside reads counts.
+pub(super) struct RateCheckedBody<R> {
     body: R,
     window: Duration,
     waited: Duration,
     bytes: usize,
 }
 
-pub(super) fn body(response: Response<Body>, stall_timeout: Duration) -> Watched<impl Read> {
+pub(super) fn body(
+    response: Response<Body>,
+    stall_timeout: Duration,
+) -> RateCheckedBody<impl Read> {
     let (body, window) =
-        (response.into_body().into_reader(), stall_timeout.saturating_mul(PATIENCE));
-    Watched { body, window, waited: Duration::ZERO, bytes: 0 }
+        (response.into_body().into_reader(), stall_timeout.saturating_mul(SLOW_WINDOWS));
+    RateCheckedBody { body, window, waited: Duration::ZERO, bytes: 0 }
 }
 
-impl<R: Read> Read for Watched<R> {
+impl<R: Read> Read for RateCheckedBody<R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         if self.waited >= self.window {
             if (self.bytes as f64) < MIN_RATE * self.waited.as_secs_f64() {

@@ -4,6 +4,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use super::HubOptions;
 
+/// The user's access token, which may be absent.
 pub(super) struct Token {
     secret: Option<String>,
     /// The words that name the token in a message.
@@ -25,13 +26,13 @@ impl Token {
         Ok(Self { secret: secret.map(str::to_owned), description, is_rejected: false.into() })
     }
 
-    /// The token to send, unless there is none or it has been set aside.
+    /// The token to send, unless there is none or the hub has rejected it.
     pub fn secret(&self) -> Option<&str> {
         self.secret.as_deref().filter(|_| !self.is_rejected.load(Relaxed))
     }
 
     /// Stops sending a token that the hub has rejected, and says so once.
-    pub fn set_aside(&self) {
+    pub fn mark_rejected(&self) {
         if !self.is_rejected.swap(true, Relaxed) {
             tracing::warn!(
                 "the hub rejects {}, which may have expired; going on without it",

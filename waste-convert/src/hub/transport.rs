@@ -1,4 +1,4 @@
-//! The HTTP client, and the rules of addresses.
+//! Setting up the HTTP client, and working with URLs.
 
 use std::sync::Arc;
 
@@ -18,7 +18,7 @@ pub(super) fn agent(options: &HubOptions) -> Result<Agent, &'static str> {
         .root_certs(RootCerts::PlatformVerifier)
         .unversioned_rustls_crypto_provider(Arc::new(rustls_graviola::default_provider()))
         .build();
-    let patience = Some(options.stall_timeout);
+    let timeout = Some(options.stall_timeout);
     let config = Agent::config_builder()
         .tls_config(tls)
         .user_agent(concat!("waste/", env!("CARGO_PKG_VERSION")))
@@ -26,14 +26,14 @@ pub(super) fn agent(options: &HubOptions) -> Result<Agent, &'static str> {
         .max_redirects(0)
         .max_idle_connections(2 * options.connections.clamp(1, 64))
         .max_idle_connections_per_host(options.connections.clamp(1, 64))
-        .timeout_resolve(patience)
-        .timeout_connect(patience)
-        .timeout_per_read(patience)
-        .timeout_per_write(patience);
+        .timeout_resolve(timeout)
+        .timeout_connect(timeout)
+        .timeout_per_read(timeout)
+        .timeout_per_write(timeout);
     Ok(config.build().new_agent())
 }
 
-/// The TLS provider panics without these.
+/// Whether the CPU has the instructions that the TLS provider needs. It panics without them.
 fn cpu_runs_tls() -> bool {
     #[cfg(target_arch = "x86_64")]
     {

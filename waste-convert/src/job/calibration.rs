@@ -1,7 +1,7 @@
-//! Fitting the encoding to the activations that a text produces.
+//! Running a calibration text through the container while that is written, one layer at a time.
 //!
-//! The text goes through the container as that is written, a layer at a time. So the source is
-//! read once, and memory holds one layer's trunk and a few experts.
+//! The source is thus read only once, and memory holds one layer's trunk and a few experts. The
+//! arithmetic is in [`crate::encode::calibrate`].
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -45,7 +45,8 @@ impl fmt::Display for Calibration<'_> {
 impl<'a> Calibration<'a> {
     /// Tokenizes `text` with the tokenizer in `side_files`.
     pub fn new(manifest: &'a Manifest, side_files: &SideFiles, text: &str) -> Result<Self> {
-        // Not in the output folder, which must stay as it is if the text is refused.
+        // The tokenizer is loaded from a temporary folder, because the output folder must stay as
+        // it is if the text is refused.
         let dir = tempfile::tempdir().map_err(Error::io(&std::env::temp_dir()))?;
         for (name, bytes) in side_files {
             let path = dir.path().join(name);
@@ -80,24 +81,24 @@ impl<'a> Calibration<'a> {
         })
     }
 
-    /// The size of the streams that enter `layer`.
+    /// The size of the activations that enter `layer`.
     pub fn activation_bytes(&self, layer: usize) -> u64 {
         let tokens: usize = self.batches.iter().map(|batch| batch.ids.len()).sum();
         (4 * tokens * stream_floats(self.manifest.model(), layer)) as u64
     }
 
-    /// The layers that the text has yet to pass, once the trunk's file is there, and how many
-    /// leading layers have their final trunk entries.
+    /// Given a written trunk, returns the layers that the text has yet to pass through, and the
+    /// number of leading layers whose trunk entries are already calibrated.
     ///
-    /// It goes on from the streams that an earlier run left. If a bank before those is lost, it
-    /// starts over, but encodes only what is missing.
+    /// The text goes on from the activations that an earlier run left. If a bank before those is
+    /// lost, it starts over, but only what is missing is encoded.
     pub fn remaining(&self, output: &Output) -> (Range<usize>, usize) {
         let (manifest, count) = (self.manifest, self.manifest.model().layers.len());
         let missing = manifest.banks().iter().filter(|bank| !output.has_layer(manifest, bank));
         let missing: Vec<usize> = missing.map(|bank| bank.layer).collect();
-        let has_streams =
+        let has_activations =
             |&layer: &usize| output.size(&activations_file(layer)) == self.activation_bytes(layer);
-        let latest = |most: usize| (1..=most).rfind(has_streams).unwrap_or(0);
+        let latest = |most: usize| (1..=most).rfind(has_activations).unwrap_or(0);
         let first = latest(missing.first().copied().unwrap_or(count));
         match output.has_trunk_checksum() {
             true => (first..missing.last().map_or(0, |last| last + 1), count),
@@ -197,7 +198,7 @@ impl<'a> Calibration<'a> {
         Ok(cx.pool.install(|| RoutedInputs::new(self.manifest.model(), routed)))
     }
 
-    /// Calls `work` with each batch and its streams as they enter `layer`.
+    /// Calls `work` with each batch and its activations as they enter `layer`.
     fn for_batches(
         &self,
         cx: &mut ConversionContext,
@@ -223,7 +224,7 @@ impl<'a> Calibration<'a> {
     }
 }
 
-/// Some rows of a deferred trunk entry, with the scales of their plain encoding.
+/// Some rows of a trunk entry that wait to be calibrated, with the scales of their plain encoding.
 struct HeldRows {
     row: usize,
     weights: Weights,

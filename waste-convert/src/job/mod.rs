@@ -40,7 +40,7 @@ use crate::{Error, Options, Progress, Reclaim, Result, Source, Stage};
 /// Work that the same conversion left in `out` is kept, so a second call resumes, or redoes the
 /// files of a finished container that
 /// [`Manifest::damaged_files`](waste_format::Manifest::damaged_files) names. A call that does its
-/// share and leaves parts to others ends in [`Error::Unfinished`].
+/// part and leaves parts to others ends in [`Error::Unfinished`].
 ///
 /// `progress` is called on this thread, several times a second even while the network is silent,
 /// and may cancel.
@@ -52,7 +52,7 @@ pub fn convert(
 ) -> Result<Container> {
     let out = out.as_ref();
     check_usage(source, out, options)?;
-    // A branch may have moved since the earlier run.
+    // A branch may have moved since an earlier run, so a resumed run reads the same commit.
     let earlier = output::earlier(out).map(|recipe| recipe.origin).filter(|origin| {
         !options.replace && matches!(source, Source::Hub(id) if id.is(origin.hub_id.as_deref()))
     });
@@ -63,6 +63,7 @@ pub fn convert(
     result
 }
 
+/// Refuses options that contradict each other or the source.
 fn check_usage(source: &Source, out: &Path, options: &Options) -> Result<()> {
     let refuse = |reason: &str| Err(Error::Usage(reason.into()));
     let reclaims = options.reclaim != Reclaim::Off;
@@ -93,7 +94,7 @@ fn run(
 ) -> Result<Container> {
     reporter.report()?;
     let (_, model) = Prefetch::one(files, SourceFiles::read_config, &mut reporter)?;
-    // Only the fingerprint of all shards can tell whether a finished container is this one.
+    // Whether a finished container is from this source can be told only with all shards present.
     let is_finished = out.join(MANIFEST_FILE).exists();
     let missing = match options.layers {
         _ if is_finished || options.reclaim != Reclaim::Off => MissingShards::Refuse,
@@ -106,7 +107,7 @@ fn run(
     let gather = move |files: &SourceFiles| side_files::gather(files, model.config());
     let side_files = Prefetch::one(files, gather, &mut reporter)?;
 
-    let redoable =
+    let check_can_redo =
         || plan.shards.check_not_reclaimed(files, plan.shards.digests.keys().map(|n| &**n));
     let text = options.calibration.as_deref();
     let calibration =
@@ -118,19 +119,19 @@ fn run(
         plan.unbound.check()?;
     }
     plan.unbound.warn();
-    let replaceable = |freed: u64| {
+    let check_can_replace = |freed: u64| {
         if options.skip_trunk && out.join(waste_format::TRUNK_FILE).exists() {
             let reason = "replacing would delete the trunk, and skipping it would write no other";
             return Err(Error::Usage(format!("{}: {reason}", out.display())));
         }
-        // A run that writes only a part, or deletes as it goes, is checked exactly later on.
+        // The space for a run that writes only a part, or that reclaims shards, is checked later.
         let is_whole = options.reclaim != Reclaim::On && !options.is_partial();
         let needed =
             options.min_free.saturating_add(u64::from(is_whole) * plan.manifest.disk_bytes());
-        redoable().and_then(|()| check_free_space(out, needed.saturating_sub(freed)))
+        check_can_redo().and_then(|()| check_free_space(out, needed.saturating_sub(freed)))
     };
-    let mut output = Output::claim(out, identity, options.replace, replaceable)?;
-    let finished = output.finished(&plan.manifest, &side_files, redoable, &mut reporter)?;
+    let mut output = Output::claim(out, identity, options.replace, check_can_replace)?;
+    let finished = output.finished(&plan.manifest, &side_files, check_can_redo, &mut reporter)?;
     let total = plan.inputs().map(|input| total_bytes(&input.spans)).sum();
     reporter.progress = Progress { stage: Stage::Trunk, done: total, resumed: total, total };
     let mut reclaimer = Reclaimer::new(files, &plan, options.reclaim);
@@ -165,7 +166,7 @@ struct Job<'a> {
 }
 
 impl Job<'_> {
-    /// Writes this run's share of what `output` lacks, and fails unless that makes it whole.
+    /// Writes this run's part of what `output` lacks, and fails unless the container is then whole.
     fn complete<'r>(
         &mut self,
         output: &mut Output,

@@ -37,7 +37,8 @@ pub(super) struct Plan {
     has_lossy_experts: bool,
 }
 
-/// What the trunk or a bank is made from. It is empty while any of its shards is pending.
+/// The spans that the trunk or a bank is made from. It is empty while any of their shards is
+/// pending.
 #[derive(Default)]
 pub(super) struct Input {
     pub spans: Vec<Span>,
@@ -212,7 +213,8 @@ fn check_settings(manifest: &Manifest, settings: &Settings, options: &Options) -
     Ok(encoder.is_lossy())
 }
 
-/// The numbers of the trunk entries that are written with `layer`: those that calibration improves.
+/// The numbers of the trunk entries of `layer` that calibration improves. A calibrated conversion
+/// writes them with the layer, and not with the rest of the trunk.
 pub(super) fn calibrated_entries(manifest: &Manifest, layer: usize) -> Vec<usize> {
     let tensors = manifest.model().layers[layer].tensors().into_iter();
     let names: Vec<_> = tensors.filter(|t| t.role == Role::Matrix).map(|t| &t.name).collect();

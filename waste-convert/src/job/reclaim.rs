@@ -1,7 +1,7 @@
 //! Deleting the shards that a conversion will never read again.
 //!
-//! A shard goes in three durable steps: what identifies it is copied, its name is listed, and its
-//! file is removed. After any of them, a later run binds the same tensors to the same fingerprint.
+//! A shard is deleted in three durable steps: its summary is copied, its name is listed, and its
+//! file is removed. After any of them, a later run finds the same tensors and the same fingerprint.
 
 use std::collections::BTreeSet;
 use std::fs::{self, File};
@@ -20,6 +20,7 @@ use crate::source::{
 };
 use crate::{Error, Reclaim, Result};
 
+/// Deletes the shards of a source folder as a conversion finishes with them.
 pub(super) struct Reclaimer<'a> {
     plan: &'a Plan,
     dir: PathBuf,
@@ -30,7 +31,7 @@ pub(super) struct Reclaimer<'a> {
     checked: BTreeSet<usize>,
 }
 
-/// Refuses folders of which one holds the other.
+/// Fails if one of the two folders is inside the other.
 pub(super) fn check_apart(source: &Path, out: &Path) -> Result<()> {
     let real = |path: &Path| {
         let path = std::path::absolute(path).ok()?;
@@ -48,7 +49,8 @@ pub(super) fn check_apart(source: &Path, out: &Path) -> Result<()> {
 }
 
 impl<'a> Reclaimer<'a> {
-    /// Warns at once about the shards that will not be deleted.
+    /// Returns `None` unless shards are to be reclaimed. It warns at once about those that will not
+    /// be deleted.
     pub fn new(files: &SourceFiles, plan: &'a Plan, mode: Reclaim) -> Option<Self> {
         let dir = files.folder().filter(|_| mode != Reclaim::Off)?.to_owned();
         let shards = plan.inputs().flat_map(|input| &input.shards);
@@ -102,14 +104,14 @@ impl<'a> Reclaimer<'a> {
     fn delete(&self, files: &SourceFiles, name: &str) -> Result<()> {
         let path = self.dir.join(name);
         if self.plan.shards.reclaimed.contains(name) {
-            // A run that was killed between a blob and its link left the link.
+            // A run that was killed after deleting a blob may have left the link to it.
             return if path.exists() || self.is_dry { Ok(()) } else { remove_links(&path) };
         }
         if self.is_dry {
             tracing::info!("would delete {}", path.display());
             return Ok(());
         }
-        let Some((storage, _lock)) = ShardFile::find_and_lock(&path)? else {
+        let Some((file, _lock)) = ShardFile::find_and_lock(&path)? else {
             warn_kept(&[path]);
             return Ok(());
         };
@@ -117,7 +119,7 @@ impl<'a> Reclaimer<'a> {
         fs::create_dir_all(&headers).map_err(Error::io(&headers))?;
         write_atomic(&headers.join(name), &ShardSummary::read(files, name)?.bytes)?;
         ShardList::open(&self.dir, RECLAIMED)?.set(name, true)?;
-        storage.delete()?;
+        file.delete()?;
         tracing::info!("deleted {}", path.display());
         Ok(())
     }

@@ -1,12 +1,12 @@
-//! The disk space that work takes.
+//! The disk space that a run needs.
 
 use super::calibration::Calibration;
 use super::output::{Output, activations_file};
 use super::plan::{LayerWork, Plan};
 use super::work::Work;
 
-/// The most that `work` adds to the disk at any time. `freed` has the bytes that are deleted there
-/// after the trunk and after each layer.
+/// The most bytes that `work` adds to the disk at any time. `freed` has the bytes that are deleted
+/// from that disk after the trunk and after each layer.
 pub(super) fn needed(
     plan: &Plan,
     work: &Work,
@@ -35,7 +35,7 @@ pub(super) fn needed(
             work.layers.first().map_or(0, |work| output.size(&activations_file(work.layer)));
         work.layers.iter().map(pair).max().unwrap_or(0).saturating_sub(present)
     });
-    // The codebooks are there twice while their parts are joined.
+    // The codebooks take twice their size while the parts are joined.
     peak(written, freed) + activations + 2 * manifest.codebook_bytes()
 }
 

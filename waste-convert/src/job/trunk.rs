@@ -44,7 +44,8 @@ impl TrunkFile {
         Ok(Self { file: file.map_err(Error::io(&path))?, path })
     }
 
-    /// The trunk under its final name, for the entries that [`write()`] left out.
+    /// Opens the trunk under its final name, to add the entries that [`write()`] left to
+    /// calibration.
     pub fn reopen(output: &Output) -> Result<Self> {
         Self::open(output.path(TRUNK_FILE), false)
     }
@@ -67,8 +68,8 @@ impl TrunkFile {
     }
 }
 
-/// Writes the tensors with these rising numbers, which end with the last, and gives the file its
-/// name. Those before the first are kept.
+/// Writes the tensors with these ascending numbers, and then gives the file its final name. The
+/// tensors before the first of them are kept from an earlier run.
 pub(super) fn write(
     cx: &mut ConversionContext,
     output: &mut Output,
@@ -76,7 +77,7 @@ pub(super) fn write(
     numbers: &[usize],
 ) -> Result<()> {
     output.remove(TRUNK_CHECKSUM_FILE)?;
-    // The journal may vouch for more than a cut or deleted file still holds.
+    // If the file was cut or deleted, the journal may list more tensors than it still holds.
     output.record_trunk(numbers[0])?;
     let path = output.path(PARTIAL_TRUNK_FILE);
     let mut file = TrunkFile::open(path.clone(), numbers[0] == 0)?;
@@ -88,7 +89,7 @@ pub(super) fn write(
             file.write(entry, row, &encode(cx, entry, &weights)?)?;
             cx.reporter.advance(weights.span.bytes())?;
         }
-        // The last tensor is vouched for by the file's final name, never by the journal.
+        // The journal never lists the last tensor. The file's final name shows that it is written.
         let is_last = number + 1 == manifest.trunk().len();
         if !is_last && cx.reporter.progress.done - journalled >= JOURNAL_BYTES {
             file.sync()?;

@@ -1,4 +1,4 @@
-//! What an output still lacks, and what that takes from the source.
+//! What an output folder still lacks, and which parts of the source that needs.
 
 use std::collections::{BTreeSet, HashSet};
 
@@ -11,7 +11,7 @@ use super::trunk;
 use crate::Options;
 use crate::source::Span;
 
-/// Parts of a container, in the order of writing.
+/// Parts of a container that are to be written, in the order of writing.
 #[derive(Default)]
 pub(super) struct Work {
     /// The numbers of the trunk entries that come before any layer.
@@ -30,21 +30,21 @@ impl Work {
         let trunk = if written == all || plan.can_resume_trunk { written..all } else { 0..all };
         let trunk: Vec<_> = trunk.filter(|number| !later.contains(number)).collect();
 
-        let (due, settled) = match calibration {
+        let (to_run, calibrated_layers) = match calibration {
             Some(calibration) if trunk.is_empty() => calibration.remaining(output),
             _ => (layers, 0),
         };
         let work = |layer| {
             let lacks = |bank: &Bank| bank.layer == layer && !output.has_layer(manifest, bank);
-            let trunk = if layer < settled { Vec::new() } else { deferred(layer) };
+            let trunk = if layer < calibrated_layers { Vec::new() } else { deferred(layer) };
             LayerWork { layer, trunk, bank: manifest.banks().iter().position(lacks) }
         };
-        let layers = due.map(work).filter(|work| calibration.is_some() || work.bank.is_some());
+        let layers = to_run.map(work).filter(|work| calibration.is_some() || work.bank.is_some());
         let layers = layers.collect();
         Self { trunk, layers }
     }
 
-    /// What this run is asked and able to do, and the rest.
+    /// Splits the work into what this run is asked and able to do, and the rest.
     pub fn split(self, plan: &Plan, options: &Options) -> (Self, Self) {
         let is_mine = |work: &LayerWork| {
             options.layers.as_ref().is_none_or(|layers| layers.contains(work.layer))
@@ -62,7 +62,7 @@ impl Work {
         self.trunk.is_empty() && self.layers.is_empty()
     }
 
-    /// What it takes from the shards that are there, in order.
+    /// The spans that the work reads, in order. Those in pending shards are left out.
     pub fn reads(&self, plan: &Plan) -> Vec<Span> {
         let chunks = |&number: &usize| {
             let span = plan.trunk.spans.get(number).into_iter();
@@ -76,8 +76,8 @@ impl Work {
         reads
     }
 
-    /// The shards that the trunk needs, then those of each layer. Until the trunk has its final
-    /// name, it may have to start over, and needs all of its own.
+    /// The shards that the trunk needs, and then those of each layer. Until the trunk has its final
+    /// name it may have to start over, so it needs all of its shards.
     pub fn shards<'a>(&self, plan: &'a Plan) -> Vec<BTreeSet<&'a str>> {
         let trunk = plan.trunk.shards.iter().filter(|_| !self.trunk.is_empty());
         let layers = self.layers.iter().map(|work| {

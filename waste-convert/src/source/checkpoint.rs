@@ -66,13 +66,13 @@ impl<'a> Checkpoint<'a> {
         let names: Vec<Arc<str>> = names.into_iter().map(Arc::from).collect();
         let read = |files: &SourceFiles, name: &Arc<str>| Ok(Shard::read(files, name));
         let mut headers = Prefetch::start(files, names.clone(), 1, read)?;
-        // A table that grows is in memory twice while it moves.
+        // The table is sized at the start, because growing it would need its memory twice.
         let count = index.as_ref().map_or(0, |index| index.entries().len());
         let (mut tensors, mut shards) = (HashMap::with_capacity(count), Shards::default());
         for name in &names {
             let shard = shards.add(files, name, headers.next(reporter)?, missing)?;
             for stored in shard.into_iter().flat_map(|shard| shard.tensors) {
-                // A stale copy in another shard must not outrank the one that the index names.
+                // If a tensor is in two shards, only the copy that the index names counts.
                 if !index.as_ref().is_some_and(|index| index.has_elsewhere(&stored.name, name)) {
                     tensors.insert(stored.name.clone(), Entry::new(Some(stored)));
                 }

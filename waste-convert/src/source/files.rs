@@ -38,14 +38,15 @@ impl Source {
     }
 }
 
-/// An open source.
+/// Reads the files of a [`Source`] by name.
 pub(crate) enum SourceFiles {
     Folder(PathBuf),
     Hub(Box<Repository>),
 }
 
 impl SourceFiles {
-    /// `commit` is the one that an interrupted conversion of the same hub id was reading.
+    /// Opens `source`. `commit` is the one that an interrupted conversion of the same hub id was
+    /// reading.
     pub fn open(source: &Source, hub: &HubOptions, commit: Option<&str>) -> Result<Self> {
         match source {
             Source::Hub(id) => Ok(Self::Hub(Repository::new(id, hub, commit)?.into())),
@@ -64,7 +65,7 @@ impl SourceFiles {
         }
     }
 
-    /// How many reads are worth having in flight.
+    /// The number of threads that should read at once.
     pub fn readers(&self) -> usize {
         match self {
             Self::Folder(_) => 1,
@@ -102,7 +103,7 @@ impl SourceFiles {
         }
     }
 
-    /// A whole file, if it exists.
+    /// Reads a whole file, or returns `None` if it does not exist.
     pub fn read(&self, name: &str) -> Result<Option<Vec<u8>>> {
         match self {
             Self::Folder(dir) => read_file(&dir.join(name)),
@@ -110,7 +111,7 @@ impl SourceFiles {
         }
     }
 
-    /// A JSON file, if it exists.
+    /// Reads a JSON file, or returns `None` if it does not exist.
     pub fn read_json(&self, name: &str) -> Result<Option<Value>> {
         let parse = |bytes: Vec<u8>| Ok(parse_json(&bytes, Path::new(&self.locate(name)))?);
         self.read(name)?.map(parse).transpose()
@@ -128,7 +129,7 @@ impl SourceFiles {
         Ok((config, model))
     }
 
-    /// Exactly `range` of a file, and the file's size.
+    /// Reads exactly `range` of a file, and returns it with the file's size.
     pub fn read_range(&self, name: &str, range: Range<u64>) -> Result<(Vec<u8>, u64)> {
         match self {
             Self::Folder(dir) => read_file_range(&dir.join(name), range),

@@ -12,13 +12,14 @@ pub(crate) const INDEX_FILE: &str = "model.safetensors.index.json";
 /// The only shard of a checkpoint without an index.
 pub(crate) const SINGLE_FILE: &str = "model.safetensors";
 
+/// The content of `model.safetensors.index.json`.
 #[derive(Deserialize)]
 pub(crate) struct Index<'a> {
     #[serde(borrow)]
     weight_map: HashMap<Name<'a>, Name<'a>>,
 }
 
-/// Borrows from the index's text, which names half a million tensors for Kimi K3.
+/// A name that borrows from the index's text, because Kimi K3's index has half a million of them.
 #[derive(Deserialize, PartialEq, Eq, Hash)]
 struct Name<'a>(#[serde(borrow)] Cow<'a, str>);
 

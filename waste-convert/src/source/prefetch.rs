@@ -8,10 +8,11 @@ use super::SourceFiles;
 use crate::progress::{POLL_INTERVAL, Reporter};
 use crate::{Error, Result};
 
-/// The results of a list of reads. Reader `r` of `n` takes every `n`th job from the `r`th on.
+/// Runs a list of reads on background threads, and delivers their results in order. Reader `r` of
+/// `n` takes every `n`th job from the `r`th on.
 ///
-/// Readers are not joined, since one may be stuck on a dead connection. They write nothing, and
-/// end when they find this gone.
+/// The threads are not joined, because one may be stuck on a dead connection. They write nothing,
+/// and end once this value is dropped.
 pub(crate) struct Prefetch<T> {
     queues: Vec<Receiver<Result<T>>>,
     taken: usize,

@@ -16,7 +16,7 @@ use crate::{Error, Result};
 const STORE_MARKER: &str = ".huggingface-shared-blobs";
 const STORE_VERSION: &str = "1";
 
-/// The bytes of a shard, which belong to its checkpoint alone.
+/// The file behind a shard, which no other checkpoint uses and which can therefore be deleted.
 pub(crate) struct ShardFile {
     shard: PathBuf,
     /// The file whose deletion frees the space.
@@ -47,11 +47,11 @@ impl ShardFile {
     /// the returned lock is dropped.
     pub fn find_and_lock(shard: &Path) -> Result<Option<(Self, Option<File>)>> {
         let lock = match Self::find(shard) {
-            Some(storage) if storage.is_in_shared_store => lock(&storage.file)?,
-            storage => return Ok(storage.map(|storage| (storage, None))),
+            Some(found) if found.is_in_shared_store => lock(&found.file)?,
+            found => return Ok(found.map(|found| (found, None))),
         };
         // A link may have been added while this waited for the lock.
-        Ok(Self::find(shard).map(|storage| (storage, Some(lock))))
+        Ok(Self::find(shard).map(|found| (found, Some(lock))))
     }
 
     /// Deletes the bytes first, so that an interruption leaves only links behind.

@@ -1,4 +1,4 @@
-//! What a checkpoint folder records about its own shards.
+//! The lists that a checkpoint folder keeps of its downloaded and reclaimed shards.
 
 use std::path::{Path, PathBuf};
 
@@ -7,11 +7,11 @@ use waste_format::{decode_text, write_atomic};
 use crate::Result;
 use crate::disk::{entry_names, read_file};
 
-/// The shards that are wholly downloaded.
+/// The file that lists the shards which are completely downloaded.
 pub(crate) const DOWNLOADED: &str = ".download-state";
-/// The shards that a conversion has deleted.
+/// The file that lists the shards which a conversion has deleted.
 pub(crate) const RECLAIMED: &str = ".reclaimed";
-/// The folder with what identifies each deleted shard, under the shard's name.
+/// The folder that keeps the summary of each deleted shard, under the shard's name.
 pub(crate) const RECLAIMED_HEADERS: &str = ".reclaimed-headers";
 
 /// A list of file names, one a line, as the C engine's tools keep it. Letter case does not count.
@@ -40,7 +40,7 @@ impl ShardList {
         self.names.iter().any(|listed| listed.eq_ignore_ascii_case(name))
     }
 
-    /// Lists `name` or strikes it out, durably.
+    /// Adds `name` to the list or removes it, and saves the list durably.
     pub fn set(&mut self, name: &str, is_listed: bool) -> Result<()> {
         self.names.retain(|listed| !listed.eq_ignore_ascii_case(name));
         self.names.extend(is_listed.then(|| name.to_owned()));

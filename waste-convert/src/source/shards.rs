@@ -34,7 +34,8 @@ pub(crate) struct Shards {
 }
 
 impl Shards {
-    /// Notes what reading the header of `name` gave, and returns the shard unless it is pending.
+    /// Records the result of reading the header of `name`, and returns the shard unless it is
+    /// pending.
     pub(super) fn add(
         &mut self,
         files: &SourceFiles,
@@ -75,7 +76,7 @@ impl Shards {
         self.pending.first().map_or(Ok(()), |n| Err(Error::checkpoint(files.locate(n), reason)))
     }
 
-    /// Refuses if any of `names` has been reclaimed.
+    /// Fails if any of `names` has been reclaimed.
     pub fn check_not_reclaimed<'a>(
         &self,
         files: &SourceFiles,

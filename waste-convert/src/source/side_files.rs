@@ -11,7 +11,7 @@ pub(crate) const CHAT_FILE: &str = "chat.json";
 /// Every other side file that a conversion may write.
 pub(crate) const NAMES: [&str; 6] =
     [RANKS, SPECIALS, TOKENIZER, TOKENIZER_CONFIG, TEMPLATE, VISION];
-/// Every file of a release that they are made from.
+/// Every file of a release that side files are made from.
 pub(crate) const SOURCES: [&str; 6] =
     [RELEASED_RANKS, RANKS, TOKENIZER, TOKENIZER_CONFIG, TEMPLATE, PREPROCESSOR];
 
@@ -24,10 +24,11 @@ const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
 const TEMPLATE: &str = "chat_template.jinja";
 const VISION: &str = "vision.json";
 
-/// Names and contents.
+/// The name and the content of each side file.
 pub(crate) type SideFiles = Vec<(&'static str, Vec<u8>)>;
 
-/// `config` is the model's, as a manifest stores it.
+/// Builds the side files from those of the release. `config` is the model's, as a manifest stores
+/// it.
 pub(crate) fn gather(files: &SourceFiles, config: &Value) -> Result<SideFiles> {
     let mut found = SideFiles::new();
     let pretty = |value: Value| format!("{value:#}\n").into_bytes();
@@ -86,7 +87,7 @@ fn specials(settings: &Value) -> std::result::Result<Vec<(u32, &str)>, String> {
     Ok(specials)
 }
 
-/// A tokenizer config holds one template, or a list of named ones.
+/// The chat template of a tokenizer config, which holds one template or a list of named ones.
 fn template(settings: &Value) -> Option<&str> {
     match &settings["chat_template"] {
         Value::Array(named) => named.iter().find(|t| t["name"] == "default")?["template"].as_str(),
@@ -94,6 +95,7 @@ fn template(settings: &Value) -> Option<&str> {
     }
 }
 
+/// The content of `vision.json`: the tower's config, and the settings for preparing images.
 fn vision(tower: &Map<String, Value>, outer: &Value, preprocessor: &Value) -> Value {
     let public = tower.iter().filter(|(key, _)| !key.starts_with('_'));
     let mut vision: Value = public.map(|(key, value)| (key.clone(), value.clone())).collect();

@@ -14,11 +14,12 @@ use crate::progress::Reporter;
 use crate::source::{Checkpoint, MissingShards, SourceFiles, Span};
 use crate::{Error, HubOptions, Result, Source};
 
-/// The experts compared in each layer.
+/// The number of experts that are compared in each layer.
 const EXPERTS: usize = 4;
-/// The leading weights compared in each trunk matrix.
+/// The number of leading weights that are compared in each trunk matrix.
 const TRUNK_WEIGHTS: usize = 1 << 20;
-/// No encoder is this far off, not even at 2 bits. Unrelated weights are at 1.4.
+/// A matrix with this relative error is not an encoding of its source. Even 2 bits stay far below
+/// it, and unrelated weights are at 1.4.
 const MISMATCH_ERROR: f64 = 0.7;
 
 /// How far a container's weights are from their source.
@@ -125,7 +126,8 @@ pub(super) fn with_source(
     Ok(comparison)
 }
 
-/// Some bytes of a file, aligned as floats, and their number.
+/// Reads `length` bytes of a file into memory that is aligned for floats, and returns it with
+/// `length`.
 fn read(path: &Path, offset: u64, length: usize) -> Result<(Floats, usize)> {
     let mut floats = Floats::zeros(length.div_ceil(4));
     let room = &mut bytemuck::cast_slice_mut(&mut floats)[..length];

@@ -79,7 +79,8 @@ pub fn verify(
     let mut verdict =
         Verdict { has_checksums, edited: manifest.edited_files(dir), ..Verdict::default() };
 
-    // First, because a wrong source should not show only after a terabyte has been read.
+    // The source is compared first, so that a wrong one is reported before a terabyte has been
+    // read.
     let mut mismatches = Vec::new();
     if let (Some(source), Ok(container)) = (source, &opened) {
         let comparison = compare::with_source(container, source, &mut mismatches, || report(0, 0))?;
@@ -87,7 +88,7 @@ pub fn verify(
     }
     verdict.bytes = scan::weights(dir, &manifest, has_checksums, &mut verdict.damage, report)?;
 
-    // These checks know only the file, so they add nothing where the scan has named a part of it.
+    // These checks name only a file, so they are left out for files in which the scan found damage.
     for error in manifest.check_small_parts(dir).into_iter().chain(opened.err()) {
         let path = match &error {
             waste_format::Error::Io { path, .. } | waste_format::Error::Invalid { path, .. } => {

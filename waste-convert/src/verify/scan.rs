@@ -14,10 +14,10 @@ use crate::{Error, Result};
 
 /// Enough reads in flight to keep a drive busy while some threads compute checksums.
 const READERS: usize = 8;
-/// The most of the trunk that is read at once.
-const PIECE: usize = 4 << 20;
+/// The largest number of bytes of the trunk that are read at once.
+const CHUNK_BYTES: usize = 4 << 20;
 /// The bytes between two reports of progress.
-const ROUND: u64 = 512 << 20;
+const REPORT_BYTES: u64 = 512 << 20;
 
 /// What one thread checks at a time.
 enum Item<'a> {
@@ -56,7 +56,7 @@ pub(super) fn weights(
         manifest.banks().iter().map(|bank| (bank, open(&bank.file, bank.bytes..bank.bytes + 1)));
     let banks: Vec<_> = banks.collect();
 
-    // What a cut file lacks has been named once, with its size.
+    // A file that is cut short has been reported above, so the parts that it lacks are skipped.
     let mut items = Vec::new();
     if let Some(file) = &trunk {
         let mut end = 0;
@@ -75,8 +75,10 @@ pub(super) fn weights(
 
     let pool = ThreadPoolBuilder::new().num_threads(READERS).build();
     let pool = pool.map_err(|cause| Error::Thread(cause.to_string()))?;
-    let buffer =
-        |_| AlignedBuf::zeroed(layout.record_bytes().max(PIECE + ALIGN)).map(std::sync::Mutex::new);
+    let buffer = |_| {
+        AlignedBuf::zeroed(layout.record_bytes().max(CHUNK_BYTES + ALIGN))
+            .map(std::sync::Mutex::new)
+    };
     let buffers: std::result::Result<Vec<_>, _> = (0..READERS).map(buffer).collect();
     let buffers = buffers.map_err(|cause| Error::Thread(cause.to_string()))?;
     let check = |(file, item): &(&DirectFile, Item)| {
@@ -88,7 +90,7 @@ pub(super) fn weights(
     let (mut rest, mut done) = (&items[..], 0);
     while !rest.is_empty() {
         report(done, total)?;
-        let goal = done + ROUND;
+        let goal = done + REPORT_BYTES;
         let mut count = 0;
         while count < rest.len() && done < goal {
             (done, count) = (done + rest[count].1.bytes(layout), count + 1);
@@ -108,7 +110,7 @@ impl Item<'_> {
         }
     }
 
-    fn check(&self, file: &DirectFile, layout: &RecordLayout, buffer: &mut [u8]) -> Fault {
+    fn check(&self, file: &DirectFile, layout: &RecordLayout, buffer: &mut [u8]) -> CheckResult {
         match *self {
             Self::Tensor(entry) => {
                 tensor(file, entry, buffer).map_err(|reason| format!("{}: {reason}", entry.name))
@@ -133,9 +135,9 @@ impl Item<'_> {
     }
 }
 
-type Fault = std::result::Result<(), String>;
+type CheckResult = std::result::Result<(), String>;
 
-fn tensor(file: &DirectFile, entry: &TrunkEntry, buffer: &mut [u8]) -> Fault {
+fn tensor(file: &DirectFile, entry: &TrunkEntry, buffer: &mut [u8]) -> CheckResult {
     // The size of each kind of float, and the exponent bits of its last two bytes.
     let values = match entry.storage {
         Storage::F32 => Some((4, 0x7F80)),
@@ -162,18 +164,18 @@ fn tensor(file: &DirectFile, entry: &TrunkEntry, buffer: &mut [u8]) -> Fault {
     }
 }
 
-/// Shows `range` to `check`, piece by piece.
+/// Reads `range` in chunks, and passes each to `check`.
 fn read(
     file: &DirectFile,
     range: Range<u64>,
     buffer: &mut [u8],
-    mut check: impl FnMut(&[u8]) -> Fault,
-) -> Fault {
-    // At the same place in a page as in the file, only the ends of a piece are copied.
+    mut check: impl FnMut(&[u8]) -> CheckResult,
+) -> CheckResult {
+    // If the buffer has the file's alignment within a page, only the ends of a chunk need copying.
     let buffer = &mut buffer[range.start as usize % ALIGN..];
-    range.clone().step_by(PIECE).try_for_each(|start| {
-        let piece = &mut buffer[..PIECE.min((range.end - start) as usize)];
-        file.read_exact_at(piece, start).map_err(|error| error.to_string())?;
-        check(piece)
+    range.clone().step_by(CHUNK_BYTES).try_for_each(|start| {
+        let chunk = &mut buffer[..CHUNK_BYTES.min((range.end - start) as usize)];
+        file.read_exact_at(chunk, start).map_err(|error| error.to_string())?;
+        check(chunk)
     })
 }

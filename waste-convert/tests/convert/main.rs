@@ -12,6 +12,7 @@ mod share;
 mod store;
 #[path = "../support/mod.rs"]
 mod support;
+mod unbound;
 mod verify;
 
 use std::collections::BTreeMap;

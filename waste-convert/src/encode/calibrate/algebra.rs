@@ -1,5 +1,5 @@
-//! Dense products and factors. Work is cut into blocks of a fixed size, so the number of threads
-//! changes no bit.
+//! Dense matrix products and the Cholesky factorization. Work is cut into blocks of a fixed size,
+//! so the result does not depend on the number of threads.
 
 use ndarray::linalg::general_mat_mul;
 use ndarray::{Array2, ArrayView2, ArrayViewMut2, Axis, s};
@@ -23,7 +23,7 @@ pub(super) fn add_product(
     blocks.into_par_iter().for_each(|(mut out, a)| general_mat_mul(factor, &a, &b, 1.0, &mut out));
 }
 
-/// Adds `xᵀx` to `sum`, on and below the diagonal. What lies above means nothing.
+/// Adds `xᵀx` to `sum`, on and below the diagonal. The values above the diagonal are unspecified.
 pub(super) fn add_moments(sum: &mut Array2<f32>, x: ArrayView2<f32>) {
     let blocks: Vec<_> = sum.axis_chunks_iter_mut(Axis(0), BLOCK).enumerate().collect();
     blocks.into_par_iter().with_max_len(1).for_each(|(block, mut rows)| {
@@ -64,8 +64,9 @@ fn dot(a: &[f32], b: &[f32]) -> f32 {
     a.iter().zip(b).map(|(a, b)| a * b).sum()
 }
 
-/// Shrinks the rows that, times their weights, have over 64 times the median energy. A first token's
-/// activations can be thousands of times the usual size, which the next norm undoes.
+/// Scales down the rows whose weighted energy is over 64 times the median. A first token's
+/// activations can be thousands of times the usual size. The next norm undoes that, so they must
+/// not dominate the moments.
 pub(super) fn shrink_outlier_rows(x: &mut Array2<f32>, weights: impl Iterator<Item = f32>) {
     let energies = x.rows().into_iter().zip(weights).map(|(row, w)| w * w * row.dot(&row));
     let energies: Vec<f32> = energies.collect();
@@ -77,7 +78,7 @@ pub(super) fn shrink_outlier_rows(x: &mut Array2<f32>, weights: impl Iterator<It
     }
 }
 
-/// The middle one of some values, or 0 of none.
+/// The median of some values, or 0 if there are none.
 pub(super) fn median(values: impl IntoIterator<Item = f32>) -> f32 {
     let mut values: Vec<f32> = values.into_iter().collect();
     let middle = values.len() / 2;

@@ -1,4 +1,5 @@
-//! Encoding each expert for the tokens that are routed to it.
+//! The inputs that calibration routes to each expert, and the error feedback that follows from
+//! them.
 
 use ndarray::{Array2, ArrayView2, Axis};
 use waste_format::{Model, Part};
@@ -13,17 +14,19 @@ use crate::encode::importance::neuron_importance;
 
 /// An expert is fitted to this many of its tokens at most, those that give it the most weight.
 const MAX_TOKENS: usize = 3072;
-/// [`DAMPING`] for neurons. One that is silent on this text may be busy on another kind.
+/// The [`DAMPING`] of the down matrix. It is higher because a neuron that is silent on this text
+/// may be busy on another kind.
 const NEURON_DAMPING: f32 = 0.5;
-/// The tokens that it takes to know a neuron's energy as well as the median tells it.
+/// With this many tokens, a neuron's measured energy is as reliable as the median of all neurons.
 const ENERGY_TOKENS: f32 = 32.0;
 
-/// What the experts of one layer are given.
+/// The calibration inputs of the experts of one layer, and how they are routed.
 pub(crate) struct RoutedInputs {
     inputs: Array2<f32>,
     /// For each expert, its tokens and their routing weights.
     tokens: Vec<Vec<(usize, f32)>>,
-    /// The mean of `x·xᵀ` over all tokens, which stands in where an expert has few.
+    /// The mean of `x·xᵀ` over all tokens. It is blended in where an expert has few tokens of its
+    /// own.
     moments: Array2<f32>,
     activation: Activation,
 }
@@ -113,12 +116,14 @@ impl ExpertInputs<'_> {
     }
 }
 
-/// How far the moments of `cols` columns are believed when they come from this many tokens.
+/// The weight, from 0 to 1, that moments of `cols` columns deserve when they come from this many
+/// tokens.
 fn trust(tokens: f32, cols: usize) -> f32 {
     tokens / (tokens + 0.5 * cols as f32)
 }
 
-/// The mean of `x·xᵀ` by squared weight, and how many tokens of equal weight that is worth.
+/// The mean of `x·xᵀ`, weighted by the squared routing weights, and the effective number of tokens
+/// in it.
 fn mean_moments(mut x: Array2<f32>, weights: &[f32]) -> (Array2<f32>, f32) {
     let mut moments = Array2::zeros((x.ncols(), x.ncols()));
     let total: f32 = weights.iter().map(|w| w * w).sum();

@@ -10,19 +10,21 @@ use ndarray::{Array2, ArrayView2, s};
 
 use super::algebra::cholesky;
 
-/// The columns whose share of all earlier errors is one matrix product.
+/// The number of columns that take their corrections from all earlier errors in one matrix product.
 const PANEL: usize = 64;
-/// The share of the median column's energy that callers give every column besides, so that no
-/// direction which the text happens to lack is free to take any error.
+/// Callers add this fraction of the median column's energy to the diagonal of `H`. Without it, a
+/// direction that the text happens to lack could be given any error.
 pub(super) const DAMPING: f32 = 0.2;
 
-/// How errors are fed from run to run of `B` columns.
+/// The error feedback for one matrix: how the rounding error of each run of `B` columns is
+/// corrected in the runs that are rounded later.
 pub(crate) struct Feedback<const B: usize> {
     /// The runs from the least active to the most, which is rounded first and so corrected most.
     order: Vec<usize>,
-    /// In that order, below each run's own block: how much of each error it takes on.
-    shares: Array2<f32>,
-    /// In that order, the cost of each column's own squared error.
+    /// How much of each earlier error a column corrects, with columns in the order of `order`. Only
+    /// the part below each run's own block is used.
+    corrections: Array2<f32>,
+    /// The cost of each column's own squared error, in the order of `order`.
     costs: Vec<[f32; B]>,
 }
 
@@ -59,12 +61,12 @@ impl<const B: usize> Feedback<B> {
             }
         }
         let cost = |block: &[[f32; B]; B]| block.map(|row| row.iter().map(|l| l * l).sum());
-        Self { order, shares: l, costs: blocks.iter().map(cost).collect() }
+        Self { order, corrections: l, costs: blocks.iter().map(cost).collect() }
     }
 
     /// The number of columns that it rounds.
     pub fn cols(&self) -> usize {
-        self.shares.ncols()
+        self.corrections.ncols()
     }
 
     /// Rounds some rows. `round` gets a run's number, the costs of its columns and every row's
@@ -80,15 +82,15 @@ impl<const B: usize> Feedback<B> {
         for top in (0..cols).step_by(PANEL).rev() {
             let end = cols.min(top + PANEL);
             let mut shifts = shifts.slice_mut(s![..end - top, ..]);
-            let shares = self.shares.slice(s![end.., top..end]);
-            general_mat_mul(1.0, &shares.t(), &errors.slice(s![end.., ..]), 0.0, &mut shifts);
+            let corrections = self.corrections.slice(s![end.., top..end]);
+            general_mat_mul(1.0, &corrections.t(), &errors.slice(s![end.., ..]), 0.0, &mut shifts);
             for first in (top..end).step_by(B).rev() {
                 let (next, run) = (first + B, self.order[first / B]);
                 let mut shifts = shifts.slice_mut(s![first - top..next - top, ..]);
-                let shares = self.shares.slice(s![next..end, first..next]);
+                let corrections = self.corrections.slice(s![next..end, first..next]);
                 general_mat_mul(
                     1.0,
-                    &shares.t(),
+                    &corrections.t(),
                     &errors.slice(s![next..end, ..]),
                     1.0,
                     &mut shifts,

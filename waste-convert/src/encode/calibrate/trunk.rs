@@ -18,6 +18,7 @@ const TASK_ROWS: usize = 256;
 
 /// The sums of `x·xᵀ` over the rows that some matrices multiply, panel by panel.
 pub(crate) struct Moments {
+    /// The names of the matrices, which all have the same input.
     pub tensors: Vec<String>,
     panels: Vec<Array2<f32>>,
     tokens: usize,

@@ -1,7 +1,7 @@
 //! The calibration text's activations between two layers.
 //!
-//! They live in the output folder, so memory holds one batch of them, and their file is what
-//! vouches for the layers before it.
+//! They are kept in the output folder, so that memory holds only one batch of them. Their file also
+//! shows that all layers before it are finished.
 
 use std::fs::File;
 use std::io::Read;
@@ -9,7 +9,7 @@ use std::path::PathBuf;
 
 use crate::{Error, Result};
 
-/// The file with the streams that enter `layer`.
+/// The name of the file with the activations that enter `layer`.
 pub(crate) fn activations_file(layer: usize) -> String {
     format!("activations-L{layer}.bin")
 }

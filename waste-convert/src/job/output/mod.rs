@@ -26,8 +26,9 @@ pub(crate) const JOURNAL_FILE: &str = "conversion.json";
 pub(crate) const PARTIAL_TRUNK_FILE: &str = "trunk.bin.part";
 const MANIFEST_KEY: &str = "conversion";
 
-/// The record of a conversion. A finished bank needs none: it has its final name. It outlasts the
-/// conversion, so that a lost manifest does not cost the weights.
+/// The content of `conversion.json`. Banks need no entry, because a bank gets its final name only
+/// when it is finished. The file stays after the conversion, so that a lost manifest can be written
+/// again.
 #[derive(Serialize, Deserialize)]
 struct Journal {
     #[serde(flatten)]
@@ -65,13 +66,14 @@ fn read_journal(dir: &Path) -> Option<Journal> {
 }
 
 impl Output {
-    /// Takes the folder for `recipe`, keeping whatever the same recipe left there. Nothing is
-    /// discarded unless `redoable`, which is told the bytes that this would free, allows it.
+    /// Locks the folder, and keeps whatever the same conversion left there. Other content is an
+    /// error, unless `replace` is set and `check_can_replace` passes. That is told the bytes which
+    /// replacing would free.
     pub fn claim(
         dir: &Path,
         identity: Identity,
         replace: bool,
-        redoable: impl Fn(u64) -> Result<()>,
+        check_can_replace: impl Fn(u64) -> Result<()>,
     ) -> Result<Self> {
         let Identity { recipe, run } = identity;
         let (lock, earlier) = (Lock::take(dir)?, read_journal(dir));
@@ -85,13 +87,14 @@ impl Output {
         };
         let (run_files, weights) =
             (output.files(RunRecord::is_file_name)?, output.files(is_weights)?);
-        let foreign: Vec<_> = run_files.iter().filter_map(|name| output.foreign(name)).collect();
+        let conflicting: Vec<_> =
+            run_files.iter().filter_map(|name| output.conflicting(name)).collect();
         // A manifest that cannot be read is written anew, if the journal knows the weights.
         let is_published =
             Manifest::load(dir).is_ok() || output.path(MANIFEST_FILE).exists() && earlier.is_none();
         let side_file = side_files::NAMES.into_iter().find(|name| output.path(name).exists());
-        let other_content = match (weights.first(), foreign.first(), earlier) {
-            _ if is_published => match published(dir) {
+        let other_content = match (weights.first(), conflicting.first(), earlier) {
+            _ if is_published => match published_recipe(dir) {
                 Some(other) if same(&other) => None,
                 Some(other) => Some(format!("another container ({})", other.settings)),
                 None => Some("another container".to_owned()),
@@ -106,11 +109,11 @@ impl Output {
         };
         match other_content {
             Some(_) if replace => {
-                redoable(weights.iter().map(|name| output.size(name)).sum())?;
+                check_can_replace(weights.iter().map(|name| output.size(name)).sum())?;
                 output.clear()?;
             }
             Some(what) => return Err(Error::Occupied { dir: dir.to_owned(), what }),
-            None => foreign.iter().try_for_each(|(name, _)| output.remove(name))?,
+            None => conflicting.iter().try_for_each(|(name, _)| output.remove(name))?,
         }
         output.remove_temporary_files()?;
         if output.size(PARTIAL_TRUNK_FILE) > 0 {
@@ -119,8 +122,8 @@ impl Output {
         Ok(output)
     }
 
-    /// Deletes what killed runs were writing, before the free space is counted. This run may not
-    /// write the same files again.
+    /// Deletes the temporary files of killed runs, so that they do not count against the free
+    /// space. This run might never overwrite them.
     fn remove_temporary_files(&self) -> Result<()> {
         let records = [JOURNAL_FILE, MANIFEST_FILE, TRUNK_CHECKSUM_FILE, CHAT_FILE];
         for name in entry_names(&self.dir)? {
@@ -133,8 +136,9 @@ impl Output {
         Ok(())
     }
 
-    /// The name and settings of a run that contradicts this run's.
-    fn foreign<'a>(&self, name: &'a str) -> Option<(&'a str, String)> {
+    /// If the file `name` is a run record that contradicts this run's, returns its name and
+    /// settings.
+    fn conflicting<'a>(&self, name: &'a str) -> Option<(&'a str, String)> {
         if !RunRecord::is_file_name(name) || name == self.run.file_name() {
             return None;
         }
@@ -146,15 +150,17 @@ impl Output {
         }
     }
 
-    /// The finished container, if it is sound once its missing side files are back.
+    /// Returns the finished container, if there is one and it is sound. Missing side files are
+    /// written again.
     ///
-    /// Files that contradict their checksums are removed while those can still tell them, or the
-    /// next manifest would vouch for them. Weights stay if `redoable` fails.
+    /// Files that contradict their checksums are removed now, because the next manifest would
+    /// record new checksums for them. If `check_can_redo` fails, damaged weights are kept and are
+    /// an error.
     pub fn finished(
         &self,
         planned: &Manifest,
         side_files: &SideFiles,
-        redoable: impl Fn() -> Result<()>,
+        check_can_redo: impl Fn() -> Result<()>,
         reporter: &mut Reporter,
     ) -> Result<Option<Container>> {
         let manifest = Manifest::load(&self.dir).ok();
@@ -165,7 +171,7 @@ impl Output {
             None => Vec::from_iter(self.is_trunk_damaged(reporter)?.then(|| self.path(TRUNK_FILE))),
         };
         for path in damaged {
-            if path.extension().is_some_and(|end| end == "bin") && redoable().is_err() {
+            if path.extension().is_some_and(|end| end == "bin") && check_can_redo().is_err() {
                 let reason = "damaged, and the source has been reclaimed; download the shards \
                               that it is made from, delete it, and convert again";
                 return Err(Error::checkpoint(path.display(), reason));
@@ -193,7 +199,7 @@ impl Output {
         self.write_side_files(side_files)
     }
 
-    /// Writes those that are missing. The others may hold the user's edits.
+    /// Writes the side files that are missing. Existing ones may hold the user's edits.
     fn write_side_files(&self, side_files: &SideFiles) -> Result<()> {
         for (name, bytes) in side_files.iter().filter(|(name, _)| !self.path(name).exists()) {
             write_atomic(&self.path(name), bytes)?;
@@ -224,13 +230,14 @@ impl Output {
         recorded.take_while(|entry| entry.scales.end <= size).count()
     }
 
+    /// Saves the journal, with this many leading trunk tensors listed as written.
     pub fn record_trunk(&mut self, tensors: usize) -> Result<()> {
         self.journal.trunk_tensors = tensors;
         let text = serde_json::to_vec_pretty(&self.journal).expect("a journal is plain data");
         Ok(write_atomic(&self.path(JOURNAL_FILE), &text)?)
     }
 
-    /// Removes the calibration text's streams, which vouch for the layers before them.
+    /// Removes the calibration text's activations, so that no layer counts as calibrated.
     pub fn remove_activations(&self, manifest: &Manifest) -> Result<()> {
         (1..=manifest.model().layers.len())
             .try_for_each(|layer| self.remove(&activations_file(layer)))
@@ -251,7 +258,8 @@ impl Output {
     pub fn tidy(&mut self, manifest: &Manifest) -> Result<()> {
         manifest.banks().iter().try_for_each(|bank| self.remove(&codebooks_part(bank)))?;
         self.remove_activations(manifest)?;
-        // Killed runs leave these, and folders that are copied together keep them.
+        // Killed runs leave temporary files, which also come along when folders are copied
+        // together.
         let temporary = self.files(is_weights)?.into_iter().filter(|name| name.ends_with(".tmp"));
         let records = self.files(RunRecord::is_file_name)?;
         self.remove(PARTIAL_TRUNK_FILE)?;
@@ -280,18 +288,20 @@ impl Output {
         let mut names =
             [JOURNAL_FILE, MANIFEST_FILE, TRUNK_CHECKSUM_FILE].into_iter().chain(side_files::NAMES);
         names.try_for_each(|name| self.remove(name))?;
-        // While any weights are left, the run_files must still say that they are foreign.
+        // The run records go last, so that an interruption leaves no weights that could be taken
+        // for ours.
         let files = [self.files(is_weights)?, self.files(RunRecord::is_file_name)?];
         files.iter().flatten().try_for_each(|name| self.remove(name))
     }
 }
 
+/// Whether `name` is a file of weights or activations that a conversion writes.
 fn is_weights(name: &str) -> bool {
     let per_layer = name.strip_suffix(".bin").and_then(|stem| stem.split_once("-L"));
     [TRUNK_FILE, PARTIAL_TRUNK_FILE, CODEBOOKS_FILE].contains(&name)
         || matches!(per_layer, Some(("experts" | "codebooks" | "activations", n)) if n.parse::<u16>().is_ok())
 }
 
-fn published(dir: &Path) -> Option<Recipe> {
+fn published_recipe(dir: &Path) -> Option<Recipe> {
     serde_json::from_value(Manifest::load(dir).ok()?.extra(MANIFEST_KEY)?.clone()).ok()
 }

@@ -1,5 +1,5 @@
-//! The finished parts of an unfinished container, and the checksums that vouch for them until a
-//! manifest does. They may be copied between machines, or lie for days, before that.
+//! The finished parts of an unfinished container, and their checksums. Parts may be copied between
+//! machines, or lie for days, before a manifest has checksums for them.
 
 use std::fs::{self, File};
 use std::io::Read;
@@ -10,7 +10,7 @@ use super::Output;
 use crate::progress::Reporter;
 use crate::{Error, Result};
 
-/// The CRC-32 of a trunk that will not change again, in hexadecimal.
+/// The file with the CRC-32, in hexadecimal, of a trunk that will not change again.
 pub(crate) const TRUNK_CHECKSUM_FILE: &str = "trunk.crc32";
 
 /// The file with one layer's codebooks and then their CRC-32, until all are joined.
@@ -28,14 +28,16 @@ impl Output {
         self.size(&bank.file) == bank.bytes && has_codebooks
     }
 
-    /// Stores a layer's codebooks. A bank that was made for others goes first.
+    /// Stores a layer's codebooks. An existing bank was made for other codebooks, so it is removed
+    /// first.
     pub fn write_codebooks(&self, bank: &Bank, mut records: Vec<u8>) -> Result<()> {
         self.remove(&bank.file)?;
         records.extend(crc32fast::hash(&records).to_le_bytes());
         Ok(write_atomic(&self.path(&codebooks_part(bank)), &records)?)
     }
 
-    /// A layer's codebooks as stored. Its own file is newer than any that joins them all.
+    /// Reads a layer's codebooks as they are stored. The layer's own file is preferred, because it
+    /// is newer than any `codebooks.bin`.
     pub fn codebook_records(&self, manifest: &Manifest, bank: &Bank) -> Result<Vec<u8>> {
         let length = manifest.codebook_bytes() as usize / manifest.banks().len();
         let own = self.path(&codebooks_part(bank));
@@ -51,6 +53,7 @@ impl Output {
         records.map(Vec::from).ok_or_else(|| Error::checkpoint(path.display(), "damaged"))
     }
 
+    /// Writes `codebooks.bin` from the layers' own files.
     pub fn join_codebooks(&self, manifest: &Manifest) -> Result<()> {
         if manifest.codebook_bytes() == 0 {
             return Ok(());
@@ -72,11 +75,12 @@ impl Output {
         Ok(write_atomic(&self.path(TRUNK_CHECKSUM_FILE), text.as_bytes())?)
     }
 
-    /// Whether the trunk has changed since it was sealed. A seal that cannot be read proves nothing.
+    /// Whether the trunk differs from its recorded checksum. If that cannot be read, the trunk
+    /// counts as sound.
     pub fn is_trunk_damaged(&self, reporter: &mut Reporter) -> Result<bool> {
         let text = fs::read_to_string(self.path(TRUNK_CHECKSUM_FILE)).unwrap_or_default();
         match u32::from_str_radix(text.trim(), 16) {
-            Ok(sealed) if self.has_trunk_checksum() => Ok(self.trunk_crc(reporter)? != sealed),
+            Ok(recorded) if self.has_trunk_checksum() => Ok(self.trunk_crc(reporter)? != recorded),
             _ => Ok(false),
         }
     }

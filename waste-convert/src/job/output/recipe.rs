@@ -8,24 +8,25 @@ use sha2::{Digest, Sha256};
 use crate::hex::{hex, is_hex};
 use crate::hub::Origin;
 
-/// What a conversion makes, as its manifest records it.
+/// The source and settings of a whole conversion, as its manifest records them.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Recipe {
     /// A hash of the source's headers, samples of its weights, the layout and the encoder.
     pub fingerprint: String,
-    /// The settings, for people.
+    /// A description of the settings, for messages.
     pub settings: String,
     #[serde(flatten)]
     pub origin: Origin,
 }
 
-/// What one run knew of its recipe, which is less than all if it lacked some shards.
+/// What one run knew of the [`Recipe`]. It covers only the shards that were present.
 ///
-/// Each has a file named after its content, so all of them survive when folders are copied
-/// together. The run that finishes sees every shard, and so checks every share in full.
+/// Each record is in a file `share-HASH.json` that is named after its content, so all of them
+/// survive when folders are copied together. The run that finishes sees every shard, so it can
+/// check every record in full.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct RunRecord {
-    /// The settings, for people.
+    /// A description of the settings, for messages.
     pub settings: String,
     /// A hash of the layout and the encoder.
     pub layout: String,
@@ -34,13 +35,14 @@ pub(crate) struct RunRecord {
 }
 
 impl RunRecord {
+    /// Whether the layouts are the same, and so is every shard that both runs have seen.
     pub fn agrees_with(&self, other: &Self) -> bool {
         let same = |(name, digest)| other.shards.get(name).is_none_or(|other| other == digest);
         self.layout == other.layout && self.shards.iter().all(same)
     }
 
     pub fn to_bytes(&self) -> Vec<u8> {
-        serde_json::to_vec_pretty(self).expect("a share is plain data")
+        serde_json::to_vec_pretty(self).expect("a run record is plain data")
     }
 
     pub fn file_name(&self) -> String {

@@ -14,20 +14,21 @@ use crate::Result;
 use crate::encode::ConversionContext;
 use crate::source::Weights;
 
-/// The vectors of one round.
+/// The number of vectors in one round of fitting.
 const BATCH: usize = 1 << 16;
 /// The most vectors sampled from a layer. Successive rounds see different ones.
 const SAMPLE: usize = 8 * BATCH;
-/// The vectors that one task searches.
+/// The number of vectors that one task searches.
 const TASK: usize = 1024;
 
-/// Rounds after adding each stage.
+/// The number of rounds after each stage is added.
 const STAGE_ROUNDS: usize = 6;
-/// Rounds on a sample that fits one batch, which starts from nothing.
+/// The number of rounds for a sample that fits in one batch, whose codebooks are fitted from
+/// scratch.
 const SMALL_ROUNDS: usize = 20;
-/// Rounds on noise.
+/// The number of rounds that fit the shared codebooks to noise.
 const SHARED_ROUNDS: usize = 300;
-/// Rounds that adapt the shared codebooks to a layer.
+/// The number of rounds that adapt the shared codebooks to a layer.
 const LAYER_ROUNDS: usize = 8;
 
 /// Fits the codebooks of one layer after another.
@@ -57,7 +58,7 @@ impl CodebookFitter {
         };
         let batches = samples.chunks_exact(BATCH.min(samples.len())).cycle();
         for (round, batch) in batches.take(rounds).enumerate() {
-            improve(cx, &mut fit, cx.beam, batch, stride(round, rounds))?;
+            improve(cx, &mut fit, cx.beam, batch, step_size(round, rounds))?;
         }
         Ok(fit.snap(cx.isa))
     }
@@ -86,35 +87,37 @@ impl CodebookFitter {
         let mut fit = self.seed(cx, &batch)?;
         for round in 0..SHARED_ROUNDS {
             let batch = cx.pool.install(|| noise(round));
-            improve(cx, &mut fit, cx.beam, &batch, stride(round, SHARED_ROUNDS))?;
+            improve(cx, &mut fit, cx.beam, &batch, step_size(round, SHARED_ROUNDS))?;
         }
         Ok(self.shared.insert(fit).clone())
     }
 }
 
-/// Long strides first, then shorter ones that average out the noise of the batches.
-fn stride(round: usize, rounds: usize) -> f32 {
+/// The step size of a round. Steps start long, and get shorter to average out the noise of the
+/// batches.
+fn step_size(round: usize, rounds: usize) -> f32 {
     1.8 - 1.5 * round as f32 / rounds as f32
 }
 
-/// One round. Returns the codes that it refitted to.
+/// Runs one round: assigns codes to `batch`, and refits the codebooks to those. Returns the codes.
 fn improve(
     cx: &mut ConversionContext,
     fit: &mut Fit,
     beam: Beam,
     batch: &[Vector],
-    stride: f32,
+    step_size: f32,
 ) -> Result<Vec<Code>> {
     let quantizer = fit.snap(cx.isa);
     let mut codes = vec![Code::default(); batch.len()];
     let tasks = batch.par_chunks(TASK).zip(codes.par_chunks_mut(TASK));
     cx.pool.install(|| tasks.for_each(|(batch, codes)| quantizer.search(beam, batch, codes)));
-    fit.refit(batch, &codes, stride);
+    fit.refit(batch, &codes, step_size);
     cx.reporter.report()?;
     Ok(codes)
 }
 
-/// The scaled vectors of rows spread over all matrices, in shuffled order of rows. Never empty.
+/// Samples rows from all matrices in a shuffled order, and returns their scaled vectors. The result
+/// is never empty.
 fn sample(matrices: &[&Weights], cols: usize) -> Result<Vec<Vector>> {
     let rows = matrices[0].span.elements / cols;
     let mut picks: Vec<usize> = (0..matrices.len() * rows).collect();
