@@ -1,4 +1,4 @@
-//! Real routing, and the C engine's hotlist.
+//! The cache under a real model's routing, and with a hotlist that the C engine wrote.
 
 use std::convert::Infallible;
 use std::fs;

@@ -1,4 +1,4 @@
-//! How much of their joint speed two drives give, each stood in for by a throttle.
+//! Measures how much of their combined speed two drives deliver. A throttle stands in for each.
 
 use std::convert::Infallible;
 use std::sync::Mutex;

@@ -79,7 +79,7 @@ fn a_record_of_an_odd_number_of_pages_stays_direct() {
     assert_eq!((file.is_direct(), file.bytes_read()), (was_direct, 9 * ALIGN as u64));
 }
 
-/// Not on Windows, where a hole is written out in full.
+/// This is skipped on Windows, where a hole in a file is written out in full.
 #[cfg(unix)]
 #[test]
 fn a_record_beyond_4_gib_is_read() {

@@ -10,7 +10,7 @@ use proptest::test_runner::RngSeed;
 use tempfile::TempPath;
 use waste_io::{ALIGN, Access, DirectFile, Drives, Error, Ring, Window};
 
-/// More than two pieces, and no whole number of blocks.
+/// The file takes more than two of the ring's reads, and does not end on a block boundary.
 const SIZE: u64 = (9 << 20) + 77;
 
 fn file() -> (TempPath, Vec<u8>) {

@@ -1,4 +1,5 @@
-//! Against the reference's patches, and against Pillow's own reading of the files that it saves.
+//! Compares patches with the reference's, and decoded pixels with Pillow's reading of its own
+//! files.
 
 use std::fs;
 use std::path::{Path, PathBuf};

@@ -1,4 +1,4 @@
-//! What people's images need, and what bad ones get.
+//! Decoding the kinds of image that people have, and refusing bad files with a clear error.
 
 use std::io::Cursor;
 

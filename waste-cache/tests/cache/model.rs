@@ -15,8 +15,8 @@ struct Step {
     layer: usize,
     experts: Vec<u32>,
     bulk: bool,
-    /// A layer, and guesses for it or else read-ahead.
-    forecast: Option<(usize, Option<Vec<u32>>)>,
+    /// The layer to prefetch, with guesses for it. Without guesses it is read ahead.
+    prefetch: Option<(usize, Option<Vec<u32>>)>,
     max: usize,
     /// Waves to take before cancelling.
     waves: usize,
@@ -24,13 +24,13 @@ struct Step {
 
 fn step() -> impl Strategy<Value = Step> {
     let experts = subsequence((0..12).collect::<Vec<u32>>(), 0..=12).prop_shuffle();
-    let forecast = (0..2usize, proptest::option::weighted(0.8, vec(0..12u32, 0..8)));
-    (0..2usize, experts, any::<bool>(), proptest::option::of(forecast), 0..5usize, 0..16usize)
-        .prop_map(|(layer, experts, bulk, forecast, max, waves)| Step {
+    let prefetch = (0..2usize, proptest::option::weighted(0.8, vec(0..12u32, 0..8)));
+    (0..2usize, experts, any::<bool>(), proptest::option::of(prefetch), 0..5usize, 0..16usize)
+        .prop_map(|(layer, experts, bulk, prefetch, max, waves)| Step {
             layer,
             experts,
             bulk,
-            forecast,
+            prefetch,
             max,
             waves,
         })
@@ -39,28 +39,28 @@ fn step() -> impl Strategy<Value = Step> {
 fn perform(cache: &mut Cache, step: &Step) {
     cache.advance(step.max);
     let kind = if step.bulk { Kind::Bulk } else { Kind::Decode };
-    if let Some((layer, None)) = step.forecast {
+    if let Some((layer, None)) = step.prefetch {
         cache.read_ahead(layer);
     }
     let mut reads = cache.request(step.layer, &demands(step.experts.clone()), kind);
-    if let Some((layer, Some(ranked))) = &step.forecast {
+    if let Some((layer, Some(ranked))) = &step.prefetch {
         reads.predict(*layer, ranked);
     }
-    let mut owed = step.experts.clone();
-    let mut pay = |expert| owed.remove(owed.iter().position(|&owed| owed == expert).unwrap());
+    let mut remaining = step.experts.clone();
+    let mut mark_delivered = |expert| remaining.remove(remaining.iter().position(|&remaining| remaining == expert).unwrap());
     for _ in 0..step.waves {
         match reads.next_wave(step.max) {
             Ok(Some(wave)) => {
                 assert!(wave.len() <= step.max.max(1));
                 for (index, record) in wave.iter() {
-                    check((step.layer, pay(step.experts[index])), record);
+                    check((step.layer, mark_delivered(step.experts[index])), record);
                 }
             }
             Ok(None) => break,
-            Err(error) => assert_eq!((error.layer, pay(error.expert)), BROKEN),
+            Err(error) => assert_eq!((error.layer, mark_delivered(error.expert)), BROKEN),
         }
     }
-    assert_eq!(reads.remaining(), owed.len());
+    assert_eq!(reads.remaining(), remaining.len());
 }
 
 proptest! {

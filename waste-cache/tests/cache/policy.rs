@@ -46,7 +46,7 @@ fn prompt(cache: &mut Cache) {
 fn a_long_prompt_spares_the_hot_experts_and_keeps_its_own() {
     for policy in [Policy::Frequency, Policy::Lru] {
         let (mut cache, _) = cache(200, readers(2).policy(policy));
-        // Enough lukewarm experts to make the ring from.
+        // The long prompt needs enough rarely chosen experts to take its slots from.
         decode(&mut cache, 3, 100..300);
         heat(&mut cache, 3, 0..150);
         prompt(&mut cache);

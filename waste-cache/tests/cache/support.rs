@@ -15,7 +15,7 @@ pub enum Trouble {
     Fail,
     Panic,
     Hang,
-    /// Hangs, and fails although it has been mended.
+    /// The read hangs, and then fails even if the fault has been cleared meanwhile.
     FailLate,
 }
 

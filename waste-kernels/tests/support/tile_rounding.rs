@@ -1,10 +1,10 @@
 //! The error that rounding can explain in the int8 tile.
 //!
 //! The tile rounds activations, and the weights of MXFP4 and RVQ, to whole steps. It multiplies
-//! those integers exactly. One bound on the sum would have to let every term err the same way, which
-//! comes to a third of a typical output and would hide real faults. So each factor is read back
-//! through the tile and held to the bound of its own rounding, and the caller holds the output to
-//! the product of the rounded factors, within the error of an `f32` sum.
+//! those integers exactly. One bound on the sum would have to let every term err the same way,
+//! which comes to tens of percent of a typical output and would hide real faults. So each factor is
+//! read back through the tile and held to the bound of its own rounding, and the caller holds the
+//! output to the product of the rounded factors, within the error of an `f32` sum.
 
 use half::f16;
 use waste_kernels::{Backend, Matrix, Method};
