@@ -21,7 +21,7 @@ fn encode(dir: &str, image: &str, patches: usize, precision: Precision) -> Resul
     if let Some((before, after)) = before.zip(Resident::detect()) {
         let [taken, planned] =
             [after.peak - before.current, model.plan().vision_bytes].map(|b| b >> 20);
-        println!("{taken} MB more at the peak, of {planned} MB planned");
+        println!("{taken} MiB more at the peak, of {planned} MiB planned");
     }
     Ok(embeddings)
 }

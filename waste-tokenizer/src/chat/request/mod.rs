@@ -21,7 +21,7 @@ use crate::{Error, Result};
 /// | `add_generation_prompt` | Whether to open the model's turn; true by default |
 /// | `thinking` | Whether the model thinks first; by default, if it can |
 /// | `thinking_effort` | Kimi K3: `low`, `high` or `max` |
-/// | `tool_choice`, `response_format`, `response_schema` | Kimi K3 is told of them. The [grammar](crate::Tokenizer::reply_grammar) holds any model to them, and to `parallel_tool_calls` |
+/// | `tool_choice`, `response_format`, `response_schema` | Kimi K3's prompt announces them. The [grammar](crate::Tokenizer::reply_grammar) enforces them, and `parallel_tool_calls`, for any model |
 /// | `documents`, `controls` | For a Jinja template |
 ///
 /// Other keys are ignored. No string in the JSON can become a control token.
