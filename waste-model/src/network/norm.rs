@@ -27,6 +27,12 @@ impl RmsNorm {
         backend.rms_norm(x, &self.weight, self.epsilon);
     }
 
+    /// Normalises each head of `x` on its own. A head is as wide as the norm.
+    pub fn apply_to_heads(&self, cx: &mut Context, x: &mut [f32]) {
+        let backend = cx.engine.backend();
+        cx.engine.for_rows(x, self.width(), |_, head| self.apply(backend, head));
+    }
+
     /// Normalises the start of each token's row of `x`. Any columns past its width stay as they are.
     pub fn apply_to_rows(&self, cx: &mut Context, x: &mut [f32]) {
         let (backend, cols) = (cx.engine.backend(), x.len() / cx.tokens);

@@ -26,6 +26,19 @@ pub struct Gqa {
     pub v: Tensor,
     /// `[hidden, heads · head_dim]`.
     pub out: Tensor,
+    /// The norms of the queries and the keys, in a model that has them.
+    pub qk_norm: Option<QkNorm>,
+}
+
+/// QK-norm: an RMS norm of each head's query and key, before they are rotated. All heads share the
+/// same weights.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct QkNorm {
+    /// `[head_dim]`.
+    pub q: Tensor,
+    /// `[head_dim]`.
+    pub k: Tensor,
 }
 
 impl Gqa {
@@ -54,10 +67,14 @@ impl Gqa {
             k: at.matrix("k_proj", kv_heads * head_dim, hidden),
             v: at.matrix("v_proj", kv_heads * head_dim, hidden),
             out: at.matrix("o_proj", hidden, heads * head_dim),
+            qk_norm: None,
         })
     }
 
     pub(super) fn tensors(&self) -> Vec<&Tensor> {
-        vec![&self.q, &self.k, &self.v, &self.out]
+        let mut all = vec![&self.q, &self.k, &self.v];
+        all.extend(self.qk_norm.iter().flat_map(|norm| [&norm.q, &norm.k]));
+        all.push(&self.out);
+        all
     }
 }

@@ -4,7 +4,7 @@ mod gqa;
 mod kda;
 mod mla;
 
-pub use self::gqa::Gqa;
+pub use self::gqa::{Gqa, QkNorm};
 pub use self::kda::Kda;
 pub use self::mla::Mla;
 use super::tensor::Tensor;

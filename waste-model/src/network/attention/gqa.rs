@@ -3,14 +3,18 @@
 use waste_format::model as spec;
 
 use super::{pairs, span};
+use crate::Result;
 use crate::compute::{Arena, Context, Phase, ScratchSizes};
 use crate::network::batch::Batch;
+use crate::network::norm::RmsNorm;
 use crate::state::LayerState;
 use crate::weights::trunk::{TrunkLoader, Weight};
 
 pub(crate) struct Gqa {
     pub(super) core: waste_attn::Gqa,
     qkv: [Weight; 3],
+    /// The norms of each head's query and key.
+    qk_norm: Option<[RmsNorm; 2]>,
     out: Weight,
 }
 
@@ -24,9 +28,14 @@ pub(super) fn reserve(gqa: &spec::Gqa, sizes: &mut ScratchSizes) {
 }
 
 impl Gqa {
-    pub(super) fn bind(gqa: &spec::Gqa, loader: &mut TrunkLoader) -> Self {
+    pub(super) fn bind(gqa: &spec::Gqa, epsilon: f32, loader: &mut TrunkLoader) -> Result<Self> {
         let qkv = [&gqa.q, &gqa.k, &gqa.v].map(|tensor| loader.matrix(tensor));
-        Self { core: core(gqa), qkv, out: loader.matrix(&gqa.out) }
+        let norm = |weight| RmsNorm::bind(weight, epsilon, loader);
+        let qk_norm = match &gqa.qk_norm {
+            Some(weights) => Some([norm(&weights.q)?, norm(&weights.k)?]),
+            None => None,
+        };
+        Ok(Self { core: core(gqa), qkv, qk_norm, out: loader.matrix(&gqa.out) })
     }
 
     pub(super) fn forward(
@@ -41,6 +50,10 @@ impl Gqa {
         let [to_q, to_k, to_v] = &self.qkv;
         let [q, k, v] = arena.take([to_q, to_k, to_v].map(|weight| cx.tokens * weight.rows()));
         cx.project(x, [(to_q, q), (to_k, k), (to_v, v)]);
+        if let Some([q_norm, k_norm]) = &self.qk_norm {
+            q_norm.apply_to_heads(cx, q);
+            k_norm.apply_to_heads(cx, k);
+        }
         batch.for_states(layer, |rows, state| {
             let LayerState::KvCache(history) = state else {
                 unreachable!("this layer made the state")

@@ -90,7 +90,7 @@ impl<'a> AttentionKind<'a> {
         Ok(match self {
             Self::Kda(kda) => Attention::Kda(kda::Kda::bind(kda, model.eps, loader)?.into()),
             Self::Mla(mla) => Attention::Mla(mla::Mla::bind(mla, loader)?.into()),
-            Self::Gqa(gqa) => Attention::Gqa(gqa::Gqa::bind(gqa, loader).into()),
+            Self::Gqa(gqa) => Attention::Gqa(gqa::Gqa::bind(gqa, model.eps, loader)?.into()),
         })
     }
 }
