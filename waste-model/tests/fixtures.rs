@@ -17,9 +17,10 @@ fn numbers<T: std::str::FromStr>(line: &str) -> Vec<T> {
     line.split_whitespace().map(|word| word.parse().ok().expect("a number")).collect()
 }
 
-/// Holds `container` to the expected outputs of `model`'s set of `weights`.
+/// Holds `container` to the expected outputs for one set of `weights`. They are in the folder `model`
+/// of the fixtures.
 fn check(model: &str, weights: &str, container: &Path) {
-    let dir = fixtures().join("generated").join(model);
+    let dir = fixtures().join(model);
     let text = |name: &str| std::fs::read_to_string(dir.join(name)).unwrap();
     let ids: Vec<u32> = numbers(&text("ids.txt"));
     let mut routes: Vec<Vec<usize>> =
@@ -43,6 +44,17 @@ fn check(model: &str, weights: &str, container: &Path) {
     }
 }
 
+/// Converts the checkpoint in the folder `model` of the fixtures without loss, holds the container to
+/// the reference's outputs, and returns it.
+fn check_checkpoint(model: &str) -> tempfile::TempDir {
+    let source = waste_convert::Source::resolve(fixtures().join(model).join("checkpoint")).unwrap();
+    let (out, mut options) = (tempfile::tempdir().unwrap(), waste_convert::Options::default());
+    options.lossless = true;
+    waste_convert::convert(&source, out.path(), &options, |_| ControlFlow::Continue(())).unwrap();
+    check(model, "checkpoint", out.path());
+    out
+}
+
 #[test]
 fn the_c_engines_containers_give_the_expected_logits() {
     let cases = [
@@ -52,8 +64,8 @@ fn the_c_engines_containers_give_the_expected_logits() {
         ("tiny-linear", "vq4p"),
     ];
     for (model, format) in cases {
-        let weights = format!("container-{format}");
-        check(model, &weights, &fixtures().join("generated").join(model).join(&weights));
+        let (model, weights) = (format!("generated/{model}"), format!("container-{format}"));
+        check(&model, &weights, &fixtures().join(&model).join(&weights));
     }
 }
 
@@ -64,21 +76,9 @@ fn the_c_engines_tower_gives_the_expected_embeddings() {
 
 #[test]
 fn lossless_conversions_give_the_checkpoints_logits() {
-    for model in ["tiny-k3", "tiny-linear", "tiny-granite"] {
-        let source = waste_convert::Source::resolve(
-            fixtures().join("generated").join(model).join("checkpoint"),
-        );
-        let (out, mut options) = (tempfile::tempdir().unwrap(), waste_convert::Options::default());
-        options.lossless = true;
-        waste_convert::convert(&source.unwrap(), out.path(), &options, |_| {
-            ControlFlow::Continue(())
-        })
-        .unwrap();
-        check(model, "checkpoint", out.path());
-        if model == "tiny-k3" {
-            check_images("checkpoint", out.path());
-        }
-    }
+    check_images("checkpoint", check_checkpoint("generated/tiny-k3").path());
+    check_checkpoint("generated/tiny-linear");
+    check_checkpoint("generated/tiny-granite");
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! The part of a config that all families share.
 
-use serde_json::Value;
+use serde_json::{Map, Value};
 
 use crate::FieldError;
 use crate::blocks::mlp::Activation;
@@ -136,6 +136,17 @@ impl<'a> Config<'a> {
         }
         Ok(())
     }
+}
+
+/// A copy of a config, in which `fill` has added to the keys of the text model.
+pub(super) fn with_defaults(json: &Value, fill: fn(&mut Map<String, Value>)) -> Value {
+    let mut json = json.clone();
+    let is_wrapped = json["text_config"].is_object();
+    let text = if is_wrapped { &mut json["text_config"] } else { &mut json };
+    if let Value::Object(keys) = text {
+        fill(keys);
+    }
+    json
 }
 
 /// The config as a manifest stores it, with the wrapper's keys under `_outer`.

@@ -14,6 +14,7 @@ pub(super) const FAMILY: Family = Family {
     model_types: &["granitemoe"],
     marker_key: None,
     own_options: &[],
+    fill_defaults: |_| {},
     describe,
     shrink: |config, size| config[MOE_KEYS.experts] = size.experts.into(),
 };

@@ -18,6 +18,7 @@ pub(super) const FAMILY: Family = Family {
     model_types: &["kimi_linear", "kimi_k3"],
     marker_key: Some("linear_attn_config"),
     own_options: &[],
+    fill_defaults: |_| {},
     describe,
     shrink,
 };

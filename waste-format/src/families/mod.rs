@@ -25,6 +25,9 @@ struct Family {
     marker_key: Option<&'static str>,
     /// Those of [`config::REFUSED_OPTIONS`] that `describe` reads itself.
     own_options: &'static [&'static str],
+    /// Gives absent keys the values that they have in the family's reference. It runs before anything
+    /// else is read, so the shared blocks see those values, and a manifest records them.
+    fill_defaults: fn(&mut Map<String, Value>),
     /// Adds the layers to a model whose shared values are filled in, and changes any of those that
     /// the family defines in its own way.
     describe: fn(&Config, &mut Model) -> Result<()>,
@@ -84,8 +87,9 @@ impl Model {
 
 /// `path` is where the config sits in its file. `prefix` replaces the one that the config implies.
 fn describe(json: &Value, path: &str, prefix: Option<&str>) -> Result<Model> {
-    let config = Config::new(json, path)?;
-    let family = Family::of(&config.text)?;
+    let family = Family::of(&Config::new(json, path)?.text)?;
+    let json = config::with_defaults(json, family.fill_defaults);
+    let config = Config::new(&json, path)?;
     config.refuse_options(family.own_options)?;
     let mut model = config.model_without_layers(prefix)?;
     (family.describe)(&config, &mut model)?;
