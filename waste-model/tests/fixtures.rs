@@ -82,6 +82,31 @@ fn lossless_conversions_give_the_checkpoints_logits() {
 }
 
 #[test]
+fn qwen3_moe_gives_the_checkpoints_logits() {
+    check_checkpoint("families/qwen3_moe");
+}
+
+#[test]
+fn qwen3_moe_releases_are_planned_with_their_parameter_counts() {
+    // The counts are in billions, and each is rounded to a multiple of its `step`.
+    for (file, total, active, step) in [
+        ("config.json", 30.5, 3.0, 0.1),
+        ("config-Qwen3-235B-A22B-FP8.json", 235.0, 22.0, 1.0),
+        ("config-Qwen3-Coder-480B-A35B-Instruct.json", 480.0, 35.0, 1.0),
+    ] {
+        let config = format::read_json(&fixtures().join("public/families/qwen3_moe").join(file));
+        let model = format::Model::from_config(&config.unwrap()).unwrap();
+        let manifest = Manifest::predict(&model, &Settings::default()).unwrap();
+        Plan::for_manifest(&manifest, &Options::default()).unwrap();
+        for (count, expected) in
+            [(manifest.params_total(), total), (manifest.params_active(), active)]
+        {
+            assert!((count as f64 / 1e9 - expected).abs() <= step / 2.0, "{file}: {count}");
+        }
+    }
+}
+
+#[test]
 fn kimi_k3_fits_in_30_gib_or_streams_in_6() {
     let config = format::read_json(&fixtures().join("public/kimi-k3/config.json")).unwrap();
     let model = format::Model::from_config(&config).unwrap();

@@ -6,6 +6,7 @@
 mod config;
 mod granite;
 mod kimi;
+mod qwen3_moe;
 
 use serde_json::{Map, Value};
 
@@ -15,7 +16,7 @@ use crate::blocks::model::Model;
 use crate::files::fields::{Fields, Result};
 
 /// Every family that is supported.
-const FAMILIES: &[Family] = &[granite::FAMILY, kimi::FAMILY];
+const FAMILIES: &[Family] = &[granite::FAMILY, kimi::FAMILY, qwen3_moe::FAMILY];
 
 /// All that is particular to one family.
 struct Family {

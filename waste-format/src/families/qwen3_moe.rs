@@ -1,0 +1,114 @@
+//! Qwen3 MoE: grouped-query attention with QK-norm, a softmax router and no shared expert.
+
+use serde_json::{Map, Value};
+
+use super::{Config, Family, SliceSize};
+use crate::blocks::attention::{Attention, Gqa, QkNorm};
+use crate::blocks::feed_forward::FeedForward;
+use crate::blocks::mlp::Mlp;
+use crate::blocks::model::{Layer, Model};
+use crate::blocks::moe::{ExpertNaming, Moe, MoeSizes};
+use crate::blocks::router::{Router, RouterKind};
+use crate::blocks::tensor::{Role, Scope};
+use crate::files::fields::{Fields, MAX_DIM, Result};
+
+pub(super) const FAMILY: Family = Family {
+    model_types: &["qwen3_moe"],
+    marker_key: None,
+    own_options: &["sliding_window"],
+    fill_defaults,
+    describe,
+    shrink,
+};
+
+/// The releases have the first key, and transformers 5 saves the second, which outranks it.
+const EXPERTS: &str = "num_experts";
+const SAVED_EXPERTS: &str = "num_local_experts";
+
+/// The sizes that transformers' `Qwen3MoeConfig` assumes.
+const DEFAULT_SIZES: &[(&str, usize)] = &[
+    ("vocab_size", 151_936),
+    ("hidden_size", 2048),
+    ("intermediate_size", 6144),
+    ("moe_intermediate_size", 768),
+    ("num_hidden_layers", 24),
+    ("num_attention_heads", 32),
+    ("num_key_value_heads", 4),
+    ("num_experts_per_tok", 8),
+    ("max_position_embeddings", 32_768),
+];
+
+fn fill_defaults(config: &mut Map<String, Value>) {
+    let experts = (!config.contains_key(SAVED_EXPERTS)).then_some((EXPERTS, 128));
+    for (key, size) in DEFAULT_SIZES.iter().copied().chain(experts) {
+        config.entry(key).or_insert(size.into());
+    }
+}
+
+fn describe(config: &Config, model: &mut Model) -> Result<()> {
+    let (text, hidden, layers) = (&config.text, model.hidden, config.layers()?);
+    refuse_unimplemented(text)?;
+    let dense_layers = text.ints("mlp_only_layers", 0..=MAX_DIM)?.unwrap_or_default();
+    let moe_period = text.int("decoder_sparse_step", 1..=MAX_DIM)?.unwrap_or(1);
+    for number in 0..layers {
+        let at = model.layer_scope(number);
+        let attention = Attention::Gqa(gqa(text, &at.child("self_attn"), hidden)?.into());
+        let mlp = at.child("mlp");
+        let feed_forward = if (number + 1) % moe_period == 0 && !dense_layers.contains(&number) {
+            FeedForward::Moe(moe(text, &mlp)?.into())
+        } else {
+            FeedForward::Dense(Mlp::new(&mlp, hidden, text.dim("intermediate_size")?).into())
+        };
+        model.layers.push(Layer::new(&at, hidden, attention, feed_forward));
+    }
+    if model.moe_layers().next().is_none() {
+        let key = if moe_period > layers { "decoder_sparse_step" } else { "mlp_only_layers" };
+        return Err(text.invalid(key, "leaves no layer with experts"));
+    }
+    Ok(())
+}
+
+fn shrink(config: &mut Map<String, Value>, size: SliceSize) {
+    config.retain(|key, _| !matches!(key.as_str(), "mlp_only_layers" | "decoder_sparse_step"));
+    for key in [EXPERTS, SAVED_EXPERTS] {
+        config.entry(key).and_modify(|count| *count = size.experts.into());
+    }
+}
+
+fn refuse_unimplemented(text: &Fields) -> Result<()> {
+    // `sliding_window` acts only with this flag. If it is absent it is 4,096, and only null is none.
+    let has_window = text.map().get("sliding_window") != Some(&Value::Null);
+    if text.flag("use_sliding_window", false)? && has_window {
+        return Err(text.unsupported("use_sliding_window"));
+    }
+    // Qwen3-Coder's config has these three keys, which transformers does not read. Other values than
+    // the release's would describe another model.
+    text.refuse(&["qkv_bias", "shared_expert_intermediate_size"])?;
+    if !text.flag("use_qk_norm", true)? {
+        return Err(text.unsupported("use_qk_norm"));
+    }
+    Ok(())
+}
+
+fn gqa(text: &Fields, at: &Scope, hidden: usize) -> Result<Gqa> {
+    let gqa = Gqa::from_config(text, at, hidden)?;
+    let [q, k] = ["q_norm", "k_norm"].map(|name| at.norm(name, gqa.head_dim));
+    Ok(Gqa { qk_norm: Some(QkNorm { q, k }), ..gqa })
+}
+
+fn moe(text: &Fields, at: &Scope) -> Result<Moe> {
+    let keys = MoeSizes {
+        experts: text.either(SAVED_EXPERTS, EXPERTS),
+        top_k: "num_experts_per_tok",
+        width: "hidden_size",
+        inner: "moe_intermediate_size",
+    };
+    let sizes = keys.read(text)?;
+    let weight = at.weight("gate", &[sizes.experts, sizes.width], Role::Router);
+    let router = Router {
+        renormalize: text.flag("norm_topk_prob", false)?,
+        ..Router::new(RouterKind::Softmax, weight)
+    };
+    let parts = ["gate_proj", "up_proj", "down_proj"];
+    Ok(Moe::new(sizes, router, ExpertNaming::Separate { prefix: at.child("experts").0, parts }))
+}
