@@ -4,7 +4,8 @@ use half::{bf16, f16};
 use rand_xoshiro::SplitMix64;
 use rand_xoshiro::rand_core::{Rng, SeedableRng};
 
-/// It uses no function of the system's maths library, so a seed gives the same bytes everywhere.
+/// A seeded generator of weights. It uses no function of the system's maths library, so a seed gives
+/// the same bytes everywhere.
 pub(crate) struct Random(SplitMix64);
 
 impl Random {

@@ -1,5 +1,5 @@
 //! The building blocks that all families share. Each describes its sizes, and the name and shape of
-//! its tensors. `waste-model` has a module of the same name that runs it.
+//! its tensors. `waste-model` runs them, mostly in a module of the same name under `network/`.
 
 pub(crate) mod attention;
 pub(crate) mod feed_forward;

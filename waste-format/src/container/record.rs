@@ -13,6 +13,7 @@ pub const PAGE: usize = 4096;
 pub(crate) const HEADER_BYTES: usize = size_of::<Header>();
 const MAGIC: [u8; 4] = *b"WEXP";
 
+/// The bytes that start an expert's record, as they are stored.
 #[derive(FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 pub(crate) struct Header {

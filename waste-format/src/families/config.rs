@@ -32,7 +32,7 @@ const BUFFERS: &[&str] =
 
 /// A `config.json`, or the `config` of a manifest.
 pub(super) struct Config<'a> {
-    /// The keys of the text model.
+    /// The keys of the text model, which the blocks take as `text`.
     pub text: Fields<'a>,
     /// The keys around those, in the config of a multimodal model.
     wrapper: Option<Fields<'a>>,

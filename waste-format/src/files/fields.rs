@@ -35,6 +35,7 @@ impl<'a> Fields<'a> {
         self.map
     }
 
+    /// The path of `key` in its file, for a message.
     pub fn name(&self, key: &str) -> String {
         if self.path.is_empty() { key.to_owned() } else { format!("{}.{key}", self.path) }
     }
@@ -48,10 +49,12 @@ impl<'a> Fields<'a> {
         if self.get(key).is_none() && self.get(alias).is_some() { alias } else { key }
     }
 
+    /// The error for a value that no model can have.
     pub fn invalid(&self, key: &str, reason: impl Display) -> FieldError {
         FieldError::invalid(self.name(key), reason)
     }
 
+    /// The error for a value that is sound but not implemented.
     pub fn unsupported(&self, key: &str) -> FieldError {
         let value = self.get(key).map_or("absent".to_owned(), brief);
         FieldError::Unsupported { field: self.name(key), value }
@@ -119,6 +122,7 @@ impl<'a> Fields<'a> {
         })
     }
 
+    /// A dimension that must be present, from 1 to [`MAX_DIM`].
     pub fn dim(&self, key: &str) -> Result<usize> {
         self.required_int(key, 1..=MAX_DIM)
     }
@@ -128,7 +132,7 @@ impl<'a> Fields<'a> {
         Ok(self.int(key, 0..=MAX_DIM)?.filter(|&n| n > 0))
     }
 
-    /// Refuses each of `keys` that is present and not switched off.
+    /// Refuses each of `keys` that is present and is neither false nor 0.
     pub fn refuse(&self, keys: &[&str]) -> Result<()> {
         let on = |key: &&&str| self.get(key).is_some_and(|v| v != false && v.as_f64() != Some(0.0));
         keys.iter().find(on).map_or(Ok(()), |key| Err(self.unsupported(key)))

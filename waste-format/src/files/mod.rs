@@ -1,4 +1,5 @@
-//! Reading text and JSON as people save them, and writing files that appear whole or not at all.
+//! Helpers for files: reading text and JSON in UTF-8 or UTF-16, taking typed fields out of a JSON
+//! object, and writing files that appear whole or not at all.
 
 mod atomic;
 pub(crate) mod fields;

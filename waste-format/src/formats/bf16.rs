@@ -5,6 +5,7 @@ use serde_json::{Value, json};
 use super::{Encoding, MatrixFault, Sections};
 use crate::random::Random;
 
+/// The layout of an expert's matrices in bfloat16.
 pub(super) struct Bf16;
 
 impl Encoding for Bf16 {

@@ -9,6 +9,7 @@ use crate::random::Random;
 const BLOCK: usize = 32;
 const NAN_SCALE: u8 = u8::MAX;
 
+/// The layout of an expert's matrices in MXFP4.
 pub(super) struct Mxfp4;
 
 impl Encoding for Mxfp4 {

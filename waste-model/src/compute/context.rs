@@ -3,13 +3,13 @@
 use waste_kernels::{Engine, Method};
 
 use super::{Arithmetic, Phase, Profiler};
-use crate::weights::trunk::{Weight, Weights};
+use crate::weights::trunk::{TrunkView, Weight};
 
 /// The threads, the weights and the arithmetic with which one layer runs one batch.
 pub(crate) struct Context<'a> {
     pub engine: &'a mut Engine,
     pub profiler: &'a mut Profiler,
-    pub trunk: Weights<'a>,
+    pub trunk: TrunkView<'a>,
     pub arithmetic: Arithmetic,
     /// The number of tokens in the batch.
     pub tokens: usize,
@@ -24,7 +24,7 @@ impl<'a> Context<'a> {
     pub fn new(
         engine: &'a mut Engine,
         profiler: &'a mut Profiler,
-        trunk: Weights<'a>,
+        trunk: TrunkView<'a>,
         arithmetic: Arithmetic,
         tokens: usize,
     ) -> Self {

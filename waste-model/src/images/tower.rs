@@ -99,6 +99,7 @@ pub(crate) fn tower_bytes(
         + (4 * floats + samples + config.engine_sizes().memory(threads)) as u64
 }
 
+/// The weights of the vision tower and its projector, in RAM.
 pub(crate) struct TowerWeights {
     trunk: Trunk,
     /// Widened, because the C engine's converter quantizes it in rows of one line of pixels.

@@ -20,6 +20,7 @@ use crate::weights::trunk::{Weight, not_finite};
 /// A block of rows is checked through a buffer on the stack, since a pass allocates nothing.
 const CHECK_BUFFER_BYTES: usize = 32 << 10;
 
+/// The table that turns token ids into the first rows of the residual stream.
 pub(crate) struct Embedding {
     table: Table,
     width: usize,

@@ -7,6 +7,7 @@ use crate::compute::{Arena, Context, ScratchSizes};
 use crate::weights::trunk::{TrunkLoader, Weight};
 use crate::{Error, Result};
 
+/// A gated MLP, bound to its weights.
 pub(crate) struct Mlp {
     gate: Weight,
     up: Weight,

@@ -14,6 +14,7 @@ pub(crate) const PLACEHOLDER: &str = "<|media_pad|>";
 #[derive(Clone)]
 pub struct Image(pub(crate) Arc<ImageEmbeddings>);
 
+/// The content that all clones of an [`Image`] share.
 pub(crate) struct ImageEmbeddings {
     pub model: Arc<Identity>,
     pub placeholder: u32,

@@ -2,7 +2,8 @@
 
 use waste_attn::{KdaState, KvCache};
 
-/// New tokens change it tentatively, until it is committed or rolled back.
+/// What one layer's attention remembers of a sequence. New tokens change it tentatively, until it is
+/// committed or rolled back.
 pub(crate) enum LayerState {
     /// A state of fixed size, which cannot be rewound.
     Recurrent(KdaState),

@@ -4,7 +4,7 @@
 //! once from the drive. Their times are then scaled to the whole model.
 
 mod bench;
-mod scratch;
+mod temp_folder;
 
 use std::path::Path;
 use std::time::Duration;
@@ -106,7 +106,7 @@ impl Forecast {
         observer: &mut dyn Observer,
     ) -> Result<Self> {
         let dir = dir.as_ref();
-        let scratch = scratch::create(dir).map_err(waste_format::Error::io(dir))?;
+        let scratch = temp_folder::create(dir).map_err(waste_format::Error::io(dir))?;
         let stand_in = synth::stand_in(manifest, STAND_IN_BYTES);
         let stand_in = stand_in.map_err(|fault| fault.in_file(waste_format::MANIFEST_FILE))?;
         let progress = |done, total| {

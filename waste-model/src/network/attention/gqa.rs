@@ -10,6 +10,7 @@ use crate::network::norm::RmsNorm;
 use crate::state::LayerState;
 use crate::weights::trunk::{TrunkLoader, Weight};
 
+/// Grouped-query attention, bound to its weights.
 pub(crate) struct Gqa {
     pub(super) core: waste_attn::Gqa,
     qkv: [Weight; 3],

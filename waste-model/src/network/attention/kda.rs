@@ -11,6 +11,7 @@ use crate::network::batch::Batch;
 use crate::state::LayerState;
 use crate::weights::trunk::{TrunkLoader, Weight};
 
+/// Kimi Delta Attention, bound to its weights.
 pub(crate) struct Kda {
     pub(super) core: waste_attn::Kda,
     shape: KdaShape,

@@ -10,6 +10,7 @@ use crate::network::norm::RmsNorm;
 use crate::state::LayerState;
 use crate::weights::trunk::{TrunkLoader, Weight};
 
+/// Multi-head latent attention, bound to its weights.
 pub(crate) struct Mla {
     pub(super) core: waste_attn::Mla,
     /// The first factor of the query projection and its norm, if that has two.

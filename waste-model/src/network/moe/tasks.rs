@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use waste_kernels::{GridMut, Matrix, Method};
 
-/// Some tokens of one expert of a wave.
+/// Some of the tokens that chose one expert, which are multiplied together.
 pub(super) struct Job {
     /// The expert's place in the wave, which is the experts that have arrived together.
     pub record: usize,

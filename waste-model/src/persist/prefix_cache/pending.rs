@@ -26,6 +26,7 @@ pub struct PendingSave {
     pub(super) is_partial: bool,
 }
 
+/// One file of a pending save, and the outcome of writing it.
 pub(super) struct PendingFile {
     pub file: EntryFile,
     pub header: EntryHeader,

@@ -4,6 +4,7 @@ use waste_kernels::Matrix;
 
 use super::{CodebookEntries, ExpertFormat, MatrixViewer, StoredMatrix};
 
+/// Views the matrices of experts in bfloat16.
 pub(super) struct Bf16;
 
 impl ExpertFormat for Bf16 {

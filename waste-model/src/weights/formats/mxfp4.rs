@@ -4,6 +4,7 @@ use waste_kernels::Matrix;
 
 use super::{CodebookEntries, ExpertFormat, MatrixViewer, StoredMatrix};
 
+/// Views the matrices of experts in MXFP4.
 pub(super) struct Mxfp4;
 
 impl ExpertFormat for Mxfp4 {

@@ -5,6 +5,7 @@ use waste_kernels::{Codebooks, Form, Matrix, Method};
 
 use super::{CodebookEntries, ExpertFormat, MatrixViewer, StoredMatrix};
 
+/// Views the matrices of experts in residual vector quantization.
 pub(super) struct Rvq(pub Vq);
 
 impl ExpertFormat for Rvq {

@@ -46,8 +46,8 @@ pub(crate) struct Trunk(AlignedBuf);
 
 impl Trunk {
     /// The resident matrices, together with the streamed ones in the `window` that has just been read.
-    pub fn with<'a>(&'a self, window: &'a [u8]) -> Weights<'a> {
-        Weights { resident: &self.0, window }
+    pub fn with<'a>(&'a self, window: &'a [u8]) -> TrunkView<'a> {
+        TrunkView { resident: &self.0, window }
     }
 
     pub fn matrix(&self, weight: &Weight) -> Matrix<'_> {
@@ -63,14 +63,14 @@ impl Trunk {
     }
 }
 
-/// The matrices that a layer can reach.
+/// The trunk's matrices that a layer can reach: the resident ones, and its own streamed ones.
 #[derive(Clone, Copy)]
-pub(crate) struct Weights<'a> {
+pub(crate) struct TrunkView<'a> {
     resident: &'a [u8],
     window: &'a [u8],
 }
 
-impl<'a> Weights<'a> {
+impl<'a> TrunkView<'a> {
     pub fn matrix(self, weight: &Weight) -> Matrix<'a> {
         let bytes = if weight.is_streamed { self.window } else { self.resident };
         let (values, scales) = (&bytes[weight.values.clone()], &bytes[weight.scales.clone()]);
