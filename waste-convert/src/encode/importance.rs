@@ -1,8 +1,9 @@
 //! Which columns of an expert's down matrix must be kept most exactly.
 //!
 //! A few neurons of a trained model give the first token an activation thousands of times the usual
-//! size, and all later attention leans on the result. An error in their columns is multiplied alike.
-//! They show in the weights alone: their gate and up rows are long, and nearly parallel.
+//! size, and all later attention depends on the result. An error in their columns is magnified as
+//! much. They can be found from the weights alone: their gate and up rows are long, and nearly
+//! parallel.
 
 use rayon::prelude::*;
 

@@ -1,7 +1,8 @@
-//! Turning a checkpoint's weights into the bytes that a container stores. Nothing here writes a file.
+//! Turning a checkpoint's weights into the bytes that a container stores. Nothing here writes a
+//! file.
 //!
-//! [`formats`] encodes routed experts and [`trunk`] encodes all other tensors. [`calibrate`] has the
-//! arithmetic that fits either to the activations of a text.
+//! [`formats`] encodes routed experts and [`trunk`] encodes all other tensors. [`calibrate`] has
+//! the arithmetic that fits either to the activations of a text.
 
 pub(crate) mod calibrate;
 mod context;

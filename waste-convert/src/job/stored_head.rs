@@ -91,7 +91,8 @@ impl StoredHead {
             for _ in pairs {
                 if results.next(reporter)? {
                     tracing::warn!(
-                        "the config ties the head to the embeddings, but {} differs from them, so it is used",
+                        "the config ties the head to the embeddings, but {} differs from them, so \
+                         it is used",
                         head.name
                     );
                     return Ok(true);

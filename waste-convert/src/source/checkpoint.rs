@@ -151,8 +151,8 @@ impl<'a> Checkpoint<'a> {
         UnboundTensors::new(unbound.map(|(name, _)| &**name), self.model, patterns, &self.location)
     }
 
-    /// Each encoding, with the names that it would store the tensor `name` under. They come first in
-    /// the model's own spelling, and then in the family's alternative one.
+    /// Each encoding, with the names that it would store the tensor `name` under. They come first
+    /// in the model's own spelling, and then in the family's alternative one.
     fn candidates(&self, name: &str) -> impl Iterator<Item = (&'static Encoding, Vec<String>)> {
         let alternative = std::iter::once_with(move || self.model.alternative_name(name));
         let spellings = std::iter::once(name.to_owned()).chain(alternative);

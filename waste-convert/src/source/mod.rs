@@ -1,9 +1,9 @@
 //! Reading a Hugging Face checkpoint, from a folder or from the hub.
 //!
 //! [`SourceFiles`] reads the bytes of files. [`Checkpoint`] reads the headers of the safetensors
-//! shards, and *binds* each tensor that the model calls for: it finds the tensor by name, checks its
-//! shape, and returns the [`Span`] where its weights lie. Reading a span gives [`Weights`], which
-//! decode to f32 whichever of the [`encodings`] they are stored in.
+//! shards, and *binds* each tensor that the model calls for: it finds the tensor by name, checks
+//! its shape, and returns the [`Span`] where its weights lie. Reading a span gives [`Weights`],
+//! which decode to f32 whichever of the [`encodings`] they are stored in.
 
 mod checkpoint;
 mod encodings;

@@ -68,7 +68,8 @@ pub(crate) struct ExpertInputs<'a> {
 }
 
 impl ExpertInputs<'_> {
-    /// The error feedback of the gate and up matrices, for a format that rounds `B` columns at once.
+    /// The error feedback of the gate and up matrices, for a format that rounds `B` columns at
+    /// once.
     pub fn gate_and_up_feedback<const B: usize>(&self) -> Feedback<B> {
         let cols = self.rows.ncols();
         let (own, tokens) = mean_moments(self.rows.clone(), &self.routing_weights);

@@ -72,7 +72,8 @@ impl<'a> RvqEncoder<'a> {
         })
     }
 
-    /// Encodes a matrix so that its products with the calibration inputs are as close as they can be.
+    /// Encodes a matrix so that its products with the calibration inputs are as close as they can
+    /// be.
     fn encode_calibrated(
         &self,
         expert: &Expert,
