@@ -1,5 +1,6 @@
 //! The part of a save that touches the disk, which any thread can do.
 
+use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::{fmt, io};
@@ -25,6 +26,11 @@ pub struct PendingSave {
     /// Whether some part of the session has room neither in RAM nor on disk.
     pub(super) is_partial: bool,
 }
+
+// `Prefixes` holds a pending save, and its public API includes these traits. An `io::Error` lacks
+// them, but nothing here changes one, so a panic cannot leave it half updated.
+impl UnwindSafe for PendingSave {}
+impl RefUnwindSafe for PendingSave {}
 
 /// One file of a pending save, and the outcome of writing it.
 pub(super) struct PendingFile {
