@@ -21,5 +21,8 @@ mod tower;
 
 pub use config::{Config, Preparation};
 pub use error::{Error, Result};
-pub use preprocess::{MAX_PIXELS, Picture, dimensions};
+pub use preprocess::{Picture, dimensions};
 pub use tower::{Block, Tower};
+
+/// The most pixels in an image.
+pub const MAX_PIXELS: u64 = 1 << 26;

@@ -47,7 +47,9 @@ fn perform(cache: &mut Cache, step: &Step) {
         reads.predict(*layer, ranked);
     }
     let mut remaining = step.experts.clone();
-    let mut mark_delivered = |expert| remaining.remove(remaining.iter().position(|&remaining| remaining == expert).unwrap());
+    let mut mark_delivered = |expert| {
+        remaining.remove(remaining.iter().position(|&remaining| remaining == expert).unwrap())
+    };
     for _ in 0..step.waves {
         match reads.next_wave(step.max) {
             Ok(Some(wave)) => {

@@ -65,7 +65,12 @@ impl<'a> ConversationRunner<'a> {
                 Conversation::thinking(model, effort.as_deref())?
             }
             _ if reply.raw => Conversation::raw(model)?,
-            Err(Error::Tokenizer(tokenizer::Error::NoChatFormat)) => Conversation::raw(model)?,
+            Err(Error::Tokenizer(tokenizer::Error::NoChatFormat)) => {
+                if !flags.quiet {
+                    notice("the model has no chat format, so it continues the text as with --raw");
+                }
+                Conversation::raw(model)?
+            }
             Err(Error::Tokenizer(error @ tokenizer::Error::Unsupported { .. })) => {
                 notice(format_args!("warning: {error}; going on with no chat format"));
                 Conversation::raw(model)?

@@ -29,11 +29,9 @@ pub fn convert(args: &Convert) -> Result<()> {
 }
 
 pub fn synth(args: &Synth) -> Result<()> {
-    let mut config = args.shape.config();
-    if let Some(experts) = args.experts {
-        let key = ["num_experts", "num_local_experts"].into_iter().find(|key| config[key].is_u64());
-        config[key.expect("every shape has experts")] = experts.into();
-    }
+    let config = args
+        .experts
+        .map_or_else(|| args.shape.config(), |count| args.shape.config_with_experts(count));
     let model = format::Model::from_config(&config)
         .map_err(|fault| usage(format_args!("--experts: {fault}")))?;
     let manifest = Manifest::predict(&model, &args.shape.settings())?;

@@ -76,7 +76,9 @@ fn a_model_with_no_chat_format_continues_the_text() {
     // A format that is lost is an error, until `seal` says that it was removed on purpose.
     sandbox.waste(&["run", "m", "Once", "-n", "2"]).fails(1, "chat.json: missing");
     sandbox.waste(&["seal", "m"]).succeeds();
-    assert!(sandbox.waste(&["run", "m", "Once", "-n", "2"]).succeeds().starts_with("Once"));
+    let run = || sandbox.waste(&["run", "m", "Once", "-n", "2"]);
+    assert!(run().succeeds().starts_with("Once"));
+    assert!(String::from_utf8_lossy(&run().output().unwrap().stderr).contains("no chat format"));
 }
 
 #[test]

@@ -55,6 +55,14 @@ impl Shape {
         }
     }
 
+    /// Its `config.json`, with another number of experts in each layer.
+    pub fn config_with_experts(self, experts: usize) -> Value {
+        let mut config = self.config();
+        let key = if self == Self::TinyGranite { "num_local_experts" } else { "num_experts" };
+        config[key] = experts.into();
+        config
+    }
+
     /// Its `config.json`.
     pub fn config(self) -> Value {
         let layers = match self {

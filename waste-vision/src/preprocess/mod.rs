@@ -4,5 +4,5 @@ mod decode;
 mod picture;
 mod resize;
 
-pub use decode::{MAX_PIXELS, dimensions};
+pub use decode::dimensions;
 pub use picture::Picture;

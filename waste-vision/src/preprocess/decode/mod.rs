@@ -8,10 +8,8 @@ use std::io::Cursor;
 use image::metadata::Orientation;
 use image::{ColorType, ImageDecoder, ImageError, ImageFormat, ImageReader, Limits};
 
-use crate::{Error, Result};
+use crate::{Error, MAX_PIXELS, Result};
 
-/// The most pixels in an image.
-pub const MAX_PIXELS: u64 = 1 << 26;
 const MAX_SIDE: u32 = 65_535;
 const TRUNCATED: &str = "the file is cut short";
 
