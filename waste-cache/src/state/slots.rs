@@ -25,6 +25,7 @@ pub(crate) enum PrefetchKind {
     ReadAhead,
 }
 
+/// The room for one expert, and what the cache knows of its content.
 #[derive(Default)]
 pub(crate) struct Slot {
     /// The slot's memory. It is lent to the reader that fills it and to the wave that delivers it,

@@ -42,6 +42,7 @@ pub(crate) struct ListedFile {
     pub lfs: Option<Lfs>,
 }
 
+/// What the hub's listing says of a file that is stored in Git LFS.
 #[derive(Deserialize)]
 pub(crate) struct Lfs {
     pub sha256: Option<String>,

@@ -28,7 +28,7 @@ pub(crate) use self::output::JOURNAL_FILE;
 use self::output::Output;
 use self::plan::Plan;
 use self::reclaim::Reclaimer;
-use self::work::Work;
+use self::work::RemainingWork;
 use crate::disk::check_free_space;
 use crate::encode::ConversionContext;
 use crate::progress::Reporter;
@@ -138,7 +138,12 @@ fn run(
     let container = match finished {
         Some(finished) => {
             if let Some(reclaimer) = &mut reclaimer {
-                reclaimer.delete_unneeded(files, &output, &Work::default(), &mut reporter)?;
+                reclaimer.delete_unneeded(
+                    files,
+                    &output,
+                    &RemainingWork::default(),
+                    &mut reporter,
+                )?;
             }
             finished
         }
@@ -173,7 +178,7 @@ impl Job<'_> {
         mut reporter: Reporter<'r>,
     ) -> Result<Reporter<'r>> {
         let (plan, options) = (self.plan, self.options);
-        let remaining = Work::remaining(plan, output, self.calibration.as_ref());
+        let remaining = RemainingWork::remaining(plan, output, self.calibration.as_ref());
         let (work, rest) = remaining.split(plan, options);
         plan.shards.check_not_reclaimed(self.files, work.shards(plan).into_iter().flatten())?;
         let reads = work.reads(plan);
@@ -206,7 +211,7 @@ impl Job<'_> {
         &mut self,
         cx: &mut ConversionContext,
         output: &mut Output,
-        work: &Work,
+        work: &RemainingWork,
     ) -> Result<()> {
         let manifest = &self.plan.manifest;
         if !work.trunk.is_empty() {
@@ -234,7 +239,7 @@ impl Job<'_> {
     /// Reclaims the shards that a run which started now would not read.
     fn reclaim(&mut self, output: &Output, reporter: &mut Reporter) -> Result<()> {
         let Some(reclaimer) = &mut self.reclaimer else { return Ok(()) };
-        let remaining = Work::remaining(self.plan, output, self.calibration.as_ref());
+        let remaining = RemainingWork::remaining(self.plan, output, self.calibration.as_ref());
         reclaimer.delete_unneeded(self.files, output, &remaining, reporter)
     }
 }

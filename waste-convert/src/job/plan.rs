@@ -9,7 +9,7 @@ use waste_format::{
     ExpertFormat, FieldError, Manifest, Model, Part, Role, Settings, Storage, Tensor, TrunkEntry,
 };
 
-use super::output::{Identity, Recipe, RunRecord};
+use super::output::{OutputRecords, Recipe, RunRecord};
 use super::stored_head::{HeadComparison, StoredHead};
 use crate::encode::formats;
 use crate::hex::hex;
@@ -22,9 +22,9 @@ use crate::{Error, Options, Result};
 pub(super) struct Plan {
     pub manifest: Manifest,
     /// A span for each trunk entry.
-    pub trunk: Input,
+    pub trunk: SourceSpans,
     /// For each bank, the three matrices of each expert.
-    pub banks: Vec<Input>,
+    pub banks: Vec<SourceSpans>,
     pub shards: Shards,
     pub unbound: UnboundTensors,
     /// Whether a partly written trunk is sure to have this layout.
@@ -40,7 +40,7 @@ pub(super) struct Plan {
 /// The spans that the trunk or a bank is made from. It is empty while any of their shards is
 /// pending.
 #[derive(Default)]
-pub(super) struct Input {
+pub(super) struct SourceSpans {
     pub spans: Vec<Span>,
     pub shards: BTreeSet<Arc<str>>,
 }
@@ -54,7 +54,7 @@ pub(super) struct LayerWork {
     pub bank: Option<usize>,
 }
 
-impl Input {
+impl SourceSpans {
     fn new(bound: impl Iterator<Item = Result<Option<Span>>>) -> Result<Self> {
         let bound: Vec<_> = bound.collect::<Result<_>>()?;
         let spans = bound.into_iter().collect::<Option<Vec<_>>>().unwrap_or_default();
@@ -84,13 +84,13 @@ impl Plan {
             return Err(Error::Usage(reason));
         }
         let tensors = model.tensors().into_iter().chain(&model.vision);
-        let mut trunk = Input::new(tensors.map(|tensor| {
+        let mut trunk = SourceSpans::new(tensors.map(|tensor| {
             (!source.bind_if_pending(&tensor.name)).then(|| source.bind(tensor)).transpose()
         }))?;
         let mut banks = Vec::new();
         for (_, moe) in model.moe_layers() {
             let matrices = (0..moe.experts).flat_map(|expert| Part::ALL.map(|part| (expert, part)));
-            banks.push(Input::new(matrices.map(|(expert, part)| {
+            banks.push(SourceSpans::new(matrices.map(|(expert, part)| {
                 let is_here = !source.bind_if_pending(&moe.source(expert, part).name);
                 is_here.then(|| source.bind_expert(moe, expert, part)).transpose()
             }))?);
@@ -127,7 +127,7 @@ impl Plan {
 
         let (mut manifest, mut can_resume_trunk) = (described.clone(), true);
         if is_head_pending {
-            trunk = Input::default();
+            trunk = SourceSpans::default();
         } else if let Some(head) = head.filter(|_| !trunk.is_pending()) {
             let comparison = HeadComparison {
                 files,
@@ -139,7 +139,7 @@ impl Plan {
             };
             if head.is_needed(&comparison, reporter)? {
                 let tensors = head.untied.tensors().into_iter().chain(&head.untied.vision);
-                trunk = Input::new(tensors.map(|tensor| source.bind(tensor).map(Some)))?;
+                trunk = SourceSpans::new(tensors.map(|tensor| source.bind(tensor).map(Some)))?;
                 manifest = lay_out(&head.untied, &trunk.spans)?;
                 // The head moves the vision tower, which a run without it may have written.
                 can_resume_trunk = model.vision.is_empty();
@@ -158,7 +158,7 @@ impl Plan {
         })
     }
 
-    pub fn inputs(&self) -> impl Iterator<Item = &Input> {
+    pub fn inputs(&self) -> impl Iterator<Item = &SourceSpans> {
         std::iter::once(&self.trunk).chain(&self.banks)
     }
 
@@ -172,7 +172,7 @@ impl Plan {
         options: &Options,
         calibration: Option<String>,
         origin: Origin,
-    ) -> Identity {
+    ) -> OutputRecords {
         let mut settings = self.described.quantization();
         if self.has_lossy_experts {
             settings = format!("{settings}, effort {}", options.effort.name());
@@ -188,7 +188,7 @@ impl Plan {
         let fingerprint = finish(digests.values().fold(Sha256::new(), Sha256::chain_update));
         let shards = digests.iter().map(|(name, digest)| (name.to_string(), hex(digest))).collect();
         let run = RunRecord { layout: finish(Sha256::new()), settings: settings.clone(), shards };
-        Identity { recipe: Recipe { fingerprint, settings, origin }, run }
+        OutputRecords { recipe: Recipe { fingerprint, settings, origin }, run }
     }
 }
 

@@ -13,7 +13,7 @@ use waste_format::{Bank, ExpertRecord, RecordLayout, write_atomic};
 
 use super::output::Output;
 use super::plan::Plan;
-use super::work::Work;
+use super::work::RemainingWork;
 use crate::progress::Reporter;
 use crate::source::{
     RECLAIMED, RECLAIMED_HEADERS, ShardFile, ShardList, ShardSummary, SourceFiles, remove_links,
@@ -64,7 +64,7 @@ impl<'a> Reclaimer<'a> {
 
     /// The bytes that are freed on the disk of `out` after each step of `work`, if `rest` is left
     /// undone.
-    pub fn freed_bytes(&self, work: &Work, rest: &Work, out: &Path) -> Vec<u64> {
+    pub fn freed_bytes(&self, work: &RemainingWork, rest: &RemainingWork, out: &Path) -> Vec<u64> {
         let mut later: BTreeSet<_> = rest.shards(self.plan).into_iter().flatten().collect();
         let freed = |name: &str| {
             let file = ShardFile::find(&self.dir.join(name)).filter(|_| !self.is_dry)?.file;
@@ -83,7 +83,7 @@ impl<'a> Reclaimer<'a> {
         &mut self,
         files: &SourceFiles,
         output: &Output,
-        remaining: &Work,
+        remaining: &RemainingWork,
         reporter: &mut Reporter,
     ) -> Result<()> {
         let (plan, layout) = (self.plan, self.plan.manifest.record_layout());

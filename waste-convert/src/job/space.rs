@@ -3,13 +3,13 @@
 use super::calibration::Calibration;
 use super::output::{Output, activations_file};
 use super::plan::{LayerWork, Plan};
-use super::work::Work;
+use super::work::RemainingWork;
 
 /// The most bytes that `work` adds to the disk at any time. `freed` has the bytes that are deleted
 /// from that disk after the trunk and after each layer.
 pub(super) fn needed(
     plan: &Plan,
-    work: &Work,
+    work: &RemainingWork,
     output: &Output,
     calibration: Option<&Calibration>,
     freed: &[u64],

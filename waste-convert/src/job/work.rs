@@ -13,13 +13,13 @@ use crate::source::Span;
 
 /// Parts of a container that are to be written, in the order of writing.
 #[derive(Default)]
-pub(super) struct Work {
+pub(super) struct RemainingWork {
     /// The numbers of the trunk entries that come before any layer.
     pub trunk: Vec<usize>,
     pub layers: Vec<LayerWork>,
 }
 
-impl Work {
+impl RemainingWork {
     /// All that a run which started now would have to do.
     pub fn remaining(plan: &Plan, output: &Output, calibration: Option<&Calibration>) -> Self {
         let (manifest, layers) = (&plan.manifest, 0..plan.manifest.model().layers.len());

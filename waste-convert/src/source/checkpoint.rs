@@ -9,7 +9,7 @@ use waste_format::model::Moe;
 use waste_format::{ExpertFormat, Model, Part, Role, Tensor, decode_text};
 
 use super::encodings::{ENCODINGS, Encoding, Recognized, stacked};
-use super::shard::{Shard, StoredTensor};
+use super::shard_header::{Shard, StoredTensor};
 use super::{
     INDEX_FILE, Index, MissingShards, Prefetch, SINGLE_FILE, Shards, SourceFiles, Span,
     UnboundTensors,

@@ -7,7 +7,7 @@ use waste_format::ExpertFormat;
 
 use super::SourceFiles;
 use super::encodings::{Decoder, Encoding, Sections};
-use super::shard::StoredTensor;
+use super::shard_header::StoredTensor;
 use crate::{Error, Result};
 
 /// The location of consecutive weights of one tensor.

@@ -20,6 +20,7 @@ pub(crate) enum Merges {
     Listed { ranks: HashMap<(u32, u32), u32>, results: Vec<u32>, whole_first: bool },
 }
 
+/// A vocabulary with its rules for merging pairs of tokens.
 pub(crate) struct Bpe {
     pub vocab: Vocab,
     merges: Merges,

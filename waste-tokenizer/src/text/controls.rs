@@ -5,6 +5,7 @@ use aho_corasick::{AhoCorasick, AhoCorasickKind, MatchKind};
 /// The most bytes that the names of all control tokens may take together.
 const MAX_NAME_BYTES: usize = 1 << 20;
 
+/// The control tokens of a vocabulary.
 pub(crate) struct Controls {
     /// The tokens' ids, which ascend and are in the order of the finder's patterns.
     ids: Vec<u32>,

@@ -10,6 +10,7 @@ use crate::encode::Expert;
 use crate::encode::calibrate::ExpertInputs;
 use crate::encode::floats::{Rounding, store_bf16};
 
+/// Writes each weight as a bfloat16.
 pub(super) struct Bf16Encoder<'a>(pub &'a RecordLayout);
 
 impl ExpertEncoder for Bf16Encoder<'_> {

@@ -12,6 +12,7 @@ use crate::encode::calibrate::ExpertInputs;
 /// Up to this scale exponent, no weight can be infinite or NaN.
 const LARGEST_SAFE_EXPONENT: u8 = 252;
 
+/// Copies the source's MXFP4 bytes into a record.
 pub(super) struct Mxfp4Encoder<'a>(pub &'a RecordLayout);
 
 impl ExpertEncoder for Mxfp4Encoder<'_> {

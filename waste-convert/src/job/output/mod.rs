@@ -16,7 +16,7 @@ use waste_format::{
 pub(super) use self::activations::{ActivationReader, activations_file};
 pub(super) use self::parts::TRUNK_CHECKSUM_FILE;
 use self::parts::codebooks_part;
-pub(super) use self::recipe::{Identity, Recipe, RunRecord};
+pub(super) use self::recipe::{OutputRecords, Recipe, RunRecord};
 use crate::disk::{Lock, entry_names, remove_file};
 use crate::progress::Reporter;
 use crate::source::side_files::{self, CHAT_FILE, SideFiles};
@@ -51,7 +51,7 @@ pub(crate) fn earlier(dir: &Path) -> Option<Recipe> {
 }
 
 /// Whether `dir` holds an unfinished conversion that a run with this identity would resume.
-pub(crate) fn holds_unfinished(dir: &Path, identity: &Identity) -> bool {
+pub(crate) fn holds_unfinished(dir: &Path, identity: &OutputRecords) -> bool {
     let read =
         |name: &String| serde_json::from_value::<RunRecord>(read_json(&dir.join(name)).ok()?).ok();
     let mut names = entry_names(dir).unwrap_or_default();
@@ -71,11 +71,11 @@ impl Output {
     /// replacing would free.
     pub fn claim(
         dir: &Path,
-        identity: Identity,
+        identity: OutputRecords,
         replace: bool,
         check_can_replace: impl Fn(u64) -> Result<()>,
     ) -> Result<Self> {
-        let Identity { recipe, run } = identity;
+        let OutputRecords { recipe, run } = identity;
         let (lock, earlier) = (Lock::take(dir)?, read_journal(dir));
         let recorded = earlier.as_ref().map_or(0, |journal| journal.trunk_tensors);
         let journal = Journal { recipe, trunk_tensors: 0 };

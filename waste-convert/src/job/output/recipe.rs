@@ -56,7 +56,7 @@ impl RunRecord {
 }
 
 /// The two records of what a run makes.
-pub(crate) struct Identity {
+pub(crate) struct OutputRecords {
     pub recipe: Recipe,
     pub run: RunRecord,
 }

@@ -15,7 +15,7 @@ use std::sync::Arc;
 
 use waste_format::ExpertFormat;
 
-use super::shard::StoredTensor;
+use super::shard_header::StoredTensor;
 
 /// Every encoding that is supported. A tensor has the first one that recognizes it.
 pub(super) const ENCODINGS: &[Encoding] =

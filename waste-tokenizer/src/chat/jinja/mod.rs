@@ -30,6 +30,7 @@ const MAX_SOURCE_BYTES: usize = 1 << 20;
 const FUEL: u64 = 5_000_000;
 const FUEL_PER_MESSAGE: u64 = 10_000;
 
+/// A compiled chat template.
 pub(super) struct Template {
     source: String,
     /// The names and values of the token variables, such as `bos_token`.

@@ -27,6 +27,7 @@ const TASK_ROWS: usize = 4 * BLOCK_ROWS;
 
 const _: () = assert!(BLOCK_ROWS == INDEX_BLOCK);
 
+/// Fits each layer's codebooks, and searches them for the indices of every expert.
 pub(super) struct RvqEncoder<'a> {
     layout: &'a RecordLayout,
     vq: Vq,

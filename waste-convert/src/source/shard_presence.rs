@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use super::SourceFiles;
-use super::shard::{Shard, ShardSummary};
+use super::shard_header::{Shard, ShardSummary};
 use super::shard_list::{DOWNLOADED, RECLAIMED, RECLAIMED_HEADERS, ShardList};
 use crate::disk::read_file;
 use crate::{Error, Result};
