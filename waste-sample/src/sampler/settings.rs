@@ -38,7 +38,7 @@ pub struct Sampling {
     pub top_k: usize,
     /// Of those, keeps the fewest whose probability reaches this. 1 keeps all.
     pub top_p: f32,
-    /// Makes the choices repeatable. Without one, each [`Sampler`] is seeded at random.
+    /// Makes the choices repeatable. Without one, each [`Sampler`](crate::Sampler) is seeded at random.
     pub seed: Option<u64>,
     /// The amount subtracted from the logit of each token that is already in the reply.
     pub presence_penalty: f32,
@@ -100,7 +100,7 @@ impl Sampling {
         self
     }
 
-    /// Checks the settings, as [`Sampler::new`] does, without a model at hand.
+    /// Checks the settings, as [`Sampler::new`](crate::Sampler::new) does, without a model at hand.
     pub fn validate(&self) -> Result<(), SamplingError> {
         if !(0.0..f32::INFINITY).contains(&self.temperature) {
             return Err(SamplingError::Temperature(self.temperature));
