@@ -8,6 +8,7 @@
 //! - Loom looks for memory orderings that are too weak, which shuttle and x86 both hide. Run it with
 //!   `cargo test --manifest-path waste-kernels/loom/Cargo.toml --target-dir target/loom`.
 
+mod cell;
 mod sync;
 mod team;
 #[cfg(test)]

@@ -7,6 +7,8 @@
 //! Shuttle treats every atomic access as `SeqCst`. The package in `loom/` checks the orderings.
 #![allow(unsafe_code)]
 
+#[path = "../../src/threads/cell.rs"]
+mod cell;
 mod scenarios;
 mod sync;
 #[path = "../../src/threads/team.rs"]

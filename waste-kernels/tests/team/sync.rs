@@ -7,6 +7,8 @@ use shuttle::rand::{Rng, thread_rng};
 pub use shuttle::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 pub use shuttle::thread;
 
+pub use super::cell::UnsafeCell;
+
 pub const SPINS_PER_YIELD: u32 = 2;
 
 /// A clock by which the time for spinning may be over at any moment.
@@ -32,24 +34,5 @@ impl<T> Mutex<T> {
 
     pub fn lock(&self) -> shuttle::sync::MutexGuard<'_, T> {
         self.0.lock().unwrap()
-    }
-}
-
-/// [`std::cell::UnsafeCell`] with loom's interface, which marks where each access starts and ends.
-pub struct UnsafeCell<T>(std::cell::UnsafeCell<T>);
-
-impl<T> UnsafeCell<T> {
-    pub fn new(value: T) -> Self {
-        Self(value.into())
-    }
-
-    #[inline(always)]
-    pub fn with<R>(&self, read: impl FnOnce(*const T) -> R) -> R {
-        read(self.0.get())
-    }
-
-    #[inline(always)]
-    pub fn with_mut<R>(&self, write: impl FnOnce(*mut T) -> R) -> R {
-        write(self.0.get())
     }
 }
