@@ -17,6 +17,7 @@ mod state;
 pub use attention::gqa::Gqa;
 pub use attention::kda::{Kda, KdaInputs, KdaShape, KdaWeights};
 pub use attention::mla::{Mla, MlaInputs};
+pub use rope::{Rope, Yarn};
 pub use state::{KdaState, KvCache};
 
 /// Another name for [`KvCache`].

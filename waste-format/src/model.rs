@@ -16,5 +16,6 @@ pub use crate::blocks::model::{Layer, Model};
 pub use crate::blocks::moe::{ExpertSource, Latent, Moe};
 pub use crate::blocks::norm::NormedProjection;
 pub use crate::blocks::residual::Mixer;
+pub use crate::blocks::rope::{Rope, Yarn};
 pub use crate::blocks::router::{Groups, Router, RouterKind};
 pub use crate::blocks::tensor::{Role, Tensor};

@@ -87,6 +87,11 @@ fn qwen3_moe_gives_the_checkpoints_logits() {
 }
 
 #[test]
+fn glm4_moe_gives_the_checkpoints_logits() {
+    check_checkpoint("families/glm4_moe");
+}
+
+#[test]
 fn qwen3_moe_releases_are_planned_with_their_parameter_counts() {
     // The counts are in billions, and each is rounded to a multiple of its `step`.
     for (file, total, active, step) in [

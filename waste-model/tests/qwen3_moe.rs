@@ -128,8 +128,8 @@ fn a_window_that_does_not_act_is_accepted() {
 fn what_is_impossible_or_not_implemented_is_refused_by_name() {
     for (key, value) in [
         ("use_sliding_window", json!(true)),
-        ("rope_scaling", json!({ "rope_type": "yarn", "factor": 4.0 })),
-        ("attention_bias", json!(true)),
+        ("rope_scaling", json!({ "rope_type": "longrope", "factor": 4.0 })),
+        ("partial_rotary_factor", json!(0.5)),
         ("qkv_bias", json!(true)),
         ("use_qk_norm", json!(false)),
         ("shared_expert_intermediate_size", json!(64)),

@@ -3,7 +3,7 @@
 use waste_kernels::{Backend, Engine, Grid, GridMut};
 
 use crate::attention::span::{self, SPAN, partial_floats};
-use crate::rope::Rope;
+use crate::rope::{Heads, Rope};
 use crate::state::{BLOCK, KvCache, KvShape};
 
 /// How many queries pass over the keys together.
@@ -11,10 +11,8 @@ const QUERIES: usize = 24;
 /// The floats from one row of scores to the next. The extra cache line keeps the rows from evicting
 /// each other.
 const PITCH: usize = SPAN + 16;
-/// How many tokens one thread rotates at a time.
-const ROPE_TOKENS: usize = 16;
 
-/// Grouped-query attention. Channel `i` of a head rotates with channel `i + head_dim / 2`.
+/// Grouped-query attention with rotary positions.
 ///
 /// Only a few queries share a key head, which is too few to fill a vector. The keys are therefore
 /// stored transposed, so that consecutive positions fill the vector lanes.
@@ -28,10 +26,17 @@ pub struct Gqa {
 }
 
 impl Gqa {
-    /// `theta` is the base of the rotary frequencies, and `scale` the factor of every score.
+    /// Whole heads are rotated by [`Rope::new`] with the base `theta`. `scale` is the factor of every
+    /// score.
     pub fn new(heads: usize, kv_heads: usize, head_dim: usize, theta: f32, scale: f32) -> Self {
         assert!(heads.is_multiple_of(kv_heads));
         Self { heads, kv_heads, head_dim, rope: Rope::new(head_dim, theta), scale }
+    }
+
+    /// Rotates the first channels of each head by `rope` instead.
+    pub fn with_rope(self, rope: Rope) -> Self {
+        assert!(rope.dim() <= self.head_dim);
+        Self { rope, ..self }
     }
 
     /// An empty KV cache with room for `context` positions, unless the system refuses the memory.
@@ -71,12 +76,8 @@ impl Gqa {
     ) {
         let (d, group, past) = (self.head_dim, self.heads / self.kv_heads, cache.positions());
         let (width, kv_width) = (self.heads * d, self.kv_heads * d);
-        let runs = q.chunks_mut(ROPE_TOKENS * width).zip(k.chunks_mut(ROPE_TOKENS * kv_width));
-        engine.for_each(runs.zip((past..).step_by(ROPE_TOKENS)), |_, ((q, k), first)| {
-            for ((q, k), position) in q.chunks_mut(width).zip(k.chunks_mut(kv_width)).zip(first..) {
-                self.rope.rotate(position, q, k);
-            }
-        });
+        let heads = |floats, count| Heads { floats, count, width: d, first_channel: 0 };
+        self.rope.rotate(engine, past, heads(q, self.heads), heads(k, self.kv_heads));
 
         let plane = cache.plane_floats();
         let (keys, values) = cache.grow(q.len() / width).split_at_mut(self.kv_heads * plane);

@@ -2,7 +2,8 @@
 
 use super::mlp::Mlp;
 use super::moe::Moe;
-use super::tensor::Tensor;
+use super::tensor::{Scope, Tensor};
+use crate::files::fields::{Fields, Result};
 
 /// A layer's feed-forward block.
 #[derive(Clone, Debug, PartialEq)]
@@ -15,6 +16,11 @@ pub enum FeedForward {
 }
 
 impl FeedForward {
+    /// The dense block of the layer at `at`, with the usual name and the config's `intermediate_size`.
+    pub(crate) fn dense(text: &Fields, at: &Scope, hidden: usize) -> Result<Self> {
+        Ok(Self::Dense(Mlp::new(&at.child("mlp"), hidden, text.dim("intermediate_size")?).into()))
+    }
+
     /// Its trunk tensors.
     pub fn tensors(&self) -> Vec<&Tensor> {
         match self {

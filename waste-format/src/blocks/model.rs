@@ -25,6 +25,8 @@ pub struct Model {
     pub vocab: usize,
     /// The epsilon of RMS norms.
     pub eps: f32,
+    /// What is added to the stored weight of an RMS norm. It is 1 in models that store `w − 1`.
+    pub norm_offset: f32,
     /// The activation of every MLP and expert.
     pub activation: Activation,
     /// With attention residuals, the number of layers in a block.

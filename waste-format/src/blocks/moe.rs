@@ -24,6 +24,8 @@ pub struct Moe {
     pub latent: Option<Latent>,
     /// The expert that every token uses.
     pub shared: Option<Mlp>,
+    /// The shared expert's output is multiplied by `σ(shared_gate · x)`: `[1, hidden]`.
+    pub shared_gate: Option<Tensor>,
     pub(crate) naming: ExpertNaming,
 }
 
@@ -64,7 +66,17 @@ impl Moe {
     /// Routed experts alone, with no shared expert and no latent projections.
     pub(crate) fn new(sizes: MoeSizes<usize>, router: Router, naming: ExpertNaming) -> Self {
         let MoeSizes { experts, top_k, width, inner } = sizes;
-        Self { experts, top_k, width, inner, router, latent: None, shared: None, naming }
+        Self {
+            experts,
+            top_k,
+            width,
+            inner,
+            router,
+            latent: None,
+            shared: None,
+            shared_gate: None,
+            naming,
+        }
     }
 
     /// Where a checkpoint keeps `part` of `expert`.
@@ -90,6 +102,7 @@ impl Moe {
         let mut all = vec![&self.router.weight];
         all.extend(&self.router.bias);
         all.extend(self.shared.iter().flat_map(Mlp::tensors));
+        all.extend(&self.shared_gate);
         if let Some(latent) = &self.latent {
             all.push(&latent.down);
             all.extend(&latent.norm);

@@ -1,6 +1,7 @@
 //! Routers, which choose a token's experts and weigh them.
 
-use super::tensor::Tensor;
+use super::moe::MoeSizes;
+use super::tensor::{Role, Scope, Tensor};
 use crate::files::fields::{Fields, MAX_DIM, Result};
 
 /// Chooses the experts with the largest `score + bias`, and weighs them by score alone.
@@ -47,6 +48,24 @@ impl Router {
     /// A router with no bias, groups or scale, which leaves its weights as `kind` gives them.
     pub(crate) fn new(kind: RouterKind, weight: Tensor) -> Self {
         Self { kind, weight, bias: None, groups: None, renormalize: false, scale: 1.0 }
+    }
+
+    /// DeepSeek's router: a sigmoid, the bias `gate.e_score_correction_bias` under `at`, and the groups
+    /// and the scale that the config gives.
+    pub(crate) fn sigmoid(
+        text: &Fields,
+        at: &Scope,
+        hidden: usize,
+        &MoeSizes { experts, top_k, .. }: &MoeSizes<usize>,
+    ) -> Result<Self> {
+        Ok(Self {
+            kind: RouterKind::Sigmoid,
+            weight: at.weight("gate", &[experts, hidden], Role::Router),
+            bias: Some(at.bare("gate.e_score_correction_bias", &[experts], Role::RouterBias)),
+            groups: Groups::from_config(text, experts, top_k)?,
+            renormalize: text.flag("norm_topk_prob", true)?,
+            scale: text.positive("routed_scaling_factor")?.unwrap_or(1.0),
+        })
     }
 }
 

@@ -27,6 +27,10 @@ pub enum Role {
     DecayBias,
     /// The bias added to router scores for choosing experts.
     RouterBias,
+    /// The bias of a projection, or the sinks of attention.
+    Bias,
+    /// The vector whose product with a token gates the shared expert.
+    Gate,
 }
 
 impl Role {

@@ -14,7 +14,8 @@ const MAX_LAYERS: usize = 1024;
 const MAX_SIDE: usize = 1 << 22;
 
 /// Options that would change the result in any family. Each is refused if it is switched on, unless
-/// the family reads it. `dsa_config` and `index_topk` are sparse attention.
+/// the family reads it. `dsa_config` and `index_topk` are sparse attention. `partial_rotary_factor` is
+/// treated in the same way, if it is not 1.
 pub(super) const REFUSED_OPTIONS: &[&str] = &[
     "dsa_config",
     "index_topk",
@@ -48,9 +49,30 @@ impl<'a> Config<'a> {
         })
     }
 
+    /// The keys that name the family: the text model's, unless only its wrapper has a `model_type`.
+    pub fn naming_keys(&self) -> &Fields<'a> {
+        let is_named = |fields: &&Fields| fields.get("model_type").is_some();
+        [&self.text].into_iter().chain(&self.wrapper).find(is_named).unwrap_or(&self.text)
+    }
+
     /// The number of layers.
     pub fn layers(&self) -> Result<usize> {
         self.text.required_int("num_hidden_layers", 1..=MAX_LAYERS)
+    }
+
+    /// The list under `key` that names a kind for each layer, if there is one. Any kind but the `known`
+    /// ones is refused, and entries beyond the last layer are left out.
+    pub fn layer_kinds(&self, key: &str, known: &[&str]) -> Result<Option<Vec<&'a str>>> {
+        let (Some(list), layers) = (self.text.array(key)?, self.layers()?) else { return Ok(None) };
+        let Some(list) = list.get(..layers) else {
+            return Err(self.text.invalid(key, format!("must list all {layers} layers")));
+        };
+        let kinds = list.iter().map(|kind| {
+            kind.as_str().filter(|kind| known.contains(kind)).ok_or_else(|| {
+                FieldError::Unsupported { field: self.text.name(key), value: kind.to_string() }
+            })
+        });
+        kinds.collect::<Result<_>>().map(Some)
     }
 
     /// The tensors of the MoonViT tower that `vision_config` describes; none without that key.
@@ -63,10 +85,16 @@ impl<'a> Config<'a> {
     pub fn refuse_options(&self, own: &[&str]) -> Result<()> {
         let refused: Vec<_> =
             REFUSED_OPTIONS.iter().copied().filter(|key| !own.contains(key)).collect();
-        self.wrapper.iter().chain([&self.text]).try_for_each(|fields| {
-            fields.refuse(&refused)?;
-            rope::require_plain(fields)
-        })
+        if let Some(wrapper) = &self.wrapper {
+            wrapper.refuse(&refused)?;
+            rope::require_unscaled(wrapper)?;
+            rope::require_whole_heads(wrapper)?;
+        }
+        self.text.refuse(&refused)?;
+        if !own.contains(&"partial_rotary_factor") {
+            rope::require_whole_heads(&self.text)?;
+        }
+        Ok(())
     }
 
     /// A model with the values and the tensors outside its layers that most families have.
@@ -92,6 +120,7 @@ impl<'a> Config<'a> {
             hidden,
             vocab,
             eps,
+            norm_offset: 0.0,
             activation: Activation::from_config(text)?,
             attn_res_block: None,
             embedding_multiplier: 1.0,
@@ -147,6 +176,20 @@ pub(super) fn with_defaults(json: &Value, fill: fn(&mut Map<String, Value>)) -> 
         fill(keys);
     }
     json
+}
+
+/// Gives each key of `defaults` that `config` lacks its value there.
+pub(super) fn fill(config: &mut Map<String, Value>, defaults: Value) {
+    for (key, value) in defaults.as_object().into_iter().flatten() {
+        config.entry(key).or_insert_with(|| value.clone());
+    }
+}
+
+/// Moves the value of `alias` to `key`. transformers takes either, and the alias outranks the key.
+pub(super) fn resolve_alias(config: &mut Map<String, Value>, alias: &str, key: &str) {
+    if let Some(value) = config.shift_remove(alias).filter(|value| !value.is_null()) {
+        config.insert(key.to_owned(), value);
+    }
 }
 
 /// The config as a manifest stores it, with the wrapper's keys under `_outer`.

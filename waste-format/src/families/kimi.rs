@@ -3,15 +3,17 @@
 
 use serde_json::{Map, Value};
 
+use super::c_engine::{self, EXPERTS, NAME_ALIASES, RENORMALIZE, SHARED, TOP_K, spelling};
 use super::{Config, Family, SliceSize};
 use crate::blocks::attention::{Attention, Kda, Mla};
 use crate::blocks::feed_forward::FeedForward;
 use crate::blocks::mlp::Mlp;
 use crate::blocks::model::{Layer, Model};
-use crate::blocks::moe::{ExpertNaming, Latent, Moe, MoeSizes};
+use crate::blocks::moe::{Latent, Moe, MoeSizes};
 use crate::blocks::residual::Mixer;
-use crate::blocks::router::{Groups, Router, RouterKind};
-use crate::blocks::tensor::{Role, Scope};
+use crate::blocks::rope;
+use crate::blocks::router::{Router, RouterKind};
+use crate::blocks::tensor::Scope;
 use crate::files::fields::{Fields, MAX_DIM, Result};
 
 pub(super) const FAMILY: Family = Family {
@@ -23,26 +25,9 @@ pub(super) const FAMILY: Family = Family {
     shrink,
 };
 
-/// How checkpoints in DeepSeek's style spell the names of tensors.
-const NAME_ALIASES: &[(&str, &str)] = &[
-    (".block_sparse_moe.", ".mlp."),
-    (".w1.", ".gate_proj."),
-    (".w3.", ".up_proj."),
-    (".w2.", ".down_proj."),
-];
-
-/// Keys, and the names that DeepSeek-style configs give them.
-const EXPERTS: [&str; 2] = ["num_experts", "n_routed_experts"];
-const TOP_K: [&str; 2] = ["num_experts_per_token", "num_experts_per_tok"];
-const SHARED: [&str; 2] = ["num_shared_experts", "n_shared_experts"];
-const RENORMALIZE: [&str; 2] = ["moe_renormalize", "norm_topk_prob"];
-
-fn spelling(text: &Fields, [key, alias]: [&'static str; 2]) -> &'static str {
-    text.either(key, alias)
-}
-
 fn describe(config: &Config, model: &mut Model) -> Result<()> {
     let (text, hidden, layers) = (&config.text, model.hidden, config.layers()?);
+    rope::require_unscaled(text)?;
     let linear = text.required("linear_attn_config", text.object("linear_attn_config")?)?;
     let kda_layers = linear.required("kda_layers", linear.ints("kda_layers", 1..=layers)?)?;
     let mut is_kda = vec![false; layers];
@@ -62,15 +47,15 @@ fn describe(config: &Config, model: &mut Model) -> Result<()> {
         let at = model.layer_scope(number);
         let attention = if is_kda {
             Attention::Kda(Kda::from_config(&linear, &at.child("self_attn"), hidden)?.into())
+        } else if !text.flag("mla_use_nope", false)? {
+            return Err(text.unsupported("mla_use_nope"));
         } else {
             Attention::Mla(Mla::from_config(text, &at.child("self_attn"), hidden)?.into())
         };
         let feed_forward = if number >= first_moe && number % moe_period == 0 {
             FeedForward::Moe(moe(text, &at.child("block_sparse_moe"), hidden)?.into())
         } else {
-            FeedForward::Dense(
-                Mlp::new(&at.child("mlp"), hidden, text.dim("intermediate_size")?).into(),
-            )
+            FeedForward::dense(text, &at, hidden)?
         };
         model.layers.push(Layer {
             attention_mixer: mixer(&at, "self_attention"),
@@ -91,7 +76,7 @@ fn describe(config: &Config, model: &mut Model) -> Result<()> {
             model.arch = label.to_owned();
         }
     }
-    spell_for_c_engine(text, &mut model.config)
+    c_engine::respell(text, &mut model.config)
 }
 
 fn shrink(config: &mut Map<String, Value>, size: SliceSize) {
@@ -108,33 +93,6 @@ fn shrink(config: &mut Map<String, Value>, size: SliceSize) {
     }
 }
 
-/// The C engine knows one name for each key, has other defaults, and takes four flags as true
-/// whenever they are present. This rewrites `config` to mean the same to both engines.
-fn spell_for_c_engine(text: &Fields, config: &mut Value) -> Result<()> {
-    for names in [EXPERTS, TOP_K, SHARED] {
-        if let Some(value) = text.get(spelling(text, names)) {
-            config[names[0]] = value.clone();
-        }
-    }
-    if text.get("rms_norm_eps").is_none() {
-        config["rms_norm_eps"] = 1e-6.into();
-    }
-    let renormalize = text.flag(spelling(text, RENORMALIZE), true)?;
-    config[RENORMALIZE[0]] = renormalize.into();
-    if !renormalize {
-        // Absence means true to this crate, so the other spelling carries the false.
-        config[RENORMALIZE[1]] = false.into();
-    }
-    let drop_false = |object: &mut Value, flags: &[&str]| {
-        if let Value::Object(map) = object {
-            map.retain(|key, value| *value == true || !flags.contains(&key.as_str()));
-        }
-    };
-    drop_false(config, &[RENORMALIZE[0], "latent_moe_use_norm", "mla_use_output_gate"]);
-    drop_false(&mut config["linear_attn_config"], &["use_full_rank_gate"]);
-    Ok(())
-}
-
 fn moe(text: &Fields, at: &Scope, hidden: usize) -> Result<Moe> {
     let has_latent = text.optional_dim("routed_expert_hidden_size")?.is_some();
     let keys = MoeSizes {
@@ -143,7 +101,7 @@ fn moe(text: &Fields, at: &Scope, hidden: usize) -> Result<Moe> {
         width: if has_latent { "routed_expert_hidden_size" } else { "hidden_size" },
         inner: "moe_intermediate_size",
     };
-    let sizes @ MoeSizes { experts, top_k, width, inner } = keys.read(text)?;
+    let sizes @ MoeSizes { top_k, width, inner, .. } = keys.read(text)?;
     let normed = text.flag("latent_moe_use_norm", false)?;
     let kind_key = text.either("moe_router_activation_func", "scoring_func");
     let router = Router {
@@ -152,15 +110,10 @@ fn moe(text: &Fields, at: &Scope, hidden: usize) -> Result<Moe> {
             Some("softmax") => RouterKind::Softmax,
             Some(_) => return Err(text.unsupported(kind_key)),
         },
-        weight: at.weight("gate", &[experts, hidden], Role::Router),
-        bias: Some(at.bare("gate.e_score_correction_bias", &[experts], Role::RouterBias)),
-        groups: Groups::from_config(text, experts, top_k)?,
         renormalize: text.flag(spelling(text, RENORMALIZE), true)? && top_k > 1,
-        scale: text.positive("routed_scaling_factor")?.unwrap_or(1.0),
+        ..Router::sigmoid(text, at, hidden, &sizes)?
     };
     let shared = text.optional_dim(spelling(text, SHARED))?;
-    let naming =
-        ExpertNaming::Separate { prefix: at.child("experts").0, parts: ["w1", "w3", "w2"] };
     Ok(Moe {
         latent: has_latent.then(|| Latent {
             down: at.matrix("routed_expert_down_proj", width, hidden),
@@ -168,6 +121,6 @@ fn moe(text: &Fields, at: &Scope, hidden: usize) -> Result<Moe> {
             up: at.matrix("routed_expert_up_proj", hidden, width),
         }),
         shared: shared.map(|count| Mlp::new(&at.child("shared_experts"), hidden, count * inner)),
-        ..Moe::new(sizes, router, naming)
+        ..Moe::new(sizes, router, c_engine::expert_naming(at))
     })
 }

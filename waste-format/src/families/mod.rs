@@ -3,9 +3,13 @@
 //! To add one, write its module and give it a row in [`FAMILIES`]. `docs/adding-a-family.md` has the
 //! steps.
 
+mod c_engine;
 mod config;
+mod deepseek_v3;
+mod glm4_moe;
 mod granite;
 mod kimi;
+mod minimax_m2;
 mod qwen3_moe;
 
 use serde_json::{Map, Value};
@@ -13,10 +17,19 @@ use serde_json::{Map, Value};
 use self::config::Config;
 use crate::FieldError;
 use crate::blocks::model::Model;
+use crate::blocks::rope::Rope;
 use crate::files::fields::{Fields, Result};
 
 /// Every family that is supported.
-const FAMILIES: &[Family] = &[granite::FAMILY, kimi::FAMILY, qwen3_moe::FAMILY];
+const FAMILIES: &[Family] = &[
+    deepseek_v3::FAMILY,
+    deepseek_v3::GLM_LITE,
+    glm4_moe::FAMILY,
+    granite::FAMILY,
+    kimi::FAMILY,
+    minimax_m2::FAMILY,
+    qwen3_moe::FAMILY,
+];
 
 /// All that is particular to one family.
 struct Family {
@@ -74,21 +87,22 @@ impl Model {
 
     /// A text model like this one, but of the given size.
     pub(crate) fn slice(&self, size: SliceSize) -> Result<Self> {
-        let text = Fields::new(self.config(), "")?;
-        let mut config = text.map().clone();
+        let whole = Config::new(self.config(), "")?;
+        let (family, mut config) = (Family::of(whole.naming_keys())?, whole.text.map().clone());
+        config.entry("model_type").or_insert(family.model_types[0].into());
         config.retain(|key, _| {
             !matches!(key.as_str(), "_outer" | "vision_config") && !key.ends_with("_token_id")
         });
         config["num_hidden_layers"] = size.layers.into();
         config["vocab_size"] = size.vocab.into();
-        (Family::of(&text)?.shrink)(&mut config, size);
+        (family.shrink)(&mut config, size);
         Self::from_config(&config.into())
     }
 }
 
 /// `path` is where the config sits in its file. `prefix` replaces the one that the config implies.
 fn describe(json: &Value, path: &str, prefix: Option<&str>) -> Result<Model> {
-    let family = Family::of(&Config::new(json, path)?.text)?;
+    let family = Family::of(Config::new(json, path)?.naming_keys())?;
     let json = config::with_defaults(json, family.fill_defaults);
     let config = Config::new(&json, path)?;
     config.refuse_options(family.own_options)?;
@@ -96,5 +110,8 @@ fn describe(json: &Value, path: &str, prefix: Option<&str>) -> Result<Model> {
     (family.describe)(&config, &mut model)?;
     config.check_described(&model)?;
     config.ignore_prediction_layers(&mut model)?;
+    // Users add YaRN to a config without changing its `max_position_embeddings`.
+    let ropes = model.layers.iter().filter_map(|layer| layer.attention.rope());
+    model.max_context = ropes.map(Rope::stretched_context).fold(model.max_context, Option::max);
     Ok(model)
 }

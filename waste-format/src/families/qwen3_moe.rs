@@ -3,9 +3,8 @@
 use serde_json::{Map, Value};
 
 use super::{Config, Family, SliceSize};
-use crate::blocks::attention::{Attention, Gqa, QkNorm};
+use crate::blocks::attention::{Attention, Gqa};
 use crate::blocks::feed_forward::FeedForward;
-use crate::blocks::mlp::Mlp;
 use crate::blocks::model::{Layer, Model};
 use crate::blocks::moe::{ExpertNaming, Moe, MoeSizes};
 use crate::blocks::router::{Router, RouterKind};
@@ -15,7 +14,7 @@ use crate::files::fields::{Fields, MAX_DIM, Result};
 pub(super) const FAMILY: Family = Family {
     model_types: &["qwen3_moe"],
     marker_key: None,
-    own_options: &["sliding_window"],
+    own_options: &["sliding_window", "attention_bias"],
     fill_defaults,
     describe,
     shrink,
@@ -57,7 +56,7 @@ fn describe(config: &Config, model: &mut Model) -> Result<()> {
         let feed_forward = if (number + 1) % moe_period == 0 && !dense_layers.contains(&number) {
             FeedForward::Moe(moe(text, &mlp)?.into())
         } else {
-            FeedForward::Dense(Mlp::new(&mlp, hidden, text.dim("intermediate_size")?).into())
+            FeedForward::dense(text, &at, hidden)?
         };
         model.layers.push(Layer::new(&at, hidden, attention, feed_forward));
     }
@@ -84,16 +83,17 @@ fn refuse_unimplemented(text: &Fields) -> Result<()> {
     // Qwen3-Coder's config has these three keys, which transformers does not read. Other values than
     // the release's would describe another model.
     text.refuse(&["qkv_bias", "shared_expert_intermediate_size"])?;
-    if !text.flag("use_qk_norm", true)? {
-        return Err(text.unsupported("use_qk_norm"));
-    }
-    Ok(())
+    text.require("use_qk_norm", true)
 }
 
 fn gqa(text: &Fields, at: &Scope, hidden: usize) -> Result<Gqa> {
-    let gqa = Gqa::from_config(text, at, hidden)?;
-    let [q, k] = ["q_norm", "k_norm"].map(|name| at.norm(name, gqa.head_dim));
-    Ok(Gqa { qk_norm: Some(QkNorm { q, k }), ..gqa })
+    let mut gqa = Gqa::from_config(text, at, hidden)?;
+    gqa.add_head_norms(at);
+    if text.flag("attention_bias", false)? {
+        gqa.add_qkv_biases();
+        gqa.add_out_bias();
+    }
+    Ok(gqa)
 }
 
 fn moe(text: &Fields, at: &Scope) -> Result<Moe> {

@@ -132,6 +132,14 @@ impl<'a> Fields<'a> {
         Ok(self.int(key, 0..=MAX_DIM)?.filter(|&n| n > 0))
     }
 
+    /// Refuses `key` if it is present with any other value than the `only` one that is implemented.
+    pub fn require(&self, key: &str, only: impl Into<Value>) -> Result<()> {
+        match self.get(key) {
+            Some(value) if *value != only.into() => Err(self.unsupported(key)),
+            _ => Ok(()),
+        }
+    }
+
     /// Refuses each of `keys` that is present and is neither false nor 0.
     pub fn refuse(&self, keys: &[&str]) -> Result<()> {
         let on = |key: &&&str| self.get(key).is_some_and(|v| v != false && v.as_f64() != Some(0.0));

@@ -65,9 +65,11 @@ fn distribution(model: &Model, tensor: &Tensor, is_output: bool) -> Distribution
         Role::Matrix | Role::Router | Role::Vision => (0.0, unit),
         Role::Norm if model.head.is_none() && *tensor == model.final_norm => {
             let gain = 20.0 * unit * model.embedding_multiplier / model.logit_multiplier;
-            (gain, 0.05 * gain)
+            (gain - model.norm_offset, 0.05 * gain)
         }
-        Role::Norm => (1.0, 0.05),
+        Role::Norm => (1.0 - model.norm_offset, 0.05),
+        Role::Bias => (0.0, 0.1),
+        Role::Gate => (0.0, unit),
         Role::Mixer => (0.0, 0.2 * unit),
         Role::Convolution => (0.0, unit),
         Role::DecayLog => (0.0, 0.1),

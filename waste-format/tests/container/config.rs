@@ -76,7 +76,7 @@ fn what_is_impossible_or_not_implemented_is_refused_by_name() {
     let (kimi, granite) = (Shape::Tiny, Shape::TinyGranite);
     for (shape, path, value) in [
         (kimi, "dsa_config", json!({})),
-        (kimi, "model_type", json!("deepseek_v3")),
+        (kimi, "model_type", json!("mixtral")),
         (kimi, "rope_scaling", json!({ "type": "yarn" })),
         (kimi, "mla_use_nope", json!(false)),
         (kimi, "hidden_act", json!("gelu")),

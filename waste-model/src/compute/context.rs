@@ -81,6 +81,12 @@ impl<'a> Context<'a> {
         self.engine.for_rows(x, cols, |row, x| work(x, &other[row * cols..][..cols]));
     }
 
+    /// Adds `bias` to each row of `x`.
+    pub fn add_bias(&mut self, x: &mut [f32], bias: &[f32]) {
+        let backend = self.engine.backend();
+        self.engine.for_rows(x, bias.len(), |_, row| backend.add_scaled(row, 1.0, bias));
+    }
+
     /// `x += factor · other`
     pub fn add(&mut self, x: &mut [f32], factor: f32, other: &[f32]) {
         let backend = self.engine.backend();

@@ -15,7 +15,9 @@ pub(crate) struct RmsNorm {
 
 impl RmsNorm {
     pub fn bind(weight: &Tensor, epsilon: f32, loader: &TrunkLoader) -> Result<Self> {
-        Ok(Self { weight: loader.vector(weight)?, epsilon })
+        let (mut weight, offset) = (loader.vector(weight)?, loader.model().norm_offset);
+        weight.iter_mut().for_each(|weight| *weight += offset);
+        Ok(Self { weight, epsilon })
     }
 
     pub fn width(&self) -> usize {
@@ -27,7 +29,7 @@ impl RmsNorm {
         backend.rms_norm(x, &self.weight, self.epsilon);
     }
 
-    /// Normalises each head of `x` on its own. A head is as wide as the norm.
+    /// Normalises each run of `x` that is as wide as the norm, such as a head, on its own.
     pub fn apply_to_heads(&self, cx: &mut Context, x: &mut [f32]) {
         let backend = cx.engine.backend();
         cx.engine.for_rows(x, self.width(), |_, head| self.apply(backend, head));

@@ -6,6 +6,7 @@ use waste_kernels::{Engine, Form, Grid, GridMut, Matrix, Method};
 
 use self::tile::{LANES, QUERIES};
 use crate::attention::span::{self, SPAN, partial_floats};
+use crate::rope::{Heads, Rope};
 use crate::state::{KvCache, KvShape};
 
 /// The most tokens whose absorbed queries are held at once.
@@ -13,7 +14,8 @@ const TOKENS: usize = 24;
 /// How many rows of a key projection are widened to floats at once.
 const ROWS: usize = 16;
 
-/// Multi-head latent attention without positional encoding.
+/// Multi-head latent attention. It has no positional encoding, unless its inputs go through
+/// [`rotate`](Self::rotate) first.
 ///
 /// Only each position's latent and shared key are kept. A head's key projection is applied to its
 /// query instead of to every key, and its value projection to the weighted mean of the latents.
@@ -96,6 +98,31 @@ impl Mla {
         out: &mut [f32],
     ) {
         self.attend(engine, cache, MlaInputs { q, latents, projection, method }, scratch, out);
+    }
+
+    /// Rotates the shared parts of the queries and keys of the tokens from position `first` on. `q` and
+    /// `latents` are laid out as in [`MlaInputs`].
+    pub fn rotate(
+        &self,
+        engine: &mut Engine,
+        rope: &Rope,
+        first: usize,
+        q: &mut [f32],
+        latents: &mut [f32],
+    ) {
+        assert_eq!(rope.dim(), self.shared_dim);
+        let heads = |floats, count, first_channel| Heads {
+            floats,
+            count,
+            width: first_channel + self.shared_dim,
+            first_channel,
+        };
+        rope.rotate(
+            engine,
+            first,
+            heads(q, self.heads, self.own_dim),
+            heads(latents, 1, self.rank),
+        );
     }
 
     /// Adds the tokens to `cache`, and writes each head's output to `out`.

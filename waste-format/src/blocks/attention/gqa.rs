@@ -1,10 +1,10 @@
 //! Grouped-query attention (GQA), in which several query heads share one head of keys and values.
 
-use crate::blocks::rope;
-use crate::blocks::tensor::{Scope, Tensor};
+use crate::blocks::rope::Rope;
+use crate::blocks::tensor::{Role, Scope, Tensor};
 use crate::files::fields::{Fields, Result};
 
-/// Grouped-query attention. Channel `i` of a head rotates with channel `i + head_dim / 2`.
+/// Grouped-query attention with rotary positions.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Gqa {
@@ -14,11 +14,13 @@ pub struct Gqa {
     pub kv_heads: usize,
     /// The width of a head, an even number.
     pub head_dim: usize,
-    /// The base of the rotary frequencies.
+    /// The base of the rotary frequencies, as in [`rope`](Self::rope).
     pub rope_theta: f32,
+    /// How the first channels of each head are rotated.
+    pub rope: Rope,
     /// The only factor between `q · k` and the score.
     pub scale: f32,
-    /// `[heads · head_dim, hidden]`.
+    /// `[heads · head_dim, hidden]`, or twice the rows with an [output gate](Self::has_output_gate).
     pub q: Tensor,
     /// `[kv_heads · head_dim, hidden]`.
     pub k: Tensor,
@@ -28,16 +30,27 @@ pub struct Gqa {
     pub out: Tensor,
     /// The norms of the queries and the keys, in a model that has them.
     pub qk_norm: Option<QkNorm>,
+    /// The biases of `q`, `k` and `v`.
+    pub qkv_bias: Option<[Tensor; 3]>,
+    /// The bias of `out`.
+    pub out_bias: Option<Tensor>,
+    /// Whether each head's rows of `q` are followed by as many of a gate, whose sigmoid multiplies
+    /// that head's output.
+    pub has_output_gate: bool,
+    /// How many positions a token sees, its own included, if not all.
+    pub window: Option<usize>,
+    /// For each head, a score that joins its softmax and has a value of zero: `[heads]`.
+    pub sinks: Option<Tensor>,
 }
 
-/// QK-norm: an RMS norm of each head's query and key, before they are rotated. All heads share the
-/// same weights.
+/// QK-norm: an RMS norm of the queries and of the keys, before they are rotated. A norm of
+/// `[head_dim]` acts on each head alone. One as wide as all heads acts on them together.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct QkNorm {
-    /// `[head_dim]`.
+    /// `[head_dim]` or `[heads · head_dim]`.
     pub q: Tensor,
-    /// `[head_dim]`.
+    /// `[head_dim]` or `[kv_heads · head_dim]`.
     pub k: Tensor,
 }
 
@@ -57,24 +70,56 @@ impl Gqa {
             let reason = format!("gives heads of width {head_dim}, which cannot rotate in pairs");
             return Err(text.invalid(text.either("num_attention_heads", "head_dim"), reason));
         }
+        let rope = Rope::from_config(text, head_dim)?;
         Ok(Self {
             heads,
             kv_heads,
             head_dim,
-            rope_theta: rope::theta(text)?,
+            rope_theta: rope.theta,
+            rope,
             scale: (head_dim as f32).sqrt().recip(),
             q: at.matrix("q_proj", heads * head_dim, hidden),
             k: at.matrix("k_proj", kv_heads * head_dim, hidden),
             v: at.matrix("v_proj", kv_heads * head_dim, hidden),
             out: at.matrix("o_proj", hidden, heads * head_dim),
             qk_norm: None,
+            qkv_bias: None,
+            out_bias: None,
+            has_output_gate: false,
+            window: None,
+            sinks: None,
         })
+    }
+
+    /// Adds `q_norm` and `k_norm` under `at`, which act on each head alone.
+    pub(crate) fn add_head_norms(&mut self, at: &Scope) {
+        let [q, k] = ["q_norm", "k_norm"].map(|name| at.norm(name, self.head_dim));
+        self.qk_norm = Some(QkNorm { q, k });
+    }
+
+    /// Adds the biases of `q`, `k` and `v`, whose shapes must be final.
+    pub(crate) fn add_qkv_biases(&mut self) {
+        self.qkv_bias = Some([&self.q, &self.k, &self.v].map(bias_of));
+    }
+
+    /// Adds the bias of `out`.
+    pub(crate) fn add_out_bias(&mut self) {
+        self.out_bias = Some(bias_of(&self.out));
     }
 
     pub(super) fn tensors(&self) -> Vec<&Tensor> {
         let mut all = vec![&self.q, &self.k, &self.v];
+        all.extend(self.qkv_bias.iter().flatten());
         all.extend(self.qk_norm.iter().flat_map(|norm| [&norm.q, &norm.k]));
+        all.extend(&self.sinks);
         all.push(&self.out);
+        all.extend(&self.out_bias);
         all
     }
+}
+
+/// The tensor `X.bias` of the projection `X.weight`.
+fn bias_of(weight: &Tensor) -> Tensor {
+    let scope = Scope(weight.name.trim_end_matches("weight").to_owned());
+    scope.bare("bias", &[weight.rows()], Role::Bias)
 }

@@ -1,6 +1,7 @@
 //! Multi-head latent attention (MLA), whose KV cache holds one narrow latent for each position.
 
 use crate::blocks::norm::NormedProjection;
+use crate::blocks::rope::Rope;
 use crate::blocks::tensor::{Scope, Tensor};
 use crate::files::fields::{Fields, MAX_DIM, Result};
 
@@ -14,8 +15,12 @@ pub struct Mla {
     pub kv_rank: usize,
     /// The part of a head's key that comes from the latent.
     pub nope_dim: usize,
-    /// The part of the key that all heads share. It is never rotated, and may be 0.
+    /// The part of the key that all heads share. It may be 0.
     pub rope_dim: usize,
+    /// How that part of the keys and queries is rotated, if it is.
+    pub rope: Option<Rope>,
+    /// The factor of every score, beyond the usual `1 / √(nope_dim + rope_dim)`.
+    pub score_factor: f32,
     /// The width of a head's values.
     pub v_dim: usize,
     /// The epsilon of the query and latent norms, which is not the model's.
@@ -38,11 +43,8 @@ pub struct Mla {
 }
 
 impl Mla {
-    /// Reads the block from a config. Its tensors are named under `at`.
+    /// Reads the block from a config, without RoPE. Its tensors are named under `at`.
     pub(crate) fn from_config(text: &Fields, at: &Scope, hidden: usize) -> Result<Self> {
-        if !text.flag("mla_use_nope", false)? {
-            return Err(text.unsupported("mla_use_nope"));
-        }
         let heads = text.dim("num_attention_heads")?;
         if text.optional_dim("num_key_value_heads")?.is_some_and(|kv_heads| kv_heads != heads) {
             return Err(text.unsupported("num_key_value_heads"));
@@ -58,6 +60,8 @@ impl Mla {
             kv_rank,
             nope_dim,
             rope_dim,
+            rope: None,
+            score_factor: 1.0,
             v_dim,
             norm_eps: 1e-6,
             q_a: q_rank.map(|rank| NormedProjection {
@@ -71,6 +75,18 @@ impl Mla {
             gate: gated.then(|| at.matrix("g_proj", heads * v_dim, hidden)),
             out: at.matrix("o_proj", hidden, heads * v_dim),
         })
+    }
+
+    /// Adds the RoPE that a config describes, whose pairs are interleaved unless it says otherwise.
+    pub(crate) fn add_rope(&mut self, text: &Fields) -> Result<()> {
+        if !self.rope_dim.is_multiple_of(2) {
+            return Err(text.invalid("qk_rope_head_dim", "must be even, to rotate in pairs"));
+        }
+        let interleaved = text.flag("rope_interleave", true)?;
+        let rope = Rope { interleaved, ..Rope::from_config(text, self.rope_dim)? };
+        self.score_factor = rope.yarn.map_or(1.0, |yarn| yarn.mla_score_factor);
+        self.rope = Some(rope);
+        Ok(())
     }
 
     pub(super) fn tensors(&self) -> Vec<&Tensor> {

@@ -7,6 +7,7 @@ mod mla;
 pub use self::gqa::{Gqa, QkNorm};
 pub use self::kda::Kda;
 pub use self::mla::Mla;
+use super::rope::Rope;
 use super::tensor::Tensor;
 
 /// A layer's attention.
@@ -15,7 +16,7 @@ use super::tensor::Tensor;
 pub enum Attention {
     /// Kimi Delta Attention: a gated linear recurrence.
     Kda(Box<Kda>),
-    /// Multi-head latent attention, with no positional encoding.
+    /// Multi-head latent attention.
     Mla(Box<Mla>),
     /// Grouped-query attention with rotary positions.
     Gqa(Box<Gqa>),
@@ -28,6 +29,15 @@ impl Attention {
             Self::Kda(kda) => kda.tensors(),
             Self::Mla(mla) => mla.tensors(),
             Self::Gqa(gqa) => gqa.tensors(),
+        }
+    }
+
+    /// Its rotary positions, if it has any.
+    pub(crate) fn rope(&self) -> Option<&Rope> {
+        match self {
+            Self::Kda(_) => None,
+            Self::Mla(mla) => mla.rope.as_ref(),
+            Self::Gqa(gqa) => Some(&gqa.rope),
         }
     }
 

@@ -2,7 +2,7 @@
 
 use waste_format::model as spec;
 
-use super::{pairs, span};
+use super::{pairs, rope, span};
 use crate::Result;
 use crate::compute::{Arena, Context, Phase, ScratchSizes};
 use crate::network::batch::Batch;
@@ -14,29 +14,48 @@ use crate::weights::trunk::{TrunkLoader, Weight};
 pub(crate) struct Gqa {
     pub(super) core: waste_attn::Gqa,
     qkv: [Weight; 3],
-    /// The norms of each head's query and key.
+    qkv_bias: Option<[Vec<f32>; 3]>,
+    /// The norms of the queries and of the keys.
     qk_norm: Option<[RmsNorm; 2]>,
+    /// The width of a head, if a gate of that width follows each head's query.
+    gated_head: Option<usize>,
     out: Weight,
+    out_bias: Option<Vec<f32>>,
 }
 
 pub(super) fn core(gqa: &spec::Gqa) -> waste_attn::Gqa {
     waste_attn::Gqa::new(gqa.heads, gqa.kv_heads, gqa.head_dim, gqa.rope_theta, gqa.scale)
+        .with_rope(rope(&gqa.rope))
 }
 
 pub(super) fn reserve(gqa: &spec::Gqa, sizes: &mut ScratchSizes) {
-    sizes.arena([&gqa.q, &gqa.k, &gqa.v].map(|tensor| sizes.tokens * tensor.rows()));
+    let ungated = if gqa.has_output_gate { gqa.out.cols() } else { 0 };
+    let widths = [gqa.q.rows(), gqa.k.rows(), gqa.v.rows(), ungated];
+    sizes.arena(widths.map(|width| sizes.tokens * width));
     sizes.worker(core(gqa).worker_floats(), 0);
 }
 
 impl Gqa {
     pub(super) fn bind(gqa: &spec::Gqa, epsilon: f32, loader: &mut TrunkLoader) -> Result<Self> {
         let qkv = [&gqa.q, &gqa.k, &gqa.v].map(|tensor| loader.matrix(tensor));
+        let qkv_bias = match &gqa.qkv_bias {
+            Some([q, k, v]) => Some([loader.vector(q)?, loader.vector(k)?, loader.vector(v)?]),
+            None => None,
+        };
         let norm = |weight| RmsNorm::bind(weight, epsilon, loader);
         let qk_norm = match &gqa.qk_norm {
             Some(weights) => Some([norm(&weights.q)?, norm(&weights.k)?]),
             None => None,
         };
-        Ok(Self { core: core(gqa), qkv, qk_norm, out: loader.matrix(&gqa.out) })
+        Ok(Self {
+            core: core(gqa),
+            qkv,
+            qkv_bias,
+            qk_norm,
+            gated_head: gqa.has_output_gate.then_some(gqa.head_dim),
+            out: loader.matrix(&gqa.out),
+            out_bias: gqa.out_bias.as_ref().map(|bias| loader.vector(bias)).transpose()?,
+        })
     }
 
     pub(super) fn forward(
@@ -48,9 +67,22 @@ impl Gqa {
         arena: &mut Arena,
         out: &mut [f32],
     ) {
-        let [to_q, to_k, to_v] = &self.qkv;
-        let [q, k, v] = arena.take([to_q, to_k, to_v].map(|weight| cx.tokens * weight.rows()));
-        cx.project(x, [(to_q, q), (to_k, k), (to_v, v)]);
+        let ([to_q, to_k, to_v], width) = (&self.qkv, self.out.cols());
+        let widths = [to_q.rows(), to_k.rows(), to_v.rows(), to_q.rows() - width];
+        let [projected, k, v, ungated] = arena.take(widths.map(|width| cx.tokens * width));
+        cx.project(x, [(to_q, projected), (to_k, k), (to_v, v)]);
+        for (rows, bias) in [&mut *projected, k, v].into_iter().zip(self.qkv_bias.iter().flatten())
+        {
+            cx.add_bias(rows, bias);
+        }
+        let (q, gates) = match self.gated_head {
+            Some(d) => {
+                let query = |head: usize| &projected[2 * head * d..][..d];
+                cx.engine.for_rows(ungated, d, |head, q| q.copy_from_slice(query(head)));
+                (ungated, Some((&*projected, d)))
+            }
+            None => (projected, None),
+        };
         if let Some([q_norm, k_norm]) = &self.qk_norm {
             q_norm.apply_to_heads(cx, q);
             k_norm.apply_to_heads(cx, k);
@@ -59,13 +91,19 @@ impl Gqa {
             let LayerState::KvCache(history) = state else {
                 unreachable!("this layer made the state")
             };
-            let (heads, kv) = (span(&rows, to_q.rows()), span(&rows, to_k.rows()));
+            let (heads, kv) = (span(&rows, width), span(&rows, to_k.rows()));
             self.core.forward(cx.engine, history, &mut q[heads], &mut k[kv.clone()], &v[kv]);
             let bytes = 4 * self.core.position_floats() * history.positions();
-            let multiply_adds = 2 * to_q.rows() * pairs(rows.len(), history.positions());
+            let multiply_adds = 2 * width * pairs(rows.len(), history.positions());
             cx.profiler.count(Phase::Attention, bytes, multiply_adds);
         });
         cx.profiler.lap(Phase::Attention);
+        if let Some((projected, d)) = gates {
+            let (backend, gate) =
+                (cx.engine.backend(), |head: usize| &projected[(2 * head + 1) * d..][..d]);
+            cx.engine.for_rows(q, d, |head, values| backend.sigmoid_gate(values, gate(head)));
+        }
         cx.project(q, [(&self.out, out)]);
+        self.out_bias.iter().for_each(|bias| cx.add_bias(out, bias));
     }
 }

@@ -2,7 +2,7 @@
 
 use waste_format::model as spec;
 
-use super::{pairs, span};
+use super::{pairs, rope, span};
 use crate::Result;
 use crate::compute::{Arena, Context, Phase, ScratchSizes};
 use crate::network::batch::Batch;
@@ -18,6 +18,8 @@ pub(crate) struct Mla {
     q: Weight,
     latent: Weight,
     latent_norm: RmsNorm,
+    rope: Option<waste_attn::Rope>,
+    score_factor: f32,
     keys_and_values: Weight,
     gate: Option<Weight>,
     out: Weight,
@@ -60,6 +62,8 @@ impl Mla {
             q: loader.matrix(&mla.q),
             latent: loader.matrix(&mla.kv_a),
             latent_norm: RmsNorm::bind(&mla.kv_norm, mla.norm_eps, loader)?,
+            rope: mla.rope.as_ref().map(rope),
+            score_factor: mla.score_factor,
             keys_and_values: loader.matrix(&mla.kv_b),
             gate: mla.gate.as_ref().map(|tensor| loader.matrix(tensor)),
             out: loader.matrix(&mla.out),
@@ -86,13 +90,21 @@ impl Mla {
             cx.project(x, [(&self.q, q), (&self.latent, latents)]);
         }
         self.latent_norm.apply_to_rows(cx, latents);
+        if self.score_factor != 1.0 {
+            let backend = cx.engine.backend();
+            cx.engine.for_rows(q, self.q.rows(), |_, q| backend.scale(q, self.score_factor));
+        }
 
         let (projection, width) = (cx.trunk.matrix(&self.keys_and_values), core.position_floats());
         batch.for_states(layer, |rows, state| {
             let LayerState::KvCache(history) = state else {
                 unreachable!("this layer made the state")
             };
-            let (q, latents) = (&q[span(&rows, self.q.rows())], &latents[span(&rows, width)]);
+            let (q, latents) =
+                (&mut q[span(&rows, self.q.rows())], &mut latents[span(&rows, width)]);
+            if let Some(rope) = &self.rope {
+                core.rotate(cx.engine, rope, history.positions(), q, latents);
+            }
             let values = &mut values[span(&rows, self.out.cols())];
             let method = cx.arithmetic.method(rows.len());
             let inputs = waste_attn::MlaInputs { q, latents, projection, method };

@@ -7,7 +7,7 @@ mod mla;
 
 use std::ops::Range;
 
-use waste_attn::KvCache;
+use waste_attn::{KvCache, Rope, Yarn};
 use waste_format::model as spec;
 use waste_kernels::Engine;
 
@@ -151,6 +151,18 @@ impl Attention {
             Self::Gqa(gqa) => gqa.forward(cx, batch, layer, x, arena, out),
         }
     }
+}
+
+/// The rotation that `rope` describes.
+fn rope(rope: &spec::Rope) -> Rope {
+    let mut rotation = Rope::new(rope.dim, rope.theta);
+    if let Some(described) = rope.yarn {
+        let mut yarn = Yarn::new(described.factor, described.original_context);
+        (yarn.beta_fast, yarn.beta_slow) = (described.beta_fast, described.beta_slow);
+        (yarn.truncate, yarn.magnitude) = (described.truncate, described.magnitude);
+        rotation = rotation.with_yarn(yarn);
+    }
+    if rope.interleaved { rotation.interleaved() } else { rotation }
 }
 
 /// The floats of `rows` in an array with rows of `width`.

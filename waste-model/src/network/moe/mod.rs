@@ -7,7 +7,7 @@ mod tasks;
 
 use waste_cache::{Demand, ExpertCache, Kind, ReadError};
 use waste_format::model as spec;
-use waste_kernels::Method;
+use waste_kernels::{Method, math::sigmoid};
 
 use self::assignments::Assignments;
 use self::buffers::ExpertBuffers;
@@ -42,6 +42,8 @@ pub(crate) struct Moe {
     logits: Weight,
     router: Router,
     shared: Option<Mlp>,
+    /// The vector whose product with a token, through a sigmoid, weighs the shared expert.
+    shared_gate: Option<Vec<f32>>,
     latent: Option<Latent>,
     experts: Experts,
 }
@@ -130,6 +132,7 @@ impl Moe {
             logits: loader.matrix(&moe.router.weight),
             router: Router::new(router, &moe.router, bias),
             shared: moe.shared.as_ref().map(|shared| Mlp::bind(shared, activation, loader)),
+            shared_gate: moe.shared_gate.as_ref().map(|gate| loader.vector(gate)).transpose()?,
             latent: match &moe.latent {
                 Some(latent) => Some(Latent {
                     down: loader.matrix(&latent.down),
@@ -184,6 +187,10 @@ impl Moe {
             Some(shared) => shared.forward(cx, x, arena, out),
             None => out.fill(0.0),
         }
+        let backend = cx.engine.backend();
+        if let Some(gate) = &self.shared_gate {
+            cx.zip_rows(out, x, |out, x| backend.scale(out, sigmoid(backend.dot(gate, x))));
+        }
         let [narrow, outputs] = arena.take(buffers(self.width, s.top_k, cx.tokens));
         if let Some(latent) = &self.latent {
             cx.project(x, [(&latent.down, narrow)]);
@@ -193,7 +200,6 @@ impl Moe {
         self.experts.run(cx, input, request, &mut s.assignments, &mut s.buffers, outputs)?;
 
         // Routing order, not arrival order: the timing of the disk must not reach the logits.
-        let backend = cx.engine.backend();
         let MoeScratch { top_k, chosen, weights, assignments, .. } = &*s;
         cx.engine.for_rows(narrow, self.width, |token, sum| {
             sum.fill(0.0);

@@ -74,6 +74,11 @@ impl<'a> TrunkLoader<'a> {
         }
     }
 
+    /// The model whose trunk this loads.
+    pub fn model(&self) -> &waste_format::Model {
+        self.manifest.model()
+    }
+
     /// Reserves a matrix's place. [`read`](Self::read) fills it.
     pub fn matrix(&mut self, tensor: &Tensor) -> Weight {
         let entry = self.manifest.entry(tensor);
