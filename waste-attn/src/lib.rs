@@ -18,7 +18,7 @@ pub use attention::gqa::Gqa;
 pub use attention::kda::{Kda, KdaInputs, KdaShape, KdaWeights};
 pub use attention::mla::{Mla, MlaInputs};
 pub use rope::{Rope, Yarn};
-pub use state::{KdaState, KvCache};
+pub use state::{KdaState, KvCache, WindowCache};
 
 /// Another name for [`KvCache`].
 #[deprecated = "use `KvCache`"]

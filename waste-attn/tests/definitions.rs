@@ -3,7 +3,7 @@
 use proptest::prelude::*;
 use proptest::sample::select;
 use proptest::test_runner::RngSeed;
-use waste_attn::{Gqa, Kda, KdaInputs, KdaShape, KdaWeights, Mla, MlaInputs};
+use waste_attn::{Gqa, Kda, KdaInputs, KdaShape, KdaWeights, Mla, MlaInputs, WindowCache};
 use waste_kernels::{Backend, Engine, Matrix, Method, Sizes};
 
 /// Tokens that reach the third span of keys.
@@ -40,6 +40,17 @@ fn attend(scores: &[f64], values: &[Vec<f64>]) -> Vec<f64> {
     let total: f64 = scores.iter().map(|s| s.exp()).sum();
     let channel = |c: usize| scores.iter().zip(values).map(|(s, v)| s.exp() / total * v[c]).sum();
     (0..values[0].len()).map(channel).collect()
+}
+
+/// A head turned to position `t` by halves, with a base of 10,000.
+fn rotated(x: &[f32], t: usize) -> Vec<f64> {
+    let d = x.len();
+    let channel = |i: usize| {
+        let (sin, cos) = (t as f64 * 1e4f64.powf(-2.0 * (i % (d / 2)) as f64 / d as f64)).sin_cos();
+        let other = if i < d / 2 { -x[i + d / 2] } else { x[i - d / 2] };
+        f64::from(x[i]) * cos + f64::from(other) * sin
+    };
+    (0..d).map(channel).collect()
 }
 
 /// Checks that `run` gives `expected` in one call, and the same bits in calls of `step` tokens.
@@ -171,14 +182,6 @@ proptest! {
         let (d, tokens) = if long && group < 3 { (d.min(16), tokens + LONG) } else { (d, tokens) };
         let gqa = Gqa::new(heads, kv_heads, d, 1e4, 0.3);
         let [q, k, v] = [heads, kv_heads, kv_heads].map(|heads| noise(tokens * heads * d, &mut seed));
-        let rotated = |x: &[f32], t: usize| -> Vec<f64> {
-            let channel = |i: usize| {
-                let (sin, cos) = (t as f64 * 1e4f64.powf(-2.0 * (i % (d / 2)) as f64 / d as f64)).sin_cos();
-                let other = if i < d / 2 { -x[i + d / 2] } else { x[i - d / 2] };
-                f64::from(x[i]) * cos + f64::from(other) * sin
-            };
-            (0..d).map(channel).collect()
-        };
         let keys: Vec<_> = k.chunks(d).enumerate().map(|(i, k)| rotated(k, i / kv_heads)).collect();
         let mut expected = Vec::new();
         for (i, query) in q.chunks(d).enumerate() {
@@ -195,5 +198,58 @@ proptest! {
             }
             q
         });
+    }
+
+    #[test]
+    fn a_window_hides_older_positions_and_a_sink_takes_a_share(
+        backend in select(Backend::available()), kv_heads in 1..3usize, group in select(vec![1, 3, 8]),
+        d in select(vec![2, 16, 22]), window in select(vec![1, 5, 64, 128, 150, 600, usize::MAX]),
+        tokens in select(vec![40, 300, 700, 1100]), step in select(vec![1, 7, 64, 65, 260]),
+        has_sinks: bool, mut seed: u64,
+    ) {
+        let heads = if tokens > 700 { kv_heads } else { kv_heads * group };
+        let (group, width, kv_width) = (heads / kv_heads, heads * d, kv_heads * d);
+        let [q, k, v] = [width, kv_width, kv_width].map(|width| noise(tokens * width, &mut seed));
+        let sinks: Vec<f32> = noise(heads, &mut seed).iter().map(|sink| 6.0 * sink).collect();
+        let keys: Vec<_> = k.chunks(d).enumerate().map(|(i, k)| rotated(k, i / kv_heads)).collect();
+        let mut expected = Vec::new();
+        for (i, query) in q.chunks(d).enumerate() {
+            let (t, head, query) = (i / heads, i % heads, rotated(query, i / heads));
+            let seen = (0..=t).filter(|s| t - s < window).map(|s| s * kv_heads + head / group);
+            let pairs = seen.map(|s| (0.3 * dot(&keys[s], &query), wide(&v[s * d..][..d])));
+            let sink = has_sinks.then(|| (f64::from(sinks[head]), vec![0.0; d]));
+            let (scores, values): (Vec<_>, Vec<_>) = pairs.chain(sink).unzip();
+            expected.extend(attend(&scores, &values));
+        }
+        let gqa = Gqa::new(heads, kv_heads, d, 1e4, 0.3);
+        let gqa = if has_sinks { gqa.with_sinks(sinks) } else { gqa };
+        let mut engine = engine(backend, gqa.worker_floats(), 0);
+        check(&expected, step, |step| {
+            let (mut cache, mut q, mut k) = (gqa.window_cache(window, tokens + 200).unwrap(), q.clone(), k.clone());
+            let mut stray = |cache: &mut WindowCache, engine: &mut Engine, tokens: usize| {
+                let [mut q, mut k, v] = [width, kv_width, kv_width].map(|width| noise(tokens * width, &mut seed));
+                gqa.forward_window(engine, cache, &mut q, &mut k, &v);
+            };
+            let kv = k.chunks_mut(step * kv_width).zip(v.chunks(step * kv_width));
+            for (call, (q, (k, v))) in q.chunks_mut(step * width).zip(kv).enumerate() {
+                gqa.forward_window(&mut engine, &mut cache, q, k, v);
+                // Tokens that do not stand leave no trace, even if they went all around the ring.
+                if call % 2 == 1 && call * step % 50 < 12 {
+                    stray(&mut cache, &mut engine, WindowCache::SLACK);
+                    cache.commit_all_but(WindowCache::SLACK);
+                    stray(&mut cache, &mut engine, [3, 200][call / 2 % 2]);
+                    cache = cache.try_clone().unwrap();
+                    cache.roll_back();
+                }
+            }
+            q
+        });
+        if window == usize::MAX {
+            check(&expected, step, |_| {
+                let (mut cache, mut q) = (gqa.kv_cache(tokens).unwrap(), q.clone());
+                gqa.forward(&mut engine, &mut cache, &mut q, &mut k.clone(), &v);
+                q
+            });
+        }
     }
 }

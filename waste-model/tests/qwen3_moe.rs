@@ -119,15 +119,18 @@ fn a_config_that_transformers_5_has_saved_is_read() {
 }
 
 #[test]
-fn a_window_that_does_not_act_is_accepted() {
-    describe(json!({ "sliding_window": 4096, "max_window_layers": 2 })).unwrap();
-    describe(json!({ "use_sliding_window": true, "sliding_window": null })).unwrap();
+fn a_window_acts_only_with_its_flag() {
+    let window = |changes| describe(changes).map(|model| gqa(&model).window).ok();
+    assert_eq!(window(json!({ "sliding_window": 9, "max_window_layers": 2 })), Some(None));
+    assert_eq!(window(json!({ "use_sliding_window": true })), Some(Some(4096)));
+    for (size, expected) in [(None, Some(None)), (Some(9), Some(Some(9))), (Some(0), None)] {
+        assert_eq!(window(json!({ "use_sliding_window": true, "sliding_window": size })), expected);
+    }
 }
 
 #[test]
 fn what_is_impossible_or_not_implemented_is_refused_by_name() {
     for (key, value) in [
-        ("use_sliding_window", json!(true)),
         ("rope_scaling", json!({ "rope_type": "longrope", "factor": 4.0 })),
         ("partial_rotary_factor", json!(0.5)),
         ("qkv_bias", json!(true)),

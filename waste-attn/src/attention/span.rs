@@ -23,6 +23,10 @@ pub(crate) fn start(partial: &mut [f32], top: f32, sum: f32) {
 
 /// Adds the partial of the next span to that of all earlier ones.
 pub(crate) fn merge(backend: Backend, total: &mut [f32], next: &[f32]) {
+    // The earlier spans may all lie before the query's window.
+    if total.last() == Some(&0.0) {
+        return total.copy_from_slice(next);
+    }
     let (values, [top, sum]) = total.split_last_chunk_mut().expect("a partial");
     let (next, &[next_top, next_sum]) = next.split_last_chunk().expect("a partial");
     if next_sum == 0.0 {
@@ -33,6 +37,15 @@ pub(crate) fn merge(backend: Backend, total: &mut [f32], next: &[f32]) {
     backend.scale(values, old_share);
     backend.add_scaled(values, next_share, next);
     (*top, *sum) = (new_top, *sum * old_share + next_sum * next_share);
+}
+
+/// Adds an attention sink, which is one more score with a value of zero.
+pub(crate) fn add_sink(backend: Backend, total: &mut [f32], sink: f32) {
+    let (values, [top, sum]) = total.split_last_chunk_mut().expect("a partial");
+    let new_top = top.max(sink);
+    let old_share = exp(*top - new_top);
+    backend.scale(values, old_share);
+    (*top, *sum) = (new_top, *sum * old_share + exp(sink - new_top));
 }
 
 /// Turns the partial of all spans into the weighted mean of the values.

@@ -8,6 +8,7 @@ use super::pages::Pages;
 pub(crate) const BLOCK: usize = 64;
 
 /// How a [`KvCache`] lays out one position.
+#[derive(Clone, Copy)]
 pub(crate) struct KvShape {
     /// The number of vectors, such as a key and a value for each head.
     pub planes: usize,
@@ -80,13 +81,18 @@ impl KvCache {
 
     /// Adds a tentative position, in the layout that [`read`](Self::read) gives.
     pub fn push(&mut self, values: &[f32]) {
-        assert!(self.len < self.context && values.len() == self.position_floats());
+        self.write(self.len, values);
+        self.len += 1;
+    }
+
+    /// Overwrites one position, in the layout that [`read`](Self::read) gives.
+    pub(crate) fn write(&mut self, position: usize, values: &[f32]) {
+        assert!(position < self.context && values.len() == self.position_floats());
         for (plane, values) in values.chunks(self.width).enumerate() {
-            let (first, step) = self.place(plane, self.len);
+            let (first, step) = self.place(plane, position);
             let slots = self.floats[first..].iter_mut().step_by(step);
             slots.zip(values).for_each(|(slot, value)| *slot = *value);
         }
-        self.len += 1;
     }
 
     /// Where a position's first channel lies, and how far apart its channels are.
@@ -119,6 +125,11 @@ impl KvCache {
         self.truncate(0);
     }
 
+    /// The positions that each plane has room for.
+    pub(crate) fn slots(&self) -> usize {
+        self.context.next_multiple_of(BLOCK)
+    }
+
     pub(crate) fn plane_floats(&self) -> usize {
         Self::floats(self.width, self.context)
     }
@@ -127,6 +138,11 @@ impl KvCache {
     /// them in.
     pub(crate) fn grow(&mut self, positions: usize) -> &mut [f32] {
         self.len += positions;
+        self.planes_mut()
+    }
+
+    /// All planes, one after another.
+    pub(crate) fn planes_mut(&mut self) -> &mut [f32] {
         &mut self.floats
     }
 

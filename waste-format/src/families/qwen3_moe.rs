@@ -37,6 +37,8 @@ const DEFAULT_SIZES: &[(&str, usize)] = &[
     ("max_position_embeddings", 32_768),
 ];
 
+const DEFAULT_WINDOW: usize = 4096;
+
 fn fill_defaults(config: &mut Map<String, Value>) {
     let experts = (!config.contains_key(SAVED_EXPERTS)).then_some((EXPERTS, 128));
     for (key, size) in DEFAULT_SIZES.iter().copied().chain(experts) {
@@ -75,11 +77,6 @@ fn shrink(config: &mut Map<String, Value>, size: SliceSize) {
 }
 
 fn refuse_unimplemented(text: &Fields) -> Result<()> {
-    // `sliding_window` acts only with this flag. If it is absent it is 4,096, and only null is none.
-    let has_window = text.map().get("sliding_window") != Some(&Value::Null);
-    if text.flag("use_sliding_window", false)? && has_window {
-        return Err(text.unsupported("use_sliding_window"));
-    }
     // Qwen3-Coder's config has these three keys, which transformers does not read. Other values than
     // the release's would describe another model.
     text.refuse(&["qkv_bias", "shared_expert_intermediate_size"])?;
@@ -89,11 +86,22 @@ fn refuse_unimplemented(text: &Fields) -> Result<()> {
 fn gqa(text: &Fields, at: &Scope, hidden: usize) -> Result<Gqa> {
     let mut gqa = Gqa::from_config(text, at, hidden)?;
     gqa.add_head_norms(at);
+    gqa.window = window(text)?;
     if text.flag("attention_bias", false)? {
         gqa.add_qkv_biases();
         gqa.add_out_bias();
     }
     Ok(gqa)
+}
+
+/// The window of every layer, whatever `max_window_layers` says: transformers does not read that.
+fn window(text: &Fields) -> Result<Option<usize>> {
+    // An absent size is the default, and only null is none.
+    let is_null = text.map().get("sliding_window") == Some(&Value::Null);
+    if is_null || !text.flag("use_sliding_window", false)? {
+        return Ok(None);
+    }
+    Ok(Some(text.int("sliding_window", 1..=MAX_DIM)?.unwrap_or(DEFAULT_WINDOW)))
 }
 
 fn moe(text: &Fields, at: &Scope) -> Result<Moe> {

@@ -79,7 +79,7 @@ pub struct Plan {
     /// The part of that which the model has no use for, even with every expert cached.
     pub surplus_bytes: u64,
     /// The state that cannot rewind, which a [checkpoint](crate::Prefixes) has to copy. It is 0
-    /// without KDA layers.
+    /// without recurrent layers and sliding windows.
     pub recurrent_bytes: u64,
     /// What each token of a [paused](crate::Segment::pausable) pass holds.
     pub paused_token_bytes: u64,

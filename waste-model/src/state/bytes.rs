@@ -1,38 +1,32 @@
 //! A session's state as bytes, in the order of the stored formats: layer by layer, as `f32`.
 //!
 //! *Rows* are what the layers with a history hold for each position. The *state* is what the
-//! recurrent layers hold after the last position, and then the logits if they are asked for.
+//! recurrent layers and the sliding windows hold after the last position, and then the logits if
+//! they are asked for.
 
 use std::io::{Read, Result, Write};
 use std::ops::Range;
 
 use bytemuck::{cast_slice, cast_slice_mut};
-use waste_attn::{KdaState, KvCache};
+use waste_attn::KvCache;
 
-use super::{LayerState, Session};
+use super::{LayerState, Session, StateSnapshot};
 
-fn recurrent(states: &[LayerState]) -> impl Iterator<Item = &KdaState> {
-    states.iter().filter_map(|state| match state {
-        LayerState::Recurrent(state) => Some(state),
-        LayerState::KvCache(_) => None,
-    })
+fn checkpoint_floats(states: &[LayerState], len: usize) -> usize {
+    states.iter().map(|state| state.checkpoint_floats(len)).sum()
 }
 
 impl Session {
-    pub(super) fn recurrent(&self) -> impl Iterator<Item = &KdaState> {
-        recurrent(&self.states)
-    }
-
     fn histories(&self) -> impl Iterator<Item = &KvCache> {
         self.states.iter().filter_map(|state| match state {
-            LayerState::Recurrent(_) => None,
+            LayerState::Recurrent(_) | LayerState::Window(_) => None,
             LayerState::KvCache(history) => Some(history),
         })
     }
 
     pub(super) fn histories_mut(&mut self) -> impl Iterator<Item = &mut KvCache> {
         self.states.iter_mut().filter_map(|state| match state {
-            LayerState::Recurrent(_) => None,
+            LayerState::Recurrent(_) | LayerState::Window(_) => None,
             LayerState::KvCache(history) => Some(history),
         })
     }
@@ -41,8 +35,9 @@ impl Session {
         4 * self.histories().map(KvCache::position_floats).sum::<usize>()
     }
 
-    pub(crate) fn state_bytes(&self, with_logits: bool) -> usize {
-        let floats: usize = self.recurrent().map(|state| state.committed().len()).sum();
+    /// The size of the state after `len` positions.
+    pub(crate) fn state_bytes(&self, len: usize, with_logits: bool) -> usize {
+        let floats = checkpoint_floats(&self.states, len);
         4 * (floats + if with_logits { self.logits.len() } else { 0 })
     }
 
@@ -79,19 +74,39 @@ impl Session {
     }
 
     pub(crate) fn write_state(&self, with_logits: bool, out: &mut dyn Write) -> Result<()> {
-        let parts = self.recurrent().map(KdaState::committed);
-        let mut parts = parts.chain(with_logits.then_some(&self.logits[..]));
-        parts.try_for_each(|floats| out.write_all(cast_slice(floats)))
+        for state in &self.states {
+            match state {
+                LayerState::Recurrent(state) => out.write_all(cast_slice(state.committed()))?,
+                LayerState::KvCache(_) => {}
+                LayerState::Window(window) => {
+                    let mut row = vec![0.0; window.position_floats()];
+                    for position in window.held(self.tokens.len()) {
+                        window.read(position, &mut row);
+                        out.write_all(cast_slice(&row))?;
+                    }
+                }
+            }
+        }
+        if with_logits { out.write_all(cast_slice(&self.logits)) } else { Ok(()) }
     }
 
-    pub(crate) fn read_state(&mut self, with_logits: bool, source: &mut dyn Read) -> Result<()> {
+    /// Reads the state after `len` positions.
+    pub(crate) fn read_state(
+        &mut self,
+        len: usize,
+        with_logits: bool,
+        source: &mut dyn Read,
+    ) -> Result<()> {
+        let mut fill = |floats: &mut [f32]| source.read_exact(cast_slice_mut(floats));
         for state in &mut self.states {
-            if let LayerState::Recurrent(state) = state {
-                source.read_exact(cast_slice_mut(state.committed_mut()))?;
+            match state {
+                LayerState::Recurrent(state) => fill(state.committed_mut())?,
+                LayerState::KvCache(_) => {}
+                LayerState::Window(window) => window.restore(len, &mut fill)?,
             }
         }
         self.has_logits = with_logits;
-        if with_logits { source.read_exact(cast_slice_mut(&mut self.logits)) } else { Ok(()) }
+        if with_logits { fill(&mut self.logits) } else { Ok(()) }
     }
 
     /// Ends the reading of rows and state into an empty session, with the tokens that led to them.
@@ -100,12 +115,20 @@ impl Session {
         self.tokens.extend_from_slice(tokens);
     }
 
-    /// Copies a recurrent layer's state, as it is in the middle of a pass, to one of the snapshots.
+    /// Copies a layer's state, as it is in the middle of a pass, to one of the snapshots.
     pub(super) fn take_snapshot(&mut self, number: usize, layer: usize) {
-        let start: usize = recurrent(&self.states[..layer]).map(|s| s.committed().len()).sum();
-        if let LayerState::Recurrent(state) = &self.states[layer] {
-            let floats: &mut [f32] = cast_slice_mut(&mut self.snapshots[number].state);
-            floats[start..][..state.latest().len()].copy_from_slice(state.latest());
+        let StateSnapshot { position: len, state } = &mut self.snapshots[number];
+        let floats: &mut [f32] = cast_slice_mut(state);
+        let floats = &mut floats[checkpoint_floats(&self.states[..layer], *len)..];
+        match &self.states[layer] {
+            LayerState::Recurrent(state) => {
+                floats[..state.latest().len()].copy_from_slice(state.latest());
+            }
+            LayerState::KvCache(_) => {}
+            LayerState::Window(window) => {
+                let rows = floats.chunks_mut(window.position_floats());
+                window.held(*len).zip(rows).for_each(|(position, row)| window.read(position, row));
+            }
         }
     }
 }

@@ -48,7 +48,7 @@ pub(crate) struct Pause {
     pub rows: AlignedBuf,
 }
 
-/// A copy of the recurrent state as it is at one position, which is taken in passing.
+/// A copy of the state that cannot rewind, as it is at one position. It is taken in passing.
 pub(crate) struct StateSnapshot {
     pub position: usize,
     pub state: AlignedBuf,
@@ -151,13 +151,14 @@ impl Session {
         self.snapshots.clear();
     }
 
-    /// Keeps only the first `len` tokens, and says whether it could. KDA state cannot rewind, so a
-    /// session with any is left as it is, unless it is no longer than that or `len` is 0.
+    /// Keeps only the first `len` tokens, and says whether it could. Recurrent state and sliding
+    /// windows cannot rewind, so a session with either is left as it is, unless it is no longer than
+    /// that or `len` is 0.
     pub fn rewind(&mut self, len: usize) -> bool {
         if len == 0 {
             self.reset();
         } else if len < self.tokens.len() {
-            if self.recurrent().next().is_some() {
+            if !self.states.iter().all(LayerState::can_rewind) {
                 return false;
             }
             self.histories_mut().for_each(|history| history.truncate(len));
@@ -175,17 +176,16 @@ impl Session {
         self.pause.as_ref().map(|pause| (&pause.tokens[..], pause.layer))
     }
 
-    /// Has the pass that reaches `position` copy the KDA state there, for the next
+    /// Has the pass that reaches `position` copy the state that cannot rewind, for the next
     /// [`Prefixes::save`](crate::Prefixes::save). It costs no extra pass, and holds
     /// [`Plan::recurrent_bytes`](crate::Plan::recurrent_bytes) until then.
     ///
-    /// It does nothing without KDA layers, or for a position that a pass has reached already.
+    /// It does nothing without such state, or for a position that a pass has reached already.
     pub fn checkpoint_at(&mut self, position: usize) -> Result<()> {
         let reached = self.tokens.len() + self.paused().map_or(0, |(tokens, _)| tokens.len());
         let place = self.snapshots.binary_search_by_key(&position, |snapshot| snapshot.position);
-        if let (Err(place), bytes @ 1.., true) =
-            (place, self.state_bytes(false), position > reached)
-        {
+        let bytes = self.state_bytes(position.min(self.context), false);
+        if let (Err(place), 1.., true) = (place, bytes, position > reached) {
             self.snapshots
                 .insert(place, StateSnapshot { position, state: AlignedBuf::zeroed(bytes)? });
         }
@@ -213,8 +213,7 @@ impl Session {
         let (start, passed) = (rows.start, first + 1..=first + rows.len());
         for number in 0..self.snapshots.len() {
             let position = self.snapshots[number].position;
-            if passed.contains(&position) && matches!(self.states[layer], LayerState::Recurrent(_))
-            {
+            if passed.contains(&position) && !self.states[layer].can_rewind() {
                 let end = start + position - first;
                 work(std::mem::replace(&mut rows.start, end)..end, &mut self.states[layer]);
                 self.take_snapshot(number, layer);

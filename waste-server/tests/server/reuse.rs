@@ -4,7 +4,7 @@ use std::thread;
 
 use serde_json::{Value, json};
 use tempfile::tempdir;
-use waste_model::format::synth::Shape;
+use waste_model::format::synth::{self, Shape};
 use waste_server::{Server, Settings};
 
 use crate::support::*;
@@ -78,6 +78,31 @@ fn dropped_reasoning_a_vanished_note_and_a_changed_ending_still_hit() {
 
     server.client.ask(TEXT, &completion(&(prose(600, 3) + "Who?"), 1));
     assert_eq!(cached(&server.client.ask(TEXT, &completion(&(prose(600, 3) + "Why?"), 1))), 512);
+}
+
+#[test]
+fn a_sliding_window_goes_on_after_a_rewritten_reply_or_an_edit_also_after_a_restart() {
+    let config = json!({
+        "model_type": "qwen3_moe", "num_hidden_layers": 2, "hidden_size": 32, "vocab_size": 270,
+        "num_attention_heads": 4, "num_key_value_heads": 2, "eos_token_id": 266,
+        "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32,
+        "use_sliding_window": true, "sliding_window": 50,
+    });
+    let (dir, state) = (tempdir().unwrap(), tempdir().unwrap());
+    synth::write(&dir, &config, &Default::default(), 1).unwrap();
+    let start = |settings| Running::start(&dir, &exact(), settings);
+    let ask = |turns: &[String]| {
+        let saving = start(Settings::default().state_dir(state.path()));
+        let [reply, cold] = [saving, start(Settings::default())]
+            .map(|server| server.client.ask(CHAT, &history(turns)));
+        assert_eq!(reply["choices"], cold["choices"]);
+        reply
+    };
+    let first = ask(&[prose(300, 1)]);
+    // The reply comes back as other tokens, as it does when a template drops its reasoning.
+    let next = ask(&[prose(300, 1), prose(200, 2).to_uppercase(), prose(20, 3)]);
+    assert_eq!(first["usage"]["prompt_tokens"], cached(&next));
+    assert!(share(&ask(&[prose(300, 1), prose(200, 2).to_uppercase(), prose(20, 4)])) >= 0.9);
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use waste_format::model as spec;
 
-use super::{pairs, rope, span};
+use super::{rope, span};
 use crate::Result;
 use crate::compute::{Arena, Context, Phase, ScratchSizes};
 use crate::network::batch::Batch;
@@ -12,7 +12,9 @@ use crate::weights::trunk::{TrunkLoader, Weight};
 
 /// Grouped-query attention, bound to its weights.
 pub(crate) struct Gqa {
-    pub(super) core: waste_attn::Gqa,
+    core: waste_attn::Gqa,
+    /// The most positions that a token sees, if there is a limit.
+    window: Option<usize>,
     qkv: [Weight; 3],
     qkv_bias: Option<[Vec<f32>; 3]>,
     /// The norms of the queries and of the keys.
@@ -48,7 +50,11 @@ impl Gqa {
             None => None,
         };
         Ok(Self {
-            core: core(gqa),
+            core: match &gqa.sinks {
+                Some(sinks) => core(gqa).with_sinks(loader.vector(sinks)?),
+                None => core(gqa),
+            },
+            window: gqa.window,
             qkv,
             qkv_bias,
             qk_norm,
@@ -56,6 +62,14 @@ impl Gqa {
             out: loader.matrix(&gqa.out),
             out_bias: gqa.out_bias.as_ref().map(|bias| loader.vector(bias)).transpose()?,
         })
+    }
+
+    /// An empty state for `context` positions, unless the system refuses the memory.
+    pub(super) fn state(&self, context: usize) -> Option<LayerState> {
+        match self.window {
+            Some(window) => self.core.window_cache(window, context).map(LayerState::Window),
+            None => self.core.kv_cache(context).map(LayerState::KvCache),
+        }
     }
 
     pub(super) fn forward(
@@ -88,13 +102,23 @@ impl Gqa {
             k_norm.apply_to_heads(cx, k);
         }
         batch.for_states(layer, |rows, state| {
-            let LayerState::KvCache(history) = state else {
-                unreachable!("this layer made the state")
-            };
             let (heads, kv) = (span(&rows, width), span(&rows, to_k.rows()));
-            self.core.forward(cx.engine, history, &mut q[heads], &mut k[kv.clone()], &v[kv]);
-            let bytes = 4 * self.core.position_floats() * history.positions();
-            let multiply_adds = 2 * width * pairs(rows.len(), history.positions());
+            let (q, k, v) = (&mut q[heads], &mut k[kv.clone()], &v[kv]);
+            let end = match state {
+                LayerState::KvCache(history) => {
+                    self.core.forward(cx.engine, history, q, k, v);
+                    history.positions()
+                }
+                LayerState::Window(window) => {
+                    self.core.forward_window(cx.engine, window, q, k, v);
+                    window.positions()
+                }
+                LayerState::Recurrent(_) => unreachable!("this layer made the state"),
+            };
+            let first = end - rows.len();
+            let keys_seen = |position: usize| (position + 1).min(self.window.unwrap_or(end));
+            let bytes = 4 * self.core.position_floats() * (keys_seen(first) + rows.len() - 1);
+            let multiply_adds = 2 * width * (first..end).map(keys_seen).sum::<usize>();
             cx.profiler.count(Phase::Attention, bytes, multiply_adds);
         });
         cx.profiler.lap(Phase::Attention);

@@ -7,12 +7,12 @@ mod mla;
 
 use std::ops::Range;
 
-use waste_attn::{KvCache, Rope, Yarn};
+use waste_attn::{KvCache, Rope, WindowCache, Yarn};
 use waste_format::model as spec;
 use waste_kernels::Engine;
 
 use super::batch::Batch;
-use crate::compute::{Arena, Context, ScratchSizes};
+use crate::compute::{Arena, Context, MAX_DECODE_TOKENS, ScratchSizes};
 use crate::state::LayerState;
 use crate::weights::trunk::TrunkLoader;
 use crate::{Error, Result};
@@ -74,7 +74,14 @@ impl<'a> AttentionKind<'a> {
                 StateSize { session, position: 0, recurrent: session / 2 }
             }
             Self::Mla(mla) => kv_cache(mla::core(mla).position_floats()),
-            Self::Gqa(gqa) => kv_cache(gqa::core(gqa).position_floats()),
+            Self::Gqa(gqa) => match (gqa::core(gqa).position_floats(), gqa.window) {
+                (position, None) => kv_cache(position),
+                (position, Some(window)) => StateSize {
+                    session: WindowCache::floats(position, window, context) as u64,
+                    position: 0,
+                    recurrent: (position * window.min(context)) as u64,
+                },
+            },
         }
     }
 
@@ -120,10 +127,11 @@ impl Attention {
                 history.commit();
                 history.truncate(history.positions() - (outcome.run - outcome.kept));
             }
-            (Self::Kda(_), LayerState::KvCache(_))
-            | (Self::Mla(_) | Self::Gqa(_), LayerState::Recurrent(_)) => {
-                unreachable!("this layer made the state")
+            (Self::Gqa(_), LayerState::Window(window)) => {
+                const { assert!(MAX_DECODE_TOKENS <= WindowCache::SLACK) };
+                window.commit_all_but(outcome.run - outcome.kept);
             }
+            _ => unreachable!("this layer made the state"),
         }
     }
 
@@ -132,7 +140,7 @@ impl Attention {
         match self {
             Self::Kda(kda) => kda.core.state().map(LayerState::Recurrent),
             Self::Mla(mla) => mla.core.kv_cache(context).map(LayerState::KvCache),
-            Self::Gqa(gqa) => gqa.core.kv_cache(context).map(LayerState::KvCache),
+            Self::Gqa(gqa) => gqa.state(context),
         }
     }
 

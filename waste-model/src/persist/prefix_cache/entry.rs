@@ -45,7 +45,7 @@ impl EntryHeader {
     pub fn bytes(&self, session: &Session) -> usize {
         match self.kind {
             EntryKind::Rows => self.hashes.len() * session.row_bytes(),
-            kind => session.state_bytes(kind == EntryKind::StateAndLogits),
+            kind => session.state_bytes(self.positions().end, kind == EntryKind::StateAndLogits),
         }
     }
 

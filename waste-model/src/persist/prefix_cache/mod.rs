@@ -1,8 +1,8 @@
 //! The prefix cache: checkpoints of sessions, found again by the tokens that led to them.
 //!
 //! A checkpoint is in two parts. *Rows* are the KV cache. They grow with the sequence, can be cut
-//! anywhere, and are shared by all sequences with a common start. The recurrent *state* fits only the
-//! position where it was copied.
+//! anywhere, and are shared by all sequences with a common start. The *state* of recurrent layers and
+//! sliding windows fits only the position where it was copied.
 
 mod entry;
 mod folder;
@@ -182,7 +182,11 @@ impl Prefixes {
         let entry = &self.store.entries[index];
         let content = |source: &mut dyn Read| match entry.header.kind {
             EntryKind::Rows => session.read_rows(entry.header.positions(), wanted, source),
-            kind => session.read_state(kind == EntryKind::StateAndLogits, source),
+            kind => session.read_state(
+                entry.header.positions().end,
+                kind == EntryKind::StateAndLogits,
+                source,
+            ),
         };
         match (&entry.memory, &entry.file) {
             (Some(bytes), _) => content(&mut &bytes[..]).is_ok(),

@@ -258,7 +258,7 @@ fn read(
 impl Header {
     fn content_bytes(&self, model: &Model, session: &Session) -> u64 {
         let positions: usize = self.images.iter().map(|image| image[1] as usize).sum();
-        let state = if self.seen > 0 { session.state_bytes(self.has_logits) } else { 0 };
+        let state = if self.seen > 0 { session.state_bytes(self.seen, self.has_logits) } else { 0 };
         (4 * positions * model.manifest().model().hidden + self.seen * session.row_bytes() + state)
             as u64
     }
@@ -277,7 +277,7 @@ impl Header {
         }
         session.read_rows(0..self.seen, 0..self.seen, source)?;
         if self.seen > 0 {
-            session.read_state(self.has_logits, source)?;
+            session.read_state(self.seen, self.has_logits, source)?;
         }
         session.adopt(&self.tokens[..self.seen]);
         Ok(())
