@@ -17,7 +17,7 @@ pub enum Experts {
     Vq2r,
     /// 3 bits a weight, in four small stages.
     Vq4p,
-    /// The release's own MXFP4 or bfloat16 bytes.
+    /// The release's own MXFP4 or bfloat16 bytes, or F32 for a release in any other encoding.
     Native,
 }
 

@@ -10,12 +10,14 @@
 //! layers, 65,536 experts, 2²⁰ for a width in the config and 2²² for a side of a tensor.
 
 pub use crate::blocks::attention::{Attention, Gqa, Kda, Mla, QkNorm};
+pub use crate::blocks::expert_source::ExpertSource;
 pub use crate::blocks::feed_forward::FeedForward;
 pub use crate::blocks::mlp::{Activation, Mlp};
 pub use crate::blocks::model::{Layer, Model};
-pub use crate::blocks::moe::{ExpertSource, Latent, Moe};
+pub use crate::blocks::moe::{Latent, Moe};
 pub use crate::blocks::norm::NormedProjection;
 pub use crate::blocks::residual::Mixer;
 pub use crate::blocks::rope::{Rope, Yarn};
 pub use crate::blocks::router::{Groups, Router, RouterKind};
 pub use crate::blocks::tensor::{Role, Tensor};
+pub use crate::families::TensorSource;

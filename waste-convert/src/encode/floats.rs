@@ -1,4 +1,4 @@
-//! Narrowing weights and scales to 16-bit floats.
+//! Storing weights and scales as plain floats.
 
 use half::{bf16, f16};
 use waste_format::ExpertFormat;
@@ -11,6 +11,15 @@ use crate::source::Weights;
 pub(super) enum Rounding {
     Nearest,
     Refuse,
+}
+
+/// Fills `output` with the weights from number `first` on, as f32.
+pub(super) fn store_f32(weights: &Weights, first: usize, output: &mut [u8]) -> Result<()> {
+    let decoded = weights.decode(first, output.len() / 4)?;
+    for (slot, weight) in output.as_chunks_mut().0.iter_mut().zip(decoded) {
+        *slot = weight.to_le_bytes();
+    }
+    Ok(())
 }
 
 /// Fills `output` with the weights from number `first` on, as bfloat16.

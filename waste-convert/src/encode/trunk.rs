@@ -5,7 +5,7 @@ use waste_format::{Storage, TrunkEntry};
 use waste_kernels::encode::{GROUP, Isa, quantize_row};
 
 use super::ConversionContext;
-use super::floats::{Rounding, check_scales, store_bf16};
+use super::floats::{Rounding, check_scales, store_bf16, store_f32};
 use crate::Result;
 use crate::source::Weights;
 
@@ -33,13 +33,9 @@ fn encode_rows(isa: Isa, entry: &TrunkEntry, weights: &Weights) -> Result<Encode
     let (mut values, mut scales) = (vec![0; rows * entry.row_bytes], vec![0; rows * scale_bytes]);
     let outputs = values.par_chunks_mut(entry.row_bytes).enumerate();
     match entry.storage {
-        Storage::F32 => outputs.try_for_each(|(row, values)| -> Result<()> {
-            let slots = values.as_chunks_mut().0.iter_mut();
-            slots
-                .zip(weights.decode(row * cols, cols)?)
-                .for_each(|(slot, w)| *slot = w.to_le_bytes());
-            Ok(())
-        })?,
+        Storage::F32 => {
+            outputs.try_for_each(|(row, values)| store_f32(weights, row * cols, values))?;
+        }
         Storage::Bf16 => {
             outputs.try_for_each(|(row, values)| {
                 store_bf16(weights, row * cols, Rounding::Nearest, values)

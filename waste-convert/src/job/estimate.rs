@@ -1,7 +1,7 @@
 //! Predicting the sizes of a conversion from the config alone.
 
 use serde_json::Value;
-use waste_format::Manifest;
+use waste_format::{FieldError, Manifest, Model, Storage};
 
 use crate::source::{CONFIG_FILE, SourceFiles};
 use crate::{Options, Result, Source};
@@ -23,8 +23,22 @@ pub struct Estimate {
 pub fn estimate(source: &Source, options: &Options) -> Result<Estimate> {
     let files = SourceFiles::open(source, &options.hub, None)?;
     let (config, model) = files.read_config()?;
-    let manifest = Manifest::predict(&model, &options.settings(model.released_experts()))
-        .map_err(|fault| fault.in_file(files.locate(CONFIG_FILE)))?;
+    let manifest =
+        predict(&model, options).map_err(|fault| fault.in_file(files.locate(CONFIG_FILE)))?;
     let download_bytes = model.source_bytes().saturating_sub(files.cached_bytes());
     Ok(Estimate { config, manifest, download_bytes })
+}
+
+fn predict(model: &Model, options: &Options) -> std::result::Result<Manifest, FieldError> {
+    let settings = options.settings(model.released_experts());
+    let manifest = Manifest::predict(model, &settings)?;
+    if !options.lossless {
+        return Ok(manifest);
+    }
+    // Only F32 keeps a scaled weight exactly.
+    let scaled = model.released_quantized_tensors();
+    Manifest::lay_out(model, settings.experts, |tensor| match scaled.contains(&tensor) {
+        true => Storage::F32,
+        false => manifest.entry(tensor).storage,
+    })
 }

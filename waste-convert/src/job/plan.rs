@@ -9,7 +9,7 @@ use waste_format::{
     ExpertFormat, FieldError, Manifest, Model, Part, Role, Settings, Storage, Tensor, TrunkEntry,
 };
 
-use super::output::{OutputRecords, Recipe, RunRecord};
+use super::output::{OutputRecords, Recipe, RunRecord, earlier};
 use super::stored_head::{HeadComparison, StoredHead};
 use crate::encode::formats;
 use crate::hex::hex;
@@ -91,7 +91,7 @@ impl Plan {
         for (_, moe) in model.moe_layers() {
             let matrices = (0..moe.experts).flat_map(|expert| Part::ALL.map(|part| (expert, part)));
             banks.push(SourceSpans::new(matrices.map(|(expert, part)| {
-                let is_here = !source.bind_if_pending(&moe.source(expert, part).name);
+                let is_here = !source.bind_expert_if_pending(moe, expert, part);
                 is_here.then(|| source.bind_expert(moe, expert, part)).transpose()
             }))?);
         }
@@ -102,7 +102,7 @@ impl Plan {
             source.shards.check_none_pending(files)?;
         }
 
-        let settings = options.settings(source.released_format());
+        let settings = options.settings(released_format(&source, out, options));
         let in_config = |fault: FieldError| fault.in_file(files.locate(CONFIG_FILE));
         let predicted = Manifest::predict(model, &settings).map_err(in_config)?;
         let lay_out = |model: &Model, spans: &[Span]| {
@@ -192,12 +192,31 @@ impl Plan {
     }
 }
 
-/// Warns of settings that cost much quality, and refuses calibration if it would change nothing.
+/// The format that keeps the experts exactly.
+fn released_format(source: &Checkpoint, out: &Path, options: &Options) -> ExpertFormat {
+    // Earlier releases stored f16 and f32 experts in bfloat16 if that kept every weight, and a
+    // conversion that they began goes on so.
+    let is_bf16 = |recipe: Recipe| recipe.settings.starts_with("experts BF16");
+    match source.released_format() {
+        ExpertFormat::F32 if !options.replace && earlier(out).is_some_and(is_bf16) => {
+            ExpertFormat::Bf16
+        }
+        format => format,
+    }
+}
+
+/// Warns of settings that cost much quality or space, and refuses calibration if it would change nothing.
 /// Returns whether the experts are quantized.
 fn check_settings(manifest: &Manifest, settings: &Settings, options: &Options) -> Result<bool> {
     let encoder = formats::encoder(manifest.record_layout())?;
     if let Some(warning) = encoder.warning() {
         tracing::warn!("{warning}");
+    }
+    if settings.experts == ExpertFormat::F32 {
+        tracing::warn!(
+            "only F32 keeps these experts exactly, at 32 bits a weight, so the container takes {}",
+            waste_io::format_size(manifest.disk_bytes())
+        );
     }
     if settings.trunk == Some(Storage::Q3G) {
         tracing::warn!("a 3-bit trunk costs much quality and saves little memory");

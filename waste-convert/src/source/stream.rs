@@ -47,7 +47,7 @@ fn batch(reads: Vec<Span>) -> Vec<Vec<Span>> {
     for span in reads {
         filled += span.bytes();
         match batches.last_mut() {
-            Some(batch) if filled <= limit => batch.push(span),
+            Some(batch) if filled <= limit || span.shares_previous_read() => batch.push(span),
             _ => {
                 filled = span.bytes();
                 batches.push(vec![span]);

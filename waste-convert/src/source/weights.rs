@@ -6,11 +6,12 @@ use std::sync::Arc;
 use waste_format::ExpertFormat;
 
 use super::SourceFiles;
+use super::encodings::stacked::Spread;
 use super::encodings::{Decoder, Encoding, Sections};
 use super::shard_header::StoredTensor;
 use crate::{Error, Result};
 
-/// The location of consecutive weights of one tensor.
+/// The location of some weights of one tensor. They are consecutive, unless they are a [`Spread`].
 #[derive(Clone)]
 pub(crate) struct Span {
     /// The name of the stored tensor that holds the values.
@@ -19,6 +20,7 @@ pub(crate) struct Span {
     pub elements: usize,
     /// The number of the first weight within the tensor.
     first: usize,
+    spread: Option<Spread>,
     encoding: &'static Encoding,
     decoder: Arc<dyn Decoder>,
     values: TensorStart,
@@ -52,12 +54,36 @@ impl Span {
             offset: stored.offset,
         };
         let (values, scales) = (start(stored[0]), stored.get(1).copied().map(start));
-        Self { name: stored[0].name.clone(), elements, first: 0, encoding, decoder, values, scales }
+        Self {
+            name: stored[0].name.clone(),
+            elements,
+            first: 0,
+            spread: None,
+            encoding,
+            decoder,
+            values,
+            scales,
+        }
     }
 
     /// The part of it that has `elements` weights from number `first` on.
     pub fn slice(&self, first: usize, elements: usize) -> Self {
         Self { first: self.first + first, elements, ..self.clone() }
+    }
+
+    /// The matrix that is spread over the weights from number `first` on. It cannot be sliced.
+    pub(super) fn spread(&self, first: usize, spread: Spread) -> Self {
+        Self { spread: Some(spread), ..self.slice(first, spread.rows * spread.cols) }
+    }
+
+    /// Whether it has no scales, so that each weight has bytes of its own.
+    pub(super) fn is_unquantized(&self) -> bool {
+        self.scales.is_none()
+    }
+
+    /// Whether its rows alternate with those of the span before it, so that one read fetches both.
+    pub(super) fn shares_previous_read(&self) -> bool {
+        self.spread.is_some_and(|spread| spread.phase > 0)
     }
 
     /// The weight format that has the very same bytes, if there is one.
@@ -67,7 +93,12 @@ impl Span {
 
     /// Its size in the source.
     pub fn bytes(&self) -> u64 {
-        self.extents().map(|extent| extent.end - extent.start).sum()
+        self.extents().map(|extent| extent.end - extent.start).sum::<u64>() / self.step() as u64
+    }
+
+    /// The number of matrices that share its bytes.
+    fn step(&self) -> usize {
+        self.spread.map_or(1, |spread| spread.step)
     }
 
     /// The files that it lies in.
@@ -76,7 +107,7 @@ impl Span {
     }
 
     fn locate(&self) -> Sections<Range<usize>> {
-        self.decoder.locate(self.first..self.first + self.elements)
+        self.decoder.locate(self.first..self.first + self.elements * self.step())
     }
 
     /// Where its values lie, then its scales if it has any.
@@ -118,11 +149,18 @@ impl Span {
             contents[first_slot] = bytes;
         }
         let mut contents = contents.into_iter();
-        let weights = spans.iter().map(|span| Weights {
-            span: span.clone(),
-            values: contents.next().unwrap_or_default(),
-            scales: span.scales.as_ref().and_then(|_| contents.next()).unwrap_or_default(),
-            location: files.locate(&span.values.file),
+        let weights = spans.iter().map(|span| {
+            let mut next = || {
+                let bytes = contents.next().unwrap_or_default();
+                span.spread.map(|spread| spread.gather(&bytes)).unwrap_or(bytes)
+            };
+            Weights {
+                // Once it is gathered, a matrix decodes like a run of consecutive weights.
+                span: Self { spread: None, ..span.clone() },
+                values: next(),
+                scales: if span.is_unquantized() { Vec::new() } else { next() },
+                location: files.locate(&span.values.file),
+            }
         });
         Ok(weights.collect())
     }

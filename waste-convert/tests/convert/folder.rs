@@ -39,20 +39,14 @@ fn lossless_keeps_every_weight() {
         (wide, Dtype::BF16, Dtype::BF16, 1, "experts BF16, trunk BF16/F32"),
         (Shape::Tiny.config(), Dtype::F32, Dtype::U8, 3, "experts MXFP4, trunk F32"),
         (Shape::TinyLinear.config(), Dtype::F16, Dtype::BF16, 2, "experts BF16, trunk F32"),
+        (Shape::TinyGranite.config(), Dtype::F32, Dtype::F32, 1, "experts F32, trunk F32"),
+        (Shape::TinyGranite.config(), Dtype::F16, Dtype::F16, 1, "experts F32, trunk F32"),
     ] {
         let (release, out) = (Release::new(config, trunk, experts), TempDir::new().unwrap());
         let container = run(release.write(shards), &out, &options(|o| o.lossless = true)).unwrap();
         assert_eq!(container.manifest().quantization(), summary);
         assert_exact(&release, &container);
     }
-    let (release, out) = (
-        Release::new(Shape::TinyGranite.config(), Dtype::F32, Dtype::F32),
-        TempDir::new().unwrap(),
-    );
-    assert_refused(
-        run(release.write(1), &out, &options(|o| o.lossless = true)),
-        "bfloat16 cannot keep",
-    );
 }
 
 #[test]
@@ -155,7 +149,7 @@ fn a_faulty_checkpoint_is_refused_before_anything_is_written() {
     faulty(&|r| r.add(&format!("{query}.bias"), &[96], Dtype::BF16), "q_proj.bias");
     faulty(&|r| r.tensors.get_mut("model.norm.weight").unwrap().0 = Dtype::I16, "is I16");
     faulty(
-        &|r| r.config["rope_scaling"] = json!({ "type": "yarn" }),
+        &|r| r.config["rope_scaling"] = json!({ "type": "longrope" }),
         "config.json: `rope_scaling`",
     );
 

@@ -79,6 +79,7 @@ pub fn experts(container: &Container, layer: usize) -> Vec<Vec<f32>> {
             let books = container.codebooks().stages(record.codebook_id(), part);
             let weight = |i: usize| match layout.format() {
                 ExpertFormat::Bf16 => bf16::from_le_bytes(pair(m.values, i)).to_f32(),
+                ExpertFormat::F32 => f32::from_le_bytes(m.values.as_chunks().0[i]),
                 ExpertFormat::Mxfp4 => mxfp4(m.values, m.scales, i),
                 ExpertFormat::Vq(vq) => {
                     let (row, col) = (i / m.cols, i % m.cols);

@@ -2,6 +2,7 @@
 //! its tensors. `waste-model` runs them, mostly in a module of the same name under `network/`.
 
 pub(crate) mod attention;
+pub(crate) mod expert_source;
 pub(crate) mod feed_forward;
 pub(crate) mod mlp;
 pub(crate) mod model;

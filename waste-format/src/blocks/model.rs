@@ -9,7 +9,10 @@ use super::mlp::Activation;
 use super::moe::Moe;
 use super::residual::{Mixer, mixer_tensors};
 use super::tensor::{Scope, Tensor};
-use crate::formats::ExpertFormat;
+use crate::families::released_names;
+
+/// The scales with which other engines round the inputs of an FP8 matrix. Ours are not rounded so.
+const ACTIVATION_SCALES: &[&str] = &["*.input_scale", "*activation_scale"];
 
 /// Everything about a model but its weights.
 #[derive(Clone, Debug, PartialEq)]
@@ -57,7 +60,6 @@ pub struct Model {
     /// for a text model. A container need not hold them.
     pub vision: Vec<Tensor>,
     pub(crate) config: Value,
-    pub(crate) released_experts: ExpertFormat,
     /// Patterns for the tensors of a checkpoint that change no result. `*` stands for any text.
     pub(crate) ignorable_tensors: Vec<String>,
     /// Parts of tensor names, each with what some checkpoints have in its place.
@@ -89,15 +91,12 @@ impl Model {
         &self.config
     }
 
-    /// How the release stores its routed experts, going by its config.
-    pub fn released_experts(&self) -> ExpertFormat {
-        self.released_experts
-    }
-
     /// Whether a checkpoint may hold a tensor of this name that the model does not use. That is so
     /// of buffers, and of parts that change no logit, such as multi-token prediction layers.
     pub fn ignores_tensor(&self, name: &str) -> bool {
-        self.ignorable_tensors.iter().any(|pattern| WildMatch::new(pattern).matches(name))
+        let own = self.ignorable_tensors.iter().map(String::as_str);
+        let mut patterns = own.chain(ACTIVATION_SCALES.iter().copied()).map(WildMatch::new);
+        patterns.any(|pattern| released_names(name).any(|name| pattern.matches(&name)))
     }
 
     /// The name that a checkpoint may use for a tensor, if it does not have `name` itself.

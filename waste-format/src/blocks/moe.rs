@@ -1,10 +1,11 @@
-//! A mixture of experts (MoE), and where a checkpoint keeps its experts.
+//! A mixture of experts (MoE).
 
+pub(crate) use super::expert_source::ExpertNaming;
 use super::mlp::Mlp;
 use super::router::Router;
 use super::tensor::Tensor;
 use crate::files::fields::{Fields, MAX_DIM, Result};
-use crate::formats::{Part, VECTOR};
+use crate::formats::VECTOR;
 
 /// A mixture of experts. All such layers of a model have the same dimensions.
 #[derive(Clone, Debug, PartialEq)]
@@ -41,27 +42,6 @@ pub struct Latent {
     pub up: Tensor,
 }
 
-/// How a checkpoint names a layer's experts.
-#[derive(Clone, Debug, PartialEq)]
-pub(crate) enum ExpertNaming {
-    /// Each matrix is `{prefix}{expert}.{part}.weight`. `parts` names gate, up and down.
-    Separate { prefix: String, parts: [&'static str; 3] },
-    /// All experts are in two tensors. In `gate_up`, each expert's gate rows precede its up rows.
-    Fused { gate_up: String, down: String },
-}
-
-/// Where a checkpoint keeps one matrix of one expert.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct ExpertSource {
-    /// The tensor that holds it.
-    pub name: String,
-    /// That tensor's shape.
-    pub shape: Vec<usize>,
-    /// The matrix's first row, when the tensor is seen as rows of its last dimension.
-    pub first_row: usize,
-}
-
 impl Moe {
     /// Routed experts alone, with no shared expert and no latent projections.
     pub(crate) fn new(sizes: MoeSizes<usize>, router: Router, naming: ExpertNaming) -> Self {
@@ -77,25 +57,6 @@ impl Moe {
             shared_gate: None,
             naming,
         }
-    }
-
-    /// Where a checkpoint keeps `part` of `expert`.
-    pub fn source(&self, expert: usize, part: Part) -> ExpertSource {
-        let (rows, cols) = part.shape(self.width, self.inner);
-        let (name, shape, first_row) = match (&self.naming, part) {
-            (ExpertNaming::Separate { prefix, parts }, _) => {
-                let matrix = parts[part as usize];
-                (format!("{prefix}{expert}.{matrix}.weight"), vec![rows, cols], 0)
-            }
-            (ExpertNaming::Fused { down, .. }, Part::Down) => {
-                (down.clone(), vec![self.experts, rows, cols], expert * rows)
-            }
-            (ExpertNaming::Fused { gate_up, .. }, Part::Gate | Part::Up) => {
-                let first_row = (2 * expert + part as usize) * rows;
-                (gate_up.clone(), vec![self.experts, 2 * rows, cols], first_row)
-            }
-        };
-        ExpertSource { name, shape, first_row }
     }
 
     pub(super) fn tensors(&self) -> Vec<&Tensor> {

@@ -16,7 +16,7 @@ use crate::{
 };
 
 /// The newest format version that opens. Every earlier one does too.
-pub const NEWEST_VERSION: usize = 1;
+pub const NEWEST_VERSION: usize = 2;
 const KEYS: [&str; 8] = [
     "format_version",
     "arch",

@@ -1,9 +1,8 @@
 //! The layout of a container, from a config and conversion settings alone.
 
-use crate::formats::Sections;
 use crate::{
-    Bank, ExpertFormat, FieldError, GROUP, Manifest, Model, Part, RecordLayout, Role, Storage,
-    Tensor, TrunkEntry, Vq,
+    Bank, ExpertFormat, FieldError, GROUP, Manifest, Model, RecordLayout, Role, Storage, Tensor,
+    TrunkEntry, Vq,
 };
 
 /// An 8-bit trunk below this size is the default.
@@ -30,7 +29,7 @@ impl Default for Settings {
 }
 
 impl Settings {
-    /// Keeps every weight of a bfloat16 or MXFP4 release as it is.
+    /// Keeps the routed experts of a release as they are, and a trunk that is in bfloat16.
     pub fn lossless(model: &Model) -> Self {
         Self::default().with_experts(model.released_experts()).with_trunk(Storage::Bf16)
     }
@@ -101,19 +100,5 @@ impl Manifest {
             entry
         });
         Self::new(model.clone(), layout, banks, trunk.collect())
-    }
-}
-
-impl Model {
-    /// The size of the release's weights, which is what converting it downloads. It takes every
-    /// trunk tensor as bfloat16, so a few F32 vectors and the file headers are not counted.
-    pub fn source_bytes(&self) -> u64 {
-        let trunk: usize =
-            self.tensors().into_iter().chain(&self.vision).map(Tensor::elements).sum();
-        let moe = self.moe();
-        let Sections { values, scales } =
-            self.released_experts().encoding().matrix_bytes(moe.inner, moe.width);
-        let experts = self.moe_layers().count() * moe.experts * Part::ALL.len();
-        (2 * trunk as u64).saturating_add((experts as u64).saturating_mul((values + scales) as u64))
     }
 }

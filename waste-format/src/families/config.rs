@@ -8,7 +8,6 @@ use crate::blocks::model::Model;
 use crate::blocks::tensor::{Role, Scope, Tensor};
 use crate::blocks::{norm, rope, vision};
 use crate::files::fields::{Fields, Result};
-use crate::formats::ExpertFormat;
 
 const MAX_LAYERS: usize = 1024;
 const MAX_SIDE: usize = 1 << 22;
@@ -110,8 +109,6 @@ impl<'a> Config<'a> {
             Ok(ids.into_iter().map(|id| id as u32).collect())
         };
         let context = text.either("max_position_embeddings", "model_max_length");
-        let quantization = holder("quantization_config").get("quantization_config");
-        let packed = quantization.is_some_and(|q| q["format"] == "mxfp4-pack-quantized");
         let root = Scope(prefix.to_owned());
         let tied = text.flag("tie_word_embeddings", false)?;
         Ok(Model {
@@ -136,7 +133,6 @@ impl<'a> Config<'a> {
             head: (!tied).then(|| root.weight("lm_head", &[vocab, hidden], Role::Head)),
             vision: Vec::new(),
             config: flatten(text, outer),
-            released_experts: if packed { ExpertFormat::Mxfp4 } else { ExpertFormat::Bf16 },
             ignorable_tensors: BUFFERS.iter().map(|&pattern| pattern.into()).collect(),
             name_aliases: &[],
         })

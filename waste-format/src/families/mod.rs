@@ -10,11 +10,15 @@ mod glm4_moe;
 mod granite;
 mod kimi;
 mod minimax_m2;
+mod quantization;
 mod qwen3_moe;
+mod saved_names;
 
 use serde_json::{Map, Value};
 
 use self::config::Config;
+pub use self::saved_names::TensorSource;
+pub(crate) use self::saved_names::released_names;
 use crate::FieldError;
 use crate::blocks::model::Model;
 use crate::blocks::rope::Rope;
@@ -77,7 +81,8 @@ impl Model {
     ///
     /// An option that would change the result and is not implemented is refused by name.
     pub fn from_config(config: &Value) -> std::result::Result<Self, FieldError> {
-        describe(config, "", None)
+        let model = describe(config, "", None)?;
+        model.check_quantization().map(|()| model)
     }
 
     /// Describes the model of a manifest's `config`, whose tensor names start with `prefix`.
@@ -96,7 +101,7 @@ impl Model {
         config["num_hidden_layers"] = size.layers.into();
         config["vocab_size"] = size.vocab.into();
         (family.shrink)(&mut config, size);
-        Self::from_config(&config.into())
+        describe(&config.into(), "", None)
     }
 }
 

@@ -5,6 +5,7 @@
 
 mod bf16;
 mod codebooks;
+mod f32;
 mod mxfp4;
 mod rvq;
 mod storage;
@@ -103,6 +104,8 @@ pub enum ExpertFormat {
     Bf16,
     /// Row-major E2M1 nibbles, and an E8M0 scale per 32 columns. Needs format version 1.
     Mxfp4,
+    /// Row-major IEEE single precision. Needs format version 2.
+    F32,
 }
 
 impl ExpertFormat {
@@ -115,7 +118,7 @@ impl ExpertFormat {
     pub fn vq(self) -> Option<Vq> {
         match self {
             Self::Vq(vq) => Some(vq),
-            Self::Bf16 | Self::Mxfp4 => None,
+            Self::Bf16 | Self::Mxfp4 | Self::F32 => None,
         }
     }
 
@@ -124,6 +127,7 @@ impl ExpertFormat {
             Self::Vq(vq) => vq,
             Self::Bf16 => &bf16::Bf16,
             Self::Mxfp4 => &mxfp4::Mxfp4,
+            Self::F32 => &f32::F32,
         }
     }
 
@@ -132,6 +136,7 @@ impl ExpertFormat {
         let format = match quant.text("fmt")? {
             Some("BF16") => Self::Bf16,
             Some("MXFP4") => Self::Mxfp4,
+            Some("F32") => Self::F32,
             Some(label) if !label.starts_with("VQ") => return Err(quant.unsupported("fmt")),
             _ => Self::Vq(Vq::parse(quant)?),
         };

@@ -3,6 +3,7 @@
 //! To add a format, implement [`ExpertEncoder`] in a new module and give it an arm in [`encoder`].
 
 mod bf16;
+mod f32;
 mod mxfp4;
 mod rvq;
 
@@ -21,6 +22,7 @@ pub(crate) fn encoder(layout: &RecordLayout) -> Result<Box<dyn ExpertEncoder + '
         ExpertFormat::Vq(vq) => Box::new(rvq::RvqEncoder::new(layout, vq)),
         ExpertFormat::Bf16 => Box::new(bf16::Bf16Encoder(layout)),
         ExpertFormat::Mxfp4 => Box::new(mxfp4::Mxfp4Encoder(layout)),
+        ExpertFormat::F32 => Box::new(f32::F32Encoder(layout)),
         other => {
             return Err(Error::Usage(format!("experts cannot be encoded as {}", other.name())));
         }

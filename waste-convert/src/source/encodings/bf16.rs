@@ -10,14 +10,14 @@ use super::{Decoder, Encoding, Recognized, Sections};
 
 pub(super) const ENCODING: Encoding = Encoding {
     stored_names: |name| vec![name.to_owned()],
-    recognize: |stored| {
+    recognize: |stored, _| {
         (stored[0].dtype == Dtype::BF16)
             .then(|| Recognized { shape: stored[0].shape.clone(), decoder: Arc::new(Bf16) })
     },
     same_bytes_as: Some(ExpertFormat::Bf16),
 };
 
-struct Bf16;
+pub(super) struct Bf16;
 
 impl Decoder for Bf16 {
     fn locate(&self, weights: Range<usize>) -> Sections<Range<usize>> {

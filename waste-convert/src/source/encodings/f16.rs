@@ -9,14 +9,14 @@ use super::{Decoder, Encoding, Recognized, Sections};
 
 pub(super) const ENCODING: Encoding = Encoding {
     stored_names: |name| vec![name.to_owned()],
-    recognize: |stored| {
+    recognize: |stored, _| {
         (stored[0].dtype == Dtype::F16)
             .then(|| Recognized { shape: stored[0].shape.clone(), decoder: Arc::new(F16) })
     },
     same_bytes_as: None,
 };
 
-struct F16;
+pub(super) struct F16;
 
 impl Decoder for F16 {
     fn locate(&self, weights: Range<usize>) -> Sections<Range<usize>> {

@@ -4,19 +4,20 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use safetensors::Dtype;
+use waste_format::ExpertFormat;
 
 use super::{Decoder, Encoding, Recognized, Sections};
 
 pub(super) const ENCODING: Encoding = Encoding {
     stored_names: |name| vec![name.to_owned()],
-    recognize: |stored| {
+    recognize: |stored, _| {
         (stored[0].dtype == Dtype::F32)
             .then(|| Recognized { shape: stored[0].shape.clone(), decoder: Arc::new(F32) })
     },
-    same_bytes_as: None,
+    same_bytes_as: Some(ExpertFormat::F32),
 };
 
-struct F32;
+pub(super) struct F32;
 
 impl Decoder for F32 {
     fn locate(&self, weights: Range<usize>) -> Sections<Range<usize>> {

@@ -7,7 +7,10 @@
 mod bf16;
 mod f16;
 mod f32;
+mod fp8;
+mod int4;
 mod mxfp4;
+mod scales;
 pub(super) mod stacked;
 
 use std::ops::Range;
@@ -18,8 +21,21 @@ use waste_format::ExpertFormat;
 use super::shard_header::StoredTensor;
 
 /// Every encoding that is supported. A tensor has the first one that recognizes it.
-pub(super) const ENCODINGS: &[Encoding] =
-    &[bf16::ENCODING, f16::ENCODING, f32::ENCODING, mxfp4::ENCODING];
+pub(super) const ENCODINGS: &[Encoding] = &[
+    bf16::ENCODING,
+    f16::ENCODING,
+    f32::ENCODING,
+    fp8::SCALE_INV,
+    mxfp4::PACKED,
+    int4::ENCODING,
+    mxfp4::BLOCKS,
+    mxfp4::DEEPSEEK,
+    fp8::DEEPSEEK,
+    fp8::COMPRESSED_TENSORS,
+];
+
+/// The rows and the columns of the blocks that share a scale, if the config gives them.
+pub(super) type DeclaredBlock = Option<[usize; 2]>;
 
 /// How to recognize one encoding by the names, types and shapes in a checkpoint's headers.
 pub(super) struct Encoding {
@@ -27,7 +43,7 @@ pub(super) struct Encoding {
     /// first its values, then its scales if it has any, then any that need not be read.
     pub stored_names: fn(&str) -> Vec<String>,
     /// Takes the tensors of those names, and returns `None` unless they are in this encoding.
-    pub recognize: fn(&[&StoredTensor]) -> Option<Recognized>,
+    pub recognize: fn(&[&StoredTensor], DeclaredBlock) -> Option<Recognized>,
     /// The weight format that has the very same bytes, if there is one.
     pub same_bytes_as: Option<ExpertFormat>,
 }
@@ -63,4 +79,9 @@ impl Sections<Range<usize>> {
     fn unscaled(weights: Range<usize>, size: usize) -> Self {
         Self { values: size * weights.start..size * weights.end, scales: 0..0 }
     }
+}
+
+/// The names of a matrix in DeepSeek's own style: `X.weight` and `X.scale`.
+fn deepseek_names(name: &str) -> Vec<String> {
+    vec![name.to_owned(), format!("{}.scale", name.trim_end_matches(".weight"))]
 }

@@ -7,13 +7,33 @@ use std::sync::Arc;
 use safetensors::Dtype;
 use waste_format::ExpertFormat;
 
-use super::{Decoder, Encoding, Recognized, Sections, StoredTensor};
+use super::scales::power_of_two;
+use super::{Decoder, Encoding, Recognized, Sections, StoredTensor, deepseek_names};
 
 /// The layout of the compressed-tensors library: `X.weight_packed` and `X.weight_scale`.
-pub(super) const ENCODING: Encoding = Encoding {
+pub(super) const PACKED: Encoding = Encoding {
     stored_names: |name| vec![format!("{name}_packed"), format!("{name}_scale")],
-    recognize,
+    recognize: |stored, _| recognize(stored, Dtype::U8, &stored[0].shape),
     same_bytes_as: Some(ExpertFormat::Mxfp4),
+};
+
+/// DeepSeek's layout: `X.weight`, whose bytes are declared to be signed, and `X.scale`.
+pub(super) const DEEPSEEK: Encoding = Encoding {
+    stored_names: deepseek_names,
+    recognize: |stored, _| recognize(stored, Dtype::I8, &stored[0].shape),
+    ..PACKED
+};
+
+/// The layout of gpt-oss: `X_blocks`, whose last dimension is one block, and `X_scales`.
+pub(super) const BLOCKS: Encoding = Encoding {
+    stored_names: |name| vec![format!("{name}_blocks"), format!("{name}_scales")],
+    recognize: |stored, _| match &stored[0].shape[..] {
+        [rows @ .., blocks, bytes] if *bytes == BLOCK / 2 => {
+            recognize(stored, Dtype::U8, &[rows, &[blocks.checked_mul(*bytes)?]].concat())
+        }
+        _ => None,
+    },
+    ..PACKED
 };
 
 /// The weights that share a scale.
@@ -21,16 +41,17 @@ const BLOCK: usize = 32;
 const VALUES: [f32; 16] =
     [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0];
 
-fn recognize(stored: &[&StoredTensor]) -> Option<Recognized> {
-    let (packed, scales) = (stored[0], stored[1]);
-    match (packed.dtype, &packed.shape[..], scales.dtype, &scales.shape[..]) {
-        (Dtype::U8, &[rows, bytes], Dtype::U8 | Dtype::F8_E8M0, &[scale_rows, blocks])
-            if rows > 0 && rows == scale_rows && blocks.checked_mul(BLOCK / 2) == Some(bytes) =>
-        {
-            Some(Recognized { shape: vec![rows, bytes * 2], decoder: Arc::new(Mxfp4) })
-        }
-        _ => None,
-    }
+/// The values must be of `dtype`. `packed` is their shape, with a row's bytes as its last dimension.
+fn recognize(stored: &[&StoredTensor], dtype: Dtype, packed: &[usize]) -> Option<Recognized> {
+    let ((&bytes, rows), (&blocks, scale_rows)) =
+        (packed.split_last()?, stored[1].shape.split_last()?);
+    let fits = stored[0].dtype == dtype
+        && matches!(stored[1].dtype, Dtype::U8 | Dtype::F8_E8M0)
+        && !rows.is_empty()
+        && !packed.contains(&0)
+        && rows == scale_rows
+        && blocks.checked_mul(BLOCK / 2) == Some(bytes);
+    fits.then(|| Recognized { shape: [rows, &[2 * bytes]].concat(), decoder: Arc::new(Mxfp4) })
 }
 
 /// Decodes whole blocks, as every row is.
@@ -45,11 +66,7 @@ impl Decoder for Mxfp4 {
         let mut weights = vec![0.0; 2 * bytes.values.len()];
         let blocks = weights.chunks_mut(BLOCK).zip(bytes.values.chunks(BLOCK / 2));
         for ((weights, packed), &exponent) in blocks.zip(bytes.scales) {
-            let scale = match exponent {
-                0 => f32::MIN_POSITIVE / 2.0,
-                255 => f32::NAN,
-                _ => f32::from_bits(u32::from(exponent) << 23),
-            };
+            let scale = power_of_two(exponent);
             for (pair, byte) in weights.as_chunks_mut().0.iter_mut().zip(packed) {
                 *pair = [byte & 15, byte >> 4].map(|nibble| VALUES[usize::from(nibble)] * scale);
             }

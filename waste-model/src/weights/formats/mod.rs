@@ -4,6 +4,7 @@
 //! [`expert_format`].
 
 mod bf16;
+mod f32;
 mod mxfp4;
 mod rvq;
 mod storage;
@@ -56,6 +57,7 @@ pub(crate) fn expert_format(layout: &RecordLayout) -> Result<Box<dyn ExpertForma
         waste_format::ExpertFormat::Vq(vq) => Box::new(rvq::Rvq(vq)),
         waste_format::ExpertFormat::Bf16 => Box::new(bf16::Bf16),
         waste_format::ExpertFormat::Mxfp4 => Box::new(mxfp4::Mxfp4),
+        waste_format::ExpertFormat::F32 => Box::new(f32::F32),
         other => return Err(Error::unsupported("expert format", &other)),
     })
 }
