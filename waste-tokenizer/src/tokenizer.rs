@@ -20,8 +20,8 @@ pub struct Tokenizer {
     dialect: Box<dyn Dialect>,
     /// The file of the vocabulary.
     path: PathBuf,
-    /// The number of reserved ids at the end of the vocabulary that no file names.
-    unnamed: usize,
+    /// The fewest token ids that a model with this vocabulary can have.
+    min_rows: usize,
 }
 
 impl Tokenizer {
@@ -38,25 +38,34 @@ impl Tokenizer {
     pub fn open(dir: impl AsRef<Path>) -> Result<Self> {
         let files = Files::find(dir.as_ref())?;
         let config = files.read_config()?;
-        let LoadedVocabulary { encoder, bos, eos, unnamed } = files.read_vocabulary(&config)?;
+        let LoadedVocabulary { encoder, bos, eos, min_rows } = files.read_vocabulary(&config)?;
         let chat = ChatFormat::read(&files, &config, &encoder, eos)?;
         let dialect = dialects::detect(ModelText { encoder: &encoder, format: chat.as_ref() });
-        Ok(Self { encoder, bos, eos, chat, dialect, path: files.vocabulary_path().into(), unnamed })
+        Ok(Self {
+            encoder,
+            bos,
+            eos,
+            chat,
+            dialect,
+            path: files.vocabulary_path().into(),
+            min_rows,
+        })
     }
 
     /// Checks that this can be the tokenizer of a model with `rows` token ids.
     ///
     /// # Errors
     ///
-    /// [`Error::Damaged`] if its files name an id that the model lacks, or if they leave more rows
-    /// unused than padding explains: 1,024, or an eighth of them if that is more.
+    /// [`Error::Damaged`] if its files name an id that the model lacks, other than an added token
+    /// of a `tokenizer.json`, or if they leave more rows unused than padding explains: 1,024, or an
+    /// eighth of them if that is more.
     pub fn check_fit(&self, rows: usize) -> Result<()> {
-        let named = self.vocab_size() - self.unnamed;
-        if named <= rows && rows <= self.vocab_size() + (rows / 8).max(1024) {
+        let needed = self.min_rows;
+        if needed <= rows && rows <= self.vocab_size() + (rows / 8).max(1024) {
             return Ok(());
         }
         let reason =
-            format!("it has {named} tokens and the model {rows}; the two do not belong together");
+            format!("it has {needed} tokens and the model {rows}; the two do not belong together");
         Err(Error::damaged(&self.path, reason))
     }
 
@@ -71,7 +80,7 @@ impl Tokenizer {
     /// one thread add to a process, from the sizes of its files alone. It is 0 if there is none.
     ///
     /// The bound holds for any text, but leaves out the text itself, the few copies that
-    /// rendering makes of it, and its ids.
+    /// rendering and normalizing make of it, and its ids.
     pub fn memory_estimate(dir: impl AsRef<Path>) -> u64 {
         Files::find(dir.as_ref()).map_or(0, |files| files.memory_estimate())
     }
@@ -132,6 +141,9 @@ impl Tokenizer {
     }
 
     /// Whether only markup can produce this id.
+    ///
+    /// An added token of a `tokenizer.json` is a control token if it is special, has the form
+    /// `<|…|>`, or is a marker of the chat format, such as `<think>`. Any other is an ordinary word.
     pub fn is_control(&self, id: u32) -> bool {
         self.encoder.controls.contains(id)
     }

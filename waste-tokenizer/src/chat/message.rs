@@ -155,10 +155,7 @@ pub struct Prompt {
 impl Prompt {
     pub(crate) fn encode(mut segments: Vec<Segment>, encoder: &Encoder) -> Result<Self> {
         segments.retain(|segment| !segment.text.is_empty());
-        let mut ids = Vec::new();
-        for segment in &segments {
-            encoder.encode(&segment.text, segment.mode, &mut ids)?;
-        }
+        let ids = encoder.encode_segments(segments.iter().map(|s| (&*s.text, s.mode)))?;
         Ok(Self { segments, ids })
     }
 

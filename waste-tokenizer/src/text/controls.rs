@@ -2,8 +2,22 @@
 
 use aho_corasick::{AhoCorasick, AhoCorasickKind, MatchKind};
 
-/// The most bytes that the names of all control tokens may take together.
+/// The most bytes that the names of all added tokens may take together.
 const MAX_NAME_BYTES: usize = 1 << 20;
+
+/// Builds an automaton that finds the leftmost of `names`, and of those the longest.
+pub(crate) fn name_finder<'a>(
+    names: impl Iterator<Item = &'a str> + Clone,
+) -> Result<AhoCorasick, String> {
+    if names.clone().map(str::len).sum::<usize>() > MAX_NAME_BYTES {
+        return Err(format!("the added tokens' names exceed {MAX_NAME_BYTES} bytes"));
+    }
+    AhoCorasick::builder()
+        .match_kind(MatchKind::LeftmostLongest)
+        .kind(Some(AhoCorasickKind::ContiguousNFA))
+        .build(names)
+        .map_err(|error| error.to_string())
+}
 
 /// The control tokens of a vocabulary.
 pub(crate) struct Controls {
@@ -21,14 +35,7 @@ impl Controls {
         if let Some((id, _)) = tokens.iter().find(|(_, name)| name.is_empty()) {
             return Err(format!("control token {id} has an empty name"));
         }
-        if tokens.iter().map(|(_, name)| name.len()).sum::<usize>() > MAX_NAME_BYTES {
-            return Err(format!("the control tokens' names exceed {MAX_NAME_BYTES} bytes"));
-        }
-        let finder = AhoCorasick::builder()
-            .match_kind(MatchKind::LeftmostLongest)
-            .kind(Some(AhoCorasickKind::ContiguousNFA))
-            .build(tokens.iter().map(|(_, name)| name))
-            .map_err(|error| error.to_string())?;
+        let finder = name_finder(tokens.iter().map(|(_, name)| &**name))?;
         Ok(Self { ids: tokens.iter().map(|&(id, _)| id).collect(), finder })
     }
 

@@ -1,8 +1,9 @@
-//! Encodes text: it finds the control tokens, splits the rest into pieces, and merges each piece.
+//! Encodes text: it finds the added tokens, splits the rest into pieces, and merges each piece.
 
+use crate::text::added::AddedTokens;
 use crate::text::bpe::{Bpe, Scratch};
 use crate::text::controls::Controls;
-use crate::text::split::{Splitter, kimi_parts};
+use crate::text::split::{PreTokenizer, kimi_parts};
 use crate::{Error, Result};
 
 /// How the names of control tokens are read.
@@ -18,8 +19,10 @@ pub enum Mode {
 pub(crate) struct Encoder {
     pub bpe: Bpe,
     pub controls: Controls,
-    /// The pre-tokenizers, in order. Each one splits the pieces that the one before it made.
-    pub splitters: Vec<Splitter>,
+    /// The control tokens again, with the added words and the rules for finding both.
+    pub added: AddedTokens,
+    /// Each one works on the pieces that the one before it made.
+    pub pre_tokenizers: Vec<PreTokenizer>,
     /// Whether long texts and long runs are first cut into parts, as Kimi's tokenizer does.
     pub cuts_long_runs: bool,
 }
@@ -35,6 +38,28 @@ impl Encoder {
         self.encode_with(text, mode, out, &mut |_| Ok(()))
     }
 
+    /// Encodes each of `segments` apart from the others, except that a token at the edge of one may
+    /// swallow the white space of its neighbour.
+    pub fn encode_segments<'a>(
+        &self,
+        segments: impl Iterator<Item = (&'a str, Mode)>,
+    ) -> Result<Vec<u32>> {
+        let (mut segments, mut ids) = (segments.peekable(), Vec::new());
+        while let Some((mut text, mode)) = segments.next() {
+            if ids.last().and_then(|&id| self.added.get(id)).is_some_and(|token| token.rstrip) {
+                text = text.trim_start();
+            }
+            if let Some(&(next, Mode::Markup)) = segments.peek()
+                && let Some(("", Some(id))) = self.controls.split(next).next()
+                && self.added.get(id).is_some_and(|token| token.lstrip)
+            {
+                text = text.trim_end();
+            }
+            self.encode(text, mode, &mut ids)?;
+        }
+        Ok(ids)
+    }
+
     /// Calls `grown` whenever `out` has more ids. It may remove them, or stop with an error.
     pub fn encode_with<E: From<Error>>(
         &self,
@@ -44,29 +69,27 @@ impl Encoder {
         grown: &mut impl FnMut(&mut Vec<u32>) -> Result<(), E>,
     ) -> Result<(), E> {
         let scratch = &mut Scratch::default();
-        let mut encode_stretch = |(text, control): (&str, Option<u32>)| {
-            pieces(text, &self.splitters, &mut |piece| {
+        let mut encode_stretch = |text: &str, added: Option<u32>| {
+            pieces(text, &self.pre_tokenizers, &mut |piece| {
                 self.bpe.encode(piece, scratch, out)?;
                 grown(out)
             })?;
-            out.extend(control);
+            out.extend(added);
             grown(out)
         };
-        let mut encode_part = |part: &str| match mode {
-            Mode::Text => encode_stretch((part, None)),
-            Mode::Markup => self.controls.split(part).try_for_each(&mut encode_stretch),
-        };
+        let mut encode_part = |part: &str| self.added.split(part, mode, &mut encode_stretch);
         if self.cuts_long_runs { kimi_parts(text, encode_part) } else { encode_part(text) }
     }
 }
 
 fn pieces<E>(
     text: &str,
-    splitters: &[Splitter],
+    steps: &[PreTokenizer],
     each: &mut impl FnMut(&str) -> Result<(), E>,
 ) -> Result<(), E> {
-    match splitters.split_first() {
-        Some((first, rest)) => first.split(text, |piece| pieces(piece, rest, each)),
+    match steps.split_first() {
+        _ if text.is_empty() => Ok(()),
+        Some((first, rest)) => first.apply(text, |piece| pieces(piece, rest, each)),
         None => each(text),
     }
 }

@@ -35,13 +35,14 @@ pub(crate) struct Vocab {
 }
 
 impl Vocab {
-    /// Control tokens stay out of the index, so no lookup of text can find one.
-    pub fn new(tokens: Strings, is_control: impl Fn(u32) -> bool) -> Self {
+    /// Tokens that are found only by name stay out of the index, so no lookup of text can find one.
+    pub fn new(tokens: Strings, is_named_only: impl Fn(u32) -> bool) -> Self {
         let hasher = DefaultHashBuilder::default();
         let mut ordinary = HashTable::with_capacity(tokens.len());
         let bytes = |id: u32| tokens.get(id as usize);
         let hash = |&id: &u32| hasher.hash_one(bytes(id));
-        for id in (0..tokens.len() as u32).filter(|&id| !is_control(id) && !bytes(id).is_empty()) {
+        for id in (0..tokens.len() as u32).filter(|&id| !is_named_only(id) && !bytes(id).is_empty())
+        {
             ordinary.entry(hash(&id), |&other| bytes(other) == bytes(id), hash).insert(id);
         }
         Self { tokens, ordinary, hasher }

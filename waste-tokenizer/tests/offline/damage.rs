@@ -132,7 +132,13 @@ fn a_tokenizer_json_that_would_be_misread_is_refused_by_name() {
         json!({"type": "Sequence", "pretokenizers": [split, byte_level(false)]})
     };
     for (pointer, value, expected) in [
-        ("/normalizer", json!({"type": "NFC"}), "not supported: the normalizer \"NFC\""),
+        ("/normalizer", json!({"type": "NFKC"}), "not supported: the normalizer \"NFKC\""),
+        (
+            "/normalizer",
+            json!({"type": "Sequence", "normalizers": [{"type": "NFC"}, {"type": "Lowercase"}]}),
+            "Lowercase",
+        ),
+        ("/pre_tokenizer/type", json!("Metaspace"), "Metaspace"),
         ("/decoder/type", json!("Metaspace"), "not supported: the decoder \"Metaspace\""),
         (
             "/model",
@@ -143,8 +149,7 @@ fn a_tokenizer_json_that_would_be_misread_is_refused_by_name() {
         ("/pre_tokenizer", split("a(?=b)"), "a(?=b)"),
         ("/pre_tokenizer", split("a*"), "a*"),
         ("/pre_tokenizer", split("a++"), "possessive"),
-        ("/pre_tokenizer/add_prefix_space", json!(true), "add_prefix_space"),
-        ("/added_tokens/0/lstrip", json!(true), "lstrip"),
+        ("/added_tokens/0/content", json!(""), "empty name"),
         ("/model/vocab/a", json!(u32::MAX), "4294967295 is out of range"),
         ("/model/vocab/a", json!(0), "two tokens have the id 0"),
         ("/model/merges/0", json!(["x", "y"]), "merge 0"),

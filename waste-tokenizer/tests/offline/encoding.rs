@@ -191,11 +191,12 @@ fn ids_are_handed_over_until_the_caller_has_enough() {
 }
 
 #[test]
-fn a_model_has_every_named_id_and_at_most_some_padding() {
-    let named = tokens().len() + CONTROLS.len();
-    let folders =
-        [(Folder::tiktoken(), "tokenizer.model"), (Folder::hugging_face(), "tokenizer.json")];
-    for (folder, file) in folders {
+fn a_model_has_every_needed_id_and_at_most_some_padding() {
+    let folders = [
+        (Folder::tiktoken(), "tokenizer.model", tokens().len() + CONTROLS.len()),
+        (Folder::hugging_face(), "tokenizer.json", tokens().len()),
+    ];
+    for (folder, file, named) in folders {
         let tokenizer = folder.open().unwrap();
         for rows in [named, named + 250, 1024] {
             tokenizer.check_fit(rows).unwrap();

@@ -8,3 +8,4 @@ mod nesting;
 mod replies;
 mod requests;
 mod support;
+mod tokenizer_json;

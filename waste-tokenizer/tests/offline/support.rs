@@ -64,13 +64,17 @@ pub fn specials() -> String {
     json!(CONTROLS.map(|name| json!({"id": control(name), "text": name}))).to_string()
 }
 
-pub fn tokenizer_json() -> Value {
+/// The name of a token in a byte-level vocabulary.
+pub fn spell(bytes: &[u8]) -> String {
     let printable = |byte: &u8| matches!(byte, b'!'..=b'~' | 0xa1..=0xac | 0xae..);
     let letter = |&byte: &u8| match printable(&byte) {
         true => char::from(byte),
         false => char::from_u32(256 + (0..byte).filter(|b| !printable(b)).count() as u32).unwrap(),
     };
-    let spell = |bytes: &[u8]| bytes.iter().map(letter).collect::<String>();
+    bytes.iter().map(letter).collect()
+}
+
+pub fn tokenizer_json() -> Value {
     let tokens = tokens();
     let vocab: Map<_, _> = tokens.iter().zip(0..).map(|(t, id)| (spell(t), json!(id))).collect();
     let merge = |t: &Vec<u8>| [spell(&t[..t.len() - 1]), spell(&t[t.len() - 1..])];

@@ -8,7 +8,7 @@ use serde_json::Value;
 #[derive(Default, Deserialize)]
 #[serde(default)]
 pub(crate) struct Config {
-    added_tokens_decoder: BTreeMap<u32, AddedToken>,
+    added_tokens_decoder: BTreeMap<u32, TokenEntry>,
     /// A string, or a list of `{name, template}`.
     chat_template: Value,
     // Each is a string, or an object with a `content`.
@@ -16,16 +16,40 @@ pub(crate) struct Config {
     eos_token: Value,
     pad_token: Value,
     unk_token: Value,
+    // Each is a list of such tokens, or an object of them.
+    additional_special_tokens: Value,
+    extra_special_tokens: Value,
 }
 
-#[derive(Deserialize)]
-struct AddedToken {
-    content: String,
+/// An added token as this file and `tokenizer.json` describe it.
+#[derive(Clone, Deserialize)]
+pub(super) struct TokenEntry {
+    pub content: String,
+    pub special: Option<bool>,
+    pub normalized: Option<bool>,
+    pub single_word: Option<bool>,
+    pub lstrip: Option<bool>,
+    pub rstrip: Option<bool>,
 }
 
 impl Config {
     pub fn added_tokens(&self) -> Vec<(u32, String)> {
         self.added_tokens_decoder.iter().map(|(&id, token)| (id, token.content.clone())).collect()
+    }
+
+    pub(super) fn token_entries(&self) -> &BTreeMap<u32, TokenEntry> {
+        &self.added_tokens_decoder
+    }
+
+    /// The names that this file makes special, whatever their entries say.
+    pub(super) fn special_names(&self) -> impl Iterator<Item = &str> {
+        let lists = [&self.additional_special_tokens, &self.extra_special_tokens];
+        let listed = lists.into_iter().filter_map(Value::as_array).flatten();
+        let keyed = lists.into_iter().filter_map(Value::as_object).flat_map(|map| map.values());
+        listed
+            .chain(keyed)
+            .filter_map(token_name)
+            .chain(self.template_tokens().map(|(_, name)| name))
     }
 
     pub fn chat_template(&self) -> Option<&str> {

@@ -25,8 +25,8 @@ pub(crate) struct LoadedVocabulary {
     pub encoder: Encoder,
     pub bos: Option<u32>,
     pub eos: Option<u32>,
-    /// The number of reserved ids at the end of the vocabulary that no file names.
-    pub unnamed: usize,
+    /// The fewest token ids that a model with this vocabulary can have.
+    pub min_rows: usize,
 }
 
 enum Vocabulary {
@@ -89,7 +89,7 @@ impl Files {
 
     pub fn read_vocabulary(&self, config: &Config) -> Result<LoadedVocabulary> {
         match &self.vocabulary {
-            Vocabulary::Json(path) => tokenizer_json::read(path, config),
+            Vocabulary::Json(path) => tokenizer_json::read(path, config, &self.chat_text(config)),
             Vocabulary::Ranks(path) => match (&self.specials, &self.config) {
                 (Some(specials), _) => {
                     tiktoken::read(path, tiktoken::read_specials(specials)?, specials)
@@ -98,6 +98,16 @@ impl Files {
                 (None, None) => tiktoken::read(path, Vec::new(), path),
             },
         }
+    }
+
+    /// The text of all the folder's chat formats. Their faults are left for their readers to report.
+    fn chat_text(&self, config: &Config) -> String {
+        let json =
+            self.chat_json.as_deref().and_then(|path| read_json::<serde_json::Value>(path).ok());
+        let template = self.template.as_deref().and_then(|path| read_text(path).ok());
+        let texts =
+            [json.map(|json| json.to_string()), template, config.chat_template().map(Into::into)];
+        texts.into_iter().flatten().collect()
     }
 
     /// Returns an upper bound on the memory that the tokenizer takes.

@@ -7,10 +7,12 @@ use base64::engine::general_purpose::STANDARD;
 use serde::Deserialize;
 
 use super::{LoadedVocabulary, read_json, read_text};
+use crate::text::added::{AddedToken, AddedTokens};
 use crate::text::bpe::{Bpe, Merges};
 use crate::text::controls::Controls;
 use crate::text::encoder::Encoder;
-use crate::text::split::{KIMI_PATTERN, Splitter};
+use crate::text::normalize::Normalizer;
+use crate::text::split::{KIMI_PATTERN, PreTokenizer};
 use crate::text::vocab::{Strings, Vocab};
 use crate::{Error, Result};
 
@@ -37,8 +39,7 @@ pub(super) fn read(
     let ranks = tokens.len() as u32;
     check_length(path, ranks, &named, source)?;
 
-    let end = named.iter().map(|(id, _)| id + 1).max().unwrap_or(ranks);
-    let unnamed = (ranks + RESERVED - end) as usize;
+    let min_rows = named.iter().map(|(id, _)| id + 1).max().unwrap_or(ranks) as usize;
     let names = name_reserved(ranks, named);
     let controls = Controls::new(&names).map_err(|reason| Error::damaged(source, reason))?;
     names.iter().for_each(|(_, name)| tokens.push(name.bytes()));
@@ -47,10 +48,13 @@ pub(super) fn read(
         let reason = format!("the byte {byte:#04x} has no rank; the file is cut or damaged");
         return Err(Error::damaged(path, reason));
     }
-    let splitters = vec![Splitter::new(KIMI_PATTERN).expect("the built-in pattern is valid")];
+    let added = names.into_iter().map(|(id, name)| AddedToken::control(id, name)).collect();
+    let added = AddedTokens::new(added, Normalizer::None).map_err(|r| Error::damaged(source, r))?;
+    let split = PreTokenizer::isolate(KIMI_PATTERN).expect("the built-in pattern is valid");
     let bpe = Bpe::new(vocab, Merges::ById);
-    let encoder = Encoder { bpe, controls, splitters, cuts_long_runs: true };
-    Ok(LoadedVocabulary { encoder, bos: Some(ranks), eos: Some(ranks + 2), unnamed })
+    let encoder =
+        Encoder { bpe, controls, added, pre_tokenizers: vec![split], cuts_long_runs: true };
+    Ok(LoadedVocabulary { encoder, bos: Some(ranks), eos: Some(ranks + 2), min_rows })
 }
 
 fn parse(text: &str) -> Result<Strings, String> {

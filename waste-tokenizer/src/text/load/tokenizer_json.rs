@@ -1,6 +1,8 @@
 //! Hugging Face's `tokenizer.json`, for byte-level BPE. Whatever else would change the ids is
 //! refused by name.
 
+mod added;
+mod steps;
 mod tables;
 
 use std::path::Path;
@@ -9,23 +11,23 @@ use hashbrown::HashMap;
 use serde::Deserialize;
 use serde_json::Value;
 
+use self::added::ListedToken;
 use self::tables::{Entries, Pairs, Spelling};
 use super::{Config, LoadedVocabulary, read_json};
+use crate::text::added::{AddedToken, AddedTokens};
 use crate::text::bpe::{Bpe, Merges};
 use crate::text::controls::Controls;
 use crate::text::encoder::Encoder;
-use crate::text::split::{GPT2_PATTERN, Splitter};
 use crate::text::vocab::{Strings, Vocab};
 use crate::{Error, Result};
 
 /// The most ids below the highest that may be unused.
 const MAX_UNUSED_IDS: usize = 1 << 16;
-const MAX_SPLITTERS: usize = 8;
 
 #[derive(Deserialize)]
 struct File<M> {
     #[serde(default)]
-    added_tokens: Vec<AddedToken>,
+    added_tokens: Vec<ListedToken>,
     #[serde(default)]
     normalizer: Value,
     #[serde(default)]
@@ -33,18 +35,6 @@ struct File<M> {
     #[serde(default)]
     decoder: Value,
     model: M,
-}
-
-#[derive(Deserialize)]
-struct AddedToken {
-    id: u32,
-    content: String,
-    #[serde(default)]
-    single_word: bool,
-    #[serde(default)]
-    lstrip: bool,
-    #[serde(default)]
-    rstrip: bool,
 }
 
 #[derive(Deserialize)]
@@ -64,7 +54,8 @@ struct Model {
     merges: Pairs,
 }
 
-pub(super) fn read(path: &Path, config: &Config) -> Result<LoadedVocabulary> {
+/// `chat_text` is the source of the model's chat formats.
+pub(super) fn read(path: &Path, config: &Config, chat_text: &str) -> Result<LoadedVocabulary> {
     let unsupported = |what: String| Error::unsupported(path, what);
     let damaged = |reason: String| Error::damaged(path, reason);
     let file: File<Model> = read_json(path).map_err(|error| {
@@ -75,38 +66,34 @@ pub(super) fn read(path: &Path, config: &Config) -> Result<LoadedVocabulary> {
         }
     })?;
     check_options(&file).map_err(unsupported)?;
-    let splitters = splitters(&file.pre_tokenizer).map_err(unsupported)?;
+    let normalizer = steps::normalizer(&file.normalizer).map_err(unsupported)?;
+    let pre_tokenizers = steps::pre_tokenizers(&file.pre_tokenizer).map_err(unsupported)?;
 
-    let added = file.added_tokens.into_iter().map(|token| (token.id, token.content));
-    let mut added: Vec<_> = added.chain(config.added_tokens()).collect();
-    added.sort();
-    added.dedup();
-    let controls = Controls::new(&added).map_err(damaged)?;
+    let added = added::resolve(file.added_tokens, config, chat_text).map_err(damaged)?;
+    let controls = added.iter().filter(|token| token.is_control);
+    let controls: Vec<_> = controls.map(|token| (token.id, token.name.clone())).collect();
+    let controls = Controls::new(&controls).map_err(damaged)?;
 
     let Model { vocab, merges, ignore_merges, .. } = file.model;
-    let tokens = tokens_by_id(vocab, &added).map_err(damaged)?;
-    let vocab = Vocab::new(tokens, |id| controls.contains(id));
+    let (tokens, named_only) = tokens_by_id(vocab, &added).map_err(damaged)?;
+    let is_named_only = |id: u32| named_only.binary_search(&id).is_ok();
+    // A fine-tune may add tokens, such as one for padding, without adding rows for them.
+    let min_rows = (0..tokens.len())
+        .rfind(|&id| !tokens.get(id).is_empty() && !is_named_only(id as u32))
+        .map_or(0, |id| id + 1);
+    let vocab = Vocab::new(tokens, is_named_only);
     let merges = rank_merges(merges, &vocab, &controls, ignore_merges).map_err(damaged)?;
     let [bos, eos] = [config.bos_token(), config.eos_token()]
         .map(|name| name.and_then(|name| controls.id(name)));
     let bpe = Bpe::new(vocab, merges);
-    Ok(LoadedVocabulary {
-        unnamed: 0,
-        encoder: Encoder { bpe, controls, splitters, cuts_long_runs: false },
-        bos,
-        eos,
-    })
+    let added = AddedTokens::new(added, normalizer).map_err(damaged)?;
+    let encoder = Encoder { bpe, controls, added, pre_tokenizers, cuts_long_runs: false };
+    Ok(LoadedVocabulary { encoder, bos, eos, min_rows })
 }
 
 fn check_options(file: &File<Model>) -> Result<(), String> {
-    if !file.normalizer.is_null() {
-        return Err(format!("the normalizer {}", file.normalizer["type"]));
-    }
     if !file.decoder.is_null() && file.decoder["type"] != "ByteLevel" {
         return Err(format!("the decoder {}", file.decoder["type"]));
-    }
-    if let Some(token) = file.added_tokens.iter().find(|t| t.single_word || t.lstrip || t.rstrip) {
-        return Err(format!("single_word, lstrip or rstrip on the token {}", token.content));
     }
     let is_set = |affix: &Option<String>| affix.as_ref().is_some_and(|affix| !affix.is_empty());
     let options = [
@@ -117,41 +104,10 @@ fn check_options(file: &File<Model>) -> Result<(), String> {
     options.iter().find(|(_, set)| *set).map_or(Ok(()), |(name, _)| Err(format!("model.{name}")))
 }
 
-fn splitters(pre_tokenizer: &Value) -> Result<Vec<Splitter>, String> {
-    let steps = pre_tokenizer["pretokenizers"].as_array().map(Vec::as_slice);
-    let steps = steps.unwrap_or(std::slice::from_ref(pre_tokenizer));
-    let Some((last, earlier)) = steps.split_last().filter(|(last, _)| last["type"] == "ByteLevel")
-    else {
-        return Err("a pre_tokenizer that does not end with ByteLevel".into());
-    };
-    if last["add_prefix_space"] == true {
-        return Err("pre_tokenizer.add_prefix_space".into());
-    }
-    if steps.len() > MAX_SPLITTERS {
-        return Err(format!("more than {MAX_SPLITTERS} pre-tokenizers"));
-    }
-    let patterns =
-        earlier.iter().map(|step| pattern(step).ok_or_else(|| format!("the pre-tokenizer {step}")));
-    let built_in = (last["use_regex"] != false).then_some(Ok(GPT2_PATTERN));
-    patterns.chain(built_in).map(|pattern| Splitter::new(pattern?)).collect()
-}
-
-fn pattern(step: &Value) -> Option<&str> {
-    let inverted = step["invert"] == true;
-    match (step["type"].as_str()?, step["behavior"].as_str()) {
-        ("Digits", _) if step["individual_digits"] == true => Some(r"\p{N}"),
-        ("Digits", _) => Some(r"\p{N}+"),
-        ("Split", Some("Isolated")) => step["pattern"]["Regex"].as_str(),
-        // This keeps the matches alone, and the usual patterns match every character.
-        ("Split", Some("Removed")) if inverted => {
-            step["pattern"]["Regex"].as_str().filter(|pattern| pattern.ends_with(r"|\s+"))
-        }
-        _ => None,
-    }
-}
-
-fn tokens_by_id(entries: Entries, added: &[(u32, String)]) -> Result<Strings, String> {
-    let ids = entries.ids.iter().copied().chain(added.iter().map(|&(id, _)| id));
+/// Returns each token's bytes, and the ascending ids of the tokens that no merge may produce. Those
+/// are the added ones, except for words that the model's own vocabulary has too.
+fn tokens_by_id(entries: Entries, added: &[AddedToken]) -> Result<(Strings, Vec<u32>), String> {
+    let ids = entries.ids.iter().copied().chain(added.iter().map(|token| token.id));
     let highest = ids.max().ok_or("the vocabulary is empty")? as usize;
     let count = entries.ids.len() + added.len();
     if highest >= count + MAX_UNUSED_IDS {
@@ -163,16 +119,23 @@ fn tokens_by_id(entries: Entries, added: &[(u32, String)]) -> Result<Strings, St
             return Err(format!("two tokens have the id {id}"));
         }
     }
-    let mut tokens = Strings::default();
+    let (mut tokens, mut named_only) = (Strings::default(), Vec::new());
     let mut added = added.iter().peekable();
     for (entry, id) in entry_of.into_iter().zip(0..) {
-        match (added.next_if(|(added, _)| *added == id), entry) {
-            (Some((_, name)), _) => tokens.push(name.bytes()),
-            (None, Some(entry)) => tokens.push(Spelling(entries.names.get(entry as usize)).bytes()),
+        let spelling = entry.map(|entry| Spelling(entries.names.get(entry as usize)));
+        let is_named_only = |token: &&AddedToken| {
+            token.is_control || !spelling.as_ref().is_some_and(Spelling::is_byte_level)
+        };
+        match (added.next_if(|token| token.id == id).filter(is_named_only), spelling) {
+            (Some(token), _) => {
+                tokens.push(token.name.bytes());
+                named_only.push(id);
+            }
+            (None, Some(spelling)) => tokens.push(spelling.bytes()),
             (None, None) => tokens.push([]),
         }
     }
-    Ok(tokens)
+    Ok((tokens, named_only))
 }
 
 fn rank_merges(

@@ -11,11 +11,15 @@ use crate::text::vocab::Strings;
 pub(super) struct Spelling<'a>(pub &'a [u8]);
 
 impl Spelling<'_> {
+    /// Whether all its characters are in the table.
+    pub fn is_byte_level(&self) -> bool {
+        str::from_utf8(self.0).is_ok_and(|name| name.chars().all(|c| byte_of(c).is_some()))
+    }
+
     /// The bytes it stands for. A name with a character outside the table stands for itself.
     pub fn bytes(&self) -> impl Iterator<Item = u8> {
         let name = str::from_utf8(self.0).unwrap_or_default();
-        let mapped = name.chars().all(|character| byte_of(character).is_some());
-        let (mapped, verbatim) = if mapped { (name, "") } else { ("", name) };
+        let (mapped, verbatim) = if self.is_byte_level() { (name, "") } else { ("", name) };
         mapped.chars().filter_map(byte_of).chain(verbatim.bytes())
     }
 }
