@@ -27,6 +27,7 @@ mod scheduler;
 mod server;
 mod settings;
 mod shared;
+mod turns;
 
 pub use server::{Error, Server};
 pub use settings::Settings;

@@ -9,6 +9,7 @@ use waste_model::{Constraint, Grammars, Model};
 use crate::Settings;
 use crate::memory::{GrammarPool, RequestLimits};
 use crate::metrics::Metrics;
+use crate::turns::TurnFormat;
 
 /// The model, the settings and the counters of one server.
 pub(crate) struct Shared {
@@ -16,6 +17,7 @@ pub(crate) struct Shared {
     pub model_id: String,
     pub settings: Settings,
     pub limits: RequestLimits,
+    pub turn_format: TurnFormat,
     pub metrics: Metrics,
     /// Set when a request arrives or a write ends, so that a long pass pauses for the scheduler.
     pub has_new_work: AtomicBool,
@@ -29,6 +31,7 @@ pub(crate) struct Shared {
 impl Shared {
     pub fn new(model: Model, model_id: String, settings: Settings, limits: RequestLimits) -> Self {
         Self {
+            turn_format: model.tokenizer().ok().and_then(TurnFormat::of).unwrap_or_default(),
             model,
             model_id,
             settings,

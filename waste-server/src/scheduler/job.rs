@@ -95,8 +95,8 @@ impl Job<'_> {
     /// The positions at which a later prompt may branch off from this one, the likeliest first.
     pub fn checkpoint_positions(&self, model: &Model) -> Vec<usize> {
         let (tokens, len) = (self.choice.key.tokens(), self.choice.prompt_len());
-        let turns: Vec<_> = (1..=len).filter(|&end| model.is_eos(tokens[end - 1])).collect();
-        // The last turn needs no checkpoint of its own, since the end of the prompt is just after it.
+        let format = &self.choice.shared.turn_format;
+        let turns = format.ends(model, &tokens[..len]);
         let turn = |back: usize| turns.iter().rev().nth(back).copied();
         // These are round numbers, so that prompts with a common start agree on them.
         let near_end = |step: usize| Some(len.checked_sub(step / 2)? / step * step);
@@ -105,6 +105,8 @@ impl Job<'_> {
         let all = [
             (len < tokens.len()).then_some(len),
             images.clone().next_back().map(|image| image.end),
+            // Otherwise the checkpoint at the end of the prompt serves, which is just after this turn.
+            turn(0).filter(|_| format.rewrites_opening),
             turn(1),
             near_end(128),
             turn(2),

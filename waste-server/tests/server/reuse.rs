@@ -1,10 +1,12 @@
 //! No prompt is computed twice, and what is reused changes no answer.
 
-use std::thread;
+use std::ops::ControlFlow;
+use std::{fs, thread};
 
 use serde_json::{Value, json};
-use tempfile::tempdir;
+use tempfile::{TempDir, tempdir};
 use waste_model::format::synth::{self, Shape};
+use waste_model::format::{Container, Manifest};
 use waste_server::{Server, Settings};
 
 use crate::support::*;
@@ -80,29 +82,50 @@ fn dropped_reasoning_a_vanished_note_and_a_changed_ending_still_hit() {
     assert_eq!(cached(&server.client.ask(TEXT, &completion(&(prose(600, 3) + "Why?"), 1))), 512);
 }
 
-#[test]
-fn a_sliding_window_goes_on_after_a_rewritten_reply_or_an_edit_also_after_a_restart() {
+/// A model with sliding windows. As in gpt-oss, the turns of its prompts end with another token than
+/// its replies do. Its template opens a reply with `opening`, and leaves that out of earlier replies.
+fn windowed(opening: &str) -> TempDir {
     let config = json!({
-        "model_type": "qwen3_moe", "num_hidden_layers": 2, "hidden_size": 32, "vocab_size": 270,
-        "num_attention_heads": 4, "num_key_value_heads": 2, "eos_token_id": 266,
+        "model_type": "qwen3_moe", "num_hidden_layers": 2, "hidden_size": 32, "vocab_size": 262,
+        "num_attention_heads": 4, "num_key_value_heads": 2, "eos_token_id": 257,
         "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32,
         "use_sliding_window": true, "sliding_window": 50,
     });
-    let (dir, state) = (tempdir().unwrap(), tempdir().unwrap());
+    let dir = tempdir().unwrap();
     synth::write(&dir, &config, &Default::default(), 1).unwrap();
-    let start = |settings| Running::start(&dir, &exact(), settings);
-    let ask = |turns: &[String]| {
-        let saving = start(Settings::default().state_dir(state.path()));
-        let [reply, cold] = [saving, start(Settings::default())]
-            .map(|server| server.client.ask(CHAT, &history(turns)));
-        assert_eq!(reply["choices"], cold["choices"]);
-        reply
-    };
-    let first = ask(&[prose(300, 1)]);
-    // The reply comes back as other tokens, as it does when a template drops its reasoning.
-    let next = ask(&[prose(300, 1), prose(200, 2).to_uppercase(), prose(20, 3)]);
-    assert_eq!(first["usage"]["prompt_tokens"], cached(&next));
-    assert!(share(&ask(&[prose(300, 1), prose(200, 2).to_uppercase(), prose(20, 4)])) >= 0.9);
+    let special = |(text, id)| json!({"id": id, "text": text});
+    let specials: Value =
+        ["[BOS]", "[EOS]", "<|go|>", "<|stop|>"].into_iter().zip(256..).map(special).collect();
+    let template = "{% for m in messages %}<|go|>{{ m.role[0] }}{{ m.content }}<|stop|>{% endfor %}\
+                    {% if add_generation_prompt %}<|go|>aOPENING{% endif %}";
+    let path = |name| dir.path().join(name);
+    fs::write(path("specials.json"), specials.to_string()).unwrap();
+    fs::write(path("chat_template.jinja"), template.replace("OPENING", opening)).unwrap();
+    fs::remove_file(path("chat.json")).unwrap();
+    let mut manifest = Manifest::load(&dir).unwrap();
+    manifest.record_checksums(&dir, || ControlFlow::Continue(())).unwrap();
+    Container::publish(&dir, manifest).unwrap();
+    dir
+}
+
+#[test]
+fn a_sliding_window_goes_on_after_a_rewritten_reply_or_an_edit_also_after_a_restart() {
+    // A turn has three tokens besides its text, and two open a reply.
+    for (opening, kept) in [("", 305), ("Hmm", 303)] {
+        let (dir, state) = (windowed(opening), tempdir().unwrap());
+        let start = |settings| Running::start(&dir, &exact(), settings);
+        let reused = |turns: &[String]| {
+            let saving = start(Settings::default().state_dir(state.path()));
+            let [reply, cold] = [saving, start(Settings::default())]
+                .map(|server| server.client.ask(CHAT, &history(turns)));
+            assert_eq!(reply["choices"], cold["choices"]);
+            cached(&reply)
+        };
+        assert_eq!(reused(&[prose(300, 1)]), 0);
+        // The reply comes back as other tokens, as it does when a template drops its reasoning.
+        let chat = |salt| [prose(300, 1), prose(200, 2).to_uppercase(), prose(20, salt)];
+        assert_eq!([3, 4].map(|salt| reused(&chat(salt))), [kept, 303 + 203]);
+    }
 }
 
 #[test]
