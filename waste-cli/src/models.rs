@@ -101,6 +101,13 @@ pub enum Description {
 }
 
 impl Description {
+    pub fn manifest(&self) -> Result<Manifest> {
+        Ok(match self {
+            Self::Container(dir) => Manifest::load(dir)?,
+            Self::Predicted(manifest) => Manifest::clone(manifest),
+        })
+    }
+
     pub fn plan(&self, options: &Options) -> Result<Plan> {
         Ok(match self {
             Self::Container(dir) => Plan::for_container(dir, options)?,

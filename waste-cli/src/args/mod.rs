@@ -9,11 +9,9 @@ mod unused;
 use std::path::PathBuf;
 
 use anyhow::Result;
-use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::error::{ContextKind, ErrorKind};
 use clap::{Args, CommandFactory, FromArgMatches, Parser};
 use waste_convert::HubId;
-use waste_model::format::synth::Shape;
 
 pub use self::convert::Convert;
 pub use self::download::Download;
@@ -188,12 +186,15 @@ pub struct Perplexity {
 
 #[derive(Debug, Args)]
 pub struct Synth {
-    /// The kind and size of model
-    #[arg(ignore_case = true, value_parser = shapes())]
-    pub shape: Shape,
+    /// A config.json, a model's folder or hub id, or one of tiny, tiny-linear, tiny-granite,
+    /// k3-slice, linear-slice and k3-vision
+    pub config: PathBuf,
     /// A folder that is new, empty or holds random weights
     pub out: PathBuf,
-    /// The routed experts in a layer [default: the shape's own]
+    /// Write a slice of this many layers, all with routed experts
+    #[arg(long, value_name = "N", value_parser = positive)]
+    pub layers: Option<usize>,
+    /// The routed experts in a layer [default: the model's own]
     #[arg(long, value_name = "N", value_parser = positive)]
     pub experts: Option<usize>,
     /// The same seed gives the same weights
@@ -244,11 +245,6 @@ pub struct Version {
     /// Print only JSON
     #[arg(long)]
     pub json: bool,
-}
-
-fn shapes() -> impl TypedValueParser<Value = Shape> {
-    let names = PossibleValuesParser::new(Shape::ALL.iter().map(|shape| shape.name()));
-    names.try_map(|name| Shape::from_name(&name).ok_or("not a shape"))
 }
 
 pub fn completions(shell: clap_complete::Shell) -> Vec<u8> {

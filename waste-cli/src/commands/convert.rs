@@ -3,7 +3,8 @@
 use anyhow::Result;
 use serde_json::json;
 use waste_convert::{Error, Source};
-use waste_model::format::{self, Container, Manifest, synth};
+use waste_model::format::synth::{self, Shape};
+use waste_model::format::{self, Container, Manifest};
 use waste_model::io::format_size;
 
 use crate::args::{Convert, Synth};
@@ -29,12 +30,7 @@ pub fn convert(args: &Convert) -> Result<()> {
 }
 
 pub fn synth(args: &Synth) -> Result<()> {
-    let config = args
-        .experts
-        .map_or_else(|| args.shape.config(), |count| args.shape.config_with_experts(count));
-    let model = format::Model::from_config(&config)
-        .map_err(|fault| usage(format_args!("--experts: {fault}")))?;
-    let manifest = Manifest::predict(&model, &args.shape.settings())?;
+    let manifest = synth_manifest(args)?;
     let show = |done, total| {
         if !args.report.quiet {
             progress::show("writing", Unit::Bytes, done, total);
@@ -44,6 +40,36 @@ pub fn synth(args: &Synth) -> Result<()> {
     let container =
         interrupt::allow(|| synth::write_manifest(&args.out, manifest, args.seed, show));
     report(&container?, args.report.json)
+}
+
+/// The layout of the random container that `args` ask for.
+fn synth_manifest(args: &Synth) -> Result<Manifest> {
+    let refuse = |fault| {
+        let given = [args.layers.map(|_| "--layers"), args.experts.map(|_| "--experts")];
+        usage(format_args!("{}: {fault}", Vec::from_iter(given.into_iter().flatten()).join(", ")))
+    };
+    let (whole, experts) = match args.config.to_str().and_then(Shape::from_name) {
+        Some(shape) => {
+            let config = args.experts.map_or(shape.config(), |n| shape.config_with_experts(n));
+            let model = format::Model::from_config(&config).map_err(refuse)?;
+            (Manifest::predict(&model, &shape.settings())?, None)
+        }
+        None if args.config.exists() || models::hub_id(&args.config).is_some() => {
+            (models::describe(&args.config)?.manifest()?, args.experts)
+        }
+        None => {
+            let names: Vec<_> = Shape::ALL.iter().map(|shape| shape.name()).collect();
+            let (given, names) = (args.config.display(), names.join(", "));
+            return Err(usage(format_args!(
+                "{given} is no file, folder or hub id, nor one of {names}"
+            )));
+        }
+    };
+    if args.layers.or(experts).is_none() {
+        return Ok(whole);
+    }
+    let layers = args.layers.unwrap_or(whole.model().layers.len());
+    synth::slice(&whole, layers, experts.unwrap_or(whole.model().moe().experts)).map_err(refuse)
 }
 
 fn report(container: &Container, json: bool) -> Result<()> {

@@ -36,6 +36,8 @@ fn bad_usage_exits_2() {
         ("perplexity m --ctx 2", "--ctx"),
         ("synth huge out", "k3-slice"),
         ("synth tiny out --experts 1", "--experts"),
+        ("synth m out --experts 1", "--experts"),
+        ("synth m out --layers 99", "--layers"),
         ("convert m", "SOURCE OUT"),
         ("convert m out --layers 3-1", "--layers"),
         ("convert m out --layers 1 --calibrate m/chat.json", "--calibrate"),

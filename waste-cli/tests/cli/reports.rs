@@ -50,6 +50,22 @@ fn a_config_alone_predicts_the_container() {
 }
 
 #[test]
+fn a_config_becomes_a_random_model_or_a_slice_of_one() {
+    let sandbox = Sandbox::new();
+    fs::write(sandbox.path("config.json"), Shape::Tiny.config().to_string()).unwrap();
+    let banks = |arguments: &[&str]| {
+        sandbox.waste(&[&["synth", "config.json", "out"], arguments].concat()).succeeds();
+        sandbox.waste(&["run", "out", "Hi", "-n", "2"]).exits(0);
+        let manifest = waste_model::format::Manifest::load(sandbox.path("out")).unwrap();
+        assert_eq!(manifest.model().arch, "kimi-k3");
+        Vec::from_iter(manifest.banks().iter().map(|bank| (bank.layer, bank.experts)))
+    };
+    assert_eq!(banks(&[]), [(1, 16), (2, 16), (3, 16)]);
+    assert_eq!(banks(&["--layers", "2"]), [(0, 16), (1, 16)]);
+    assert_eq!(banks(&["--layers", "1", "--experts", "5"]), [(0, 5)]);
+}
+
+#[test]
 fn a_stored_model_starts_without_the_hub() {
     let sandbox = Sandbox::new();
     let hub = Hub::serve(sandbox.path("nothing"));

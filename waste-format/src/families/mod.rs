@@ -94,6 +94,7 @@ impl Model {
     pub(crate) fn slice(&self, size: SliceSize) -> Result<Self> {
         let whole = Config::new(self.config(), "")?;
         let (family, mut config) = (Family::of(whole.naming_keys())?, whole.text.map().clone());
+        config.insert("architectures".into(), [self.arch.as_str()].into());
         config.entry("model_type").or_insert(family.model_types[0].into());
         config.retain(|key, _| {
             !matches!(key.as_str(), "_outer" | "vision_config") && !key.ends_with("_token_id")

@@ -6,7 +6,7 @@
 
 mod experts;
 mod shapes;
-mod stand_in;
+mod slices;
 mod trunk;
 mod vocabulary;
 
@@ -19,7 +19,7 @@ use serde_json::Value;
 use crate::random::Random;
 use crate::{Container, Error, MANIFEST_FILE, Manifest, Model, Settings, Tensor, write_atomic};
 pub use shapes::Shape;
-pub use stand_in::stand_in;
+pub use slices::{slice, stand_in};
 
 /// Marks a folder whose content can be replaced without loss.
 const MARKER_FILE: &str = "random-weights.txt";
@@ -62,7 +62,8 @@ pub fn write_manifest(
     experts::write(dir, &manifest, &mut random, &mut advance)?;
     vocabulary::write(dir, model.vocab, !model.vision.is_empty())?;
     let config = model.config().get("_outer").unwrap_or(model.config());
-    if let Some(mut tower) = config.get("vision_config").filter(|tower| tower.is_object()).cloned()
+    if let Some(mut tower) =
+        config.get("vision_config").filter(|_| !model.vision.is_empty()).cloned()
     {
         tower["media_placeholder_token_id"] = model.vocab.saturating_sub(2).into();
         write_atomic(&dir.join("vision.json"), tower.to_string().as_bytes())?;

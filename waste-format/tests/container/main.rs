@@ -5,6 +5,7 @@ mod checksums;
 mod config;
 mod damage;
 mod records;
+mod rope;
 mod samples;
 mod synth;
 

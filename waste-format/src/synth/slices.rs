@@ -1,4 +1,4 @@
-//! A slice of a model, which can be timed without downloading the model.
+//! Slices of a model, which can be timed without downloading the model.
 
 use crate::families::SliceSize;
 use crate::{FieldError, Manifest, Storage, Tensor};
@@ -15,13 +15,26 @@ pub fn stand_in(manifest: &Manifest, bytes: u64) -> Result<Manifest, FieldError>
     let trunk: u64 = model.layers[last].tensors().iter().map(|t| manifest.entry(t).bytes()).sum();
     let layers = bytes / (trunk + (experts * layout.record_bytes()) as u64);
     let layers = (layers as usize).max(2).min(model.layers.len());
+    lay_out(manifest, SliceSize { layers, experts, vocab: VOCAB })
+}
 
-    let tensors = model.tensors();
+/// The manifest of a text model like that of `manifest`, in the same encodings, but with this many
+/// layers. All of them have routed experts, this many each.
+pub fn slice(manifest: &Manifest, layers: usize, experts: usize) -> Result<Manifest, FieldError> {
+    let (most, vocab) = (manifest.model().layers.len(), manifest.model().vocab);
+    if layers > most {
+        let reason = format!("is {most}, so a slice cannot have {layers} layers");
+        return Err(FieldError::invalid("num_hidden_layers", reason));
+    }
+    lay_out(manifest, SliceSize { layers, experts, vocab })
+}
+
+fn lay_out(manifest: &Manifest, size: SliceSize) -> Result<Manifest, FieldError> {
+    let tensors = manifest.model().tensors();
     let storage = |tensor: &Tensor| {
         let same_role = tensors.iter().filter(|other| other.role == tensor.role);
         let closest = same_role.max_by_key(|other| other.shape == tensor.shape);
         closest.map_or(Storage::F32, |other| manifest.entry(other).storage)
     };
-    let slice = model.slice(SliceSize { layers, experts, vocab: VOCAB })?;
-    Manifest::lay_out(&slice, layout.format(), storage)
+    Manifest::lay_out(&manifest.model().slice(size)?, manifest.record_layout().format(), storage)
 }
