@@ -27,6 +27,9 @@ pub struct Download {
     /// Start no file unless this much of the disk would stay free
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     min_free: Option<u64>,
+    /// Also fetch the shards that a conversion never reads
+    #[arg(long)]
+    all_shards: bool,
     /// Only show the sizes and the free space
     #[arg(long)]
     pub dry_run: bool,
@@ -69,6 +72,7 @@ impl Download {
         let variable = || environment::text("MIN_FREE_GB").map_or(Ok(0), gigabytes);
         options.min_free = self.min_free.map_or_else(variable, Ok)?;
         options.recheck = self.check;
+        options.all_shards = self.all_shards;
         options.hub = environment::hub()?;
         if let Some(attempts) = environment::number("MAX_RETRY", 1 << 20)? {
             options.hub.retries = attempts.saturating_sub(1) as u32;

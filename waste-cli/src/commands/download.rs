@@ -18,6 +18,12 @@ pub fn download(args: &args::Download) -> Result<()> {
     if reclaimed > 0 && !args.report.quiet {
         notice(format_args!("passing over the {reclaimed} shards that .reclaimed lists"));
     }
+    if download.unused_shards() > 0 && !args.report.quiet {
+        notice(format_args!(
+            "passing over {} of the shards, which a conversion never reads; --all-shards fetches them",
+            download.unused_shards()
+        ));
+    }
     if args.dry_run {
         summary.print(&dir, args)?;
         return Ok(download.check_space()?);

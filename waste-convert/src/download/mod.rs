@@ -35,13 +35,16 @@ pub struct DownloadOptions {
     /// If the server lists no sizes, asks it for the size of every shard, even of those that are
     /// recorded as finished.
     pub recheck: bool,
+    /// Also fetches the shards that a conversion never reads, such as those of multi-token
+    /// prediction layers. Other programs may need them.
+    pub all_shards: bool,
     /// How to reach the hub. Its cache is not used.
     pub hub: HubOptions,
 }
 
 impl Default for DownloadOptions {
     fn default() -> Self {
-        Self { jobs: 3, min_free: 0, recheck: false, hub: HubOptions::default() }
+        Self { jobs: 3, min_free: 0, recheck: false, all_shards: false, hub: HubOptions::default() }
     }
 }
 
@@ -86,6 +89,7 @@ pub struct Download {
     repository: Arc<Repository>,
     /// The shards come last, so that a conversion which sees any of them sees the rest too.
     files: Vec<RemoteFile>,
+    unused_shards: usize,
 }
 
 impl Download {
@@ -98,6 +102,11 @@ impl Download {
     /// The files, as they were when planned.
     pub fn files(&self) -> &[RemoteFile] {
         &self.files
+    }
+
+    /// The number of shards that are not among the files, because a conversion never reads them.
+    pub fn unused_shards(&self) -> usize {
+        self.unused_shards
     }
 
     /// The bytes that are still to be fetched.

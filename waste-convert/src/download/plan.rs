@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
-use waste_format::decode_text;
+use waste_format::{Model, decode_text, parse_json};
 
 use super::{Download, DownloadOptions, LOG_FILE, RemoteFile};
 use crate::disk::{LOCK_FILE, file_size, is_bare_name, read_file};
@@ -12,7 +12,7 @@ use crate::hex::is_hex;
 use crate::hub::{ListedFile, ORIGIN_FILE, Origin, Repository};
 use crate::source::{
     CONFIG_FILE, DOWNLOADED, INDEX_FILE, Index, RECLAIMED, RECLAIMED_HEADERS, SINGLE_FILE,
-    ShardList, ShardSummary, SourceFiles, side_files,
+    ShardList, ShardSummary, SourceFiles, side_files, unused_shards,
 };
 use crate::{Error, HubId, Result};
 
@@ -28,7 +28,7 @@ pub(super) fn plan(id: &HubId, dir: &Path, options: &DownloadOptions) -> Result<
         list(&repository)?.into_iter().map(|file| (file.name.clone(), file)).collect();
 
     let (index, local_index) = (repository.read(INDEX_FILE)?, dir.join(INDEX_FILE));
-    let shards = match &index {
+    let mut shards = match &index {
         Some(bytes) => shard_names(bytes, &repository.url(INDEX_FILE))?,
         None => [SINGLE_FILE.to_owned()].into(),
     };
@@ -38,6 +38,14 @@ pub(super) fn plan(id: &HubId, dir: &Path, options: &DownloadOptions) -> Result<
         let what = format!("the {INDEX_FILE} of another model");
         return Err(Error::Occupied { dir: dir.to_owned(), what });
     }
+    let mut unused = match &index {
+        Some(index) if !options.all_shards => find_unused(&repository, index)?,
+        _ => BTreeSet::new(),
+    };
+    // A shard that has been begun is finished, so that the folder holds no part of a file.
+    unused.retain(|name| !dir.join(name).exists());
+    shards.retain(|name| !unused.contains(name));
+    listed.retain(|name, _| !unused.contains(name));
     let unlisted = |name: &String| ListedFile { name: name.clone(), ..ListedFile::default() };
     let shards: Vec<_> =
         shards.iter().map(|name| listed.remove(name).unwrap_or_else(|| unlisted(name))).collect();
@@ -75,7 +83,14 @@ pub(super) fn plan(id: &HubId, dir: &Path, options: &DownloadOptions) -> Result<
         files.push(file);
     }
     let (id, dir, options) = (id.clone(), dir.to_owned(), options.clone());
-    Ok(Download { id, dir, options, repository: repository.into(), files })
+    Ok(Download {
+        id,
+        dir,
+        options,
+        repository: repository.into(),
+        files,
+        unused_shards: unused.len(),
+    })
 }
 
 /// The commit of the download that `dir` holds, which must be of the same model.
@@ -108,6 +123,18 @@ fn list(repository: &Repository) -> Result<Vec<ListedFile>> {
     }
     tracing::warn!("the server lists no files, so only those that a conversion reads are fetched");
     Ok(files)
+}
+
+/// The shards that a conversion never reads. There are none unless the model is supported.
+fn find_unused(repository: &Repository, index: &[u8]) -> Result<BTreeSet<String>> {
+    let config = repository.read(CONFIG_FILE)?;
+    let config = config.and_then(|bytes| parse_json(&bytes, Path::new(CONFIG_FILE)).ok());
+    let Some(model) = config.and_then(|config| Model::from_config(&config).ok()) else {
+        return Ok(BTreeSet::new());
+    };
+    let text = decode_text(index, Path::new(INDEX_FILE))?;
+    let index = Index::parse(&text, INDEX_FILE)?;
+    Ok(unused_shards(&index, &model).into_iter().map(str::to_owned).collect())
 }
 
 fn shard_names(index: &[u8], location: &str) -> Result<BTreeSet<String>> {

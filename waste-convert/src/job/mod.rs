@@ -112,8 +112,9 @@ fn run(
     let text = options.calibration.as_deref();
     let calibration =
         text.map(|text| Calibration::new(&plan.manifest, &side_files, text)).transpose()?;
-    let identity =
+    let mut identity =
         plan.identity(options, calibration.as_ref().map(ToString::to_string), files.origin()?);
+    plan.adopt_fingerprint(&mut identity.recipe, files, out, &mut reporter)?;
     // A conversion that was begun without some tensors goes on without them.
     if !output::holds_unfinished(out, &identity) {
         plan.unbound.check()?;

@@ -180,15 +180,43 @@ impl Plan {
         if let Some(calibration) = calibration {
             settings += &format!(", calibrated on {calibration}");
         }
-        let finish = |digest: Sha256| {
-            let digest = digest.chain_update(self.described.to_json().to_string());
-            hex(&digest.chain_update(&settings).finalize())
-        };
         let digests = &self.shards.digests;
-        let fingerprint = finish(digests.values().fold(Sha256::new(), Sha256::chain_update));
+        let fingerprint = self.fingerprint(digests.values(), &settings);
         let shards = digests.iter().map(|(name, digest)| (name.to_string(), hex(digest))).collect();
-        let run = RunRecord { layout: finish(Sha256::new()), settings: settings.clone(), shards };
+        let run = RunRecord {
+            layout: self.fingerprint([], &settings),
+            settings: settings.clone(),
+            shards,
+        };
         OutputRecords { recipe: Recipe { fingerprint, settings, origin }, run }
+    }
+
+    /// Earlier releases counted the unused shards in the fingerprint. If the conversion in `out`
+    /// differs from `recipe` only by that, `recipe` takes over its fingerprint.
+    pub fn adopt_fingerprint(
+        &self,
+        recipe: &mut Recipe,
+        files: &Arc<SourceFiles>,
+        out: &Path,
+        reporter: &mut Reporter,
+    ) -> Result<()> {
+        if let Some(found) = earlier(out).filter(|found| found.fingerprint != recipe.fingerprint) {
+            let digests = self.shards.digests_with_unused(files, reporter)?;
+            if self.fingerprint(digests.values(), &recipe.settings) == found.fingerprint {
+                recipe.fingerprint = found.fingerprint;
+            }
+        }
+        Ok(())
+    }
+
+    fn fingerprint<'a>(
+        &self,
+        shards: impl IntoIterator<Item = &'a [u8; 32]>,
+        settings: &str,
+    ) -> String {
+        let digest = shards.into_iter().fold(Sha256::new(), Sha256::chain_update);
+        let digest = digest.chain_update(self.described.to_json().to_string());
+        hex(&digest.chain_update(settings).finalize())
     }
 }
 

@@ -15,7 +15,7 @@ use super::encodings::{DeclaredBlock, ENCODINGS, Encoding, Recognized};
 use super::shard_header::{Shard, StoredTensor};
 use super::{
     INDEX_FILE, Index, MissingShards, Prefetch, SINGLE_FILE, Shards, SourceFiles, Span,
-    UnboundTensors,
+    UnboundTensors, unused_shards,
 };
 use crate::progress::Reporter;
 use crate::{Error, Result};
@@ -34,7 +34,7 @@ pub(crate) struct Checkpoint<'a> {
 
 /// What is known of one stored tensor.
 struct Entry {
-    /// It is `None` if the tensor's shard is pending.
+    /// It is `None` if the tensor's shard is pending or unused.
     stored: Option<StoredTensor>,
     is_bound: Cell<bool>,
 }
@@ -49,8 +49,8 @@ struct Found<'a> {
 }
 
 impl<'a> Checkpoint<'a> {
-    /// Reads and checks the header of every shard, so that a missing or short one fails now, unless
-    /// `missing` allows it.
+    /// Reads and checks the header of every shard that is used, so that a missing or short one fails
+    /// now, unless `missing` allows it.
     pub fn open(
         files: &Arc<SourceFiles>,
         model: &'a Model,
@@ -67,7 +67,8 @@ impl<'a> Checkpoint<'a> {
             None => ([SINGLE_FILE].into(), MissingShards::Refuse),
         };
 
-        let names: Vec<Arc<str>> = names.into_iter().map(Arc::from).collect();
+        let unused = index.as_ref().map(|index| unused_shards(index, model)).unwrap_or_default();
+        let names: Vec<Arc<str>> = names.difference(&unused).copied().map(Arc::from).collect();
         let read = |files: &SourceFiles, name: &Arc<str>| Ok(Shard::read(files, name));
         let mut headers = Prefetch::start(files, names.clone(), 1, read)?;
         // The table is sized at the start, because growing it would need its memory twice.
@@ -83,9 +84,11 @@ impl<'a> Checkpoint<'a> {
             }
         }
         let entries = index.iter().flat_map(Index::entries);
-        for (tensor, _) in entries.filter(|(_, shard)| shards.pending.contains(*shard)) {
+        let is_unread = |shard: &str| shards.pending.contains(shard) || unused.contains(shard);
+        for (tensor, _) in entries.filter(|(_, shard)| is_unread(shard)) {
             tensors.insert(tensor.into(), Entry::new(None));
         }
+        shards.unused = unused.into_iter().map(Arc::from).collect();
         let location = if index.is_some() { index_at } else { files.locate(SINGLE_FILE) };
         Ok(Self { model, block: model.released_fp8_block(), location, tensors, shards })
     }

@@ -29,5 +29,5 @@ pub(crate) use self::shard_list::{DOWNLOADED, RECLAIMED, RECLAIMED_HEADERS, Shar
 pub(crate) use self::shard_presence::{MissingShards, Shards};
 pub(crate) use self::shard_storage::{ShardFile, remove_links};
 pub(crate) use self::stream::WeightStream;
-pub(crate) use self::unbound::UnboundTensors;
+pub(crate) use self::unbound::{UnboundTensors, unused_shards};
 pub(crate) use self::weights::{Span, Weights, total_bytes};

@@ -3,10 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use super::SourceFiles;
 use super::shard_header::{Shard, ShardSummary};
 use super::shard_list::{DOWNLOADED, RECLAIMED, RECLAIMED_HEADERS, ShardList};
+use super::{Prefetch, SourceFiles};
 use crate::disk::read_file;
+use crate::progress::Reporter;
 use crate::{Error, Result};
 
 const REFETCH: &str = "to fetch it again, remove its line from .reclaimed and repeat the download";
@@ -25,12 +26,14 @@ pub(crate) enum MissingShards {
 /// The state of each shard of a checkpoint.
 #[derive(Default)]
 pub(crate) struct Shards {
-    /// The digest of each shard that is not pending. They tell releases of the same shape apart.
+    /// The digest of each shard that was read. They tell releases of the same shape apart.
     pub digests: BTreeMap<Arc<str>, [u8; 32]>,
     /// The shards that a conversion has deleted, of which only a summary is left.
     pub reclaimed: BTreeSet<Arc<str>>,
     /// The shards that are not here yet. Only the index says what they hold.
     pub pending: BTreeSet<Arc<str>>,
+    /// The shards that hold nothing of use. They are not read, and need not be there.
+    pub unused: BTreeSet<Arc<str>>,
 }
 
 impl Shards {
@@ -69,6 +72,21 @@ impl Shards {
         };
         self.digests.insert(name.clone(), shard.digest);
         Ok(Some(shard))
+    }
+
+    /// [`digests`](Self::digests), with those of the unused shards that can be read.
+    pub fn digests_with_unused(
+        &self,
+        files: &Arc<SourceFiles>,
+        reporter: &mut Reporter,
+    ) -> Result<BTreeMap<Arc<str>, [u8; 32]>> {
+        let read = |files: &SourceFiles, name: &Arc<str>| Ok(Shard::read(files, name).ok());
+        let mut headers = Prefetch::start(files, self.unused.iter().cloned().collect(), 1, read)?;
+        let mut digests = self.digests.clone();
+        for name in &self.unused {
+            digests.extend(headers.next(reporter)?.map(|shard| (name.clone(), shard.digest)));
+        }
+        Ok(digests)
     }
 
     pub fn check_none_pending(&self, files: &SourceFiles) -> Result<()> {

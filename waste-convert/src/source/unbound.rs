@@ -3,11 +3,12 @@
 //! Leaving one out could silently change the model, so each is an error unless the family lists it
 //! as ignorable or the user has allowed it.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 
 use waste_format::Model;
 use wildmatch::WildMatch;
 
+use super::Index;
 use crate::{Error, Result};
 
 /// The verdict on the tensors that nothing has bound.
@@ -37,7 +38,7 @@ impl UnboundTensors {
         let (mut ignored, mut unexpected) = (Tally::default(), Tally::default());
         for name in names {
             let is_ignored = patterns.iter().any(|pattern| pattern.matches(name))
-                || model.ignores_tensor(name) && !tower.is_changed_by(name);
+                || is_ignorable(model, &tower, name);
             if is_ignored { ignored.add(name) } else { unexpected.add(name) }
         }
         Self { location: location.to_owned(), ignored, unexpected }
@@ -65,6 +66,22 @@ impl UnboundTensors {
             tracing::warn!("leaving out {count} unused tensors, such as {name}");
         }
     }
+}
+
+/// The shards that hold nothing but tensors which the family leaves out, such as multi-token
+/// prediction layers. They are neither read nor downloaded.
+pub(crate) fn unused_shards<'a>(index: &'a Index, model: &Model) -> BTreeSet<&'a str> {
+    let (mut unused, tower) = (index.shards(), VisionTower::of(model));
+    for (name, shard) in index.entries() {
+        if unused.contains(shard) && !is_ignorable(model, &tower, name) {
+            unused.remove(shard);
+        }
+    }
+    unused
+}
+
+fn is_ignorable(model: &Model, tower: &VisionTower, name: &str) -> bool {
+    model.ignores_tensor(name) && !tower.is_changed_by(name)
 }
 
 impl Tally {

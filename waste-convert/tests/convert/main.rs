@@ -2,9 +2,12 @@
 
 mod calibrate;
 mod download;
+mod encodings;
 mod folder;
 mod hub;
+mod layouts;
 mod mock;
+mod quantized;
 mod reclaim;
 mod release;
 mod resume;

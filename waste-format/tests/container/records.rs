@@ -19,7 +19,13 @@ fn fault(bytes: &[u8], layout: &RecordLayout) -> Option<RecordError> {
 
 #[test]
 fn every_meaningful_byte_of_the_header_is_checked() {
-    for format in [VQ3R, ExpertFormat::Vq(Vq::VQ4P), ExpertFormat::Bf16, ExpertFormat::Mxfp4] {
+    for format in [
+        VQ3R,
+        ExpertFormat::Vq(Vq::VQ4P),
+        ExpertFormat::Bf16,
+        ExpertFormat::Mxfp4,
+        ExpertFormat::F32,
+    ] {
         let (sound, layout) = record(format);
         assert_eq!(fault(&sound, &layout), None);
         assert!(matches!(fault(&sound[1..], &layout), Some(RecordError::Short { .. })));

@@ -13,6 +13,7 @@ fn a_sample_of_every_version_opens_and_verifies() {
         ("v0-vq4p", 0, "experts VQ4P, trunk Q4G/Q8G/F32", (768, 64)),
         ("v1-mxfp4", 1, "experts MXFP4, trunk BF16/F32", (512, 32)),
         ("v1-bf16", 1, "experts BF16, trunk Q3G/Q8G/F32", (2048, 0)),
+        ("v2-f32", 2, "experts F32, trunk Q3G/Q8G/F32", (4096, 0)),
     ] {
         let dir = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/samples").join(name);
         let container = Container::open(dir).unwrap();
