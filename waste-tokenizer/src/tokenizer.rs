@@ -18,6 +18,7 @@ pub struct Tokenizer {
     eos: Option<u32>,
     chat: Option<ChatFormat>,
     dialect: Box<dyn Dialect>,
+    end_of_turn: Vec<u32>,
     /// The file of the vocabulary.
     path: PathBuf,
     /// The fewest token ids that a model with this vocabulary can have.
@@ -40,13 +41,16 @@ impl Tokenizer {
         let config = files.read_config()?;
         let LoadedVocabulary { encoder, bos, eos, min_rows } = files.read_vocabulary(&config)?;
         let chat = ChatFormat::read(&files, &config, &encoder, eos)?;
-        let dialect = dialects::detect(ModelText { encoder: &encoder, format: chat.as_ref() });
+        let model = ModelText { encoder: &encoder, format: chat.as_ref() };
+        let dialect = dialects::detect(model);
+        let end_of_turn = model.token_ids(dialect.end_of_turn());
         Ok(Self {
             encoder,
             bos,
             eos,
             chat,
             dialect,
+            end_of_turn,
             path: files.vocabulary_path().into(),
             min_rows,
         })
@@ -168,7 +172,7 @@ impl Tokenizer {
         self.model_text().chat()
     }
 
-    /// Renders the prompt for a request in the model's dialect, which its control tokens identify.
+    /// Renders the prompt for a request in the model's dialect, which its template or its tokens identify.
     /// Kimi's dialects have a prompt format built in, and the others use [`chat`](Self::chat).
     ///
     /// # Errors
@@ -180,7 +184,8 @@ impl Tokenizer {
         })
     }
 
-    /// A parser for the tokens that follow the prompt of `request`.
+    /// A parser for the tokens that follow the prompt of `request`. Some prompts end inside a thought,
+    /// so it may render the prompt again, unless the request [has it](Request::prompt).
     pub fn reply_parser(&self, request: &Request) -> ReplyParser<'_> {
         ReplyParser::new(&*self.dialect, self.model_text(), self.eos, request)
     }
@@ -196,12 +201,18 @@ impl Tokenizer {
     ///
     /// [`Error::Request`] if one of those is malformed, or a schema is over 256 KiB.
     pub fn reply_grammar(&self, request: &Request) -> Result<Option<String>> {
-        request.within_limits(|| dialects::reply_grammar(&*self.dialect, &self.encoder, request))
+        request
+            .within_limits(|| dialects::reply_grammar(&*self.dialect, self.model_text(), request))
     }
 
     /// Whether the model can write reasoning before its answer, as Kimi K3 can.
     pub fn can_think(&self) -> bool {
         self.dialect.can_think()
+    }
+
+    /// The tokens with which the model's dialect ends a turn, and which its config may leave out.
+    pub fn end_of_turn_ids(&self) -> &[u32] {
+        &self.end_of_turn
     }
 
     fn model_text(&self) -> ModelText<'_> {

@@ -38,6 +38,8 @@ pub struct ToolCall {
     pub name: String,
     /// The arguments, which are meant as a JSON object. Without a grammar a model may write anything.
     pub arguments: String,
+    /// The id that the model gave the call, if it has to come back unchanged in the next request.
+    pub id: Option<String>,
 }
 
 /// A token of a reply and the likeliest tokens in its place. The probabilities are the model's own,

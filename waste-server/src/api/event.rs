@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use waste_model::ScoredToken;
+use waste_model::{ScoredToken, ToolCall};
 
 /// The next part of one reply.
 pub(crate) enum ReplyEvent {
@@ -12,7 +12,7 @@ pub(crate) enum ReplyEvent {
     /// tokens that begin in `text`.
     Content { text: String, logprobs: Vec<ScoredToken> },
     /// A complete call of a tool. Its `arguments` are JSON text.
-    ToolCall { name: String, arguments: String },
+    ToolCall(ToolCall),
     /// The last event of the reply. `cached_tokens` counts the prompt tokens that were reused.
     Finished { reason: FinishReason, completion_tokens: usize, cached_tokens: usize },
 }

@@ -11,4 +11,4 @@ mod response;
 pub(crate) use self::error::{ApiError, ErrorKind, Result, invalid};
 pub(crate) use self::event::{FinishReason, ReplyEvent};
 pub(crate) use self::request::{Chat, Completion, Effort, Input, Prompt, Request, Thinking};
-pub(crate) use self::response::{Reply, ResponseState, ToolCall, Usage};
+pub(crate) use self::response::{Reply, ResponseState, Usage};

@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use waste_model::ScoredToken;
+use waste_model::{ScoredToken, ToolCall};
 
 use super::{FinishReason, ReplyEvent};
 
@@ -43,13 +43,6 @@ pub(crate) struct Reply {
     pub finish_reason: Option<FinishReason>,
 }
 
-/// A call of a tool.
-pub(crate) struct ToolCall {
-    pub name: String,
-    /// A JSON object, as text.
-    pub arguments: String,
-}
-
 impl Reply {
     /// Adds the next event of this reply.
     pub fn push(&mut self, event: ReplyEvent) {
@@ -59,9 +52,7 @@ impl Reply {
                 self.content += &text;
                 self.logprobs.extend(logprobs);
             }
-            ReplyEvent::ToolCall { name, arguments } => {
-                self.tool_calls.push(ToolCall { name, arguments });
-            }
+            ReplyEvent::ToolCall(call) => self.tool_calls.push(call),
             ReplyEvent::Finished { reason, .. } => self.finish_reason = Some(reason),
         }
     }

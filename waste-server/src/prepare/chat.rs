@@ -43,12 +43,26 @@ pub(super) fn prepare(
         GrammarSource { param, text }
     });
 
-    let tools = json["tools"].as_array().into_iter().flatten();
-    let names = tools.map(|tool| json!({"name": tool.get("function").unwrap_or(tool)["name"]}));
-    prepared.chat = Some(json!({"thinking": thinking, "tools": names.collect::<Value>()}));
+    prepared.chat = Some(for_parser(&json));
     let turn_end = tokenizer.chat().ok().and_then(|chat| chat.stop_text());
     prepared.stops.extend(turn_end.map(str::to_owned));
     Ok(grammar)
+}
+
+/// Returns as much of a request as the parser of its replies needs.
+fn for_parser(json: &Value) -> Value {
+    let tools = json["tools"].as_array().into_iter().flatten().map(|tool| {
+        let function = tool.get("function").unwrap_or(tool);
+        json!({"name": function["name"], "parameters": function["parameters"]})
+    });
+    let format = &json["response_format"];
+    json!({
+        "thinking": json["thinking"],
+        "tools": tools.collect::<Value>(),
+        "tool_choice": json["tool_choice"],
+        "response_format": format.get("type").unwrap_or(format),
+        "response_schema": (!json["response_schema"].is_null()).then_some(true),
+    })
 }
 
 /// Whether the model thinks, and the chat format's word for how hard.

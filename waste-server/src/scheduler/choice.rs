@@ -99,7 +99,8 @@ fn empty_reply<'a>(shared: &'a Shared, handle: &ReplyHandle) -> Result<ReplyInPr
         reply = reply.constraint(grammar.start());
     }
     if let Some(json) = &request.chat {
-        reply = reply.parser(shared.tokenizer().reply_parser(&Request::new(json)));
+        reply = reply
+            .parser(shared.tokenizer().reply_parser(&Request::new(json).prompt(&request.prompt)));
     }
     if let Some(alternatives) = request.logprobs {
         reply = reply.logprobs(alternatives);
@@ -117,7 +118,6 @@ fn send(handle: &ReplyHandle, delta: ReplyDelta) {
         handle.send(Ok(ReplyEvent::Content { text, logprobs }));
     }
     for call in delta.calls {
-        let (name, arguments) = (call.name.clone(), call.arguments.clone());
-        handle.send(Ok(ReplyEvent::ToolCall { name, arguments }));
+        handle.send(Ok(ReplyEvent::ToolCall(call.clone())));
     }
 }

@@ -20,6 +20,11 @@ use crate::{Error, Result};
 /// A kind of chat format, which turns messages into segments.
 trait Renderer: Send + Sync {
     fn render(&self, encoder: &Encoder, turns: &Turns<'_>) -> Result<Vec<Segment>>;
+
+    /// Returns the text of the template, if the format is one.
+    fn source(&self) -> Option<&str> {
+        None
+    }
 }
 
 /// The messages that a [`Renderer`] is to render.
@@ -170,6 +175,11 @@ impl<'a> Chat<'a> {
     /// The text that ends a reply, if the format closes the model's turn without a control token.
     pub fn stop_text(&self) -> Option<&'a str> {
         self.format.stop_text.as_deref()
+    }
+
+    /// The text of the Jinja template, if the format is one.
+    pub(crate) fn template(&self) -> Option<&'a str> {
+        self.format.renderer.source()
     }
 
     fn prompt(&self, turns: &Turns<'_>) -> Result<Prompt> {

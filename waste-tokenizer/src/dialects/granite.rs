@@ -42,7 +42,7 @@ impl Dialect for Granite {
         template::render(model.chat()?, request, conversation, |turn| Ok(message(turn)))
     }
 
-    fn parser(&self, request: &Request) -> Box<dyn DialectParser> {
+    fn parser(&self, _: ModelText, request: &Request) -> Box<dyn DialectParser> {
         let tools = request.tool_names();
         let state = if tools.is_empty() { State::Content } else { State::Unmarked };
         Box::new(Parser { marker: self.marker, tools, state, held: String::new() })
@@ -128,7 +128,7 @@ impl Parser {
             // The model sometimes writes the arguments as a string that holds the JSON object.
             let arguments = serde_json::from_str(text).ok().or_else(|| json::normalize(text))?;
             let is_known = self.state == State::Marked || self.tools.contains(&name);
-            (is_known && !name.is_empty()).then_some(Event::Call { name, arguments })
+            (is_known && !name.is_empty()).then_some(Event::call(name, arguments))
         };
         let text = self.tagged().unwrap_or(&self.held);
         let one = |_| serde_json::from_str(text).map(|call| vec![call]);

@@ -3,8 +3,12 @@
 //! ```text
 //! <|tool_call_begin|>functions.NAME:NUMBER<|tool_call_argument_begin|>{...}<|tool_call_end|>
 //! ```
+//!
+//! A model whose chat format is a Jinja template gets the [`syntax`] for that. [`KimiK2`] is for one
+//! that has a `chat.json` or nothing, and writes the prompt itself.
 
 use super::grammar::{GrammarBuilder, ReplySyntax, json_matching, literal};
+use super::marked::{Body, Calls, JsonBody, Syntax, json_call};
 use super::parser::{DialectParser, Event};
 use super::{Dialect, ModelText};
 use crate::chat::request::{Conversation, Request, Speaker, invalid_field};
@@ -24,6 +28,36 @@ const CALL_BEGIN: &str = "<|tool_call_begin|>";
 const ARGUMENTS_BEGIN: &str = "<|tool_call_argument_begin|>";
 const CALL_END: &str = "<|tool_call_end|>";
 const SECTION_END: &str = "<|tool_calls_section_end|>";
+
+const CALLS: Calls = Calls {
+    lead: 0,
+    section: Some([SECTION_BEGIN, SECTION_END]),
+    section_gap: "",
+    open: CALL_BEGIN,
+    close: CALL_END,
+    separator: "",
+    body: Body::Json(JsonBody { head, tail: "", read }),
+};
+
+pub(super) fn syntax(template: &str) -> Option<Syntax> {
+    let syntax = Syntax { calls: Some(CALLS), pads_thoughts: false, stops: &[END, "[EOS]"] };
+    template.contains(SECTION_BEGIN).then_some(syntax)
+}
+
+fn head(grammar: &GrammarBuilder, name: &str) -> String {
+    let id = literal(&format!("functions.{name}:"));
+    format!("{id} /[0-9]{{1,4}}/ {}", grammar.markup(ARGUMENTS_BEGIN))
+}
+
+/// Reads a call with its id. The template writes that id back, and the name exists only inside it.
+fn read(body: &str) -> Option<Event> {
+    let (written, arguments) = body.split_once(ARGUMENTS_BEGIN)?;
+    let mut call = json_call(name(written), arguments)?;
+    if let Event::Call { id, .. } = &mut call {
+        *id = Some(written.trim().into());
+    }
+    Some(call)
+}
 
 /// The ids of the markers around tool calls.
 #[derive(Clone, Copy)]
@@ -67,16 +101,15 @@ impl Dialect for KimiK2 {
         Prompt::encode(render(conversation)?, model.encoder)
     }
 
-    fn parser(&self, _: &Request) -> Box<dyn DialectParser> {
+    fn parser(&self, _: ModelText, _: &Request) -> Box<dyn DialectParser> {
         Box::new(Parser { markers: *self, state: State::Content })
     }
 
     fn syntax(&self, _: &Request, grammar: &mut GrammarBuilder) -> Result<ReplySyntax> {
-        let Self { section_begin, call_begin, arguments_begin, call_end, section_end } = self;
-        let calls = grammar.calls("", |_, tool| {
-            let id = format!("{} /[0-9]{{1,4}}/", literal(&format!("functions.{}:", tool.name)));
-            let arguments = json_matching(&tool.parameters);
-            Ok(format!("<[{call_begin}]> {id} <[{arguments_begin}]> {arguments} <[{call_end}]>"))
+        let Self { section_begin, call_begin, call_end, section_end, .. } = self;
+        let calls = grammar.calls("", |grammar, tool| {
+            let (head, arguments) = (head(grammar, tool.name), json_matching(&tool.parameters));
+            Ok(format!("<[{call_begin}]> {head} {arguments} <[{call_end}]>"))
         })?;
         let calls = calls.map(|calls| format!("<[{section_begin}]> {calls} <[{section_end}]>"));
         Ok(ReplySyntax { calls, ..ReplySyntax::default() })
@@ -175,7 +208,7 @@ impl DialectParser for Parser {
             }
             State::Arguments { id, text } if marker == call_end && !name(&id).is_empty() => {
                 let arguments = if text.trim().is_empty() { "{}".into() } else { text };
-                out.push(Event::Call { name: name(&id).into(), arguments });
+                out.push(Event::call(name(&id), arguments));
                 State::BetweenCalls
             }
             _ => State::BetweenCalls,

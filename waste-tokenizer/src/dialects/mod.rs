@@ -1,20 +1,31 @@
 //! Reply dialects: the ways in which models write their reasoning and their tool calls.
 //!
-//! Each dialect is one module that implements [`Dialect`], and one row of [`DIALECTS`]. No other
-//! code asks which dialect a model has. The dialects share three modules: [`parser`] drives their
-//! parsers, [`grammar`] assembles their grammars, and [`template`] renders a request through the
-//! model's own chat template.
+//! Each dialect is one module. Most are only a table of markers for [`marked`], which reads thoughts
+//! in `<think>` and calls between markers. Any other implements [`Dialect`], and has a row in
+//! [`DIALECTS`]. No other code asks which dialect a model has.
+//!
+//! All share these modules: [`parser`] drives their parsers, [`scanner`] finds markers, [`grammar`]
+//! assembles their grammars, and [`template`] renders a request through the model's own template.
 
 mod grammar;
+mod marked;
 mod parser;
+mod scanner;
 mod template;
 
+mod deepseek;
+mod dsml;
+mod glm;
 mod granite;
+mod harmony;
+mod hermes;
 mod kimi_k2;
 mod kimi_k3;
+mod minimax;
 mod plain;
+mod qwen_xml;
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 pub(crate) use self::grammar::reply_grammar;
 use self::grammar::{GrammarBuilder, ReplySyntax};
@@ -22,14 +33,16 @@ use self::parser::DialectParser;
 pub use self::parser::{Event, ReplyParser};
 use crate::chat::request::{Conversation, Request};
 use crate::chat::{Chat, ChatFormat, ChatJson, Prompt};
-use crate::text::Encoder;
+use crate::text::{Encoder, Mode};
 use crate::{Error, Result};
 
 /// Every dialect. A model gets the first that recognises it, and the last recognises any model.
 const DIALECTS: &[Entry] = &[
     Entry::of::<kimi_k3::KimiK3>(),
-    Entry::of::<kimi_k2::KimiK2>(),
     Entry::of::<granite::Granite>(),
+    Entry::of::<harmony::Harmony>(),
+    Entry::of::<marked::Marked>(),
+    Entry::of::<kimi_k2::KimiK2>(),
     Entry::of::<plain::Plain>(),
 ];
 
@@ -63,15 +76,22 @@ pub(crate) trait Dialect: Send + Sync {
     ) -> Result<Prompt>;
 
     /// Returns a parser for the reply to `request`.
-    fn parser(&self, request: &Request) -> Box<dyn DialectParser>;
+    fn parser(&self, model: ModelText, request: &Request) -> Box<dyn DialectParser>;
 
     /// Returns the dialect's parts of the grammar for a reply, adding any rules that they need.
     fn syntax(&self, request: &Request, grammar: &mut GrammarBuilder) -> Result<ReplySyntax>;
 
+    /// Returns the names of the tokens with which the model ends its turn, and which its config may
+    /// leave out.
+    fn end_of_turn(&self) -> &'static [&'static str] {
+        &[]
+    }
+
     /// Returns the ids that end a reply, besides the end-of-text token. The first of them is the
     /// one that closes a reply which is cut short.
     fn stop_ids(&self, model: ModelText) -> Vec<u32> {
-        model.chat().map_or_else(|_| Vec::new(), |chat| chat.stop_ids().to_vec())
+        let of_format = model.chat().map_or(&[][..], |chat| chat.stop_ids());
+        [of_format, &model.token_ids(self.end_of_turn())].concat()
     }
 }
 
@@ -90,6 +110,43 @@ impl<'a> ModelText<'a> {
     fn control_id(self, name: &str) -> Option<u32> {
         self.encoder.controls.id(name)
     }
+
+    /// Returns the text of the model's Jinja template, if that is its chat format.
+    fn template(self) -> Option<&'a str> {
+        self.chat().ok()?.template()
+    }
+
+    /// Returns the ids of those `names` that are one token each, of any kind.
+    pub fn token_ids(self, names: &[&str]) -> Vec<u32> {
+        let id = |name: &&str| {
+            let mut ids = Vec::new();
+            self.encoder.encode(name, Mode::Markup, &mut ids).ok()?;
+            (ids.len() == 1).then(|| ids[0])
+        };
+        names.iter().filter_map(id).collect()
+    }
+}
+
+/// Returns the last few words of the prompt that the reply to `request` follows.
+///
+/// Unless the caller has given the prompt, it is rendered. If the request has no messages that
+/// render, the prompt for one question under the same switches takes its place.
+fn end_of_prompt(dialect: &dyn Dialect, model: ModelText, request: &Request) -> String {
+    let render = |request: &Request| {
+        let prompt = dialect.render(model, request, &Conversation::read(request.json)?)?;
+        Ok(request.clone().prompt(prompt.ids()).end_of_prompt)
+    };
+    let render_question = |_| {
+        let mut json = json!({"messages": [{"role": "user", "content": "Hello"}]});
+        for key in ["thinking", "thinking_effort", "chat_template_kwargs"] {
+            json[key] = request.json[key].clone();
+        }
+        render(&Request { json: &json, ..request.clone() })
+    };
+    let rendered = || request.within_limits(|| render(request).or_else(render_question)).ok()?;
+    let ids = request.end_of_prompt.clone().or_else(rendered).unwrap_or_default();
+    let bytes = ids.iter().filter_map(|&id| model.encoder.token_bytes(id));
+    String::from_utf8_lossy(&bytes.collect::<Vec<_>>().concat()).into_owned()
 }
 
 /// A row of [`DIALECTS`]. It holds the functions of a [`Dialect`] that need no value of it.

@@ -1,5 +1,5 @@
-//! Parses a model's reply token by token. Only control ids give a reply its structure, so ordinary
-//! tokens that spell a marker are text.
+//! Parses a model's reply token by token. Where a marker is a control token, ordinary tokens that
+//! spell it are text.
 
 use std::fmt;
 
@@ -17,14 +17,23 @@ pub enum Event {
     Reasoning(String),
     /// More of its answer.
     Content(String),
-    /// A complete tool call. A call that is cut short is never reported.
+    /// A complete tool call. A call that is cut short is never reported as one.
     #[non_exhaustive]
     Call {
         /// The tool's name.
         name: String,
         /// The arguments, which should be a JSON object, though a model may write anything.
         arguments: String,
+        /// The id that the model gave the call, if its prompts name calls by their ids, as Kimi K2's
+        /// do. It has to come back unchanged with the call and with its result.
+        id: Option<String>,
     },
+}
+
+impl Event {
+    pub(super) fn call(name: impl Into<String>, arguments: String) -> Self {
+        Self::Call { name: name.into(), arguments, id: None }
+    }
 }
 
 /// A dialect's part of a [`ReplyParser`]. It is given whole characters and control ids, and appends
@@ -61,7 +70,7 @@ impl<'a> ReplyParser<'a> {
     ) -> Self {
         Self {
             encoder: model.encoder,
-            parser: dialect.parser(request),
+            parser: dialect.parser(model, request),
             decoder: Utf8Decoder::new(),
             stop_ids: dialect.stop_ids(model).into_iter().chain(eos).collect(),
             is_complete: false,

@@ -35,7 +35,7 @@ impl Dialect for Plain {
         })
     }
 
-    fn parser(&self, _: &Request) -> Box<dyn DialectParser> {
+    fn parser(&self, _: ModelText, _: &Request) -> Box<dyn DialectParser> {
         Box::new(Parser)
     }
 

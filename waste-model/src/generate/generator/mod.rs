@@ -99,9 +99,9 @@ impl<'m> Generator<'m> {
     ///     "tools": [{"type": "function", "function": {"name": "tide"}}],
     /// });
     /// let (tokenizer, request) = (model.tokenizer()?, Request::new(&json));
-    /// let reply = ReplyInProgress::new(&model, &Generation::new().max_tokens(4))?
-    ///     .parser(tokenizer.reply_parser(&request));
     /// let prompt = tokenizer.render(&request)?;
+    /// let reply = ReplyInProgress::new(&model, &Generation::new().max_tokens(4))?
+    ///     .parser(tokenizer.reply_parser(&request.prompt(prompt.ids())));
     /// let reply = Generator::new(&model)?
     ///     .generate_with(prompt.ids(), reply, &mut (), |_| ControlFlow::Continue(()))?;
     /// for call in &reply.calls {

@@ -161,8 +161,8 @@ impl Output {
                 _ if self.filter.stopped() => {}
                 Event::Content(text) => self.add_text(&text),
                 Event::Reasoning(text) => self.reasoning += &text,
-                Event::Call { name, arguments, .. } => {
-                    self.calls.push(ToolCall { name, arguments })
+                Event::Call { name, arguments, id, .. } => {
+                    self.calls.push(ToolCall { name, arguments, id })
                 }
                 _ => {}
             }

@@ -104,7 +104,7 @@ fn a_parser_splits_a_reply_into_thoughts_text_and_calls() {
     let mut reply = parsed(plain(&Generation::new().stop_text("Hm").stop_text("Brest")));
     let received = follow(&mut reply, &[&script[..], &ids("more")].concat());
     assert_eq!((&*received.reasoning, &*received.text()), ("Hm.", "Wait 🦀"));
-    let call = ToolCall { name: "tide".into(), arguments: r#"{"port": "Brest"}"#.into() };
+    let call = ToolCall { name: "tide".into(), arguments: r#"{"port": "Brest"}"#.into(), id: None };
     assert_eq!((received.calls, received.tokens), (vec![call], script));
     assert_eq!(reply.finish_reason(), Some(Finish::StopId));
     assert!(reply.into_closing_tokens().unwrap().is_empty());

@@ -4,10 +4,10 @@ use std::iter::once;
 use std::sync::Arc;
 
 use serde_json::{Value, json};
-use waste_model::ScoredToken;
+use waste_model::{ScoredToken, ToolCall};
 
 use super::logprobs::{self, TextOffsets};
-use crate::api::{FinishReason, Reply, ResponseState, ToolCall, Usage};
+use crate::api::{FinishReason, Reply, ResponseState, Usage};
 use crate::protocols::protocol::JsonParts;
 use crate::protocols::stamps::{unique_id, unix_time};
 use crate::shared::Shared;
@@ -138,10 +138,10 @@ pub(super) fn usage(Usage { prompt_tokens, completion_tokens, cached_tokens }: U
     })
 }
 
-/// An item of `tool_calls`, with a new id.
-pub(super) fn tool_call(name: &str, arguments: &str) -> Value {
-    let function = json!({"name": name, "arguments": arguments});
-    json!({"id": unique_id("call_"), "type": "function", "function": function})
+/// An item of `tool_calls`, with a new id unless the model has given it one.
+pub(super) fn tool_call(call: &ToolCall, arguments: &str) -> Value {
+    let function = json!({"name": call.name, "arguments": arguments});
+    json!({"id": call.id.clone().unwrap_or_else(|| unique_id("call_")), "type": "function", "function": function})
 }
 
 fn message(Reply { reasoning, content, tool_calls, .. }: Reply) -> Value {
@@ -152,7 +152,7 @@ fn message(Reply { reasoning, content, tool_calls, .. }: Reply) -> Value {
         message["reasoning_content"] = reasoning.into();
     }
     if !tool_calls.is_empty() {
-        let call = |ToolCall { name, arguments }: &ToolCall| tool_call(name, arguments);
+        let call = |call: &ToolCall| tool_call(call, &call.arguments);
         message["tool_calls"] = tool_calls.iter().map(call).collect();
     }
     message

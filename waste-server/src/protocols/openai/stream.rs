@@ -77,10 +77,11 @@ impl StreamEncoder for ChunkEncoder {
                 let body = if is_chat { json!({"content": text}) } else { text.into() };
                 self.chunk(state, Choice { logprobs, ..Choice::new(index, body) })
             }
-            ReplyEvent::ToolCall { name, arguments } => {
+            ReplyEvent::ToolCall(call) => {
                 let number = progress.tool_calls;
                 progress.tool_calls += 1;
-                let parts = [tool_call(&name, ""), json!({"function": {"arguments": arguments}})];
+                let parts =
+                    [tool_call(&call, ""), json!({"function": {"arguments": call.arguments}})];
                 let chunk = |mut part: Value| {
                     part["index"] = number.into();
                     self.chunk(state, Choice::new(index, json!({"tool_calls": [part]})))

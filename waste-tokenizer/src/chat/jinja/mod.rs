@@ -113,6 +113,10 @@ impl Template {
 }
 
 impl Renderer for Template {
+    fn source(&self) -> Option<&str> {
+        Some(&self.source)
+    }
+
     fn render(&self, encoder: &Encoder, turns: &Turns<'_>) -> Result<Vec<Segment>> {
         let mut variables = turns.options.variables.iter();
         if let Some((name, _)) = variables.find(|(_, value)| is_deeper(value, MAX_DEPTH)) {

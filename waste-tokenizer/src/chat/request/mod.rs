@@ -32,12 +32,20 @@ pub struct Request<'a> {
     pub(crate) options: ChatOptions,
     pub(crate) images: Option<Vec<String>>,
     pub(crate) placeholders: bool,
+    /// The last ids of the rendered prompt, if the caller has given it.
+    pub(crate) end_of_prompt: Option<Vec<u32>>,
 }
 
 impl<'a> Request<'a> {
     /// Makes a request with no images and today's date. It is checked when it is rendered.
     pub fn new(json: &'a Value) -> Self {
-        Self { json, options: ChatOptions::new(), images: None, placeholders: false }
+        Self {
+            json,
+            options: ChatOptions::new(),
+            images: None,
+            placeholders: false,
+            end_of_prompt: None,
+        }
     }
 
     /// Sets the date that templates see, as [`ChatOptions::date`] does.
@@ -54,6 +62,13 @@ impl<'a> Request<'a> {
     /// in Moonshot's encoder. By default it stays text.
     pub fn placeholders(self, take_images: bool) -> Self {
         Self { placeholders: take_images, ..self }
+    }
+
+    /// Gives the prompt that the reply follows. Its end tells the reply's parser and grammar whether a
+    /// thought is open, which they would otherwise find out by rendering the request.
+    pub fn prompt(self, ids: &[u32]) -> Self {
+        const ENOUGH: usize = 32;
+        Self { end_of_prompt: Some(ids[ids.len().saturating_sub(ENOUGH)..].into()), ..self }
     }
 
     /// The parts of messages that are images, in the order of the prompt. Each comes with its path,
@@ -101,6 +116,19 @@ impl<'a> Request<'a> {
     /// Whether a model that can think should do so before it answers.
     pub(crate) fn allows_thinking(&self) -> bool {
         self.json["thinking"] != false
+    }
+
+    pub(crate) fn allows_calls(&self) -> bool {
+        self.json["tool_choice"] != "none"
+    }
+
+    /// Whether the answer has to be JSON.
+    pub(crate) fn wants_json(&self) -> bool {
+        let format = &self.json["response_format"];
+        match format.as_str().or(format["type"].as_str()) {
+            Some(kind) => kind != "text",
+            None => !self.json["response_schema"].is_null(),
+        }
     }
 
     /// Returns the names of the tools that the request declares.

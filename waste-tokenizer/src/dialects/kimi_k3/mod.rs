@@ -67,7 +67,7 @@ impl Dialect for KimiK3 {
         Prompt::encode(render::render(conversation, request)?, model.encoder)
     }
 
-    fn parser(&self, request: &Request) -> Box<dyn DialectParser> {
+    fn parser(&self, _: ModelText, request: &Request) -> Box<dyn DialectParser> {
         Box::new(parser::Parser::new(*self, request.allows_thinking()))
     }
 

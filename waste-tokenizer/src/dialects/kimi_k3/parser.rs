@@ -89,7 +89,7 @@ impl Parser {
                     let name = element.attribute("tool").unwrap_or_default().to_owned();
                     let arguments =
                         element.json.unwrap_or_else(|| json::object(&element.arguments));
-                    out.extend((!name.is_empty()).then_some(Event::Call { name, arguments }));
+                    out.extend((!name.is_empty()).then_some(Event::call(name, arguments)));
                 }
                 _ => {}
             }
