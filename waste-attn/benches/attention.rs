@@ -1,8 +1,11 @@
-//! One layer of each attention on one thread, at the sizes of Kimi-Linear and Granite.
+//! One layer of each attention on one thread, at the sizes of Kimi-Linear, Qwen3-Next and Granite.
 #![allow(missing_docs)]
 
 use criterion::{Criterion, Throughput, criterion_group, criterion_main};
-use waste_attn::{Gqa, Kda, KdaInputs, KdaShape, KdaWeights, Mla, MlaInputs};
+use waste_attn::{
+    DeltaNet, DeltaNetInputs, DeltaNetShape, DeltaNetWeights, Gqa, Kda, KdaInputs, KdaShape,
+    KdaWeights, Mla, MlaInputs,
+};
 use waste_kernels::{Backend, Engine, Matrix, Method, Sizes};
 
 const CONTEXT: usize = 2048;
@@ -22,6 +25,17 @@ fn attention(criterion: &mut Criterion) {
         epsilon: 1e-5,
     };
     let kda = Kda::new(shape, weights);
+    let shape =
+        DeltaNetShape { key_heads: 16, key_dim: 128, value_heads: 32, value_dim: 128, taps: 4 };
+    let weights = DeltaNetWeights {
+        convolution: wave(8192 * 4),
+        decay_bias: wave(32),
+        log_rates: wave(32),
+        norm: wave(128),
+        epsilon: 1e-6,
+    };
+    let net = DeltaNet::new(shape, weights);
+    let (mut net_state, qkvz) = (net.state().unwrap(), wave(CONTEXT * 12288));
     let mla = Mla { heads: 32, rank: 512, own_dim: 128, shared_dim: 64, value_dim: 128 };
     let gqa = Gqa::new(16, 8, 64, 1.5e6, 0.125);
 
@@ -32,7 +46,7 @@ fn attention(criterion: &mut Criterion) {
     let (x, mut out, mut keys) = (wave(CONTEXT * 6144), wave(CONTEXT * 4096), wave(CONTEXT * 512));
     let (codes, scales) = (vec![0x97; 8192 * 256], vec![0x20; 8192 * 8]);
     let projection = Matrix::grouped([8192, 512], 4, 128, &codes, &scales);
-    let mut scratch = vec![0.0; mla.scratch_floats(CONTEXT)];
+    let mut scratch = vec![0.0; mla.scratch_floats(CONTEXT).max(shape.scratch_floats(CONTEXT))];
     let (mut state, mut latents, mut cache) = (
         kda.state().unwrap(),
         mla.kv_cache(2 * CONTEXT).unwrap(),
@@ -48,6 +62,10 @@ fn attention(criterion: &mut Criterion) {
                 KdaInputs { qkv: [&x; 3], decay: &x, beta: &x },
                 out,
             ),
+            "delta_net" => {
+                let inputs = DeltaNetInputs::ByKeyHead { qkvz: &qkvz, ba: &x };
+                net.forward(engine, &mut net_state, inputs, &mut scratch, out);
+            }
             "mla" => {
                 let inputs = MlaInputs {
                     q: &x[..tokens * 6144],
@@ -64,7 +82,7 @@ fn attention(criterion: &mut Criterion) {
         }
     };
     let mut group = criterion.benchmark_group(Backend::best().name());
-    for kind in ["kda", "mla", "gqa"] {
+    for kind in ["kda", "delta_net", "mla", "gqa"] {
         run(kind, CONTEXT, true);
         for tokens in [1, 96] {
             group.throughput(Throughput::Elements(tokens as u64));

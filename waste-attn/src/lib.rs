@@ -1,4 +1,4 @@
-//! KDA, MLA and grouped-query attention, with their state.
+//! KDA, Gated DeltaNet, MLA and grouped-query attention, with their state.
 //!
 //! Each takes the projections of one sequence's new tokens, token by token in flat slices, and
 //! runs on the threads of an [`Engine`](waste_kernels::Engine). A token's result is the same, to
@@ -14,6 +14,7 @@ mod attention;
 mod rope;
 mod state;
 
+pub use attention::delta_net::{DeltaNet, DeltaNetInputs, DeltaNetShape, DeltaNetWeights};
 pub use attention::gqa::Gqa;
 pub use attention::kda::{Kda, KdaInputs, KdaShape, KdaWeights};
 pub use attention::mla::{Mla, MlaInputs};

@@ -3,7 +3,10 @@
 use proptest::prelude::*;
 use proptest::sample::select;
 use proptest::test_runner::RngSeed;
-use waste_attn::{Gqa, Kda, KdaInputs, KdaShape, KdaWeights, Mla, MlaInputs, WindowCache};
+use waste_attn::{
+    DeltaNet, DeltaNetInputs, DeltaNetShape, DeltaNetWeights, Gqa, Kda, KdaInputs, KdaShape,
+    KdaWeights, Mla, MlaInputs, WindowCache,
+};
 use waste_kernels::{Backend, Engine, Matrix, Method, Sizes};
 
 /// Tokens that reach the third span of keys.
@@ -99,6 +102,50 @@ fn kda_definition(shape: KdaShape, w: &KdaWeights, x: KdaInputs, gate: &[f32]) -
     out
 }
 
+/// `x` has `qkv`, `z`, `b` and `a`, as four projections.
+fn delta_net_definition(shape: DeltaNetShape, w: &DeltaNetWeights, x: [&[f32]; 4]) -> Vec<f64> {
+    let DeltaNetShape { key_heads, key_dim, value_heads, value_dim, taps } = shape;
+    let ([qkv, z, b, a], keys) = (x.map(wide), key_heads * key_dim);
+    let width = 2 * keys + value_heads * value_dim;
+    let (mut states, mut out) = (vec![vec![vec![0.0; key_dim]; value_dim]; value_heads], vec![]);
+    for (i, (b, a)) in b.into_iter().zip(a).enumerate() {
+        let (t, head) = (i / value_heads, i % value_heads);
+        let convolved = |first: usize, len: usize| -> Vec<f64> {
+            let tap = |c: usize, back: usize| {
+                f64::from(w.convolution[(c + 1) * taps - 1 - back]) * qkv[(t - back) * width + c]
+            };
+            let sum = |c| (0..taps.min(t + 1)).map(|back| tap(c, back)).sum();
+            (first..first + len).map(sum).map(|x: f64| x * sigmoid(x)).collect()
+        };
+        let [q, k] = [0, keys].map(|first| {
+            let x = convolved(first + head / (value_heads / key_heads) * key_dim, key_dim);
+            x.iter().map(|one| one / (dot(&x, &x) + 1e-6).sqrt()).collect::<Vec<_>>()
+        });
+        let v = convolved(2 * keys + head * value_dim, value_dim);
+        let softplus = (a + f64::from(w.decay_bias[head])).exp().ln_1p();
+        let (fade, mut o) = ((-f64::from(w.log_rates[head]).exp() * softplus).exp(), Vec::new());
+        for (column, v) in states[head].iter_mut().zip(v) {
+            column.iter_mut().for_each(|s| *s *= fade);
+            let change = sigmoid(b) * (v - dot(column, &k));
+            column.iter_mut().zip(&k).for_each(|(s, k)| *s += k * change);
+            o.push(dot(column, &q) / (key_dim as f64).sqrt());
+        }
+        let rms = (dot(&o, &o) / value_dim as f64 + f64::from(w.epsilon)).sqrt();
+        for ((o, weight), &z) in o.iter().zip(wide(&w.norm)).zip(&z[i * value_dim..]) {
+            out.push(weight * o / rms * z * sigmoid(z));
+        }
+    }
+    out
+}
+
+/// Cuts each of `parts` into so many runs, and takes one run of each in turn.
+fn interleave(parts: &[&[f32]], runs: usize) -> Vec<f32> {
+    let run = |number: usize| {
+        parts.iter().flat_map(move |x| &x[number * x.len() / runs..][..x.len() / runs])
+    };
+    (0..runs).flat_map(run).copied().collect()
+}
+
 proptest! {
     #![proptest_config(ProptestConfig {
         cases: 24, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default()
@@ -137,6 +184,48 @@ proptest! {
             }
             out
         });
+    }
+
+    #[test]
+    fn delta_net_is_the_gated_delta_rule_in_both_layouts(
+        backend in select(Backend::available()), key_heads in 1..4usize, group in 1..4usize, taps in 1..5usize,
+        key_dim in select(vec![5, 32, 128]), value_dim in select(vec![7, 48, 128, 170]), tokens in 1..9usize,
+        step in 1..4usize, mut seed: u64,
+    ) {
+        let (value_heads, seed) = (key_heads * group, &mut seed);
+        let shape = DeltaNetShape { key_heads, key_dim, value_heads, value_dim, taps };
+        let (keys, values) = (key_heads * key_dim, value_heads * value_dim);
+        let weights = DeltaNetWeights {
+            convolution: noise((2 * keys + values) * taps, seed),
+            decay_bias: noise(value_heads, seed),
+            log_rates: noise(value_heads, seed),
+            norm: noise(value_dim, seed),
+            epsilon: 1e-5,
+        };
+        let [q, k, v, z, b, a] = [keys, keys, values, values, value_heads, value_heads].map(|width| noise(tokens * width, seed));
+        let qkv = interleave(&[&q, &k, &v], tokens);
+        let (qkvz, ba) = (interleave(&[&q, &k, &v, &z], tokens * key_heads), interleave(&[&b, &a], tokens * key_heads));
+        let expected = delta_net_definition(shape, &weights, [&qkv, &z, &b, &a]);
+        let (net, mut engine) = (DeltaNet::new(shape, weights), engine(backend, shape.worker_floats(), 0));
+        for is_separate in [true, false] {
+            let from = |t: usize| {
+                let [qkv, z, b, a, qkvz, ba] = [&qkv, &z, &b, &a, &qkvz, &ba].map(|x| &x[t * x.len() / tokens..]);
+                if is_separate { DeltaNetInputs::Separate { qkv, z, b, a } } else { DeltaNetInputs::ByKeyHead { qkvz, ba } }
+            };
+            check(&expected, step, |step| {
+                let (mut state, mut out) = (net.state().unwrap(), vec![f32::NAN; expected.len()]);
+                let scratch = &mut vec![f32::NAN; shape.scratch_floats(tokens)];
+                for (call, out) in out.chunks_mut(step * values).enumerate() {
+                    if call % 2 == 0 {
+                        state.commit();
+                        net.forward(&mut engine, &mut state, from(0), scratch, out);
+                        state.roll_back();
+                    }
+                    net.forward(&mut engine, &mut state, from(call * step), scratch, out);
+                }
+                out
+            });
+        }
     }
 
     #[test]

@@ -9,7 +9,7 @@
 //! Every dimension is bounded, so that sizes computed from them fit in 64 bits: at most 1,024
 //! layers, 65,536 experts, 2²⁰ for a width in the config and 2²² for a side of a tensor.
 
-pub use crate::blocks::attention::{Attention, Gqa, Kda, Mla, QkNorm};
+pub use crate::blocks::attention::{Attention, DeltaNet, DeltaNetLayout, Gqa, Kda, Mla, QkNorm};
 pub use crate::blocks::expert_source::ExpertSource;
 pub use crate::blocks::feed_forward::FeedForward;
 pub use crate::blocks::mlp::{Activation, Mlp};

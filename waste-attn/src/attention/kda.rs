@@ -1,12 +1,10 @@
 //! Kimi Delta Attention: short convolutions, then a gated linear recurrence for each head.
 
-use waste_kernels::math::{exp, sigmoid, silu, softplus};
+use waste_kernels::math::{exp, sigmoid, softplus};
 use waste_kernels::{Backend, DeltaRuleInputs, Engine, GridMut};
 
+use super::linear::{Convolution, normalize};
 use crate::state::{KdaState, Update};
-
-/// Added to the sum of squares when queries and keys are scaled to length one.
-const LENGTH_EPSILON: f32 = 1e-6;
 
 /// The dimensions of a KDA layer.
 #[derive(Clone, Copy, Debug)]
@@ -71,7 +69,8 @@ pub struct KdaInputs<'a> {
 #[derive(Clone, Debug)]
 pub struct Kda {
     shape: KdaShape,
-    /// The weights, with the convolutions transposed to `[taps, C]`.
+    convolutions: [Convolution; 3],
+    /// The other weights.
     weights: KdaWeights,
 }
 
@@ -81,12 +80,9 @@ impl Kda {
         let channels = shape.heads * shape.head_dim;
         assert!(weights.decay_bias.len() == channels && weights.norm.len() == shape.head_dim);
         assert!(weights.log_rates.len() >= shape.heads);
-        for taps in &mut weights.convolutions {
-            assert_eq!(taps.len(), channels * shape.taps);
-            *taps =
-                (0..taps.len()).map(|i| taps[i % channels * shape.taps + i / channels]).collect();
-        }
-        Self { shape, weights }
+        let convolutions = std::mem::take(&mut weights.convolutions)
+            .map(|taps| Convolution::new(&taps, channels, shape.taps));
+        Self { shape, convolutions, weights }
     }
 
     /// The state before the first token, unless the system refuses the memory.
@@ -135,7 +131,7 @@ impl Head<'_> {
         mut scratch: &mut [f32],
         mut gate: GridMut,
     ) {
-        let (Kda { shape, weights }, backend) = (self.layer, self.backend);
+        let (Kda { shape, convolutions, weights }, backend) = (self.layer, self.backend);
         let d = shape.head_dim;
         let (matrix, windows) = state.split_at_mut(d * d);
         let mut start = start.map(|start| {
@@ -150,13 +146,14 @@ impl Head<'_> {
                 || {
                     for (which, out) in [&mut *q, &mut *k, &mut *v].into_iter().enumerate() {
                         let size = windows.len() / 3;
-                        self.convolve(token, which, &mut windows[which * size..][..size], out);
+                        let input = self.channels(self.inputs.qkv[which], token);
+                        let window = &mut windows[which * size..][..size];
+                        convolutions[which].step(self.number * d, input, window, out);
                     }
                     self.decay(token, decay);
                 },
             );
-            backend.scale(q, ((backend.dot(q, q) + LENGTH_EPSILON) * d as f32).sqrt().recip());
-            backend.scale(k, (backend.dot(k, k) + LENGTH_EPSILON).sqrt().recip());
+            normalize(backend, q, k);
             let beta = sigmoid(self.inputs.beta[token * shape.heads + self.number]);
             let inputs = DeltaRuleInputs { q, k, v, decay, beta };
             backend.delta_rule_step(start.take(), matrix, inputs, out);
@@ -171,30 +168,6 @@ impl Head<'_> {
     fn channels<'a>(&self, all: &'a [f32], row: usize) -> &'a [f32] {
         let KdaShape { heads, head_dim, .. } = self.layer.shape;
         &all[(row * heads + self.number) * head_dim..][..head_dim]
-    }
-
-    /// Convolves the token with the `window` of earlier inputs, and moves the window on.
-    #[inline(always)]
-    fn convolve(&self, token: usize, which: usize, window: &mut [f32], out: &mut [f32]) {
-        let (taps, d) = (&self.layer.weights.convolutions[which], out.len());
-        let input = self.channels(self.inputs.qkv[which], token);
-        let last = self.layer.shape.taps - 1;
-        for ((out, weight), input) in out.iter_mut().zip(self.channels(taps, last)).zip(input) {
-            *out = weight * input;
-        }
-        for (tap, earlier) in window.chunks_exact(d).enumerate() {
-            for ((out, weight), input) in out.iter_mut().zip(self.channels(taps, tap)).zip(earlier)
-            {
-                *out += weight * input;
-            }
-        }
-        for out in out {
-            *out = silu(*out);
-        }
-        if last > 0 {
-            window.copy_within(d.., 0);
-            window[(last - 1) * d..].copy_from_slice(input);
-        }
     }
 
     /// The factor by which each key channel's memory fades at this token.

@@ -1,6 +1,9 @@
-//! One module for each kind of attention. [`span`] has the blockwise softmax that GQA and MLA share.
+//! One module for each kind of attention. [`span`] has the blockwise softmax that GQA and MLA share,
+//! and [`linear`] has what KDA and Gated DeltaNet share.
 
+pub(crate) mod delta_net;
 pub(crate) mod gqa;
 pub(crate) mod kda;
+mod linear;
 pub(crate) mod mla;
 mod span;

@@ -1,8 +1,8 @@
-//! The recurrent state of Kimi Delta Attention.
+//! The recurrent state of Kimi Delta Attention and of Gated DeltaNet.
 
 use super::pages::Pages;
 
-/// All that a KDA layer remembers. Its size does not depend on the number of tokens.
+/// All that a KDA or Gated DeltaNet layer remembers. Its size does not depend on the number of tokens.
 ///
 /// The recurrence cannot be undone, so tentative tokens write to a second copy.
 #[derive(Debug)]
@@ -62,8 +62,9 @@ impl KdaState {
         Some(copy)
     }
 
-    /// The state as of the last commit. For each head it has the matrix, then the earlier inputs of
-    /// the convolutions of queries, keys and values, each oldest first.
+    /// The state as of the last commit. For each head of KDA it has the matrix, then the earlier
+    /// inputs of the convolutions of queries, keys and values, each oldest first.
+    /// [`DeltaNet::state`](crate::DeltaNet::state) gives the other layout.
     pub fn committed(&self) -> &[f32] {
         &self.committed
     }

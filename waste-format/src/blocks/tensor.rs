@@ -20,10 +20,10 @@ pub enum Role {
     Mixer,
     /// The taps of a short convolution.
     Convolution,
-    /// The logarithm of each KDA head's decay rate. A stored one may be longer than its shape says;
-    /// the first values count.
+    /// The logarithm of each recurrent head's decay rate. A stored one may be longer than its shape
+    /// says; the first values count.
     DecayLog,
-    /// The bias of KDA's decay.
+    /// The bias of a recurrent layer's decay.
     DecayBias,
     /// The bias added to router scores for choosing experts.
     RouterBias,

@@ -138,6 +138,32 @@ impl<'a> Config<'a> {
         })
     }
 
+    /// Describes the model as if it had no wrapper, before any layer is added. Its tensors have no
+    /// prefix, and its config has no vision tower.
+    ///
+    /// The head belongs to the wrapper, whose `tie_word_embeddings` therefore outranks the text model's.
+    pub fn unwrap_text_model(&self, model: &mut Model) -> Result<()> {
+        const TIED: &str = "tie_word_embeddings";
+        let mut config = self.text.map().clone();
+        if let Some(wrapper) = &self.wrapper {
+            config.insert(TIED.into(), wrapper.flag(TIED, model.head.is_none())?.into());
+            for key in [
+                "model_type",
+                "architectures",
+                "quantization_config",
+                "bos_token_id",
+                "eos_token_id",
+            ] {
+                if let (None, Some(value)) = (self.text.get(key), wrapper.get(key)) {
+                    config.insert(key.into(), value.clone());
+                }
+            }
+        }
+        config.retain(|key, _| !matches!(key.as_str(), "_outer" | "vision_config"));
+        *model = Config::new(&config.into(), "")?.model_without_layers(None)?;
+        Ok(())
+    }
+
     /// Lets a checkpoint hold the multi-token prediction layers that the config declares. They follow
     /// the model's own layers, and change no logit.
     pub fn ignore_prediction_layers(&self, model: &mut Model) -> Result<()> {

@@ -11,7 +11,9 @@ mod granite;
 mod kimi;
 mod minimax_m2;
 mod quantization;
+mod qwen3_5_moe;
 mod qwen3_moe;
+mod qwen3_next;
 mod saved_names;
 
 use serde_json::{Map, Value};
@@ -32,7 +34,9 @@ const FAMILIES: &[Family] = &[
     granite::FAMILY,
     kimi::FAMILY,
     minimax_m2::FAMILY,
+    qwen3_5_moe::FAMILY,
     qwen3_moe::FAMILY,
+    qwen3_next::FAMILY,
 ];
 
 /// All that is particular to one family.

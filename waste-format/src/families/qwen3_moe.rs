@@ -47,29 +47,35 @@ fn fill_defaults(config: &mut Map<String, Value>) {
 }
 
 fn describe(config: &Config, model: &mut Model) -> Result<()> {
-    let (text, hidden, layers) = (&config.text, model.hidden, config.layers()?);
+    let (text, hidden) = (&config.text, model.hidden);
     refuse_unimplemented(text)?;
-    let dense_layers = text.ints("mlp_only_layers", 0..=MAX_DIM)?.unwrap_or_default();
-    let moe_period = text.int("decoder_sparse_step", 1..=MAX_DIM)?.unwrap_or(1);
-    for number in 0..layers {
+    for (number, has_experts) in layers_with_experts(config)?.into_iter().enumerate() {
         let at = model.layer_scope(number);
-        let attention = Attention::Gqa(gqa(text, &at.child("self_attn"), hidden)?.into());
-        let mlp = at.child("mlp");
-        let feed_forward = if (number + 1) % moe_period == 0 && !dense_layers.contains(&number) {
-            FeedForward::Moe(moe(text, &mlp)?.into())
+        let attention = Attention::Gqa(gqa(text, &at.child("self_attn"), hidden, false)?.into());
+        let feed_forward = if has_experts {
+            FeedForward::Moe(moe(text, &at.child("mlp"))?.into())
         } else {
             FeedForward::dense(text, &at, hidden)?
         };
         model.layers.push(Layer::new(&at, hidden, attention, feed_forward));
     }
-    if model.moe_layers().next().is_none() {
-        let key = if moe_period > layers { "decoder_sparse_step" } else { "mlp_only_layers" };
-        return Err(text.invalid(key, "leaves no layer with experts"));
-    }
     Ok(())
 }
 
-fn shrink(config: &mut Map<String, Value>, size: SliceSize) {
+/// Whether each layer has experts. The others are dense.
+pub(super) fn layers_with_experts(config: &Config) -> Result<Vec<bool>> {
+    let (text, layers) = (&config.text, config.layers()?);
+    let dense_layers = text.ints("mlp_only_layers", 0..=MAX_DIM)?.unwrap_or_default();
+    let moe_period = text.int("decoder_sparse_step", 1..=MAX_DIM)?.unwrap_or(1);
+    let has_experts = |number| (number + 1) % moe_period == 0 && !dense_layers.contains(&number);
+    if !(0..layers).any(has_experts) {
+        let key = if moe_period > layers { "decoder_sparse_step" } else { "mlp_only_layers" };
+        return Err(text.invalid(key, "leaves no layer with experts"));
+    }
+    Ok((0..layers).map(has_experts).collect())
+}
+
+pub(super) fn shrink(config: &mut Map<String, Value>, size: SliceSize) {
     config.retain(|key, _| !matches!(key.as_str(), "mlp_only_layers" | "decoder_sparse_step"));
     for key in [EXPERTS, SAVED_EXPERTS] {
         config.entry(key).and_modify(|count| *count = size.experts.into());
@@ -83,10 +89,14 @@ fn refuse_unimplemented(text: &Fields) -> Result<()> {
     text.require("use_qk_norm", true)
 }
 
-fn gqa(text: &Fields, at: &Scope, hidden: usize) -> Result<Gqa> {
+/// GQA with a norm of each head's query and key.
+pub(super) fn gqa(text: &Fields, at: &Scope, hidden: usize, has_output_gate: bool) -> Result<Gqa> {
     let mut gqa = Gqa::from_config(text, at, hidden)?;
     gqa.add_head_norms(at);
     gqa.window = window(text)?;
+    if has_output_gate {
+        gqa.add_output_gate();
+    }
     if text.flag("attention_bias", false)? {
         gqa.add_qkv_biases();
         gqa.add_out_bias();
@@ -104,7 +114,8 @@ fn window(text: &Fields) -> Result<Option<usize>> {
     Ok(Some(text.int("sliding_window", 1..=MAX_DIM)?.unwrap_or(DEFAULT_WINDOW)))
 }
 
-fn moe(text: &Fields, at: &Scope) -> Result<Moe> {
+/// Routed experts with a softmax router.
+pub(super) fn moe(text: &Fields, at: &Scope) -> Result<Moe> {
     let keys = MoeSizes {
         experts: text.either(SAVED_EXPERTS, EXPERTS),
         top_k: "num_experts_per_tok",

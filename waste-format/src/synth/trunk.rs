@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use super::{Advance, vocabulary};
+use crate::model::Attention;
 use crate::random::Random;
 use crate::{AtomicFile, Error, Manifest, Model, Role, Storage, TRUNK_FILE, Tensor, TrunkEntry};
 
@@ -67,6 +68,7 @@ fn distribution(model: &Model, tensor: &Tensor, is_output: bool) -> Distribution
             let gain = 20.0 * unit * model.embedding_multiplier / model.logit_multiplier;
             (gain - model.norm_offset, 0.05 * gain)
         }
+        Role::Norm if is_plain_norm(model, tensor) => (1.0, 0.05),
         Role::Norm => (1.0 - model.norm_offset, 0.05),
         Role::Bias => (0.0, 0.1),
         Role::Gate => (0.0, unit),
@@ -77,6 +79,12 @@ fn distribution(model: &Model, tensor: &Tensor, is_output: bool) -> Distribution
         Role::RouterBias => (0.0, 0.02),
     };
     Distribution { mean, std }
+}
+
+/// Whether `tensor` is the norm inside Gated DeltaNet, to which [`Model::norm_offset`] is not added.
+fn is_plain_norm(model: &Model, tensor: &Tensor) -> bool {
+    let mut attention = model.layers.iter().map(|layer| &layer.attention);
+    attention.any(|kind| matches!(kind, Attention::DeltaNet(net) if net.out_norm == *tensor))
 }
 
 /// Fills one row of a trunk tensor. Quantized rows have mean 0.

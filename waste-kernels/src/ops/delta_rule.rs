@@ -3,7 +3,8 @@
 use crate::backends::isa::Simd;
 use crate::backends::{Backend, dispatch};
 
-/// One token's inputs to [`Backend::delta_rule_step`], for one head. The slices have equal lengths.
+/// One token's inputs to [`Backend::delta_rule_step`], for one head. The value may have another
+/// length than the other slices.
 #[derive(Clone, Copy, Debug)]
 pub struct DeltaRuleInputs<'a> {
     /// The query.
@@ -30,9 +31,10 @@ impl Backend {
         inputs: DeltaRuleInputs,
         out: &mut [f32],
     ) {
-        let (DeltaRuleInputs { q, k, v, decay, beta }, d) = (inputs, out.len());
-        assert!([q, k, v, decay].iter().all(|x| x.len() == d) && state.len() == d * d);
-        assert!(previous.is_none_or(|previous| previous.len() == d * d));
+        let DeltaRuleInputs { q, k, v, decay, beta } = inputs;
+        assert!(q.len() == k.len() && decay.len() == k.len() && out.len() == v.len());
+        assert!(k.len().checked_mul(v.len()) == Some(state.len()));
+        assert!(previous.is_none_or(|previous| previous.len() == state.len()));
         let to = state.as_mut_ptr();
         let from = previous.map_or(to.cast_const(), <[f32]>::as_ptr);
         let step = Step { from, to, q, k, v, decay, beta };
@@ -53,7 +55,8 @@ impl Backend {
     }
 }
 
-/// A step of the delta rule. `from` and `to` each span `d × d` floats, and may be the same.
+/// A step of the delta rule. `from` and `to` may be the same. Each has a row for every channel of `k`,
+/// and a column for every channel of `v`.
 struct Step<'a> {
     from: *const f32,
     to: *mut f32,
@@ -67,7 +70,7 @@ struct Step<'a> {
 impl Step<'_> {
     #[inline(always)]
     fn all_columns<S: Simd>(&self, s: S, out: &mut [f32]) {
-        let (d, mut column) = (out.len(), 0);
+        let (rows, d, mut column) = (self.k.len(), out.len(), 0);
         while S::WIDE && column + 128 <= d {
             self.columns::<S, 8>(s, column, out);
             column += 128;
@@ -78,14 +81,14 @@ impl Step<'_> {
         }
         for column in column..d {
             let mut recalled = 0.0;
-            for i in 0..d {
-                // SAFETY: `i` and `column` are below `d`.
+            for i in 0..rows {
+                // SAFETY: `i < rows` and `column < d`.
                 recalled += self.k[i] * self.decay[i] * unsafe { *self.from.add(i * d + column) };
             }
             let change = self.beta * (self.v[column] - recalled);
             out[column] = 0.0;
-            for i in 0..d {
-                // SAFETY: `i` and `column` are below `d`.
+            for i in 0..rows {
+                // SAFETY: `i < rows` and `column < d`.
                 unsafe {
                     let value = self.decay[i] * *self.from.add(i * d + column) + self.k[i] * change;
                     *self.to.add(i * d + column) = value;
@@ -98,22 +101,22 @@ impl Step<'_> {
     /// Takes the step for `N` vectors of value channels. Each channel is independent of the others.
     #[inline(always)]
     fn columns<S: Simd, const N: usize>(&self, s: S, column: usize, out: &mut [f32]) {
-        let d = out.len();
+        let (rows, d) = (self.k.len(), out.len());
         let v = self.v[column..][..N * 16].as_chunks().0;
         let mut change = [s.splat(0.0); N];
         for n in 0..N {
             change[n] = s.load(&v[n]);
         }
-        for i in 0..d {
+        for i in 0..rows {
             let weight = s.splat(-self.k[i] * self.decay[i]);
             for n in 0..N {
-                // SAFETY: `i < d`, and slicing `v` showed that these columns are below `d`.
+                // SAFETY: `i < rows`, and slicing `v` showed that these columns are below `d`.
                 let old = s.load(unsafe { &*self.from.add(i * d + column + n * 16).cast() });
                 change[n] = s.mul_add(weight, old, change[n]);
             }
         }
         let mut sums = [s.splat(0.0); N];
-        for i in 0..d {
+        for i in 0..rows {
             let (k, q) = (s.splat(self.k[i] * self.beta), s.splat(self.q[i]));
             let decay = s.splat(self.decay[i]);
             for n in 0..N {

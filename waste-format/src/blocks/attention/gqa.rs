@@ -97,6 +97,12 @@ impl Gqa {
         self.qk_norm = Some(QkNorm { q, k });
     }
 
+    /// Adds the output gate, which doubles the rows of `q`.
+    pub(crate) fn add_output_gate(&mut self) {
+        self.has_output_gate = true;
+        self.q.shape[0] *= 2;
+    }
+
     /// Adds the biases of `q`, `k` and `v`, whose shapes must be final.
     pub(crate) fn add_qkv_biases(&mut self) {
         self.qkv_bias = Some([&self.q, &self.k, &self.v].map(bias_of));

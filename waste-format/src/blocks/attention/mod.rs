@@ -1,9 +1,11 @@
 //! The kinds of attention, one module for each.
 
+mod delta_net;
 mod gqa;
 mod kda;
 mod mla;
 
+pub use self::delta_net::{DeltaNet, DeltaNetLayout};
 pub use self::gqa::{Gqa, QkNorm};
 pub use self::kda::Kda;
 pub use self::mla::Mla;
@@ -20,6 +22,8 @@ pub enum Attention {
     Mla(Box<Mla>),
     /// Grouped-query attention with rotary positions.
     Gqa(Box<Gqa>),
+    /// Gated DeltaNet: a gated linear recurrence with one decay for each head.
+    DeltaNet(Box<DeltaNet>),
 }
 
 impl Attention {
@@ -29,13 +33,14 @@ impl Attention {
             Self::Kda(kda) => kda.tensors(),
             Self::Mla(mla) => mla.tensors(),
             Self::Gqa(gqa) => gqa.tensors(),
+            Self::DeltaNet(net) => net.tensors(),
         }
     }
 
     /// Its rotary positions, if it has any.
     pub(crate) fn rope(&self) -> Option<&Rope> {
         match self {
-            Self::Kda(_) => None,
+            Self::Kda(_) | Self::DeltaNet(_) => None,
             Self::Mla(mla) => mla.rope.as_ref(),
             Self::Gqa(gqa) => Some(&gqa.rope),
         }
@@ -47,6 +52,7 @@ impl Attention {
             Self::Kda(kda) => &kda.out,
             Self::Mla(mla) => &mla.out,
             Self::Gqa(gqa) => &gqa.out,
+            Self::DeltaNet(net) => &net.out,
         }
     }
 }

@@ -116,11 +116,10 @@ impl Kda {
         engine: &mut Engine,
         state: &mut KdaState,
         replay_log: &mut &[f32],
-        DraftOutcome { run, kept }: DraftOutcome,
+        outcome: DraftOutcome,
         arena: &mut Arena,
     ) {
-        let [q, k, v, decay, beta] = inputs(self.shape)
-            .map(|width| &replay_log.split_off(..run * width).expect("recorded")[..kept * width]);
+        let [q, k, v, decay, beta] = outcome.take_kept(replay_log, inputs(self.shape));
         let [unused] = arena.take([q.len()]);
         unused.fill(0.0);
         state.roll_back();

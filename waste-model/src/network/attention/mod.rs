@@ -1,6 +1,7 @@
 //! The kinds of attention. Each module applies the projections, and `waste-attn` does what lies
 //! between them.
 
+mod delta_net;
 mod gqa;
 mod kda;
 mod mla;
@@ -21,6 +22,7 @@ use crate::{Error, Result};
 #[derive(Clone, Copy)]
 pub(crate) enum AttentionKind<'a> {
     Kda(&'a spec::Kda),
+    DeltaNet(&'a spec::DeltaNet),
     Mla(&'a spec::Mla),
     Gqa(&'a spec::Gqa),
 }
@@ -42,10 +44,25 @@ pub(crate) struct DraftOutcome {
     pub kept: usize,
 }
 
+impl DraftOutcome {
+    /// Takes arrays with rows of these widths from the front of `replay_log`, and gives the rows of
+    /// the tokens that stand.
+    fn take_kept<'a, const N: usize>(
+        self,
+        replay_log: &mut &'a [f32],
+        widths: [usize; N],
+    ) -> [&'a [f32]; N] {
+        widths.map(|width| {
+            &replay_log.split_off(..self.run * width).expect("recorded")[..self.kept * width]
+        })
+    }
+}
+
 impl<'a> AttentionKind<'a> {
     pub fn of(attention: &'a spec::Attention) -> Result<Self> {
         match attention {
             spec::Attention::Kda(kda) => Ok(Self::Kda(kda)),
+            spec::Attention::DeltaNet(net) => Ok(Self::DeltaNet(net)),
             spec::Attention::Mla(mla) => Ok(Self::Mla(mla)),
             spec::Attention::Gqa(gqa) => Ok(Self::Gqa(gqa)),
             other => Err(Error::unsupported("attention", other)),
@@ -55,6 +72,7 @@ impl<'a> AttentionKind<'a> {
     pub fn reserve(self, sizes: &mut ScratchSizes) {
         match self {
             Self::Kda(kda) => kda::reserve(kda, sizes),
+            Self::DeltaNet(net) => delta_net::reserve(net, sizes),
             Self::Mla(mla) => mla::reserve(mla, sizes),
             Self::Gqa(gqa) => gqa::reserve(gqa, sizes),
         }
@@ -67,12 +85,15 @@ impl<'a> AttentionKind<'a> {
             position: position as u64,
             recurrent: 0,
         };
+        // A session holds two copies of a recurrent state, of which one is tentative.
+        let recurrent = |both: usize| StateSize {
+            session: both as u64,
+            position: 0,
+            recurrent: both as u64 / 2,
+        };
         match self {
-            Self::Kda(kda) => {
-                // A session holds two copies, of which one is tentative.
-                let session = kda::shape(kda).state_floats() as u64;
-                StateSize { session, position: 0, recurrent: session / 2 }
-            }
+            Self::Kda(kda) => recurrent(kda::shape(kda).state_floats()),
+            Self::DeltaNet(net) => recurrent(delta_net::shape(net).state_floats()),
             Self::Mla(mla) => kv_cache(mla::core(mla).position_floats()),
             Self::Gqa(gqa) => match (gqa::core(gqa).position_floats(), gqa.window) {
                 (position, None) => kv_cache(position),
@@ -89,6 +110,7 @@ impl<'a> AttentionKind<'a> {
     pub fn replay_floats(self) -> usize {
         match self {
             Self::Kda(kda) => kda::inputs(kda::shape(kda)).iter().sum(),
+            Self::DeltaNet(net) => delta_net::widths(net).iter().sum(),
             Self::Mla(_) | Self::Gqa(_) => 0,
         }
     }
@@ -96,6 +118,9 @@ impl<'a> AttentionKind<'a> {
     pub fn bind(self, model: &spec::Model, loader: &mut TrunkLoader) -> Result<Attention> {
         Ok(match self {
             Self::Kda(kda) => Attention::Kda(kda::Kda::bind(kda, model.eps, loader)?.into()),
+            Self::DeltaNet(net) => {
+                Attention::DeltaNet(delta_net::DeltaNet::bind(net, model.eps, loader)?.into())
+            }
             Self::Mla(mla) => Attention::Mla(mla::Mla::bind(mla, loader)?.into()),
             Self::Gqa(gqa) => Attention::Gqa(gqa::Gqa::bind(gqa, model.eps, loader)?.into()),
         })
@@ -105,6 +130,7 @@ impl<'a> AttentionKind<'a> {
 /// A layer's attention, bound to its weights.
 pub(crate) enum Attention {
     Kda(Box<kda::Kda>),
+    DeltaNet(Box<delta_net::DeltaNet>),
     Mla(Box<mla::Mla>),
     Gqa(Box<gqa::Gqa>),
 }
@@ -123,6 +149,9 @@ impl Attention {
             (Self::Kda(kda), LayerState::Recurrent(state)) => {
                 kda.replay(engine, state, replay_log, outcome, arena);
             }
+            (Self::DeltaNet(net), LayerState::Recurrent(state)) => {
+                net.replay(engine, state, replay_log, outcome, arena);
+            }
             (Self::Mla(_) | Self::Gqa(_), LayerState::KvCache(history)) => {
                 history.commit();
                 history.truncate(history.positions() - (outcome.run - outcome.kept));
@@ -139,6 +168,7 @@ impl Attention {
     pub fn state(&self, context: usize) -> Option<LayerState> {
         match self {
             Self::Kda(kda) => kda.core.state().map(LayerState::Recurrent),
+            Self::DeltaNet(net) => net.core.state().map(LayerState::Recurrent),
             Self::Mla(mla) => mla.core.kv_cache(context).map(LayerState::KvCache),
             Self::Gqa(gqa) => gqa.state(context),
         }
@@ -155,6 +185,7 @@ impl Attention {
     ) {
         match self {
             Self::Kda(kda) => kda.forward(cx, batch, layer, x, arena, out),
+            Self::DeltaNet(net) => net.forward(cx, batch, layer, x, arena, out),
             Self::Mla(mla) => mla.forward(cx, batch, layer, x, arena, out),
             Self::Gqa(gqa) => gqa.forward(cx, batch, layer, x, arena, out),
         }
