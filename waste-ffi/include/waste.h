@@ -247,6 +247,11 @@ waste_status waste_get_stats(const struct waste_ctx *ctx, struct waste_stats *ou
 // Writes which experts are hot to `usage_path`, so that the next open starts with them cached.
 waste_status waste_save_usage(struct waste_ctx *ctx);
 
+// Sets the defaults of `waste_gen_params_init`, but with the temperature, `top_p` and `top_k` of the
+// model's `generation_config.json`, if it has one. `waste_generate` uses these for null `params`.
+waste_status waste_gen_params_for_model(const struct waste_ctx *ctx,
+                                        struct waste_gen_params *params);
+
 // Appends a prompt to the state, and then a reply. `params` and `cb` may be null.
 //
 // The callback runs on this thread, and gets the token that ends the reply too. Every token that it

@@ -26,6 +26,17 @@ impl waste_ctx {
         work(self).inspect_err(|failure| self.detail = Some(failure.detail.clone()))
     }
 
+    /// The default parameters, with the model's own sampling.
+    fn gen_params(&self) -> waste_gen_params {
+        let Sampling { temperature, top_p, top_k, .. } = self.model.sampling();
+        waste_gen_params {
+            temperature,
+            top_p,
+            top_k: top_k as c_int,
+            ..waste_gen_params::default()
+        }
+    }
+
     fn room(&self) -> usize {
         self.session.room() - self.pending.len()
     }
@@ -134,6 +145,21 @@ impl waste_ctx {
     }
 }
 
+/// Sets the defaults of `waste_gen_params_init`, but with the temperature, `top_p` and `top_k` of the
+/// model's `generation_config.json`, if it has one. `waste_generate` uses these for null `params`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn waste_gen_params_for_model(
+    ctx: *const waste_ctx,
+    params: *mut waste_gen_params,
+) -> waste_status {
+    guard(|| {
+        // SAFETY: the crate's contract.
+        let (context, params) = unsafe { (ctx.as_ref(), Out::new(params)) };
+        required(params, "params")?.set(required(context, "ctx")?.gen_params());
+        Ok(())
+    })
+}
+
 /// Appends a prompt to the state, and then a reply. `params` and `cb` may be null.
 ///
 /// The callback runs on this thread, and gets the token that ends the reply too. Every token that it
@@ -154,13 +180,14 @@ pub unsafe extern "C" fn waste_generate(
     guard(|| {
         // SAFETY: the crate's contract, which covers the pointers of `params` too.
         let (context, prompt, request) = unsafe {
-            let params = params.as_ref().copied().unwrap_or_default();
+            let context = required(ctx.as_mut(), "ctx")?;
+            let params = params.as_ref().copied().unwrap_or_else(|| context.gen_params());
             let stops = match params.n_stop {
                 0 => &[],
                 count => boundary::ids(params.stop_tokens, count, "stop_tokens")?,
             };
             let request = Request { params, grammar: boundary::bytes(params.grammar), stops };
-            (required(ctx.as_mut(), "ctx")?, boundary::ids(prompt, n, "prompt"), request)
+            (context, boundary::ids(prompt, n, "prompt"), request)
         };
         let on_token = |info: &waste_token_info, piece: &[u8]| {
             // SAFETY: the caller gave this function and `user` for it, and `piece` ends in NUL.

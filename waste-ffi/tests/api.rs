@@ -314,3 +314,25 @@ fn queued_images_take_their_placeholders_once() {
     });
     assert_eq!(chat.unwrap().iter().filter(|&&id| id == PAD).count(), 2);
 }
+
+#[test]
+fn null_parameters_are_the_model_s_defaults() {
+    let open = || {
+        let (dir, mut ctx) = (testing::vision_container(), null_mut());
+        let config = r#"{"temperature": 2, "top_k": 50}"#;
+        std::fs::write(dir.path().join("generation_config.json"), config).unwrap();
+        let cfg = waste_cfg { ctx_tokens: 12, n_threads: 1, ..waste_cfg::default() };
+        assert_eq!(unsafe { waste_open(c(&dir).as_ptr(), &cfg, &mut ctx) }, WASTE_OK);
+        Context(ctx, dir)
+    };
+    let (context, mut params) = (open(), waste_gen_params::default());
+    assert_eq!(unsafe { waste_gen_params_for_model(null(), &mut params) }, WASTE_E_ARG);
+    assert_eq!(unsafe { waste_gen_params_for_model(context.0, &mut params) }, WASTE_OK);
+    assert_eq!((params.temperature, params.top_p, params.top_k), (2.0, 1.0, 50));
+
+    let mut heard = Heard::default();
+    let user = (&raw mut heard).cast();
+    assert_eq!(unsafe { waste_generate(context.0, &1, 1, null(), Some(hear), user) }, WASTE_OK);
+    assert_eq!(tokens(&heard), tokens(&open().generate(&[1], &params, 0).1));
+    assert_ne!(tokens(&heard), tokens(&open().generate(&[1], &waste_gen_params::default(), 0).1));
+}

@@ -38,8 +38,8 @@ mod random;
 pub mod synth;
 
 pub use container::{
-    Bank, Container, EmbeddingBlocks, ExpertMatrix, ExpertRecord, Manifest, NEWEST_VERSION, PAGE,
-    RecordChecksums, RecordError, RecordLayout, Settings, TrunkEntry,
+    Bank, Container, EmbeddingBlocks, ExpertMatrix, ExpertRecord, GenerationConfig, Manifest,
+    NEWEST_VERSION, PAGE, RecordChecksums, RecordError, RecordLayout, Settings, TrunkEntry,
 };
 pub use error::{Error, FieldError};
 pub use files::{

@@ -256,3 +256,20 @@ fn an_observer_may_ask_for_the_totals() {
     asking.1.dedup();
     assert_eq!(asking.1, [0, (model.stats().hits + model.stats().misses) / 2]);
 }
+
+#[test]
+fn a_reply_is_sampled_as_the_model_asks_unless_told_otherwise() {
+    let (dir, shape) = (tempfile::tempdir().unwrap(), waste_model::format::synth::Shape::Tiny);
+    waste_model::format::synth::write(dir.path(), &shape.config(), &shape.settings(), 1).unwrap();
+    std::fs::write(dir.path().join("generation_config.json"), r#"{"presence_penalty": 9}"#)
+        .unwrap();
+    let model = Model::open(&dir, &waste_model::Options::default().threads(1)).unwrap();
+    let mut logits = vec![0.0; model.manifest().model().vocab];
+    (logits[97], logits[98]) = (2.0, 1.0);
+    let two_tokens = |generation: Generation| {
+        let mut reply = waste_model::ReplyInProgress::new(&model, &generation).unwrap();
+        [(); 2].map(|()| reply.sample(&logits).unwrap().token.unwrap())
+    };
+    assert_eq!(two_tokens(Generation::new()), [97, 98]);
+    assert_eq!(two_tokens(Generation::new().sampling(waste_model::Sampling::new())), [97, 97]);
+}

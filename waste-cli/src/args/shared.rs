@@ -46,17 +46,17 @@ pub struct Reply {
     /// The most tokens in a reply [default: no limit; 128 after a raw prompt; 64 in bench]
     #[arg(short = 'n', long, value_name = "N", value_parser = positive, help_heading = REPLY)]
     pub max_tokens: Option<usize>,
-    /// The temperature; 0 takes the likeliest token
-    #[arg(long, value_name = "F", default_value = "0", value_parser = temperature)]
+    /// The temperature; 0 takes the likeliest token [default: the model's, else 0]
+    #[arg(long, value_name = "F", value_parser = temperature)]
     #[arg(allow_negative_numbers = true, help_heading = REPLY)]
-    pub temp: f32,
-    /// Sample from the fewest tokens whose probability reaches F
-    #[arg(long, value_name = "F", default_value = "1", value_parser = top_p)]
+    pub temp: Option<f32>,
+    /// Sample from the fewest tokens whose probability reaches F [default: the model's, else 1]
+    #[arg(long, value_name = "F", value_parser = top_p)]
     #[arg(allow_negative_numbers = true, help_heading = REPLY)]
-    pub top_p: f32,
-    /// Sample from the N likeliest tokens; 0 is all
-    #[arg(long, value_name = "N", default_value_t = 0, help_heading = REPLY)]
-    pub top_k: usize,
+    pub top_p: Option<f32>,
+    /// Sample from the N likeliest tokens; 0 is all [default: the model's, else 0]
+    #[arg(long, value_name = "N", help_heading = REPLY)]
+    pub top_k: Option<usize>,
     /// Make sampling repeatable [default: random]
     #[arg(long, value_name = "N", help_heading = REPLY)]
     pub seed: Option<u64>,
@@ -82,10 +82,13 @@ pub struct Reply {
 }
 
 impl Reply {
-    pub fn sampling(&self) -> Sampling {
-        let mut sampling = Sampling::new().temperature(self.temp);
+    /// Each option that is given overrides its one value of `sampling`.
+    pub fn sampling(&self, mut sampling: Sampling) -> Sampling {
+        sampling.temperature = self.temp.unwrap_or(sampling.temperature);
+        sampling.top_p = self.top_p.unwrap_or(sampling.top_p);
+        sampling.top_k = self.top_k.unwrap_or(sampling.top_k);
         sampling.seed = self.seed;
-        sampling.top_p(self.top_p).top_k(self.top_k)
+        sampling
     }
 }
 

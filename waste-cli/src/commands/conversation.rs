@@ -85,7 +85,7 @@ impl<'a> ConversationRunner<'a> {
             None => {}
         }
         let generation = Generation::new()
-            .sampling(reply.sampling())
+            .sampling(reply.sampling(model.sampling()))
             .stop_text(reply.stop.clone().unwrap_or_default());
         let saver = flags.session.as_deref().map(SessionSaver::new);
         let mut runner = Self { conversation, model, observer, flags, generation, saver };

@@ -1,23 +1,32 @@
 //! The `waste info` command.
 
+use std::collections::BTreeSet;
+
 use anyhow::Result;
-use serde_json::json;
+use serde_json::{Value, json};
 use waste_model::Plan;
-use waste_model::format::Container;
+use waste_model::format::{Container, GenerationConfig, Manifest};
 use waste_model::io::format_size;
 
 use super::version;
 use crate::args::Shared;
 use crate::models::{self, Description};
 use crate::output;
+use crate::units::rounded;
 
 pub fn info(flags: &Shared) -> Result<()> {
     let options = flags.engine.options()?.vision(!flags.image.is_empty());
-    let (plan, manifest) = match models::describe(&flags.model)? {
-        Description::Container(dir) => {
-            (Plan::for_container(&dir, &options)?, Container::open(&dir)?.manifest().clone())
+    let (plan, manifest, generation) = match models::describe(&flags.model)? {
+        Description::Container(dir) => (
+            Plan::for_container(&dir, &options)?,
+            Container::open(&dir)?.manifest().clone(),
+            Some(GenerationConfig::read(&dir)?),
+        ),
+        Description::Predicted(manifest) => {
+            // Of a config or a hub id, nothing but the config is read.
+            let generation = flags.model.is_dir().then(|| GenerationConfig::read(&flags.model));
+            (Plan::for_manifest(&manifest, &options)?, *manifest, generation.transpose()?)
         }
-        Description::Predicted(manifest) => (Plan::for_manifest(&manifest, &options)?, *manifest),
     };
     let (model, cache) = (manifest.model(), plan.expert_cache()?);
     let (total, active) = (manifest.params_total(), manifest.params_active());
@@ -33,9 +42,11 @@ pub fn info(flags: &Shared) -> Result<()> {
             "params_active": active,
             "quantization": manifest.quantization(),
             "expert_cache_bytes": cache,
+            "sampling": generation.as_ref().map(sampling_json),
+            "eos_ids": eos_ids(&manifest, generation.as_ref()),
         }));
     }
-    output::table(&[
+    let mut rows = vec![
         ("engine", version::line()?),
         ("architecture", model.arch.clone()),
         ("layers", model.layers.len().to_string()),
@@ -46,7 +57,47 @@ pub fn info(flags: &Shared) -> Result<()> {
         ("quantization", manifest.quantization()),
         ("on disk", format_size(manifest.disk_bytes())),
         ("expert cache", format_size(cache)),
-    ])
+    ];
+    rows.extend(generation.as_ref().map(|generation| ("sampling", sampling_text(generation))));
+    let ends: Vec<_> = eos_ids(&manifest, generation.as_ref()).iter().map(u32::to_string).collect();
+    rows.extend((!ends.is_empty()).then(|| ("end of text", ends.join(", "))));
+    output::table(&rows)
+}
+
+/// The end-of-text ids that the two configs name.
+fn eos_ids(manifest: &Manifest, generation: Option<&GenerationConfig>) -> BTreeSet<u32> {
+    let more = generation.into_iter().flat_map(|generation| &generation.eos_ids);
+    manifest.model().eos_ids.iter().chain(more).copied().collect()
+}
+
+fn sampling_json(config: &GenerationConfig) -> Value {
+    let number = |value: f32| rounded(value, 6);
+    json!({
+        "temperature": number(config.temperature),
+        "top_p": number(config.top_p),
+        "top_k": config.top_k,
+        "presence_penalty": number(config.presence_penalty),
+        "frequency_penalty": number(config.frequency_penalty),
+        "unapplied": config.unapplied,
+    })
+}
+
+fn sampling_text(config: &GenerationConfig) -> String {
+    let mut text = format!("temperature {}", config.temperature);
+    for (name, value, off) in [
+        ("top-p", config.top_p, 1.0),
+        ("top-k", config.top_k as f32, 0.0),
+        ("presence penalty", config.presence_penalty, 0.0),
+        ("frequency penalty", config.frequency_penalty, 0.0),
+    ] {
+        if value != off {
+            text += &format!(", {name} {value}");
+        }
+    }
+    if !config.unapplied.is_empty() {
+        text += &format!("; not applied: {}", config.unapplied.join(", "));
+    }
+    text
 }
 
 fn count(parameters: u64) -> String {

@@ -27,7 +27,7 @@ fn plan_and_info_keep_the_keys_of_the_c_engine() {
     assert_eq!(
         keys(&info),
         "engine arch layers experts top_k hidden params_total params_active quantization \
-         expert_cache_bytes"
+         expert_cache_bytes sampling eos_ids"
     );
     assert_eq!((&info["arch"], &info["experts"]), (&"kimi-k3".into(), &16.into()));
 }
@@ -228,4 +228,26 @@ fn a_streamed_trunk_a_lost_mirror_and_fewer_experts_are_announced_once() {
     }
     sandbox.waste(&run).args(["-q", "--experts-per-token=2"]).fails(0, "2 of the 4 experts");
     sandbox.waste(&run).arg("--experts-per-token=5").fails(1, "more than the 4");
+}
+
+#[test]
+fn the_model_s_sampling_is_shown_and_options_override_it_singly() {
+    let sandbox = Sandbox::new();
+    let run = |options: &[&str]| {
+        let mut command = sandbox.waste(&["run", "m", "hi", "-n", "8", "--seed", "1", "--json"]);
+        command.args(options).json()["ids"].take()
+    };
+    let (greedy, sampled) = (run(&[]), run(&["--temp", "1.3", "--top-k", "20"]));
+    let narrowed = run(&["--temp", "1.3", "--top-k", "2"]);
+    assert!(greedy != sampled && sampled != narrowed);
+
+    let config = r#"{"temperature": 1.3, "top_k": 20, "min_p": 0.1}"#;
+    std::fs::write(sandbox.path("m/generation_config.json"), config).unwrap();
+    assert_eq!(
+        [run(&["--temp", "0"]), run(&[]), run(&["--top-k", "2"])],
+        [greedy, sampled, narrowed]
+    );
+    let shown = sandbox.waste(&["info", "m"]).succeeds();
+    assert!(shown.contains("temperature 1.3, top-k 20; not applied: min_p"), "{shown}");
+    assert_eq!(sandbox.waste(&["info", "m", "--json"]).json()["sampling"]["temperature"], 1.3);
 }

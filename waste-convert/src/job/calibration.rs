@@ -10,7 +10,6 @@ use std::ops::Range;
 use sha2::{Digest, Sha256};
 use waste_format::{AtomicFile, CODEBOOKS_FILE, Manifest, VECTOR};
 use waste_model::probe::{Probe, Routed, stream_floats};
-use waste_model::tokenizer::Tokenizer;
 
 use super::bank::BankWriter;
 use super::output::{ActivationReader, Output, activations_file};
@@ -23,7 +22,7 @@ use crate::encode::calibrate::trunk::{Moments, round};
 use crate::encode::trunk::{EncodedRows, encode};
 use crate::hex::hex;
 use crate::source::Weights;
-use crate::source::side_files::SideFiles;
+use crate::source::side_files::{SideFiles, open_tokenizer};
 use crate::{Error, Result};
 
 /// A text, and the container that it passes through.
@@ -45,26 +44,17 @@ impl fmt::Display for Calibration<'_> {
 impl<'a> Calibration<'a> {
     /// Tokenizes `text` with the tokenizer in `side_files`.
     pub fn new(manifest: &'a Manifest, side_files: &SideFiles, text: &str) -> Result<Self> {
-        // The tokenizer is loaded from a temporary folder, because the output folder must stay as
-        // it is if the text is refused.
-        let dir = tempfile::tempdir().map_err(Error::io(&std::env::temp_dir()))?;
-        for (name, bytes) in side_files {
-            let path = dir.path().join(name);
-            std::fs::write(&path, bytes).map_err(Error::io(&path))?;
-        }
         let unusable =
             |cause| Error::Usage(format!("cannot tokenize the calibration text: {cause}"));
         let vocab = manifest.model().vocab;
-        let tokenizer = match Tokenizer::open(dir.path()) {
-            Err(waste_model::tokenizer::Error::NoTokenizer { .. }) => {
-                return Err(Error::Usage(
-                    "cannot tokenize the calibration text: the source has no tokenizer".into(),
-                ));
-            }
-            other => other.map_err(unusable)?,
+        let missing = || {
+            Error::Usage("cannot tokenize the calibration text: the source has no tokenizer".into())
         };
-        tokenizer.check_fit(vocab).map_err(unusable)?;
-        let ids = text::encode(&tokenizer, text).map_err(unusable)?;
+        let tokenizer = open_tokenizer(side_files)?.ok_or_else(missing)?.map_err(unusable)?;
+        tokenizer.check_fit(vocab.min(tokenizer.vocab_size())).map_err(unusable)?;
+        let mut ids = text::encode(&tokenizer, text).map_err(unusable)?;
+        // The model may have no rows for some added words.
+        ids.retain(|&id| (id as usize) < vocab);
         if ids.len() < text::MIN_TOKENS {
             return Err(Error::Usage(format!(
                 "the calibration text has {} tokens, and needs at least {}",

@@ -19,7 +19,7 @@ use std::ops::ControlFlow;
 use std::path::Path;
 use std::sync::Arc;
 
-use waste_format::{Container, MANIFEST_FILE};
+use waste_format::{Container, GenerationConfig, MANIFEST_FILE, Manifest};
 
 use self::bank::BankWriter;
 use self::calibration::Calibration;
@@ -105,7 +105,12 @@ fn run(
     let checkpoint = Checkpoint::open(files, &model, missing, &mut reporter)?;
     let plan = Plan::new(files, &model, checkpoint, out, options, &mut reporter)?;
     let gather = move |files: &SourceFiles| side_files::gather(files, model.config());
-    let side_files = Prefetch::one(files, gather, &mut reporter)?;
+    let mut side_files = Prefetch::one(files, gather, &mut reporter)?;
+    // Checking or repairing a container that was made without sampling defaults adds none.
+    let stored = Manifest::load(out).ok().filter(|_| !options.replace);
+    if stored.as_ref().is_some_and(|stored| !stored.has_side_file(GenerationConfig::FILE_NAME)) {
+        side_files.retain(|(name, _)| *name != GenerationConfig::FILE_NAME);
+    }
 
     let check_can_redo =
         || plan.shards.check_not_reclaimed(files, plan.shards.digests.keys().map(|n| &**n));
@@ -116,8 +121,14 @@ fn run(
         plan.identity(options, calibration.as_ref().map(ToString::to_string), files.origin()?);
     plan.adopt_fingerprint(&mut identity.recipe, files, out, &mut reporter)?;
     // A conversion that was begun without some tensors goes on without them.
-    if !output::holds_unfinished(out, &identity) {
+    let is_resumed = output::holds_unfinished(out, &identity);
+    if !is_resumed {
         plan.unbound.check()?;
+    }
+    match side_files::check(&side_files, files, plan.manifest.model().vocab) {
+        // Side files can be mended afterwards, so they never hold up work that has been begun.
+        Err(fault) if is_resumed || stored.is_some() => tracing::warn!("{fault}"),
+        checked => checked?,
     }
     plan.unbound.warn();
     let check_can_replace = |freed: u64| {

@@ -1,19 +1,23 @@
-//! The tokenizer, chat and vision files of a container.
+//! The tokenizer, chat, sampling and vision files of a container.
+
+mod check;
 
 use serde_json::{Map, Value, json};
+use waste_format::GenerationConfig;
 use waste_model::tokenizer::default_chat_json;
 
+pub(crate) use self::check::{check, open_tokenizer};
 use super::SourceFiles;
 use crate::{Error, Result};
 
 /// Users edit this file, so an existing one is never replaced.
 pub(crate) const CHAT_FILE: &str = "chat.json";
 /// Every other side file that a conversion may write.
-pub(crate) const NAMES: [&str; 6] =
-    [RANKS, SPECIALS, TOKENIZER, TOKENIZER_CONFIG, TEMPLATE, VISION];
+pub(crate) const NAMES: [&str; 7] =
+    [RANKS, SPECIALS, TOKENIZER, TOKENIZER_CONFIG, TEMPLATE, VISION, GENERATION];
 /// Every file of a release that side files are made from.
-pub(crate) const SOURCES: [&str; 6] =
-    [RELEASED_RANKS, RANKS, TOKENIZER, TOKENIZER_CONFIG, TEMPLATE, PREPROCESSOR];
+pub(crate) const SOURCES: [&str; 7] =
+    [RELEASED_RANKS, RANKS, TOKENIZER, TOKENIZER_CONFIG, TEMPLATE, PREPROCESSOR, GENERATION];
 
 const RELEASED_RANKS: &str = "tiktoken.model";
 const PREPROCESSOR: &str = "preprocessor_config.json";
@@ -23,6 +27,7 @@ const TOKENIZER: &str = "tokenizer.json";
 const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
 const TEMPLATE: &str = "chat_template.jinja";
 const VISION: &str = "vision.json";
+const GENERATION: &str = GenerationConfig::FILE_NAME;
 
 /// The name and the content of each side file.
 pub(crate) type SideFiles = Vec<(&'static str, Vec<u8>)>;
@@ -66,6 +71,7 @@ pub(crate) fn gather(files: &SourceFiles, config: &Value) -> Result<SideFiles> {
 
     let template = files.read(TEMPLATE)?.or_else(|| template(&settings).map(Into::into));
     found.extend(template.map(|text| (TEMPLATE, text)));
+    found.extend(files.read(GENERATION)?.map(|text| (GENERATION, text)));
 
     let outer = config.get("_outer").unwrap_or(config);
     if let Some(tower) = outer["vision_config"].as_object() {

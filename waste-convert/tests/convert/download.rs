@@ -29,7 +29,7 @@ fn download(dir: impl AsRef<Path>, options: &DownloadOptions) -> Result<(), Erro
 
 fn release() -> TempDir {
     let source = Release::granite().write_by_layer();
-    fs::write(source.path().join("tiktoken.model"), "AA== 0\n").unwrap();
+    fs::write(source.path().join("tiktoken.model"), crate::ranks()).unwrap();
     fs::write(source.path().join("EMPTY"), "").unwrap();
     source
 }

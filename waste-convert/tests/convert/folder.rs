@@ -199,28 +199,32 @@ fn side_files_follow_the_kind_of_tokenizer() {
     let (source, out) = (Release::granite().write(1), TempDir::new().unwrap());
     let write = |name: &str, text: &str| fs::write(source.path().join(name), text).unwrap();
     let mut settings = json!({ "chat_template": [{ "name": "default", "template": "{{ x }}" }] });
-    for (id, name) in
-        [(12, "im_end"), (3, "im_user"), (4, "im_assistant"), (5, "im_system"), (6, "im_middle")]
-    {
+    for (id, name) in [
+        (262, "im_end"),
+        (257, "im_user"),
+        (258, "im_assistant"),
+        (259, "im_system"),
+        (260, "im_middle"),
+    ] {
         settings["added_tokens_decoder"][id.to_string()] =
             json!({ "content": format!("<|{name}|>") });
     }
     write("tokenizer_config.json", &settings.to_string());
-    write("tokenizer.json", "{ }");
+    write("tokenizer.json", crate::TOKENIZER_JSON);
     write("tokenizer.model", "SentencePiece");
     let lossless = options(|o| o.lossless = true);
     let files = snapshot(run(&source, out.path().join("json"), &lossless).unwrap().dir());
-    assert_eq!(files["tokenizer.json"], b"{ }");
+    assert_eq!(files["tokenizer.json"], crate::TOKENIZER_JSON.as_bytes());
     assert_eq!(files["chat_template.jinja"], b"{{ x }}");
     assert!(files.contains_key("tokenizer_config.json") && !files.contains_key("tokenizer.model"));
 
-    write("tiktoken.model", "AA== 0\n");
+    write("tiktoken.model", &crate::ranks());
     let dir = out.path().join("ranks");
     run(&source, &dir, &lossless).unwrap();
-    assert_eq!(snapshot(&dir)["tokenizer.model"], b"AA== 0\n");
+    assert_eq!(snapshot(&dir)["tokenizer.model"], crate::ranks().as_bytes());
     assert_eq!(
         read_json(&dir.join("specials.json")).unwrap()[4],
-        json!({ "id": 12, "text": "<|im_end|>" })
+        json!({ "id": 262, "text": "<|im_end|>" })
     );
     assert_eq!(
         read_json(&dir.join("chat.json")).unwrap()["open"],

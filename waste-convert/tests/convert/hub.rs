@@ -233,7 +233,8 @@ fn a_silent_connection_does_not_delay_cancelling() {
 fn a_transfer_that_only_trickles_is_dropped() {
     let (source, out) = (Release::granite().write(1), TempDir::new().unwrap());
     // At the mock's pace, this takes hours.
-    fs::write(source.path().join("tiktoken.model"), "AA== 0\n".repeat(60_000)).unwrap();
+    fs::write(source.path().join("tiktoken.model"), crate::ranks() + &"\n".repeat(420_000))
+        .unwrap();
     let is_first = AtomicBool::new(true);
     let hub = Hub::start(source.path(), move |_, request| match request.path.as_str() {
         "/tiktoken.model" if is_first.swap(false, SeqCst) => Behaviour::Trickle,
@@ -248,7 +249,7 @@ fn a_transfer_that_only_trickles_is_dropped() {
 #[test]
 fn a_whole_file_must_have_its_hash_and_a_shard_must_keep_its_size() {
     let (source, out) = (Release::granite().write(1), TempDir::new().unwrap());
-    fs::write(source.path().join("tiktoken.model"), "AA== 0\n").unwrap();
+    fs::write(source.path().join("tiktoken.model"), crate::ranks()).unwrap();
     let hub = Hub::start(source.path(), |_, request| match request.path.as_str() {
         "/tiktoken.model" => Behaviour::Corrupt,
         _ => Behaviour::Serve,
@@ -279,7 +280,7 @@ fn a_server_that_ignores_ranges_serves_small_shards_and_is_named_for_large_ones(
 #[test]
 fn the_hugging_face_cache_is_used_as_far_as_it_goes() {
     let (source, root) = (Release::granite().write(2), TempDir::new().unwrap());
-    fs::write(source.path().join("tiktoken.model"), "AA== 0\n").unwrap();
+    fs::write(source.path().join("tiktoken.model"), crate::ranks()).unwrap();
     let model = root.path().join("cache").join("models--Owner--Model");
     let snapshot = model.join("snapshots").join(COMMIT);
     copy(&source, &snapshot);

@@ -12,6 +12,7 @@ mod reclaim;
 mod release;
 mod resume;
 mod share;
+mod side_files;
 mod store;
 #[path = "../support/mod.rs"]
 mod support;
@@ -31,6 +32,18 @@ fn fast() -> Options {
 /// Fitting codebooks takes seconds, and this takes none.
 fn native() -> Options {
     support::options(|options| options.experts = Experts::Native)
+}
+
+/// The least `tokenizer.json` that opens.
+const TOKENIZER_JSON: &str =
+    r#"{"pre_tokenizer": {"type": "ByteLevel"}, "model": {"vocab": {"a": 0}, "merges": []}}"#;
+
+/// The least tiktoken file that opens, which has a rank for each byte.
+fn ranks() -> String {
+    let digits: Vec<_> = ('A'..='Z').chain('a'..='z').chain('0'..='9').chain(['+', '/']).collect();
+    (0..256)
+        .map(|byte| format!("{}{}== {byte}\n", digits[byte / 4], digits[byte % 4 * 16]))
+        .collect()
 }
 
 /// Every file of a folder.

@@ -83,7 +83,7 @@ fn a_failed_write_or_a_lost_file_costs_only_that_file() {
 #[test]
 fn converting_again_redoes_a_damaged_file_and_never_vouches_for_it() {
     let (source, out) = (Release::granite().write(1), TempDir::new().unwrap());
-    fs::write(source.path().join("tokenizer.json"), "{ \"model\": 1 }").unwrap();
+    fs::write(source.path().join("tokenizer.json"), crate::TOKENIZER_JSON).unwrap();
     run(&source, &out, &fast()).unwrap();
     let whole = snapshot(&out);
     for names in [&["trunk.bin", "experts-L1.bin"][..], &["codebooks.bin"], &["tokenizer.json"]] {

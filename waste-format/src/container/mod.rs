@@ -1,6 +1,7 @@
 //! The container: its manifest, its trunk, its banks of expert records, and their checksums.
 
 mod checksums;
+mod generation;
 mod manifest;
 mod predict;
 mod record;
@@ -13,6 +14,7 @@ use std::path::{Path, PathBuf};
 
 use self::checksums::seal_manifest;
 pub use self::checksums::{EmbeddingBlocks, RecordChecksums};
+pub use self::generation::GenerationConfig;
 pub use self::manifest::{Bank, Manifest, NEWEST_VERSION};
 pub use self::predict::Settings;
 pub use self::record::{ExpertMatrix, ExpertRecord, PAGE, RecordError, RecordLayout};

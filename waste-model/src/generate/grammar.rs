@@ -28,8 +28,11 @@ impl Grammars {
     pub fn new(model: &Model) -> Result<Self> {
         model.tokenizer()?;
         let tokenizer = model.tokenizer.clone().expect("the model has a tokenizer");
-        let eos_ids: Vec<_> = model.eos_ids().collect();
-        Ok(Self(waste_sample::Grammars::new(tokenizer, model.manifest().model().vocab, &eos_ids)?))
+        Ok(Self(waste_sample::Grammars::new(
+            tokenizer,
+            model.manifest().model().vocab,
+            &model.eos_ids,
+        )?))
     }
 
     /// Sets about the most RAM that compiling or following a grammar may take. The default is 96 MiB.

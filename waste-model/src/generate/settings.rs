@@ -2,12 +2,12 @@
 
 use crate::Sampling;
 
-/// How a reply is chosen and where it ends. By default it is greedy, and runs until the model ends
-/// it or the context is full.
+/// How a reply is chosen and where it ends. By default it is sampled [as the model
+/// asks](crate::Model::sampling), and runs until the model ends it or the context is full.
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct Generation {
-    pub(super) sampling: Sampling,
+    pub(super) sampling: Option<Sampling>,
     pub(super) max_tokens: Option<usize>,
     pub(super) stop_ids: Vec<u32>,
     pub(super) stop_texts: Vec<String>,
@@ -15,14 +15,15 @@ pub struct Generation {
 }
 
 impl Generation {
-    /// Greedy sampling, with no stops but those of the model.
+    /// The model's own sampling, with no stops but those of the model.
     pub fn new() -> Self {
         Self::default()
     }
 
-    /// Sets how tokens are chosen. Each reply starts again from the seed.
+    /// Sets how tokens are chosen, in place of all the model's defaults. Each reply starts again from
+    /// the seed.
     pub fn sampling(self, sampling: Sampling) -> Self {
-        Self { sampling, ..self }
+        Self { sampling: Some(sampling), ..self }
     }
 
     /// Sets the most tokens in a reply, which must be at least 1.

@@ -13,7 +13,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use waste_cache::Stats;
-use waste_format::{Container, Manifest};
+use waste_format::{Container, GenerationConfig, Manifest};
 use waste_io::{Access, AffinityGuard, CpuList};
 use waste_kernels::Backend;
 use waste_tokenizer::Tokenizer;
@@ -25,7 +25,7 @@ use crate::network::{Network, Runtime};
 use crate::options::CheckPolicy;
 use crate::state::{Identity, Session};
 use crate::weights::banks::hotlist;
-use crate::{Error, Plan, Profile, Result};
+use crate::{Error, Plan, Profile, Result, Sampling};
 
 /// A container's weights, with the threads and the memory to run them.
 ///
@@ -36,6 +36,9 @@ use crate::{Error, Plan, Profile, Result};
 pub struct Model {
     container: Container,
     pub(crate) tokenizer: Option<Arc<Tokenizer>>,
+    generation_config: GenerationConfig,
+    /// The ids that end a text. A grammar ends its text with the first.
+    pub(crate) eos_ids: Vec<u32>,
     plan: Plan,
     backend: Backend,
     cpus: Option<CpuList>,
@@ -111,14 +114,15 @@ impl Model {
 
     /// Whether the model ends a text with this token.
     pub fn is_eos(&self, id: u32) -> bool {
-        self.eos_ids().any(|eos| eos == id)
+        self.eos_ids.contains(&id)
     }
 
-    /// The ids that end a text: those that the config names, or else the tokenizer's.
-    pub(crate) fn eos_ids(&self) -> impl Iterator<Item = u32> {
-        let named = &self.container.model().eos_ids;
-        let fallback = self.tokenizer.as_ref().filter(|_| named.is_empty());
-        named.iter().copied().chain(fallback.and_then(|tokenizer| tokenizer.eos_id()))
+    /// How the model's makers would have it sample, by its `generation_config.json`. Without that
+    /// file it is greedy. To change one value, call its setter on the result.
+    pub fn sampling(&self) -> Sampling {
+        let config = &self.generation_config;
+        let sampling = Sampling::new().temperature(config.temperature).top_p(config.top_p);
+        sampling.top_k(config.top_k).penalties(config.presence_penalty, config.frequency_penalty)
     }
 
     /// The container's folder.

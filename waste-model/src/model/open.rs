@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use waste_cache::{ExpertCache, Hotlist};
-use waste_format::Container;
+use waste_format::{Container, GenerationConfig};
 use waste_io::{CpuList, DirectFile, Ram};
 use waste_kernels::{Backend, Engine};
 use waste_tokenizer::Tokenizer;
@@ -41,6 +41,8 @@ impl Model {
         let tower = tower.filter(|_| options.vision);
         let slots = plan.admit(options, ram)?;
         let tokenizer = open_tokenizer(&container)?.map(Arc::new);
+        let generation_config = GenerationConfig::read(dir)?;
+        let eos_ids = eos_ids(&container, &generation_config, tokenizer.as_deref());
         let (access, layers) = (options.access(), container.model().layers.len());
         let architecture = Architecture::of(manifest)?;
         let streamed = Splits::of(manifest).streamed(plan.kept_matrices, layers);
@@ -78,6 +80,8 @@ impl Model {
             container,
             replay_floats,
             tokenizer,
+            generation_config,
+            eos_ids,
             plan,
             backend: runtime.engine.backend(),
             cpus: options.cpus.clone(),
@@ -105,7 +109,10 @@ fn open_tokenizer(container: &Container) -> Result<Option<Tokenizer>> {
         Err(waste_tokenizer::Error::NoTokenizer { .. }) => return Ok(None),
         other => other?,
     };
-    tokenizer.check_fit(container.model().vocab)?;
+    // A tokenizer whose checksum was recorded is this model's, however many rows it leaves unused.
+    let is_own = container.manifest().has_side_file("tokenizer.json");
+    let rows = container.model().vocab;
+    tokenizer.check_fit(if is_own { rows.min(tokenizer.vocab_size()) } else { rows })?;
     if let Some(path) = container.manifest().missing_chat_file(container.dir()) {
         if tokenizer.chat().is_ok() {
             tracing::warn!("{}: missing; using the container's other chat format", path.display());
@@ -113,6 +120,24 @@ fn open_tokenizer(container: &Container) -> Result<Option<Tokenizer>> {
         tokenizer.report_missing_chat_format(path);
     }
     Ok(Some(tokenizer))
+}
+
+/// The ids that end a text: those of `generation_config.json`, and those of the model's config or,
+/// if that has none, of the tokenizer.
+fn eos_ids(
+    container: &Container,
+    config: &GenerationConfig,
+    tokenizer: Option<&Tokenizer>,
+) -> Vec<u32> {
+    let named = &container.model().eos_ids;
+    let fallback = tokenizer.filter(|_| named.is_empty()).and_then(Tokenizer::eos_id);
+    let mut ids = Vec::new();
+    for id in config.eos_ids.iter().chain(named).copied().chain(fallback) {
+        if !ids.contains(&id) {
+            ids.push(id);
+        }
+    }
+    ids
 }
 
 /// Starts the reader threads, and reserves a cache of `slots` experts. None of it is resident yet.

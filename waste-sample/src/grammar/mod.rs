@@ -57,8 +57,13 @@ impl TokenizerEnv for Vocabulary {
 
     fn tokenize_bytes(&self, bytes: &[u8]) -> Vec<u32> {
         self.trie.tokenize_with_greedy_fallback(bytes, |text| {
-            let ids = self.tokenizer.encode(text, Mode::Text);
-            ids.unwrap_or_else(|_| self.trie.greedy_tokenize(text.as_bytes()))
+            // A tokenizer may rewrite the text, or have added words that the model has no rows for.
+            let is_faithful = |ids: &Vec<u32>| {
+                ids.iter().all(|&id| (id as usize) < self.trie.vocab_size())
+                    && self.tokenizer.decode_bytes(ids) == text.as_bytes()
+            };
+            let ids = self.tokenizer.encode(text, Mode::Text).ok().filter(is_faithful);
+            ids.unwrap_or_else(|| self.trie.greedy_tokenize(text.as_bytes()))
         })
     }
 }

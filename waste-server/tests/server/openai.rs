@@ -219,3 +219,25 @@ fn a_lone_reply_that_repeats_itself_takes_fewer_passes_and_is_the_same() {
     });
     assert!(plain == drafted && fewer < all, "{fewer} passes of {all}");
 }
+
+#[test]
+fn the_generation_config_gives_stops_and_defaults_that_fields_override_singly() {
+    let plain = tiny(Settings::default());
+    let dir = container(waste_model::format::synth::Shape::Tiny);
+    let config = json!({"eos_token_id": [33], "temperature": 1.5, "top_k": 9, "top_p": 0.9});
+    std::fs::write(dir.path().join("generation_config.json"), config.to_string()).unwrap();
+    let tuned = Running::start(&dir, &exact(), Settings::default());
+    let ask = |client: Client, fields| {
+        client.ask(CHAT, &with(with(chat("Hi", 16), json!({"seed": 1})), fields))["choices"][0]
+            .take()
+    };
+    let spelled =
+        |top_k| ask(plain.client, json!({"temperature": 1.5, "top_k": top_k, "top_p": 0.9}));
+    assert_eq!(ask(tuned.client, json!({})), spelled(9));
+    assert_eq!(ask(tuned.client, json!({"top_k": 3})), spelled(3));
+    assert_eq!(ask(tuned.client, json!({"temperature": 0})), ask(plain.client, json!({})));
+    assert_ne!(spelled(9), spelled(3));
+    let stopped = ask(tuned.client, json!({"logit_bias": {"33": 100}}));
+    assert_eq!(stopped["finish_reason"], "stop");
+    assert_eq!(stopped["message"]["content"].as_str().unwrap_or_default(), "");
+}

@@ -49,8 +49,9 @@ pub fn bench(args: &Bench) -> Result<()> {
     let model = observer.open(&dir, &options)?;
 
     let prompt = prompt(&model, args.prompt_tokens, tokens)?;
-    let generation =
-        Generation::new().sampling(flags.reply.sampling()).max_tokens(tokens).ignore_eos(true);
+    // Whatever the model's defaults are, a measurement is greedy, so that it can be repeated.
+    let sampling = flags.reply.sampling(waste_model::Sampling::new());
+    let generation = Generation::new().sampling(sampling).max_tokens(tokens).ignore_eos(true);
     let measurement = observer.run(|observer| measure(&model, &prompt, &generation, observer))?;
     report_profile(&model);
     let limits = args.profile.then(|| model.measure_limits()).transpose()?;

@@ -19,6 +19,7 @@ pub(crate) use self::json::{is_manifest_intact, seal_manifest};
 pub use self::records::RecordChecksums;
 use self::records::RecordLists;
 use self::side_files::SideFiles;
+pub(super) use self::side_files::find as find_side_file;
 use crate::container::record::HEADER_BYTES;
 use crate::files::fields::Fields;
 use crate::files::file_size;

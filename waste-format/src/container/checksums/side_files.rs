@@ -1,4 +1,4 @@
-//! Checksums of the tokenizer, chat and vision files.
+//! Checksums of the tokenizer, chat, sampling and vision files.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -8,7 +8,7 @@ use serde_json::Value;
 use super::json::{hash_value, select};
 use crate::files::fields::Fields;
 use crate::files::file_size;
-use crate::{Error, FieldError, Manifest, decode_text, read_json};
+use crate::{Error, FieldError, GenerationConfig, Manifest, decode_text, read_json};
 
 const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
 /// The side files that decide what a token id means, and are therefore checked at open.
@@ -16,7 +16,8 @@ const VOCABULARY_FILES: [&str; 3] = ["tokenizer.model", "specials.json", "tokeni
 /// The side files that hold a chat format.
 const CHAT_FILES: [&str; 2] = ["chat.json", "chat_template.jinja"];
 /// The side files that people may edit. Their checksums only show whether they did.
-const SETTINGS_FILES: [&str; 4] = [TOKENIZER_CONFIG, CHAT_FILES[0], CHAT_FILES[1], "vision.json"];
+const SETTINGS_FILES: [&str; 5] =
+    [TOKENIZER_CONFIG, CHAT_FILES[0], CHAT_FILES[1], "vision.json", GenerationConfig::FILE_NAME];
 /// The keys of `tokenizer_config.json` that belong to the vocabulary.
 const TOKEN_KEYS: [&str; 5] =
     ["added_tokens_decoder", "bos_token", "eos_token", "pad_token", "unk_token"];
@@ -107,6 +108,11 @@ impl SideFiles {
 }
 
 impl Manifest {
+    /// Whether the container had the side file `name` when its checksums were recorded.
+    pub fn has_side_file(&self, name: &str) -> bool {
+        self.checksums.side_files.crc(name).is_some()
+    }
+
     /// The files in `dir` that people may edit, and that have changed or gone since their checksums
     /// were recorded.
     pub fn edited_files(&self, dir: impl AsRef<Path>) -> Vec<PathBuf> {
@@ -144,7 +150,7 @@ fn hash_text(path: &Path) -> Result<u32, Error> {
 }
 
 /// A side file in any letter case. Lower case sorts last and wins, as it does for the tokenizer.
-fn find(dir: &Path, name: &str) -> Result<Option<PathBuf>, Error> {
+pub(in crate::container) fn find(dir: &Path, name: &str) -> Result<Option<PathBuf>, Error> {
     let mut found = None;
     for entry in fs::read_dir(dir).map_err(Error::io(dir))? {
         let spelling = entry.map_err(Error::io(dir))?.file_name();

@@ -80,7 +80,8 @@ impl<'m> ReplyInProgress<'m> {
         vocabulary: &'m dyn Vocabulary,
         generation: &Generation,
     ) -> Result<Self> {
-        let sampler = Sampler::new(&generation.sampling, vocabulary.size())?;
+        let sampling = generation.sampling.clone().unwrap_or_else(|| vocabulary.sampling());
+        let sampler = Sampler::new(&sampling, vocabulary.size())?;
         if generation.max_tokens == Some(0) {
             return Err(Error::Option { name: "max_tokens", reason: "must be above 0".into() });
         }

@@ -2,7 +2,7 @@
 
 use waste_tokenizer::Tokenizer;
 
-use crate::Model;
+use crate::{Model, Sampling};
 
 /// The tokens of a model. Tests implement this for a list of words.
 pub(crate) trait Vocabulary: Sync {
@@ -11,6 +11,11 @@ pub(crate) trait Vocabulary: Sync {
     /// Whether the model ends a text with this token.
     fn is_eos(&self, id: u32) -> bool;
     fn tokenizer(&self) -> Option<&Tokenizer>;
+
+    /// How tokens are chosen unless the caller says otherwise.
+    fn sampling(&self) -> Sampling {
+        Sampling::new()
+    }
 
     /// The bytes of a token. There are none if the model has no tokenizer.
     fn token_bytes(&self, id: u32) -> &[u8] {
@@ -25,6 +30,10 @@ impl Vocabulary for Model {
 
     fn is_eos(&self, id: u32) -> bool {
         Model::is_eos(self, id)
+    }
+
+    fn sampling(&self) -> Sampling {
+        Model::sampling(self)
     }
 
     fn tokenizer(&self) -> Option<&Tokenizer> {

@@ -65,7 +65,7 @@ impl Options {
         let max_tokens = limit("max_completion_tokens")?.or(limit("max_tokens")?);
         let choices = fields.count("n", 1..=MAX_CHOICES)?.unwrap_or(1);
         fields.count("best_of", choices..=choices)?;
-        let sampling = sampling(fields, shared.vocab())?;
+        let sampling = sampling(fields, &shared.model.sampling(), shared.vocab())?;
         let stops = stops(fields)?;
         let is_streamed = fields.boolean("stream")?.unwrap_or(false);
         let include_usage = fields.boolean("stream_options.include_usage")?.unwrap_or(false);
@@ -116,14 +116,18 @@ fn refuse_unsupported(fields: Fields) -> Result<()> {
     ])
 }
 
-fn sampling(fields: Fields, vocab: usize) -> Result<Sampling> {
-    let penalty = |name| Ok(fields.number(name, -2.0..=2.0)?.unwrap_or(0.0));
+/// Each field that is given overrides its one value of `defaults`.
+fn sampling(fields: Fields, defaults: &Sampling, vocab: usize) -> Result<Sampling> {
+    let penalty = |name, default| Ok(fields.number(name, -2.0..=2.0)?.unwrap_or(default));
     let mut sampling = Sampling::new()
-        .temperature(fields.number("temperature", 0.0..=2.0)?.unwrap_or(0.0))
+        .temperature(fields.number("temperature", 0.0..=2.0)?.unwrap_or(defaults.temperature))
         // A `top_p` of 0 means the likeliest token alone, which the least positive number keeps.
-        .top_p(fields.number("top_p", 0.0..=1.0)?.unwrap_or(1.0).max(f32::MIN_POSITIVE))
-        .top_k(fields.count("top_k", 0..=usize::MAX)?.unwrap_or(0))
-        .penalties(penalty("presence_penalty")?, penalty("frequency_penalty")?);
+        .top_p(fields.number("top_p", 0.0..=1.0)?.unwrap_or(defaults.top_p).max(f32::MIN_POSITIVE))
+        .top_k(fields.count("top_k", 0..=usize::MAX)?.unwrap_or(defaults.top_k))
+        .penalties(
+            penalty("presence_penalty", defaults.presence_penalty)?,
+            penalty("frequency_penalty", defaults.frequency_penalty)?,
+        );
     sampling.seed = fields.get("seed", "a whole number", |seed| {
         // Beyond 64 bits JSON is read as floats, whose low bits are gone.
         let huge = || seed.as_f64().filter(|n| n.fract() == 0.0).map(|n| n as i128);
