@@ -103,3 +103,25 @@ fn added_tokens_need_no_rows_and_rows_need_no_tokens() {
         assert_eq!(logits.is_ok(), pad < 2048);
     }
 }
+
+#[test]
+fn the_tokens_that_end_a_turn_are_stops_though_no_config_names_them() {
+    let (source, out) = (Release::granite().write(1), TempDir::new().unwrap());
+    let names = [
+        "<|start|>",
+        "<|channel|>",
+        "<|message|>",
+        "<|constrain|>",
+        "<|end|>",
+        "<|return|>",
+        "<|call|>",
+    ];
+    let added = (10..).zip(names).map(|(id, name)| json!({"id": id, "content": name}));
+    write(&source, "tokenizer.json", &tokenizer_with("added_tokens", added.collect()));
+    let template = "{% for m in messages %}<|start|><|channel|><|message|>{% if m.role != 'user' %}\
+                    {{ m.content }}{% endif %}<|return|>{% endfor %}";
+    fs::write(source.path().join("chat_template.jinja"), template).unwrap();
+    run(&source, &out, &native()).unwrap();
+    let model = open(&out);
+    assert_eq!([14, 15, 16].map(|id| model.is_eos(id)), [false, true, true]);
+}

@@ -122,8 +122,8 @@ fn open_tokenizer(container: &Container) -> Result<Option<Tokenizer>> {
     Ok(Some(tokenizer))
 }
 
-/// The ids that end a text: those of `generation_config.json`, and those of the model's config or,
-/// if that has none, of the tokenizer.
+/// The ids that end a text: those of `generation_config.json`, those that end a turn in the model's
+/// dialect, and those of its config or, if that has none, of its tokenizer.
 fn eos_ids(
     container: &Container,
     config: &GenerationConfig,
@@ -131,8 +131,9 @@ fn eos_ids(
 ) -> Vec<u32> {
     let named = &container.model().eos_ids;
     let fallback = tokenizer.filter(|_| named.is_empty()).and_then(Tokenizer::eos_id);
+    let of_dialect = tokenizer.map_or(&[][..], Tokenizer::end_of_turn_ids);
     let mut ids = Vec::new();
-    for id in config.eos_ids.iter().chain(named).copied().chain(fallback) {
+    for id in config.eos_ids.iter().chain(of_dialect).chain(named).copied().chain(fallback) {
         if !ids.contains(&id) {
             ids.push(id);
         }
