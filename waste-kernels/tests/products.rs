@@ -8,7 +8,7 @@ use proptest::prelude::*;
 use proptest::sample::select;
 use proptest::test_runner::RngSeed;
 use support::{Format, Q4G, Q8G, Random, Stored, VQ2R, VQ3R, VQ4P};
-use waste_kernels::{Backend, Engine, Matrix, Method, Sizes};
+use waste_kernels::{Backend, Engine, Form, Matrix, Method, Sizes};
 
 const METHODS: [Method; 3] = [Method::Exact, Method::Vector, Method::Tile];
 const FORMATS: [Format; 13] = [
@@ -50,7 +50,7 @@ fn check(stored: &Stored, format: Format, x: &[f32]) {
     let is_rvq = matches!(format, Format::Rvq { .. });
     for method in METHODS {
         // The tile may round its two factors, each within its bound, and nothing else.
-        let expected = if method == Method::Tile && tile_rounding::has_kernel(format, cols) {
+        let expected = if method == Method::Tile && tile_rounding::has_kernel(format) {
             let weights = tile_rounding::checked_weights(stored, format, &weights);
             definition(&weights, &tile_rounding::checked_activations(x, cols), cols)
         } else {
@@ -114,6 +114,31 @@ fn long_rows_and_tall_matrices_are_summed_whole() {
             let stored = Stored::random(format, rows, cols, &mut random);
             check(&stored, format, &random.floats(tokens * stored.matrix().cols()));
         }
+    }
+}
+
+#[test]
+fn no_width_of_a_released_model_leaves_the_integer_kernels() {
+    let mut random = Random::new(10);
+    for cols in [512, 576, 768, 1408, 1536, 2880, 7168, 10_944, 18_432] {
+        for format in [Q4G, Q8G, Format::Mxfp4, VQ2R, VQ3R, VQ4P] {
+            let stored = Stored::random(format, 1, cols, &mut random);
+            assert_eq!(stored.matrix().cols(), cols);
+            for backend in Backend::available() {
+                let [exact, vector, tile] =
+                    METHODS.map(|method| Form::new(backend, method, &stored.matrix()));
+                assert!(vector != exact && tile != exact, "{format:?} of {cols} columns");
+            }
+        }
+    }
+}
+
+#[test]
+fn mxfp4_rows_may_end_with_any_number_of_blocks() {
+    let mut random = Random::new(11);
+    for cols in [32, 64, 96, 160, 576, 608, 2880] {
+        let stored = Stored::random(Format::Mxfp4, 67, cols, &mut random);
+        check(&stored, Format::Mxfp4, &random.floats(3 * cols));
     }
 }
 

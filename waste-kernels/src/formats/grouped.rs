@@ -92,6 +92,27 @@ impl<'a> Matrix<'a> {
     }
 }
 
+/// The codes and the scales of the four MXFP4 blocks that make up one `group` of a row.
+///
+/// Rows are not padded, so the last group may have fewer. Its last block is then repeated in `spare`.
+/// That changes no product, since the activations there are zero, nor the group's largest scale.
+#[inline(always)]
+pub(crate) fn mx_blocks<'a>(
+    (values, scales): (&'a [u8], &[u8]),
+    group: usize,
+    spare: &'a mut [u8; 64],
+) -> (&'a [u8; 64], [u8; 4]) {
+    if let Some(codes) = values.as_chunks().0.get(group) {
+        return (codes, scales.as_chunks().0[group]);
+    }
+    let (blocks, mut powers) = (values.as_chunks::<{ MX_GROUP / 2 }>().0, [0; 4]);
+    for i in 0..4 {
+        let block = (4 * group + i).min(blocks.len() - 1);
+        (spare.as_chunks_mut().0[i], powers[i]) = (blocks[block], scales[block]);
+    }
+    (spare, powers)
+}
+
 /// The integer at `column` of a Q3G, Q4G or Q8G row.
 #[inline(always)]
 pub(crate) fn integer(code: Code, values: &[u8], column: usize) -> i8 {

@@ -25,7 +25,7 @@ mod rvq;
 
 use std::ops::Range;
 
-pub(crate) use self::grouped::{Code, Grouped, integer};
+pub(crate) use self::grouped::{Code, Grouped, integer, mx_blocks};
 pub(crate) use self::rvq::Rvq;
 
 /// Columns that share a scale in the integer kernels.

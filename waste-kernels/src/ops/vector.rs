@@ -17,6 +17,13 @@ pub enum Activation {
         /// β₂. Without it the last factor is `p`.
         up_bound: Option<f32>,
     },
+    /// `ĝ · σ(α·ĝ) · (clamp(p, −λ, λ) + 1)`, where `ĝ = min(g, λ)`
+    ClampedSwiglu {
+        /// α, the gain inside the sigmoid.
+        alpha: f32,
+        /// λ, which is positive.
+        limit: f32,
+    },
 }
 
 impl Backend {
@@ -121,8 +128,21 @@ impl Backend {
                     *g = bounded(*g, gate_bound) * sigmoid(*g) * bounded(p, up_bound);
                 }
             }
+            Activation::ClampedSwiglu { alpha, limit } => {
+                for (g, &p) in gate.iter_mut().zip(up) {
+                    let gate = at_most(*g, limit);
+                    let up = -at_most(-at_most(p, limit), limit);
+                    *g = gate * sigmoid(alpha * gate) * (up + 1.0);
+                }
+            }
         });
     }
+}
+
+/// Unlike `f32::min`, this lets NaN through, so that it shows in the layer's output.
+#[inline(always)]
+fn at_most(x: f32, limit: f32) -> f32 {
+    if x > limit { limit } else { x }
 }
 
 #[inline(always)]

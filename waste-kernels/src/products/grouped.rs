@@ -8,10 +8,9 @@ use crate::formats::{Code, GROUP, Grouped, MX_GROUP};
 use crate::math::{power_of_two, widen};
 use crate::memory::GridMut;
 
-/// Chooses the form of the input. The integer kernels need whole groups of 128 columns.
+/// Chooses the form of the input. The integer kernels need scales that fit groups of 128 columns.
 pub(super) fn form(method: Method, m: &Grouped, cols: usize) -> Form<'static> {
     let kind = match (method, m.code) {
-        (_, Code::Mx) if !cols.is_multiple_of(GROUP) => OperandKind::Floats,
         (_, Code::Q3 | Code::Q4 | Code::Q8) if m.group != GROUP => OperandKind::Floats,
         (Method::Tile, _) => OperandKind::Groups,
         (_, Code::Q3) => OperandKind::Floats,

@@ -75,7 +75,7 @@ impl Stored {
                 m.scales = random.halves(rows * cols.div_ceil(group));
             }
             Format::Mxfp4 => {
-                m.cols = cols.next_multiple_of(if cols.is_multiple_of(2) { 128 } else { 32 });
+                m.cols = cols.next_multiple_of(32);
                 m.values = random.bytes(rows * m.cols / 2);
                 m.scales = random.bytes(rows * m.cols / 32).iter().map(|b| 120 + b % 6).collect();
             }

@@ -18,11 +18,11 @@ const GROUP: usize = 128;
 const FLOAT_ERROR: f64 = 1e-6;
 
 /// Whether the tile has an integer kernel for such a matrix. It multiplies the others exactly.
-pub fn has_kernel(format: Format, cols: usize) -> bool {
+pub fn has_kernel(format: Format) -> bool {
     match format {
         Format::F32 | Format::Bf16 => false,
         Format::Grouped { group, .. } => group == GROUP,
-        Format::Mxfp4 => cols.is_multiple_of(GROUP),
+        Format::Mxfp4 => true,
         Format::Rvq { stages, bits, .. } => matches!((stages, bits), (2 | 3, 8) | (4, 6)),
     }
 }
@@ -77,7 +77,9 @@ pub fn checked_weights(stored: &Stored, format: Format, weights: &[f64]) -> Vec<
     let (rows, cols) = (stored.matrix().rows(), stored.matrix().cols());
     let bound: Box<dyn Fn(usize) -> f64> = match format {
         Format::F32 | Format::Bf16 | Format::Grouped { .. } => return weights.to_vec(),
-        Format::Mxfp4 => Box::new(|at| mxfp4_bound(&stored.scales, at / 32)),
+        Format::Mxfp4 => Box::new(move |at| {
+            mxfp4_bound(&stored.scales[at / cols * (cols / 32)..][..cols / 32], at % cols / 32)
+        }),
         Format::Rvq { stages, .. } => {
             let (unit, scales) = (rvq_bound(&stored.floats, stages), stored.scales.as_chunks().0);
             Box::new(move |at| unit * f16::from_le_bytes(scales[at / cols]).to_f64().abs())
@@ -97,10 +99,10 @@ pub fn checked_weights(stored: &Stored, format: Format, weights: &[f64]) -> Vec<
     weights.iter().enumerate().map(check).collect()
 }
 
-/// Four MXFP4 blocks share a step, which is a sixteenth of their largest scale. Values are multiples
+/// Four MXFP4 blocks of a row share a step, which is a sixteenth of their largest scale. Values are multiples
 /// of half their own scale, so a block within three powers of two of the largest is exact.
 fn mxfp4_bound(scales: &[u8], block: usize) -> f64 {
-    let top = *scales[block / 4 * 4..][..4].iter().max().unwrap();
+    let top = *scales[block / 4 * 4..].iter().take(4).max().unwrap();
     if top - scales[block] <= 3 { 0.0 } else { 2f64.powi(i32::from(top) - 127) / 16.0 / 2.0 }
 }
 

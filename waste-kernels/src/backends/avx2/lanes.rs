@@ -7,7 +7,7 @@ use bytemuck::cast;
 use super::{Dot, add_pairs, nibbles, prefetch};
 use crate::backends::layouts::Lanes;
 use crate::backends::portable::lanes::MX_LEVELS;
-use crate::formats::{Code, Grouped};
+use crate::formats::{Code, Grouped, mx_blocks};
 
 /// How far ahead weights are prefetched. Hardware prefetchers stop at each 4 KiB page.
 const PREFETCH_BYTES: usize = 2048;
@@ -86,8 +86,10 @@ fn mxfp4<const VNNI: bool>(
     // Each four lanes take their own scale byte, and clear the rest of the word.
     let picks: [__m256i; 2] = cast([[-256; 4], [-255; 4], [-254; 4], [-253; 4]]);
     let mut sums = [_mm256_setzero_ps(); 2];
-    for ((codes, &scale), x) in values.as_chunks::<64>().0.iter().zip(scales.as_chunks().0).zip(x) {
-        prefetch(codes, PREFETCH_BYTES);
+    let spare = &mut [0; 64];
+    for (group, x) in x.iter().enumerate() {
+        prefetch(values, group * 64 + PREFETCH_BYTES);
+        let (codes, scale) = mx_blocks((values, scales), group, spare);
         let codes: [__m256i; 2] = cast(*codes);
         let bytes = _mm256_set1_epi32(i32::from_le_bytes(scale));
         for i in 0..2 {

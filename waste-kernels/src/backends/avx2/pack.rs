@@ -12,7 +12,7 @@ use super::{nibbles, prefetch};
 use crate::backends::layouts::Panel;
 use crate::backends::portable::tile::mx_group;
 use crate::formats::codebooks::{TILE_ORDER, by_layout};
-use crate::formats::{BLOCK, Code, GROUP, Grouped, Rvq, VECTOR, integer};
+use crate::formats::{BLOCK, Code, GROUP, Grouped, Rvq, VECTOR, integer, mx_blocks};
 
 /// Eight rows of a panel, by run of four columns.
 pub(super) type Strip = [__m256i; GROUP / 4];
@@ -106,10 +106,11 @@ fn q8(rows: &Rows, group: usize, ahead: usize, out: &mut Strip) -> __m256 {
 fn mxfp4(rows: &Rows, group: usize, ahead: usize, out: &mut Strip) -> __m256 {
     let blank = [[_mm256_setzero_si256(); 8]; 2];
     let (mut even, mut odd, mut scales) = (blank, blank, [0.0; 8]);
+    let spare = &mut [0; 64];
     for r in 0..8 {
-        let codes = &rows[r].0.as_chunks::<64>().0[group];
-        prefetch(codes, ahead);
-        let (scale, [a, b, c, d]) = mx_group(rows[r].1.as_chunks().0[group]);
+        prefetch(rows[r].0, group * 64 + ahead);
+        let (codes, powers) = mx_blocks(rows[r], group, spare);
+        let (scale, [a, b, c, d]) = mx_group(powers);
         let [codes, levels]: [[__m256i; 2]; 2] = [cast(*codes), cast([*a, *b, *c, *d])];
         for half in 0..2 {
             let ([low, high], levels) = (nibbles(codes[half]), levels[half]);

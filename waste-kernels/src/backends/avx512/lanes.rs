@@ -7,7 +7,7 @@ use bytemuck::cast;
 use super::prefetch;
 use crate::backends::layouts::Lanes;
 use crate::backends::portable::lanes::MX_LEVELS;
-use crate::formats::{Code, Grouped};
+use crate::formats::{Code, Grouped, mx_blocks};
 
 /// How far ahead weights are prefetched. Hardware prefetchers stop at each 4 KiB page.
 const PREFETCH_BYTES: usize = 2048;
@@ -22,7 +22,7 @@ pub(super) fn product<const T: usize>(m: &Grouped, x: [&[Lanes]; T], out: [&mut 
         let mut sums = Sums { x, sums: [_mm512_setzero_ps(); T] };
         match m.code {
             Code::Q8 => q8(values, &scales.as_chunks().0[..groups], &mut sums),
-            Code::Mx => mxfp4(values, &scales.as_chunks().0[..groups], &mut sums),
+            Code::Mx => mxfp4(values, scales, groups, &mut sums),
             Code::Q3 | Code::Q4 => q4(values, &scales.as_chunks().0[..groups], &mut sums),
         }
         // MXFP4's levels are doubled to make them whole.
@@ -78,11 +78,13 @@ fn q4<const T: usize>(values: &[u8], scales: &[[u8; 2]], sums: &mut Sums<T>) {
 
 #[inline]
 #[target_feature(enable = "avx512vbmi,avx512vnni,avx512vl,avx512dq")]
-fn mxfp4<const T: usize>(values: &[u8], scales: &[[u8; 4]], sums: &mut Sums<T>) {
+fn mxfp4<const T: usize>(values: &[u8], scales: &[u8], groups: usize, sums: &mut Sums<T>) {
     let levels: __m512i = cast([MX_LEVELS; 4]);
     let turns: __m512i = cast([[23; 4], [15; 4], [7; 4], [31; 4]]);
-    for (group, (codes, &scale)) in values.as_chunks().0.iter().zip(scales).enumerate() {
-        prefetch(codes, PREFETCH_BYTES);
+    let spare = &mut [0; 64];
+    for group in 0..groups {
+        prefetch(values, group * 64 + PREFETCH_BYTES);
+        let (codes, scale) = mx_blocks((values, scales), group, spare);
         let [low, high] = nibbles(codes);
         let weights = [_mm512_shuffle_epi8(levels, low), _mm512_shuffle_epi8(levels, high)];
         // Each quarter rotates its own scale byte into the exponent.

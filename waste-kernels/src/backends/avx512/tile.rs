@@ -9,7 +9,7 @@ use super::lanes::nibbles;
 use super::prefetch;
 use crate::backends::layouts::{Group, HIGH_SHIFT, OUTLIERS, Panel};
 use crate::backends::portable::tile::{self, mx_group};
-use crate::formats::{BLOCK, Code, GROUP, Grouped};
+use crate::formats::{BLOCK, Code, GROUP, Grouped, mx_blocks};
 
 /// Gathers the even bytes of two registers.
 const EVEN_BYTES: [u8; 64] = {
@@ -92,10 +92,11 @@ fn q8(rows: &Rows, group: usize, ahead: usize) -> Expanded {
 fn mxfp4(rows: &Rows, group: usize, ahead: usize) -> Expanded {
     let (mut even, mut odd) = ([_mm512_setzero_si512(); 16], [_mm512_setzero_si512(); 16]);
     let mut scales = [0.0; 16];
+    let spare = &mut [0; 64];
     for r in 0..16 {
-        let codes = &rows[r].0.as_chunks::<64>().0[group];
-        prefetch(codes, ahead);
-        let (scale, [a, b, c, d]) = mx_group(rows[r].1.as_chunks().0[group]);
+        prefetch(rows[r].0, group * 64 + ahead);
+        let (codes, powers) = mx_blocks(rows[r], group, spare);
+        let (scale, [a, b, c, d]) = mx_group(powers);
         let (levels, [low, high]) = (cast([*a, *b, *c, *d]), nibbles(codes));
         (even[r], odd[r]) = (_mm512_shuffle_epi8(levels, low), _mm512_shuffle_epi8(levels, high));
         scales[r] = scale;

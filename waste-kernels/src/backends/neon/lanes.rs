@@ -7,7 +7,7 @@ use bytemuck::cast;
 use super::{Dotprod, nibbles, pair_products, prefetch, widen};
 use crate::backends::layouts::Lanes;
 use crate::backends::portable::lanes::MX_LEVELS;
-use crate::formats::{Code, Grouped};
+use crate::formats::{Code, Grouped, mx_blocks};
 
 /// How far ahead weights are prefetched.
 const PREFETCH_BYTES: usize = 1024;
@@ -115,8 +115,10 @@ fn mxfp4(
     quarter: impl Fn(Quarter, &Lanes, usize) -> float32x4_t,
 ) -> [float32x4_t; 4] {
     let (mut sums, levels) = ([vdupq_n_f32(0.0); 4], cast(MX_LEVELS));
-    for ((codes, &scale), x) in values.as_chunks::<64>().0.iter().zip(scales.as_chunks().0).zip(x) {
-        prefetch(codes, PREFETCH_BYTES);
+    let spare = &mut [0; 64];
+    for (group, x) in x.iter().enumerate() {
+        prefetch(values, group * 64 + PREFETCH_BYTES);
+        let (codes, scale) = mx_blocks((values, scales), group, spare);
         let codes: [uint8x16_t; 4] = cast(*codes);
         let exponents =
             vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8(u32::from_le_bytes(scale).into()))));

@@ -8,7 +8,7 @@ use super::{nibbles, prefetch, widen};
 use crate::backends::layouts::Panel;
 use crate::backends::portable::tile::mx_group;
 use crate::formats::codebooks::{by_layout, indices};
-use crate::formats::{BLOCK, Code, GROUP, Grouped, Rvq, VECTOR, integer};
+use crate::formats::{BLOCK, Code, GROUP, Grouped, Rvq, VECTOR, integer, mx_blocks};
 
 /// Four rows of a panel, with two registers for each eight columns.
 ///
@@ -23,7 +23,7 @@ type Columns = [[int8x16_t; 2]; 4];
 #[inline(never)]
 #[target_feature(enable = "neon")]
 pub(super) fn grouped<const PAIRED: bool>(m: &Grouped, first: usize, panels: &mut [Panel]) {
-    let last = m.rows() - 1;
+    let (last, spare) = (m.rows() - 1, &mut [0; 64]);
     for strip in 0..=last.min(BLOCK - 1) / 4 {
         let mut rows = [m.row(last); 4];
         for r in 0..4 {
@@ -40,9 +40,11 @@ pub(super) fn grouped<const PAIRED: bool>(m: &Grouped, first: usize, panels: &mu
                 Code::Q4 => fill::<PAIRED>(out, |r| q4(&rows[r].0.as_chunks().0[group], ahead)),
                 Code::Q8 => fill::<PAIRED>(out, |r| q8(&rows[r].0.as_chunks().0[group], ahead)),
                 Code::Mx => fill::<PAIRED>(out, |r| {
+                    prefetch(rows[r].0, group * 64 + ahead);
+                    let (codes, powers) = mx_blocks(rows[r], group, spare);
                     let levels;
-                    (scales[r], levels) = mx_group(rows[r].1.as_chunks().0[group]);
-                    mxfp4(&rows[r].0.as_chunks().0[group], levels, ahead)
+                    (scales[r], levels) = mx_group(powers);
+                    mxfp4(codes, levels)
                 }),
             }
             if m.code != Code::Mx {
@@ -124,8 +126,7 @@ fn q8(codes: &[u8; 128], ahead: usize) -> Columns {
 
 #[inline]
 #[target_feature(enable = "neon")]
-fn mxfp4(codes: &[u8; 64], levels: [&[u8; 16]; 4], ahead: usize) -> Columns {
-    prefetch(codes, ahead);
+fn mxfp4(codes: &[u8; 64], levels: [&[u8; 16]; 4]) -> Columns {
     let (codes, offset): ([uint8x16_t; 4], _) = (cast(*codes), vdupq_n_s8(i8::MIN));
     let mut columns = [[offset; 2]; 4];
     for i in 0..4 {

@@ -2,7 +2,7 @@
 
 use crate::backends::layouts::{Group, HIGH_SHIFT, Panel};
 use crate::formats::codebooks::{TILE_ORDER, by_layout, indices};
-use crate::formats::{BLOCK, Code, GROUP, Grouped, MX_GROUP, Rvq, VECTOR, integer};
+use crate::formats::{BLOCK, Code, GROUP, Grouped, MX_GROUP, Rvq, VECTOR, integer, mx_blocks};
 use crate::math::{power_of_two, widen};
 
 /// The panel byte of each MXFP4 code. The first index is how many powers of two the block's scale
@@ -34,10 +34,12 @@ pub(crate) fn pack_grouped(m: &Grouped, first: usize, panels: &mut [Panel]) {
         for (panel, group) in panels.iter_mut().zip(first..) {
             let mut bytes = [0; GROUP];
             if m.code == Code::Mx {
-                let (scale, levels) = mx_group(scales.as_chunks().0[group]);
+                let spare = &mut [0; 64];
+                let (codes, powers) = mx_blocks((values, scales), group, spare);
+                let (scale, levels) = mx_group(powers);
                 panel.scale[row] = scale;
                 for (i, byte) in bytes.iter_mut().enumerate() {
-                    let code = integer(Code::Q4, values, group * GROUP + i) + 8;
+                    let code = integer(Code::Q4, codes, i) + 8;
                     *byte = levels[i / MX_GROUP][code as usize];
                 }
             } else {
