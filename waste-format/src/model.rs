@@ -14,7 +14,7 @@ pub use crate::blocks::expert_source::ExpertSource;
 pub use crate::blocks::feed_forward::FeedForward;
 pub use crate::blocks::mlp::{Activation, Mlp};
 pub use crate::blocks::model::{Layer, Model};
-pub use crate::blocks::moe::{Latent, Moe};
+pub use crate::blocks::moe::{ExpertBiases, Latent, Moe};
 pub use crate::blocks::norm::NormedProjection;
 pub use crate::blocks::residual::Mixer;
 pub use crate::blocks::rope::{Rope, Yarn};

@@ -3,12 +3,14 @@
 //! A few neurons of a trained model give the first token an activation thousands of times the usual
 //! size, and all later attention depends on the result. An error in their columns is magnified as
 //! much. They can be found from the weights alone: their gate and up rows are long, and nearly
-//! parallel.
+//! parallel. An activation that is clamped allows no such neuron.
 
 use rayon::prelude::*;
+use waste_format::Model;
+use waste_format::model::Activation;
 
 use crate::Result;
-use crate::source::Weights;
+use crate::encode::Expert;
 
 /// A neuron counts as ordinary up to this many times the median peak. Below that, a higher peak
 /// goes with a neuron that fires less often, and favouring it does harm.
@@ -17,10 +19,13 @@ const ORDINARY_PEAK: f32 = 3.0;
 const MAX_IMPORTANCE: f32 = 64.0;
 
 /// The importance of each neuron, which is 1 for nearly all of them.
-pub(crate) fn neuron_importance(gate: &Weights, up: &Weights, width: usize) -> Result<Vec<f32>> {
+pub(crate) fn neuron_importance(model: &Model, [gate, up, _]: &Expert) -> Result<Vec<f32>> {
+    let (width, inner) = (model.moe().width, model.moe().inner);
+    if matches!(model.activation, Activation::ClampedSwiglu { .. }) {
+        return Ok(vec![1.0; inner]);
+    }
     let neuron = |n| Ok(peak(&gate.decode(n * width, width)?, &up.decode(n * width, width)?));
-    let neurons = (0..gate.span.elements / width).into_par_iter();
-    Ok(from_peaks(&neurons.map(neuron).collect::<Result<Vec<_>>>()?))
+    Ok(from_peaks(&(0..inner).into_par_iter().map(neuron).collect::<Result<Vec<_>>>()?))
 }
 
 /// Twice the largest `|(gate · x)(up · x)|` over inputs of length 1.

@@ -1,6 +1,6 @@
 //! Writing a bank: the file with the routed experts of one layer.
 
-use waste_format::{AtomicFile, Bank, RecordLayout};
+use waste_format::{AtomicFile, Bank, Manifest, RecordLayout};
 
 use super::output::Output;
 use crate::Result;
@@ -15,8 +15,8 @@ pub(super) struct BankWriter<'a> {
 }
 
 impl<'a> BankWriter<'a> {
-    pub fn new(layout: &'a RecordLayout) -> Result<Self> {
-        Ok(Self { layout, encoder: formats::encoder(layout)? })
+    pub fn new(manifest: &'a Manifest) -> Result<Self> {
+        Ok(Self { layout: manifest.record_layout(), encoder: formats::encoder(manifest)? })
     }
 
     /// Takes the layer's matrices from `cx`, expert by expert, and writes their records. `inputs`

@@ -235,7 +235,7 @@ impl Job<'_> {
             self.reclaim(output, &mut cx.reporter)?;
         }
         let layers = manifest.model().layers.len();
-        let mut banks = BankWriter::new(manifest.record_layout())?;
+        let mut banks = BankWriter::new(manifest)?;
         for work in &work.layers {
             cx.reporter.progress.stage = Stage::Experts { layer: work.layer, layers };
             if let Some(calibration) = &self.calibration {

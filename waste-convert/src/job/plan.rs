@@ -236,7 +236,7 @@ fn released_format(source: &Checkpoint, out: &Path, options: &Options) -> Expert
 /// Warns of settings that cost much quality or space, and refuses calibration if it would change nothing.
 /// Returns whether the experts are quantized.
 fn check_settings(manifest: &Manifest, settings: &Settings, options: &Options) -> Result<bool> {
-    let encoder = formats::encoder(manifest.record_layout())?;
+    let encoder = formats::encoder(manifest)?;
     if let Some(warning) = encoder.warning() {
         tracing::warn!("{warning}");
     }

@@ -105,7 +105,7 @@ pub(super) fn with_source(
     }
 
     let layout = manifest.record_layout();
-    let encoder = formats::encoder(layout)?;
+    let encoder = formats::encoder(manifest)?;
     for (layer, moe) in container.model().moe_layers() {
         let path = container.bank_path(layer).expect("a layer with experts has a bank");
         for expert in (0..moe.experts).step_by(moe.experts.div_ceil(EXPERTS)) {

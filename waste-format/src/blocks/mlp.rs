@@ -16,6 +16,13 @@ pub enum Activation {
         /// `β₂`. Without it the last factor is `p`.
         linear_beta: Option<f32>,
     },
+    /// `ĝ · σ(α·ĝ) · (clamp(p, −λ, λ) + 1)`, where `ĝ = min(g, λ)`
+    ClampedSwiglu {
+        /// `α`.
+        alpha: f32,
+        /// `λ`.
+        limit: f32,
+    },
 }
 
 /// `down · activation(gate · x, up · x)`

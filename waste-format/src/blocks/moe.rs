@@ -21,6 +21,8 @@ pub struct Moe {
     pub inner: usize,
     /// What chooses and weighs the experts.
     pub router: Router,
+    /// The biases of the routed experts.
+    pub biases: Option<ExpertBiases>,
     /// The projections around the routed experts.
     pub latent: Option<Latent>,
     /// The expert that every token uses.
@@ -28,6 +30,16 @@ pub struct Moe {
     /// The shared expert's output is multiplied by `σ(shared_gate · x)`: `[1, hidden]`.
     pub shared_gate: Option<Tensor>,
     pub(crate) naming: ExpertNaming,
+}
+
+/// What each routed expert adds to its three products. They are kept in the trunk.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct ExpertBiases {
+    /// `[experts, 2 · inner]`. The even columns are the gate's, and the odd ones the up projection's.
+    pub gate_up: Tensor,
+    /// `[experts, width]`. It is added before the routing weight is applied.
+    pub down: Tensor,
 }
 
 /// `up · norm(Σ wₑ · expertₑ(down · x))`
@@ -52,6 +64,7 @@ impl Moe {
             width,
             inner,
             router,
+            biases: None,
             latent: None,
             shared: None,
             shared_gate: None,
@@ -61,7 +74,9 @@ impl Moe {
 
     pub(super) fn tensors(&self) -> Vec<&Tensor> {
         let mut all = vec![&self.router.weight];
+        all.extend(&self.router.logit_bias);
         all.extend(&self.router.bias);
+        all.extend(self.biases.iter().flat_map(|biases| [&biases.gate_up, &biases.down]));
         all.extend(self.shared.iter().flat_map(Mlp::tensors));
         all.extend(&self.shared_gate);
         if let Some(latent) = &self.latent {

@@ -12,7 +12,9 @@ pub struct Router {
     pub kind: RouterKind,
     /// `[experts, hidden]`.
     pub weight: Tensor,
-    /// `[experts]`.
+    /// `[experts]`. It is added to the logits, and so changes both the choice and the weights.
+    pub logit_bias: Option<Tensor>,
+    /// `[experts]`. It is added to the scores, only for the choice.
     pub bias: Option<Tensor>,
     /// Present only where grouping excludes some experts.
     pub groups: Option<Groups>,
@@ -47,7 +49,15 @@ pub struct Groups {
 impl Router {
     /// A router with no bias, groups or scale, which leaves its weights as `kind` gives them.
     pub(crate) fn new(kind: RouterKind, weight: Tensor) -> Self {
-        Self { kind, weight, bias: None, groups: None, renormalize: false, scale: 1.0 }
+        Self {
+            kind,
+            weight,
+            logit_bias: None,
+            bias: None,
+            groups: None,
+            renormalize: false,
+            scale: 1.0,
+        }
     }
 
     /// DeepSeek's router: a sigmoid, the bias `gate.e_score_correction_bias` under `at`, and the groups
@@ -61,6 +71,7 @@ impl Router {
         Ok(Self {
             kind: RouterKind::Sigmoid,
             weight: at.weight("gate", &[experts, hidden], Role::Router),
+            logit_bias: None,
             bias: Some(at.bare("gate.e_score_correction_bias", &[experts], Role::RouterBias)),
             groups: Groups::from_config(text, experts, top_k)?,
             renormalize: text.flag("norm_topk_prob", true)?,

@@ -25,18 +25,28 @@ pub enum Role {
     DecayLog,
     /// The bias of a recurrent layer's decay.
     DecayBias,
-    /// The bias added to router scores for choosing experts.
+    /// A bias of a router's logits or scores.
     RouterBias,
     /// The bias of a projection, or the sinks of attention.
     Bias,
     /// The vector whose product with a token gates the shared expert.
     Gate,
+    /// A table of biases with a row for each routed expert.
+    ExpertBias,
 }
 
 impl Role {
     /// Whether any [`Storage`](crate::Storage) may hold it. The other roles are always F32.
     pub fn is_matrix(self) -> bool {
-        matches!(self, Self::Embedding | Self::Head | Self::Matrix | Self::Router | Self::Vision)
+        matches!(
+            self,
+            Self::Embedding
+                | Self::Head
+                | Self::Matrix
+                | Self::Router
+                | Self::Vision
+                | Self::ExpertBias
+        )
     }
 }
 

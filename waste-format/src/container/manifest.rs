@@ -11,7 +11,7 @@ use crate::container::checksums::{
 };
 use crate::files::fields::Fields;
 use crate::{
-    Codebooks, Error, ExpertFormat, FieldError, MANIFEST_FILE, Model, RecordLayout, Storage,
+    Codebooks, Error, ExpertFormat, FieldError, MANIFEST_FILE, Model, RecordLayout, Role, Storage,
     Tensor, TrunkEntry, read_json,
 };
 
@@ -265,7 +265,11 @@ impl Manifest {
     }
 
     fn params(&self, experts: usize) -> u64 {
-        let trunk: usize = self.model.tensors().iter().map(|t| self.entry(t).elements()).sum();
+        let count = |tensor: &&Tensor| match tensor.role {
+            Role::ExpertBias => experts * tensor.cols(),
+            _ => self.entry(tensor).elements(),
+        };
+        let trunk: usize = self.model.tensors().iter().map(count).sum();
         (trunk + self.banks.len() * experts * 3 * self.layout.width() * self.layout.inner()) as u64
     }
 

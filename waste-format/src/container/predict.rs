@@ -54,6 +54,8 @@ impl Settings {
         match tensor.role {
             role if !role.is_matrix() || tensor.elements() < self.small_tensor => Storage::F32,
             Role::Matrix => bulk,
+            // Releases have them in bfloat16, and there are too many to widen.
+            Role::ExpertBias if bulk.is_quantized() => Storage::Bf16,
             _ if narrow => Storage::Q8G,
             // A router's rounding changes which experts run.
             Role::Router => Storage::F32,

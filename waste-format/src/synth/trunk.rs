@@ -77,6 +77,7 @@ fn distribution(model: &Model, tensor: &Tensor, is_output: bool) -> Distribution
         Role::DecayLog => (0.0, 0.1),
         Role::DecayBias => (-2.0, 0.5),
         Role::RouterBias => (0.0, 0.02),
+        Role::ExpertBias => (0.0, 0.1),
     };
     Distribution { mean, std }
 }

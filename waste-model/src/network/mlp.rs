@@ -22,6 +22,9 @@ pub(crate) fn activation(model: &spec::Model) -> Result<Activation> {
         spec::Activation::Situ { beta, linear_beta } => {
             Ok(Activation::Situ { gate_bound: beta, up_bound: linear_beta })
         }
+        spec::Activation::ClampedSwiglu { alpha, limit } => {
+            Ok(Activation::ClampedSwiglu { alpha, limit })
+        }
         other => Err(Error::unsupported("activation", &other)),
     }
 }

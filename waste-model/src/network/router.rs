@@ -3,6 +3,7 @@
 use waste_format::model as spec;
 use waste_kernels::{Backend, math::sigmoid};
 
+use crate::weights::trunk::TrunkLoader;
 use crate::{Error, Result};
 
 /// How a router's logits become scores.
@@ -35,6 +36,7 @@ struct Groups {
 /// How router logits become a choice of experts.
 pub(super) struct Router {
     kind: RouterKind,
+    logit_bias: Option<Vec<f32>>,
     bias: Option<Vec<f32>>,
     groups: Option<Groups>,
     renormalize: bool,
@@ -42,10 +44,12 @@ pub(super) struct Router {
 }
 
 impl Router {
-    pub fn new(kind: RouterKind, router: &spec::Router, bias: Option<Vec<f32>>) -> Self {
+    pub fn bind(kind: RouterKind, router: &spec::Router, loader: &TrunkLoader) -> Result<Self> {
+        let read = |bias: &Option<_>| bias.as_ref().map(|bias| loader.vector(bias)).transpose();
+        let (logit_bias, bias) = (read(&router.logit_bias)?, read(&router.bias)?);
         let spec::Router { groups, renormalize, scale, .. } = *router;
         let groups = groups.map(|spec::Groups { count, keep, .. }| Groups { count, keep });
-        Self { kind, bias, groups, renormalize, scale }
+        Ok(Self { kind, logit_bias, bias, groups, renormalize, scale })
     }
 
     /// The floats of scratch memory that [`rate`](Self::rate) needs.
@@ -61,6 +65,9 @@ impl Router {
         logits: &mut [f32],
         scratch: &'a mut [f32],
     ) -> &'a mut [f32] {
+        if let Some(bias) = &self.logit_bias {
+            backend.add_scaled(logits, 1.0, bias);
+        }
         match self.kind {
             RouterKind::Sigmoid => backend.vectorize(
                 #[inline(always)]
@@ -177,7 +184,8 @@ mod tests {
         ) {
             let kind = if softmax { RouterKind::Softmax } else { RouterKind::Sigmoid };
             let groups = Some(Groups { count, keep });
-            let router = Router { kind, bias: Some(bias), groups, renormalize, scale: 2.5 };
+            let router =
+                Router { kind, logit_bias: None, bias: Some(bias), groups, renormalize, scale: 2.5 };
             let (mut scores, mut scratch) = (logits.clone(), vec![0.0; Router::scratch_floats(24)]);
             let (mut chosen, mut weights) = (vec![0; k], vec![0.0; k]);
             best(router.rate(Backend::best(), &mut scores, &mut scratch), &mut chosen);
@@ -187,6 +195,18 @@ mod tests {
                 prop_assert!((f64::from(weights[i]) - weight).abs() < 1e-5);
             }
         }
+    }
+
+    #[test]
+    fn a_bias_of_the_logits_both_chooses_and_weighs() {
+        let (kind, logit_bias) = (RouterKind::TopKSoftmax, Some(vec![0.0, 1.0 + 3f32.ln(), -2.0]));
+        let router =
+            Router { kind, logit_bias, bias: None, groups: None, renormalize: false, scale: 1.0 };
+        let (mut scores, mut chosen, mut weights) = ([1.0, 0.0, 2.0], [0; 2], [0.0; 2]);
+        best(router.rate(Backend::best(), &mut scores, &mut [0.0; 6]), &mut chosen);
+        router.weigh(Backend::best(), &scores, &chosen, &mut weights);
+        assert_eq!(chosen, [1, 0]);
+        assert!((weights[0] - 0.75).abs() < 1e-6 && (weights[1] - 0.25).abs() < 1e-6);
     }
 
     #[test]

@@ -10,7 +10,6 @@ use super::algebra::{add_moments, add_product, median, shrink_outlier_rows};
 use super::feedback::{DAMPING, Feedback};
 use crate::Result;
 use crate::encode::Expert;
-use crate::encode::importance::neuron_importance;
 
 /// An expert is fitted to this many of its tokens at most, those that give it the most weight.
 const MAX_TOKENS: usize = 3072;
@@ -29,11 +28,13 @@ pub(crate) struct RoutedInputs {
     /// own.
     moments: Array2<f32>,
     activation: Activation,
+    /// For each expert, the biases of its gate and up projection in pairs, if the model has them.
+    biases: Vec<[f32; 2]>,
 }
 
 impl RoutedInputs {
     pub fn new(model: &Model, routed: Routed) -> Self {
-        let Routed { inputs, experts, weights } = routed;
+        let Routed { inputs, experts, weights, biases } = routed;
         let moe = model.moe();
         let inputs = Array2::from_shape_vec((inputs.len() / moe.width, moe.width), inputs);
         let inputs = inputs.expect("a row for each token");
@@ -48,14 +49,17 @@ impl RoutedInputs {
         let mut moments = Array2::zeros((moe.width, moe.width));
         add_moments(&mut moments, inputs.view());
         moments /= inputs.nrows() as f32;
-        Self { inputs, tokens, moments, activation: probe::activation(model) }
+        Self { inputs, tokens, moments, activation: probe::activation(model), biases }
     }
 
     /// The inputs of the expert `number`.
     pub fn of_expert(&self, number: usize) -> ExpertInputs<'_> {
         let (tokens, routing_weights): (Vec<_>, Vec<_>) =
             self.tokens[number].iter().copied().unzip();
-        ExpertInputs { layer: self, rows: self.inputs.select(Axis(0), &tokens), routing_weights }
+        let (rows, pairs) =
+            (self.inputs.select(Axis(0), &tokens), self.biases.len() / self.tokens.len());
+        let biases = &self.biases[number * pairs..][..pairs];
+        ExpertInputs { layer: self, rows, routing_weights, biases }
     }
 }
 
@@ -65,6 +69,8 @@ pub(crate) struct ExpertInputs<'a> {
     /// The expert's input for each token.
     rows: Array2<f32>,
     routing_weights: Vec<f32>,
+    /// The biases of each neuron's gate and up projection, or none.
+    biases: &'a [[f32; 2]],
 }
 
 impl ExpertInputs<'_> {
@@ -81,10 +87,13 @@ impl ExpertInputs<'_> {
         })
     }
 
-    /// The error feedback of the down matrix. Where tokens are few, it relies on the importance
+    /// The error feedback of the down matrix. Where tokens are few, it relies on the `importance`
     /// that the weights alone suggest.
-    pub fn down_feedback<const B: usize>(&self, expert: &Expert) -> Result<Feedback<B>> {
-        let importance = neuron_importance(&expert[0], &expert[1], self.rows.ncols())?;
+    pub fn down_feedback<const B: usize>(
+        &self,
+        expert: &Expert,
+        importance: &[f32],
+    ) -> Result<Feedback<B>> {
         let mut neurons = self.neurons(expert)?;
         let cols = neurons.ncols();
         shrink_outlier_rows(&mut neurons, self.routing_weights.iter().copied());
@@ -107,6 +116,9 @@ impl ExpertInputs<'_> {
             let weights = expert[part as usize].decode(0, inner * x.ncols())?;
             let weights = ArrayView2::from_shape((inner, x.ncols()), &weights).expect("whole");
             let mut out = Array2::zeros((x.nrows(), inner));
+            for mut row in out.rows_mut() {
+                row.iter_mut().zip(self.biases).for_each(|(sum, pair)| *sum = pair[part as usize]);
+            }
             add_product(out.view_mut(), 1.0, x, weights.t());
             Ok(out)
         };

@@ -9,17 +9,18 @@ mod rvq;
 
 use std::path::Path;
 
-use waste_format::{Container, ExpertFormat, Part, RecordLayout, VECTOR};
+use waste_format::{Container, ExpertFormat, Manifest, Part, RecordLayout, VECTOR};
 use waste_kernels::Matrix;
 
 use super::calibrate::ExpertInputs;
 use super::{ConversionContext, Expert};
 use crate::{Error, Result};
 
-/// The encoder of the format that `layout` has.
-pub(crate) fn encoder(layout: &RecordLayout) -> Result<Box<dyn ExpertEncoder + '_>> {
+/// The encoder of the format that `manifest` has.
+pub(crate) fn encoder(manifest: &Manifest) -> Result<Box<dyn ExpertEncoder + '_>> {
+    let layout = manifest.record_layout();
     Ok(match layout.format() {
-        ExpertFormat::Vq(vq) => Box::new(rvq::RvqEncoder::new(layout, vq)),
+        ExpertFormat::Vq(vq) => Box::new(rvq::RvqEncoder::new(manifest, vq)),
         ExpertFormat::Bf16 => Box::new(bf16::Bf16Encoder(layout)),
         ExpertFormat::Mxfp4 => Box::new(mxfp4::Mxfp4Encoder(layout)),
         ExpertFormat::F32 => Box::new(f32::F32Encoder(layout)),

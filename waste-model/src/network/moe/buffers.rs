@@ -3,6 +3,7 @@
 use waste_format::model as spec;
 use waste_kernels::{Floats, Method, Operand};
 
+use super::biases::Biases;
 use super::tasks::Job;
 use crate::compute::{Arithmetic, MAX_DECODE_TOKENS, ScratchSizes};
 use crate::weights::formats::ExpertFormat;
@@ -63,6 +64,6 @@ impl ExpertBuffers {
     pub fn reserve(moe: &spec::Moe, format: &dyn ExpertFormat, sizes: &mut ScratchSizes) {
         let vector = Arithmetic::VECTOR_TOKENS * format.operand_bytes(Method::Vector, moe.inner);
         let batched = JOB_TOKENS.min(sizes.tokens) * format.operand_bytes(Method::Exact, moe.inner);
-        sizes.worker(moe.inner, vector.max(batched));
+        sizes.worker(moe.inner + Biases::worker_floats(moe), vector.max(batched));
     }
 }

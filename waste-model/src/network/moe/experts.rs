@@ -5,11 +5,13 @@ use waste_format::{Part, model as spec};
 use waste_kernels::{Activation, Form, Grid, Method};
 
 use super::assignments::Assignments;
+use super::biases::{BiasTables, Biases};
 use super::buffers::{ExpertBuffers, JOB_TOKENS};
 use super::tasks::{Job, best_parts, split_jobs};
 use crate::compute::{Arithmetic, Context, Phase};
 use crate::weights::banks::Banks;
 use crate::weights::formats::ExpertViewer;
+use crate::weights::trunk::TrunkLoader;
 
 /// The reads of the experts that a layer has chosen.
 pub(crate) struct ExpertReads<'c> {
@@ -23,14 +25,25 @@ pub(crate) struct ExpertReads<'c> {
 /// The routed experts of one layer.
 pub(super) struct Experts {
     viewer: ExpertViewer,
+    biases: Option<Biases>,
     activation: Activation,
     width: usize,
     inner: usize,
 }
 
 impl Experts {
-    pub fn new(viewer: ExpertViewer, moe: &spec::Moe, activation: Activation) -> Self {
-        Self { viewer, activation, width: moe.width, inner: moe.inner }
+    pub fn bind(
+        viewer: ExpertViewer,
+        moe: &spec::Moe,
+        activation: Activation,
+        loader: &mut TrunkLoader,
+    ) -> Self {
+        let biases = moe.biases.as_ref().map(|biases| Biases::bind(biases, loader));
+        Self { viewer, biases, activation, width: moe.width, inner: moe.inner }
+    }
+
+    pub fn biases<'a>(&self, cx: &Context<'a>) -> Option<BiasTables<'a>> {
+        self.biases.as_ref().map(|biases| biases.tables(cx))
     }
 
     /// Writes each expert's output for each of its tokens.
@@ -69,7 +82,7 @@ impl Experts {
                         rows = 0;
                     }
                     rows += tokens.len();
-                    buffers.jobs.push(Job { record, tokens, method });
+                    buffers.jobs.push(Job { record, expert, tokens, method });
                 }
             }
             self.run_jobs(cx, &wave, &assignments.tokens, buffers, &mut outputs);
@@ -135,16 +148,24 @@ impl Experts {
         let rows: usize = jobs.iter().map(|job| job.tokens.len()).sum();
         let out = outputs.split_off_mut(..rows * self.width).expect("a row for each choice");
         let (gate, up) = (Grid::new(gate, self.inner), Grid::new(up, self.inner));
-        cx.engine.for_each(split_jobs(jobs, out, self.width, parts), |worker, task| {
-            let weights = task.weights(matrix(task.job, Part::Down));
+        let biases = self.biases(cx);
+        cx.engine.for_each(split_jobs(jobs, out, self.width, parts), |worker, mut task| {
+            let (weights, expert) =
+                (task.weights(matrix(task.job, Part::Down)), task.job.expert as usize);
             let form = Form::new(backend, task.job.method, &weights);
+            let (inner, scratch) = worker.floats.split_at_mut(self.inner);
+            let mut bias = biases.map(|biases| biases.gate_up(expert, scratch));
             for token in 0..task.job.tokens.len() {
-                let inner = &mut worker.floats[..self.inner];
                 inner.copy_from_slice(gate.row(task.first_row + token));
-                backend.activate(self.activation, inner, up.row(task.first_row + token));
+                let up = up.row(task.first_row + token);
+                let up = bias.as_mut().map_or(up, |bias| bias.add(inner, up));
+                backend.activate(self.activation, inner, up);
                 worker.operand.set(backend, &form, token, inner);
             }
-            backend.multiply(&weights, worker.operand.all(), task.out, &mut worker.tile);
+            backend.multiply(&weights, worker.operand.all(), task.out.reborrow(), &mut worker.tile);
+            if let Some(biases) = biases {
+                biases.add_down(expert, task.first_output, task.out, scratch);
+            }
         });
 
         for job in jobs.drain(..) {

@@ -1,6 +1,7 @@
 //! A mixture of experts: routing a batch, and summing what its experts return.
 
 mod assignments;
+mod biases;
 mod buffers;
 mod experts;
 mod tasks;
@@ -33,6 +34,8 @@ pub struct Routed {
     pub experts: Vec<u32>,
     /// The weight of each of those.
     pub weights: Vec<f32>,
+    /// For each expert that has biases, those of its gate and its up projection, in pairs.
+    pub biases: Vec<[f32; 2]>,
 }
 
 /// A mixture of experts, bound to its weights.
@@ -125,12 +128,11 @@ impl Moe {
         loader: &mut TrunkLoader,
         viewer: ExpertViewer,
     ) -> Result<Self> {
-        let bias = moe.router.bias.as_ref().map(|bias| loader.vector(bias)).transpose()?;
         Ok(Self {
             layer,
             width: moe.width,
             logits: loader.matrix(&moe.router.weight),
-            router: Router::new(router, &moe.router, bias),
+            router: Router::bind(router, &moe.router, loader)?,
             shared: moe.shared.as_ref().map(|shared| Mlp::bind(shared, activation, loader)),
             shared_gate: moe.shared_gate.as_ref().map(|gate| loader.vector(gate)).transpose()?,
             latent: match &moe.latent {
@@ -145,7 +147,7 @@ impl Moe {
                 }),
                 None => None,
             },
-            experts: Experts::new(viewer, moe, activation),
+            experts: Experts::bind(viewer, moe, activation, loader),
         })
     }
 
@@ -234,6 +236,9 @@ impl Moe {
         routed: &mut Routed,
     ) {
         self.route(cx, x, arena, s);
+        if let Some(biases) = self.experts.biases(cx).filter(|_| routed.biases.is_empty()) {
+            routed.biases = biases.all_gate_up();
+        }
         routed.experts.extend(&s.chosen[..cx.tokens * s.top_k]);
         routed.weights.extend(&s.weights[..cx.tokens * s.top_k]);
         let [narrow] = arena.take([cx.tokens * self.width]);

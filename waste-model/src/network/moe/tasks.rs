@@ -8,6 +8,8 @@ use waste_kernels::{GridMut, Matrix, Method};
 pub(super) struct Job {
     /// The expert's place in the wave, which is the experts that have arrived together.
     pub record: usize,
+    /// The expert's number in its layer.
+    pub expert: u32,
     /// A range of [`Assignments::tokens`](super::assignments::Assignments::tokens).
     pub tokens: Range<usize>,
     pub method: Method,
@@ -18,7 +20,7 @@ pub(super) struct Task<'a> {
     pub job: &'a Job,
     /// The row of the job's first token among those of all waiting jobs.
     pub first_row: usize,
-    first_output: usize,
+    pub first_output: usize,
     pub out: GridMut<'a>,
 }
 

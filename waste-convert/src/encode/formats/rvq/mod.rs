@@ -8,7 +8,9 @@ use std::path::Path;
 use half::f16;
 use ndarray::ArrayView2;
 use rayon::prelude::*;
-use waste_format::{Codebooks, Container, INDEX_BLOCK, Part, RecordLayout, VECTOR, Vq};
+use waste_format::{
+    Codebooks, Container, INDEX_BLOCK, Manifest, Model, Part, RecordLayout, VECTOR, Vq,
+};
 use waste_kernels::Matrix;
 use waste_kernels::encode::{BLOCK_ROWS, Beam, Rvq};
 
@@ -29,6 +31,7 @@ const _: () = assert!(BLOCK_ROWS == INDEX_BLOCK);
 
 /// Fits each layer's codebooks, and searches them for the indices of every expert.
 pub(super) struct RvqEncoder<'a> {
+    model: &'a Model,
     layout: &'a RecordLayout,
     vq: Vq,
     fitter: CodebookFitter,
@@ -38,9 +41,10 @@ pub(super) struct RvqEncoder<'a> {
 }
 
 impl<'a> RvqEncoder<'a> {
-    pub fn new(layout: &'a RecordLayout, vq: Vq) -> Self {
+    pub fn new(manifest: &'a Manifest, vq: Vq) -> Self {
         Self {
-            layout,
+            model: manifest.model(),
+            layout: manifest.record_layout(),
             vq,
             fitter: CodebookFitter::new(vq),
             beam: Beam::Greedy,
@@ -54,7 +58,7 @@ impl<'a> RvqEncoder<'a> {
         let (weights, quantizer) = (&expert[part as usize], &self.quantizers[part as usize]);
         let (rows, cols) = self.layout.shape(part);
         let importance = match part {
-            Part::Down => neuron_importance(&expert[0], &expert[1], self.layout.width())?,
+            Part::Down => neuron_importance(self.model, expert)?,
             Part::Gate | Part::Up => vec![1.0; cols],
         };
         let blocks = values.par_chunks_mut(values.len() / rows.div_ceil(BLOCK_ROWS));
@@ -153,7 +157,10 @@ impl ExpertEncoder for RvqEncoder<'_> {
             let (gate, up) = rayon::join(|| encode(gate), || encode(up));
             gate.and(up)
         };
-        let encode_down = || self.encode_calibrated(expert, &inputs.down_feedback(expert)?, down);
+        let encode_down = || {
+            let feedback = inputs.down_feedback(expert, &neuron_importance(self.model, expert)?)?;
+            self.encode_calibrated(expert, &feedback, down)
+        };
         let (gate_and_up, down) = rayon::join(encode_gate_and_up, encode_down);
         gate_and_up.and(down)
     }
