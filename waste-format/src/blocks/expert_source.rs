@@ -12,7 +12,6 @@ pub(crate) enum ExpertNaming {
     Fused { gate_up: String, down: String },
     /// All experts are in two tensors. In `gate_up`, even rows are the gate's and odd rows the up
     /// projection's. A copy that is not quantized has each expert transposed.
-    #[allow(dead_code)]
     Interleaved { gate_up: String, down: String },
 }
 

@@ -7,6 +7,7 @@ mod c_engine;
 mod config;
 mod deepseek_v3;
 mod glm4_moe;
+mod gpt_oss;
 mod granite;
 mod kimi;
 mod minimax_m2;
@@ -31,6 +32,7 @@ const FAMILIES: &[Family] = &[
     deepseek_v3::FAMILY,
     deepseek_v3::GLM_LITE,
     glm4_moe::FAMILY,
+    gpt_oss::FAMILY,
     granite::FAMILY,
     kimi::FAMILY,
     minimax_m2::FAMILY,
