@@ -3,6 +3,7 @@ use std::ops::ControlFlow;
 use std::path::Path;
 
 use safetensors::Dtype;
+use serde_json::{Value, json};
 use tempfile::TempDir;
 use waste_convert::{Experts, Options, Source, Stage, TrunkBits, convert};
 use waste_format::synth::{self, Shape};
@@ -21,14 +22,19 @@ fn source() -> TempDir {
     config["num_hidden_layers"] = 3.into();
     config["linear_attn_config"]["kda_layers"] = [1, 2].into();
     config["linear_attn_config"]["full_attn_layers"] = [3].into();
+    source_for(&config)
+}
+
+/// A release of `config`, with a token for each byte.
+fn source_for(config: &Value) -> TempDir {
     let mut release = Release::new(config.clone(), Dtype::BF16, Dtype::BF16);
     // Norms of 1 let every layer count.
-    let model = waste_format::Model::from_config(&config).unwrap();
+    let model = waste_format::Model::from_config(config).unwrap();
     for norm in model.tensors().into_iter().filter(|tensor| tensor.role == Role::Norm) {
         release.tensors.get_mut(&norm.name).unwrap().2 = [0x80, 0x3F].repeat(norm.elements());
     }
     let (source, random) = (release.write(2), TempDir::new().unwrap());
-    synth::write(random.path(), &config, &Shape::Tiny.settings(), 1).unwrap();
+    synth::write(random.path(), config, &Shape::Tiny.settings(), 1).unwrap();
     fs::copy(random.path().join("tokenizer.model"), source.path().join("tiktoken.model")).unwrap();
     source
 }
@@ -72,6 +78,24 @@ fn experts_and_trunk_each_come_closer_to_the_lossless_model() {
             .map(|options| relative_error(&exact, &logits(&source, options)));
         assert!(fitted < 0.8 * plain, "{experts:?}, {bits:?}: {fitted} against {plain}");
     }
+}
+
+#[test]
+fn the_projections_of_gated_delta_net_are_fitted_too() {
+    // Only they are large enough to be quantized.
+    let source = source_for(&json!({
+        "model_type": "qwen3_next", "num_hidden_layers": 1, "hidden_size": 128, "vocab_size": 270,
+        "linear_num_key_heads": 2, "linear_key_head_dim": 32,
+        "linear_num_value_heads": 8, "linear_value_head_dim": 32,
+        "num_experts": 2, "num_experts_per_tok": 2,
+        "moe_intermediate_size": 32, "shared_expert_intermediate_size": 32,
+    }));
+    let exact = logits(&source, &options(|options| options.lossless = true));
+    let mut plain = fast();
+    (plain.experts, plain.trunk_bits) = (Experts::Native, Some(TrunkBits::Four));
+    let [plain, fitted] = [&plain, &calibrated(plain.clone())]
+        .map(|options| relative_error(&exact, &logits(&source, options)));
+    assert!(fitted < 0.8 * plain, "{fitted} against {plain}");
 }
 
 /// Converts until the `reports`th report of layer `stop`, and returns the layers that it worked on.
