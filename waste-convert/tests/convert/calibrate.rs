@@ -5,11 +5,12 @@ use std::path::Path;
 use safetensors::Dtype;
 use serde_json::{Value, json};
 use tempfile::TempDir;
-use waste_convert::{Experts, Options, Source, Stage, TrunkBits, convert};
+use waste_convert::{Experts, Options, Source, Stage, TrunkBits, convert, verify};
 use waste_format::synth::{self, Shape};
 use waste_format::{Container, Role};
 use waste_model::{Logits, Model, Observer, Precision, Segment};
 
+use crate::quantized::FP8;
 use crate::release::Release;
 use crate::support::{options, relative_error, run};
 use crate::{assert_refused, fast, snapshot};
@@ -33,7 +34,11 @@ fn source_for(config: &Value) -> TempDir {
     for norm in model.tensors().into_iter().filter(|tensor| tensor.role == Role::Norm) {
         release.tensors.get_mut(&norm.name).unwrap().2 = [0x80, 0x3F].repeat(norm.elements());
     }
-    let (source, random) = (release.write(2), TempDir::new().unwrap());
+    with_tokenizer(release.write(2), config)
+}
+
+fn with_tokenizer(source: TempDir, config: &Value) -> TempDir {
+    let random = TempDir::new().unwrap();
     synth::write(random.path(), config, &Shape::Tiny.settings(), 1).unwrap();
     fs::copy(random.path().join("tokenizer.model"), source.path().join("tiktoken.model")).unwrap();
     source
@@ -162,4 +167,25 @@ fn a_calibration_that_cannot_work_is_refused_and_replaces_nothing() {
     fs::remove_file(source.path().join("tiktoken.model")).unwrap();
     assert_refused(run(&source, TempDir::new().unwrap(), &calibrated(fast())), "has no tokenizer");
     assert!(snapshot(&out) == before);
+}
+
+#[test]
+fn a_scaled_source_calibrates_with_quantized_or_exact_experts() {
+    let mut release = Release::quantized(FP8, Value::Null);
+    let mut wide = release.config.clone();
+    (wide["vocab_size"], wide["head_dim"]) =
+        (Shape::Tiny.config()["vocab_size"].clone(), 128.into());
+    let trunk = Release::new(wide.clone(), Dtype::BF16, Dtype::BF16).tensors;
+    release.tensors.extend(trunk.into_iter().filter(|(name, _)| !name.contains(".experts.")));
+    release.config = wide;
+    release.quantize("model.layers.0.self_attn.q_proj", FP8, 0);
+    release.fuse();
+    let source = with_tokenizer(release.write(2), &release.config);
+    for experts in [Experts::Vq3r, Experts::Native] {
+        let (mut options, out) = (calibrated(fast()), TempDir::new().unwrap());
+        (options.experts, options.trunk_bits) = (experts, Some(TrunkBits::Four));
+        run(&source, &out, &options).unwrap();
+        let verdict = verify(&out, Some(source.path()), |_, _| ControlFlow::Continue(())).unwrap();
+        assert_eq!(verdict.damage, []);
+    }
 }

@@ -4,6 +4,7 @@ use std::fs;
 use std::ops::ControlFlow;
 use std::path::Path;
 
+use half::bf16;
 use safetensors::Dtype;
 use serde_json::{Value, json};
 use tempfile::TempDir;
@@ -16,8 +17,8 @@ use crate::mock::{Behaviour, Hub};
 use crate::quantized::FP8;
 use crate::release::{Release, layer_of};
 use crate::resume::run_until;
-use crate::support::run;
-use crate::{copy, native, snapshot};
+use crate::support::{experts, run};
+use crate::{assert_refused, copy, native, snapshot};
 
 /// The files of a container that hold its weights.
 fn weights(dir: impl AsRef<Path>) -> Vec<(String, Vec<u8>)> {
@@ -84,6 +85,64 @@ fn fused_fp8_experts_convert_every_way() {
     assert_converts_every_way(&release, &expected);
 }
 
+/// The experts are square, as the real ones are, so no shape shows whether they are transposed.
+#[test]
+fn alternating_rows_are_parted_in_mxfp4_and_in_transposed_floats() {
+    const SIDE: usize = 96;
+    let config = json!({
+        "model_type": "gpt_oss", "num_hidden_layers": 2, "hidden_size": SIDE, "vocab_size": 8,
+        "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 8, "num_local_experts": 6,
+        "num_experts_per_tok": 1, "intermediate_size": SIDE,
+    });
+    let stack = |layer: usize, name: &str| format!("model.layers.{layer}.mlp.experts.{name}");
+    for dtype in [Dtype::U8, Dtype::BF16, Dtype::F32] {
+        let mut release = Release::new(config.clone(), Dtype::BF16, Dtype::BF16);
+        for (name, rows) in [("gate_up_proj", 2 * SIDE), ("down_proj", SIDE)] {
+            for name in [stack(0, name), stack(1, name)] {
+                release.tensors.remove(&name);
+                release.add(&name, &[6 * rows, SIDE], Dtype::U8);
+                let [blocks, scales] = ["packed", "scale"]
+                    .map(|end| release.tensors.remove(&format!("{name}_{end}")).unwrap().2);
+                let transposed = release.values[&name].chunks(rows * SIDE).flat_map(|matrix| {
+                    (0..rows * SIDE).map(move |i| matrix[i % rows * SIDE + i / rows])
+                });
+                let bytes = match dtype {
+                    Dtype::BF16 => {
+                        transposed.flat_map(|w| bf16::from_f32(w).to_le_bytes()).collect()
+                    }
+                    _ => transposed.flat_map(f32::to_le_bytes).collect(),
+                };
+                release.tensors.extend(match dtype {
+                    Dtype::U8 => vec![
+                        (format!("{name}_blocks"), (dtype, vec![6, rows, SIDE / 32, 16], blocks)),
+                        (format!("{name}_scales"), (dtype, vec![6, rows, SIDE / 32], scales)),
+                    ],
+                    _ => vec![(name, (dtype, vec![6, SIDE, rows], bytes))],
+                });
+            }
+        }
+        let out = TempDir::new().unwrap();
+        let container = run(release.write(2), &out, &native()).unwrap();
+        let [gate_up, down] = ["gate_up_proj", "down_proj"].map(|n| &release.values[&stack(1, n)]);
+        let stored = gate_up.chunks(2 * SIDE * SIDE).zip(down.chunks(SIDE * SIDE));
+        let expected = stored.flat_map(|(gate_up, down)| {
+            let rows =
+                |first| gate_up.chunks(SIDE).skip(first).step_by(2).flatten().copied().collect();
+            [rows(0), rows(1), down.to_vec()]
+        });
+        assert!(experts(&container, 1).into_iter().eq(expected), "{dtype:?}");
+        assert_converts_every_way(&release, &weights(&out));
+
+        if dtype == Dtype::BF16 {
+            let name = stack(0, "down_proj");
+            let codes = (Dtype::F8_E4M3, vec![6, SIDE, SIDE], vec![0; 6 * SIDE * SIDE]);
+            release.add(&format!("{name}_scale_inv"), &[6, 1, 1], Dtype::F32);
+            release.tensors.insert(name, codes);
+            assert_refused(run(release.write(1), &out, &native()), "only in MXFP4 or as plain");
+        }
+    }
+}
+
 #[test]
 fn granite_converts_under_transformers_names_and_with_separate_experts() {
     let mut release = Release::granite();
@@ -110,9 +169,11 @@ fn granite_converts_under_transformers_names_and_with_separate_experts() {
 }
 
 #[test]
-fn kimi_linear_converts_as_transformers_holds_it() {
+fn kimi_linear_converts_as_transformers_saves_it() {
     let mut release = Release::new(Shape::TinyLinear.config(), Dtype::BF16, Dtype::BF16);
     let expected = converted(&release);
+    release.rename(".mlp.", ".block_sparse_moe.");
+    assert!(converted(&release) == expected);
     release.fuse();
     release.rename("block_sparse_moe", "mlp");
     for name in ["f_a_proj", "f_b_proj", "dt_bias", "A_log"] {

@@ -18,6 +18,8 @@ const PREFIXES: &[(&str, &str)] = &[
 const RENAMED: &[(&str, &str)] = &[
     (".router.layer.", ".router."),
     (".block_sparse_moe.", ".mlp."),
+    // When it undoes the rule above, it also renames the dense layers of such a model.
+    (".mlp.", ".block_sparse_moe."),
     (".self_attn.f_a_proj.", ".self_attn.forget_gate.f_a_proj."),
     (".self_attn.f_b_proj.", ".self_attn.forget_gate.f_b_proj."),
     (".self_attn.dt_bias", ".self_attn.forget_gate.dt_bias"),
