@@ -216,6 +216,9 @@ fn calibration_brings_the_default_conversion_closer() {
     let text: String = (0..1200u32).map(|n| char::from((32 + n * 37 % 95) as u8)).collect();
     let [plain, fitted] = [None, Some(text)].map(|text| {
         let dir = release.convert(|options| options.calibration = text);
+        let verdict =
+            waste_convert::verify(&dir, Some(release.dir.path()), |_, _| ControlFlow::Continue(()));
+        assert_eq!(verdict.unwrap().damage, []);
         relative_error(&release.logits(), &run(&dir, exact()).logits)
     });
     println!("{fitted} against {plain}");
