@@ -1,5 +1,6 @@
 //! Grammars, against a vocabulary in which each ordinary token is one byte.
 
+mod dialects;
 mod gbnf;
 mod limits;
 

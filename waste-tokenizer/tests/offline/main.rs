@@ -2,6 +2,7 @@
 
 mod chat_json;
 mod damage;
+mod dialects;
 mod encoding;
 mod jinja;
 mod nesting;

@@ -2,32 +2,37 @@ use proptest::collection::{btree_map, vec};
 use proptest::prelude::*;
 use proptest::sample::select;
 use serde_json::{Value, json};
-use waste_tokenizer::{Event, Mode, Request, Tokenizer};
+use waste_tokenizer::{Event, Mode, ReplyParser, Request, Tokenizer};
 
 use crate::support::{DIALECTS, MODELS, seeded};
 
 #[derive(Debug, Default, PartialEq)]
-struct Reply {
-    reasoning: String,
-    content: String,
-    calls: Vec<(String, String)>,
-    is_complete: bool,
+pub struct Reply {
+    pub reasoning: String,
+    pub content: String,
+    pub calls: Vec<(String, String)>,
+    pub is_complete: bool,
 }
 
-fn parse(model: &Tokenizer, request: &Value, ids: &[u32]) -> Reply {
-    let mut parser = model.reply_parser(&Request::new(request));
-    let mut events: Vec<_> = ids.iter().flat_map(|&id| parser.push(id)).collect();
-    let mut reply = Reply { is_complete: parser.is_complete(), ..Reply::default() };
-    events.extend(parser.finish());
-    for event in events {
-        match event {
-            Event::Reasoning(text) => reply.reasoning += &text,
-            Event::Content(text) => reply.content += &text,
-            Event::Call { name, arguments, .. } => reply.calls.push((name, arguments)),
-            other => panic!("{other:?}"),
+impl Reply {
+    pub fn read(mut parser: ReplyParser, ids: &[u32]) -> Self {
+        let mut events: Vec<_> = ids.iter().flat_map(|&id| parser.push(id)).collect();
+        let mut reply = Self { is_complete: parser.is_complete(), ..Self::default() };
+        events.extend(parser.finish());
+        for event in events {
+            match event {
+                Event::Reasoning(text) => reply.reasoning += &text,
+                Event::Content(text) => reply.content += &text,
+                Event::Call { name, arguments, .. } => reply.calls.push((name, arguments)),
+                other => panic!("{other:?}"),
+            }
         }
+        reply
     }
-    reply
+}
+
+pub fn parse(model: &Tokenizer, request: &Value, ids: &[u32]) -> Reply {
+    Reply::read(model.reply_parser(&Request::new(request)), ids)
 }
 
 fn parse_markup(model: &Tokenizer, request: Value, markup: &str) -> Reply {
