@@ -52,15 +52,18 @@ pub fn tokenizer(data: &[u8]) {
     }
 }
 
-/// A reply dialect, which the tokenizer recognises by its control tokens.
+/// A reply dialect, which the tokenizer recognises by its control tokens or by its template.
 struct Dialect {
-    /// The names of the control tokens, separated by spaces.
+    /// The names of the control tokens, separated by spaces. A bare word stands for `<|word|>`.
     controls: &'static str,
     /// A valid reply, in which `~a` stands for the first control token, `~b` for the second and so on.
     reply: &'static str,
 }
 
-const DIALECTS: [Dialect; 3] = [
+/// The dialects from this one on have a template, which mentions their control tokens and their reply.
+const FIRST_WITH_TEMPLATE: usize = 3;
+
+const DIALECTS: [Dialect; 15] = [
     Dialect {
         controls: "open close end_of_msg sep",
         reply: r#"Hm~bthink~d~aresponse~dSo~bresponse~d~atools~d~acall tool="f" index="1"~d~aargument key="k" type="array"~d[1]~bargument~d~bcall~d~btools~d~c"#,
@@ -73,25 +76,90 @@ const DIALECTS: [Dialect; 3] = [
         controls: "tool_call start_of_role end_of_text",
         reply: r#"~a[{"name": "f", "arguments": {"k": "é"}}]~c"#,
     },
+    Dialect {
+        controls: "<think> </think> eos <tool_call> </tool_call>",
+        reply: "~a\nHm\n~b\n\nSo\n~d\n{\"name\": \"f\", \"arguments\": {\"k\": \"é\"}}\n~e~c",
+    },
+    Dialect {
+        controls: "<think> </think> eos",
+        reply: "~aHm~b<tool_call>\n<function=f>\n<parameter=k>\n[1]\n</parameter>\n</function>\n</tool_call>~c",
+    },
+    Dialect {
+        controls: "<think> </think> eos <arg_key> </arg_key> <arg_value> </arg_value>",
+        reply: "\n~aHm~b\n<tool_call>f\n~dk~e\n~f[1]~g\n</tool_call>~c",
+    },
+    Dialect {
+        controls: "<think> </think> eos",
+        reply: "So<tool_call>f<arg_key>j</arg_key><arg_value>None</arg_value></tool_call>~c",
+    },
+    Dialect {
+        controls: "<think> </think> eos <minimax:tool_call> </minimax:tool_call>",
+        reply: "So\n~d\n<invoke name=\"f\">\n<parameter name=\"k\">[1]</parameter>\n</invoke>\n~e~c",
+    },
+    Dialect {
+        controls: "<think> </think> eos tool_calls_section_begin tool_call_begin tool_call_argument_begin tool_call_end tool_calls_section_end",
+        reply: "~aHm~bSo~d~efunctions.f:0~f{\"k\": 1}~g~h~c",
+    },
+    Dialect {
+        controls: "<think> </think> eos <｜tool▁calls▁begin｜> <｜tool▁call▁begin｜> <｜tool▁sep｜> <｜tool▁call▁end｜> <｜tool▁calls▁end｜>",
+        reply: "So~d~efunction~ff\n```json\n{\"k\": 1}\n```~g~h~c",
+    },
+    Dialect {
+        controls: "<think> </think> eos <｜tool▁calls▁begin｜> <｜tool▁call▁begin｜> <｜tool▁sep｜> <｜tool▁call▁end｜> <｜tool▁calls▁end｜>",
+        reply: "So~d~ef~f{\"k\": 1}~g~h~c",
+    },
+    Dialect {
+        controls: "<think> </think> eos ｜DSML｜",
+        reply: "~aHm~bSo\n\n<~dtool_calls>\n<~dinvoke name=\"f\">\n<~dparameter name=\"k\" string=\"false\">[1]</~dparameter>\n</~dinvoke>\n</~dtool_calls>~c",
+    },
+    Dialect {
+        controls: "<think> </think> eos ｜DSML｜",
+        reply: "~aHm~bSo\n\n<~dfunction_calls>\n<~dinvoke name=\"f\">\n<~dparameter name=\"k\" string=\"false\">[1]</~dparameter>\n</~dinvoke>\n</~dfunction_calls>~c",
+    },
+    Dialect {
+        controls: "<think> </think> eos ｜DSML｜",
+        reply: "~aHm~bSo\n\n<~d calls>\n<~d invoke name=\"f\">\n<~d parameter name=\"k\" string=\"false\">[1]</~d parameter>\n</~d invoke>\n</~d calls>~c",
+    },
+    Dialect {
+        controls: "channel message call start end constrain",
+        reply: "~aanalysis~bHm~e~dassistant~acommentary to=functions.f ~fjson~b{\"k\": 1}~c",
+    },
 ];
+
+impl Dialect {
+    fn tokenizer(&self, has_template: bool) -> Tokenizer {
+        let name = |word: &str| match word.starts_with(['<', '｜']) {
+            true => word.to_owned(),
+            false => format!("<|{word}|>"),
+        };
+        let names: Vec<_> = self.controls.split(' ').map(name).collect();
+        let special = |(name, id)| json!({"id": id, "text": name});
+        let specials: Value = names.iter().zip(295..).map(special).collect();
+        let template = format!(
+            "{{# {} {} #}}{{% for m in messages %}}{{{{ m.content }}}}{}{{% endfor %}}",
+            names.join(" "),
+            self.reply,
+            names[2],
+        );
+        let files = [
+            ("tokenizer.model", CONTAINERS[1]["tokenizer.model"].clone()),
+            ("specials.json", specials.to_string().into()),
+        ];
+        let template = has_template.then(|| ("chat_template.jinja", template.into()));
+        Tokenizer::open(folder(files.into_iter().chain(template))).unwrap()
+    }
+}
 
 /// Any sequence of tokens parses as a reply, and no event carries empty text.
 pub fn reply(data: &[u8]) {
-    static TOKENIZERS: LazyLock<[Tokenizer; 3]> = LazyLock::new(|| {
-        DIALECTS.map(|dialect| {
-            let special = |(name, id)| json!({"id": id, "text": format!("<|{name}|>")});
-            let specials: Value = dialect.controls.split(' ').zip(295..).map(special).collect();
-            let ranks = CONTAINERS[1]["tokenizer.model"].clone();
-            Tokenizer::open(folder([
-                ("tokenizer.model", ranks),
-                ("specials.json", specials.to_string().into()),
-            ]))
-            .unwrap()
-        })
+    static TOKENIZERS: LazyLock<[Tokenizer; DIALECTS.len()]> = LazyLock::new(|| {
+        std::array::from_fn(|number| DIALECTS[number].tokenizer(number >= FIRST_WITH_TEMPLATE))
     });
     let mut input = Input(data);
-    let (number, thinking) = (*input.pick(&[0, 1, 2]), *input.pick(&[true, false]));
-    let request = json!({"thinking": thinking, "tools": [{"name": "f"}]});
+    let number = *input.pick(&Vec::from_iter(0..DIALECTS.len()));
+    let thinking = *input.pick(&[true, false]);
+    let tool = json!({"name": "f", "parameters": {"properties": {"k": {"type": "array"}}}});
+    let request = json!({"thinking": thinking, "tools": [tool]});
     let (mut parser, mut events) =
         (TOKENIZERS[number].reply_parser(&Request::new(&request)), Vec::new());
     let mut bytes = input.patch(DIALECTS[number].reply.as_bytes()).into_iter();
@@ -104,6 +172,8 @@ pub fn reply(data: &[u8]) {
         }));
     }
     parser.closing().unwrap();
+    let has_call = events.iter().any(|event| matches!(event, Event::Call { .. }));
+    assert!(has_call || data.len() > 2);
     for event in events.into_iter().chain(parser.finish()) {
         if let Event::Reasoning(text) | Event::Content(text) | Event::Call { name: text, .. } =
             event

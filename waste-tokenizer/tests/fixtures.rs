@@ -1,5 +1,8 @@
 //! The real Kimi and Granite vocabularies against the ids of their makers' tokenizers.
 
+#[path = "fixtures/dialects.rs"]
+mod dialects;
+
 use std::fs;
 use std::path::{Path, PathBuf};
 

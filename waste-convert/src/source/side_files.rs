@@ -43,6 +43,11 @@ pub(crate) fn gather(files: &SourceFiles, config: &Value) -> Result<SideFiles> {
         None => Value::Null,
     };
 
+    let template = files.read(TEMPLATE)?.or_else(|| template(&settings).map(Into::into));
+    // A chat.json outranks a template, and would hide the calls and thoughts that this one writes.
+    let writes_calls = |text: &Vec<u8>| String::from_utf8_lossy(text).contains("tool_calls");
+    let needs_chat_json = !template.as_ref().is_some_and(writes_calls);
+
     let mut ranks = files.read(RELEASED_RANKS)?;
     if ranks.is_none() {
         // Beside a tokenizer.json, a tokenizer.model is SentencePiece's and not a list of ranks.
@@ -59,7 +64,8 @@ pub(crate) fn gather(files: &SourceFiles, config: &Value) -> Result<SideFiles> {
         let specials = specials(&settings)
             .map_err(|reason| Error::checkpoint(files.locate(TOKENIZER_CONFIG), reason))?;
         let names: Vec<_> = specials.iter().map(|&(_, name)| name).collect();
-        found.extend(default_chat_json(&names).map(|chat| (CHAT_FILE, pretty(chat))));
+        let chat = default_chat_json(&names).filter(|_| needs_chat_json);
+        found.extend(chat.map(|chat| (CHAT_FILE, pretty(chat))));
         if !specials.is_empty() {
             let list = specials.iter().map(|(id, text)| json!({ "id": id, "text": text }));
             found.push((SPECIALS, pretty(list.collect())));
@@ -69,7 +75,6 @@ pub(crate) fn gather(files: &SourceFiles, config: &Value) -> Result<SideFiles> {
         tracing::warn!("the source has no tokenizer, so the container takes token ids only");
     }
 
-    let template = files.read(TEMPLATE)?.or_else(|| template(&settings).map(Into::into));
     found.extend(template.map(|text| (TEMPLATE, text)));
     found.extend(files.read(GENERATION)?.map(|text| (GENERATION, text)));
 

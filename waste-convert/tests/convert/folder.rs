@@ -233,6 +233,11 @@ fn side_files_follow_the_kind_of_tokenizer() {
     fs::write(dir.join("chat.json"), "mine").unwrap();
     run(&source, &dir, &options(|o| (o.effort, o.replace) = (fast().effort, true))).unwrap();
     assert_eq!(snapshot(&dir)["chat.json"], b"mine");
+
+    // A template that writes tool calls, as Kimi K2's does, is the chat format.
+    write("chat_template.jinja", "{{ message.tool_calls }}");
+    let files = snapshot(run(&source, out.path().join("calls"), &lossless).unwrap().dir());
+    assert!(files.contains_key("chat_template.jinja") && !files.contains_key("chat.json"));
 }
 
 #[test]

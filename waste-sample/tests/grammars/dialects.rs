@@ -28,7 +28,15 @@ const DIALECTS: [(&str, &str); 12] = [
     ("<|start|> <|channel|> <|message|> <|constrain|> <|end|>", ""),
 ];
 /// Ordinary tokens that let a random model end its free text, and that look like other types.
-const WORDS: &str = "</parameter> </ null 12 None";
+const WORDS: [&str; 5] = ["</parameter>", "</", "null", "12", "None"];
+/// The same for DSML, whose markers have text around its one token.
+const DSML_WORDS: [&str; 5] = [
+    "</｜DSML｜parameter>",
+    "</｜DSML｜ parameter>",
+    "<｜DSML｜tool_calls>",
+    "<｜DSML｜function_calls>",
+    "<｜DSML｜ calls>",
+];
 const END: u32 = 256;
 
 struct Model {
@@ -50,8 +58,13 @@ impl Model {
             bytes.iter().map(|&byte| char::from_u32(letter(byte)).unwrap()).collect()
         };
         let names = markers.split_whitespace().chain(["<think>", "</think>"]);
-        let (mut controls, mut words) = (vec!["<|eos|>"], Vec::from_iter(WORDS.split(' ')));
-        if is_special { controls.extend(names) } else { words.extend(names) }
+        let (mut controls, mut words) = (vec!["<|eos|>"], WORDS.to_vec());
+        words.extend(DSML_WORDS.iter().filter(|word| !is_special && word.contains(markers)));
+        if is_special {
+            controls.extend(names)
+        } else {
+            words.extend(names)
+        }
         let control = |(name, id)| json!({"id": id, "content": name, "special": true});
         let added: Vec<_> = controls.iter().zip(END..).map(control).collect();
         let bytes = (0..=255).map(|byte| (spell(&[byte]), json!(byte)));
@@ -73,7 +86,7 @@ impl Model {
 
         let tokenizer = Arc::new(Tokenizer::open(&dir).unwrap());
         let logit = |id: usize| match u8::try_from(id) {
-            Ok(b'"' | b']' | b'}' | b'\n' | b'<' | b',') | Err(_) => 4.0,
+            Ok(b'"' | b']' | b'}' | b'\n' | b'<' | b',') | Err(_) => 5.0,
             Ok(_) => 0.0,
         };
         let logits: Vec<_> = (0..tokenizer.vocab_size()).map(logit).collect();

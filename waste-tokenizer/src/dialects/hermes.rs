@@ -45,7 +45,5 @@ fn read(body: &str) -> Option<Event> {
     }
 
     let Written { name, arguments } = serde_json::from_str(body).ok()?;
-    let text = arguments.as_ref().map_or("", |raw| raw.get());
-    // A model sometimes writes the arguments as a string that holds the JSON object.
-    json_call(&name, serde_json::from_str::<String>(text).as_deref().unwrap_or(text))
+    json_call(&name, arguments.as_ref().map_or("", |raw| raw.get()))
 }

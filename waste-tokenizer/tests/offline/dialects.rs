@@ -125,7 +125,9 @@ impl Sample {
         for (name, id) in names.zip(next + 1..) {
             let added = json!({"id": id, "content": name, "special": kind == Kind::Special});
             match kind {
-                Kind::Special | Kind::Added => json["added_tokens"].as_array_mut().unwrap().push(added),
+                Kind::Special | Kind::Added => {
+                    json["added_tokens"].as_array_mut().unwrap().push(added)
+                }
                 Kind::Ordinary => json["model"]["vocab"][spell(name.as_bytes())] = id.into(),
                 Kind::Text => {}
             }
@@ -242,7 +244,8 @@ fn text_that_spells_a_control_token_is_not_a_marker() {
 
 #[test]
 fn no_call_is_read_where_none_can_come() {
-    let (model, call) = (HERMES.model(Kind::Text, ""), "<tool_call>{\"name\": \"now\"}</tool_call>");
+    let (model, call) =
+        (HERMES.model(Kind::Text, ""), "<tool_call>{\"name\": \"now\"}</tool_call>");
     let mut forbidding = tides();
     forbidding["tool_choice"] = "none".into();
     for request in [forbidding, json!({})] {
@@ -315,7 +318,10 @@ fn harmonys_channels_are_read_wherever_the_recipient_stands() {
             assert_eq!(read(&model, &tides(), &written), reply("Hm.", content, calls), "{kind:?}");
         }
         let stops = model.decode(model.end_of_turn_ids());
-        assert_eq!(stops, if matches!(kind, Kind::Special | Kind::Added) { "<|return|><|call|>" } else { "" });
+        assert_eq!(
+            stops,
+            if matches!(kind, Kind::Special | Kind::Added) { "<|return|><|call|>" } else { "" }
+        );
     }
 }
 

@@ -115,7 +115,9 @@ pub(super) enum ValueOpen {
 
 /// Returns the call with these `arguments`, if they are a JSON object or nothing at all.
 pub(super) fn json_call(name: &str, arguments: &str) -> Option<Event> {
-    let arguments = match arguments.trim() {
+    // A model sometimes writes the arguments as a string that holds the JSON object.
+    let inner = serde_json::from_str::<String>(arguments);
+    let arguments = match inner.as_deref().unwrap_or(arguments).trim() {
         "" => "{}".into(),
         text => json::normalize(text).filter(|text| text.starts_with('{'))?,
     };
