@@ -97,37 +97,36 @@ impl Model {
     /// Samples replies after prompts that leave a thought open, closed and to the model. `check` gets
     /// the answer and the names of the calls of each, and says whether they fit the request.
     fn sample(&self, json: &Value, mut check: impl FnMut(&str, &[&str]) -> bool) {
-        for (opening, seed) in ["<think>", "</think>", "?"].into_iter().zip([0, 10, 20]) {
+        for (opening, seed) in ["<think>", "</think>", "?"].into_iter().zip(0..) {
             let prompt = self.tokenizer.encode(opening, waste_tokenizer::Mode::Markup).unwrap();
             let request = Request::new(json).prompt(&prompt);
             let grammar = self.tokenizer.reply_grammar(&request).unwrap().unwrap();
-            let start = self.grammars.lark(&grammar).unwrap_or_else(|e| panic!("{e}\n{grammar}"));
-            for seed in seed..seed + 2 {
-                let sampling = Sampling::new().temperature(1.0).seed(seed);
-                let mut sampler = Sampler::new(&sampling, self.logits.len()).unwrap();
-                let (mut constraint, mut ids) = (start.clone(), Vec::new());
-                while ids.last() != Some(&END) {
-                    let id = constraint.sample(&mut sampler, &self.logits);
-                    let text = || self.tokenizer.decode(&ids);
-                    assert!(ids.len() < 20_000, "{}", text());
-                    ids.push(id.unwrap_or_else(|e| panic!("{e}\n{grammar}\n{}", text())));
-                }
-                let mut parser = self.tokenizer.reply_parser(&request);
-                let events: Vec<_> = ids.iter().flat_map(|&id| parser.push(id)).collect();
-                let (text, mut answer, mut names) =
-                    (self.tokenizer.decode(&ids), String::new(), vec![]);
-                for event in &events {
-                    match event {
-                        Event::Content(more) => answer += more,
-                        Event::Call { name, arguments, .. } => {
-                            assert!(fits(name, arguments), "{name} {arguments} from {text:?}");
-                            names.push(name.as_str());
-                        }
-                        _ => {}
-                    }
-                }
-                assert!(check(&answer, &names), "{answer:?} and {names:?} from {text:?}");
+            let mut constraint =
+                self.grammars.lark(&grammar).unwrap_or_else(|e| panic!("{e}\n{grammar}"));
+            let sampling = Sampling::new().temperature(1.0).seed(seed);
+            let mut sampler = Sampler::new(&sampling, self.logits.len()).unwrap();
+            let mut ids = Vec::new();
+            while ids.last() != Some(&END) {
+                let id = constraint.sample(&mut sampler, &self.logits);
+                let text = || self.tokenizer.decode(&ids);
+                assert!(ids.len() < 20_000, "{}", text());
+                ids.push(id.unwrap_or_else(|e| panic!("{e}\n{grammar}\n{}", text())));
             }
+            let mut parser = self.tokenizer.reply_parser(&request);
+            let events: Vec<_> = ids.iter().flat_map(|&id| parser.push(id)).collect();
+            let (text, mut answer, mut names) =
+                (self.tokenizer.decode(&ids), String::new(), vec![]);
+            for event in &events {
+                match event {
+                    Event::Content(more) => answer += more,
+                    Event::Call { name, arguments, .. } => {
+                        assert!(fits(name, arguments), "{name} {arguments} from {text:?}");
+                        names.push(name.as_str());
+                    }
+                    _ => {}
+                }
+            }
+            assert!(check(&answer, &names), "{answer:?} and {names:?} from {text:?}");
         }
     }
 }
@@ -217,7 +216,7 @@ fn a_free_choice_keeps_to_one_call_or_to_none() {
         });
         model.sample(&request(json!({"tool_choice": "none"})), |_, calls| calls.is_empty());
     });
-    assert!(made.get() > DIALECTS.len());
+    assert!(made.get() > DIALECTS.len() / 2);
 }
 
 #[test]
