@@ -2,7 +2,7 @@
 
 use std::ops::ControlFlow;
 
-use serde_json::json;
+use serde_json::{Value, json};
 use tempfile::{TempDir, tempdir};
 use waste_model::format::{Manifest, Settings, synth};
 use waste_model::probe::{Probe, Routed};
@@ -17,16 +17,31 @@ const LAYERS: usize = 2;
 const QUERY_FLOATS: usize = 4 * 16;
 const ROW_FLOATS: usize = 2 * 2 * 16;
 
-fn container(window: Option<usize>) -> TempDir {
-    let config = json!({
-        "model_type": "qwen3_moe", "num_hidden_layers": LAYERS, "hidden_size": 32, "vocab_size": 270,
+fn write(mut config: Value) -> TempDir {
+    let sizes = json!({
+        "hidden_size": 32, "vocab_size": 270, "num_local_experts": 4, "num_experts_per_tok": 2,
         "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16,
-        "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32,
-        "use_sliding_window": true, "sliding_window": window,
     });
+    config.as_object_mut().unwrap().extend(sizes.as_object().unwrap().clone());
     let dir = tempdir().unwrap();
     synth::write(&dir, &config, &Settings::default(), 1).unwrap();
     dir
+}
+
+/// A model in which every layer has this window.
+fn uniform(window: Option<usize>) -> TempDir {
+    write(json!({
+        "model_type": "qwen3_moe", "num_hidden_layers": LAYERS, "moe_intermediate_size": 32,
+        "use_sliding_window": true, "sliding_window": window,
+    }))
+}
+
+/// A model with sinks, and with a layer that sees every position between two that have a window.
+fn mixed() -> TempDir {
+    write(json!({
+        "model_type": "gpt_oss", "num_hidden_layers": 3, "intermediate_size": 32,
+        "sliding_window": WINDOW,
+    }))
 }
 
 fn exact() -> Options {
@@ -34,8 +49,7 @@ fn exact() -> Options {
 }
 
 /// A model whose batches are shorter than the tests' prompts.
-fn open() -> (TempDir, Model) {
-    let dir = container(Some(WINDOW));
+fn open(dir: TempDir) -> (TempDir, Model) {
     let model = Model::open(&dir, &exact().chunk(150)).unwrap();
     (dir, model)
 }
@@ -74,7 +88,7 @@ impl Observer for CancelAfter {
 
 #[test]
 fn a_token_sees_exactly_its_window() {
-    let ((_dir, model), plain) = (open(), container(None));
+    let ((_dir, model), plain) = (open(uniform(Some(WINDOW))), uniform(None));
     let plain = Model::open(&plain, &exact()).unwrap();
     for (len, is_same) in [(WINDOW, true), (WINDOW + 1, false)] {
         let [ours, theirs] = [&model, &plain].map(|model| after(model, &ids(len, 1)));
@@ -91,7 +105,7 @@ fn a_token_sees_exactly_its_window() {
 
 #[test]
 fn no_bit_depends_on_the_calls_or_on_what_shares_the_pass() {
-    let ((_dir, model), tokens, others) = (open(), ids(560, 1), ids(560, 2));
+    let ((_dir, model), tokens, others) = (open(mixed()), ids(560, 1), ids(560, 2));
     for step in [1, 7, 100] {
         let [mut a, mut b] = [(); 2].map(|()| model.session().unwrap());
         for (ours, theirs) in tokens.chunks(step).zip(others.chunks(step)) {
@@ -105,7 +119,7 @@ fn no_bit_depends_on_the_calls_or_on_what_shares_the_pass() {
 
 #[test]
 fn neither_memory_nor_work_grows_with_the_context() {
-    let (dir, model) = open();
+    let (dir, model) = open(uniform(Some(WINDOW)));
     let [short, long] =
         [1000, 30_000].map(|ctx| Plan::for_container(&dir, &exact().context(ctx)).unwrap());
     // Only the list of token ids grows.
@@ -131,7 +145,7 @@ fn neither_memory_nor_work_grows_with_the_context() {
 #[test]
 fn a_window_that_is_longer_than_the_context_costs_no_more_than_none() {
     let [(wide, bytes), (plain, plain_bytes)] = [Some(1 << 20), None].map(|window| {
-        let dir = container(window);
+        let dir = uniform(window);
         let model = Model::open(&dir, &exact()).unwrap();
         (after(&model, &ids(700, 1)).logits().unwrap().to_vec(), model.plan().state_bytes)
     });
@@ -140,7 +154,7 @@ fn a_window_that_is_longer_than_the_context_costs_no_more_than_none() {
 
 #[test]
 fn a_cancelled_call_leaves_the_session_as_it_was_for_a_copy_and_a_file_too() {
-    let ((dir, model), tokens) = (open(), ids(170, 1));
+    let ((dir, model), tokens) = (open(mixed()), ids(170, 1));
     let path = dir.path().join("saved.session");
     for (len, layers) in [(3, 1), (70, 1), (450, 1), (450, 5)] {
         let mut session = after(&model, &tokens);
@@ -157,7 +171,7 @@ fn a_cancelled_call_leaves_the_session_as_it_was_for_a_copy_and_a_file_too() {
 
 #[test]
 fn a_paused_pass_goes_on_or_gives_way_to_other_tokens() {
-    let ((_dir, model), tokens, more) = (open(), ids(170, 1), ids(140, 2));
+    let ((_dir, model), tokens, more) = (open(mixed()), ids(170, 1), ids(140, 2));
     for next in [more.clone(), ids(3, 3)] {
         let mut session = after(&model, &tokens);
         let segment = Segment::new(&mut session, &more).pausable(true);
@@ -170,7 +184,7 @@ fn a_paused_pass_goes_on_or_gives_way_to_other_tokens() {
 
 #[test]
 fn a_session_rewinds_only_to_its_start() {
-    let ((_dir, model), tokens) = (open(), ids(170, 1));
+    let ((_dir, model), tokens) = (open(mixed()), ids(170, 1));
     let mut session = after(&model, &tokens);
     assert!(!session.rewind(30));
     assert_holds(&model, &mut session, &tokens);
@@ -180,7 +194,7 @@ fn a_session_rewinds_only_to_its_start() {
 
 #[test]
 fn a_session_file_holds_the_window_alone_and_fits_any_context() {
-    let (dir, model) = open();
+    let (dir, model) = open(uniform(Some(WINDOW)));
     let path = dir.path().join("saved.session");
     let [_, early, late] = [3, WINDOW, 300].map(|len| {
         let (tokens, other) = (ids(len, 1), Model::open(&dir, &exact().context(len + 1)).unwrap());
@@ -197,7 +211,11 @@ fn a_session_file_holds_the_window_alone_and_fits_any_context() {
 
 #[test]
 fn a_prompt_goes_on_from_each_checkpoint_in_memory_and_on_disk() {
-    let ((_dir, model), folder, tokens) = (open(), tempdir().unwrap(), ids(400, 1));
+    [uniform(Some(WINDOW)), mixed()].into_iter().for_each(check_checkpoints);
+}
+
+fn check_checkpoints(dir: TempDir) {
+    let ((_dir, model), folder, tokens) = (open(dir), tempdir().unwrap(), ids(400, 1));
     let on_disk = || Prefixes::open(&model, &folder, 1 << 30, &mut ()).unwrap();
     let key = |prefixes: &Prefixes, tokens: &[u32]| {
         let mut key = prefixes.key();
@@ -224,7 +242,7 @@ fn a_prompt_goes_on_from_each_checkpoint_in_memory_and_on_disk() {
 
 #[test]
 fn drafts_change_no_reply_while_the_ring_turns() {
-    let dir = container(Some(WINDOW));
+    let dir = mixed();
     // The bias makes a text that repeats itself, with a slip now and then.
     let sampling = Sampling::new().temperature(1.0).seed(3).bias(7, 8.0);
     let generation = Generation::new().sampling(sampling).max_tokens(200).ignore_eos(true);
@@ -245,7 +263,7 @@ fn drafts_change_no_reply_while_the_ring_turns() {
 
 #[test]
 fn calibration_starts_each_text_with_an_empty_window() {
-    let dir = container(Some(WINDOW));
+    let dir = uniform(Some(WINDOW));
     let manifest = Manifest::load(&dir).unwrap();
     let mut probe = Probe::open(&manifest, dir.path(), 0, None, 1).unwrap();
     let [both, second] = [vec![ids(200, 1), ids(150, 2)], vec![ids(150, 2)]].map(|texts| {
