@@ -19,7 +19,8 @@ pub(crate) fn compact(value: &Value, sorted: bool) -> String {
 
 /// The options of `json.dumps`.
 pub(crate) struct Style {
-    pub indent: Option<usize>,
+    /// The text that each level of nesting adds to the start of a line.
+    pub indent: Option<String>,
     pub comma: String,
     pub colon: String,
     /// Whether characters outside ASCII are escaped.
@@ -153,9 +154,9 @@ impl Writer {
     }
 
     fn new_line(&mut self, depth: usize) {
-        if let Some(indent) = self.style.indent {
+        if let Some(indent) = &self.style.indent {
             self.out.push('\n');
-            self.out.extend(std::iter::repeat_n(' ', indent * depth));
+            self.out.extend(std::iter::repeat_n(&**indent, depth));
         }
     }
 
@@ -176,7 +177,7 @@ impl Writer {
 ///
 /// Rust's `Debug` has the same digits and turns to exponents at the same sizes,
 /// but writes them without a plus sign or padding.
-fn float(number: f64) -> String {
+pub(crate) fn float(number: f64) -> String {
     let text = format!("{number:?}");
     match text.split_once('e').and_then(|(digits, e)| Some((digits, e.parse::<i32>().ok()?))) {
         Some((digits, exponent)) => format!("{digits}e{exponent:+03}"),

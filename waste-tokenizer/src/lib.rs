@@ -47,7 +47,7 @@ mod text;
 mod tokenizer;
 
 pub use chat::request::Request;
-pub use chat::{Chat, ChatOptions, Message, Prompt, Role, Segment};
+pub use chat::{Chat, ChatOptions, Effort, Message, Prompt, Role, Segment};
 pub use dialects::{Event, ReplyParser, default_chat_json};
 pub use error::{Error, Result};
 pub use stack::{has_large_stack, spawn_with_large_stack};

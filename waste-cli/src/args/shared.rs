@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use clap::{Args, ValueEnum};
+use serde_json::{Map, Value};
 use waste_model::{CachePolicy, Error, Options, Sampling};
 
 use crate::environment::{self, MAX_THREADS};
@@ -73,12 +74,20 @@ pub struct Reply {
     #[arg(long, conflicts_with = "raw", overrides_with = "no_thinking", help_heading = REPLY)]
     pub thinking: bool,
     /// How hard it thinks; implies --thinking
-    #[arg(long, value_name = "EFFORT", value_parser = ["low", "high", "max"], ignore_case = true)]
+    #[arg(long, value_name = "EFFORT", value_parser = ["low", "medium", "high", "xhigh", "max"], ignore_case = true)]
     #[arg(conflicts_with = "raw", overrides_with = "no_thinking", help_heading = REPLY)]
     pub thinking_effort: Option<String>,
-    /// Think only when a request asks for it
+    /// Do not think first; in a server, unless a request asks for it
     #[arg(long, help_heading = REPLY)]
     pub no_thinking: bool,
+    /// Variables for the model's Jinja chat template, as a JSON object
+    #[arg(long, value_name = "JSON", value_parser = json_object)]
+    #[arg(conflicts_with = "raw", help_heading = REPLY)]
+    pub chat_template_kwargs: Option<Map<String, Value>>,
+}
+
+fn json_object(text: &str) -> serde_json::Result<Map<String, Value>> {
+    serde_json::from_str(text)
 }
 
 impl Reply {

@@ -41,7 +41,8 @@ fn uses(command: &str, arg: &Arg) -> bool {
         ("file", _) => !describes && !matches!(command, "bench" | "serve"),
         ("image", _) => converses || describes || command == "eval",
         ("max_patches", _) => converses || describes || matches!(command, "eval" | "serve"),
-        ("no_thinking", _) => command == "serve",
+        ("no_thinking", _) => converses || command == "serve",
+        ("chat_template_kwargs", _) => converses,
         ("max_tokens", _) if command == "serve" => true,
         ("top_k", _) if command == "eval" => true,
         ("quiet", _) => command != "info",
@@ -91,7 +92,7 @@ impl Invocation<'_> {
         let beside = |other| self.has(other).then(|| format!("together with {}", flag(other)));
         match (name, id) {
             // These ask for what the command does in any case.
-            (_, "quiet") | ("run" | "chat", "no_thinking") | ("serve", "thinking") => None,
+            (_, "quiet") | ("serve", "thinking") => None,
             // A hub id is converted first, on these threads.
             (_, "threads") if self.may_convert() => None,
             _ if has_shared_options(self.command) && !uses(name, arg) => {

@@ -6,6 +6,7 @@ use std::path::Path;
 use anyhow::{Result, bail};
 use serde_json::json;
 use waste_model::io::{format_size, format_size_up};
+use waste_model::tokenizer::ChatOptions;
 use waste_model::{
     Conversation, Error, Finish, Generation, Image, Model, Options, Reply, ReplyDelta, Stats,
     Timing, tokenizer,
@@ -60,7 +61,9 @@ impl<'a> ConversationRunner<'a> {
     pub fn new(model: &'a Model, observer: ProgressObserver, flags: &'a Shared) -> Result<Self> {
         let reply = &flags.reply;
         let effort = reply.thinking_effort.as_ref().map(|effort| effort.to_ascii_lowercase());
-        let mut conversation = match Conversation::new(model) {
+        let start =
+            if reply.no_thinking { Conversation::without_thinking } else { Conversation::new };
+        let mut conversation = match start(model) {
             _ if reply.thinking || effort.is_some() => {
                 Conversation::thinking(model, effort.as_deref())?
             }
@@ -84,6 +87,14 @@ impl<'a> ConversationRunner<'a> {
             Some(system) => conversation = conversation.system(system),
             None => {}
         }
+        if let Some(variables) = reply.chat_template_kwargs.clone() {
+            if !model.tokenizer()?.chat().is_ok_and(|chat| chat.is_template()) {
+                bail!("--chat-template-kwargs needs a model whose chat format is a Jinja template");
+            }
+            let add = |options: ChatOptions, (name, value)| options.variable(name, value);
+            conversation =
+                conversation.options(variables.into_iter().fold(ChatOptions::new(), add));
+        }
         let generation = Generation::new()
             .sampling(reply.sampling(model.sampling()))
             .stop_text(reply.stop.clone().unwrap_or_default());
@@ -94,7 +105,11 @@ impl<'a> ConversationRunner<'a> {
             // A file that cannot be written should show before a reply is waited for.
             if path.exists() { runner.load(path) } else { runner.autosave() }?;
         }
-        let sets_format = reply.system.is_some() || reply.thinking || effort.is_some() || reply.raw;
+        let sets_format = reply.system.is_some()
+            || reply.thinking
+            || reply.no_thinking
+            || effort.is_some()
+            || reply.raw;
         if sets_format && !runner.conversation.tokens().is_empty() && !flags.quiet {
             notice("a saved conversation keeps its own system turn, format and thinking");
         }

@@ -193,7 +193,7 @@ fn version_names_the_kernels() {
 fn help_lists_only_what_a_command_uses() {
     let sandbox = Sandbox::new();
     let [run, plan] = ["run", "plan"].map(|command| sandbox.waste(&[command, "--help"]).succeeds());
-    assert!(run.contains("--temp") && !run.contains("--no-thinking"));
+    assert!(run.contains("--temp") && run.contains("--no-thinking"));
     assert!(plan.contains("--budget") && !plan.contains("--temp"));
 }
 

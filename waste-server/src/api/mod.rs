@@ -10,5 +10,5 @@ mod response;
 
 pub(crate) use self::error::{ApiError, ErrorKind, Result, invalid};
 pub(crate) use self::event::{FinishReason, ReplyEvent};
-pub(crate) use self::request::{Chat, Completion, Effort, Input, Prompt, Request, Thinking};
+pub(crate) use self::request::{Chat, Completion, Input, Prompt, Request, Thinking};
 pub(crate) use self::response::{Reply, ResponseState, Usage};

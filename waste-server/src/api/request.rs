@@ -2,6 +2,7 @@
 
 use serde_json::Value;
 use waste_model::Sampling;
+use waste_model::tokenizer::Effort;
 
 /// A request for one or more replies to one input. `prepare` holds it to the server's limits.
 pub(crate) struct Request {
@@ -33,24 +34,15 @@ pub(crate) struct Chat {
 
 /// Whether the model thinks before it answers.
 pub(crate) enum Thinking {
-    /// The model thinks if it can, unless the server's settings turn that off.
+    /// The chat format's default holds, unless the server's settings turn thinking off.
     Default,
     Off,
     On,
-    /// The model thinks this hard. If it cannot think, the error names the field `param`.
+    /// The model thinks this hard. If it has to and cannot, the error names the field `param`.
     Effort {
         effort: Effort,
         param: &'static str,
     },
-}
-
-/// How hard the model thinks.
-#[derive(Clone, Copy)]
-pub(crate) enum Effort {
-    Low,
-    Medium,
-    High,
-    Max,
 }
 
 /// A prompt that the model continues as it is, with no chat format.

@@ -2,13 +2,13 @@
 
 use serde_json::{Value, json};
 use waste_model::Image;
-use waste_model::tokenizer::Request;
+use waste_model::tokenizer::{Effort, Request};
 
 use super::grammar::GrammarSource;
 use super::images;
 use super::prepared::PreparedRequest;
 use super::tokens::{refuse_if_far_too_long, set_prompt, tokenizer_error};
-use crate::api::{Chat, Effort, ErrorKind, Result, Thinking, invalid};
+use crate::api::{Chat, ErrorKind, Result, Thinking, invalid};
 use crate::shared::Shared;
 
 /// Fills in the prompt and the images of `prepared`, and what the parser of its replies needs.
@@ -20,10 +20,17 @@ pub(super) fn prepare(
 ) -> Result<Option<GrammarSource>> {
     let (mut json, tokenizer) = (chat.conversation, shared.tokenizer());
     let (thinking, effort) = resolve_thinking(shared, &chat.thinking)?;
-    (json["thinking"], json["thinking_effort"]) = (thinking.into(), effort.into());
+    (json["thinking"], json["thinking_effort"]) = (thinking.into(), Value::Null);
+    json["reasoning_effort"] = effort.map(Effort::as_str).into();
+    // Templates drop most earlier thoughts, so only a built-in format is known to keep them.
+    let keeps_thoughts = tokenizer.can_think()
+        && !tokenizer.chat().is_ok_and(|chat| chat.is_template())
+        && thinking != Some(false)
+        && effort != Some(Effort::None)
+        && json["chat_template_kwargs"].as_object().is_none_or(|variables| variables.is_empty());
     let mut texts = Vec::new();
-    for key in ["messages", "tools", "documents", "controls"] {
-        collect_texts(&json[key], thinking, &mut texts);
+    for key in ["messages", "tools", "documents", "controls", "chat_template_kwargs"] {
+        collect_texts(&json[key], keeps_thoughts, &mut texts);
     }
     refuse_if_far_too_long(shared, "messages", &texts)?;
 
@@ -56,8 +63,14 @@ fn for_parser(json: &Value) -> Value {
         json!({"name": function["name"], "parameters": function["parameters"]})
     });
     let format = &json["response_format"];
+    let variables = &json["chat_template_kwargs"];
     json!({
         "thinking": json["thinking"],
+        "reasoning_effort": json["reasoning_effort"],
+        "chat_template_kwargs": {
+            "enable_thinking": variables["enable_thinking"].as_bool(),
+            "thinking": variables["thinking"].as_bool(),
+        },
         "tools": tools.collect::<Value>(),
         "tool_choice": json["tool_choice"],
         "response_format": format.get("type").unwrap_or(format),
@@ -65,26 +78,22 @@ fn for_parser(json: &Value) -> Value {
     })
 }
 
-/// Whether the model thinks, and the chat format's word for how hard.
-fn resolve_thinking(shared: &Shared, thinking: &Thinking) -> Result<(bool, Option<&'static str>)> {
-    let can_think = shared.tokenizer().can_think();
+/// Returns the thinking switch and the effort, each unless it is left to the chat format.
+fn resolve_thinking(
+    shared: &Shared,
+    thinking: &Thinking,
+) -> Result<(Option<bool>, Option<Effort>)> {
     match *thinking {
-        Thinking::Default => Ok((can_think && shared.settings.thinking, None)),
-        Thinking::Off => Ok((false, None)),
-        Thinking::On => Ok((true, None)),
-        Thinking::Effort { param, .. } if !can_think => {
+        Thinking::Default => Ok((None, (!shared.settings.thinking).then_some(Effort::None))),
+        Thinking::Off => Ok((Some(false), None)),
+        Thinking::On => Ok((Some(true), None)),
+        Thinking::Effort { effort, param }
+            if effort != Effort::None && !shared.tokenizer().can_think() =>
+        {
             let error = invalid(param, "this model has no think channel");
             Err(error.with_kind(ErrorKind::UnsupportedChatFormat))
         }
-        Thinking::Effort { effort, .. } => {
-            let word = match effort {
-                Effort::Low => "low",
-                // The chat formats have no word for a medium effort.
-                Effort::Medium | Effort::High => "high",
-                Effort::Max => "max",
-            };
-            Ok((true, Some(word)))
-        }
+        Thinking::Effort { effort, .. } => Ok((None, Some(effort))),
     }
 }
 
@@ -97,7 +106,7 @@ fn collect_texts<'a>(value: &'a Value, thinking: bool, texts: &mut Vec<&'a str>)
         Value::Object(members) => {
             for (key, member) in members {
                 let is_dropped = match key.as_str() {
-                    "reasoning" | "reasoning_content" => !thinking,
+                    "reasoning" | "reasoning_content" | "thinking" => !thinking,
                     key => ["id", "tool_call_id"].contains(&key),
                 };
                 if !is_dropped {

@@ -5,7 +5,7 @@ use std::path::Path;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::{Renderer, Role, Segment, Turns};
+use super::{Effort, Renderer, Role, Segment, Turns};
 use crate::text::load::read_json;
 use crate::text::{Encoder, Mode};
 use crate::{Error, Result};
@@ -114,6 +114,12 @@ impl Renderer for ChatJson {
     fn render(&self, _: &Encoder, turns: &Turns<'_>) -> Result<Vec<Segment>> {
         if let Some(name) = turns.options.variables.keys().next() {
             return Err(Error::Conversation(format!("chat.json has no variable {name:?}")));
+        }
+        if let Some(name) = turns.messages.iter().flat_map(|message| message.fields.keys()).next() {
+            return Err(Error::Conversation(format!("chat.json has no field {name:?}")));
+        }
+        if turns.options.thinking.or(turns.options.effort.map(Effort::thinks)) == Some(true) {
+            return Err(Error::Conversation("chat.json has no thinking switch".into()));
         }
         let markup = |text: &String| Segment::new(text, Mode::Markup);
         let mut segments =

@@ -2,6 +2,7 @@
 
 use serde_json::{Map, Value};
 
+use super::Effort;
 use crate::Result;
 use crate::text::{Encoder, Mode};
 
@@ -52,12 +53,13 @@ impl Segment {
 pub struct Message {
     role: Role,
     pub(super) parts: Vec<Segment>,
+    pub(super) fields: Map<String, Value>,
 }
 
 impl Message {
     /// A message whose text stays text, whatever it spells.
     pub fn new(role: Role, text: impl Into<String>) -> Self {
-        Self { role, parts: Vec::new() }.text(text)
+        Self { role, parts: Vec::new(), fields: Map::new() }.text(text)
     }
 
     /// A message of [`Role::System`].
@@ -78,14 +80,26 @@ impl Message {
     /// Appends more text.
     #[must_use]
     pub fn text(mut self, text: impl Into<String>) -> Self {
-        self.parts.push(Segment::new(text, Mode::Text));
+        self.push_text(text);
         self
+    }
+
+    pub(super) fn push_text(&mut self, text: impl Into<String>) {
+        self.parts.push(Segment::new(text, Mode::Text));
     }
 
     /// Appends markup, whose control tokens reach the model. Never pass it a user's text.
     #[must_use]
     pub fn markup(mut self, markup: impl Into<String>) -> Self {
         self.parts.push(Segment::new(markup, Mode::Markup));
+        self
+    }
+
+    /// Sets a key of the message that a Jinja template sees, such as `tool_calls`. It may replace
+    /// `content`. Its strings stay text. A `chat.json` has no such keys and refuses them.
+    #[must_use]
+    pub fn field(mut self, name: impl Into<String>, value: Value) -> Self {
+        self.fields.insert(name.into(), value);
         self
     }
 
@@ -102,6 +116,8 @@ pub struct ChatOptions {
     pub(super) generation_prompt: bool,
     pub(super) date: Option<Day>,
     pub(super) variables: Map<String, Value>,
+    pub(super) thinking: Option<bool>,
+    pub(super) effort: Option<Effort>,
 }
 
 /// A date as the caller gave it. It is checked when a template is rendered.
@@ -114,7 +130,13 @@ pub(super) struct Day {
 
 impl Default for ChatOptions {
     fn default() -> Self {
-        Self { generation_prompt: true, date: None, variables: Map::new() }
+        Self {
+            generation_prompt: true,
+            date: None,
+            variables: Map::new(),
+            thinking: None,
+            effort: None,
+        }
     }
 }
 
@@ -141,6 +163,20 @@ impl ChatOptions {
     /// A `chat.json` has no variables and refuses them.
     pub fn variable(mut self, name: impl Into<String>, value: Value) -> Self {
         self.variables.insert(name.into(), value);
+        self
+    }
+
+    /// Sets a Jinja template's thinking switch, under whichever name it has one. Without this, the
+    /// template's default holds. A [variable](Self::variable) of that name takes precedence.
+    pub fn thinking(mut self, is_on: bool) -> Self {
+        self.thinking = Some(is_on);
+        self
+    }
+
+    /// Gives a Jinja template the nearest effort that it accepts. Unless [`thinking`](Self::thinking)
+    /// is set, this also sets the switch.
+    pub fn effort(mut self, effort: Effort) -> Self {
+        self.effort = Some(effort);
         self
     }
 }

@@ -1,16 +1,22 @@
 //! Renders conversations into prompts by a model's chat format, which is a [`chat_json`] file or a
-//! [`jinja`] template. [`request`] reads conversations from OpenAI's JSON.
+//! [`jinja`] template. [`request`] reads conversations from OpenAI's JSON, and [`adapter`] puts
+//! them into the shape that a template needs.
 
+mod adapter;
 mod chat_json;
+mod effort;
 mod jinja;
 mod message;
 pub(crate) mod request;
 
 use std::path::PathBuf;
+use std::sync::OnceLock;
 use std::{fmt, io};
 
+pub use effort::Effort;
 pub use message::{ChatOptions, Message, Prompt, Role, Segment};
 
+use self::adapter::Demands;
 pub(crate) use self::chat_json::{Affixes, ChatJson};
 use self::jinja::Template;
 use crate::text::Encoder;
@@ -48,6 +54,8 @@ pub(crate) struct UsableFormat {
     closing: Prompt,
     stop_ids: Vec<u32>,
     stop_text: Option<String>,
+    /// What the template demands of a request. It is found out when the first one comes.
+    demands: OnceLock<Demands>,
 }
 
 impl ChatFormat {
@@ -108,7 +116,7 @@ impl UsableFormat {
         let mut stop_ids: Vec<_> = first.into_iter().chain(eos).collect();
         stop_ids.dedup();
         let stop_text = Some(closing.text()).filter(|text| first.is_none() && !text.is_empty());
-        Ok(Self { renderer, closing, stop_ids, stop_text })
+        Ok(Self { renderer, closing, stop_ids, stop_text, demands: OnceLock::new() })
     }
 }
 
@@ -162,7 +170,11 @@ impl<'a> Chat<'a> {
     ) -> Result<Vec<u32>> {
         let mut ids = self.prompt(&Turns { after_reply: true, messages, options })?.ids;
         let closing = ids.iter().zip(&self.format.closing.ids).take_while(|(a, b)| a == b).count();
-        ids.drain(..self.already_closed(seen, &ids[..closing]));
+        let held = match closing {
+            0 => self.holds_separator(seen, &ids).into(),
+            _ => self.already_closed(seen, &ids[..closing]),
+        };
+        ids.drain(..held);
         Ok(ids)
     }
 
@@ -177,6 +189,11 @@ impl<'a> Chat<'a> {
         self.format.stop_text.as_deref()
     }
 
+    /// Whether the format is a Jinja template. Only that takes variables and a thinking switch.
+    pub fn is_template(&self) -> bool {
+        self.template().is_some()
+    }
+
     /// The text of the Jinja template, if the format is one.
     pub(crate) fn template(&self) -> Option<&'a str> {
         self.format.renderer.source()
@@ -184,6 +201,17 @@ impl<'a> Chat<'a> {
 
     fn prompt(&self, turns: &Turns<'_>) -> Result<Prompt> {
         prompt(&*self.format.renderer, self.encoder, turns)
+    }
+
+    /// Whether `seen` ends with the control token that `next` starts with, or with one that takes its
+    /// place. GLM ends a reply by opening the user's turn, and gpt-oss ends its last reply with
+    /// another token than the earlier ones.
+    fn holds_separator(&self, seen: &[u32], next: &[u32]) -> bool {
+        let ending = match &self.format.closing.ids[..] {
+            [] => &next[..next.len().min(1)],
+            closing => closing,
+        };
+        next.first().is_some_and(|&id| self.encoder.controls.contains(id)) && seen.ends_with(ending)
     }
 
     /// Returns how many of the first ids of `closing` can be left out, because `seen` ends with them.

@@ -138,7 +138,7 @@ fn end_of_prompt(dialect: &dyn Dialect, model: ModelText, request: &Request) -> 
     };
     let render_question = |_| {
         let mut json = json!({"messages": [{"role": "user", "content": "Hello"}]});
-        for key in ["thinking", "thinking_effort", "chat_template_kwargs"] {
+        for key in ["thinking", "thinking_effort", "reasoning_effort", "chat_template_kwargs"] {
             json[key] = request.json[key].clone();
         }
         render(&Request { json: &json, ..request.clone() })

@@ -1,4 +1,5 @@
-//! Renders a request through the model's own `chat.json` or Jinja template.
+//! Renders a request through the model's own `chat.json`, or through a Jinja template that does not
+//! write reasoning and tool calls itself.
 
 use crate::Result;
 use crate::chat::request::{Conversation, Request, Speaker, Turn};
@@ -11,13 +12,7 @@ pub(super) fn render(
     conversation: &Conversation,
     to_message: impl Fn(&Turn) -> Result<Message>,
 ) -> Result<Prompt> {
-    let mut options = request.options.clone().generation_prompt(conversation.generation_prompt);
-    if let Some(tools) = conversation.tools {
-        options = options.variable("tools", tools.clone());
-    }
-    for key in ["documents", "controls"].into_iter().filter(|key| !request.json[key].is_null()) {
-        options = options.variable(key, request.json[key].clone());
-    }
+    let options = request.chat_options(conversation, chat)?;
     chat.render(&conversation.turns.iter().map(to_message).collect::<Result<Vec<_>>>()?, &options)
 }
 

@@ -122,7 +122,7 @@ fn a_template_may_refuse_a_conversation() {
 fn an_unusable_template_fails_only_chat_and_is_named() {
     let endless = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}";
     for (source, expected) in [
-        ("{% generation %}", "generation"),
+        ("{% trans %}", "trans"),
         ("{{ '<|' + 'open' + '|>' }}", "assembles <|open|>"),
         (endless, "fuel"),
     ] {

@@ -1,13 +1,15 @@
 //! Taking turns with a model.
 
+mod templated;
 mod thinking;
 
 use std::ops::ControlFlow;
 use std::path::Path;
 
 use serde_json::json;
-use waste_tokenizer::{Chat, ChatOptions, Message, Mode, Tokenizer};
+use waste_tokenizer::{Chat, ChatOptions, Effort, Message, Mode, Tokenizer};
 
+use self::templated::TemplateThinking;
 use self::thinking::Thinking;
 use super::generator::Generator;
 use super::output::{Reply, ReplyDelta};
@@ -42,14 +44,16 @@ pub struct Conversation<'m> {
     chat: Option<Chat<'m>>,
     system: Option<String>,
     options: ChatOptions,
+    /// The format of a model that thinks, if that is not a template. `chat` is then `None`.
     thinking: Option<Thinking>,
+    templated: TemplateThinking,
     /// The images that go into the next message.
     images: Vec<Image>,
 }
 
 impl<'m> Conversation<'m> {
     /// A conversation in the model's chat format. What the user says stays text, whatever control
-    /// tokens it spells.
+    /// tokens it spells. With a Jinja template, the model thinks if the template has it do so by default.
     ///
     /// # Errors
     ///
@@ -64,19 +68,33 @@ impl<'m> Conversation<'m> {
         let (tokenizer, options) = (model.tokenizer()?, ChatOptions::new());
         let (generator, images) = (Generator::new(model)?, Vec::new());
         let (chat, system, thinking) = (None, None, None);
-        Ok(Self { model, generator, tokenizer, chat, system, options, thinking, images })
+        let templated = TemplateThinking::default();
+        Ok(Self { model, generator, tokenizer, chat, system, options, thinking, templated, images })
     }
 
     /// A conversation in which the model thinks before each answer, and keeps its earlier thoughts.
     /// Thoughts are delivered as [`ReplyDelta::reasoning`], and stop texts do not apply to them.
-    /// `effort` is `low`, `high` or `max`.
+    /// `effort` is the word of an [`Effort`], of which the model gets the nearest that it has.
     ///
     /// # Errors
     ///
     /// [`Error::Tokenizer`] if the model [cannot think](Tokenizer::can_think), or for another effort.
     pub fn thinking(model: &'m Model, effort: Option<&str>) -> Result<Self> {
-        let thinking = Some(Thinking::new(model.tokenizer()?, effort)?);
+        let tokenizer = model.tokenizer()?;
+        let effort = effort.map(str::parse::<Effort>).transpose()?;
+        if tokenizer.can_think() && tokenizer.chat().is_ok_and(|chat| chat.is_template()) {
+            let templated = TemplateThinking { is_on: true, effort, closing: Vec::new() };
+            return Ok(Self { templated, ..Self::new(model)? });
+        }
+        let thinking = Some(Thinking::new(tokenizer, effort.map(Effort::as_str))?);
         Ok(Self { thinking, ..Self::raw(model)? })
+    }
+
+    /// A conversation as from [`new`](Self::new), but the model does not think first. One that always
+    /// thinks does so as little as it can.
+    pub fn without_thinking(model: &'m Model) -> Result<Self> {
+        let templated = TemplateThinking { effort: Some(Effort::None), ..Default::default() };
+        Ok(Self { templated, ..Self::new(model)? })
     }
 
     /// Sets the system turn, which goes before the first message, also after a
@@ -127,20 +145,26 @@ impl<'m> Conversation<'m> {
         self.refuse_if_far_too_long(text)?;
         let positions: Vec<_> = self.images.iter().map(Image::positions).collect();
         let (prompt, starts) = self.model.expand_images(&self.prompt(text)?, &positions)?;
-        let mut in_progress = self.start_reply(generation)?;
+        let mut in_progress = self.start_reply(generation, &prompt)?;
         for (start, image) in starts.into_iter().zip(&self.images) {
             self.generator.attach(start, image.clone())?;
         }
         let reply = self.generator.drive(&prompt, &mut in_progress, observer, on_delta)?;
         if let Some(thinking) = &mut self.thinking {
             thinking.closing = in_progress.into_closing_tokens()?;
+        } else if self.template_may_think() {
+            self.templated.keep_closing(in_progress.into_closing_tokens()?);
         }
         self.images.clear();
         Ok(reply)
     }
 
-    /// An empty reply that also ends where the chat format ends a turn.
-    fn start_reply(&self, generation: &Generation) -> Result<ReplyInProgress<'m>> {
+    fn template_may_think(&self) -> bool {
+        self.tokenizer.can_think() && self.chat.is_some_and(|chat| chat.is_template())
+    }
+
+    /// An empty reply to `prompt` that also ends where the chat format ends a turn.
+    fn start_reply(&self, generation: &Generation, prompt: &[u32]) -> Result<ReplyInProgress<'m>> {
         let mut generation = generation.clone();
         if let Some(chat) = self.chat {
             generation = generation.stop_ids(chat.stop_ids());
@@ -149,6 +173,9 @@ impl<'m> Conversation<'m> {
         let reply = ReplyInProgress::new(self.model, &generation)?;
         Ok(match self.thinking {
             Some(_) => reply.parser(Thinking::parser(self.tokenizer)),
+            None if self.template_may_think() => {
+                reply.parser(TemplateThinking::parser(self.tokenizer, prompt))
+            }
             None => reply,
         })
     }
@@ -177,20 +204,25 @@ impl<'m> Conversation<'m> {
             return thinking.prompt(self.tokenizer, system, blocks, text, self.tokens());
         }
         let user = blocks.iter().fold(Message::user(""), Message::markup).text(text);
+        let options = self.templated.apply(self.options.clone());
         Ok(match (self.chat, self.tokens()) {
             (None, _) => self.tokenizer.encode(&(blocks.concat() + text), Mode::Markup)?,
             (Some(chat), []) => {
                 let messages: Vec<_> =
                     self.system.iter().map(Message::system).chain([user]).collect();
-                chat.render(&messages, &self.options)?.into_ids()
+                chat.render(&messages, &options)?.into_ids()
             }
             // A state that the C engine saved already holds the tokens that close its last reply.
             (Some(chat), [.., Session::UNKNOWN_TOKEN]) => {
                 let closing =
-                    chat.follow_up(&[], &[], &self.options.clone().generation_prompt(false))?;
-                chat.follow_up(&closing, &[user], &self.options)?
+                    chat.follow_up(&[], &[], &options.clone().generation_prompt(false))?;
+                chat.follow_up(&closing, &[user], &options)?
             }
-            (Some(chat), seen) => chat.follow_up(seen, &[user], &self.options)?,
+            (Some(chat), seen) => {
+                let closing = &self.templated.closing[..];
+                let seen = if closing.is_empty() { seen } else { closing };
+                [closing, &chat.follow_up(seen, &[user], &options)?].concat()
+            }
         })
     }
 
@@ -208,7 +240,10 @@ impl<'m> Conversation<'m> {
 
     fn save_to(&self, destination: Destination, observer: &mut dyn Observer) -> Result<()> {
         let thinking = self.thinking.as_ref().map(Thinking::to_json);
-        let note = json!({"raw": self.is_raw(), "system": self.system, "thinking": thinking});
+        let mut note = json!({"raw": self.is_raw(), "system": self.system, "thinking": thinking});
+        if self.template_may_think() {
+            note["template"] = self.templated.to_json();
+        }
         self.generator.save_with_note(note, destination, observer)
     }
 
@@ -218,9 +253,13 @@ impl<'m> Conversation<'m> {
     pub fn load(&mut self, path: impl AsRef<Path>, observer: &mut dyn Observer) -> Result<()> {
         let note = self.generator.load_with_note(path.as_ref(), observer)?;
         self.thinking = match note["raw"].as_bool().filter(|_| !self.tokens().is_empty()) {
-            None => self.thinking.take().map(Thinking::closed),
+            None => {
+                self.templated.closing.clear();
+                self.thinking.take().map(Thinking::closed)
+            }
             Some(is_raw) => {
                 self.system = note["system"].as_str().map(Into::into);
+                self.templated = TemplateThinking::from_json(&note["template"]);
                 let thinking = Thinking::from_json(&note["thinking"]);
                 self.chat = self.tokenizer.chat().ok().filter(|_| !is_raw && thinking.is_none());
                 thinking

@@ -1,4 +1,4 @@
-//! Turns in which the model thinks before it answers.
+//! Turns in which a model whose prompts are built in, as Kimi K3's are, thinks before it answers.
 
 use serde_json::{Value, json};
 use waste_tokenizer::{ReplyParser, Request, Tokenizer};
@@ -51,7 +51,7 @@ impl Thinking {
         let system = system.map(|text| json!({"role": "system", "content": text}));
         let user = json!({"role": "user", "content": parts});
         let messages: Vec<_> = system.into_iter().chain([user]).collect();
-        let request = json!({"messages": messages, "thinking": true, "thinking_effort": effort});
+        let request = json!({"messages": messages, "thinking": true, "reasoning_effort": effort});
         Ok([closing, tokenizer.render(&Request::new(&request).images(images))?.ids()].concat())
     }
 

@@ -4,10 +4,11 @@ use std::sync::Arc;
 
 use serde_json::{Value, json};
 use waste_model::Sampling;
+use waste_model::tokenizer::Effort;
 
 use super::response::{Endpoint, Envelope};
 use super::stream::ChunkEncoder;
-use crate::api::{Chat, Completion, Effort, Input, Prompt, Request, Result, Thinking, invalid};
+use crate::api::{Chat, Completion, Input, Prompt, Request, Result, Thinking, invalid};
 use crate::prepare::MAX_CHOICES;
 use crate::protocols::fields::Fields;
 use crate::protocols::protocol::{Encoder, Generation};
@@ -21,6 +22,10 @@ pub(super) fn chat(shared: &Arc<Shared>, json: Value) -> Result<Generation> {
     let fields = Fields(&json);
     refuse_unsupported(fields)?;
     fields.refuse_unsupported(&[("echo", json!(false)), ("images", json!([]))])?;
+    if fields.boolean("chat_template_kwargs.add_generation_prompt")? == Some(false) {
+        let reason = "must be true, since the model's reply follows";
+        return Err(invalid("chat_template_kwargs.add_generation_prompt", reason));
+    }
     let logprobs = chat_logprobs(fields)?;
     let options = Options::read(shared, fields, Endpoint::Chat)?;
     let thinking = thinking(fields)?;
@@ -36,6 +41,7 @@ pub(super) fn completion(shared: &Arc<Shared>, mut json: Value) -> Result<Genera
         ("tools", json!([])),
         ("response_format", json!({"type": "text"})),
         ("top_logprobs", Value::Null),
+        ("chat_template_kwargs", json!({})),
     ])?;
     let logprobs = fields.count("logprobs", 0..=MAX_TOP_LOGPROBS)?;
     let echo = fields.boolean("echo")? == Some(true);
@@ -105,7 +111,6 @@ fn refuse_unsupported(fields: Fields) -> Result<()> {
         ("stop_token_ids", json!([])),
         ("add_generation_prompt", json!(true)),
         ("continue_final_message", json!(false)),
-        ("chat_template_kwargs", json!({})),
         ("grammar", json!("")),
         ("json_schema", Value::Null),
         ("structured_outputs", Value::Null),
@@ -164,22 +169,14 @@ fn chat_logprobs(fields: Fields) -> Result<Option<usize>> {
 
 /// The first field that gives an effort decides. Without one, the `thinking` switch does.
 fn thinking(fields: Fields) -> Result<Thinking> {
-    let effort = |value: &Value| match &*value.as_str()?.to_ascii_lowercase() {
-        "none" | "minimal" | "off" => Some(None),
-        "low" => Some(Some(Effort::Low)),
-        "medium" => Some(Some(Effort::Medium)),
-        "high" => Some(Some(Effort::High)),
-        "xhigh" | "max" => Some(Some(Effort::Max)),
-        _ => None,
-    };
-    let switch = fields.boolean("thinking")?;
+    let effort = |value: &Value| value.as_str()?.parse::<Effort>().ok();
+    let switch = thinking_switch(fields)?;
     for param in ["reasoning_effort", "thinking_effort", "reasoning.effort"] {
         match fields.get(param, "none, minimal, low, medium, high, xhigh or max", effort)? {
-            Some(Some(_)) if switch == Some(false) => {
+            Some(effort) if effort != Effort::None && switch == Some(false) => {
                 return Err(invalid(param, "turns thinking on, and `thinking` is false"));
             }
-            Some(Some(effort)) => return Ok(Thinking::Effort { effort, param }),
-            Some(None) => return Ok(Thinking::Off),
+            Some(effort) => return Ok(Thinking::Effort { effort, param }),
             None => {}
         }
     }
@@ -188,6 +185,20 @@ fn thinking(fields: Fields) -> Result<Thinking> {
         Some(false) => Thinking::Off,
         None => Thinking::Default,
     })
+}
+
+/// Reads the thinking switch, in any of the forms that other servers give it.
+fn thinking_switch(fields: Fields) -> Result<Option<bool>> {
+    let kinds = r#"true, false, {"type": "enabled"} or {"type": "disabled"}"#;
+    let mut switch = fields.get("thinking", kinds, |value| match value["type"].as_str() {
+        Some("enabled") => Some(true),
+        Some("disabled") => Some(false),
+        _ => value.as_bool(),
+    })?;
+    for name in ["enable_thinking", "think", "reasoning.enabled"] {
+        switch = switch.or(fields.boolean(name)?);
+    }
+    Ok(switch)
 }
 
 /// A string or a list of token ids. Either may be wrapped in a list that holds nothing else.

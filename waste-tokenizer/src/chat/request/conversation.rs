@@ -2,6 +2,7 @@
 
 use serde_json::Value;
 
+use super::variables::KWARGS;
 use super::{Request, invalid_field, results, unsupported_field};
 use crate::Result;
 use crate::json::{self, Member};
@@ -134,7 +135,10 @@ impl<'a> Conversation<'a> {
         }
         results::order(&mut turns);
         let switch = |key| field(top, key, "true or false", Value::as_bool);
-        let generation_prompt = switch("add_generation_prompt")?.unwrap_or(true);
+        let variables = Object { json: &request[KWARGS], path: KWARGS };
+        let as_variable =
+            field(variables, "add_generation_prompt", "true or false", Value::as_bool)?;
+        let generation_prompt = as_variable.or(switch("add_generation_prompt")?).unwrap_or(true);
         Ok(Self { turns, tools: tools(top)?, thinking: switch("thinking")?, generation_prompt })
     }
 
@@ -144,6 +148,11 @@ impl<'a> Conversation<'a> {
         if self.thinking == Some(true) {
             return unsupported_field("thinking", "this model has no think channel");
         }
+        self.refuse_images_and_late_tools(request)
+    }
+
+    /// Refuses images, and tools that are declared in a later message.
+    pub fn refuse_images_and_late_tools(&self, request: &Request) -> Result<()> {
         for turn in &self.turns {
             if turn.parts.iter().any(|part| matches!(part, Part::Image)) {
                 return unsupported_field(

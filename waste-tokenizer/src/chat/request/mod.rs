@@ -3,6 +3,7 @@
 mod constraints;
 mod conversation;
 mod results;
+mod variables;
 
 use serde_json::Value;
 
@@ -19,8 +20,10 @@ use crate::{Error, Result};
 /// | `messages` | As in OpenAI's API, with `reasoning_content` or `reasoning` for the model's turns |
 /// | `tools` | The tools to declare |
 /// | `add_generation_prompt` | Whether to open the model's turn; true by default |
-/// | `thinking` | Whether the model thinks first; by default, if it can |
-/// | `thinking_effort` | Kimi K3: `low`, `high` or `max` |
+/// | `thinking` | Whether the model thinks first; by default, as its chat format has it |
+/// | `reasoning_effort` | An [`Effort`](crate::Effort), of which the model gets the nearest that it has |
+/// | `thinking_effort` | The same, but Kimi K3 takes only `low`, `high` and `max` here |
+/// | `chat_template_kwargs` | Variables for a Jinja template. Its `enable_thinking` or `thinking` is the switch of any model |
 /// | `tool_choice`, `response_format`, `response_schema` | Kimi K3's prompt announces them. The [grammar](crate::Tokenizer::reply_grammar) enforces them, and `parallel_tool_calls`, for any model |
 /// | `documents`, `controls` | For a Jinja template |
 ///
@@ -111,11 +114,6 @@ impl<'a> Request<'a> {
             }
         }
         Ok(images)
-    }
-
-    /// Whether a model that can think should do so before it answers.
-    pub(crate) fn allows_thinking(&self) -> bool {
-        self.json["thinking"] != false
     }
 
     pub(crate) fn allows_calls(&self) -> bool {

@@ -12,7 +12,7 @@ mod parser;
 
 use super::grammar::{ANY_TEXT, GrammarBuilder, ReplySyntax, json_matching};
 use super::parser::DialectParser;
-use super::{Dialect, ModelText, template};
+use super::{Dialect, ModelText};
 use crate::Result;
 use crate::chat::Prompt;
 use crate::chat::request::{Conversation, Request};
@@ -46,7 +46,7 @@ impl Dialect for Harmony {
         request: &Request,
         conversation: &Conversation,
     ) -> Result<Prompt> {
-        template::render(model.chat()?, request, conversation, |turn| Ok(template::message(turn)))
+        model.chat()?.render_request(request, conversation, self.can_think())
     }
 
     fn parser(&self, model: ModelText, request: &Request) -> Box<dyn DialectParser> {

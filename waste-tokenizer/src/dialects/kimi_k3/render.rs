@@ -4,10 +4,10 @@ use serde_json::Value;
 
 use super::{END_OF_MESSAGE, closing, opening};
 use crate::Result;
-use crate::chat::Segment;
 use crate::chat::request::{
     Arguments, Call, Conversation, Part, Request, Speaker, Turn, invalid_field, response_schema,
 };
+use crate::chat::{Effort, Segment};
 use crate::json::{self, Member};
 use crate::text::Mode;
 
@@ -25,16 +25,25 @@ const INVOKED: &str = "The system is invoked with";
 const RAW_JSON: &str = "Your response must be raw JSON data without markdown code blocks (```json) \
     or any additional formatting.";
 
+/// Returns the model's word for the effort that the request asks for.
+fn effort(request: &Request) -> Result<Option<&'static str>> {
+    const EFFORTS: [Effort; 3] = [Effort::Low, Effort::High, Effort::Max];
+    let own = &request.json["thinking_effort"];
+    if !own.is_null() && !EFFORTS.iter().any(|effort| own == effort.as_str()) {
+        return invalid_field("thinking_effort", "must be low, high or max");
+    }
+    let effort = request.effort()?.filter(|effort| effort.thinks());
+    Ok(effort.and_then(|effort| effort.nearest(&EFFORTS)).map(Effort::as_str))
+}
+
 pub(super) fn render(conversation: &Conversation, request: &Request) -> Result<Vec<Segment>> {
-    let (json, thinking) = (request.json, conversation.thinking.unwrap_or(true));
+    request.refuse_variables()?;
+    let (json, thinking) = (request.json, request.allows_thinking());
     let mut out = Writer { segments: Vec::new(), request, images: 0 };
     if let Some(tools) = conversation.tools {
         out.system_message("tool-declare", &format!("{TOOLS}{}", fenced(tools)));
     }
-    if thinking && !json["thinking_effort"].is_null() {
-        let Some(effort @ ("low" | "high" | "max")) = json["thinking_effort"].as_str() else {
-            return invalid_field("thinking_effort", "must be low, high or max");
-        };
+    if thinking && let Some(effort) = effort(request)? {
         out.system_message("thinking-effort", &format!("{EFFORT} `thinking_effort={effort}`."));
     }
     out.turns(&conversation.turns, thinking)?;

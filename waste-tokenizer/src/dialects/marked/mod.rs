@@ -13,7 +13,7 @@ mod values;
 
 use super::grammar::{GrammarBuilder, ReplySyntax};
 use super::parser::{DialectParser, Event};
-use super::{Dialect, ModelText, template};
+use super::{Dialect, ModelText};
 use super::{deepseek, dsml, glm, hermes, kimi_k2, minimax, qwen_xml};
 use crate::chat::Prompt;
 use crate::chat::request::{Conversation, Request};
@@ -171,7 +171,7 @@ impl Dialect for Marked {
         request: &Request,
         conversation: &Conversation,
     ) -> Result<Prompt> {
-        template::render(model.chat()?, request, conversation, |turn| Ok(template::message(turn)))
+        model.chat()?.render_request(request, conversation, self.can_think())
     }
 
     fn parser(&self, model: ModelText, request: &Request) -> Box<dyn DialectParser> {
