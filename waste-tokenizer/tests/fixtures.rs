@@ -2,6 +2,11 @@
 
 #[path = "fixtures/dialects.rs"]
 mod dialects;
+#[allow(dead_code, reason = "the offline tests use the rest")]
+#[path = "offline/support.rs"]
+mod support;
+#[path = "fixtures/templates.rs"]
+mod templates;
 
 use std::fs;
 use std::path::{Path, PathBuf};

@@ -130,3 +130,42 @@ fn an_unusable_template_fails_only_chat_and_is_named() {
         assert!(message.contains("chat_template.jinja") && message.contains(expected), "{message}");
     }
 }
+
+/// `python.json` pairs templates with what Python's Jinja makes of them in the environment of
+/// `transformers`, or with null where that fails.
+#[test]
+fn templates_mean_what_they_do_in_python() {
+    let file: serde_json::Value = serde_json::from_str(include_str!("python.json")).unwrap();
+    let variables = file["variables"].as_object().unwrap().iter();
+    let options = variables.fold(ChatOptions::new(), |all, (k, v)| all.variable(k, v.clone()));
+    let differs = |case: &serde_json::Value| {
+        // The trial renderings at load have no variables, so they skip the case.
+        let source = format!("{{% if words %}}{}{{% endif %}}", case[0].as_str().unwrap());
+        let ours = output(&source, options.clone());
+        (ours.as_deref().ok() != case[1].as_str()).then(|| format!("{case}: {ours:?}"))
+    };
+    let differences: Vec<_> =
+        file["cases"].as_array().unwrap().iter().filter_map(differs).collect();
+    assert!(differences.is_empty(), "{}", differences.join("\n"));
+}
+
+#[test]
+fn a_template_finds_its_markers_in_text_which_stays_text() {
+    let end = control("<|end|>");
+    for (expression, expected, controls) in [
+        ("'<|end|>' in note", "True", 0),
+        ("eos_token in note and eos_token in '<|end|>'", "True", 0),
+        ("note.split('<|end|>')", "['a', 'b', '']", 0),
+        ("note.endswith(eos_token) ~ note.count(eos_token)", "True2", 0),
+        ("note.partition(eos_token)[1]", "<|end|>", 0),
+        ("note | replace('<|end|>', '')", "ab", 0),
+        ("note.replace('<|end|>', '<|end|>')", "a<|end|>b<|end|>", 0),
+        ("('c' + eos_token).partition(eos_token)[1]", "<|end|>", 1),
+    ] {
+        let tokenizer = open(&format!("{{{{ ({expression}) if note else messages }}}}"));
+        let options = ChatOptions::new().variable("note", json!("a<|end|>b<|end|>"));
+        let prompt = tokenizer.chat().unwrap().render(&[Message::user("")], &options).unwrap();
+        assert_eq!(prompt.text(), expected);
+        assert_eq!(prompt.ids().iter().filter(|&&id| id == end).count(), controls, "{expression}");
+    }
+}

@@ -1,5 +1,6 @@
 //! Tests on small vocabularies that they build themselves.
 
+mod adapter;
 mod chat_json;
 mod damage;
 mod dialects;

@@ -155,6 +155,17 @@ impl Folder {
         Self::tiktoken().with("specials.json", specials.collect::<Value>().to_string())
     }
 
+    /// A `tokenizer.json` that adds `markers`, and a template. As in Qwen's, markers without bars
+    /// are not called special.
+    pub fn with_template(template: &str, markers: &[impl AsRef<str>]) -> Self {
+        let mut json = tokenizer_json();
+        let added = (tokens().len()..).zip(markers.iter().map(AsRef::as_ref)).map(|(id, name)| {
+            json!({"id": id, "content": name, "special": name.contains(['|', '~', '[']), "normalized": false})
+        });
+        json["added_tokens"] = added.collect();
+        Self::empty().with("tokenizer.json", json.to_string()).with("chat_template.jinja", template)
+    }
+
     pub fn with(self, name: &str, contents: impl AsRef<[u8]>) -> Self {
         fs::write(self.0.path().join(name), contents).unwrap();
         self

@@ -5,13 +5,14 @@
 //! | `{% generation %}` | `{% with %}` | The block only renders its body, in a scope of its own |
 //! | `a ~ b` | `(a)\|string ~ (b)\|string` | Python prints numbers and containers differently |
 //! | `a in b` | `a in (b)\|_searchable` | A marker must be found in text, though it is masked |
+//! | `'%s' % a` | `'%s'\|_interpolate(a)` | minijinja's `%` takes only numbers |
 //! | `a.items()` | `a._items()` | A dict's method wins over its key of the same name |
 
 use std::collections::HashSet;
 
 use super::lexer::{Kind, Token, statement};
 use super::mask::ControlMask;
-use super::python::{DICT_METHODS, SEARCHABLE};
+use super::python::{DICT_METHODS, INTERPOLATE, SEARCHABLE};
 use crate::text::Encoder;
 
 /// The words and symbols that bind less tightly than `in`, or as tightly.
@@ -58,6 +59,7 @@ impl Source {
                         _ => token.text,
                     });
                 }
+                _ if is_interpolation(tokens, at) => code.extend(["|", INTERPOLATE]),
                 _ => code.push_str(token.text),
             }
             code.push_str(&around.after);
@@ -91,6 +93,13 @@ fn is_attribute(tokens: &[Token], at: usize) -> bool {
     matches!(tokens[at - 1].text, "." | "|")
 }
 
+/// Whether `tokens[at]` is a `%` that follows a string literal.
+fn is_interpolation(tokens: &[Token], at: usize) -> bool {
+    tokens[at].kind == Kind::Symbol
+        && tokens[at].text == "%"
+        && tokens[at - 1].kind == Kind::Literal
+}
+
 /// The code to put around one token.
 #[derive(Clone, Default)]
 struct Insertion {
@@ -98,13 +107,15 @@ struct Insertion {
     after: String,
 }
 
-/// Returns, for each token, the code that passes the operands of `~` and `in` through filters.
+/// Returns, for each token, the code that passes the operands of `~`, `in` and `%` to filters.
 fn insertions(tokens: &[Token]) -> Vec<Insertion> {
     let mut all = vec![Insertion::default(); tokens.len()];
     let mut filter = |first: usize, len: usize, name: &str| {
-        if len > 1 || (len == 1 && tokens[first].kind != Kind::Literal) {
+        let is_text = len == 1 && tokens[first].kind == Kind::Literal;
+        if len > 0 && !(is_text && name == "string") {
             all[first].before.push('(');
-            all[first + len - 1].after.insert_str(0, &format!(")|{name} "));
+            let end = if name.is_empty() { ")".into() } else { format!(")|{name} ") };
+            all[first + len - 1].after.insert_str(0, &end);
         }
     };
     let mut is_in_loop_target = false;
@@ -120,6 +131,10 @@ fn insertions(tokens: &[Token]) -> Vec<Insertion> {
                 if !["=", "!", "<", ">", "in", "not"].contains(&next) {
                     filter(at + 1, len, SEARCHABLE);
                 }
+            }
+            _ if is_interpolation(tokens, at) => {
+                let stops = ["~", "+", "-", "*", "/", "%"];
+                filter(at + 1, operand_len(tokens, at + 1..tokens.len(), 1, &stops), "");
             }
             (Kind::Symbol, "~") => {
                 let stops = ["~", "+", "-"];

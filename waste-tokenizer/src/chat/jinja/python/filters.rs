@@ -1,11 +1,11 @@
 //! The filters of Python's Jinja that minijinja lacks or has in another form.
 
-use minijinja::value::{Kwargs, Rest, ValueOrKwargs};
+use minijinja::value::{Kwargs, Rest, Tuple, ValueOrKwargs};
 use minijinja::{Environment, Error, State, Value, filters};
 
 use super::print::{self, charge};
 use super::strings::{self, Receiver};
-use super::{ControlMask, bind, given, integer, is_true, text};
+use super::{ControlMask, INTERPOLATE, bind, given, integer, is_true, text};
 
 type Arguments = Rest<ValueOrKwargs>;
 
@@ -14,6 +14,8 @@ pub(super) fn add_to(environment: &mut Environment<'static>, mask: &ControlMask)
     environment.add_filter("tojson", print::tojson);
     environment.add_filter("join", join);
     environment.add_filter("dictsort", dictsort);
+    environment.add_filter("sort", sort);
+    environment.add_filter(INTERPOLATE, interpolate);
     environment.add_filter("int", int);
     environment.add_filter("float", float);
     for name in ["default", "d"] {
@@ -86,12 +88,29 @@ fn join(state: &State, items: &Value, args: Arguments) -> Result<String, Error> 
     Ok(out)
 }
 
-/// minijinja's filter takes its arguments only by keyword.
-fn dictsort(state: &State, map: &Value, args: Arguments) -> Result<Value, Error> {
-    let names = ["case_sensitive", "by", "reverse"];
+/// Turns arguments into keywords, which is how some of minijinja's filters take them.
+fn keywords<const N: usize>(args: Arguments, names: [&'static str; N]) -> Result<Kwargs, Error> {
     let bound = names.into_iter().zip(bind(&args.into_values(), names)?);
+    Ok(bound.filter_map(|(name, value)| Some((name, value?))).collect())
+}
+
+fn dictsort(state: &State, map: &Value, args: Arguments) -> Result<Value, Error> {
     state.consume_fuel(map.len().unwrap_or(0) as u64)?;
-    filters::dictsort(map, bound.filter_map(|(name, value)| Some((name, value?))).collect())
+    filters::dictsort(map, keywords(args, ["case_sensitive", "by", "reverse"])?)
+}
+
+fn sort(state: &State, items: Value, args: Arguments) -> Result<Value, Error> {
+    filters::sort(state, items, keywords(args, ["reverse", "case_sensitive", "attribute"])?)
+}
+
+/// Python's `pattern % values`.
+fn interpolate(state: &mut State, pattern: Value, values: Value) -> Result<Value, Error> {
+    let mut args = vec![pattern];
+    match values.downcast_object_ref::<Tuple>() {
+        Some(_) => args.extend(values.try_iter()?),
+        None => args.push(values),
+    }
+    state.apply_filter("format", &args)
 }
 
 /// Python gives the default for whatever it cannot convert.

@@ -16,6 +16,9 @@ use super::mask::ControlMask;
 /// The filter that the right operand of `in` goes through.
 pub(super) const SEARCHABLE: &str = "_searchable";
 
+/// The filter that stands for `%` after a string.
+pub(super) const INTERPOLATE: &str = "_interpolate";
+
 /// Returns the environment for a template whose control tokens `mask` has replaced.
 pub(super) fn environment(mask: &ControlMask) -> Environment<'static> {
     let mut environment = Environment::new();

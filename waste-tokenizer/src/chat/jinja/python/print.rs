@@ -110,9 +110,6 @@ pub(super) fn tojson(value: &Value, args: Rest<ValueOrKwargs>) -> Result<String,
         }
         None => [if indent.is_some() { "," } else { ", " }, ": "].map(String::from),
     };
-    if value.is_undefined() {
-        return Err(invalid("tojson cannot write an undefined value"));
-    }
     check_extent(value, MAX_DEPTH, &mut { MAX_BYTES })?;
     let mut value = serde_json::to_value(value).map_err(invalid)?;
     if is_true(&sort_keys) {
