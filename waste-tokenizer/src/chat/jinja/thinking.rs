@@ -35,10 +35,11 @@ impl Template {
             let names = SWITCHES.into_iter().filter(|name| self.source.has_name(name));
             variables.extend(names.map(|name| (name.to_owned(), is_on.into())));
         }
-        let effort = if is_on {
-            options.effort.filter(|effort| effort.thinks())
-        } else {
-            Some(Effort::None)
+        // A switch among the caller's own variables has only the effect that it has in Python.
+        let is_variable = SWITCHES.iter().any(|name| options.variables.contains_key(*name));
+        let effort = match is_on || is_variable {
+            true => options.effort.filter(|effort| effort.thinks()),
+            false => Some(Effort::None),
         };
         let effort = effort.and_then(|effort| effort.nearest(&support.efforts));
         variables.extend(effort.map(|effort| (EFFORT.to_owned(), effort.as_str().into())));
