@@ -110,6 +110,10 @@ fn thinking_follows_the_request_and_then_the_server() {
         (&on, json!({"reasoning_effort": "None"}), false),
         (&off, json!({"reasoning": {"effort": "MEDIUM"}}), true),
         (&off, json!({"thinking": true}), true),
+        (&on, json!({"thinking": {"type": "disabled"}}), false),
+        (&on, json!({"enable_thinking": false}), false),
+        (&on, json!({"chat_template_kwargs": {"enable_thinking": false}}), false),
+        (&off, json!({"chat_template_kwargs": {"thinking": true}}), true),
     ];
     for (server, fields, thinks) in cases {
         // A stop text is looked for in the answer alone.

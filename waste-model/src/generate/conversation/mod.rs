@@ -74,19 +74,20 @@ impl<'m> Conversation<'m> {
 
     /// A conversation in which the model thinks before each answer, and keeps its earlier thoughts.
     /// Thoughts are delivered as [`ReplyDelta::reasoning`], and stop texts do not apply to them.
-    /// `effort` is the word of an [`Effort`], of which the model gets the nearest that it has.
+    /// `effort` is the word of an [`Effort`], of which a template gets the nearest that it has. Kimi K3
+    /// takes only `low`, `high` and `max`.
     ///
     /// # Errors
     ///
     /// [`Error::Tokenizer`] if the model [cannot think](Tokenizer::can_think), or for another effort.
     pub fn thinking(model: &'m Model, effort: Option<&str>) -> Result<Self> {
         let tokenizer = model.tokenizer()?;
-        let effort = effort.map(str::parse::<Effort>).transpose()?;
         if tokenizer.can_think() && tokenizer.chat().is_ok_and(|chat| chat.is_template()) {
+            let effort = effort.map(str::parse::<Effort>).transpose()?;
             let templated = TemplateThinking { is_on: true, effort, closing: Vec::new() };
             return Ok(Self { templated, ..Self::new(model)? });
         }
-        let thinking = Some(Thinking::new(tokenizer, effort.map(Effort::as_str))?);
+        let thinking = Some(Thinking::new(tokenizer, effort)?);
         Ok(Self { thinking, ..Self::raw(model)? })
     }
 

@@ -51,7 +51,7 @@ impl Thinking {
         let system = system.map(|text| json!({"role": "system", "content": text}));
         let user = json!({"role": "user", "content": parts});
         let messages: Vec<_> = system.into_iter().chain([user]).collect();
-        let request = json!({"messages": messages, "thinking": true, "reasoning_effort": effort});
+        let request = json!({"messages": messages, "thinking": true, "thinking_effort": effort});
         Ok([closing, tokenizer.render(&Request::new(&request).images(images))?.ids()].concat())
     }
 

@@ -41,8 +41,8 @@ pub(super) fn tokens(source: &str) -> Vec<Token<'_>> {
     let mut lexer = Lexer { rest: source, tokens: Vec::new() };
     while !lexer.rest.is_empty() {
         let rest = lexer.rest;
-        if rest.starts_with("{#") {
-            lexer.take(Kind::Text, "", rest[2..].find("#}").map_or(rest.len(), |at| at + 4));
+        if let Some(comment) = rest.strip_prefix("{#") {
+            lexer.take(Kind::Text, "", comment.find("#}").map_or(rest.len(), |at| at + 4));
         } else if rest.starts_with("{{") {
             lexer.tag("}}");
         } else if rest.starts_with("{%") {

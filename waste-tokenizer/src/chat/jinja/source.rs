@@ -175,7 +175,8 @@ fn operand_len(
             return false;
         }
         let is_name = token.kind == Kind::Word && is_attribute(tokens, at);
-        let is_operator = !is_name && !(token.text == "not" && is_test(tokens, at));
+        let negates_test = token.text == "not" && is_test(tokens, at);
+        let is_operator = !is_name && !negates_test;
         let is_stop = is_operator && (LOOSE.contains(&token.text) || stops.contains(&token.text));
         depth > 0 || (depth == 0 && !is_stop)
     };
