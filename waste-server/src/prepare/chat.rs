@@ -22,9 +22,11 @@ pub(super) fn prepare(
     let (thinking, effort) = resolve_thinking(shared, &chat.thinking)?;
     (json["thinking"], json["thinking_effort"]) = (thinking.into(), Value::Null);
     json["reasoning_effort"] = effort.map(Effort::as_str).into();
+    // The built-in format that thinks is Kimi K3's, which alone can announce `tool_choice`.
+    let is_built_in =
+        tokenizer.can_think() && !tokenizer.chat().is_ok_and(|chat| chat.is_template());
     // Templates drop most earlier thoughts, so only a built-in format is known to keep them.
-    let keeps_thoughts = tokenizer.can_think()
-        && !tokenizer.chat().is_ok_and(|chat| chat.is_template())
+    let keeps_thoughts = is_built_in
         && thinking != Some(false)
         && effort != Some(Effort::None)
         && json["chat_template_kwargs"].as_object().is_none_or(|variables| variables.is_empty());
@@ -36,7 +38,7 @@ pub(super) fn prepare(
 
     let refusal = |error| tokenizer_error("messages", error);
     let grammar = tokenizer.reply_grammar(&Request::new(&json)).map_err(refusal)?;
-    describe_tool_choice(&mut json, tokenizer.can_think());
+    describe_tool_choice(&mut json, is_built_in);
     let parts = Request::new(&json).image_parts().map_err(refusal)?.into_iter();
     let sources =
         parts.map(|(path, part)| (path, &part[part["type"].as_str().unwrap_or_default()]));

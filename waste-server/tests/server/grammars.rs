@@ -26,7 +26,7 @@ fn dialect(controls: &str, template: Option<&str>) -> TempDir {
     let ranks = fs::read_to_string(path("tokenizer.model")).unwrap();
     fs::write(path("tokenizer.model"), ranks.split_inclusive('\n').take(256).collect::<String>())
         .unwrap();
-    let special = |(name, id)| json!({"id": id, "text": format!("<|{name}|>")});
+    let special = |(name, id): (&str, u32)| json!({"id": id, "text": if name.starts_with('<') { name.into() } else { format!("<|{name}|>") }});
     let specials: Value = controls.split_whitespace().zip(256..).map(special).collect();
     fs::write(path("specials.json"), specials.to_string()).unwrap();
     fs::remove_file(path("chat.json")).unwrap();
@@ -181,6 +181,31 @@ fn a_call_streams_whole_or_not_at_all() {
         assert_eq!(cut["message"], json!({"role": "assistant", "content": "", "refusal": null}));
         assert_eq!(cut["finish_reason"], "length");
     });
+}
+
+#[test]
+fn a_template_gives_the_first_state_and_the_schema_the_types_and_kimi_keeps_its_ids() {
+    let parameters = json!({"properties": {"a": {"const": "3"}, "b": {"const": 3}},
+        "required": ["a", "b"], "additionalProperties": false});
+    let fields = json!({"tools": [{"name": "f", "parameters": parameters}], "thinking": null,
+        "tool_choice": {"function": {"name": "f"}}, "temperature": 1, "seed": 1,
+        "logit_bias": {"72": 12, "257": 8}});
+    let dialects =
+        [("<tool_call><function=", "call_"), ("<|tool_calls_section_begin|>", "functions.f:")];
+    for (markers, id) in dialects {
+        let template = format!(
+            "{{# {markers} #}}{{{{ tools | tojson }}}}{{% for m in messages %}}{{{{ m.content }}}}\
+             <|end|>{{% endfor %}}{{% if add_generation_prompt %}}<think>{{% endif %}}"
+        );
+        let dir = dialect("<think> </think> end", Some(&template));
+        let server = Running::start(&dir, &exact(), Settings::default());
+        let message =
+            &choices(server.client, &with(chat("Hi", 2000), fields.clone()))[0]["message"];
+        let call = &message["tool_calls"][0];
+        assert!(message["reasoning_content"].as_str().unwrap().contains('H'), "{message}");
+        assert!(message["content"].is_null() && call["id"].as_str().unwrap().starts_with(id));
+        assert_eq!(parsed(&call["function"]["arguments"]), json!({"a": "3", "b": 3}));
+    }
 }
 
 #[test]
