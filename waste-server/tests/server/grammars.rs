@@ -189,7 +189,7 @@ fn a_template_gives_the_first_state_and_the_schema_the_types_and_kimi_keeps_its_
         "required": ["a", "b"], "additionalProperties": false});
     let fields = json!({"tools": [{"name": "f", "parameters": parameters}], "thinking": null,
         "tool_choice": {"function": {"name": "f"}}, "temperature": 1, "seed": 1,
-        "logit_bias": {"72": 12, "257": 8}});
+        "logit_bias": {"72": 100, "257": 60}, "frequency_penalty": 2});
     let dialects =
         [("<tool_call><function=", "call_"), ("<|tool_calls_section_begin|>", "functions.f:")];
     for (markers, id) in dialects {
@@ -203,7 +203,8 @@ fn a_template_gives_the_first_state_and_the_schema_the_types_and_kimi_keeps_its_
             &choices(server.client, &with(chat("Hi", 2000), fields.clone()))[0]["message"];
         let call = &message["tool_calls"][0];
         assert!(message["reasoning_content"].as_str().unwrap().contains('H'), "{message}");
-        assert!(message["content"].is_null() && call["id"].as_str().unwrap().starts_with(id));
+        assert!(message["content"].is_null(), "{message}");
+        assert!(call["id"].as_str().unwrap().starts_with(id), "{message}");
         assert_eq!(parsed(&call["function"]["arguments"]), json!({"a": "3", "b": 3}));
     }
 }

@@ -189,9 +189,9 @@ fn every_syntax_is_read_with_every_kind_of_marker_and_a_cut_call_is_text() {
         assert_eq!(read(&model, &request, &format!("{written}<|end|>")), expected, "{kind:?}");
 
         let ids = encode(&model, &written);
-        let prompt = model.render(&Request::new(&request)).unwrap();
+        let prompt = encode(&model, "<think>");
         for end in 0..ids.len() {
-            let parser = model.reply_parser(&Request::new(&request).prompt(prompt.ids()));
+            let parser = model.reply_parser(&Request::new(&request).prompt(&prompt));
             let (part, text) = (Reply::read(parser, &ids[..end]), model.decode(&ids[..end]));
             assert!(expected.calls.starts_with(&part.calls), "{text}");
             if let (Some((_, tail)), true) = (text.split_once("So."), part.calls.is_empty()) {
