@@ -105,8 +105,9 @@ impl<'a> Config<'a> {
         // A wrapper repeats some keys of the text model, and may be alone in having them.
         let holder = |key| outer.filter(|_| text.get(key).is_none()).unwrap_or(text);
         let ids = |key| -> Result<Vec<u32>> {
-            let ids = holder(key).ints(key, 0..=vocab - 1)?.unwrap_or_default();
-            Ok(ids.into_iter().map(|id| id as u32).collect())
+            // transformers saves its default ids even into a model whose vocabulary lacks them.
+            let ids = holder(key).ints(key, 0..=u32::MAX as usize)?.unwrap_or_default();
+            Ok(ids.into_iter().filter(|&id| id < vocab).map(|id| id as u32).collect())
         };
         let context = text.either("max_position_embeddings", "model_max_length");
         let root = Scope(prefix.to_owned());

@@ -74,6 +74,10 @@ fn describe(config: &Config, model: &mut Model) -> Result<()> {
     }
     model.name_aliases = NAME_ALIASES;
     model.ignorable_tensors.extend(["*vision_tower.*".into(), "*mm_projector.*".into()]);
+    if let Some(Value::Object(wrapper)) = model.config.get_mut("_outer") {
+        // Kimi K2.5's tower is not converted, so the container must not describe it.
+        wrapper.shift_remove("vision_config");
+    }
     c_engine::respell(text, &mut model.config)
 }
 

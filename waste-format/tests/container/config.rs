@@ -60,6 +60,27 @@ fn false_flags_are_left_out_and_still_read_as_false() {
 }
 
 #[test]
+fn token_ids_beyond_the_vocabulary_are_left_out() {
+    let ids = [("bos_token_id", json!(200_034)), ("eos_token_id", json!([320, 319]))];
+    let model = with(Shape::Tiny, &ids).unwrap();
+    assert_eq!((model.bos_id, model.eos_ids), (None, vec![319]));
+}
+
+/// The C engine knows only these names, and its containers of DeepSeek V3 and Kimi K2 have them.
+#[test]
+fn deepseek_is_stored_under_the_c_engines_names_and_without_a_tower() {
+    let text = json!({ "model_type": "kimi_k2", "n_routed_experts": 384, "n_group": 1 });
+    let tower = json!({ "vt_hidden_size": 1152 });
+    let config = json!({ "model_type": "kimi_k25", "text_config": text, "vision_config": tower });
+    let model = Model::from_config(&config).unwrap();
+    let router = &model.moe().router.weight.name;
+    assert_eq!(router, "language_model.model.layers.3.block_sparse_moe.gate.weight");
+    let keys = ["num_experts", "num_experts_per_token", "num_shared_experts", "moe_renormalize"];
+    assert_eq!(json!(keys.map(|key| &model.config()[key])), json!([384, 8, 1, true]));
+    assert!(model.vision.is_empty() && model.config()["_outer"].get("vision_config").is_none());
+}
+
+#[test]
 fn groups_appear_only_where_they_exclude_experts() {
     let groups = |count: u32, keep: u32| {
         let changes = [("num_expert_group", json!(count)), ("topk_group", json!(keep))];
@@ -86,7 +107,7 @@ fn what_is_impossible_or_not_implemented_is_refused_by_name() {
         (kimi, "hidden_size", json!(128.5)),
         (kimi, "hidden_size", json!(u64::MAX)),
         (kimi, "vocab_size", json!(null)),
-        (kimi, "eos_token_id", json!([1, 320])),
+        (kimi, "eos_token_id", json!([1, -2])),
         (kimi, "num_experts", json!(65_537)),
         (kimi, "num_experts_per_token", json!(17)),
         (kimi, "moe_intermediate_size", json!(60)),
