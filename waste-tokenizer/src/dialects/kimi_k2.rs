@@ -98,7 +98,6 @@ impl Dialect for KimiK2 {
         conversation: &Conversation,
     ) -> Result<Prompt> {
         conversation.require_text_only(request)?;
-        request.refuse_variables()?;
         Prompt::encode(render(conversation)?, model.encoder)
     }
 

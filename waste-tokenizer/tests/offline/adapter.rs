@@ -130,6 +130,6 @@ fn a_built_in_format_takes_the_switch_and_refuses_other_variables() {
     ] {
         assert_eq!(k3(one).unwrap(), k3(other).unwrap());
     }
-    let error = k3(question("chat_template_kwargs", json!({"note": 1}))).unwrap_err().to_string();
-    assert_eq!(error, "chat_template_kwargs.note: this model has no Jinja template");
+    let unused = k3(question("chat_template_kwargs", json!({"note": 1}))).unwrap();
+    assert_eq!(unused, k3(question("chat_template_kwargs", json!({}))).unwrap());
 }

@@ -2,7 +2,7 @@
 
 use serde_json::{Map, Value};
 
-use super::{Conversation, Request, invalid_field, unsupported_field};
+use super::{Conversation, Request, invalid_field};
 use crate::Result;
 use crate::chat::jinja::{EFFORT, SWITCHES};
 use crate::chat::{Chat, ChatOptions, Effort};
@@ -45,7 +45,7 @@ impl Request<'_> {
             options = options.variable(key, self.json[key].clone());
         }
         if !chat.is_template() {
-            return self.refuse_variables().map(|()| options);
+            return Ok(options);
         }
         for (name, value) in self.variables()?.into_iter().flatten() {
             if ["messages", "tools"].contains(&name.as_str()) {
@@ -54,18 +54,6 @@ impl Request<'_> {
             options = options.variable(name, value.clone());
         }
         Ok(options)
-    }
-
-    /// Refuses the variables that only a template could use. A prompt that is written without one
-    /// calls this.
-    pub(crate) fn refuse_variables(&self) -> Result<()> {
-        let is_known = |name: &str| SWITCHES.contains(&name) || name == "add_generation_prompt";
-        match self.variables()?.into_iter().flatten().find(|(name, _)| !is_known(name)) {
-            Some((name, _)) => {
-                unsupported_field(format!("{KWARGS}.{name}"), "this model has no Jinja template")
-            }
-            None => Ok(()),
-        }
     }
 
     fn variables(&self) -> Result<Option<&Map<String, Value>>> {

@@ -37,7 +37,6 @@ fn effort(request: &Request) -> Result<Option<&'static str>> {
 }
 
 pub(super) fn render(conversation: &Conversation, request: &Request) -> Result<Vec<Segment>> {
-    request.refuse_variables()?;
     let (json, thinking) = (request.json, request.allows_thinking());
     let mut out = Writer { segments: Vec::new(), request, images: 0 };
     if let Some(tools) = conversation.tools {
