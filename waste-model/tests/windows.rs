@@ -244,7 +244,7 @@ fn check_checkpoints(dir: TempDir) {
 fn drafts_change_no_reply_while_the_ring_turns() {
     let dir = mixed();
     // The bias makes a text that repeats itself, with a slip now and then.
-    let sampling = Sampling::new().temperature(1.0).seed(3).bias(7, 8.0);
+    let sampling = Sampling::new().temperature(1.0).seed(3).bias(7, 11.0);
     let generation = Generation::new().sampling(sampling).max_tokens(200).ignore_eos(true);
     for precision in [Precision::Exact, Precision::Fast] {
         let [(plain, none), (drafted, some)] = [false, true].map(|drafts| {
