@@ -1,7 +1,8 @@
 //! The encoders on one core, in weights per second.
 
 use criterion::{Criterion, Throughput};
-use waste_kernels::encode::{BLOCK_ROWS, Beam, Fit, GROUP, Isa, quantize_row};
+use waste_kernels::Backend;
+use waste_kernels::encode::{BAND_ROWS, BLOCK_ROWS, Beam, Fit, GROUP, Isa, Trellis, quantize_row};
 
 /// The width of a Kimi K3 expert.
 const COLS: usize = 3584;
@@ -47,6 +48,16 @@ fn main() {
                 b.iter(|| quantize_row(isa, bits, &weights, &mut values, &mut scales));
             });
         }
+    }
+    let band: Vec<f32> = (0..BAND_ROWS * COLS).map(|_| bell()).collect();
+    group.throughput(Throughput::Elements(band.len() as u64));
+    for (backend, bits) in Backend::available().into_iter().flat_map(|b| [(b, 2), (b, 3), (b, 4)]) {
+        let (mut values, mut scales) =
+            (vec![0; band.len() * bits as usize / 8], [0; 2 * BAND_ROWS]);
+        let row = |row| Ok::<_, ()>(band[row * COLS..][..COLS].to_vec());
+        group.bench_function(format!("t{bits}/{}", backend.name()), |b| {
+            b.iter(|| Trellis::new(backend, bits).encode_band(COLS, row, &mut values, &mut scales));
+        });
     }
     group.finish();
     criterion.final_summary();

@@ -31,7 +31,15 @@ fn products(criterion: &mut Criterion) {
         let scales = &scales[..ROWS * COLS / 64];
         cut(bits).map(|c| Matrix::grouped([ROWS, COLS], bits as u32, 128, c, scales)).collect()
     };
+    let trellis = |bits: usize| -> Vec<_> {
+        cut(bits)
+            .map(|c| Matrix::trellis([ROWS, COLS], bits as u32, c, &scales[..ROWS * 2]))
+            .collect()
+    };
     let formats = [
+        ("t2", trellis(2)),
+        ("t3", trellis(3)),
+        ("t4", trellis(4)),
         ("vq3r", rvq(&books[0], 3)),
         ("vq2r", rvq(&books[1], 2)),
         ("vq4p", rvq(&books[2], 3)),

@@ -7,11 +7,11 @@ mod tile_rounding;
 use proptest::prelude::*;
 use proptest::sample::select;
 use proptest::test_runner::RngSeed;
-use support::{Format, Q4G, Q8G, Random, Stored, VQ2R, VQ3R, VQ4P};
+use support::{Format, Q4G, Q8G, Random, Stored, T2, T3, T4, VQ2R, VQ3R, VQ4P};
 use waste_kernels::{Backend, Engine, Form, Matrix, Method, Sizes};
 
 const METHODS: [Method; 3] = [Method::Exact, Method::Vector, Method::Tile];
-const FORMATS: [Format; 13] = [
+const FORMATS: [Format; 16] = [
     Format::F32,
     Format::Bf16,
     Format::Mxfp4,
@@ -25,6 +25,9 @@ const FORMATS: [Format; 13] = [
     VQ2R,
     VQ3R,
     VQ4P,
+    T2,
+    T3,
+    T4,
 ];
 
 fn product(backend: Backend, threads: usize, method: Method, m: Matrix, x: &[f32]) -> Vec<f32> {
@@ -50,7 +53,7 @@ fn check(stored: &Stored, format: Format, x: &[f32]) {
     let is_rvq = matches!(format, Format::Rvq { .. });
     for method in METHODS {
         // The tile may round its two factors, each within its bound, and nothing else.
-        let expected = if method == Method::Tile && tile_rounding::has_kernel(format) {
+        let expected = if method == Method::Tile && tile_rounding::rounds_plainly(format) {
             let weights = tile_rounding::checked_weights(stored, format, &weights);
             definition(&weights, &tile_rounding::checked_activations(x, cols), cols)
         } else {
@@ -60,6 +63,7 @@ fn check(stored: &Stored, format: Format, x: &[f32]) {
         let tolerance = match method {
             Method::Vector if is_rvq => 0.01,
             Method::Vector => 0.03,
+            Method::Tile if matches!(format, Format::Trellis { .. }) => 0.04,
             _ => 1e-5,
         };
         for backend in Backend::available() {
@@ -121,7 +125,7 @@ fn long_rows_and_tall_matrices_are_summed_whole() {
 fn no_width_of_a_released_model_leaves_the_integer_kernels() {
     let mut random = Random::new(10);
     for cols in [512, 576, 768, 1408, 1536, 2880, 7168, 10_944, 18_432] {
-        for format in [Q4G, Q8G, Format::Mxfp4, VQ2R, VQ3R, VQ4P] {
+        for format in [Q4G, Q8G, Format::Mxfp4, VQ2R, VQ3R, VQ4P, T2, T3, T4] {
             let stored = Stored::random(format, 1, cols, &mut random);
             assert_eq!(stored.matrix().cols(), cols);
             for backend in Backend::available() {
@@ -162,7 +166,9 @@ fn decoded_rows_are_the_stored_weights() {
             backend.decode_row(&stored.matrix(), 66, &mut row);
             for (col, &got) in row.iter().enumerate() {
                 let want = stored.weight(66, col);
-                assert!((f64::from(got) - want).abs() < 1e-6 * want.abs().max(1.0), "{format:?}");
+                // A rotated weight is a sum of many terms of this size, however small it comes out.
+                let least = if matches!(format, Format::Trellis { .. }) { 4.0 } else { 1.0 };
+                assert!((f64::from(got) - want).abs() < 1e-6 * want.abs().max(least), "{format:?}");
             }
         }
     }

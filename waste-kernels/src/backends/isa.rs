@@ -4,10 +4,11 @@ use std::hint::black_box;
 
 use bytemuck::Zeroable;
 
-use crate::backends::layouts::{Group, Lanes, Line, Panel, Segment};
+use crate::backends::layouts::{Group, Lanes, Line, Panel, Segment, TrellisLanes};
 use crate::backends::portable;
+use crate::backends::trellis::Bytes;
 use crate::formats::codebooks::Codebooks;
-use crate::formats::{BLOCK, GROUP, Grouped, Rvq};
+use crate::formats::{BLOCK, GROUP, Grouped, Rvq, Trellis};
 
 /// The most tokens that one call of [`Isa::tile_product`] takes.
 pub(crate) const TILE_TOKENS: usize = 6;
@@ -47,10 +48,24 @@ pub(crate) trait Simd: Copy {
         }
         [self.load(&even), self.load(&odd)]
     }
+
+    /// Multiplies by the Hadamard matrix of order 16, unscaled. Neighbours are combined first.
+    #[inline(always)]
+    fn hadamard(self, mut value: Self::V) -> Self::V {
+        for distance in [1, 2, 4, 8] {
+            let (lanes, mut partners, mut signs) = (self.store(value), [0.0; 16], [0.0; 16]);
+            for i in 0..16 {
+                partners[i] = lanes[i ^ distance];
+                signs[i] = if i & distance == 0 { 1.0 } else { -1.0 };
+            }
+            value = self.mul_add(value, self.load(&signs), self.load(&partners));
+        }
+        value
+    }
 }
 
 /// The integer and table kernels.
-pub(crate) trait Isa: Simd {
+pub(crate) trait Isa: Simd + Bytes {
     /// Whether looking up partial products beats [`Isa::direct_product`] for one token.
     const TABLES: bool;
 
@@ -86,6 +101,15 @@ pub(crate) trait Isa: Simd {
         portable::table::direct(m, x, sums);
     }
 
+    /// Multiplies trellis codes by `T` tokens, decoding each weight once. The caller applies the row
+    /// scales.
+    fn trellis_product<const T: usize>(
+        self,
+        m: &Trellis,
+        x: [&[TrellisLanes]; T],
+        out: [&mut [f32]; T],
+    );
+
     /// Expands the first 64 rows to int8 panels, from column group `first` on. If there are fewer
     /// rows, the rest of each panel may hold anything.
     fn pack_grouped(self, m: &Grouped, first: usize, panels: &mut [Panel]) {
@@ -111,6 +135,11 @@ pub(crate) trait Isa: Simd {
 
     /// As [`Isa::tile_product`], for panels of Q4G, whose products may be summed in fewer bits.
     fn q4_tile_product(self, panels: &[Panel], x: &[&[Group]], sums: &mut [[f32; BLOCK]]) {
+        self.tile_product(panels, x, sums);
+    }
+
+    /// As [`Isa::tile_product`], for panels of trellis codes, whose levels take six bits.
+    fn trellis_tile_product(self, panels: &[Panel], x: &[&[Group]], sums: &mut [[f32; BLOCK]]) {
         self.tile_product(panels, x, sums);
     }
 

@@ -32,6 +32,28 @@ pub(crate) struct Lanes {
     pub bias: [i32; 16],
 }
 
+/// 512 rotated activations for [`Method::Vector`](crate::Method::Vector) on trellis codes, as 16 lanes
+/// of 32 int8 that share a scale.
+///
+/// Byte `b` of `runs[j]` meets the weight at bit `j` of byte `b` of a plane. Within a lane, the first
+/// two bytes of all runs have magnitudes that add up to at most 1,023, and so do the last two. Their
+/// products with weights from −32 to 31 therefore add up within 16 bits.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C, align(64))]
+pub(crate) struct TrellisLanes {
+    pub runs: [[i8; 64]; 8],
+    /// `−32 · Σx` for each half of a lane, which turns weights from 0 to 63 into signed ones.
+    pub half_bias: [i16; 32],
+    /// The same for each whole lane.
+    pub bias: [i32; 16],
+    pub scale: [f32; 16],
+}
+
+impl TrellisLanes {
+    /// The number of activations.
+    pub const COLS: usize = 512;
+}
+
 /// 128 activations for [`Method::Tile`](crate::Method::Tile), each eight of them in [tile order](crate::formats::codebooks::TILE_ORDER).
 ///
 /// A few activations are many times larger than the rest, and a scale that fitted them would blur

@@ -14,6 +14,7 @@ pub(crate) mod layouts;
 #[cfg(target_arch = "aarch64")]
 mod neon;
 mod portable;
+pub(crate) mod trellis;
 
 #[cfg(target_arch = "aarch64")]
 use self::neon::{Level, Neon};

@@ -1,5 +1,5 @@
-//! Encoders, which turn floats into stored weights. [`Rvq`] encodes experts by residual vector
-//! quantization, with codebooks from [`Fit`]. [`quantize_row`] encodes the trunk's group formats.
+//! Encoders, which turn floats into stored weights. [`Trellis`] encodes the trellis format. [`Rvq`]
+//! encodes experts by residual vector quantization, with codebooks from [`Fit`]. [`quantize_row`] encodes the trunk's group formats.
 //!
 //! Every instruction set gives the same bytes, so a conversion can resume on another machine. The
 //! search runs on integers, and the rest on floats in a fixed order with no fused operations.
@@ -15,6 +15,7 @@ mod positions;
 mod rows;
 mod search;
 mod shortlist;
+mod trellis;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 
@@ -24,6 +25,9 @@ pub use isa::Isa;
 pub use positions::Positions;
 pub use rows::{BLOCK_ROWS, row_scale};
 pub use search::{Beam, Rvq};
+pub use trellis::{Trellis, TrellisColumns};
+
+pub use crate::formats::trellis::BAND_ROWS;
 
 /// Eight consecutive weights of a row.
 pub type Vector = [f32; 8];

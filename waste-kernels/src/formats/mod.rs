@@ -22,11 +22,13 @@
 pub(crate) mod codebooks;
 mod grouped;
 mod rvq;
+pub(crate) mod trellis;
 
 use std::ops::Range;
 
 pub(crate) use self::grouped::{Code, Grouped, integer, mx_blocks};
 pub(crate) use self::rvq::Rvq;
+pub(crate) use self::trellis::Trellis;
 
 /// Columns that share a scale in the integer kernels.
 pub(crate) const GROUP: usize = 128;
@@ -54,6 +56,7 @@ pub(crate) enum Weights<'a> {
     Bf16(&'a [u8]),
     Grouped(Grouped<'a>),
     Rvq(Rvq<'a>),
+    Trellis(Trellis<'a>),
 }
 
 impl<'a> Matrix<'a> {
@@ -84,6 +87,14 @@ impl<'a> Matrix<'a> {
         self.cols
     }
 
+    /// The number of columns that a product walks. A rotation spreads the inputs over a row's padding.
+    pub(crate) fn stored_cols(&self) -> usize {
+        match self.data {
+            Weights::Trellis(m) => 8 * m.plane_bytes,
+            Weights::F32(_) | Weights::Bf16(_) | Weights::Grouped(_) | Weights::Rvq(_) => self.cols,
+        }
+    }
+
     /// The size of the stored weights and scales.
     pub fn bytes(&self) -> usize {
         match self.data {
@@ -91,6 +102,7 @@ impl<'a> Matrix<'a> {
             Weights::Bf16(values) => values.len(),
             Weights::Grouped(m) => m.bytes(),
             Weights::Rvq(m) => m.bytes(),
+            Weights::Trellis(m) => m.bytes(),
         }
     }
 
@@ -103,6 +115,7 @@ impl<'a> Matrix<'a> {
             Weights::Bf16(values) => Weights::Bf16(&values[cut(self.cols * 2)]),
             Weights::Grouped(m) => Weights::Grouped(m.slice_rows(rows.clone())),
             Weights::Rvq(m) => Weights::Rvq(m.slice_rows(rows.clone())),
+            Weights::Trellis(m) => Weights::Trellis(m.slice_rows(rows.clone())),
         };
         Self::new(rows.len(), self.cols, data)
     }

@@ -3,6 +3,7 @@
 
 mod delta_rule;
 mod matmul;
+pub(crate) mod rotation;
 mod vector;
 
 pub use delta_rule::DeltaRuleInputs;

@@ -5,11 +5,13 @@
 
 use super::exact::DEPTH;
 use super::operand::OperandKind;
-use super::{Form, Method, Tile, Tokens, grouped, rvq};
-use crate::backends::isa::{Isa, Simd};
-use crate::backends::layouts::Panel;
+use super::{Form, Method, Tile, Tokens, grouped, rvq, trellis};
+use crate::backends::isa::Isa;
+use crate::backends::layouts::{Group, Panel};
 use crate::backends::{Backend, dispatch};
-use crate::formats::{Code, Matrix, Weights};
+use crate::formats::trellis::LEVEL_UNIT;
+use crate::formats::{BLOCK, Code, Matrix, Weights};
+use crate::math::widen;
 use crate::memory::GridMut;
 
 /// Chooses the form in which `matrix` takes its input, and with it the loop that multiplies them.
@@ -17,6 +19,7 @@ use crate::memory::GridMut;
 pub(super) fn form<'a>(backend: Backend, method: Method, matrix: &Matrix<'a>) -> Form<'a> {
     let cols = matrix.cols();
     match (method, &matrix.data) {
+        (_, Weights::Trellis(m)) => trellis::form(method, m, cols),
         (Method::Exact, _) | (_, Weights::F32(_) | Weights::Bf16(_)) => {
             Form::of_kind(OperandKind::Floats, cols)
         }
@@ -28,7 +31,7 @@ pub(super) fn form<'a>(backend: Backend, method: Method, matrix: &Matrix<'a>) ->
 /// Writes up to [`DEPTH`] weights of `row` as floats, from column `first` on, which is a multiple
 /// of [`DEPTH`]. This is all that a format needs for [`Method::Exact`].
 #[inline(always)]
-pub(super) fn decode<S: Simd>(
+pub(super) fn decode<S: Isa>(
     s: S,
     matrix: &Matrix,
     row: usize,
@@ -46,6 +49,21 @@ pub(super) fn decode<S: Simd>(
         }
         Weights::Grouped(m) => grouped::decode(m, row, first, scratch, out),
         Weights::Rvq(m) => rvq::decode(s, m, row, first, out),
+        Weights::Trellis(m) => trellis::decode(s, m, row, first, scratch, out),
+    }
+}
+
+/// Writes the weights of a whole row, as they apply to an input that has not been prepared.
+#[inline(always)]
+pub(super) fn decode_row<I: Isa>(isa: I, matrix: &Matrix, row: usize, out: &mut [f32]) {
+    match &matrix.data {
+        Weights::Trellis(m) => trellis::decode_unrotated(isa, m, row, out),
+        Weights::F32(_) | Weights::Bf16(_) | Weights::Grouped(_) | Weights::Rvq(_) => {
+            let scratch = &mut [0; DEPTH];
+            for (run, out) in out.chunks_mut(DEPTH).enumerate() {
+                decode(isa, matrix, row, run * DEPTH, scratch, out);
+            }
+        }
     }
 }
 
@@ -65,9 +83,14 @@ pub(super) fn vector_product(
         Weights::Rvq(m) if matches!(kind, OperandKind::Table(_) | OperandKind::Direct) => {
             dispatch!(backend, |isa| rvq::vector_product(isa, m, x, out, tile));
         }
-        Weights::F32(_) | Weights::Bf16(_) | Weights::Grouped(_) | Weights::Rvq(_) => {
-            wrong_operand()
+        Weights::Trellis(m) if kind == OperandKind::TrellisLanes => {
+            dispatch!(backend, |isa| trellis::vector_product(isa, m, x, out));
         }
+        Weights::F32(_)
+        | Weights::Bf16(_)
+        | Weights::Grouped(_)
+        | Weights::Rvq(_)
+        | Weights::Trellis(_) => wrong_operand(),
     }
 }
 
@@ -75,8 +98,21 @@ pub(super) fn vector_product(
 #[inline(always)]
 pub(super) fn start_panels(block: &Matrix, panels: &mut [Panel]) {
     match &block.data {
-        Weights::Rvq(m) => rvq::scale_panels(m, panels),
+        Weights::Rvq(m) => scale_panels(m.scales, m.books.byte_step, panels),
+        Weights::Trellis(m) => scale_panels(m.scales, LEVEL_UNIT, panels),
         Weights::F32(_) | Weights::Bf16(_) | Weights::Grouped(_) => {}
+    }
+}
+
+/// Gives every panel the scales of its rows, which hold for all of their columns.
+#[inline(always)]
+fn scale_panels(halves: &[[u8; 2]], factor: f32, panels: &mut [Panel]) {
+    let mut scales = [0.0; BLOCK];
+    for (scale, &half) in scales.iter_mut().zip(halves) {
+        *scale = widen(half) * factor;
+    }
+    for panel in panels {
+        panel.scale = scales;
     }
 }
 
@@ -86,16 +122,26 @@ pub(super) fn pack_panels<I: Isa>(isa: I, block: &Matrix, first: usize, panels: 
     match &block.data {
         Weights::Grouped(m) => isa.pack_grouped(m, first, panels),
         Weights::Rvq(m) => isa.pack_rvq(m, first, panels),
+        Weights::Trellis(m) => crate::backends::trellis::pack(isa, m, first, panels),
         Weights::F32(_) | Weights::Bf16(_) => wrong_operand(),
     }
 }
 
-/// Whether the panels of `matrix` are multiplied by [`Isa::q4_tile_product`].
+/// Multiplies panels of `matrix` by the kernel that suits the range of its weights.
 #[inline(always)]
-pub(super) fn is_q4(matrix: &Matrix) -> bool {
+pub(super) fn tile_product<I: Isa>(
+    isa: I,
+    matrix: &Matrix,
+    panels: &[Panel],
+    x: &[&[Group]],
+    sums: &mut [[f32; BLOCK]],
+) {
     match &matrix.data {
-        Weights::Grouped(m) => m.code == Code::Q4,
-        Weights::F32(_) | Weights::Bf16(_) | Weights::Rvq(_) => false,
+        Weights::Grouped(m) if m.code == Code::Q4 => isa.q4_tile_product(panels, x, sums),
+        Weights::Trellis(_) => isa.trellis_tile_product(panels, x, sums),
+        Weights::F32(_) | Weights::Bf16(_) | Weights::Grouped(_) | Weights::Rvq(_) => {
+            isa.tile_product(panels, x, sums);
+        }
     }
 }
 

@@ -1,7 +1,7 @@
 //! The exact product, which widens weights of any format to floats and rounds nothing to integers.
 
 use super::{Tile, Tokens, by_format};
-use crate::backends::isa::Simd;
+use crate::backends::isa::{Isa, Simd};
 use crate::formats::{BLOCK, Matrix};
 use crate::memory::GridMut;
 
@@ -12,15 +12,15 @@ pub(super) const DEPTH: usize = 1024;
 pub(super) const PITCH: usize = DEPTH + 16;
 
 #[inline(always)]
-pub(super) fn product<S: Simd>(s: S, m: &Matrix, x: Tokens, out: &mut GridMut, tile: &mut Tile) {
+pub(super) fn product<S: Isa>(s: S, m: &Matrix, x: Tokens, out: &mut GridMut, tile: &mut Tile) {
     // For few tokens, a tile of few rows stays in the nearest cache. For many, a tile of more rows
     // means fewer passes over the tokens.
     let (height, scratch) = (if out.rows() < 4 { 4 } else { BLOCK }, &mut [0; DEPTH]);
     for top in (0..m.rows()).step_by(height) {
         let rows = height.min(m.rows() - top);
         let mut out = out.reborrow().slice_cols(top..top + rows);
-        for first in (0..m.cols()).step_by(DEPTH) {
-            let depth = DEPTH.min(m.cols() - first);
+        for first in (0..m.stored_cols()).step_by(DEPTH) {
+            let depth = DEPTH.min(m.stored_cols() - first);
             for (row, floats) in tile.0.chunks_mut(PITCH).take(rows).enumerate() {
                 by_format::decode(s, m, top + row, first, scratch, &mut floats[..depth]);
                 floats[depth..depth.next_multiple_of(16)].fill(0.0);

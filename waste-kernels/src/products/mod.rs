@@ -5,7 +5,7 @@
 //!
 //! - [`exact`] widens the weights to floats, and serves every format.
 //! - [`tile`] expands the weights to int8, and serves every quantized format.
-//! - The `vector_product` of [`grouped`] or [`rvq`] multiplies the weights as they are stored.
+//! - The `vector_product` of [`grouped`], [`rvq`] or [`trellis`] multiplies the weights as they are stored.
 //!
 //! Every choice between formats is made in [`by_format`].
 
@@ -16,8 +16,8 @@ mod operand;
 mod quantize;
 mod rvq;
 mod tile;
+mod trellis;
 
-use self::exact::DEPTH;
 use self::operand::OperandKind;
 pub use self::operand::{Form, Method, Operand, Tokens};
 pub(crate) use self::operand::{PrepareTask, prepare};
@@ -37,7 +37,10 @@ impl Backend {
         match kind {
             OperandKind::Floats => dispatch!(self, |isa| exact::product(isa, matrix, x, out, tile)),
             OperandKind::Groups => dispatch!(self, |isa| tile::product(isa, matrix, x, out, tile)),
-            OperandKind::Lanes(_) | OperandKind::Table(_) | OperandKind::Direct => {
+            OperandKind::Lanes(_)
+            | OperandKind::TrellisLanes
+            | OperandKind::Table(_)
+            | OperandKind::Direct => {
                 by_format::vector_product(self, matrix, x, out, tile);
             }
         }
@@ -46,11 +49,6 @@ impl Backend {
     /// Writes one row of `matrix` as floats.
     pub fn decode_row(self, matrix: &Matrix, row: usize, out: &mut [f32]) {
         assert!(row < matrix.rows() && out.len() == matrix.cols());
-        dispatch!(self, |isa| {
-            let scratch = &mut [0; DEPTH];
-            for (run, out) in out.chunks_mut(DEPTH).enumerate() {
-                by_format::decode(isa, matrix, row, run * DEPTH, scratch, out);
-            }
-        });
+        dispatch!(self, |isa| by_format::decode_row(isa, matrix, row, out));
     }
 }

@@ -4,11 +4,12 @@ use std::ops::Range;
 
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
 
-use super::by_format;
 use super::quantize::{padded, to_group, to_lanes, to_segment};
-use crate::backends::layouts::{Group, Lanes, SEGMENT, Segment};
+use super::{by_format, trellis};
+use crate::backends::layouts::{Group, Lanes, SEGMENT, Segment, TrellisLanes};
 use crate::backends::{Backend, dispatch};
 use crate::formats::codebooks::Codebooks;
+use crate::formats::trellis::CHUNK;
 use crate::formats::{Code, GROUP, Matrix, VECTOR};
 use crate::memory::{Floats, LINE};
 
@@ -32,6 +33,8 @@ pub struct Form<'a> {
     pub(crate) kind: OperandKind,
     cols: usize,
     books: Option<&'a Codebooks>,
+    /// If the input is rotated, the f16 factors of its columns. There are none if all are 1.
+    rotation: Option<&'a [[u8; 2]]>,
 }
 
 /// The layouts of a prepared token.
@@ -43,6 +46,8 @@ pub(crate) enum OperandKind {
     Direct,
     /// [`Lanes`], in the order that suits weights of this code.
     Lanes(Code),
+    /// [`TrellisLanes`], which multiply trellis codes.
+    TrellisLanes,
     /// [`Group`]s, for the int8 tile.
     Groups,
     /// An RVQ lookup table, with this many cache lines for each input vector.
@@ -52,7 +57,8 @@ pub(crate) enum OperandKind {
 impl PartialEq for Form<'_> {
     fn eq(&self, other: &Self) -> bool {
         let address = |form: &Self| form.books.map(std::ptr::from_ref);
-        (self.kind, self.cols, address(self)) == (other.kind, other.cols, address(other))
+        (self.kind, self.cols, address(self), self.rotation)
+            == (other.kind, other.cols, address(other), other.rotation)
     }
 }
 
@@ -64,13 +70,18 @@ impl<'a> Form<'a> {
 
     /// A form that does not depend on any codebooks.
     pub(super) fn of_kind(kind: OperandKind, cols: usize) -> Self {
-        Self { kind, cols, books: None }
+        Self { kind, cols, books: None, rotation: None }
+    }
+
+    /// The form of an input that is multiplied by `column_scales`, if there are any, and then rotated.
+    pub(super) fn rotated(kind: OperandKind, cols: usize, column_scales: &'a [[u8; 2]]) -> Self {
+        Self { kind, cols, books: None, rotation: Some(column_scales) }
     }
 
     /// The form of a lookup table, which holds the input's products with the entries of `books`.
     pub(super) fn table(books: &'a Codebooks, cols: usize) -> Self {
         let kind = OperandKind::Table(books.stages() * 2 * books.runs());
-        Self { kind, cols, books: Some(books) }
+        Self { kind, cols, books: Some(books), rotation: None }
     }
 
     /// The most bytes that one token of `cols` columns takes under `method`. `rvq` says whether the
@@ -81,7 +92,7 @@ impl<'a> Form<'a> {
         } else {
             OperandKind::Floats
         };
-        4 * [OperandKind::Floats, OperandKind::Lanes(Code::Q8), table]
+        4 * [OperandKind::Floats, OperandKind::Lanes(Code::Q8), OperandKind::TrellisLanes, table]
             .map(|k| k.floats(cols))
             .into_iter()
             .fold(0, usize::max)
@@ -97,7 +108,8 @@ impl OperandKind {
     /// The size of one token in floats, which is a whole number of cache lines.
     fn floats(self, cols: usize) -> usize {
         let bytes = match self {
-            Self::Floats | Self::Direct => cols * 4,
+            Self::Floats | Self::Direct => cols.next_multiple_of(CHUNK) * 4,
+            Self::TrellisLanes => cols.div_ceil(TrellisLanes::COLS) * size_of::<TrellisLanes>(),
             Self::Lanes(_) => cols.div_ceil(GROUP) * size_of::<Lanes>(),
             Self::Groups => cols.div_ceil(GROUP) * size_of::<Group>(),
             Self::Table(lines) => (cols / VECTOR).div_ceil(SEGMENT) * (1 + SEGMENT * lines) * 64,
@@ -220,8 +232,12 @@ impl<'a> Tokens<'a> {
 
 /// Writes the prepared form of `x`, which is a token or a run of its table segments.
 pub(crate) fn prepare(backend: Backend, form: &Form, x: &[f32], out: &mut [f32]) {
+    if let Some(column_scales) = form.rotation {
+        return dispatch!(backend, |isa| trellis::prepare(isa, form.kind, column_scales, x, out));
+    }
     let scratch = &mut [0.0; GROUP];
     dispatch!(backend, |isa| match form.kind {
+        OperandKind::TrellisLanes => unreachable!("trellis codes take a rotated input"),
         OperandKind::Floats | OperandKind::Direct => {
             out[..x.len()].copy_from_slice(x);
             out[x.len()..].fill(0.0);

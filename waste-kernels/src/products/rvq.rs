@@ -4,7 +4,6 @@ use super::operand::OperandKind;
 use super::{Form, Method, Tile, Tokens};
 use crate::backends::Backend;
 use crate::backends::isa::{Isa, Simd};
-use crate::backends::layouts::Panel;
 use crate::formats::codebooks::{Aligned, ENTRIES, Layout, indices};
 use crate::formats::{BLOCK, Rvq, VECTOR};
 use crate::math::widen;
@@ -48,18 +47,6 @@ pub(super) fn vector_product<I: Isa>(
                 *out = sum * widen(scale);
             }
         }
-    }
-}
-
-/// Gives every panel the scales of the rows of `m`, which hold for all of their columns.
-#[inline(always)]
-pub(super) fn scale_panels(m: &Rvq, panels: &mut [Panel]) {
-    let mut scales = [0.0; BLOCK];
-    for (scale, &half) in scales.iter_mut().zip(m.scales) {
-        *scale = widen(half) * m.books.byte_step;
-    }
-    for panel in panels {
-        panel.scale = scales;
     }
 }
 

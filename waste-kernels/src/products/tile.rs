@@ -41,7 +41,6 @@ impl Default for Tile {
 #[inline(always)]
 pub(super) fn product<I: Isa>(isa: I, m: &Matrix, x: Tokens, out: &mut GridMut, tile: &mut Tile) {
     let groups = m.cols().div_ceil(GROUP);
-    let q4 = by_format::is_q4(m);
     let (panels, sums) = tile.panels();
     for (token, mut out) in out.reborrow().split_rows(TOKENS) {
         let sums = &mut sums[..out.rows()];
@@ -53,7 +52,7 @@ pub(super) fn product<I: Isa>(isa: I, m: &Matrix, x: Tokens, out: &mut GridMut, 
             for first in (0..groups).step_by(PANELS) {
                 let panels = &mut panels[..PANELS.min(groups - first)];
                 by_format::pack_panels(isa, &block, first, panels);
-                add_panels(isa, q4, panels, first, x, token, sums);
+                add_panels(isa, m, panels, first, x, token, sums);
             }
             for (token, sums) in sums.iter().enumerate() {
                 let out = &mut out.row(token)[rows.clone()];
@@ -70,7 +69,7 @@ pub(super) fn product<I: Isa>(isa: I, m: &Matrix, x: Tokens, out: &mut GridMut, 
 #[inline(always)]
 fn add_panels<I: Isa>(
     isa: I,
-    q4: bool,
+    m: &Matrix,
     panels: &[Panel],
     first: usize,
     x: Tokens,
@@ -91,10 +90,7 @@ fn add_panels<I: Isa>(
         for next in 0..rest.len().min(TILE_TOKENS) {
             prefetch_all(&x.get::<Group>(token + count + next, first + panels.len())[first..]);
         }
-        match q4 {
-            true => isa.q4_tile_product(panels, &tokens[..count], these),
-            false => isa.tile_product(panels, &tokens[..count], these),
-        }
+        by_format::tile_product(isa, m, panels, &tokens[..count], these);
         (token, sums) = (token + count, rest);
     }
 }

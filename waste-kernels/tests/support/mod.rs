@@ -1,5 +1,7 @@
 //! Random stored matrices, with their weights worked out from the format's definition.
 
+pub mod trellis;
+
 use half::{bf16, f16};
 use rand_xoshiro::SplitMix64;
 use rand_xoshiro::rand_core::{Rng, SeedableRng};
@@ -39,6 +41,7 @@ pub enum Format {
     Grouped { bits: usize, group: usize },
     Mxfp4,
     Rvq { stages: usize, entries: usize, bits: u32 },
+    Trellis { bits: usize, has_column_scales: bool },
 }
 
 pub const Q4G: Format = Format::Grouped { bits: 4, group: 128 };
@@ -46,6 +49,9 @@ pub const Q8G: Format = Format::Grouped { bits: 8, group: 128 };
 pub const VQ3R: Format = Format::Rvq { stages: 3, entries: 256, bits: 8 };
 pub const VQ2R: Format = Format::Rvq { stages: 2, entries: 256, bits: 8 };
 pub const VQ4P: Format = Format::Rvq { stages: 4, entries: 64, bits: 6 };
+pub const T2: Format = Format::Trellis { bits: 2, has_column_scales: false };
+pub const T3: Format = Format::Trellis { bits: 3, has_column_scales: true };
+pub const T4: Format = Format::Trellis { bits: 4, has_column_scales: false };
 
 pub struct Stored {
     format: Format,
@@ -56,13 +62,16 @@ pub struct Stored {
     values: Vec<u8>,
     pub scales: Vec<u8>,
     books: Option<Codebooks>,
+    /// The weights of a trellis matrix, each of which depends on a whole block of codes.
+    unrotated: Vec<f64>,
 }
 
 impl Stored {
     /// `cols` is rounded up to what the format can hold.
     pub fn random(format: Format, rows: usize, cols: usize, random: &mut Random) -> Self {
         let (floats, values, scales) = (Vec::new(), Vec::new(), Vec::new());
-        let mut m = Self { format, rows, cols, floats, values, scales, books: None };
+        let mut m =
+            Self { format, rows, cols, floats, values, scales, books: None, unrotated: Vec::new() };
         match format {
             Format::F32 => m.floats = random.floats(rows * cols),
             Format::Bf16 => {
@@ -90,6 +99,14 @@ impl Stored {
                 }
                 m.books = Some(Codebooks::new(stages, bits, &m.floats));
             }
+            Format::Trellis { bits, has_column_scales } => {
+                m.values = random.bytes(rows * cols.next_multiple_of(32) * bits / 8);
+                m.scales = random.halves(rows);
+                for scale in random.floats(if has_column_scales { cols } else { 0 }) {
+                    m.scales.extend(f16::from_f32(1.0 + scale / 8.0).to_le_bytes());
+                }
+                m.unrotated = trellis::weights([rows, cols], bits, &m.values, &m.scales);
+            }
         }
         m
     }
@@ -101,6 +118,9 @@ impl Stored {
             Format::Bf16 => Matrix::bf16(*rows, *cols, values),
             Format::Grouped { bits, group } => {
                 Matrix::grouped([*rows, *cols], bits as u32, group, values, scales)
+            }
+            Format::Trellis { bits, .. } => {
+                Matrix::trellis([*rows, *cols], bits as u32, values, scales)
             }
             Format::Mxfp4 => Matrix::mxfp4(*rows, *cols, values, scales),
             Format::Rvq { .. } => {
@@ -118,6 +138,7 @@ impl Stored {
         let at = row * self.cols + col;
         match self.format {
             Format::F32 => self.floats[at].into(),
+            Format::Trellis { .. } => self.unrotated[at],
             Format::Bf16 => bf16::from_bits(field(at * 2, 0, 16) as u16).to_f64(),
             Format::Grouped { bits, group } => {
                 let code = field(row * (self.values.len() / self.rows), col * bits, bits) as i32;

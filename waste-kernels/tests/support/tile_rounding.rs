@@ -17,10 +17,11 @@ const GROUP: usize = 128;
 /// The relative error of the few `f32` operations that scale one value.
 const FLOAT_ERROR: f64 = 1e-6;
 
-/// Whether the tile has an integer kernel for such a matrix. It multiplies the others exactly.
-pub fn has_kernel(format: Format) -> bool {
+/// Whether the tile rounds the activations of such a matrix as they are given. It rotates them first
+/// for trellis codes, and multiplies the other formats exactly.
+pub fn rounds_plainly(format: Format) -> bool {
     match format {
-        Format::F32 | Format::Bf16 => false,
+        Format::F32 | Format::Bf16 | Format::Trellis { .. } => false,
         Format::Grouped { group, .. } => group == GROUP,
         Format::Mxfp4 => true,
         Format::Rvq { stages, bits, .. } => matches!((stages, bits), (2 | 3, 8) | (4, 6)),
@@ -76,7 +77,9 @@ fn activation_step(group: &[f32; GROUP]) -> f64 {
 pub fn checked_weights(stored: &Stored, format: Format, weights: &[f64]) -> Vec<f64> {
     let (rows, cols) = (stored.matrix().rows(), stored.matrix().cols());
     let bound: Box<dyn Fn(usize) -> f64> = match format {
-        Format::F32 | Format::Bf16 | Format::Grouped { .. } => return weights.to_vec(),
+        Format::F32 | Format::Bf16 | Format::Trellis { .. } | Format::Grouped { .. } => {
+            return weights.to_vec();
+        }
         Format::Mxfp4 => Box::new(move |at| {
             mxfp4_bound(&stored.scales[at / cols * (cols / 32)..][..cols / 32], at % cols / 32)
         }),

@@ -5,15 +5,17 @@ mod lanes;
 mod pack;
 mod rvq;
 mod tile;
+mod trellis;
 
 use std::arch::asm;
 use std::arch::x86_64::*;
 
 use bytemuck::cast;
 
+use self::tile::{BYTES, NIBBLES, SIX_BITS};
 use crate::backends::isa::{Isa, Simd};
-use crate::backends::layouts::{Group, Lanes, Panel};
-use crate::formats::{BLOCK, Grouped, Rvq};
+use crate::backends::layouts::{Group, Lanes, Panel, TrellisLanes};
+use crate::formats::{BLOCK, Grouped, Rvq, Trellis};
 use crate::memory::prefetch;
 
 /// Proof that this CPU has AVX2, FMA and F16C, and AVX-VNNI if `vnni` is set.
@@ -146,6 +148,22 @@ impl Simd for Avx2 {
         }
         [even, odd]
     }
+
+    #[inline(always)]
+    fn hadamard(self, mut halves: Self::V) -> Self::V {
+        let signs = |distance: usize| {
+            cast(std::array::from_fn::<f32, 8, _>(|i| if i & distance == 0 { 1.0 } else { -1.0 }))
+        };
+        // SAFETY: `self` proves the features.
+        unsafe {
+            for x in &mut halves {
+                *x = _mm256_fmadd_ps(*x, signs(1), _mm256_permute_ps::<0xb1>(*x));
+                *x = _mm256_fmadd_ps(*x, signs(2), _mm256_permute_ps::<0x4e>(*x));
+                *x = _mm256_fmadd_ps(*x, signs(4), _mm256_permute2f128_ps::<1>(*x, *x));
+            }
+            [_mm256_add_ps(halves[0], halves[1]), _mm256_sub_ps(halves[0], halves[1])]
+        }
+    }
 }
 
 impl Isa for Avx2 {
@@ -168,6 +186,19 @@ impl Isa for Avx2 {
         unsafe { rvq::product(m, x, sums) }
     }
 
+    #[inline(always)]
+    fn trellis_product<const T: usize>(
+        self,
+        m: &Trellis,
+        x: [&[TrellisLanes]; T],
+        out: [&mut [f32]; T],
+    ) {
+        match self.vnni {
+            true => crate::backends::trellis::product(self, (self, Dot::<true>(())), m, x, out),
+            false => crate::backends::trellis::product(self, (self, Dot::<false>(())), m, x, out),
+        }
+    }
+
     fn pack_grouped(self, m: &Grouped, first: usize, panels: &mut [Panel]) {
         // SAFETY: `self` proves the features.
         unsafe { pack::grouped(self.vnni, m, first, panels) }
@@ -182,8 +213,8 @@ impl Isa for Avx2 {
         // SAFETY: `self` proves the features.
         unsafe {
             match self.vnni {
-                true => tile::product::<true, false>(Dot(()), panels, x, sums),
-                false => tile::product::<false, false>(Dot(()), panels, x, sums),
+                true => tile::product::<true, BYTES>(Dot(()), panels, x, sums),
+                false => tile::product::<false, BYTES>(Dot(()), panels, x, sums),
             }
         }
     }
@@ -202,7 +233,15 @@ impl Isa for Avx2 {
         match self.vnni {
             true => self.tile_product(panels, x, sums),
             // SAFETY: `self` proves the features.
-            false => unsafe { tile::product::<false, true>(Dot(()), panels, x, sums) },
+            false => unsafe { tile::product::<false, NIBBLES>(Dot(()), panels, x, sums) },
+        }
+    }
+
+    fn trellis_tile_product(self, panels: &[Panel], x: &[&[Group]], sums: &mut [[f32; BLOCK]]) {
+        match self.vnni {
+            true => self.tile_product(panels, x, sums),
+            // SAFETY: `self` proves the features.
+            false => unsafe { tile::product::<false, SIX_BITS>(Dot(()), panels, x, sums) },
         }
     }
 }

@@ -1,7 +1,7 @@
 //! Expanding weights into panels.
 //!
-//! A panel's bytes are offset by 128, except that Q4G without VNNI keeps its nibbles as they are
-//! stored.
+//! A panel's bytes are offset by 128, except that without VNNI Q4G keeps its nibbles as they are
+//! stored, and trellis codes keep their six bits.
 
 use std::arch::x86_64::*;
 

@@ -11,36 +11,40 @@ use crate::backends::layouts::{Group, HIGH_SHIFT, OUTLIERS, Panel};
 use crate::formats::{BLOCK, GROUP};
 
 const RUNS: usize = GROUP / 4;
-/// How many runs' products with nibbles add up within 16 bits: `16 · 15 · 128 < 2¹⁵`.
-const NIBBLE_RUNS: usize = 16;
+/// The bits of a panel's weights, which are offset by 128.
+pub(super) const BYTES: usize = 8;
+/// The bits of Q4G's weights, which are offset by 8.
+pub(super) const NIBBLES: usize = 4;
+/// The bits of a trellis code's weights, which are `(level + 63) / 2`.
+pub(super) const SIX_BITS: usize = 6;
 
 /// Picks as many strips at a time as the 16 registers have room for.
 #[target_feature(enable = "avx2,fma,f16c")]
-pub(super) fn product<const VNNI: bool, const NIBBLES: bool>(
+pub(super) fn product<const VNNI: bool, const BITS: usize>(
     dot: Dot<VNNI>,
     panels: &[Panel],
     x: &[&[Group]],
     sums: &mut [[f32; BLOCK]],
 ) {
     match (x.len(), VNNI) {
-        (1, true) => tokens::<VNNI, NIBBLES, 8, 1>(dot, panels, x, sums),
-        (2, true) => tokens::<VNNI, NIBBLES, 4, 2>(dot, panels, x, sums),
-        (1, false) => tokens::<VNNI, NIBBLES, 4, 1>(dot, panels, x, sums),
-        (2, false) => tokens::<VNNI, NIBBLES, 2, 2>(dot, panels, x, sums),
-        (3, _) => tokens::<VNNI, NIBBLES, 2, 3>(dot, panels, x, sums),
-        (4, true) => tokens::<VNNI, NIBBLES, 2, 4>(dot, panels, x, sums),
-        (5, true) => tokens::<VNNI, NIBBLES, 2, 5>(dot, panels, x, sums),
-        (_, true) => tokens::<VNNI, NIBBLES, 2, 6>(dot, panels, x, sums),
-        (4, false) => tokens::<VNNI, NIBBLES, 1, 4>(dot, panels, x, sums),
-        (5, false) => tokens::<VNNI, NIBBLES, 1, 5>(dot, panels, x, sums),
-        (_, false) => tokens::<VNNI, NIBBLES, 1, 6>(dot, panels, x, sums),
+        (1, true) => tokens::<VNNI, BITS, 8, 1>(dot, panels, x, sums),
+        (2, true) => tokens::<VNNI, BITS, 4, 2>(dot, panels, x, sums),
+        (1, false) => tokens::<VNNI, BITS, 4, 1>(dot, panels, x, sums),
+        (2, false) => tokens::<VNNI, BITS, 2, 2>(dot, panels, x, sums),
+        (3, _) => tokens::<VNNI, BITS, 2, 3>(dot, panels, x, sums),
+        (4, true) => tokens::<VNNI, BITS, 2, 4>(dot, panels, x, sums),
+        (5, true) => tokens::<VNNI, BITS, 2, 5>(dot, panels, x, sums),
+        (_, true) => tokens::<VNNI, BITS, 2, 6>(dot, panels, x, sums),
+        (4, false) => tokens::<VNNI, BITS, 1, 4>(dot, panels, x, sums),
+        (5, false) => tokens::<VNNI, BITS, 1, 5>(dot, panels, x, sums),
+        (_, false) => tokens::<VNNI, BITS, 1, 6>(dot, panels, x, sums),
     }
 }
 
 /// Multiplies `R` strips at a time by `T` tokens. Float sums stay in memory.
 #[inline(never)]
 #[target_feature(enable = "avx2,fma,f16c")]
-fn tokens<const VNNI: bool, const NIBBLES: bool, const R: usize, const T: usize>(
+fn tokens<const VNNI: bool, const BITS: usize, const R: usize, const T: usize>(
     dot: Dot<VNNI>,
     panels: &[Panel],
     x: &[&[Group]],
@@ -57,10 +61,10 @@ fn tokens<const VNNI: bool, const NIBBLES: bool, const R: usize, const T: usize>
         for (part, strips) in strips.iter().enumerate() {
             let mut dots = [[_mm256_setzero_si256(); R]; T];
             for t in 0..T {
-                dots[t] = start::<VNNI, NIBBLES, R>(dot, strips, &groups[t]);
+                dots[t] = start::<VNNI, BITS, R>(dot, strips, &groups[t]);
             }
-            if NIBBLES {
-                add_nibbles(&mut dots, strips, &groups);
+            if BITS != BYTES {
+                add_narrow::<BITS, R, T>(&mut dots, strips, &groups);
             } else {
                 for run in 0..RUNS {
                     for t in 0..T {
@@ -73,6 +77,11 @@ fn tokens<const VNNI: bool, const NIBBLES: bool, const R: usize, const T: usize>
             }
             for t in 0..T {
                 for r in 0..R {
+                    if BITS == SIX_BITS {
+                        let bias = _mm256_set1_epi32((groups[t].bias >> 7).wrapping_mul(63));
+                        dots[t][r] =
+                            _mm256_add_epi32(_mm256_add_epi32(dots[t][r], dots[t][r]), bias);
+                    }
                     let scale = cast(panel.scale.as_chunks::<8>().0[part * R + r]);
                     let scale = _mm256_mul_ps(scale, _mm256_set1_ps(groups[t].scale));
                     let sums = &mut sums[t].as_chunks_mut::<8>().0[part * R + r];
@@ -88,7 +97,7 @@ fn tokens<const VNNI: bool, const NIBBLES: bool, const R: usize, const T: usize>
 /// the weights' offset.
 #[inline]
 #[target_feature(enable = "avx2,fma,f16c")]
-fn start<const VNNI: bool, const NIBBLES: bool, const R: usize>(
+fn start<const VNNI: bool, const BITS: usize, const R: usize>(
     dot: Dot<VNNI>,
     strips: &[Strip; R],
     x: &Group,
@@ -101,7 +110,11 @@ fn start<const VNNI: bool, const NIBBLES: bool, const R: usize>(
             dots[r] = dot.add(dots[r], strips[r][run], high);
         }
     }
-    let bias = _mm256_set1_epi32(if NIBBLES { x.bias >> 4 } else { x.bias });
+    let bias = _mm256_set1_epi32(match BITS {
+        NIBBLES => x.bias >> 4,
+        SIX_BITS => 0,
+        _ => x.bias,
+    });
     for r in 0..R {
         dots[r] = _mm256_add_epi32(_mm256_slli_epi32::<{ HIGH_SHIFT as i32 }>(dots[r]), bias);
     }
@@ -110,15 +123,17 @@ fn start<const VNNI: bool, const NIBBLES: bool, const R: usize>(
 
 #[inline]
 #[target_feature(enable = "avx2,fma,f16c")]
-fn add_nibbles<const R: usize, const T: usize>(
+fn add_narrow<const BITS: usize, const R: usize, const T: usize>(
     dots: &mut [[__m256i; R]; T],
     strips: &[Strip; R],
     groups: &[Group; T],
 ) {
-    for part in 0..RUNS / NIBBLE_RUNS {
+    // This many runs' products add up within 16 bits, since a pair of activations is at most 128.
+    let runs = 256 >> BITS;
+    for part in 0..RUNS / runs {
         let mut pairs = [[_mm256_setzero_si256(); R]; T];
-        for run in 0..NIBBLE_RUNS {
-            let run = part * NIBBLE_RUNS + run;
+        for run in 0..runs {
+            let run = part * runs + run;
             for t in 0..T {
                 let x = _mm256_set1_epi32(cast(groups[t].values[run]));
                 for r in 0..R {

@@ -3,15 +3,16 @@
 mod lanes;
 mod rvq;
 mod tile;
+mod trellis;
 
 use std::arch::x86_64::*;
 
 use bytemuck::cast;
 
 use crate::backends::isa::{Isa, Simd};
-use crate::backends::layouts::{Group, Lanes, Line, Panel, Segment};
+use crate::backends::layouts::{Group, Lanes, Line, Panel, Segment, TrellisLanes};
 use crate::formats::codebooks::Codebooks;
-use crate::formats::{BLOCK, Grouped, Rvq};
+use crate::formats::{BLOCK, Grouped, Rvq, Trellis};
 use crate::memory::prefetch;
 
 /// Proof that this CPU has AVX-512 F, BW, VL, DQ, VBMI and VNNI.
@@ -115,6 +116,16 @@ impl Isa for Avx512 {
     fn table_product(self, m: &Rvq, segment: &Segment, sums: &mut [[f32; BLOCK]]) {
         // SAFETY: `self` proves the features.
         unsafe { rvq::product(m, segment, sums) }
+    }
+
+    #[inline(always)]
+    fn trellis_product<const T: usize>(
+        self,
+        m: &Trellis,
+        x: [&[TrellisLanes]; T],
+        out: [&mut [f32]; T],
+    ) {
+        crate::backends::trellis::product(self, self, m, x, out);
     }
 
     fn pack_grouped(self, m: &Grouped, first: usize, panels: &mut [Panel]) {

@@ -4,6 +4,7 @@ mod lanes;
 mod pack;
 mod rvq;
 mod tile;
+mod trellis;
 
 use std::arch::aarch64::*;
 use std::arch::{asm, is_aarch64_feature_detected};
@@ -11,9 +12,9 @@ use std::arch::{asm, is_aarch64_feature_detected};
 use bytemuck::cast;
 
 use crate::backends::isa::{Isa, Simd};
-use crate::backends::layouts::{Group, Lanes, Line, Panel, Segment};
+use crate::backends::layouts::{Group, Lanes, Line, Panel, Segment, TrellisLanes};
 use crate::formats::codebooks::Codebooks;
-use crate::formats::{BLOCK, Grouped, Rvq};
+use crate::formats::{BLOCK, Grouped, Rvq, Trellis};
 use crate::memory::prefetch;
 
 /// The instructions that multiply bytes. Each level includes those before it.
@@ -216,6 +217,21 @@ impl Isa for Neon {
     fn table_product(self, m: &Rvq, segment: &Segment, sums: &mut [[f32; BLOCK]]) {
         // SAFETY: `self` proves the features.
         unsafe { rvq::product(m, segment, sums) }
+    }
+
+    #[inline(always)]
+    fn trellis_product<const T: usize>(
+        self,
+        m: &Trellis,
+        x: [&[TrellisLanes]; T],
+        out: [&mut [f32]; T],
+    ) {
+        match self.0 {
+            Level::Plain => crate::backends::trellis::product(self, (self, self), m, x, out),
+            Level::Dotprod | Level::I8mm => {
+                crate::backends::trellis::product(self, (self, Dotprod(())), m, x, out);
+            }
+        }
     }
 
     fn pack_grouped(self, m: &Grouped, first: usize, panels: &mut [Panel]) {

@@ -3,8 +3,11 @@
 pub(crate) mod lanes;
 pub(crate) mod table;
 pub(crate) mod tile;
+mod trellis;
 
 use crate::backends::isa::{Isa, Simd};
+use crate::backends::layouts::TrellisLanes;
+use crate::formats::Trellis;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Portable;
@@ -62,4 +65,14 @@ impl Simd for Portable {
 
 impl Isa for Portable {
     const TABLES: bool = true;
+
+    #[inline(always)]
+    fn trellis_product<const T: usize>(
+        self,
+        m: &Trellis,
+        x: [&[TrellisLanes]; T],
+        out: [&mut [f32]; T],
+    ) {
+        crate::backends::trellis::product(self, self, m, x, out);
+    }
 }

@@ -1,0 +1,249 @@
+//! The encoder of the trellis format.
+
+mod viterbi;
+
+use half::f16;
+
+use self::viterbi::{LANES, Lanes, Viterbi, code_of, level_of, units};
+use super::round_to_int;
+use crate::backends::{Backend, dispatch};
+use crate::formats::trellis::{BAND_ROWS, CHUNK, LEVEL_UNIT};
+use crate::ops::rotation::{SPAN, rotate};
+
+/// How many levels' units one standard deviation of a row spans, for codes of 2, 3 and 4 bits.
+const SPREADS: [f32; 3] = [27.3, 25.2, 19.5];
+
+/// Encodes rows in the trellis format. Every back end gives the same bytes.
+///
+/// A matrix is encoded in bands of [`BAND_ROWS`] rows, which are independent of each other.
+#[derive(Clone, Copy, Debug)]
+pub struct Trellis {
+    backend: Backend,
+    bits: usize,
+}
+
+/// Calls a method of [`Viterbi`] or a function with the bits of a code as its constant.
+macro_rules! with_bits {
+    ($bits:expr, $($function:ident).+($($argument:expr),*)) => {
+        match $bits {
+            2 => $($function).+::<2>($($argument),*),
+            3 => $($function).+::<3>($($argument),*),
+            _ => $($function).+::<4>($($argument),*),
+        }
+    };
+}
+
+impl Trellis {
+    /// A row is rotated this many columns at a time, each such run on its own.
+    pub const ROTATION_BLOCK: usize = SPAN;
+
+    /// An encoder for codes of 2, 3 or 4 `bits`.
+    pub fn new(backend: Backend, bits: u32) -> Self {
+        assert!((2..=4).contains(&bits), "a trellis code has 2, 3 or 4 bits, not {bits}");
+        Self { backend, bits: bits as usize }
+    }
+
+    /// The number of columns that a row of `cols` weights has once it is rotated.
+    pub fn rotated_cols(cols: usize) -> usize {
+        cols.next_multiple_of(CHUNK)
+    }
+
+    /// Rotates a row of weights, or an input, into `out`, which has [`rotated_cols`](Self::rotated_cols).
+    ///
+    /// If the matrix has column scales, first divide its weights by them, and multiply its inputs.
+    pub fn rotate(&self, row: &[f32], out: &mut [f32]) {
+        assert_eq!(out.len(), Self::rotated_cols(row.len()));
+        dispatch!(self.backend, |isa| {
+            for (span, out) in row.chunks(SPAN).zip(out.chunks_mut(SPAN)) {
+                rotate(isa, span, &[], out);
+            }
+        });
+    }
+
+    /// The scale that spreads the levels over a rotated row.
+    pub fn row_scale(&self, rotated: &[f32]) -> f32 {
+        let energy = dispatch!(self.backend, |_isa| energy(rotated));
+        (energy / rotated.len() as f32).sqrt() / (SPREADS[self.bits - 2] * LEVEL_UNIT)
+    }
+
+    /// Encodes one band, so that its weights are as close as they can be. `read_row` gives each row of
+    /// `cols` weights in turn. `values` and `scales` get the codes and an f16 for each row.
+    pub fn encode_band<E>(
+        &self,
+        cols: usize,
+        mut read_row: impl FnMut(usize) -> Result<Vec<f32>, E>,
+        values: &mut [u8],
+        scales: &mut [u8],
+    ) -> Result<(), E> {
+        let (rows, cols, units) =
+            (scales.len() / 2, Self::rotated_cols(cols), units(self.bits) as f32);
+        assert!(rows <= BAND_ROWS && values.len() == rows * cols * self.bits / 8);
+        // Each strip of sixteen columns has one spare row, so that strips do not evict each other.
+        let (mut rotated, mut strips) =
+            (vec![0.0; cols], vec![[0; LANES]; (rows + 1) * cols / LANES]);
+        let mut row_scales = Vec::with_capacity(rows);
+        for row in 0..rows {
+            self.rotate(&read_row(row)?, &mut rotated);
+            row_scales.push(self.row_scale(&rotated));
+            let factor = target_factor(units, row_scales[row]);
+            dispatch!(self.backend, |_isa| {
+                for (strip, weights) in
+                    strips.chunks_exact_mut(rows + 1).zip(rotated.as_chunks::<LANES>().0)
+                {
+                    let mut targets = [0; LANES];
+                    for i in 0..LANES {
+                        targets[i] = target(weights[i], factor);
+                    }
+                    strip[row] = targets;
+                }
+            });
+        }
+
+        let mut dots = vec![[0.0; LANES]; rows];
+        dispatch!(self.backend, |_isa| with_bits!(
+            self.bits,
+            encode_strips(&strips, &mut dots, values)
+        ));
+
+        // Each scale becomes ⟨v, v⟩ / ⟨v, levels⟩, so that products do not shrink.
+        let energy = cols as f32 * SPREADS[self.bits - 2].powi(2) * units;
+        for ((stored, scale), dots) in scales.as_chunks_mut().0.iter_mut().zip(row_scales).zip(dots)
+        {
+            let dot: f32 = dots.iter().sum();
+            *stored =
+                f16::from_f32(if dot > 0.0 { scale * energy / dot } else { scale }).to_le_bytes();
+        }
+        Ok(())
+    }
+
+    /// An encoder that takes the columns of at most sixteen bands one at a time, as error feedback needs.
+    /// `row_scales` has the [`row_scale`](Self::row_scale) of each row, or another that the caller prefers.
+    pub fn by_columns(&self, row_scales: Vec<f32>, rotated_cols: usize) -> TrellisColumns {
+        assert!(row_scales.len() <= LANES * BAND_ROWS && rotated_cols.is_multiple_of(CHUNK));
+        let codes = vec![0; row_scales.len() * rotated_cols];
+        TrellisColumns { encoder: *self, row_scales, codes, viterbi: Viterbi::new() }
+    }
+}
+
+/// Some bands that are being encoded column by column.
+pub struct TrellisColumns {
+    encoder: Trellis,
+    row_scales: Vec<f32>,
+    /// The code of each weight, by column and then by row.
+    codes: Vec<u8>,
+    viterbi: Box<Viterbi>,
+}
+
+impl TrellisColumns {
+    /// Chooses the codes of a rotated column, and replaces each of its `targets` by what they stand for.
+    pub fn round(&mut self, col: usize, targets: &mut [f32]) {
+        let Self { encoder: Trellis { backend, bits }, row_scales, codes, viterbi } = self;
+        let (rows, mut lanes) = (row_scales.len(), [[0; LANES]; BAND_ROWS]);
+        assert_eq!(targets.len(), rows);
+        for row in 0..rows {
+            let factor = target_factor(units(*bits) as f32, row_scales[row]);
+            lanes[row % BAND_ROWS][row / BAND_ROWS] = target(targets[row], factor);
+        }
+        let (codes, lanes) = (&mut codes[col * rows..][..rows], &lanes[..rows.min(BAND_ROWS)]);
+        let mut choices = [[0; LANES]; BAND_ROWS];
+        dispatch!(*backend, |_isa| with_bits!(*bits, viterbi.search(lanes, &mut choices)));
+        for row in 0..rows {
+            let choice = choices[row % BAND_ROWS][row / BAND_ROWS];
+            (codes[row], targets[row]) =
+                (code_of(choice), f32::from(level_of(choice)) * LEVEL_UNIT * row_scales[row]);
+        }
+    }
+
+    /// Writes the codes of all rows. The caller stores their scales.
+    pub fn store(&self, values: &mut [u8]) {
+        let (rows, bits) = (self.row_scales.len(), self.encoder.bits);
+        assert_eq!(8 * values.len(), self.codes.len() * bits);
+        let row_bytes = values.len() / rows;
+        for (chunk, columns) in self.codes.chunks(CHUNK * rows).enumerate() {
+            for (row, values) in values.chunks_mut(row_bytes).enumerate() {
+                let codes = std::array::from_fn(|col| columns[col * rows + row]);
+                with_bits!(bits, store_chunk(&codes, chunk, values));
+            }
+        }
+    }
+}
+
+/// The sum of squares, in an order that is the same on every back end.
+#[inline(always)]
+fn energy(rotated: &[f32]) -> f32 {
+    let mut sums = [0.0; CHUNK];
+    for chunk in rotated.as_chunks::<CHUNK>().0 {
+        for i in 0..CHUNK {
+            sums[i] += chunk[i] * chunk[i];
+        }
+    }
+    sums.iter().sum()
+}
+
+/// The factor that turns the weights of a row into targets of the search.
+fn target_factor(units: f32, row_scale: f32) -> f32 {
+    if row_scale.is_normal() { units / (row_scale * LEVEL_UNIT) } else { 0.0 }
+}
+
+#[inline(always)]
+fn target(weight: f32, factor: f32) -> i16 {
+    // No weight is more than √cols standard deviations, so only a very wide row can reach the limit.
+    const LIMIT: f32 = i16::MAX as f32;
+    let target = weight * factor;
+    let target = if target < LIMIT { target } else { LIMIT };
+    round_to_int(if target > -LIMIT { target } else { -LIMIT }) as i16
+}
+
+/// Encodes the strips of a band, and adds the products of each row's targets and levels to its `dots`.
+#[inline(always)]
+fn encode_strips<const BITS: usize>(
+    strips: &[Lanes],
+    dots: &mut [[f32; LANES]],
+    values: &mut [u8],
+) {
+    let (rows, mut viterbi) = (dots.len(), Viterbi::new());
+    let (row_bytes, dots) = (values.len() / rows, dots.as_flattened_mut());
+    let (mut choices, mut codes) = ([[0; LANES]; BAND_ROWS], [[[0; LANES]; BAND_ROWS]; 2]);
+    for (chunk, strips) in strips.chunks(2 * (rows + 1)).enumerate() {
+        for (strip, codes) in strips.chunks(rows + 1).zip(&mut codes) {
+            viterbi.search::<BITS>(&strip[..rows], &mut choices);
+            let outputs = dots.iter_mut().zip(codes.as_flattened_mut());
+            for ((dot, code), (&target, &choice)) in
+                outputs.zip(strip.as_flattened().iter().zip(choices.as_flattened()))
+            {
+                *dot += f32::from(target) * f32::from(level_of(choice));
+                *code = code_of(choice);
+            }
+        }
+        for (row, values) in values.chunks_exact_mut(row_bytes).enumerate() {
+            store_chunk::<BITS>(&bytemuck::cast([codes[0][row], codes[1][row]]), chunk, values);
+        }
+    }
+}
+
+/// Writes the bits of one chunk into the planes of a row. A code is twice the number of a level, plus the
+/// coded bit.
+#[inline(always)]
+fn store_chunk<const BITS: usize>(codes: &[u8; CHUNK], chunk: usize, row: &mut [u8]) {
+    const ONES: u32 = 0x0101_0101;
+    let mut planes = [0; 4];
+    for (j, &run) in codes.as_chunks::<4>().0.iter().enumerate() {
+        let run = u32::from_le_bytes(run);
+        planes[0] |= (run & ONES) << j;
+        // A negative level of four bits is stored by its magnitude, which counts from the other end.
+        let negative = if BITS == 4 { !run >> 5 & ONES } else { 0 };
+        let plain = (run >> 3 ^ negative ^ negative << 1) & (3 * ONES);
+        if BITS == 2 {
+            planes[1] |= (plain & ONES) << (j ^ 2);
+        } else {
+            let (pair, is_odd) = (plain << ((j & 6) ^ 2), j % 2 == 1);
+            planes[1] |= if is_odd { 0 } else { pair };
+            planes[2] |= if is_odd { pair } else { 0 };
+            planes[3] |= negative << j;
+        }
+    }
+    let plane_bytes = row.len() / BITS;
+    for plane in 0..BITS {
+        row[plane * plane_bytes + 4 * chunk..][..4].copy_from_slice(&planes[plane].to_le_bytes());
+    }
+}
