@@ -6,11 +6,11 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 use waste_convert::{HubId, Progress, Reclaim, Source, Stage};
-use waste_model::format::{self, Container, MANIFEST_FILE, Manifest, Settings};
+use waste_model::format::{self, Container, MANIFEST_FILE, Manifest};
 use waste_model::io::format_size;
 use waste_model::{Options, Plan};
 
-use crate::args::Shared;
+use crate::args::{Formats, Shared};
 use crate::failure::usage;
 use crate::output::notice;
 use crate::progress::{self, Unit};
@@ -116,25 +116,27 @@ impl Description {
     }
 }
 
-/// Describes a model without converting it. At most its config is downloaded.
-pub fn describe(name: &Path) -> Result<Description> {
-    let manifest = match locate(name)? {
+/// Describes a model without converting it. At most its config is downloaded. If any of `formats` is
+/// given, a container is described as it would be in those.
+pub fn describe(name: &Path, formats: &Formats) -> Result<Description> {
+    let options = formats.apply(waste_convert::Options::default());
+    let read = |config: &Path| {
+        let model = format::Model::from_config(&format::read_json(config)?);
+        model.map_err(|fault| fault.in_file(config))
+    };
+    let model = match locate(name)? {
         Location::Hub(id) => {
             let estimate =
                 waste_convert::estimate(&Source::Hub(id.clone()), &default_conversion()?);
-            estimate.with_context(|| taken_for_id(&id))?.manifest
+            estimate.with_context(|| taken_for_id(&id))?.manifest.model().clone()
         }
-        Location::Local(path) if path.is_file() => predict(&path)?,
-        Location::Local(dir) if is_checkpoint(&dir) => predict(&dir.join(CONFIG_FILE))?,
+        Location::Local(path) if path.is_file() => read(&path)?,
+        Location::Local(dir) if is_checkpoint(&dir) => read(&dir.join(CONFIG_FILE))?,
+        Location::Local(dir) if formats.is_any_given() => Manifest::load(dir)?.model().clone(),
         Location::Local(dir) => return Ok(Description::Container(dir)),
     };
-    Ok(Description::Predicted(manifest.into()))
-}
-
-fn predict(config: &Path) -> Result<Manifest> {
-    let model = format::Model::from_config(&format::read_json(config)?);
-    let manifest = model.and_then(|model| Manifest::predict(&model, &Settings::default()));
-    Ok(manifest.map_err(|fault| fault.in_file(config))?)
+    let manifest = Manifest::predict(&model, &options.settings(model.released_experts()));
+    Ok(Description::Predicted(manifest.map_err(|fault| fault.in_file(name))?.into()))
 }
 
 /// Converts with progress, after asking about a large download.

@@ -2,7 +2,7 @@
 
 use std::str::FromStr;
 
-use waste_format::{ExpertFormat, Settings, Storage, Vq};
+use waste_format::{ExpertFormat, Settings, Storage, Trellis, Vq};
 
 use crate::{Error, HubOptions, Layers};
 
@@ -10,8 +10,7 @@ use crate::{Error, HubOptions, Layers};
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Experts {
-    /// 3 bits a weight, in three stages.
-    #[default]
+    /// Residual vector quantization, which the C engine reads: 3 bits a weight, in three stages.
     Vq3r,
     /// 2 bits a weight, at nearly twice the error.
     Vq2r,
@@ -19,6 +18,16 @@ pub enum Experts {
     Vq4p,
     /// The release's own MXFP4 or bfloat16 bytes, or F32 for a release in any other encoding.
     Native,
+    /// Trellis codes of 2 bits a weight, at twice the error of 3.
+    T2,
+    /// Trellis codes of 3 bits a weight.
+    T3,
+    /// Trellis codes of 4 bits a weight, at half the error of 3.
+    T4,
+    /// [`T3`](Self::T3), unless the output folder holds work in VQ3R, which earlier releases chose by
+    /// default. That is resumed or repaired as it is.
+    #[default]
+    Auto,
 }
 
 /// The bits per weight of most of the trunk.
@@ -27,7 +36,7 @@ pub enum Experts {
 pub enum TrunkBits {
     /// Q3G, which costs much quality.
     Three,
-    /// Q4G.
+    /// T4 beside trellis experts, and otherwise Q4G.
     Four,
     /// Q8G.
     Eight,
@@ -35,7 +44,7 @@ pub enum TrunkBits {
     Sixteen,
 }
 
-/// How hard the expert encoder works.
+/// How hard the encoder of residual vector quantization works. The trellis encoder has one effort.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Effort {
@@ -85,7 +94,18 @@ macro_rules! named {
     };
 }
 
-named!(Experts, "an expert format", Vq3r = "vq3r", Vq2r = "vq2r", Vq4p = "vq4p", Native = "native");
+named!(
+    Experts,
+    "an expert format",
+    Auto = "auto",
+    T2 = "t2",
+    T3 = "t3",
+    T4 = "t4",
+    Vq3r = "vq3r",
+    Vq2r = "vq2r",
+    Vq4p = "vq4p",
+    Native = "native"
+);
 named!(TrunkBits, "a trunk width", Three = "3", Four = "4", Eight = "8", Sixteen = "16");
 named!(Effort, "an effort", Fast = "fast", Normal = "normal");
 named!(Reclaim, "a way to reclaim", Off = "off", Dry = "dry", On = "on");
@@ -154,6 +174,9 @@ impl Options {
     pub fn settings(&self, released: ExpertFormat) -> Settings {
         let settings = Settings::default().with_experts(match self.experts {
             _ if self.lossless => released,
+            Experts::T2 => ExpertFormat::Trellis(Trellis::T2),
+            Experts::T3 | Experts::Auto => ExpertFormat::Trellis(Trellis::T3),
+            Experts::T4 => ExpertFormat::Trellis(Trellis::T4),
             Experts::Vq3r => ExpertFormat::Vq(Vq::VQ3R),
             Experts::Vq2r => ExpertFormat::Vq(Vq::VQ2R),
             Experts::Vq4p => ExpertFormat::Vq(Vq::VQ4P),
@@ -163,7 +186,7 @@ impl Options {
             _ if self.lossless => settings.with_trunk(Storage::Bf16),
             None => settings,
             Some(TrunkBits::Three) => settings.with_trunk(Storage::Q3G),
-            Some(TrunkBits::Four) => settings.with_trunk(Storage::Q4G),
+            Some(TrunkBits::Four) => settings.with_trunk(settings.four_bit_trunk()),
             Some(TrunkBits::Eight) => settings.with_trunk(Storage::Q8G),
             Some(TrunkBits::Sixteen) => settings.with_trunk(Storage::Bf16),
         }

@@ -45,7 +45,9 @@ pub use error::{Error, FieldError};
 pub use files::{
     AtomicFile, decode_text, parse_json, read_json, remove_abandoned, sync_file, write_atomic,
 };
-pub use formats::{Codebooks, ExpertFormat, GROUP, INDEX_BLOCK, Part, Storage, VECTOR, Vq};
+pub use formats::{
+    Codebooks, ExpertFormat, GROUP, INDEX_BLOCK, Part, Storage, Trellis, VECTOR, Vq,
+};
 pub use model::{Model, Role, Tensor};
 
 /// The file that describes a container. A folder without it is unfinished.

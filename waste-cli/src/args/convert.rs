@@ -11,6 +11,30 @@ use crate::failure::usage;
 use crate::input::{Newlines, Text};
 use crate::units::parse_size;
 
+/// The options of `convert` that decide a container's size, for the commands that predict one.
+#[derive(Debug, Default, Args)]
+pub struct Formats {
+    /// The format of the experts, as in `convert`
+    #[arg(long, value_name = "FORMAT")]
+    expert_format: Option<Experts>,
+    /// The width of the trunk, as in `convert`
+    #[arg(long, value_name = "BITS")]
+    trunk_bits: Option<TrunkBits>,
+}
+
+impl Formats {
+    pub fn is_any_given(&self) -> bool {
+        self.expert_format.is_some() || self.trunk_bits.is_some()
+    }
+
+    /// Overrides `options` by those that were given.
+    pub fn apply(&self, mut options: Options) -> Options {
+        options.experts = self.expert_format.unwrap_or(options.experts);
+        options.trunk_bits = self.trunk_bits.or(options.trunk_bits);
+        options
+    }
+}
+
 #[derive(Debug, Args)]
 pub struct Convert {
     /// A checkpoint folder, or a Hugging Face id: owner/name or owner/name@revision
@@ -18,7 +42,7 @@ pub struct Convert {
     /// The container folder to write; running again resumes
     #[arg(value_name = "OUT")]
     target: Option<PathBuf>,
-    /// vq3r (3 bits), vq2r (2 bits), vq4p (3 bits) or native (as released) [default: vq3r]
+    /// t2, t3 or t4 (that many bits); vq3r, vq2r or vq4p (for the C engine); or native [default: t3]
     #[arg(long, value_name = "FORMAT", conflicts_with_all = ["stages", "entries", "index_bits"])]
     expert_format: Option<Experts>,
     /// 3, 4, 8 or 16 [default: 8 if that trunk is under 4 GiB, else 4]
@@ -28,7 +52,7 @@ pub struct Convert {
     #[arg(long, conflicts_with_all = ["expert_format", "trunk_bits", "trunk8"])]
     #[arg(conflicts_with_all = ["stages", "entries", "index_bits"])]
     lossless: bool,
-    /// fast encodes experts greedily; normal searches
+    /// For the vq formats: fast encodes experts greedily; normal searches
     #[arg(long, default_value = "normal")]
     effort: Effort,
     /// Fit the encoding to the activations of the text in FILE
@@ -123,6 +147,9 @@ impl Convert {
     }
 
     fn quantizer(&self) -> Result<Experts> {
+        if self.stages.or(self.entries).or(self.index_bits).is_none() {
+            return Ok(Experts::Auto);
+        }
         match (self.stages.unwrap_or(3), self.entries.unwrap_or(256), self.index_bits.unwrap_or(8))
         {
             (3, 256, 8) => Ok(Experts::Vq3r),

@@ -13,7 +13,7 @@ use clap::error::{ContextKind, ErrorKind};
 use clap::{Args, CommandFactory, FromArgMatches, Parser};
 use waste_convert::HubId;
 
-pub use self::convert::Convert;
+pub use self::convert::{Convert, Formats};
 pub use self::download::Download;
 pub use self::serve::Serve;
 pub use self::shared::Shared;
@@ -121,6 +121,8 @@ pub struct Plan {
     /// A folder on the drive to time [default: the container, or the store]
     #[arg(long, value_name = "DIR", requires = "measure")]
     pub drive: Option<PathBuf>,
+    #[command(flatten)]
+    pub formats: Formats,
 }
 
 #[derive(Debug, Args)]
@@ -197,6 +199,8 @@ pub struct Synth {
     /// The routed experts in a layer [default: the model's own]
     #[arg(long, value_name = "N", value_parser = positive)]
     pub experts: Option<usize>,
+    #[command(flatten)]
+    pub formats: Formats,
     /// The same seed gives the same weights
     #[arg(long, value_name = "N", default_value_t = 0)]
     pub seed: u64,

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use serde_json::json;
-use waste_convert::{Error, Source};
+use waste_convert::{Error, Experts, Source, TrunkBits};
 use waste_model::format::synth::{self, Shape};
 use waste_model::format::{self, Container, Manifest};
 use waste_model::io::format_size;
@@ -52,10 +52,20 @@ fn synth_manifest(args: &Synth) -> Result<Manifest> {
         Some(shape) => {
             let config = args.experts.map_or(shape.config(), |n| shape.config_with_experts(n));
             let model = format::Model::from_config(&config).map_err(refuse)?;
-            (Manifest::predict(&model, &shape.settings())?, None)
+            // A shape is in the formats that the C engine reads, unless others are asked for.
+            let mut options = waste_convert::Options::default();
+            (options.experts, options.trunk_bits) = (Experts::Vq3r, Some(TrunkBits::Four));
+            let settings = args.formats.apply(options).settings(model.released_experts());
+            (
+                Manifest::predict(
+                    &model,
+                    &settings.with_small_tensor(shape.settings().small_tensor),
+                )?,
+                None,
+            )
         }
         None if args.config.exists() || models::hub_id(&args.config).is_some() => {
-            (models::describe(&args.config)?.manifest()?, args.experts)
+            (models::describe(&args.config, &args.formats)?.manifest()?, args.experts)
         }
         None => {
             let names: Vec<_> = Shape::ALL.iter().map(|shape| shape.name()).collect();

@@ -16,7 +16,7 @@ use crate::units::rounded;
 
 pub fn info(flags: &Shared) -> Result<()> {
     let options = flags.engine.options()?.vision(!flags.image.is_empty());
-    let (plan, manifest, generation) = match models::describe(&flags.model)? {
+    let (plan, manifest, generation) = match models::describe(&flags.model, &Default::default())? {
         Description::Container(dir) => (
             Plan::for_container(&dir, &options)?,
             Container::open(&dir)?.manifest().clone(),

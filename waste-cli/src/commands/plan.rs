@@ -15,7 +15,7 @@ use crate::units::percent;
 pub fn plan(args: &args::Plan) -> Result<()> {
     let flags = &args.shared;
     let options = flags.engine.options()?.vision(!flags.image.is_empty());
-    let description = models::describe(&flags.model)?;
+    let description = models::describe(&flags.model, &args.formats)?;
     let plan = description.plan(&options)?;
     let (manifest, download) = match &description {
         Description::Container(dir) => (&Manifest::load(dir)?, None),

@@ -9,6 +9,7 @@ mod context;
 mod floats;
 pub(crate) mod formats;
 mod importance;
+mod trellis;
 pub(crate) mod trunk;
 
 pub(crate) use self::context::ConversionContext;

@@ -6,6 +6,7 @@ use waste_kernels::encode::{GROUP, Isa, quantize_row};
 
 use super::ConversionContext;
 use super::floats::{Rounding, check_scales, store_bf16, store_f32};
+use super::trellis::TrellisMatrix;
 use crate::Result;
 use crate::source::Weights;
 
@@ -49,6 +50,8 @@ fn encode_rows(isa: Isa, entry: &TrunkEntry, weights: &Weights) -> Result<Encode
                 check_scales(weights, scales)
             })?;
         }
+        Storage::T4 => TrellisMatrix { weights, cols, bits: 4, column_scales: &[] }
+            .encode(&mut values, &mut scales)?,
         other => return Err(weights.error(&format!("cannot be encoded as {}", other.name()))),
     }
     Ok(EncodedRows { values, scales })

@@ -19,7 +19,7 @@ use crate::encode::ConversionContext;
 use crate::encode::calibrate::RoutedInputs;
 use crate::encode::calibrate::text::{self, Batch};
 use crate::encode::calibrate::trunk::{Moments, round};
-use crate::encode::trunk::{EncodedRows, encode};
+use crate::encode::trunk::encode;
 use crate::hex::hex;
 use crate::source::Weights;
 use crate::source::side_files::{SideFiles, open_tokenizer};
@@ -148,7 +148,7 @@ impl<'a> Calibration<'a> {
                 let place = all_moments.iter().position(|moments| moments.tensors == tensors);
                 let place = place.unwrap_or_else(|| {
                     let tensors = tensors.iter().map(|&name| name.to_owned()).collect();
-                    all_moments.push(Moments::new(tensors, entry.cols));
+                    all_moments.push(Moments::new(tensors, entry));
                     all_moments.len() - 1
                 });
                 let moments = &mut all_moments[place];
@@ -163,9 +163,8 @@ impl<'a> Calibration<'a> {
             let panels = cx.pool.install(|| moments.into_feedback());
             for (entry, chunks) in tensors.iter().filter_map(|name| held.remove(name.as_str())) {
                 for HeldRows { row, weights, scales } in chunks {
-                    let mut values = vec![0; weights.span.elements / entry.cols * entry.row_bytes];
-                    cx.pool.install(|| round(entry, &weights, &panels, &scales, &mut values))?;
-                    trunk.write(entry, row, &EncodedRows { values, scales })?;
+                    let rows = cx.pool.install(|| round(entry, &weights, &panels, scales))?;
+                    trunk.write(entry, row, &rows)?;
                     cx.reporter.report()?;
                 }
             }

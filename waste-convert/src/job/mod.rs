@@ -33,7 +33,7 @@ use crate::disk::check_free_space;
 use crate::encode::ConversionContext;
 use crate::progress::Reporter;
 use crate::source::{Checkpoint, MissingShards, Prefetch, SourceFiles, side_files, total_bytes};
-use crate::{Error, Options, Progress, Reclaim, Result, Source, Stage};
+use crate::{Error, Experts, Options, Progress, Reclaim, Result, Source, Stage};
 
 /// Converts `source` into the folder `out`, which does not open as a container until it is whole.
 ///
@@ -58,9 +58,27 @@ pub fn convert(
     });
     let commit = earlier.and_then(|origin| origin.commit);
     let files = Arc::new(SourceFiles::open(source, &options.hub, commit.as_deref())?);
-    let result = run(&files, out, options, Reporter::new(&mut progress));
+    let mut attempt = |options: &Options| run(&files, out, options, Reporter::new(&mut progress));
+    let result = match earlier_default(out, options).map(|earlier| attempt(&earlier)) {
+        Some(Err(Error::Occupied { .. })) if options.replace => attempt(options),
+        Some(result) => result,
+        None => attempt(options),
+    };
     files.abandon();
     result
+}
+
+/// If no format was chosen and `out` holds work in the default format of earlier releases, the options
+/// that go on with that work and replace nothing. Only a finished container is given up on request.
+fn earlier_default(out: &Path, options: &Options) -> Option<Options> {
+    let is_given_up = options.replace && out.join(MANIFEST_FILE).exists();
+    let is_vq3r =
+        || output::earlier_settings(out).is_some_and(|text| text.starts_with("experts VQ3R,"));
+    (options.experts == Experts::Auto && !is_given_up && is_vq3r()).then(|| Options {
+        experts: Experts::Vq3r,
+        replace: false,
+        ..options.clone()
+    })
 }
 
 /// Refuses options that contradict each other or the source.

@@ -33,8 +33,6 @@ pub(super) struct Plan {
     /// [`StoredHead`]. The fingerprint is taken from this one, because a run that lacks the trunk's
     /// shards cannot know the other, and its banks are the same either way.
     described: Manifest,
-    /// Whether the experts are quantized.
-    has_lossy_experts: bool,
 }
 
 /// The spans that the trunk or a bank is made from. It is empty while any of their shards is
@@ -123,7 +121,7 @@ impl Plan {
             Manifest::lay_out(model, settings.experts, storage).map_err(in_config)
         };
         let described = lay_out(model, &trunk.spans)?;
-        let has_lossy_experts = check_settings(&described, &settings, options)?;
+        check_settings(&described, &settings, options)?;
 
         let (mut manifest, mut can_resume_trunk) = (described.clone(), true);
         if is_head_pending {
@@ -146,16 +144,7 @@ impl Plan {
             }
         }
         let (unbound, shards) = (source.unbound(&options.ignore_tensors), source.shards);
-        Ok(Self {
-            manifest,
-            trunk,
-            banks,
-            shards,
-            unbound,
-            can_resume_trunk,
-            described,
-            has_lossy_experts,
-        })
+        Ok(Self { manifest, trunk, banks, shards, unbound, can_resume_trunk, described })
     }
 
     pub fn inputs(&self) -> impl Iterator<Item = &SourceSpans> {
@@ -174,7 +163,7 @@ impl Plan {
         origin: Origin,
     ) -> OutputRecords {
         let mut settings = self.described.quantization();
-        if self.has_lossy_experts {
+        if self.described.record_layout().format().vq().is_some() {
             settings = format!("{settings}, effort {}", options.effort.name());
         }
         if let Some(calibration) = calibration {
@@ -234,8 +223,7 @@ fn released_format(source: &Checkpoint, out: &Path, options: &Options) -> Expert
 }
 
 /// Warns of settings that cost much quality or space, and refuses calibration if it would change nothing.
-/// Returns whether the experts are quantized.
-fn check_settings(manifest: &Manifest, settings: &Settings, options: &Options) -> Result<bool> {
+fn check_settings(manifest: &Manifest, settings: &Settings, options: &Options) -> Result<()> {
     let encoder = formats::encoder(manifest)?;
     if let Some(warning) = encoder.warning() {
         tracing::warn!("{warning}");
@@ -257,7 +245,7 @@ fn check_settings(manifest: &Manifest, settings: &Settings, options: &Options) -
         let reason = "calibration needs quantized experts, or a trunk of 3 or 4 bits";
         return Err(Error::Usage(reason.into()));
     }
-    Ok(encoder.is_lossy())
+    Ok(())
 }
 
 /// The numbers of the trunk entries of `layer` that calibration improves. A calibrated conversion

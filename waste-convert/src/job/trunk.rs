@@ -4,7 +4,8 @@ use std::fs::{self, File};
 use std::io::{Seek, SeekFrom, Write};
 use std::path::PathBuf;
 
-use waste_format::{Manifest, TRUNK_FILE, TrunkEntry};
+use waste_format::{Manifest, Storage, TRUNK_FILE, TrunkEntry};
+use waste_kernels::encode::BAND_ROWS;
 
 use super::output::{Output, PARTIAL_TRUNK_FILE, TRUNK_CHECKSUM_FILE};
 use crate::encode::ConversionContext;
@@ -18,7 +19,9 @@ const CHUNK_ELEMENTS: usize = 1 << 21;
 const JOURNAL_BYTES: u64 = 64 << 20;
 
 fn chunk_rows(entry: &TrunkEntry) -> usize {
-    CHUNK_ELEMENTS.div_ceil(entry.cols)
+    let rows = CHUNK_ELEMENTS.div_ceil(entry.cols);
+    // Trellis codes are made in whole bands, each by one thread.
+    if entry.storage == Storage::T4 { (4 * rows).next_multiple_of(2 * BAND_ROWS) } else { rows }
 }
 
 /// The first row of each chunk.

@@ -149,6 +149,7 @@ fn trunk_matrix<'a>(
     match entry.storage {
         Storage::F32 => Matrix::f32(rows, entry.cols, bytemuck::cast_slice(values)),
         Storage::Bf16 => Matrix::bf16(rows, entry.cols, values),
+        Storage::T4 => Matrix::trellis([rows, entry.cols], 4, values, scales),
         other => {
             Matrix::grouped([rows, entry.cols], other.bits() as u32, entry.group, values, scales)
         }

@@ -1,7 +1,7 @@
 //! The layout of a container, from a config and conversion settings alone.
 
 use crate::{
-    Bank, ExpertFormat, FieldError, GROUP, Manifest, Model, RecordLayout, Role, Storage, Tensor,
+    Bank, ExpertFormat, FieldError, Manifest, Model, RecordLayout, Role, Storage, Tensor,
     TrunkEntry, Vq,
 };
 
@@ -16,7 +16,7 @@ pub struct Settings {
     /// The format of routed experts. VQ3R by default.
     pub experts: ExpertFormat,
     /// The storage of the bulk of the trunk. By default Q8G where that trunk is under 4 GiB, else
-    /// Q4G. Embeddings, head, routers and vision tower are never below 8 bits.
+    /// [four bits](Self::four_bit_trunk). Embeddings, head, routers and vision tower are never below 8 bits.
     pub trunk: Option<Storage>,
     /// Matrices with fewer elements stay F32. 65,536 by default.
     pub small_tensor: usize,
@@ -49,6 +49,12 @@ impl Settings {
         Self { small_tensor, ..self }
     }
 
+    /// The 4-bit storage that goes with the experts: T4 beside trellis codes, and otherwise Q4G, which
+    /// the C engine reads.
+    pub fn four_bit_trunk(&self) -> Storage {
+        if matches!(self.experts, ExpertFormat::Trellis(_)) { Storage::T4 } else { Storage::Q4G }
+    }
+
     fn storage(&self, tensor: &Tensor, bulk: Storage) -> Storage {
         let narrow = bulk.bits() < 8;
         match tensor.role {
@@ -67,12 +73,20 @@ impl Settings {
 impl Manifest {
     /// The manifest that converting `model` with `settings` gives.
     pub fn predict(model: &Model, settings: &Settings) -> Result<Self, FieldError> {
-        let with = |bulk| Self::lay_out(model, settings.experts, |t| settings.storage(t, bulk));
+        let transposed: Vec<_> =
+            model.layers.iter().filter_map(|layer| layer.attention.transposed()).collect();
+        let with = |bulk| {
+            Self::lay_out(model, settings.experts, |tensor| match settings.storage(tensor, bulk) {
+                // Each of its rows would have to be rotated back for every token.
+                Storage::T4 if transposed.contains(&tensor) => Storage::Q4G,
+                storage => storage,
+            })
+        };
         match settings.trunk {
             Some(bulk) => with(bulk),
             None => match with(Storage::Q8G)? {
                 wide if wide.trunk_file_bytes() < SMALL_TRUNK_BYTES => Ok(wide),
-                _ => with(Storage::Q4G),
+                _ => with(settings.four_bit_trunk()),
             },
         }
     }
@@ -96,8 +110,9 @@ impl Manifest {
         let banks = banks.collect();
         let mut offset = 0;
         let trunk = model.tensors().into_iter().chain(&model.vision).map(|tensor| {
-            let entry =
-                TrunkEntry::new(&tensor.name, &tensor.shape, storage(tensor), GROUP, offset);
+            let storage = storage(tensor);
+            let group = storage.group(tensor.cols());
+            let entry = TrunkEntry::new(&tensor.name, &tensor.shape, storage, group, offset);
             offset = entry.end().next_multiple_of(TENSOR_ALIGNMENT);
             entry
         });

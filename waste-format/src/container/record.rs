@@ -121,7 +121,7 @@ impl RecordLayout {
         }
         let sizes = Part::ALL.map(|part| {
             let (rows, cols) = part.shape(width, inner);
-            encoding.matrix_bytes(rows, cols)
+            encoding.matrix_bytes(part, rows, cols)
         });
         let alignment = if encoding.version() == 0 { 1 } else { 64 };
         let mut end = HEADER_BYTES;

@@ -95,6 +95,12 @@ impl TrunkEntry {
         let mut group = 0;
         if storage.is_quantized() {
             group = fields.required_int("group", 1..=MAX_DIM)?;
+            let whole_row = storage.group(shape[shape.len() - 1]);
+            if storage == Storage::T4 && group != whole_row {
+                return Err(
+                    fields.invalid("group", format!("must be {whole_row}, a whole row, in T4"))
+                );
+            }
             if !(group * storage.bits()).is_multiple_of(8) {
                 let reason = format!("of {group} does not fill whole bytes in {}", storage.name());
                 return Err(fields.invalid("group", reason));
@@ -133,6 +139,8 @@ impl TrunkEntry {
             format!("has shape {:?}, but the config calls for {:?}", self.shape, tensor.shape)
         } else if !tensor.role.is_matrix() && self.storage != Storage::F32 {
             format!("must be stored as F32, not {}", self.storage.name())
+        } else if tensor.role != Role::Matrix && self.storage == Storage::T4 {
+            "cannot be stored as T4, which only projections can".to_owned()
         } else {
             return Ok(());
         };

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::{Encoding, MatrixFault, Sections};
+use super::{Encoding, MatrixFault, Part, RandomMatrix, Sections};
 use crate::random::Random;
 
 /// The layout of an expert's matrices in bfloat16.
@@ -29,7 +29,7 @@ impl Encoding for Bf16 {
         1
     }
 
-    fn matrix_bytes(&self, rows: usize, cols: usize) -> Sections<usize> {
+    fn matrix_bytes(&self, _: Part, rows: usize, cols: usize) -> Sections<usize> {
         Sections { values: 2 * rows * cols, scales: 0 }
     }
 
@@ -38,7 +38,8 @@ impl Encoding for Bf16 {
         None
     }
 
-    fn fill_random(&self, random: &mut Random, matrix: Sections<&mut [u8]>, std: f32) {
+    fn fill_random(&self, random: &mut Random, matrix: RandomMatrix) {
+        let RandomMatrix { sections: matrix, std, .. } = matrix;
         random.fill_bf16(matrix.values, 0.0, std);
     }
 }

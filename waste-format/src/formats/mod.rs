@@ -9,12 +9,14 @@ mod f32;
 mod mxfp4;
 mod rvq;
 mod storage;
+pub(crate) mod trellis;
 
 use serde_json::Value;
 
 pub use self::codebooks::Codebooks;
 pub use self::rvq::{INDEX_BLOCK, VECTOR, Vq};
 pub use self::storage::{GROUP, Storage};
+pub use self::trellis::Trellis;
 use crate::files::fields::{Fields, Result};
 use crate::random::Random;
 
@@ -36,14 +38,23 @@ pub(crate) trait Encoding {
     fn side_multiple(&self) -> usize;
 
     /// The stored size of one matrix.
-    fn matrix_bytes(&self, rows: usize, cols: usize) -> Sections<usize>;
+    fn matrix_bytes(&self, part: Part, rows: usize, cols: usize) -> Sections<usize>;
 
     /// Finds stored values that no kernel may be given. It runs on every read of an expert, so its
     /// loops have no early exit and compile to vector code.
     fn find_fault(&self, matrix: Sections<&[u8]>) -> Option<MatrixFault>;
 
-    /// Fills a matrix with random weights whose standard deviation is about `std`.
-    fn fill_random(&self, random: &mut Random, matrix: Sections<&mut [u8]>, std: f32);
+    /// Fills a matrix with random weights.
+    fn fill_random(&self, random: &mut Random, matrix: RandomMatrix);
+}
+
+/// A matrix that is to be filled with random weights.
+pub(crate) struct RandomMatrix<'a> {
+    pub part: Part,
+    pub rows: usize,
+    /// The standard deviation that its weights should have.
+    pub std: f32,
+    pub sections: Sections<&'a mut [u8]>,
 }
 
 /// The two sections that a stored matrix has.
@@ -106,6 +117,8 @@ pub enum ExpertFormat {
     Mxfp4,
     /// Row-major IEEE single precision. Needs format version 2.
     F32,
+    /// Trellis codes of rotated rows, and an f16 scale per row. Needs format version 2.
+    Trellis(Trellis),
 }
 
 impl ExpertFormat {
@@ -118,7 +131,7 @@ impl ExpertFormat {
     pub fn vq(self) -> Option<Vq> {
         match self {
             Self::Vq(vq) => Some(vq),
-            Self::Bf16 | Self::Mxfp4 | Self::F32 => None,
+            Self::Bf16 | Self::Mxfp4 | Self::F32 | Self::Trellis(_) => None,
         }
     }
 
@@ -128,6 +141,7 @@ impl ExpertFormat {
             Self::Bf16 => &bf16::Bf16,
             Self::Mxfp4 => &mxfp4::Mxfp4,
             Self::F32 => &f32::F32,
+            Self::Trellis(trellis) => trellis,
         }
     }
 
@@ -137,6 +151,7 @@ impl ExpertFormat {
             Some("BF16") => Self::Bf16,
             Some("MXFP4") => Self::Mxfp4,
             Some("F32") => Self::F32,
+            Some("TRELLIS") => Self::Trellis(Trellis::parse(quant)?),
             Some(label) if !label.starts_with("VQ") => return Err(quant.unsupported("fmt")),
             _ => Self::Vq(Vq::parse(quant)?),
         };

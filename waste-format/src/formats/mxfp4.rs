@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::{Encoding, MatrixFault, Sections, largest};
+use super::{Encoding, MatrixFault, Part, RandomMatrix, Sections, largest};
 use crate::random::Random;
 
 /// The columns that share a scale.
@@ -33,7 +33,7 @@ impl Encoding for Mxfp4 {
         BLOCK
     }
 
-    fn matrix_bytes(&self, rows: usize, cols: usize) -> Sections<usize> {
+    fn matrix_bytes(&self, _: Part, rows: usize, cols: usize) -> Sections<usize> {
         Sections { values: rows * cols / 2, scales: rows * cols / BLOCK }
     }
 
@@ -41,7 +41,8 @@ impl Encoding for Mxfp4 {
         (largest(matrix.scales) == NAN_SCALE).then_some(MatrixFault::NonFiniteScale)
     }
 
-    fn fill_random(&self, random: &mut Random, matrix: Sections<&mut [u8]>, std: f32) {
+    fn fill_random(&self, random: &mut Random, matrix: RandomMatrix) {
+        let RandomMatrix { sections: matrix, std, .. } = matrix;
         random.fill(matrix.values);
         // Uniform nibbles have a spread of 2.93. Blocks take the two powers of two around the scale.
         let exponent = ((std / 2.93).to_bits() >> 23) as u8;

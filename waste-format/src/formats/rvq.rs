@@ -3,7 +3,7 @@
 
 use serde_json::{Value, json};
 
-use super::{Encoding, MatrixFault, Sections, all_finite_f16, largest};
+use super::{Encoding, MatrixFault, Part, RandomMatrix, Sections, all_finite_f16, largest};
 use crate::files::fields::{Fields, Result};
 use crate::random::Random;
 
@@ -90,7 +90,7 @@ impl Encoding for Vq {
         VECTOR
     }
 
-    fn matrix_bytes(&self, rows: usize, cols: usize) -> Sections<usize> {
+    fn matrix_bytes(&self, _: Part, rows: usize, cols: usize) -> Sections<usize> {
         let vectors = rows.next_multiple_of(INDEX_BLOCK) * (cols / VECTOR);
         Sections { values: vectors * self.vector_bytes(), scales: 2 * rows }
     }
@@ -104,7 +104,8 @@ impl Encoding for Vq {
         is_out_of_range.then_some(MatrixFault::IndexOutOfRange)
     }
 
-    fn fill_random(&self, random: &mut Random, matrix: Sections<&mut [u8]>, std: f32) {
+    fn fill_random(&self, random: &mut Random, matrix: RandomMatrix) {
+        let RandomMatrix { sections: matrix, std, .. } = matrix;
         random.fill(matrix.values);
         if self.has_unused_indices() {
             matrix.values.iter_mut().for_each(|index| *index %= self.entries as u8);

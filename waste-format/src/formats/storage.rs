@@ -1,6 +1,8 @@
 //! The formats of the trunk's tensors.
 
-/// The columns that share a scale in every quantized tensor that this crate lays out.
+use super::trellis::CHUNK;
+
+/// The columns that share a scale in every Q3G, Q4G and Q8G tensor that this crate lays out.
 pub const GROUP: usize = 128;
 
 /// The encoding of a trunk tensor.
@@ -17,20 +19,23 @@ pub enum Storage {
     Bf16,
     /// IEEE single precision.
     F32,
+    /// Trellis codes of four bits a weight, for projections alone. A whole row, padded to a multiple of
+    /// 32 columns, is one group. Needs format version 2.
+    T4,
 }
 
 impl Storage {
     /// Every storage, narrowest first.
-    pub const ALL: &[Self] = &[Self::Q3G, Self::Q4G, Self::Q8G, Self::Bf16, Self::F32];
+    pub const ALL: &[Self] = &[Self::Q3G, Self::T4, Self::Q4G, Self::Q8G, Self::Bf16, Self::F32];
 
     /// Its name in summaries.
     pub fn name(self) -> &'static str {
-        ["Q3G", "Q4G", "Q8G", "BF16", "F32"][self as usize]
+        ["Q3G", "Q4G", "Q8G", "BF16", "F32", "T4"][self as usize]
     }
 
     /// The bits of one weight, scales aside.
     pub fn bits(self) -> usize {
-        [3, 4, 8, 16, 32][self as usize]
+        [3, 4, 8, 16, 32, 4][self as usize]
     }
 
     /// Whether weights are integers with one f16 scale per group.
@@ -40,11 +45,16 @@ impl Storage {
 
     /// Its `fmt` in a manifest.
     pub(crate) fn code(self) -> usize {
-        [7, 3, 2, 9, 0][self as usize]
+        [7, 3, 2, 9, 0, 12][self as usize]
     }
 
     /// The first version of the container format that has it.
     pub(crate) fn version(self) -> usize {
-        usize::from(self == Self::Bf16)
+        [0, 0, 0, 1, 0, 2][self as usize]
+    }
+
+    /// The columns that share a scale, where this crate lays out a row of `cols` weights.
+    pub(crate) fn group(self, cols: usize) -> usize {
+        if self == Self::T4 { cols.next_multiple_of(CHUNK) } else { GROUP }
     }
 }

@@ -5,7 +5,7 @@ use std::path::Path;
 use half::f16;
 
 use super::Advance;
-use crate::formats::Sections;
+use crate::formats::{RandomMatrix, Sections};
 use crate::random::Random;
 use crate::{
     AtomicFile, CODEBOOKS_FILE, Codebooks, Error, Manifest, Part, RecordLayout, VECTOR, Vq,
@@ -58,9 +58,10 @@ fn codebooks(random: &mut Random, vq: Vq) -> Vec<[u16; VECTOR]> {
 /// Fills the sections of a record, so that each matrix keeps the variance of its input.
 fn fill_record(random: &mut Random, layout: &RecordLayout, record: &mut [u8]) {
     for part in Part::ALL {
-        let std = (layout.shape(part).1 as f32).sqrt().recip();
+        let (rows, cols) = layout.shape(part);
         let sections = record.get_disjoint_mut([layout.values(part), layout.scales(part)]);
         let [values, scales] = sections.expect("the sections of a record do not overlap");
-        layout.format().encoding().fill_random(random, Sections { values, scales }, std);
+        let (std, sections) = ((cols as f32).sqrt().recip(), Sections { values, scales });
+        layout.format().encoding().fill_random(random, RandomMatrix { part, rows, std, sections });
     }
 }

@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use super::{Advance, vocabulary};
+use crate::formats::{Sections, trellis};
 use crate::model::Attention;
 use crate::random::Random;
 use crate::{AtomicFile, Error, Manifest, Model, Role, Storage, TRUNK_FILE, Tensor, TrunkEntry};
@@ -104,6 +105,7 @@ fn fill_row(
                 .fill_with(|| (mean + std * random.bell()).to_le_bytes());
         }
         Storage::Bf16 => return random.fill_bf16(values, mean, std),
+        Storage::T4 => return trellis::fill_random(random, 4, Sections { values, scales }, std),
         Storage::Q8G => (0, 73.5),
         Storage::Q4G => (8, 4.18),
         Storage::Q3G => (4, 1.87),

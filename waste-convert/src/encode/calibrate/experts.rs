@@ -1,5 +1,4 @@
-//! The inputs that calibration routes to each expert, and the error feedback that follows from
-//! them.
+//! The inputs that calibration routes to each expert, and their moments.
 
 use ndarray::{Array2, ArrayView2, Axis};
 use waste_format::{Model, Part};
@@ -7,7 +6,7 @@ use waste_kernels::{Activation, Backend};
 use waste_model::probe::{self, Routed};
 
 use super::algebra::{add_moments, add_product, median, shrink_outlier_rows};
-use super::feedback::{DAMPING, Feedback};
+use super::feedback::DAMPING;
 use crate::Result;
 use crate::encode::Expert;
 
@@ -74,38 +73,35 @@ pub(crate) struct ExpertInputs<'a> {
 }
 
 impl ExpertInputs<'_> {
-    /// The error feedback of the gate and up matrices, for a format that rounds `B` columns at
-    /// once.
-    pub fn gate_and_up_feedback<const B: usize>(&self) -> Feedback<B> {
-        let cols = self.rows.ncols();
-        let (own, tokens) = mean_moments(self.rows.clone(), &self.routing_weights);
-        let trust = trust(tokens, cols);
+    /// The damped moments of the inputs of the gate and up matrices, on and below the diagonal.
+    pub fn gate_and_up_moments(&self) -> Array2<f32> {
+        let (mut moments, tokens) = mean_moments(self.rows.clone(), &self.routing_weights);
+        let trust = trust(tokens, self.rows.ncols());
         let damping = DAMPING * median(self.layer.moments.diag().iter().copied());
-        Feedback::new(cols, |i, j| {
-            let blend = trust * own[[i, j]] + (1.0 - trust) * self.layer.moments[[i, j]];
-            if i == j { blend + damping } else { blend }
-        })
+        moments.zip_mut_with(&self.layer.moments, |own, all| {
+            *own = trust * *own + (1.0 - trust) * all
+        });
+        moments.diag_mut().mapv_inplace(|energy| energy + damping);
+        moments
     }
 
-    /// The error feedback of the down matrix. Where tokens are few, it relies on the `importance`
-    /// that the weights alone suggest.
-    pub fn down_feedback<const B: usize>(
-        &self,
-        expert: &Expert,
-        importance: &[f32],
-    ) -> Result<Feedback<B>> {
+    /// The same for the down matrix. Where tokens are few, they rely on the `importance` that the
+    /// weights alone suggest.
+    pub fn down_moments(&self, expert: &Expert, importance: &[f32]) -> Result<Array2<f32>> {
         let mut neurons = self.neurons(expert)?;
-        let cols = neurons.ncols();
         shrink_outlier_rows(&mut neurons, self.routing_weights.iter().copied());
-        let (own, tokens) = mean_moments(neurons, &self.routing_weights);
+        let (mut moments, tokens) = mean_moments(neurons, &self.routing_weights);
+        let energies = moments.diag().to_vec();
         let typical =
-            Some(median(own.diag().iter().copied())).filter(|m| m.is_normal()).unwrap_or(1.0);
-        let trust = trust(tokens, cols);
+            Some(median(energies.iter().copied())).filter(|m| m.is_normal()).unwrap_or(1.0);
         let damping = NEURON_DAMPING + ENERGY_TOKENS / (tokens + ENERGY_TOKENS);
-        Ok(Feedback::new(cols, |i, j| match i == j {
-            true => own[[i, i]] + damping * typical * importance[i],
-            false => trust * own[[i, j]],
-        }))
+        moments *= trust(tokens, energies.len());
+        for ((damped, energy), importance) in
+            moments.diag_mut().iter_mut().zip(energies).zip(importance)
+        {
+            *damped = energy + damping * typical * importance;
+        }
+        Ok(moments)
     }
 
     /// The activations that the down matrix multiplies.

@@ -64,6 +64,11 @@ impl<const B: usize> Feedback<B> {
         Self { order, corrections: l, costs: blocks.iter().map(cost).collect() }
     }
 
+    /// Calls [`new`](Self::new) with moments that are in an array.
+    pub fn of(moments: &Array2<f32>) -> Self {
+        Self::new(moments.ncols(), |i, j| moments[[i, j]])
+    }
+
     /// The number of columns that it rounds.
     pub fn cols(&self) -> usize {
         self.corrections.ncols()

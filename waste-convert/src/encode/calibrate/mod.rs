@@ -9,6 +9,7 @@ mod algebra;
 mod experts;
 mod feedback;
 pub(crate) mod text;
+pub(crate) mod trellis;
 pub(crate) mod trunk;
 
 pub(crate) use self::experts::{ExpertInputs, RoutedInputs};

@@ -3,12 +3,15 @@
 use half::f16;
 use ndarray::{Array2, ArrayView2, s};
 use rayon::prelude::*;
-use waste_format::TrunkEntry;
-use waste_kernels::encode::{GROUP, Levels};
+use waste_format::{Storage, TrunkEntry};
+use waste_kernels::encode::{GROUP, Levels, Trellis};
 
 use super::algebra::{add_moments, median, shrink_outlier_rows};
 use super::feedback::{DAMPING, Feedback};
+use super::trellis::{encode_calibrated, rotated_feedback};
 use crate::Result;
+use crate::encode::trellis::TrellisMatrix;
+use crate::encode::trunk::EncodedRows;
 use crate::source::Weights;
 
 /// Errors are fed within panels of at most this many columns, which bounds the memory.
@@ -22,13 +25,24 @@ pub(crate) struct Moments {
     pub tensors: Vec<String>,
     panels: Vec<Array2<f32>>,
     tokens: usize,
+    /// Whether the matrices are in trellis codes.
+    is_rotated: bool,
 }
 
 impl Moments {
-    pub fn new(tensors: Vec<String>, cols: usize) -> Self {
-        let width = cols.div_ceil(cols.div_ceil(PANEL));
+    /// `entry` is one of the matrices.
+    pub fn new(tensors: Vec<String>, entry: &TrunkEntry) -> Self {
+        let (cols, is_rotated) = (entry.cols, entry.storage == Storage::T4);
+        // A panel of rotated columns must hold whole blocks of the rotation.
+        let step = if is_rotated { Trellis::ROTATION_BLOCK } else { 1 };
+        let width = cols.div_ceil(cols.div_ceil(PANEL)).next_multiple_of(step);
         let widths = (0..cols).step_by(width).map(|first| width.min(cols - first));
-        Self { tensors, panels: widths.map(|n| Array2::zeros((n, n))).collect(), tokens: 0 }
+        Self {
+            tensors,
+            panels: widths.map(|n| Array2::zeros((n, n))).collect(),
+            tokens: 0,
+            is_rotated,
+        }
     }
 
     pub fn add(&mut self, x: &[f32]) {
@@ -50,14 +64,37 @@ impl Moments {
             let damping = DAMPING * median(sums.diag().iter().copied());
             let trust = tokens / (tokens + 0.1 * cols as f32);
             let moment = |i, j| if i == j { sums[[i, i]] + damping } else { trust * sums[[i, j]] };
-            Feedback::new(cols, moment)
+            match self.is_rotated {
+                true => rotated_feedback(
+                    Array2::from_shape_fn((cols, cols), |(i, j)| moment(i, j)),
+                    &[],
+                ),
+                false => Feedback::new(cols, moment),
+            }
         };
         self.panels.into_iter().map(feedback).collect()
     }
 }
 
-/// Chooses new `values` for some rows of `entry`, against the `scales` of their plain encoding.
+/// Encodes some rows of `entry` anew. `scales` are those of their plain encoding.
 pub(crate) fn round(
+    entry: &TrunkEntry,
+    weights: &Weights,
+    panels: &[Feedback<1>],
+    mut scales: Vec<u8>,
+) -> Result<EncodedRows> {
+    let mut values = vec![0; weights.span.elements / entry.cols * entry.row_bytes];
+    if entry.storage == Storage::T4 {
+        let matrix = TrellisMatrix { weights, cols: entry.cols, bits: 4, column_scales: &[] };
+        encode_calibrated(&matrix, panels, &mut values, &mut scales)?;
+    } else {
+        round_groups(entry, weights, panels, &scales, &mut values)?;
+    }
+    Ok(EncodedRows { values, scales })
+}
+
+/// Chooses new `values` of Q3G or Q4G, against the `scales` that they have.
+fn round_groups(
     entry: &TrunkEntry,
     weights: &Weights,
     panels: &[Feedback<1>],

@@ -6,6 +6,7 @@ mod bf16;
 mod f32;
 mod mxfp4;
 mod rvq;
+mod trellis;
 
 use std::path::Path;
 
@@ -24,6 +25,7 @@ pub(crate) fn encoder(manifest: &Manifest) -> Result<Box<dyn ExpertEncoder + '_>
         ExpertFormat::Bf16 => Box::new(bf16::Bf16Encoder(layout)),
         ExpertFormat::Mxfp4 => Box::new(mxfp4::Mxfp4Encoder(layout)),
         ExpertFormat::F32 => Box::new(f32::F32Encoder(layout)),
+        ExpertFormat::Trellis(bits) => Box::new(trellis::TrellisEncoder::new(manifest, bits)),
         other => {
             return Err(Error::Usage(format!("experts cannot be encoded as {}", other.name())));
         }

@@ -50,6 +50,15 @@ pub(crate) fn earlier(dir: &Path) -> Option<Recipe> {
     read_journal(dir).map(|journal| journal.recipe)
 }
 
+/// The settings of the conversion in `dir`, from whichever record of it is left.
+pub(crate) fn earlier_settings(dir: &Path) -> Option<String> {
+    let of_a_run = || {
+        let name = entry_names(dir).ok()?.into_iter().find(|name| RunRecord::is_file_name(name))?;
+        Some(serde_json::from_value::<RunRecord>(read_json(&dir.join(name)).ok()?).ok()?.settings)
+    };
+    published_recipe(dir).or_else(|| earlier(dir)).map(|recipe| recipe.settings).or_else(of_a_run)
+}
+
 /// Whether `dir` holds an unfinished conversion that a run with this identity would resume.
 pub(crate) fn holds_unfinished(dir: &Path, identity: &OutputRecords) -> bool {
     let read =

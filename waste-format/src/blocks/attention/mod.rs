@@ -46,6 +46,11 @@ impl Attention {
         }
     }
 
+    /// The matrix that is also multiplied from the other side, if it has one.
+    pub(crate) fn transposed(&self) -> Option<&Tensor> {
+        if let Self::Mla(mla) = self { Some(&mla.kv_b) } else { None }
+    }
+
     /// The projection whose result is added to the residual stream.
     pub(crate) fn output(&self) -> &Tensor {
         match self {

@@ -1,5 +1,6 @@
 //! Experts in bfloat16.
 
+use waste_format::Part;
 use waste_kernels::Matrix;
 
 use super::{CodebookEntries, ExpertFormat, MatrixViewer, StoredMatrix};
@@ -8,7 +9,7 @@ use super::{CodebookEntries, ExpertFormat, MatrixViewer, StoredMatrix};
 pub(super) struct Bf16;
 
 impl ExpertFormat for Bf16 {
-    fn viewer(&self, _: CodebookEntries) -> Box<dyn MatrixViewer> {
+    fn viewer(&self, _: Part, _: CodebookEntries) -> Box<dyn MatrixViewer> {
         Box::new(Self)
     }
 }

@@ -8,6 +8,7 @@ mod f32;
 mod mxfp4;
 mod rvq;
 mod storage;
+mod trellis;
 
 use std::ops::Range;
 
@@ -23,7 +24,7 @@ pub(crate) type CodebookEntries<'a> = &'a [[u16; VECTOR]];
 /// All that running a model needs to know about one format of routed experts.
 pub(crate) trait ExpertFormat {
     /// Prepares to view one of the three matrices of every expert in a layer.
-    fn viewer(&self, codebooks: CodebookEntries) -> Box<dyn MatrixViewer>;
+    fn viewer(&self, part: Part, codebooks: CodebookEntries) -> Box<dyn MatrixViewer>;
 
     /// The memory that one such viewer holds.
     fn viewer_bytes(&self) -> usize {
@@ -58,6 +59,7 @@ pub(crate) fn expert_format(layout: &RecordLayout) -> Result<Box<dyn ExpertForma
         waste_format::ExpertFormat::Bf16 => Box::new(bf16::Bf16),
         waste_format::ExpertFormat::Mxfp4 => Box::new(mxfp4::Mxfp4),
         waste_format::ExpertFormat::F32 => Box::new(f32::F32),
+        waste_format::ExpertFormat::Trellis(bits) => Box::new(trellis::Trellis(bits)),
         other => return Err(Error::unsupported("expert format", &other)),
     })
 }
@@ -83,7 +85,7 @@ impl ExpertViewer {
         Self(Part::ALL.map(|part| {
             let (rows, cols) = layout.shape(part);
             let (values, scales) = (layout.values(part), layout.scales(part));
-            PartViewer { rows, cols, values, scales, viewer: format.viewer(codebooks(part)) }
+            PartViewer { rows, cols, values, scales, viewer: format.viewer(part, codebooks(part)) }
         }))
     }
 

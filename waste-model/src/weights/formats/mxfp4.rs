@@ -1,5 +1,6 @@
 //! Experts in MXFP4, as the release has them.
 
+use waste_format::Part;
 use waste_kernels::Matrix;
 
 use super::{CodebookEntries, ExpertFormat, MatrixViewer, StoredMatrix};
@@ -8,7 +9,7 @@ use super::{CodebookEntries, ExpertFormat, MatrixViewer, StoredMatrix};
 pub(super) struct Mxfp4;
 
 impl ExpertFormat for Mxfp4 {
-    fn viewer(&self, _: CodebookEntries) -> Box<dyn MatrixViewer> {
+    fn viewer(&self, _: Part, _: CodebookEntries) -> Box<dyn MatrixViewer> {
         Box::new(Self)
     }
 }

@@ -1,6 +1,6 @@
 //! Experts in residual vector quantization, whose matrices share codebooks within a layer.
 
-use waste_format::Vq;
+use waste_format::{Part, Vq};
 use waste_kernels::{Codebooks, Form, Matrix, Method};
 
 use super::{CodebookEntries, ExpertFormat, MatrixViewer, StoredMatrix};
@@ -9,7 +9,7 @@ use super::{CodebookEntries, ExpertFormat, MatrixViewer, StoredMatrix};
 pub(super) struct Rvq(pub Vq);
 
 impl ExpertFormat for Rvq {
-    fn viewer(&self, codebooks: CodebookEntries) -> Box<dyn MatrixViewer> {
+    fn viewer(&self, _: Part, codebooks: CodebookEntries) -> Box<dyn MatrixViewer> {
         let widen = |&bits: &u16| half::f16::from_bits(bits).to_f32();
         let floats: Vec<f32> = codebooks.as_flattened().iter().map(widen).collect();
         Box::new(Codebooks::new(self.0.stages, self.0.index_bits as u32, &floats))

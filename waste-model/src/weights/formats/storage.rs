@@ -16,6 +16,8 @@ pub(crate) enum TrunkFormat {
         bits: u32,
         group: usize,
     },
+    /// Trellis codes of four bits, with an f16 scale for each row.
+    T4,
 }
 
 /// Enough about a kind of float to tell whether a stored one is finite.
@@ -35,6 +37,7 @@ impl TrunkFormat {
             Storage::Q3G | Storage::Q4G | Storage::Q8G => {
                 Ok(Self::Grouped { bits: entry.storage.bits() as u32, group: entry.group })
             }
+            Storage::T4 => Ok(Self::T4),
             other => Err(Error::unsupported("trunk storage", &other)),
         }
     }
@@ -44,6 +47,7 @@ impl TrunkFormat {
         let StoredMatrix { rows, cols, values, scales } = stored;
         match self {
             Self::F32 => Matrix::f32(rows, cols, bytemuck::cast_slice(values)),
+            Self::T4 => Matrix::trellis([rows, cols], 4, values, scales),
             Self::Bf16 => Matrix::bf16(rows, cols, values),
             Self::Grouped { bits, group } => {
                 Matrix::grouped([rows, cols], bits, group, values, scales)
@@ -57,7 +61,7 @@ impl TrunkFormat {
         match self {
             Self::F32 => [layout(4, 0x7f80), None],
             Self::Bf16 => [layout(2, 0x7f80), None],
-            Self::Grouped { .. } => [None, layout(2, 0x7c00)],
+            Self::Grouped { .. } | Self::T4 => [None, layout(2, 0x7c00)],
         }
     }
 }

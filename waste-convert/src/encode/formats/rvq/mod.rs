@@ -152,13 +152,15 @@ impl ExpertEncoder for RvqEncoder<'_> {
         };
         let [gate, up, down] = output;
         let encode_gate_and_up = || {
-            let feedback = inputs.gate_and_up_feedback();
+            let feedback = Feedback::of(&inputs.gate_and_up_moments());
             let encode = |output| self.encode_calibrated(expert, &feedback, output);
             let (gate, up) = rayon::join(|| encode(gate), || encode(up));
             gate.and(up)
         };
         let encode_down = || {
-            let feedback = inputs.down_feedback(expert, &neuron_importance(self.model, expert)?)?;
+            let feedback = Feedback::of(
+                &inputs.down_moments(expert, &neuron_importance(self.model, expert)?)?,
+            );
             self.encode_calibrated(expert, &feedback, down)
         };
         let (gate_and_up, down) = rayon::join(encode_gate_and_up, encode_down);
