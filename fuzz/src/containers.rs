@@ -13,7 +13,7 @@ use waste_model::{Model, Plan, Precision};
 use crate::edits::Input;
 use crate::models::{CONTAINERS, IMAGE, configs, folder, options, weights};
 
-static MANIFESTS: LazyLock<[Value; 3]> = LazyLock::new(|| {
+static MANIFESTS: LazyLock<[Value; 6]> = LazyLock::new(|| {
     CONTAINERS.each_ref().map(|files| serde_json::from_slice(&files["manifest.json"]).unwrap())
 });
 
@@ -55,10 +55,10 @@ pub fn config(data: &[u8]) {
 
 /// An expert record that is accepted has three matrices of the shapes that the manifest gives.
 pub fn record(data: &[u8]) {
-    static LAYOUTS: LazyLock<[Manifest; 3]> =
+    static LAYOUTS: LazyLock<[Manifest; 6]> =
         LazyLock::new(|| MANIFESTS.each_ref().map(|json| Manifest::from_json(json).unwrap()));
     let mut input = Input(data);
-    let number = *input.pick(&[0, 1, 2]);
+    let number = *input.pick(&[0, 1, 2, 3, 4, 5]);
     let layout = LAYOUTS[number].record_layout();
     let bytes = input.patch(&CONTAINERS[number]["experts-L1.bin"][..layout.record_bytes()]);
     if let Ok(record) = ExpertRecord::parse(&bytes, 1, 0, layout) {

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 use waste_model::Options;
 use waste_model::format::synth::{self, Shape};
-use waste_model::format::{ExpertFormat, Storage};
+use waste_model::format::{ExpertFormat, Storage, Trellis};
 
 /// The contents of a folder, by file name.
 pub(crate) type Files = BTreeMap<String, Vec<u8>>;
@@ -35,19 +35,23 @@ pub(crate) fn configs() -> [Value; 3] {
     all
 }
 
-/// A container for each of [`configs`], each in another weight format.
+/// Two containers for each of [`configs`], each in another weight format.
 ///
 /// Like the C engine's containers they have no checksums, so damage reaches the code behind them.
-pub(crate) static CONTAINERS: LazyLock<[Files; 3]> = LazyLock::new(|| {
+pub(crate) static CONTAINERS: LazyLock<[Files; 6]> = LazyLock::new(|| {
     let usual = Shape::Tiny.settings();
+    let trellis = |code| usual.with_experts(ExpertFormat::Trellis(code)).with_trunk(Storage::T4);
     let settings = [
         usual,
         usual.with_experts(ExpertFormat::Bf16).with_trunk(Storage::Q3G),
         usual.with_experts(ExpertFormat::Mxfp4).with_trunk(Storage::Q8G),
+        trellis(Trellis::T3),
+        trellis(Trellis::T2),
+        trellis(Trellis::T4),
     ];
     std::array::from_fn(|number| {
         let dir = tempfile::tempdir().unwrap();
-        let container = synth::write(&dir, &configs()[number], &settings[number], 1).unwrap();
+        let container = synth::write(&dir, &configs()[number % 3], &settings[number], 1).unwrap();
         let mut manifest = container.manifest().to_json();
         drop_checksums(&mut manifest);
         fs::write(dir.path().join("manifest.json"), manifest.to_string()).unwrap();

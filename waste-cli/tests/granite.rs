@@ -39,7 +39,7 @@ fn granite_converts_and_answers_within_its_bounds() {
     // The perplexity is that of the bf16 checkpoint under transformers.
     let default = score("--base lossless");
     assert!((default("base_perplexity") - 9.65).abs() <= 0.05);
-    assert!(default("kl") <= 0.17);
+    assert!(default("kl") <= 0.115);
     for how in ["--base model", "--base model --chunk 1"] {
         let fast = score(how);
         assert!(fast("kl") <= 0.005, "{how}");

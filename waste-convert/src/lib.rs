@@ -5,6 +5,9 @@
 //! gives each hub model a folder where it is found again with no network. A [`Download`]
 //! keeps the shards, for those who want them.
 //!
+//! Experts are stored in trellis codes of 3 bits, unless [`Options::experts`] says otherwise. The C
+//! engine reads only residual vector quantization, such as [`Experts::Vq3r`].
+//!
 //! ```no_run
 //! use std::ops::ControlFlow;
 //! use waste_convert::{HubId, Options, Source, Store, convert};

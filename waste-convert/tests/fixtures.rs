@@ -75,11 +75,14 @@ fn granites_experts_have_under_seventeen_percent_error() {
         fs::hard_link(&from, &to).or_else(|_| fs::copy(&from, &to).map(drop)).unwrap();
     }
     let exact = run(&dir, dir.path().join("exact"), &options(|o| o.lossless = true)).unwrap();
-    let ours = run(&dir, dir.path().join("ours"), &options(|_| ())).unwrap();
-    let error = expert_error(&exact, &ours, 5..6);
-    assert!(error < 0.17, "{error}");
-    let template = fs::read_to_string(ours.dir().join("chat_template.jinja")).unwrap();
-    assert!(template.contains("<|start_of_role|>"));
+    for (experts, bound) in [(Experts::Auto, 0.165), (Experts::Vq3r, 0.17)] {
+        let ours =
+            run(&dir, dir.path().join(experts.name()), &options(|o| o.experts = experts)).unwrap();
+        let error = expert_error(&exact, &ours, 5..6);
+        assert!(error < bound, "{experts:?}: {error}");
+        let template = fs::read_to_string(ours.dir().join("chat_template.jinja")).unwrap();
+        assert!(template.contains("<|start_of_role|>"));
+    }
 }
 
 #[test]

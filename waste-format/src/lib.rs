@@ -1,8 +1,8 @@
 //! The WASTE container format: model descriptions, validated views and the writer.
 //!
 //! A container is a folder with a manifest, a trunk (every tensor that is not a routed expert),
-//! codebooks, and one bank of expert records per mixture-of-experts layer. `docs/format.md` gives
-//! the bytes.
+//! one bank of expert records per mixture-of-experts layer, and codebooks if the experts' format has
+//! any. `docs/format.md` gives the bytes.
 //!
 //! - [`Model`] turns a `config.json` into layers with named tensors.
 //! - [`Manifest`] says how those tensors are stored. It is read from a container, or predicted from

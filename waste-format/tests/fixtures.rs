@@ -2,7 +2,10 @@
 
 use std::path::PathBuf;
 
-use waste_format::{Container, ExpertRecord, Manifest, Model, Settings, Storage, read_json};
+use waste_format::{
+    Container, ExpertFormat, ExpertRecord, Manifest, Model, Part, Settings, Storage, Trellis,
+    read_json,
+};
 
 fn fixture(path: &str) -> PathBuf {
     PathBuf::from(std::env::var_os("WASTE_FIXTURES").expect("WASTE_FIXTURES is set")).join(path)
@@ -59,4 +62,42 @@ fn the_releases_have_their_published_sizes() {
     assert_eq!(linear.record_layout().record_bytes(), 2_666_496);
     assert_eq!(linear.model().source_bytes() / 1_000_000_000, 98);
     assert_eq!(linear.quantization(), "experts VQ3R, trunk Q8G/F32");
+}
+
+#[test]
+fn trellis_codes_pad_no_real_width_by_more_than_two_percent() {
+    let settings = Settings::default()
+        .with_experts(ExpertFormat::Trellis(Trellis::T3))
+        .with_trunk(Storage::T4);
+    let list = |dir: PathBuf| {
+        std::fs::read_dir(dir).into_iter().flatten().map(|entry| entry.unwrap().path())
+    };
+    let folders = list(fixture("public")).chain(list(fixture("public/families")));
+    let is_config =
+        |path: &PathBuf| path.file_name().unwrap().to_str().unwrap().starts_with("config");
+    let mut models = 0;
+    for path in folders.flat_map(list).filter(is_config) {
+        let (config, mut widths) = (read_json(&path).unwrap(), Vec::new());
+        // The widths of a family that is not implemented yet count too.
+        let text = config.get("text_config").unwrap_or(&config);
+        for key in ["hidden_size", "intermediate_size", "moe_intermediate_size"] {
+            widths
+                .extend(text[key].as_u64().map(|n| (n as usize, n.next_multiple_of(32) as usize)));
+        }
+        if let Ok(model) = Model::from_config(&config) {
+            let manifest = Manifest::predict(&model, &settings).unwrap();
+            let layout = manifest.record_layout();
+            widths.extend(Part::ALL.map(|part| {
+                let (rows, cols) = layout.shape(part);
+                (cols, layout.values(part).len() * 8 / 3 / rows)
+            }));
+            let trunk = manifest.trunk().iter().filter(|entry| entry.storage == Storage::T4);
+            widths.extend(trunk.map(|entry| (entry.cols, 2 * entry.row_bytes)));
+            models += 1;
+        }
+        for (width, stored) in widths {
+            assert!(100 * stored <= 102 * width, "{}: {width} takes {stored}", path.display());
+        }
+    }
+    assert!(models >= 10, "{models}");
 }

@@ -212,10 +212,20 @@ fn single_tokens_stay_close_on_the_fast_path() {
 
 #[test]
 fn calibration_brings_the_default_conversion_closer() {
+    assert_calibration_helps(Experts::Auto);
+}
+
+#[test]
+fn calibration_brings_vq3r_closer() {
+    assert_calibration_helps(Experts::Vq3r);
+}
+
+fn assert_calibration_helps(experts: Experts) {
     let release = Release::new();
     let text: String = (0..1200u32).map(|n| char::from((32 + n * 37 % 95) as u8)).collect();
     let [plain, fitted] = [None, Some(text)].map(|text| {
-        let dir = release.convert(|options| options.calibration = text);
+        let dir =
+            release.convert(|options| (options.experts, options.calibration) = (experts, text));
         let verdict =
             waste_convert::verify(&dir, Some(release.dir.path()), |_, _| ControlFlow::Continue(()));
         assert_eq!(verdict.unwrap().damage, []);

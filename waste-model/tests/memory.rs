@@ -3,6 +3,7 @@
 
 use stats_alloc::{INSTRUMENTED_SYSTEM, Region, StatsAlloc};
 use waste_model::format::synth::{self, Shape};
+use waste_model::format::{ExpertFormat, Settings, Storage, Trellis};
 use waste_model::io::Resident;
 use waste_model::{Model, Options, Plan};
 
@@ -14,21 +15,33 @@ fn main() {
     // An emulator is part of the process, and no part of the budget.
     let emulator =
         std::env::var_os("WASTE_EMULATED").map_or(0, |_| Resident::detect().unwrap().peak);
+    let rvq = Shape::Tiny.settings();
+    let trellis = rvq.with_experts(ExpertFormat::Trellis(Trellis::T3)).with_trunk(Storage::T4);
+    // The peak never falls, so both formats run at the smaller budget first.
+    let dirs = [trellis, rvq].map(container);
+    for streams in [true, false] {
+        for dir in &dirs {
+            // The container is its own mirror.
+            let options =
+                Options::default().context(300).threads(2).stream_trunk(true).mirror(dir.path());
+            let plan = Plan::for_container(dir, &options).unwrap();
+            let budget =
+                if streams { plan.streaming_floor_bytes } else { plan.floor_bytes + (2 << 20) };
+            let model = Model::open(dir, &options.budget(budget)).unwrap();
+            assert_eq!(model.plan().streamed_bytes > 0, streams);
+            run(&model, budget, emulator);
+        }
+    }
+}
+
+fn container(settings: Settings) -> tempfile::TempDir {
     let dir = tempfile::tempdir().unwrap();
     let mut config = Shape::Tiny.config();
     // Enough experts that caching them all would break the budget.
     let text = config.pointer_mut("/text_config").is_some().then_some("/text_config");
     config.pointer_mut(text.unwrap_or("")).unwrap()["num_experts"] = 4096.into();
-    synth::write(dir.path(), &config, &Shape::Tiny.settings(), 1).unwrap();
-
-    // The container is its own mirror.
-    let options = Options::default().context(300).threads(2).stream_trunk(true).mirror(dir.path());
-    let plan = Plan::for_container(&dir, &options).unwrap();
-    for budget in [plan.streaming_floor_bytes, plan.floor_bytes + (2 << 20)] {
-        let model = Model::open(&dir, &options.clone().budget(budget)).unwrap();
-        assert_eq!(model.plan().streamed_bytes > 0, budget < plan.floor_bytes);
-        run(&model, budget, emulator);
-    }
+    synth::write(dir.path(), &config, &settings, 1).unwrap();
+    dir
 }
 
 fn run(model: &Model, budget: u64, emulator: u64) {

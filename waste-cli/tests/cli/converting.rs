@@ -7,6 +7,7 @@ use std::sync::{Arc, Mutex};
 use std::{fs, thread};
 
 use serde_json::{Value, json};
+use waste_model::format::synth::Shape;
 
 use crate::checkpoint::{self, count_shards, snapshot};
 use crate::support::{CommandExt, Hub, Sandbox};
@@ -42,6 +43,38 @@ fn a_share_of_a_conversion_exits_3_and_says_what_is_missing() {
     assert_eq!(count_shards(&sandbox.path("src")), 6);
     convert("--reclaim ON").fails(0, "s5.safetensors");
     assert_eq!(count_shards(&sandbox.path("src")), 0);
+}
+
+#[test]
+fn plan_and_synth_take_the_formats_of_convert() {
+    let (sandbox, hub) = setting();
+    let json = |line: String| waste(&sandbox, &hub, &format!("{line} --json")).json();
+    // This makes the projections large enough to be quantized.
+    let mut config = Shape::TinyGranite.config();
+    config["hidden_size"] = 264.into();
+    fs::write(sandbox.path("wide.json"), config.to_string()).unwrap();
+    for (number, (formats, summary)) in [
+        ("-q", "experts T3, trunk Q8G/F32"),
+        ("--trunk-bits 4", "experts T3, trunk T4/Q8G/F32"),
+        ("--expert-format T2 --trunk-bits 16", "experts T2, trunk BF16/F32"),
+        ("--expert-format vq3r --trunk-bits 4", "experts VQ3R, trunk Q4G/Q8G/F32"),
+    ]
+    .into_iter()
+    .enumerate()
+    {
+        assert_eq!(json(format!("synth wide.json w{number} {formats}"))["quantization"], summary);
+        let [predicted, found] =
+            [format!("plan wide.json {formats}"), format!("plan w{number}")].map(json);
+        for key in ["trunk_bytes", "record_bytes"] {
+            assert!(found[key].is_u64() && predicted[key] == found[key], "{formats}: {key}");
+        }
+    }
+    let record_bytes = |line: &str| json(format!("plan {line}"))["record_bytes"].clone();
+    assert_eq!(record_bytes("w0 --expert-format t2"), record_bytes("w2"));
+    let shape = json("synth tiny shape --expert-format t4".into());
+    assert_eq!(shape["quantization"], "experts T4, trunk T4/Q4G/Q8G/F32");
+    waste(&sandbox, &hub, "plan wide.json --expert-format t5").fails(2, "t2, t3, t4");
+    waste(&sandbox, &hub, "convert src out --effort fast").fails(0, "no effect on trellis codes");
 }
 
 #[test]

@@ -11,7 +11,7 @@ use std::time::Duration;
 use crate::checkpoint::{self, TestRng, count_shards, snapshot};
 use crate::support::{CommandExt, Hub, Sandbox};
 
-const FAST: [&str; 2] = ["--effort", "fast"];
+const FAST: [&str; 2] = ["--expert-format=vq3r", "--effort=fast"];
 
 /// A sandbox with the checkpoint `src`, and its uninterrupted conversion `whole`.
 fn setting(options: &[&str]) -> Sandbox {
@@ -57,7 +57,7 @@ fn harass(sandbox: &Sandbox, out: &str, convert: impl Fn() -> Command, seed: u64
 #[test]
 fn a_killed_conversion_resumes_to_the_same_bytes_with_or_without_reclaiming() {
     // Without an encoder, most of the time goes to the steps between the files.
-    for (options, seeds) in [(&FAST[..], 0..2), (&["--lossless"], 2..10)] {
+    for (options, seeds) in [(&FAST[..], 0..2), (&["--lossless"], 2..10), (&[], 11..15)] {
         let sandbox = setting(options);
         for seed in seeds {
             let (source, out) = (format!("src{seed}"), format!("out{seed}"));

@@ -16,7 +16,7 @@ use crate::hex::hex;
 use crate::hub::Origin;
 use crate::progress::Reporter;
 use crate::source::{CONFIG_FILE, Checkpoint, Shards, SourceFiles, Span, UnboundTensors};
-use crate::{Error, Options, Result};
+use crate::{Effort, Error, Options, Result};
 
 /// A container's layout, with the source of every tensor.
 pub(super) struct Plan {
@@ -233,6 +233,9 @@ fn check_settings(manifest: &Manifest, settings: &Settings, options: &Options) -
             "only F32 keeps these experts exactly, at 32 bits a weight, so the container takes {}",
             waste_io::format_size(manifest.disk_bytes())
         );
+    }
+    if options.effort == Effort::Fast && matches!(settings.experts, ExpertFormat::Trellis(_)) {
+        tracing::warn!("the effort has no effect on trellis codes, which have one encoder");
     }
     if settings.trunk == Some(Storage::Q3G) {
         tracing::warn!("a 3-bit trunk costs much quality and saves little memory");

@@ -13,7 +13,7 @@ use waste_model::{Logits, Model, Observer, Precision, Segment};
 use crate::quantized::FP8;
 use crate::release::Release;
 use crate::support::{options, relative_error, run};
-use crate::{assert_refused, fast, snapshot};
+use crate::{Lossy, assert_refused, fast, snapshot};
 
 /// A K3 of three layers, with dense matrices large enough to be quantized and a token for each byte.
 fn source() -> TempDir {
@@ -28,12 +28,17 @@ fn source() -> TempDir {
 
 /// A release of `config`, with a token for each byte.
 fn source_for(config: &Value) -> TempDir {
+    source_with(config, |_| {})
+}
+
+fn source_with(config: &Value, change: impl FnOnce(&mut Release)) -> TempDir {
     let mut release = Release::new(config.clone(), Dtype::BF16, Dtype::BF16);
     // Norms of 1 let every layer count.
     let model = waste_format::Model::from_config(config).unwrap();
     for norm in model.tensors().into_iter().filter(|tensor| tensor.role == Role::Norm) {
         release.tensors.get_mut(&norm.name).unwrap().2 = [0x80, 0x3F].repeat(norm.elements());
     }
+    change(&mut release);
     with_tokenizer(release.write(2), config)
 }
 
@@ -75,14 +80,41 @@ fn logits(source: &TempDir, options: &Options) -> Vec<f32> {
 fn experts_and_trunk_each_come_closer_to_the_lossless_model() {
     let source = source();
     let exact = logits(&source, &options(|options| options.lossless = true));
-    for (experts, bits) in [(Experts::Vq3r, TrunkBits::Sixteen), (Experts::Native, TrunkBits::Four)]
-    {
+    for (experts, bits) in [
+        (Experts::Vq3r, TrunkBits::Sixteen),
+        (Experts::T3, TrunkBits::Sixteen),
+        (Experts::Native, TrunkBits::Four),
+    ] {
         let mut plain = fast();
         (plain.experts, plain.trunk_bits) = (experts, Some(bits));
         let [plain, fitted] = [&plain, &calibrated(plain.clone())]
             .map(|options| relative_error(&exact, &logits(&source, options)));
         assert!(fitted < 0.8 * plain, "{experts:?}, {bits:?}: {fitted} against {plain}");
     }
+}
+
+#[test]
+fn a_t4_trunk_comes_closer_at_widths_that_are_no_multiple_of_32() {
+    // The experts are zeros, so all the error is the trunk's. Its queries take three bands.
+    let config = json!({
+        "model_type": "qwen3_moe", "num_hidden_layers": 1, "hidden_size": 136, "vocab_size": 270,
+        "num_attention_heads": 13, "num_key_value_heads": 1, "head_dim": 40, "num_experts": 2,
+        "num_experts_per_tok": 2, "moe_intermediate_size": 24,
+    });
+    let source = source_with(&config, |release| {
+        let experts = release.tensors.iter_mut().filter(|(name, _)| name.contains(".experts."));
+        experts.for_each(|(_, tensor)| tensor.2.fill(0));
+    });
+    let exact = logits(&source, &options(|options| options.lossless = true));
+    let plain = options(|options| options.trunk_bits = Some(TrunkBits::Four));
+    let [one, three] = [1, 3].map(|threads| {
+        let mut options = calibrated(plain.clone());
+        options.threads = threads;
+        logits(&source, &options)
+    });
+    assert!(one == three);
+    let [plain, fitted] = [logits(&source, &plain), one].map(|got| relative_error(&exact, &got));
+    assert!(fitted < 0.8 * plain, "{fitted} against {plain}");
 }
 
 #[test]
@@ -124,11 +156,12 @@ fn run_until(
     layers
 }
 
-#[test]
-fn interruptions_give_the_same_bytes_and_a_repair_redoes_one_bank() {
+in_both_formats!(interruptions_give_the_same_bytes_and_a_repair_redoes_one_bank);
+fn interruptions_give_the_same_bytes_and_a_repair_redoes_one_bank(lossy: Lossy) {
     let (source, whole, out) = (source(), TempDir::new().unwrap(), TempDir::new().unwrap());
-    let mut options = calibrated(fast());
-    options.trunk_bits = Some(TrunkBits::Three);
+    let mut options = calibrated(lossy());
+    let is_rvq = options.experts == Experts::Vq3r;
+    options.trunk_bits = Some(if is_rvq { TrunkBits::Three } else { TrunkBits::Four });
     run(&source, &whole, &options).unwrap();
     let whole = snapshot(&whole);
     assert!(!whole.keys().any(|name| name.starts_with("activations")));
@@ -181,7 +214,7 @@ fn a_scaled_source_calibrates_with_quantized_or_exact_experts() {
     release.quantize("model.layers.0.self_attn.q_proj", FP8, 0);
     release.fuse();
     let source = with_tokenizer(release.write(2), &release.config);
-    for experts in [Experts::Vq3r, Experts::Native] {
+    for experts in [Experts::T3, Experts::Vq3r, Experts::Native] {
         let (mut options, out) = (calibrated(fast()), TempDir::new().unwrap());
         (options.experts, options.trunk_bits) = (experts, Some(TrunkBits::Four));
         run(&source, &out, &options).unwrap();

@@ -12,7 +12,7 @@ use waste_format::{Container, ExpertFormat, Storage};
 use crate::quantized::{EXPERTS, Encoding, FP8, INT4, MXFP4, config};
 use crate::release::Release;
 use crate::support::{expert_error, experts, options, run};
-use crate::{assert_refused, fast, native};
+use crate::{Lossy, assert_refused, fast, native};
 
 /// The CRC-32 of the f32 weights of a layer's experts.
 fn checksum(container: &Container) -> u32 {
@@ -103,11 +103,11 @@ fn the_sizes_of_a_quantized_release_and_its_exact_container_are_predicted() {
     }
 }
 
-#[test]
-fn scaled_experts_are_quantized_like_any_others() {
+in_both_formats!(scaled_experts_are_quantized_like_any_others);
+fn scaled_experts_are_quantized_like_any_others(lossy: Lossy) {
     let (source, out) = (Release::quantized(INT4, Value::Null).write(2), TempDir::new().unwrap());
     let exact = run(&source, out.path().join("exact"), &native()).unwrap();
-    let rounded = run(&source, out.path().join("rounded"), &fast()).unwrap();
+    let rounded = run(&source, out.path().join("rounded"), &lossy()).unwrap();
     let error = expert_error(&exact, &rounded, 0..1);
     assert!(error < 0.22, "{error}");
 }

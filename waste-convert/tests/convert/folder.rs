@@ -10,7 +10,7 @@ use waste_format::{Container, Part, Storage, read_json};
 
 use crate::release::Release;
 use crate::support::{expert_error, experts, options, relative_error, run, tensor};
-use crate::{assert_refused, fast, snapshot};
+use crate::{Lossy, assert_refused, fast, snapshot};
 
 fn assert_exact(release: &Release, container: &Container) {
     let trunk = fs::read(container.trunk_path()).unwrap();
@@ -71,6 +71,9 @@ fn every_format_has_its_expected_error_and_its_estimated_size() {
     let (source, out) = (release.write(1), TempDir::new().unwrap());
     let exact = run(&source, out.path().join("exact"), &options(|o| o.lossless = true)).unwrap();
     for (format, expert_bound, bits, storage, trunk_bound) in [
+        (Experts::T2, 0.32, TrunkBits::Four, Storage::T4, 0.09),
+        (Experts::T3, 0.165, TrunkBits::Eight, Storage::Q8G, 0.007),
+        (Experts::T4, 0.09, TrunkBits::Three, Storage::Q3G, 0.2),
         (Experts::Vq3r, 0.165, TrunkBits::Eight, Storage::Q8G, 0.007),
         (Experts::Vq4p, 0.175, TrunkBits::Four, Storage::Q4G, 0.1),
         (Experts::Vq2r, 0.33, TrunkBits::Three, Storage::Q3G, 0.2),
@@ -84,7 +87,8 @@ fn every_format_has_its_expected_error_and_its_estimated_size() {
         let query = container.model().layers[0].attention.tensors()[0];
         assert_eq!(container.manifest().entry(query).storage, storage);
         let decoded = tensor(&container, &fs::read(container.trunk_path()).unwrap(), query);
-        assert!(relative_error(&release.values[&query.name], &decoded) <= trunk_bound, "{bits:?}");
+        let error = relative_error(&release.values[&query.name], &decoded);
+        assert!(error <= trunk_bound, "{storage:?}: {error}");
 
         let estimate = estimate(&Source::resolve(&source).unwrap(), &options).unwrap();
         let files = snapshot(container.dir());
@@ -100,25 +104,25 @@ fn every_format_has_its_expected_error_and_its_estimated_size() {
     }
 }
 
-#[test]
-fn experts_of_zeros_stay_zero() {
+in_both_formats!(experts_of_zeros_stay_zero);
+fn experts_of_zeros_stay_zero(lossy: Lossy) {
     let (mut release, out) = (Release::granite(), TempDir::new().unwrap());
     release.tensors.values_mut().for_each(|(_, _, bytes)| bytes.fill(0));
-    let container = run(release.write(1), &out, &fast()).unwrap();
+    let container = run(release.write(1), &out, &lossy()).unwrap();
     assert!(experts(&container, 1).concat().iter().all(|&weight| weight == 0.0));
 }
 
-#[test]
-fn a_weight_that_is_no_number_or_too_large_is_named() {
+in_both_formats!(a_weight_that_is_no_number_or_too_large_is_named);
+fn a_weight_that_is_no_number_or_too_large_is_named(lossy: Lossy) {
     let (norm, expert) =
         ("model.norm.weight", "model.layers.0.block_sparse_moe.output_linear.weight");
     let lossless = options(|o| o.lossless = true);
     for (name, bits, options, words) in [
-        (norm, 0x7FC0u16, &fast(), "NaN or infinite"),
-        (expert, 0xFF80, &fast(), "NaN or infinite"),
+        (norm, 0x7FC0u16, &lossy(), "NaN or infinite"),
+        (expert, 0xFF80, &lossy(), "NaN or infinite"),
         (expert, 0x7FC0, &lossless, "NaN or infinite"),
-        (expert, 0x5000, &fast(), "too large"),
-        (expert, 0x7F00, &fast(), "too large"),
+        (expert, 0x5000, &lossy(), "too large"),
+        (expert, 0x7F00, &lossy(), "too large"),
     ] {
         let (mut release, out) = (Release::granite(), TempDir::new().unwrap());
         release.tensors.get_mut(name).unwrap().2[90..92].copy_from_slice(&bits.to_le_bytes());

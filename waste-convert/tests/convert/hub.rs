@@ -13,7 +13,7 @@ use waste_format::{Container, Manifest};
 use crate::mock::{Behaviour, COMMIT, Hub, Request};
 use crate::release::Release;
 use crate::support::run;
-use crate::{assert_refused, copy, native, snapshot};
+use crate::{Lossy, assert_refused, copy, native, snapshot};
 
 pub fn id() -> HubId {
     "owner/model".parse().unwrap()
@@ -33,8 +33,12 @@ pub fn fetch(out: &Path, options: &Options) -> Result<Container, Error> {
 }
 
 fn assert_same_as_local(source: &TempDir, out: &Path) {
+    assert_same_as_local_with(source, out, &native());
+}
+
+fn assert_same_as_local_with(source: &TempDir, out: &Path, options: &Options) {
     let local = TempDir::new().unwrap();
-    run(source, &local, &native()).unwrap();
+    run(source, &local, options).unwrap();
     let [mut local, mut fetched] = [local.path(), out].map(snapshot);
     // These differ in naming the source.
     for name in ["manifest.json", "conversion.json"] {
@@ -66,6 +70,20 @@ fn a_model_is_read_once_at_one_commit_and_found_in_the_store() {
     let ranges = log.iter().filter(|request| !request.at_hub).filter_map(|request| request.range);
     let sent: usize = ranges.map(|(first, last)| last + 1 - first).sum();
     assert!((download..download + 3 * 70_000).contains(&sent));
+}
+
+in_both_formats!(a_cancelled_lossy_conversion_resumes_to_the_bytes_of_a_local_one);
+fn a_cancelled_lossy_conversion_resumes_to_the_bytes_of_a_local_one(lossy: Lossy) {
+    let (source, out) = (Release::granite().write(3), TempDir::new().unwrap());
+    let (hub, mut options) = (Hub::start(source.path(), |_, _| Behaviour::Serve), lossy());
+    options.hub = through(&hub).hub;
+    let result = convert(&Source::Hub(id()), &out, &options, |progress| match progress.stage {
+        Stage::Experts { layer: 1, .. } => ControlFlow::Break(()),
+        _ => ControlFlow::Continue(()),
+    });
+    assert!(matches!(result, Err(Error::Cancelled)));
+    fetch(out.path(), &options).unwrap();
+    assert_same_as_local_with(&source, out.path(), &lossy());
 }
 
 /// The requests for shards that came to the hub itself.

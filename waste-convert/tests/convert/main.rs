@@ -1,7 +1,25 @@
 //! Conversions of checkpoints that the tests write themselves.
 
+/// Makes two tests of a function that takes the maker of its options: one for trellis codes, and one for RVQ.
+macro_rules! in_both_formats {
+    ($name:ident) => {
+        mod $name {
+            #[test]
+            fn t3() {
+                super::$name(waste_convert::Options::default);
+            }
+
+            #[test]
+            fn vq3r() {
+                super::$name(crate::fast);
+            }
+        }
+    };
+}
+
 mod calibrate;
 mod download;
+mod earlier;
 mod encodings;
 mod folder;
 mod hub;
@@ -11,11 +29,13 @@ mod quantized;
 mod reclaim;
 mod release;
 mod resume;
+mod samples;
 mod share;
 mod side_files;
 mod store;
 #[path = "../support/mod.rs"]
 mod support;
+mod trellis;
 mod unbound;
 mod verify;
 
@@ -25,8 +45,12 @@ use std::path::Path;
 
 use waste_convert::{Effort, Error, Experts, Options};
 
+/// Makes the options of one lossy format.
+type Lossy = fn() -> Options;
+
+/// VQ3R, by the greedy encoder.
 fn fast() -> Options {
-    support::options(|options| options.effort = Effort::Fast)
+    support::options(|options| (options.experts, options.effort) = (Experts::Vq3r, Effort::Fast))
 }
 
 /// Fitting codebooks takes seconds, and this takes none.

@@ -13,7 +13,7 @@ use waste_format::synth::{self, Shape};
 use crate::release::{Release, layer_of};
 use crate::resume::run_until;
 use crate::support::run;
-use crate::{assert_refused, fast, native, snapshot, utf16_lines};
+use crate::{Lossy, assert_refused, native, snapshot, utf16_lines};
 
 fn reclaiming(mut options: Options) -> Options {
     options.reclaim = Reclaim::On;
@@ -53,6 +53,17 @@ fn each_shard_goes_when_it_is_spent_and_the_conversion_resumes_without_it() {
         run(&source, &out, &options).unwrap();
         assert!(shards(&source).is_empty() && snapshot(&out) == snapshot(&whole));
     }
+}
+
+in_both_formats!(a_lossy_conversion_resumes_without_its_spent_shards);
+fn a_lossy_conversion_resumes_without_its_spent_shards(lossy: Lossy) {
+    let source = Release::granite().write_by_layer();
+    let (whole, out) = (TempDir::new().unwrap(), TempDir::new().unwrap());
+    run(&source, &whole, &lossy()).unwrap();
+    run_until(&source, out.path(), &reclaiming(lossy()), in_layer(1));
+    assert_eq!(shards(&source), [1, 2]);
+    run(&source, &out, &reclaiming(lossy())).unwrap();
+    assert!(shards(&source).is_empty() && snapshot(&out) == snapshot(&whole));
 }
 
 #[test]
@@ -99,16 +110,16 @@ fn nothing_is_deleted_for_a_damaged_bank_or_from_an_unfinished_download() {
     assert_eq!(shards(&source), [0, 1, 2, 3]);
 }
 
-#[test]
-fn shards_that_are_spent_count_as_free_space() {
+in_both_formats!(shards_that_are_spent_count_as_free_space);
+fn shards_that_are_spent_count_as_free_space(lossy: Lossy) {
     let (source, out) = (Release::granite().write_by_layer(), TempDir::new().unwrap());
     let needed = |mut options: Options| {
         options.min_free = 1 << 62;
         let Err(Error::NoSpace { needed, .. }) = run(&source, &out, &options) else { panic!() };
         needed
     };
-    let saved = needed(fast()) - needed(reclaiming(fast()));
-    let manifest = estimate(&Source::resolve(&source).unwrap(), &fast()).unwrap().manifest;
+    let saved = needed(lossy()) - needed(reclaiming(lossy()));
+    let manifest = estimate(&Source::resolve(&source).unwrap(), &lossy()).unwrap().manifest;
     assert_eq!(saved, manifest.banks().iter().map(|bank| bank.bytes).sum::<u64>());
 }
 

@@ -11,10 +11,10 @@ use waste_format::synth::Shape;
 
 use crate::release::Release;
 use crate::support::run;
-use crate::{assert_refused, copy, fast, snapshot, utf16_lines};
+use crate::{Lossy, assert_refused, copy, fast, snapshot, utf16_lines};
 
-fn part(layers: &str, skip_trunk: bool) -> Options {
-    let mut options = fast();
+fn part(lossy: Lossy, layers: &str, skip_trunk: bool) -> Options {
+    let mut options = lossy();
     (options.layers, options.skip_trunk) = (Some(layers.parse().unwrap()), skip_trunk);
     options
 }
@@ -34,23 +34,26 @@ fn lists_of_layers_are_read_and_written() {
     }
 }
 
-#[test]
-fn runs_accumulate_to_the_bytes_of_one() {
+in_both_formats!(runs_accumulate_to_the_bytes_of_one);
+fn runs_accumulate_to_the_bytes_of_one(lossy: Lossy) {
     let (source, out) = (Release::granite().write(2), TempDir::new().unwrap());
-    assert_refused(run(&source, &out, &part("1,3", true)), "no layer 3: the model has 0 to 2");
-    assert_refused(run(&source, &out, &part("2", true)), "lacks the trunk and layers 0-1");
-    assert_refused(run(&source, &out, &part("0,2", false)), "it lacks layer 1");
+    assert_refused(
+        run(&source, &out, &part(lossy, "1,3", true)),
+        "no layer 3: the model has 0 to 2",
+    );
+    assert_refused(run(&source, &out, &part(lossy, "2", true)), "lacks the trunk and layers 0-1");
+    assert_refused(run(&source, &out, &part(lossy, "0,2", false)), "it lacks layer 1");
     assert!(Container::open(&out).is_err());
-    run(&source, &out, &part("1", true)).unwrap();
-    assert_whole(&source, &out, &fast());
+    run(&source, &out, &part(lossy, "1", true)).unwrap();
+    assert_whole(&source, &out, &lossy());
 
-    let mut calibrated = part("1", false);
+    let mut calibrated = part(lossy, "1", false);
     calibrated.calibration = Some("text".into());
     assert!(matches!(run(&source, &out, &calibrated), Err(Error::Usage(_))));
 }
 
-#[test]
-fn machines_with_only_their_own_shards_are_joined_by_copying() {
+in_both_formats!(machines_with_only_their_own_shards_are_joined_by_copying);
+fn machines_with_only_their_own_shards_are_joined_by_copying(lossy: Lossy) {
     let (source, joined) = (Release::granite().write_by_layer(), TempDir::new().unwrap());
     for layer in 0..3 {
         let (own, out) = (TempDir::new().unwrap(), TempDir::new().unwrap());
@@ -58,14 +61,14 @@ fn machines_with_only_their_own_shards_are_joined_by_copying() {
         for other in (0..4).filter(|&other| other != layer) {
             fs::remove_file(own.path().join(format!("part-{other}.safetensors"))).unwrap();
         }
-        let result = run(&own, &out, &part(&layer.to_string(), false));
+        let result = run(&own, &out, &part(lossy, &layer.to_string(), false));
         assert!(matches!(result, Err(Error::Unfinished { trunk: true, absent_shards: 3, .. })));
         fs::write(out.path().join("experts-L1.bin.tmp"), "left by a killed run").unwrap();
         copy(&out, &joined);
     }
-    let last = crate::resume::run_until(&source, joined.path(), &fast(), |_| false);
+    let last = crate::resume::run_until(&source, joined.path(), &lossy(), |_| false);
     assert_eq!(100 * last.resumed / last.total, 80, "only the trunk was left");
-    assert_whole(&source, &joined, &fast());
+    assert_whole(&source, &joined, &lossy());
 }
 
 #[test]
@@ -73,12 +76,15 @@ fn parts_from_other_weights_or_settings_are_never_joined() {
     let mut release = Release::granite();
     let source = release.write_by_layer();
     release.tensors.values_mut().for_each(|(_, _, bytes)| bytes[2..].rotate_left(2));
-    let mut slow = part("0", true);
+    let mut slow = part(fast, "0", true);
     slow.effort = Effort::Normal;
-    for (other, options) in [(&release.write_by_layer(), part("0", true)), (&source, slow)] {
+    let trellis = part(Options::default, "0", true);
+    for (other, options) in
+        [(&release.write_by_layer(), part(fast, "0", true)), (&source, slow), (&source, trellis)]
+    {
         let (joined, ours) = (TempDir::new().unwrap(), TempDir::new().unwrap());
         assert_refused(run(other, &joined, &options), "not a container yet");
-        assert_refused(run(&source, &ours, &part("1", true)), "not a container yet");
+        assert_refused(run(&source, &ours, &part(fast, "1", true)), "not a container yet");
         copy(&ours, &joined);
         let before = snapshot(&joined);
         assert_refused(run(&source, &joined, &fast()), "other weights or settings (share-");

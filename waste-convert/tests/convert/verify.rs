@@ -10,7 +10,7 @@ use waste_format::{Manifest, Part};
 
 use crate::release::Release;
 use crate::support::{expert_error, options, run};
-use crate::{assert_refused, fast};
+use crate::{Lossy, assert_refused};
 
 fn check(dir: &TempDir, source: Option<&Path>) -> Verdict {
     verify(dir, source, |_, _| ControlFlow::Continue(())).unwrap()
@@ -84,8 +84,8 @@ fn cut_long_and_missing_files_are_all_named_in_one_run() {
     assert_refused(verify(&dir, None, |_, _| ControlFlow::Break(())), "cancelled");
 }
 
-#[test]
-fn the_weight_error_is_a_plain_decoders_and_other_weights_are_refused() {
+in_both_formats!(the_weight_error_is_a_plain_decoders_and_other_weights_are_refused);
+fn the_weight_error_is_a_plain_decoders_and_other_weights_are_refused(lossy: Lossy) {
     let mut config = Shape::Tiny.config();
     config["num_experts"] = 4.into();
     let mut release = Release::new(config, Dtype::BF16, Dtype::U8);
@@ -93,7 +93,7 @@ fn the_weight_error_is_a_plain_decoders_and_other_weights_are_refused() {
         (release.write(2), TempDir::new().unwrap(), TempDir::new().unwrap());
     let native =
         run(&source, &exact, &options(|options| options.experts = Experts::Native)).unwrap();
-    let expected = expert_error(&native, &run(&source, &rounded, &fast()).unwrap(), 1..4);
+    let expected = expert_error(&native, &run(&source, &rounded, &lossy()).unwrap(), 1..4);
 
     let experts = |dir| check(dir, Some(source.path())).comparison.unwrap().experts;
     assert_eq!((experts(&exact).matrices, experts(&exact).worst), (36, 0.0));

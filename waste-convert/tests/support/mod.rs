@@ -1,12 +1,14 @@
 //! A plain decoder of containers, written from the format's description, and small conveniences.
 
+mod trellis;
+
 use std::fs;
 use std::ops::ControlFlow;
 use std::path::Path;
 
 use half::{bf16, f16};
 use waste_convert::{Error, Options, Source, convert};
-use waste_format::{Container, ExpertFormat, ExpertRecord, Part, Storage, Tensor};
+use waste_format::{Container, ExpertFormat, ExpertRecord, Part, Storage, Tensor, TrunkEntry};
 
 pub fn options(change: impl FnOnce(&mut Options)) -> Options {
     let mut options = Options::default();
@@ -45,9 +47,19 @@ pub fn mxfp4(nibbles: &[u8], exponents: &[u8], i: usize) -> f32 {
     (if nibble < 8 { size } else { -size }) * 2f32.powi(i32::from(exponents[i / 32]) - 127)
 }
 
+/// A T4 tensor of `trunk`, which is the content of `trunk.bin`.
+pub fn t4_matrix<'a>(entry: &TrunkEntry, trunk: &'a [u8]) -> trellis::Matrix<'a> {
+    let [values, scales] =
+        [&entry.values, &entry.scales].map(|at| &trunk[at.start as usize..at.end as usize]);
+    trellis::Matrix { rows: entry.rows, cols: entry.cols, bits: 4, values, scales }
+}
+
 /// `trunk` is the content of `trunk.bin`.
 pub fn tensor(container: &Container, trunk: &[u8], tensor: &Tensor) -> Vec<f32> {
     let entry = container.manifest().entry(tensor);
+    if entry.storage == Storage::T4 {
+        return t4_matrix(entry, trunk).weights();
+    }
     let weight = |i: usize| {
         let (row, col, bits) = (i / entry.cols, i % entry.cols, entry.storage.bits());
         let values = &trunk[entry.values.start as usize + row * entry.row_bytes..];
@@ -76,6 +88,12 @@ pub fn experts(container: &Container, layer: usize) -> Vec<Vec<f32>> {
         record.verify_crc().unwrap();
         for part in Part::ALL {
             let m = record.matrix(part);
+            if let ExpertFormat::Trellis(code) = layout.format() {
+                let (rows, cols, values, scales) = (m.rows, m.cols, m.values, m.scales);
+                let bits = code.bits(part);
+                matrices.push(trellis::Matrix { rows, cols, bits, values, scales }.weights());
+                continue;
+            }
             let books = container.codebooks().stages(record.codebook_id(), part);
             let weight = |i: usize| match layout.format() {
                 ExpertFormat::Bf16 => bf16::from_le_bytes(pair(m.values, i)).to_f32(),

@@ -5,9 +5,9 @@ use proptest::sample::{Index, select};
 use proptest::test_runner::RngSeed;
 use serde_json::{Value, json};
 use waste_format::synth::Shape;
-use waste_format::{Container, Manifest, Model};
+use waste_format::{Container, Manifest, Model, Storage};
 
-use crate::{VQ3R, assert_refused, set, tiny};
+use crate::{T3, VQ3R, assert_refused, set, tiny};
 
 fn manifest(shape: Shape) -> Value {
     let model = Model::from_config(&shape.config()).unwrap();
@@ -116,6 +116,41 @@ fn a_faulty_field_is_named() {
         set(&mut json, path, value);
         assert_refused(Manifest::from_json(&json), words);
     }
+}
+
+#[test]
+fn a_faulty_field_of_trellis_codes_is_named() {
+    let model = Model::from_config(&Shape::Tiny.config()).unwrap();
+    let settings = Shape::Tiny.settings().with_experts(T3).with_trunk(Storage::T4);
+    let sound = Manifest::predict(&model, &settings).unwrap().to_json();
+    Manifest::from_json(&sound).unwrap();
+    let t4 =
+        sound["trunk"].as_array().unwrap().iter().position(|entry| entry["fmt"] == 12).unwrap();
+    let group = format!("trunk/{t4}/group");
+    let t4_embedding = json!({
+        "name": model.embedding.name, "fmt": 12, "shape": model.embedding.shape, "group": 128,
+        "off": 1u64 << 40, "scale_off": 1u64 << 41,
+    });
+    for (path, value, words) in [
+        ("format_version", json!(1), "expert_quant.fmt"),
+        ("expert_quant/bits", json!(null), "`expert_quant.bits` is missing"),
+        ("expert_quant/bits", json!(3), "expert_quant.bits"),
+        ("expert_quant/bits", json!([3, 3]), "expert_quant.bits"),
+        ("expert_quant/bits", json!([3, 3, 3, 3]), "expert_quant.bits"),
+        ("expert_quant/bits", json!([3, 1, 3]), "expert_quant.bits"),
+        ("expert_quant/bits", json!([3, 3, 5]), "expert_quant.bits"),
+        ("expert_quant/bits", json!([4, 4, 4]), "layers.1.bytes"),
+        (&group, json!(null), "].group` is missing"),
+        (&group, json!(32), "a whole row"),
+        ("trunk/0", t4_embedding, "embed_tokens.weight]` cannot be stored as T4"),
+    ] {
+        let mut json = sound.clone();
+        set(&mut json, path, value);
+        assert_refused(Manifest::from_json(&json), words);
+    }
+    let mut json = Manifest::predict(&model, &settings.with_experts(VQ3R)).unwrap().to_json();
+    json["format_version"] = 1.into();
+    assert_refused(Manifest::from_json(&json), "].fmt` is 12");
 }
 
 fn paths(json: &Value, prefix: &str, all: &mut Vec<String>) {

@@ -13,9 +13,10 @@ use std::fmt::Display;
 
 use tempfile::TempDir;
 use waste_format::synth::Shape;
-use waste_format::{Container, ExpertFormat, Vq};
+use waste_format::{Container, ExpertFormat, Trellis, Vq};
 
 const VQ3R: ExpertFormat = ExpertFormat::Vq(Vq::VQ3R);
+const T3: ExpertFormat = ExpertFormat::Trellis(Trellis::T3);
 
 fn tiny(experts: ExpertFormat) -> (TempDir, Container) {
     let (dir, settings) = (TempDir::new().unwrap(), Shape::Tiny.settings().with_experts(experts));

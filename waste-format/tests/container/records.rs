@@ -3,7 +3,7 @@ use std::fs;
 use half::f16;
 use waste_format::{ExpertFormat, ExpertRecord, Part, RecordError, RecordLayout, Vq};
 
-use crate::{VQ3R, tiny};
+use crate::{T3, VQ3R, tiny};
 
 /// Expert 1 of layer 2.
 fn record(format: ExpertFormat) -> (Vec<u8>, RecordLayout) {
@@ -20,6 +20,7 @@ fn fault(bytes: &[u8], layout: &RecordLayout) -> Option<RecordError> {
 #[test]
 fn every_meaningful_byte_of_the_header_is_checked() {
     for format in [
+        T3,
         VQ3R,
         ExpertFormat::Vq(Vq::VQ4P),
         ExpertFormat::Bf16,
@@ -57,6 +58,18 @@ fn exactly_the_finite_scales_pass() {
     let (mut bytes, layout) = record(ExpertFormat::Mxfp4);
     bytes[layout.scales(Part::Down).start] = 255;
     assert_eq!(fault(&bytes, &layout), Some(RecordError::NonFiniteScale(Part::Down)));
+}
+
+#[test]
+fn the_row_and_column_scales_of_trellis_codes_must_be_finite() {
+    let (sound, layout) = record(T3);
+    for part in Part::ALL {
+        for at in [layout.scales(part).start, layout.scales(part).end - 2] {
+            let mut bytes = sound.clone();
+            bytes[at..at + 2].copy_from_slice(&f16::INFINITY.to_le_bytes());
+            assert_eq!(fault(&bytes, &layout), Some(RecordError::NonFiniteScale(part)));
+        }
+    }
 }
 
 #[test]

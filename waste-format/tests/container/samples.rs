@@ -14,6 +14,9 @@ fn a_sample_of_every_version_opens_and_verifies() {
         ("v1-mxfp4", 1, "experts MXFP4, trunk BF16/F32", (512, 32)),
         ("v1-bf16", 1, "experts BF16, trunk Q3G/Q8G/F32", (2048, 0)),
         ("v2-f32", 2, "experts F32, trunk Q3G/Q8G/F32", (4096, 0)),
+        ("v2-t2", 2, "experts T2, trunk Q8G/F32", (4032, 4032)),
+        ("v2-t3", 2, "experts T3, trunk Q8G/F32", (4800, 672)),
+        ("v2-t4", 2, "experts T4, trunk T4/Q8G/F32", (1920, 224)),
     ] {
         let dir = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/samples").join(name);
         let container = Container::open(dir).unwrap();

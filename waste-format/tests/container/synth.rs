@@ -10,7 +10,8 @@ use crate::{VQ3R, assert_refused, tiny};
 
 #[test]
 fn matrices_are_centred_and_keep_the_variance_in_every_storage() {
-    for &storage in Storage::ALL {
+    // The converter's tests have the decoder of T4, and check it.
+    for &storage in Storage::ALL.iter().filter(|&&storage| storage != Storage::T4) {
         let (dir, shape) = (TempDir::new().unwrap(), Shape::TinyLinear);
         let settings = shape.settings().with_trunk(storage);
         let container = synth::write(&dir, &shape.config(), &settings, 3).unwrap();
