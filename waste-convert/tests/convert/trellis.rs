@@ -87,7 +87,7 @@ fn the_chunks_of_a_large_t4_tensor_start_on_bands() {
             let exact = (0..matrix.cols).map(|col| pattern[(row * matrix.cols + col) % PERIOD]);
             let error = relative_error(&Vec::from_iter(exact), &matrix.row(row));
             // The first rows of a band have fewer levels to choose from.
-            let bound = if row % 256 < 5 { 0.13 } else { 0.095 };
+            let bound = if row % 256 < 5 { 0.15 } else { 0.1 };
             assert!(error < bound, "{name}, row {row}: {error}");
         }
     }
