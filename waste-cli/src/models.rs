@@ -135,8 +135,8 @@ pub fn describe(name: &Path, formats: &Formats) -> Result<Description> {
         Location::Local(dir) if formats.is_any_given() => Manifest::load(dir)?.model().clone(),
         Location::Local(dir) => return Ok(Description::Container(dir)),
     };
-    let manifest = Manifest::predict(&model, &options.settings(model.released_experts()));
-    Ok(Description::Predicted(manifest.map_err(|fault| fault.in_file(name))?.into()))
+    let manifest = options.predict(&model, &options.settings(model.released_experts()), name)?;
+    Ok(Description::Predicted(manifest.into()))
 }
 
 /// Converts with progress, after asking about a large download.
@@ -149,8 +149,10 @@ pub fn convert(
 ) -> Result<Container> {
     // `--reclaim` with a hub id is going to be refused, so there is no point in asking first.
     if let (Source::Hub(id), Reclaim::Off) = (source, options.reclaim) {
-        let estimate =
-            waste_convert::estimate(source, options).with_context(|| taken_for_id(id))?;
+        let estimate = match waste_convert::estimate(source, options) {
+            Err(error @ waste_convert::Error::DoesNotFit { .. }) => return Err(error.into()),
+            other => other.with_context(|| taken_for_id(id))?,
+        };
         let is_share = options.layers.is_some() || options.skip_trunk;
         let sizes = format!(
             "converting {}{id}: {} to download, {} on disk in {}",

@@ -64,6 +64,19 @@ fn kimi_k3_is_planned_from_its_config() {
 }
 
 #[test]
+fn kimi_k2_fits_300_gb() {
+    let config = fixture("public/families/deepseek_v3/config-Kimi-K2-Instruct.json");
+    let sandbox = Sandbox::new();
+    let plan = |size| sandbox.waste(&["plan", config.to_str().unwrap(), "--json", "--fit", size]);
+    let chosen = plan("300 GB").json();
+    // One more bit for one matrix of a layer takes 0.7 GB.
+    assert!((299.2e9..299.99e9).contains(&chosen["disk_bytes"].as_f64().unwrap()), "{chosen}");
+    // Other widths for the same size would keep an unfinished conversion from resuming.
+    assert_eq!(chosen["quantization"], "experts T2/T232/T233 (2.26 bits), trunk Q8G/F32");
+    plan("200GB").fails(1, "the least that it fits in is 243.58 GiB");
+}
+
+#[test]
 fn the_kimi_vocabulary_gives_the_reference_ids() {
     let (sandbox, dir) = (Sandbox::new(), fixture("public/kimi-tokenizer"));
     let cases: Vec<Value> =

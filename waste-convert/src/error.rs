@@ -85,6 +85,15 @@ pub enum Error {
     /// The progress callback asked to stop.
     #[error("the work was stopped; running it again resumes it")]
     Cancelled,
+    /// Even the narrowest widths take more than [`Options::fit`](crate::Options::fit).
+    #[error("the model does not fit in {}; the least that it fits in is {} ({least} bytes)", format_size_down(*size), format_size_up(*least))]
+    #[non_exhaustive]
+    DoesNotFit {
+        /// The size given.
+        size: u64,
+        /// The least size that would be accepted.
+        least: u64,
+    },
 }
 
 impl Error {

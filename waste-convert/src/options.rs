@@ -1,8 +1,9 @@
 //! The choices of a conversion.
 
+use std::path::Path;
 use std::str::FromStr;
 
-use waste_format::{ExpertFormat, Settings, Storage, Trellis, Vq};
+use waste_format::{ExpertFormat, Manifest, Model, Settings, Storage, Trellis, Vq};
 
 use crate::{Error, HubOptions, Layers};
 
@@ -138,6 +139,10 @@ pub struct Options {
     pub trunk_bits: Option<TrunkBits>,
     /// Keeps every weight exactly as released. It overrides `experts` and `trunk_bits`.
     pub lossless: bool,
+    /// The bytes that the whole container may take. The widths of the experts, and of the trunk
+    /// unless `trunk_bits` is set, are then [chosen](Manifest::fit) for the least error. `experts`
+    /// and `lossless` must be left as they are.
+    pub fit: Option<u64>,
     /// How hard the expert encoder works.
     pub effort: Effort,
     /// A text whose activations the encoding is fitted to. Its first 32,768 tokens are used, and it
@@ -170,7 +175,38 @@ impl Options {
         self.layers.is_some() || self.skip_trunk
     }
 
-    /// The storage that these options choose, for a release whose experts are `released`.
+    /// Refuses a size to fit beside options that leave no widths to choose.
+    pub(crate) fn check_fit(&self) -> Result<(), Error> {
+        if self.fit.is_some() && (self.lossless || self.experts != Experts::Auto) {
+            let reason = "a size to fit chooses the experts' format, so it goes with neither a \
+                          format nor a lossless conversion";
+            return Err(Error::Usage(reason.into()));
+        }
+        Ok(())
+    }
+
+    /// The manifest for `model` with some [`settings`](Self::settings), within the size to
+    /// [`fit`](Self::fit) if there is one. `config` names the model's file in errors.
+    pub fn predict(
+        &self,
+        model: &Model,
+        settings: &Settings,
+        config: impl AsRef<Path>,
+    ) -> Result<Manifest, Error> {
+        self.check_fit()?;
+        let manifest = match self.fit {
+            Some(size) => Manifest::fit(model, settings, size),
+            None => Manifest::predict(model, settings),
+        };
+        let manifest = manifest.map_err(|fault| fault.in_file(config.as_ref()))?;
+        match self.fit.map(|size| (size, manifest.folder_bytes())) {
+            Some((size, least)) if least > size => Err(Error::DoesNotFit { size, least }),
+            _ => Ok(manifest),
+        }
+    }
+
+    /// The storage that these options choose, for a release whose experts are `released`. A size to
+    /// fit is left to [`predict`](Self::predict).
     pub fn settings(&self, released: ExpertFormat) -> Settings {
         let settings = Settings::default().with_experts(match self.experts {
             _ if self.lossless => released,

@@ -16,6 +16,12 @@ pub trait Source: Send + Sync + 'static {
     /// this concurrently, so it is also the place to validate a record. One that fails is never
     /// delivered.
     fn read(&self, layer: usize, expert: u32, record: &mut [u8]) -> Result<(), Self::Error>;
+
+    /// The size of the records of `layer`, if they may be smaller than a slot. [`read`](Self::read)
+    /// is then given only that much of the slot, and the rest holds anything.
+    fn record_bytes(&self, _layer: usize) -> Option<usize> {
+        None
+    }
 }
 
 pub(crate) type Locked<'a, S> = MutexGuard<'a, State<<S as Source>::Error>>;
@@ -42,7 +48,10 @@ impl<S: Source> Shared<S> {
     }
 
     pub fn read(&self, job: &mut Job) -> Result<(), Fault<S::Error>> {
-        let read = || self.source.read(job.layer, job.expert, &mut job.record);
+        let read = || {
+            job.bytes = self.source.record_bytes(job.layer).unwrap_or(job.bytes);
+            self.source.read(job.layer, job.expert, &mut job.record[..job.bytes])
+        };
         match catch_unwind(AssertUnwindSafe(read)) {
             Ok(result) => result.map_err(Fault::Source),
             Err(panic) => {

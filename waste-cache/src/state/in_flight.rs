@@ -30,6 +30,8 @@ pub(crate) struct Job {
     pub layer: usize,
     pub expert: u32,
     pub record: AlignedBuf,
+    /// How much of `record` the read fills.
+    pub bytes: usize,
 }
 
 impl<E> State<E> {
@@ -62,7 +64,8 @@ impl<E> State<E> {
             self.busy_since = Instant::now();
         }
         self.in_flight.push(InFlight { slot: id, requested, silent_steps: 0 });
-        Job { slot: id, layer, expert, record: mem::take(&mut self.slots[id].record) }
+        let record = mem::take(&mut self.slots[id].record);
+        Job { slot: id, layer, expert, bytes: record.len(), record }
     }
 
     /// Records the result of a read, and says whether it came before its timeout.
@@ -73,7 +76,7 @@ impl<E> State<E> {
     pub fn finish(&mut self, job: Job, result: Result<(), Fault<E>>) -> bool {
         let id = job.slot;
         if result.is_ok() {
-            self.stats.bytes_read += job.record.len() as u64;
+            self.stats.bytes_read += job.bytes as u64;
         }
         self.slots[id].record = job.record;
         if self.slots[id].phase == Phase::Quarantined {

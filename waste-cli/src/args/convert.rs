@@ -9,7 +9,7 @@ use waste_convert::{Effort, Experts, Layers, Options, Reclaim, TrunkBits};
 use crate::environment;
 use crate::failure::usage;
 use crate::input::{Newlines, Text};
-use crate::units::parse_size;
+use crate::units::{parse_disk_size, parse_size};
 
 /// The options of `convert` that decide a container's size, for the commands that predict one.
 #[derive(Debug, Default, Args)]
@@ -20,17 +20,22 @@ pub struct Formats {
     /// The width of the trunk, as in `convert`
     #[arg(long, value_name = "BITS")]
     trunk_bits: Option<TrunkBits>,
+    /// The widths with the least error within this much disk, as in `convert`
+    #[arg(long, value_name = "SIZE", value_parser = parse_disk_size)]
+    #[arg(conflicts_with = "expert_format")]
+    pub fit: Option<u64>,
 }
 
 impl Formats {
     pub fn is_any_given(&self) -> bool {
-        self.expert_format.is_some() || self.trunk_bits.is_some()
+        self.expert_format.is_some() || self.trunk_bits.is_some() || self.fit.is_some()
     }
 
     /// Overrides `options` by those that were given.
     pub fn apply(&self, mut options: Options) -> Options {
         options.experts = self.expert_format.unwrap_or(options.experts);
         options.trunk_bits = self.trunk_bits.or(options.trunk_bits);
+        options.fit = self.fit.or(options.fit);
         options
     }
 }
@@ -48,6 +53,10 @@ pub struct Convert {
     /// 3, 4, 8 or 16 [default: 8 if that trunk is under 4 GiB, else 4]
     #[arg(long, value_name = "BITS")]
     trunk_bits: Option<TrunkBits>,
+    /// Choose the widths with the least error within this much disk, such as 300GB or 280GiB
+    #[arg(long, value_name = "SIZE", value_parser = parse_disk_size)]
+    #[arg(conflicts_with_all = ["expert_format", "lossless", "stages", "entries", "index_bits"])]
+    fit: Option<u64>,
     /// Keep every weight exactly as released
     #[arg(long, conflicts_with_all = ["expert_format", "trunk_bits", "trunk8"])]
     #[arg(conflicts_with_all = ["stages", "entries", "index_bits"])]
@@ -130,6 +139,7 @@ impl Convert {
         options.experts = self.expert_format.map_or_else(|| self.quantizer(), Ok)?;
         options.trunk_bits = if self.trunk8 { Some(TrunkBits::Eight) } else { self.trunk_bits };
         options.lossless = self.lossless;
+        options.fit = self.fit;
         options.effort = self.effort;
         if let Some(file) = &self.calibrate {
             let text = Text::open("calibration text", None, Some(file), Newlines::Unix)?;

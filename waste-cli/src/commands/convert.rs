@@ -54,15 +54,13 @@ fn synth_manifest(args: &Synth) -> Result<Manifest> {
             let model = format::Model::from_config(&config).map_err(refuse)?;
             // A shape is in the formats that the C engine reads, unless others are asked for.
             let mut options = waste_convert::Options::default();
-            (options.experts, options.trunk_bits) = (Experts::Vq3r, Some(TrunkBits::Four));
-            let settings = args.formats.apply(options).settings(model.released_experts());
-            (
-                Manifest::predict(
-                    &model,
-                    &settings.with_small_tensor(shape.settings().small_tensor),
-                )?,
-                None,
-            )
+            if args.formats.fit.is_none() {
+                (options.experts, options.trunk_bits) = (Experts::Vq3r, Some(TrunkBits::Four));
+            }
+            let options = args.formats.apply(options);
+            let settings = options.settings(model.released_experts());
+            let settings = settings.with_small_tensor(shape.settings().small_tensor);
+            (options.predict(&model, &settings, &args.config)?, None)
         }
         None if args.config.exists() || models::hub_id(&args.config).is_some() => {
             (models::describe(&args.config, &args.formats)?.manifest()?, args.experts)

@@ -1,9 +1,12 @@
 //! The `waste plan` command.
 
+use std::collections::BTreeMap;
+
 use anyhow::Result;
 use serde_json::{Value, json};
+use waste_convert::Layers;
 use waste_model::Plan;
-use waste_model::format::Manifest;
+use waste_model::format::{Bank, Manifest};
 use waste_model::io::{format_size, format_size_up};
 
 use super::forecast::Report;
@@ -47,7 +50,17 @@ pub fn show(
 /// Returns the bytes of the experts that one token uses. Unlike the working set, it leaves dense
 /// layers out.
 fn token_bytes(plan: &Plan, manifest: &Manifest) -> u64 {
-    plan.record_bytes * (manifest.banks().len() * plan.experts_per_token) as u64
+    let records: usize = manifest.banks().iter().map(Bank::record_bytes).sum();
+    (records * plan.experts_per_token) as u64
+}
+
+/// Returns the layers that have each format of experts, by its name.
+fn layers_by_format(manifest: &Manifest) -> BTreeMap<String, Vec<usize>> {
+    let mut layers = BTreeMap::<_, Vec<_>>::new();
+    for &Bank { layer, .. } in manifest.banks() {
+        layers.entry(manifest.layout_of(layer).format().name()).or_default().push(layer);
+    }
+    layers
 }
 
 fn to_json(plan: &Plan, manifest: &Manifest, download: Option<u64>, has_budget: bool) -> Value {
@@ -76,6 +89,8 @@ fn to_json(plan: &Plan, manifest: &Manifest, download: Option<u64>, has_budget: 
     object["expert_bytes_per_token"] = token_bytes(plan, manifest).into();
     object["batch_tokens"] = plan.batch_tokens.into();
     object["disk_bytes"] = manifest.disk_bytes().into();
+    object["quantization"] = manifest.quantization().into();
+    object["expert_formats"] = json!(layers_by_format(manifest));
     if let Some(bytes) = download {
         object["download_bytes"] = bytes.into();
     }
@@ -85,10 +100,20 @@ fn to_json(plan: &Plan, manifest: &Manifest, download: Option<u64>, has_budget: 
 fn print(plan: &Plan, manifest: &Manifest, download: Option<u64>, has_budget: bool) -> Result<()> {
     let mut rows =
         vec![("model", format!("{}, {}", manifest.model().arch, manifest.quantization()))];
+    let is_mixed = manifest.has_mixed_widths();
+    if is_mixed {
+        let widths = layers_by_format(manifest).into_iter();
+        let widths =
+            widths.map(|(name, layers)| format!("{name} in {}", Layers::from_iter(layers)));
+        rows.push(("widths by layer", Vec::from_iter(widths).join("; ")));
+    }
     rows.extend(download.map(|bytes| ("download", format_size(bytes))));
     rows.extend([
         ("on disk", format_size(manifest.disk_bytes())),
-        ("expert record", format!("{} bytes", plan.record_bytes)),
+        (
+            "expert record",
+            format!("{} bytes{}", plan.record_bytes, if is_mixed { " at most" } else { "" }),
+        ),
         ("experts per token", format_size(token_bytes(plan, manifest))),
         ("trunk", format_size(plan.trunk_bytes)),
         ("state", format!("{} at a context of {}", format_size(plan.state_bytes), plan.ctx)),
@@ -111,8 +136,8 @@ fn print(plan: &Plan, manifest: &Manifest, download: Option<u64>, has_budget: bo
             "none: even the streaming floor is above this machine's RAM".to_owned(),
         ));
     } else if let Some(cache) = plan.expert_cache_bytes {
-        let all: u64 = manifest.banks().iter().map(|bank| bank.bytes).sum();
-        let share = percent(Some(cache as f64 / all as f64));
+        let all: usize = manifest.banks().iter().map(|bank| bank.experts).sum();
+        let share = percent(Some((cache / plan.record_bytes) as f64 / all as f64));
         rows.extend([
             (
                 if has_budget { "budget" } else { "automatic budget" },

@@ -5,6 +5,7 @@ mod checkpoint;
 mod checks;
 mod conversations;
 mod converting;
+mod fit;
 #[cfg(unix)]
 mod images;
 mod interruptions;

@@ -8,15 +8,16 @@ use crate::encode::calibrate::RoutedInputs;
 use crate::encode::formats::{self, ExpertEncoder, MatrixOutput};
 use crate::encode::{ConversionContext, Expert};
 
-/// Writes banks in any weight format.
+/// Writes the bank of one layer, in any weight format.
 pub(super) struct BankWriter<'a> {
     layout: &'a RecordLayout,
     pub encoder: Box<dyn ExpertEncoder + 'a>,
 }
 
 impl<'a> BankWriter<'a> {
-    pub fn new(manifest: &'a Manifest) -> Result<Self> {
-        Ok(Self { layout: manifest.record_layout(), encoder: formats::encoder(manifest)? })
+    pub fn new(manifest: &'a Manifest, layer: usize) -> Result<Self> {
+        let layout = manifest.layout_of(layer);
+        Ok(Self { layout, encoder: formats::encoder(manifest, layout)? })
     }
 
     /// Takes the layer's matrices from `cx`, expert by expert, and writes their records. `inputs`

@@ -1,7 +1,9 @@
 //! Predicting the sizes of a conversion from the config alone.
 
+use std::path::Path;
+
 use serde_json::Value;
-use waste_format::{FieldError, Manifest, Model, Storage};
+use waste_format::{Manifest, Model, Storage, Tensor};
 
 use crate::source::{CONFIG_FILE, SourceFiles};
 use crate::{Options, Result, Source};
@@ -23,22 +25,22 @@ pub struct Estimate {
 pub fn estimate(source: &Source, options: &Options) -> Result<Estimate> {
     let files = SourceFiles::open(source, &options.hub, None)?;
     let (config, model) = files.read_config()?;
-    let manifest =
-        predict(&model, options).map_err(|fault| fault.in_file(files.locate(CONFIG_FILE)))?;
+    let manifest = predict(&model, options, files.locate(CONFIG_FILE).as_ref())?;
     let download_bytes = model.source_bytes().saturating_sub(files.cached_bytes());
     Ok(Estimate { config, manifest, download_bytes })
 }
 
-fn predict(model: &Model, options: &Options) -> std::result::Result<Manifest, FieldError> {
+fn predict(model: &Model, options: &Options, config: &Path) -> Result<Manifest> {
     let settings = options.settings(model.released_experts());
-    let manifest = Manifest::predict(model, &settings)?;
+    let manifest = options.predict(model, &settings, config)?;
     if !options.lossless {
         return Ok(manifest);
     }
     // Only F32 keeps a scaled weight exactly.
     let scaled = model.released_quantized_tensors();
-    Manifest::lay_out(model, settings.experts, |tensor| match scaled.contains(&tensor) {
+    let storage = |tensor: &Tensor| match scaled.contains(&tensor) {
         true => Storage::F32,
         false => manifest.entry(tensor).storage,
-    })
+    };
+    Ok(manifest.lay_out_alike(model, storage).map_err(|fault| fault.in_file(config))?)
 }

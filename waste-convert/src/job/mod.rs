@@ -74,15 +74,13 @@ fn earlier_default(out: &Path, options: &Options) -> Option<Options> {
     let is_given_up = options.replace && out.join(MANIFEST_FILE).exists();
     let is_vq3r =
         || output::earlier_settings(out).is_some_and(|text| text.starts_with("experts VQ3R,"));
-    (options.experts == Experts::Auto && !is_given_up && is_vq3r()).then(|| Options {
-        experts: Experts::Vq3r,
-        replace: false,
-        ..options.clone()
-    })
+    (options.experts == Experts::Auto && options.fit.is_none() && !is_given_up && is_vq3r())
+        .then(|| Options { experts: Experts::Vq3r, replace: false, ..options.clone() })
 }
 
 /// Refuses options that contradict each other or the source.
 fn check_usage(source: &Source, out: &Path, options: &Options) -> Result<()> {
+    options.check_fit()?;
     let refuse = |reason: &str| Err(Error::Usage(reason.into()));
     let reclaims = options.reclaim != Reclaim::Off;
     match source {
@@ -149,6 +147,7 @@ fn run(
         checked => checked?,
     }
     plan.unbound.warn();
+    plan.warn_of_excess(options, &side_files);
     let check_can_replace = |freed: u64| {
         if options.skip_trunk && out.join(waste_format::TRUNK_FILE).exists() {
             let reason = "replacing would delete the trunk, and skipping it would write no other";
@@ -253,8 +252,8 @@ impl Job<'_> {
             self.reclaim(output, &mut cx.reporter)?;
         }
         let layers = manifest.model().layers.len();
-        let mut banks = BankWriter::new(manifest)?;
         for work in &work.layers {
+            let mut banks = BankWriter::new(manifest, work.layer)?;
             cx.reporter.progress.stage = Stage::Experts { layer: work.layer, layers };
             if let Some(calibration) = &self.calibration {
                 calibration.write_layer(cx, output, &mut banks, work)?;

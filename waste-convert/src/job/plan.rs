@@ -15,6 +15,7 @@ use crate::encode::formats;
 use crate::hex::hex;
 use crate::hub::Origin;
 use crate::progress::Reporter;
+use crate::source::side_files::SideFiles;
 use crate::source::{CONFIG_FILE, Checkpoint, Shards, SourceFiles, Span, UnboundTensors};
 use crate::{Effort, Error, Options, Result};
 
@@ -102,7 +103,7 @@ impl Plan {
 
         let settings = options.settings(released_format(&source, out, options));
         let in_config = |fault: FieldError| fault.in_file(files.locate(CONFIG_FILE));
-        let predicted = Manifest::predict(model, &settings).map_err(in_config)?;
+        let predicted = options.predict(model, &settings, files.locate(CONFIG_FILE))?;
         let lay_out = |model: &Model, spans: &[Span]| {
             let mut spans = spans.iter();
             let storage = |tensor: &Tensor| match spans.next().map(Span::same_bytes_as) {
@@ -118,7 +119,7 @@ impl Plan {
                         .storage
                 }
             };
-            Manifest::lay_out(model, settings.experts, storage).map_err(in_config)
+            predicted.lay_out_alike(model, storage).map_err(in_config)
         };
         let described = lay_out(model, &trunk.spans)?;
         check_settings(&described, &settings, options)?;
@@ -151,6 +152,20 @@ impl Plan {
         std::iter::once(&self.trunk).chain(&self.banks)
     }
 
+    /// Warns if what the config does not show takes the container past the size that it is to fit:
+    /// a [`StoredHead`], or side files that outgrow their margin.
+    pub fn warn_of_excess(&self, options: &Options, side_files: &SideFiles) {
+        let side_bytes: usize = side_files.iter().map(|(_, bytes)| bytes.len()).sum();
+        let bytes = self.manifest.disk_bytes() + side_bytes as u64;
+        if let Some(size) = options.fit.filter(|&size| bytes > size) {
+            tracing::warn!(
+                "the container takes {} more than it was to fit in, because the checkpoint has an \
+                 output head or tokenizer files that its config does not show",
+                waste_io::format_size_up(bytes - size)
+            );
+        }
+    }
+
     /// What identifies this conversion. `calibration` describes the calibration text, if any.
     ///
     /// The encoder's version is no part of it, because layers from two versions make a sound
@@ -165,6 +180,10 @@ impl Plan {
         let mut settings = self.described.quantization();
         if self.described.record_layout().format().vq().is_some() {
             settings = format!("{settings}, effort {}", options.effort.name());
+        }
+        if self.described.has_mixed_widths() {
+            // This size gives the same widths again, so a refusal can say how to resume.
+            settings += &format!(", fit {}", self.described.folder_bytes());
         }
         if let Some(calibration) = calibration {
             settings += &format!(", calibrated on {calibration}");
@@ -224,7 +243,7 @@ fn released_format(source: &Checkpoint, out: &Path, options: &Options) -> Expert
 
 /// Warns of settings that cost much quality or space, and refuses calibration if it would change nothing.
 fn check_settings(manifest: &Manifest, settings: &Settings, options: &Options) -> Result<()> {
-    let encoder = formats::encoder(manifest)?;
+    let encoder = formats::encoder(manifest, manifest.record_layout())?;
     if let Some(warning) = encoder.warning() {
         tracing::warn!("{warning}");
     }

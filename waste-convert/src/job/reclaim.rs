@@ -86,13 +86,14 @@ impl<'a> Reclaimer<'a> {
         remaining: &RemainingWork,
         reporter: &mut Reporter,
     ) -> Result<()> {
-        let (plan, layout) = (self.plan, self.plan.manifest.record_layout());
+        let plan = self.plan;
         let needed: BTreeSet<_> = remaining.shards(plan).into_iter().flatten().collect();
         let unneeded: Vec<_> =
             self.left.extract_if(.., |name| !needed.contains(&***name)).collect();
         for name in unneeded {
             for (bank, input) in plan.manifest.banks().iter().zip(&plan.banks) {
                 if input.shards.contains(name) && self.checked.insert(bank.layer) {
+                    let layout = plan.manifest.layout_of(bank.layer);
                     read_back(&output.path(&bank.file), bank, layout, reporter)?;
                 }
             }

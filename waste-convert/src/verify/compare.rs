@@ -104,9 +104,9 @@ pub(super) fn with_source(
         compare(&mut comparison.trunk, &path, &tensor.name, stored, entry.cols, span)?;
     }
 
-    let layout = manifest.record_layout();
-    let encoder = formats::encoder(manifest)?;
     for (layer, moe) in container.model().moe_layers() {
+        let layout = manifest.layout_of(layer);
+        let encoder = formats::encoder(manifest, layout)?;
         let path = container.bank_path(layer).expect("a layer with experts has a bank");
         for expert in (0..moe.experts).step_by(moe.experts.div_ceil(EXPERTS)) {
             let size = layout.record_bytes();

@@ -25,6 +25,7 @@ enum Item<'a> {
     /// Bytes of the trunk that belong to no tensor.
     Gap(Range<u64>),
     Expert {
+        layout: &'a RecordLayout,
         layer: usize,
         expert: usize,
     },
@@ -38,7 +39,6 @@ pub(super) fn weights(
     damage: &mut Vec<Damage>,
     mut report: impl FnMut(u64, u64) -> Result<()>,
 ) -> Result<u64> {
-    let layout = manifest.record_layout();
     let mut open = |name: &str, expected: Range<u64>| {
         let path = dir.join(name);
         let file = DirectFile::open(&path, Access::Direct);
@@ -69,31 +69,32 @@ pub(super) fn weights(
         }
     }
     for (bank, file) in banks.iter().filter_map(|(bank, file)| Some((bank, file.as_ref()?))) {
+        let (layer, layout) = (bank.layer, manifest.layout_of(bank.layer));
         let whole = bank.experts.min((file.size() / layout.record_bytes() as u64) as usize);
-        items.extend((0..whole).map(|expert| (file, Item::Expert { layer: bank.layer, expert })));
+        items.extend((0..whole).map(|expert| (file, Item::Expert { layout, layer, expert })));
     }
 
     let pool = ThreadPoolBuilder::new().num_threads(READERS).build();
     let pool = pool.map_err(|cause| Error::Thread(cause.to_string()))?;
     let buffer = |_| {
-        AlignedBuf::zeroed(layout.record_bytes().max(CHUNK_BYTES + ALIGN))
+        AlignedBuf::zeroed(manifest.record_layout().record_bytes().max(CHUNK_BYTES + ALIGN))
             .map(std::sync::Mutex::new)
     };
     let buffers: std::result::Result<Vec<_>, _> = (0..READERS).map(buffer).collect();
     let buffers = buffers.map_err(|cause| Error::Thread(cause.to_string()))?;
     let check = |(file, item): &(&DirectFile, Item)| {
         let mut buffer = buffers[rayon::current_thread_index()?].lock().ok()?;
-        item.check(file, layout, &mut buffer).err().map(|reason| Damage::new(file.path(), reason))
+        item.check(file, &mut buffer).err().map(|reason| Damage::new(file.path(), reason))
     };
 
-    let total = items.iter().map(|(_, item)| item.bytes(layout)).sum();
+    let total = items.iter().map(|(_, item)| item.bytes()).sum();
     let (mut rest, mut done) = (&items[..], 0);
     while !rest.is_empty() {
         report(done, total)?;
         let goal = done + REPORT_BYTES;
         let mut count = 0;
         while count < rest.len() && done < goal {
-            (done, count) = (done + rest[count].1.bytes(layout), count + 1);
+            (done, count) = (done + rest[count].1.bytes(), count + 1);
         }
         let round = rest.split_off(..count).expect("counted within the rest");
         pool.install(|| damage.par_extend(round.par_iter().with_max_len(1).filter_map(check)));
@@ -102,15 +103,15 @@ pub(super) fn weights(
 }
 
 impl Item<'_> {
-    fn bytes(&self, layout: &RecordLayout) -> u64 {
+    fn bytes(&self) -> u64 {
         match self {
             Self::Tensor(entry) => entry.bytes(),
             Self::Gap(range) => range.end - range.start,
-            Self::Expert { .. } => layout.record_bytes() as u64,
+            Self::Expert { layout, .. } => layout.record_bytes() as u64,
         }
     }
 
-    fn check(&self, file: &DirectFile, layout: &RecordLayout, buffer: &mut [u8]) -> CheckResult {
+    fn check(&self, file: &DirectFile, buffer: &mut [u8]) -> CheckResult {
         match *self {
             Self::Tensor(entry) => {
                 tensor(file, entry, buffer).map_err(|reason| format!("{}: {reason}", entry.name))
@@ -121,7 +122,7 @@ impl Item<'_> {
                     .then_some(())
                     .ok_or(format!("the padding at byte {} is not zero", range.start))
             }),
-            Self::Expert { layer, expert } => {
+            Self::Expert { layout, layer, expert } => {
                 let record = &mut buffer[..layout.record_bytes()];
                 let read = file.read_exact_at(record, (expert * layout.record_bytes()) as u64);
                 let checked = read.map_err(|error| error.to_string()).and_then(|()| {

@@ -222,3 +222,14 @@ fn a_scaled_source_calibrates_with_quantized_or_exact_experts() {
         assert_eq!(verdict.damage, []);
     }
 }
+
+#[test]
+fn layers_of_different_widths_are_calibrated() {
+    let mut config = Shape::TinyGranite.config();
+    (config["intermediate_size"], config["num_local_experts"]) = (352.into(), 4.into());
+    let source = source_for(&config);
+    let exact = logits(&source, &options(|o| o.lossless = true));
+    let plain = crate::fit::between(&source);
+    let error = |options| relative_error(&exact, &logits(&source, &options));
+    assert!(error(calibrated(plain.clone())) < error(plain));
+}

@@ -21,6 +21,7 @@ mod calibrate;
 mod download;
 mod earlier;
 mod encodings;
+mod fit;
 mod folder;
 mod hub;
 mod layouts;

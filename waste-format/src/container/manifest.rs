@@ -9,10 +9,11 @@ use serde_json::{Map, Value, json};
 use crate::container::checksums::{
     Checksums, how_to_seal, is_manifest_intact, seal_manifest, set_crc,
 };
+use crate::container::widths::distinct_layouts;
 use crate::files::fields::Fields;
 use crate::{
-    Codebooks, Error, ExpertFormat, FieldError, MANIFEST_FILE, Model, RecordLayout, Role, Storage,
-    Tensor, TrunkEntry, read_json,
+    Codebooks, Error, ExpertFormat, FieldError, MANIFEST_FILE, Model, Part, RecordLayout, Role,
+    Storage, Tensor, Trellis, TrunkEntry, read_json,
 };
 
 /// The newest format version that opens. Every earlier one does too.
@@ -40,6 +41,7 @@ pub struct Bank {
     pub experts: usize,
     /// The size of the file.
     pub bytes: u64,
+    pub(crate) format: ExpertFormat,
     pub(crate) ends_crc: Option<u32>,
     pub(crate) headers_crc: Option<u32>,
 }
@@ -49,7 +51,10 @@ pub struct Bank {
 #[derive(Clone, Debug)]
 pub struct Manifest {
     model: Model,
+    /// The layout of the largest records.
     pub(crate) layout: RecordLayout,
+    /// The other layouts that some banks have.
+    pub(crate) narrower: Vec<RecordLayout>,
     pub(crate) banks: Vec<Bank>,
     pub(crate) trunk: Vec<TrunkEntry>,
     pub(crate) checksums: Checksums,
@@ -142,9 +147,11 @@ impl Manifest {
         if let Some([first, second]) = ranges.array_windows().find(|[a, b]| b.0 < a.1) {
             return Err(FieldError::invalid(field(second.2), format!("overlaps {}", first.2)));
         }
+        let (layout, narrower) = distinct_layouts(&model, layout, &banks)?;
         Ok(Self {
             model,
             layout,
+            narrower,
             banks,
             trunk,
             checksums: Checksums::default(),
@@ -160,6 +167,11 @@ impl Manifest {
                 "file": bank.file, "experts": bank.experts, "bytes": bank.bytes,
                 "codebook_base": self.layout.codebook_base(bank.layer),
             });
+            if let ExpertFormat::Trellis(widths) = bank.format
+                && bank.format != self.layout.format()
+            {
+                entry["bits"] = Part::ALL.map(|part| widths.bits(part)).into();
+            }
             set_crc(&mut entry, "ends_crc32", bank.ends_crc);
             set_crc(&mut entry, "headers_crc32", bank.headers_crc);
             (bank.layer.to_string(), entry)
@@ -194,7 +206,8 @@ impl Manifest {
         &self.model
     }
 
-    /// The layout of every expert record.
+    /// The layout of every expert record, or of the largest ones if layers
+    /// [differ in width](Self::layout_of).
     pub fn record_layout(&self) -> &RecordLayout {
         &self.layout
     }
@@ -277,7 +290,7 @@ impl Manifest {
     pub fn quantization(&self) -> String {
         let present = Storage::ALL.iter().filter(|&&s| self.trunk.iter().any(|e| e.storage == s));
         let names: Vec<_> = present.map(|storage| storage.name()).collect();
-        format!("experts {}, trunk {}", self.layout.format().name(), names.join("/"))
+        format!("experts {}, trunk {}", self.experts_name(), names.join("/"))
     }
 }
 
@@ -295,7 +308,15 @@ fn parse_banks(
         if matches!(file, "" | "." | "..") || file.contains(['/', '\\', ':', '\0']) {
             return Err(bank.invalid("file", format!("must be a bare file name, not {file:?}")));
         }
-        let bytes = moe.experts * layout.record_bytes();
+        let (format, record_bytes) = match (bank.get("bits"), layout.format()) {
+            (None, format) => (format, layout.record_bytes()),
+            (Some(_), ExpertFormat::Trellis(_)) => {
+                let format = ExpertFormat::Trellis(Trellis::parse(&bank)?);
+                (format, RecordLayout::new(model, format)?.record_bytes())
+            }
+            (Some(_), _) => return Err(bank.invalid("bits", "is only for trellis codes")),
+        };
+        let bytes = moe.experts * record_bytes;
         for (key, expected) in [("experts", moe.experts), ("bytes", bytes)] {
             let found = bank.required_int(key, 0..=usize::MAX)?;
             if found != expected {
@@ -311,6 +332,7 @@ fn parse_banks(
             file: file.to_owned(),
             experts: moe.experts,
             bytes: bytes as u64,
+            format,
             ends_crc: bank.crc("ends_crc32")?,
             headers_crc: bank.crc("headers_crc32")?,
         });

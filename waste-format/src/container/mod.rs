@@ -1,11 +1,13 @@
 //! The container: its manifest, its trunk, its banks of expert records, and their checksums.
 
 mod checksums;
+mod fit;
 mod generation;
 mod manifest;
 mod predict;
 mod record;
 mod trunk;
+mod widths;
 
 use std::fs::File;
 use std::io::Read;

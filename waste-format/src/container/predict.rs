@@ -96,18 +96,31 @@ impl Manifest {
     pub fn lay_out(
         model: &Model,
         experts: ExpertFormat,
+        storage: impl FnMut(&Tensor) -> Storage,
+    ) -> Result<Self, FieldError> {
+        Self::lay_out_banks(model, |_| experts, storage)
+    }
+
+    /// The same with a format for each bank, by its number. Only trellis codes may differ.
+    pub(super) fn lay_out_banks(
+        model: &Model,
+        mut experts: impl FnMut(usize) -> ExpertFormat,
         mut storage: impl FnMut(&Tensor) -> Storage,
     ) -> Result<Self, FieldError> {
-        let layout = RecordLayout::new(model, experts)?;
-        let banks = model.moe_layers().map(|(layer, moe)| Bank {
-            layer,
-            file: format!("experts-L{layer}.bin"),
-            experts: moe.experts,
-            bytes: (moe.experts * layout.record_bytes()) as u64,
-            ends_crc: None,
-            headers_crc: None,
+        let banks = model.moe_layers().enumerate().map(|(number, (layer, moe))| {
+            let format = experts(number);
+            Ok(Bank {
+                layer,
+                file: format!("experts-L{layer}.bin"),
+                experts: moe.experts,
+                bytes: (moe.experts * RecordLayout::new(model, format)?.record_bytes()) as u64,
+                format,
+                ends_crc: None,
+                headers_crc: None,
+            })
         });
-        let banks = banks.collect();
+        let banks = banks.collect::<Result<Vec<_>, FieldError>>()?;
+        let layout = RecordLayout::new(model, banks[0].format)?;
         let mut offset = 0;
         let trunk = model.tensors().into_iter().chain(&model.vision).map(|tensor| {
             let storage = storage(tensor);

@@ -93,7 +93,7 @@ pub enum RecordError {
     Padding,
 }
 
-/// What every record of a container looks like, and which codebooks each layer's records use.
+/// What every record of a bank looks like, and which codebooks each layer's records use.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct RecordLayout {
     format: ExpertFormat,
@@ -212,7 +212,7 @@ impl RecordLayout {
     }
 
     /// What the checksum covers.
-    fn content(&self) -> Range<usize> {
+    pub(super) fn content(&self) -> Range<usize> {
         HEADER_BYTES..self.scales[2].end
     }
 

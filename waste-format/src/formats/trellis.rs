@@ -33,8 +33,8 @@ impl Trellis {
         self.0[part as usize].into()
     }
 
-    /// Reads the widths from a manifest's `expert_quant`.
-    pub(super) fn parse(quant: &Fields) -> Result<Self> {
+    /// Reads the widths from a manifest's `expert_quant`, or from its entry for a bank.
+    pub(crate) fn parse(quant: &Fields) -> Result<Self> {
         let bits = quant.required("bits", quant.ints("bits", 2..=4)?)?;
         let trellis = bits.try_into().ok().and_then(Self::new);
         trellis.ok_or_else(|| quant.invalid("bits", "must list the gate, up and down matrices"))

@@ -18,15 +18,15 @@ pub(super) fn write(
     random: &mut Random,
     advance: Advance,
 ) -> Result<(), Error> {
-    let layout = manifest.record_layout();
-    if let Some(vq) = layout.format().vq() {
+    if let Some(vq) = manifest.record_layout().format().vq() {
         let parts = 0..manifest.banks().len() * Part::ALL.len();
         let centroids: Vec<_> = parts.flat_map(|_| codebooks(random, vq)).collect();
         write_atomic(&dir.join(CODEBOOKS_FILE), &Codebooks::encode(vq, 0, &centroids))?;
         advance(manifest.codebook_bytes())?;
     }
-    let mut record = vec![0; layout.record_bytes()];
     for bank in manifest.banks() {
+        let layout = manifest.layout_of(bank.layer);
+        let mut record = vec![0; layout.record_bytes()];
         let mut file = AtomicFile::create(&dir.join(&bank.file))?;
         for expert in 0..bank.experts {
             fill_record(random, layout, &mut record);

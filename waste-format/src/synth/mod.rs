@@ -49,7 +49,8 @@ pub fn write_manifest(
     let (dir, model) = (dir.as_ref(), manifest.model());
     // A manifest that was read from a container may have its tensors in any order.
     let storage = |t: &Tensor| manifest.find(&t.name).map_or(crate::Storage::F32, |e| e.storage);
-    let mut manifest = Manifest::lay_out(model, manifest.record_layout().format(), storage)
+    let mut manifest = manifest
+        .lay_out_alike(model, storage)
         .map_err(|fault| fault.in_file(dir.join(MANIFEST_FILE)))?;
     claim(dir)?;
     let (mut done, total) = (0, manifest.disk_bytes());

@@ -36,5 +36,5 @@ fn lay_out(manifest: &Manifest, size: SliceSize) -> Result<Manifest, FieldError>
         let closest = same_role.max_by_key(|other| other.shape == tensor.shape);
         closest.map_or(Storage::F32, |other| manifest.entry(other).storage)
     };
-    Manifest::lay_out(&manifest.model().slice(size)?, manifest.record_layout().format(), storage)
+    manifest.lay_out_alike(&manifest.model().slice(size)?, storage)
 }

@@ -8,6 +8,7 @@ mod records;
 mod rope;
 mod samples;
 mod synth;
+mod widths;
 
 use std::fmt::Display;
 

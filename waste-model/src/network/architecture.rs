@@ -22,6 +22,7 @@ pub(crate) struct Architecture<'a> {
     pub layers: Vec<LayerKinds<'a>>,
     pub residual: ResidualKind,
     pub activation: Activation,
+    /// The format of the largest records, by which scratch memory is sized.
     pub expert_format: Box<dyn ExpertFormat>,
 }
 

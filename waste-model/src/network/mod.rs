@@ -81,9 +81,9 @@ impl Network {
         let mut loader = TrunkLoader::new(container.manifest(), file)?;
         let layers = streamed.iter().enumerate().map(|(layer, streamed)| {
             loader.streamed = Some(streamed);
-            let layout = container.manifest().record_layout();
+            let layout = container.manifest().layout_of(layer);
             let codebooks = |part| container.codebooks().stages(layout.codebook_base(layer), part);
-            let viewer = || ExpertViewer::new(&*architecture.expert_format, layout, codebooks);
+            let viewer = || ExpertViewer::new(layout, codebooks);
             Layer::bind(architecture, layer, &mut loader, viewer)
         });
         let layers = layers.collect::<Result<_>>()?;

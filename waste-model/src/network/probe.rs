@@ -72,22 +72,19 @@ impl<'a> Probe<'a> {
         threads: usize,
     ) -> Result<Self> {
         let architecture = &Architecture::of(manifest)?;
-        let (model, layout) = (manifest.model(), manifest.record_layout());
+        let (model, layout) = (manifest.model(), manifest.layout_of(number));
         let blank =
             vec![[0; VECTOR]; layout.format().vq().map_or(0, |vq| 3 * vq.stages * vq.entries)];
         let entries = codebooks.unwrap_or(&blank);
         let share = entries.len() / 3;
-        let viewer = || {
-            ExpertViewer::new(&*architecture.expert_format, layout, |part| {
-                &entries[part as usize * share..][..share]
-            })
-        };
+        let viewer =
+            || ExpertViewer::new(layout, |part| &entries[part as usize * share..][..share]);
 
         let file = DirectFile::open(dir.join(TRUNK_FILE), Access::Buffered)?;
         let mut loader = TrunkLoader::new(manifest, &file)?;
         let layer = Layer::bind(architecture, number, &mut loader, viewer)?;
         let bank = manifest.banks().iter().find(|bank| bank.layer == number && codebooks.is_some());
-        let banks = Banks::single(dir, bank, layout)?;
+        let banks = Banks::single(dir, bank, manifest)?;
         let (experts, record_bytes) = (model.moe().experts, layout.record_bytes());
         let shape = waste_cache::Shape { layers: number + 1, experts, record_bytes, slots: SLOTS };
 

@@ -56,7 +56,7 @@ pub struct Plan {
     pub recommended_bytes: u64,
     /// The experts of one token, counted for every layer.
     pub working_set_bytes: u64,
-    /// The size of one expert.
+    /// The size of one expert, and of a slot of the cache. If layers differ, it is the largest.
     pub record_bytes: u64,
     /// The machine's RAM, or 0 if unknown.
     pub physical_ram_bytes: u64,

@@ -17,15 +17,19 @@ use super::calibrate::ExpertInputs;
 use super::{ConversionContext, Expert};
 use crate::{Error, Result};
 
-/// The encoder of the format that `manifest` has.
-pub(crate) fn encoder(manifest: &Manifest) -> Result<Box<dyn ExpertEncoder + '_>> {
-    let layout = manifest.record_layout();
+/// The encoder of records with one of the layouts of `manifest`.
+pub(crate) fn encoder<'a>(
+    manifest: &'a Manifest,
+    layout: &'a RecordLayout,
+) -> Result<Box<dyn ExpertEncoder + 'a>> {
     Ok(match layout.format() {
         ExpertFormat::Vq(vq) => Box::new(rvq::RvqEncoder::new(manifest, vq)),
         ExpertFormat::Bf16 => Box::new(bf16::Bf16Encoder(layout)),
         ExpertFormat::Mxfp4 => Box::new(mxfp4::Mxfp4Encoder(layout)),
         ExpertFormat::F32 => Box::new(f32::F32Encoder(layout)),
-        ExpertFormat::Trellis(bits) => Box::new(trellis::TrellisEncoder::new(manifest, bits)),
+        ExpertFormat::Trellis(bits) => {
+            Box::new(trellis::TrellisEncoder::new(manifest, layout, bits))
+        }
         other => {
             return Err(Error::Usage(format!("experts cannot be encoded as {}", other.name())));
         }

@@ -21,8 +21,8 @@ pub(super) struct TrellisEncoder<'a> {
 }
 
 impl<'a> TrellisEncoder<'a> {
-    pub fn new(manifest: &'a Manifest, trellis: Trellis) -> Self {
-        Self { model: manifest.model(), layout: manifest.record_layout(), trellis }
+    pub fn new(manifest: &'a Manifest, layout: &'a RecordLayout, trellis: Trellis) -> Self {
+        Self { model: manifest.model(), layout, trellis }
     }
 
     fn matrix<'m>(

@@ -121,7 +121,7 @@ impl Manifest {
             let bank = &self.banks[number];
             let path = dir.join(&bank.file);
             let ends = hash(&path, self.ends(bank), &mut progress)?;
-            let headers = hash(&path, self.headers(bank), &mut progress)?;
+            let headers = hash(&path, Self::headers(bank), &mut progress)?;
             let bank = &mut self.banks[number];
             (bank.ends_crc, bank.headers_crc) = (Some(ends), Some(headers));
         }
@@ -211,7 +211,7 @@ impl Manifest {
         let mut banks: Vec<_> = self.banks.iter().collect();
         banks.sort_by_key(|bank| bank.layer);
         for bank in banks {
-            let compute = || hash(&dir.join(&bank.file), self.headers(bank), &mut progress);
+            let compute = || hash(&dir.join(&bank.file), Self::headers(bank), &mut progress);
             all.push(bank.headers_crc.map_or_else(compute, Ok)?);
         }
         Ok(all)
@@ -244,7 +244,7 @@ impl Manifest {
 
     fn check_headers(&self, dir: &Path, bank: &Bank, progress: Progress) -> Result<(), Error> {
         let path = dir.join(&bank.file);
-        let headers = || hash(&path, self.headers(bank), progress);
+        let headers = || hash(&path, Self::headers(bank), progress);
         compare(&path, "the experts' headers", bank.headers_crc, headers)?;
         self.check_ends(dir, bank)
     }
@@ -265,15 +265,15 @@ impl Manifest {
     }
 
     /// Each header holds the CRC of its record, so together they stand for the whole bank.
-    fn headers(&self, bank: &Bank) -> impl Iterator<Item = Range<u64>> + use<> {
-        let starts = (0..bank.bytes).step_by(self.layout.record_bytes());
+    fn headers(bank: &Bank) -> impl Iterator<Item = Range<u64>> + use<> {
+        let starts = (0..bank.bytes).step_by(bank.record_bytes());
         starts.map(|start| start..start + HEADER_BYTES as u64)
     }
 
     /// The first and last headers, and the last bytes that an interrupted copy would have written.
     fn ends(&self, bank: &Bank) -> [Range<u64>; 3] {
-        let (last, header) = (bank.bytes - self.layout.record_bytes() as u64, HEADER_BYTES as u64);
-        let end = last + self.layout.scales(Part::Down).end as u64;
+        let (last, header) = (bank.bytes - bank.record_bytes() as u64, HEADER_BYTES as u64);
+        let end = last + self.layout_of(bank.layer).scales(Part::Down).end as u64;
         [0..header, last..last + header, end - BANK_TAIL_BYTES..end]
     }
 }

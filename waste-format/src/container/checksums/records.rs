@@ -38,7 +38,7 @@ impl Bank {
         mut read: impl FnMut(&mut [u8], u64) -> Result<(), E>,
     ) -> Result<Option<RecordChecksums>, E> {
         let mut headers = vec![[0; HEADER_BYTES]; self.experts];
-        let offsets = (0..self.bytes).step_by(self.bytes as usize / self.experts);
+        let offsets = (0..self.bytes).step_by(self.record_bytes());
         headers.iter_mut().zip(offsets).try_for_each(|(header, offset)| read(header, offset))?;
         let is_vouched = self.headers_crc == Some(crc32fast::hash(headers.as_flattened()));
         let crcs = headers.iter().map(|header| crc32fast::hash(header));

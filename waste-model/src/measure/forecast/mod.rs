@@ -9,7 +9,7 @@ mod temp_folder;
 use std::path::Path;
 use std::time::Duration;
 
-use waste_format::{Container, Manifest, Role, synth};
+use waste_format::{Bank, Container, Manifest, Role, synth};
 
 use self::bench::{BATCHES, Bench, Times};
 use crate::observer::{Stage, report};
@@ -120,7 +120,10 @@ impl Forecast {
 
         let options = options.for_stand_in().context(CONTEXT.min(context_limit(stand_in)));
         let mut bench = Bench { dir: scratch.path(), observer, steps: 0 };
-        let (cached, batches) = bench.cached(&options, stand_in.disk_bytes())?;
+        // Every slot of the cache has the size of the largest record.
+        let experts = stand_in.banks().len() * stand_in.model().moe().experts;
+        let slots = (experts * stand_in.record_layout().record_bytes()) as u64;
+        let (cached, batches) = bench.cached(&options, slots.max(stand_in.disk_bytes()))?;
         let (streamed, bytes) = bench.streamed(&options)?;
         let record = manifest.record_layout().record_bytes();
         // A drive may serve what it has just written from a cache, so an existing container is the better test.
@@ -152,8 +155,8 @@ impl Forecast {
     pub fn speed(&self, plan: &Plan) -> Option<Speed> {
         let Size { moe_layers: layers, experts, .. } = self.size;
         let (costs, top_k) = (&self.costs, plan.experts_per_token as f64);
-        let (record, trunk) = (plan.record_bytes as f64, plan.streamed_bytes as f64);
-        let slots = plan.expert_cache_bytes? as f64 / record;
+        let (record, trunk) = (self.size.mean_record, plan.streamed_bytes as f64);
+        let slots = plan.expert_cache_bytes? as f64 / plan.record_bytes as f64;
         let uncached = (1.0 - slots / (layers * experts)).max(0.0);
         let seconds = |work: f64, trunk: f64, experts: f64| {
             (work + (trunk + experts) * costs.read).max((trunk + experts / EXPERT_DUTY) / self.disk)
@@ -182,6 +185,7 @@ struct Size {
     layers: f64,
     moe_layers: f64,
     experts: f64,
+    mean_record: f64,
     layer_bytes: f64,
     head_bytes: f64,
 }
@@ -190,11 +194,13 @@ impl Size {
     fn of(manifest: &Manifest) -> Self {
         let model = manifest.model();
         let bytes = |tensor| manifest.entry(tensor).bytes() as f64;
+        let records: usize = manifest.banks().iter().map(Bank::record_bytes).sum();
         let in_layers = model.tensors().into_iter();
         Self {
             layers: model.layers.len() as f64,
             moe_layers: manifest.banks().len() as f64,
             experts: model.moe().experts as f64,
+            mean_record: records as f64 / manifest.banks().len() as f64,
             layer_bytes: in_layers
                 .filter(|t| matches!(t.role, Role::Matrix | Role::Router))
                 .map(bytes)

@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use waste_cache::{ExpertCache, Fault, Options, ReadError, SetupError, Shape, Source};
-use waste_format::{Bank, Container, RecordLayout};
+use waste_format::{Bank, Container, Manifest, RecordLayout};
 use waste_io::{Access, DirectFile, Drives};
 
 use self::file::{BankFile, RecordFault};
@@ -23,7 +23,8 @@ pub(crate) struct Banks {
     /// The container's own folder comes first, and each mirror follows.
     copies: Vec<Drive>,
     pub drives: Arc<Drives>,
-    layout: RecordLayout,
+    /// The layout of the records of each layer.
+    layouts: Vec<RecordLayout>,
     has_found_damage: AtomicBool,
 }
 
@@ -40,22 +41,24 @@ impl Banks {
         let mirror = |dir: &PathBuf| own.mirror(dir, manifest, access);
         let mut copies: Vec<_> = options.mirrors.iter().filter_map(mirror).collect();
         copies.insert(0, own);
-        Ok(Self::new(copies, manifest.record_layout()))
+        Ok(Self::new(copies, manifest))
     }
 
     /// One bank in `dir` alone, or none.
-    pub fn single(dir: &Path, bank: Option<&Bank>, layout: &RecordLayout) -> Result<Self> {
+    pub fn single(dir: &Path, bank: Option<&Bank>, manifest: &Manifest) -> Result<Self> {
         let mut own = Drive::empty(dir, bank.map_or(0, |bank| bank.layer + 1));
         if let Some(bank) = bank {
             let file = BankFile::open(dir, bank, None, Access::Direct, CheckPolicy::EveryRead)?;
             own.files[bank.layer] = Some(file);
         }
-        Ok(Self::new(vec![own], layout))
+        Ok(Self::new(vec![own], manifest))
     }
 
-    fn new(copies: Vec<Drive>, layout: &RecordLayout) -> Self {
+    fn new(copies: Vec<Drive>, manifest: &Manifest) -> Self {
+        let layers = 0..manifest.model().layers.len();
+        let layouts = layers.map(|layer| manifest.layout_of(layer).clone()).collect();
         let drives = Drives::new(copies.len()).into();
-        Self { drives, copies, layout: layout.clone(), has_found_damage: false.into() }
+        Self { drives, copies, layouts, has_found_damage: false.into() }
     }
 
     /// Whether a record of the container's own banks has been read and found damaged.
@@ -106,7 +109,7 @@ impl Banks {
         record: &mut [u8],
     ) -> Result<(), String> {
         let file = self.copies[drive].file(layer).ok_or("the layer has no experts")?;
-        file.read(&self.layout, expert as usize, record).map_err(|fault| {
+        file.read(&self.layouts[layer], expert as usize, record).map_err(|fault| {
             if drive == 0 && matches!(fault, RecordFault::Damaged(_)) {
                 self.has_found_damage.store(true, Ordering::Relaxed);
             }
@@ -130,5 +133,9 @@ impl Source for Banks {
             |drive| self.read_from(drive, layer, expert, record),
             on_loss,
         )
+    }
+
+    fn record_bytes(&self, layer: usize) -> Option<usize> {
+        self.layouts.get(layer).map(RecordLayout::record_bytes)
     }
 }

@@ -77,11 +77,10 @@ struct PartViewer {
 }
 
 impl ExpertViewer {
-    pub fn new<'a>(
-        format: &dyn ExpertFormat,
-        layout: &RecordLayout,
-        codebooks: impl Fn(Part) -> CodebookEntries<'a>,
-    ) -> Self {
+    /// # Panics
+    /// If [`expert_format`] refuses `layout`.
+    pub fn new<'a>(layout: &RecordLayout, codebooks: impl Fn(Part) -> CodebookEntries<'a>) -> Self {
+        let format = expert_format(layout).expect("the architecture has accepted the format");
         Self(Part::ALL.map(|part| {
             let (rows, cols) = layout.shape(part);
             let (values, scales) = (layout.values(part), layout.scales(part));
