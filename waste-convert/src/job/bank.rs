@@ -38,16 +38,23 @@ impl<'a> BankWriter<'a> {
 
         let (mut sample, encoder) = (sample.into_iter(), &*self.encoder);
         let mut file = AtomicFile::create(&output.path(&bank.file))?;
-        let mut record = vec![0; self.layout.record_bytes()];
+        let (mut record, mut previous) = (Vec::new(), Vec::new());
         for number in 0..bank.experts {
             let expert = sample.next().map_or_else(|| next_expert(cx), Ok)?;
-            let matrices = MatrixOutput::split(self.layout, &mut record);
             let inputs = inputs.map(|inputs| inputs.of_expert(number));
-            cx.pool.install(|| encoder.encode(&expert, inputs, matrices))?;
+            record.resize(self.layout.record_bytes(), 0);
+            let matrices = MatrixOutput::split(self.layout, &mut record);
+            // Writing a record takes a good part of the time that trellis codes take to make.
+            let (written, encoded) = cx
+                .pool
+                .join(|| file.append(&previous), || encoder.encode(&expert, inputs, matrices));
+            written?;
+            encoded?;
             self.layout.seal(&mut record, bank.layer, number);
-            file.append(&record)?;
+            std::mem::swap(&mut record, &mut previous);
             cx.reporter.advance(expert.iter().map(|weights| weights.span.bytes()).sum())?;
         }
+        file.append(&previous)?;
         Ok(file.commit()?)
     }
 }

@@ -79,7 +79,7 @@ pub(super) fn shrink_outlier_rows(x: &mut Array2<f32>, weights: impl Iterator<It
 }
 
 /// The median of some values, or 0 if there are none.
-pub(super) fn median(values: impl IntoIterator<Item = f32>) -> f32 {
+pub(crate) fn median(values: impl IntoIterator<Item = f32>) -> f32 {
     let mut values: Vec<f32> = values.into_iter().collect();
     let middle = values.len() / 2;
     if values.is_empty() { 0.0 } else { *values.select_nth_unstable_by(middle, f32::total_cmp).1 }

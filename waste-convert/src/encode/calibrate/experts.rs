@@ -6,15 +6,11 @@ use waste_kernels::{Activation, Backend};
 use waste_model::probe::{self, Routed};
 
 use super::algebra::{add_moments, add_product, median, shrink_outlier_rows};
-use super::feedback::DAMPING;
 use crate::Result;
 use crate::encode::Expert;
 
 /// An expert is fitted to this many of its tokens at most, those that give it the most weight.
 const MAX_TOKENS: usize = 3072;
-/// The [`DAMPING`] of the down matrix. It is higher because a neuron that is silent on this text
-/// may be busy on another kind.
-const NEURON_DAMPING: f32 = 0.5;
 /// With this many tokens, a neuron's measured energy is as reliable as the median of all neurons.
 const ENERGY_TOKENS: f32 = 32.0;
 
@@ -73,11 +69,12 @@ pub(crate) struct ExpertInputs<'a> {
 }
 
 impl ExpertInputs<'_> {
-    /// The damped moments of the inputs of the gate and up matrices, on and below the diagonal.
-    pub fn gate_and_up_moments(&self) -> Array2<f32> {
+    /// The damped moments of the inputs of the gate and up matrices, on and below the diagonal. Each
+    /// input is given `damping` times the median energy besides its own.
+    pub fn gate_and_up_moments(&self, damping: f32) -> Array2<f32> {
         let (mut moments, tokens) = mean_moments(self.rows.clone(), &self.routing_weights);
         let trust = trust(tokens, self.rows.ncols());
-        let damping = DAMPING * median(self.layer.moments.diag().iter().copied());
+        let damping = damping * median(self.layer.moments.diag().iter().copied());
         moments.zip_mut_with(&self.layer.moments, |own, all| {
             *own = trust * *own + (1.0 - trust) * all
         });
@@ -87,14 +84,19 @@ impl ExpertInputs<'_> {
 
     /// The same for the down matrix. Where tokens are few, they rely on the `importance` that the
     /// weights alone suggest.
-    pub fn down_moments(&self, expert: &Expert, importance: &[f32]) -> Result<Array2<f32>> {
+    pub fn down_moments(
+        &self,
+        expert: &Expert,
+        importance: &[f32],
+        damping: f32,
+    ) -> Result<Array2<f32>> {
         let mut neurons = self.neurons(expert)?;
         shrink_outlier_rows(&mut neurons, self.routing_weights.iter().copied());
         let (mut moments, tokens) = mean_moments(neurons, &self.routing_weights);
         let energies = moments.diag().to_vec();
         let typical =
             Some(median(energies.iter().copied())).filter(|m| m.is_normal()).unwrap_or(1.0);
-        let damping = NEURON_DAMPING + ENERGY_TOKENS / (tokens + ENERGY_TOKENS);
+        let damping = damping + ENERGY_TOKENS / (tokens + ENERGY_TOKENS);
         moments *= trust(tokens, energies.len());
         for ((damped, energy), importance) in
             moments.diag_mut().iter_mut().zip(energies).zip(importance)

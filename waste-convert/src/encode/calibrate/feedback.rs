@@ -14,7 +14,7 @@ use super::algebra::cholesky;
 const PANEL: usize = 64;
 /// Callers add this fraction of the median column's energy to the diagonal of `H`. Without it, a
 /// direction that the text happens to lack could be given any error.
-pub(super) const DAMPING: f32 = 0.2;
+pub(crate) const DAMPING: f32 = 0.2;
 
 /// The error feedback for one matrix: how the rounding error of each run of `B` columns is
 /// corrected in the runs that are rounded later.

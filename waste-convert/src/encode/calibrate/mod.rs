@@ -12,5 +12,6 @@ pub(crate) mod text;
 pub(crate) mod trellis;
 pub(crate) mod trunk;
 
+pub(crate) use self::algebra::median;
 pub(crate) use self::experts::{ExpertInputs, RoutedInputs};
-pub(crate) use self::feedback::Feedback;
+pub(crate) use self::feedback::{DAMPING, Feedback};

@@ -14,20 +14,6 @@ use crate::encode::trellis::TrellisMatrix;
 
 /// The rows that one task encodes. A column of each band takes one lane of the search.
 const TASK_ROWS: usize = 2 * BAND_ROWS;
-/// Feedback spreads a row's targets further than its weights, so the levels are spread by this too.
-const WIDENING: f32 = 1.05;
-
-/// The importance of each column, given the moments of its inputs. Scaling a column by the square root
-/// of this, which is the fourth root of its energy, leaves the least error in the products.
-pub(crate) fn column_importance(moments: &Array2<f32>) -> Vec<f32> {
-    let typical = median(moments.diag().iter().copied());
-    let importance = |energy: &f32| Some((energy / typical).sqrt()).filter(|i| i.is_normal());
-    moments
-        .diag()
-        .iter()
-        .map(|energy| importance(energy).unwrap_or(1.0).clamp(0.25, 64.0))
-        .collect()
-}
 
 /// The error feedback of the rotated columns. `moments` are those of the inputs as they come, on and
 /// below the diagonal, and `column_scales` are as in [`TrellisMatrix`].
@@ -72,7 +58,7 @@ pub(crate) fn encode_calibrated(
         {
             let row = row.as_slice_mut().expect("rows are contiguous");
             encoder.rotate(&matrix.scaled_row(task * TASK_ROWS + number)?, row);
-            let scale = f16::from_f32(WIDENING * encoder.row_scale(row));
+            let scale = f16::from_f32(encoder.row_scale(row));
             *stored = scale.to_le_bytes();
             row_scales.push(scale.to_f32());
         }

@@ -9,9 +9,14 @@ use super::{ExpertEncoder, MatrixOutput, StoredMatrix, decode_matrix};
 use crate::Result;
 use crate::encode::Expert;
 use crate::encode::calibrate::ExpertInputs;
-use crate::encode::calibrate::trellis::{column_importance, encode_calibrated, rotated_feedback};
-use crate::encode::importance::neuron_importance;
-use crate::encode::trellis::TrellisMatrix;
+use crate::encode::calibrate::trellis::{encode_calibrated, rotated_feedback};
+use crate::encode::importance::neuron_importance_by_size;
+use crate::encode::trellis::{TrellisMatrix, column_scales};
+
+/// The dampings of calibration. An expert sees only some hundreds of tokens, and with less damping the
+/// error grows on any text but those.
+const INPUT_DAMPING: f32 = 1.6;
+const NEURON_DAMPING: f32 = 1.0;
 
 /// Rotates each matrix, and searches the trellis for its codes.
 pub(super) struct TrellisEncoder<'a> {
@@ -39,11 +44,12 @@ impl<'a> TrellisEncoder<'a> {
         &self,
         expert: &Expert,
         inputs: Option<&ExpertInputs>,
-        outputs: [MatrixOutput; 2],
+        outputs: [&mut MatrixOutput; 2],
     ) -> Result<()> {
-        let feedback = inputs.map(|inputs| [rotated_feedback(inputs.gate_and_up_moments(), &[])]);
+        let feedback =
+            inputs.map(|inputs| [rotated_feedback(inputs.gate_and_up_moments(INPUT_DAMPING), &[])]);
         outputs.into_par_iter().try_for_each(|MatrixOutput { part, values, scales }| {
-            let matrix = self.matrix(expert, part, &[]);
+            let matrix = self.matrix(expert, *part, &[]);
             match &feedback {
                 Some(feedback) => encode_calibrated(&matrix, feedback, values, scales),
                 None => matrix.encode(values, scales),
@@ -55,21 +61,18 @@ impl<'a> TrellisEncoder<'a> {
         &self,
         expert: &Expert,
         inputs: Option<&ExpertInputs>,
+        importance: &[f32],
         output: MatrixOutput,
     ) -> Result<()> {
-        let importance = neuron_importance(self.model, expert)?;
-        let moments = inputs.map(|inputs| inputs.down_moments(expert, &importance)).transpose()?;
-        let importance = moments.as_ref().map_or(importance, column_importance);
+        let moments = inputs
+            .map(|inputs| inputs.down_moments(expert, importance, NEURON_DAMPING))
+            .transpose()?;
 
-        // The rotation spreads each error over all columns, so only its scale can spare one.
         let (scales, stored) = output.scales.split_at_mut(2 * self.layout.width());
-        let halves: Vec<f16> = importance.iter().map(|i| f16::from_f32(i.sqrt().recip())).collect();
-        stored
-            .as_chunks_mut()
-            .0
-            .iter_mut()
-            .zip(&halves)
-            .for_each(|(to, half)| *to = half.to_le_bytes());
+        let halves = column_scales(&expert[Part::Down as usize], importance)?;
+        for (stored, half) in stored.as_chunks_mut().0.iter_mut().zip(&halves) {
+            *stored = half.to_le_bytes();
+        }
         let column_scales: Vec<f32> = halves.iter().map(|half| half.to_f32()).collect();
 
         let matrix = self.matrix(expert, Part::Down, &column_scales);
@@ -96,13 +99,15 @@ impl ExpertEncoder for TrellisEncoder<'_> {
         &self,
         expert: &Expert,
         inputs: Option<ExpertInputs>,
-        [gate, up, down]: [MatrixOutput; 3],
+        [mut gate, mut up, down]: [MatrixOutput; 3],
     ) -> Result<()> {
-        let (gate_and_up, down) = rayon::join(
-            || self.encode_gate_and_up(expert, inputs.as_ref(), [gate, up]),
-            || self.encode_down(expert, inputs.as_ref(), down),
-        );
-        gate_and_up.and(down)
+        self.encode_gate_and_up(expert, inputs.as_ref(), [&mut gate, &mut up])?;
+        // A row's scale is in proportion to its length.
+        let scales = gate.scales.as_chunks().0.iter().zip(up.scales.as_chunks().0);
+        let widen = |&half| f16::from_le_bytes(half).to_f32();
+        let sizes: Vec<f32> = scales.map(|(gate, up)| widen(gate) * widen(up)).collect();
+        let importance = neuron_importance_by_size(self.model, expert, &sizes)?;
+        self.encode_down(expert, inputs.as_ref(), &importance, down)
     }
 
     fn decode(&self, _: &Container, matrix: StoredMatrix) -> Vec<f32> {

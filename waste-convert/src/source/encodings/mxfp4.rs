@@ -40,6 +40,15 @@ pub(super) const BLOCKS: Encoding = Encoding {
 const BLOCK: usize = 32;
 const VALUES: [f32; 16] =
     [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0];
+/// The two values of each byte.
+static PAIRS: [[f32; 2]; 256] = {
+    let (mut pairs, mut byte) = ([[0.0; 2]; 256], 0);
+    while byte < 256 {
+        pairs[byte] = [VALUES[byte % 16], VALUES[byte / 16]];
+        byte += 1;
+    }
+    pairs
+};
 
 /// The values must be of `dtype`. `packed` is their shape, with a row's bytes as its last dimension.
 fn recognize(stored: &[&StoredTensor], dtype: Dtype, packed: &[usize]) -> Option<Recognized> {
@@ -67,8 +76,8 @@ impl Decoder for Mxfp4 {
         let blocks = weights.chunks_mut(BLOCK).zip(bytes.values.chunks(BLOCK / 2));
         for ((weights, packed), &exponent) in blocks.zip(bytes.scales) {
             let scale = power_of_two(exponent);
-            for (pair, byte) in weights.as_chunks_mut().0.iter_mut().zip(packed) {
-                *pair = [byte & 15, byte >> 4].map(|nibble| VALUES[usize::from(nibble)] * scale);
+            for (pair, &byte) in weights.as_chunks_mut().0.iter_mut().zip(packed) {
+                *pair = PAIRS[usize::from(byte)].map(|value| value * scale);
             }
         }
         weights

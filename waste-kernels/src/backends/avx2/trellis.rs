@@ -14,7 +14,7 @@ impl Bytes for Avx2 {
     type B = __m256i;
 
     #[inline(always)]
-    fn from_parts(self, part: impl Fn(usize) -> [u8; 16]) -> __m256i {
+    fn join_parts(self, part: impl Fn(usize) -> [u8; 16]) -> __m256i {
         // SAFETY: `self` proves the features.
         unsafe { _mm256_set_m128i(cast(part(1)), cast(part(0))) }
     }

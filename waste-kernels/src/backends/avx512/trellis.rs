@@ -13,7 +13,7 @@ impl Bytes for Avx512 {
     type B = __m512i;
 
     #[inline(always)]
-    fn from_parts(self, part: impl Fn(usize) -> [u8; 16]) -> __m512i {
+    fn join_parts(self, part: impl Fn(usize) -> [u8; 16]) -> __m512i {
         // SAFETY: `self` proves the features.
         unsafe {
             let low = _mm256_set_m128i(cast(part(1)), cast(part(0)));

@@ -13,7 +13,7 @@ impl Bytes for Neon {
     type B = uint8x16_t;
 
     #[inline(always)]
-    fn from_parts(self, part: impl Fn(usize) -> [u8; 16]) -> uint8x16_t {
+    fn join_parts(self, part: impl Fn(usize) -> [u8; 16]) -> uint8x16_t {
         cast(part(0))
     }
 

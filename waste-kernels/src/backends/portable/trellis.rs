@@ -15,7 +15,7 @@ impl Bytes for Portable {
     type B = Register;
 
     #[inline(always)]
-    fn from_parts(self, part: impl Fn(usize) -> [u8; 16]) -> Register {
+    fn join_parts(self, part: impl Fn(usize) -> [u8; 16]) -> Register {
         cast([part(0), part(1), part(2), part(3)])
     }
 

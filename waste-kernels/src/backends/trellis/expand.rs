@@ -104,7 +104,7 @@ impl<B: Pod> Planes<B> {
             let swap = s.and(s.xor(subsets[odd], plain[odd]), s.repeat(0x33));
             let indices = [s.xor(plain[odd], swap), s.xor(subsets[odd], swap)];
             for half in 0..2 {
-                let (table, j) = (s.from_parts(|_| tables[odd][half]), 2 * half + odd);
+                let (table, j) = (s.join_parts(|_| tables[odd][half]), 2 * half + odd);
                 weights[j] = s.look_up(table, s.and(indices[half], s.repeat(15)));
                 weights[j + 4] = s.look_up(table, s.high_nibbles(indices[half]));
             }

@@ -21,7 +21,7 @@ pub(crate) trait Bytes: Simd {
     const WIDTH: usize = size_of::<Self::B>();
 
     /// Makes a register from its parts.
-    fn from_parts(self, part: impl Fn(usize) -> [u8; 16]) -> Self::B;
+    fn join_parts(self, part: impl Fn(usize) -> [u8; 16]) -> Self::B;
     fn and(self, a: Self::B, b: Self::B) -> Self::B;
     fn xor(self, a: Self::B, b: Self::B) -> Self::B;
     /// Shifts each byte left by one bit. Its lowest bit may become the top bit of the byte before it.
@@ -41,7 +41,7 @@ pub(crate) trait Bytes: Simd {
 
     #[inline(always)]
     fn repeat(self, byte: u8) -> Self::B {
-        self.from_parts(|_| [byte; 16])
+        self.join_parts(|_| [byte; 16])
     }
 }
 

@@ -66,7 +66,7 @@ unsafe fn strip<S: Bytes, const BITS: usize, const CAREFUL: bool>(
             #[inline(always)]
             |source| {
                 // SAFETY: the caller vouches for the rows and the group.
-                s.from_parts(
+                s.join_parts(
                     #[inline(always)]
                     |part| unsafe { reader.read(top + 4 * part + r, source, group * PANEL_BYTES) },
                 )

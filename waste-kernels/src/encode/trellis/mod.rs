@@ -12,6 +12,8 @@ use crate::ops::rotation::{SPAN, rotate};
 
 /// How many levels' units one standard deviation of a row spans, for codes of 2, 3 and 4 bits.
 const SPREADS: [f32; 3] = [27.3, 25.2, 19.5];
+/// The nearest levels are a little shorter than their targets. These factors make up for it on average.
+const GAINS: [f32; 3] = [1.091, 1.023, 1.006];
 
 /// Encodes rows in the trellis format. Every back end gives the same bytes.
 ///
@@ -60,8 +62,13 @@ impl Trellis {
         });
     }
 
-    /// The scale that spreads the levels over a rotated row.
+    /// The scale to store for a rotated row whose codes are yet to be chosen.
     pub fn row_scale(&self, rotated: &[f32]) -> f32 {
+        self.search_scale(rotated) * GAINS[self.bits - 2]
+    }
+
+    /// The scale that spreads the levels over a rotated row.
+    fn search_scale(&self, rotated: &[f32]) -> f32 {
         let energy = dispatch!(self.backend, |_isa| energy(rotated));
         (energy / rotated.len() as f32).sqrt() / (SPREADS[self.bits - 2] * LEVEL_UNIT)
     }
@@ -75,53 +82,75 @@ impl Trellis {
         values: &mut [u8],
         scales: &mut [u8],
     ) -> Result<(), E> {
-        let (rows, cols, units) =
-            (scales.len() / 2, Self::rotated_cols(cols), units(self.bits) as f32);
-        assert!(rows <= BAND_ROWS && values.len() == rows * cols * self.bits / 8);
-        // Each strip of sixteen columns has one spare row, so that strips do not evict each other.
-        let (mut rotated, mut strips) =
-            (vec![0.0; cols], vec![[0; LANES]; (rows + 1) * cols / LANES]);
-        let mut row_scales = Vec::with_capacity(rows);
-        for row in 0..rows {
-            self.rotate(&read_row(row)?, &mut rotated);
-            row_scales.push(self.row_scale(&rotated));
-            let factor = target_factor(units, row_scales[row]);
-            dispatch!(self.backend, |_isa| {
-                for (strip, weights) in
-                    strips.chunks_exact_mut(rows + 1).zip(rotated.as_chunks::<LANES>().0)
-                {
-                    let mut targets = [0; LANES];
-                    for i in 0..LANES {
-                        targets[i] = target(weights[i], factor);
-                    }
-                    strip[row] = targets;
-                }
-            });
+        let mut band = Band::new(*self, scales.len() / 2, cols);
+        for row in 0..band.rows {
+            band.add_row(&read_row(row)?);
         }
-
-        let mut dots = vec![[0.0; LANES]; rows];
-        dispatch!(self.backend, |_isa| with_bits!(
-            self.bits,
-            encode_strips(&strips, &mut dots, values)
-        ));
-
-        // Each scale becomes ⟨v, v⟩ / ⟨v, levels⟩, so that products do not shrink.
-        let energy = cols as f32 * SPREADS[self.bits - 2].powi(2) * units;
-        for ((stored, scale), dots) in scales.as_chunks_mut().0.iter_mut().zip(row_scales).zip(dots)
-        {
-            let dot: f32 = dots.iter().sum();
-            *stored =
-                f16::from_f32(if dot > 0.0 { scale * energy / dot } else { scale }).to_le_bytes();
-        }
+        band.encode(values, scales);
         Ok(())
     }
 
     /// An encoder that takes the columns of at most sixteen bands one at a time, as error feedback needs.
-    /// `row_scales` has the [`row_scale`](Self::row_scale) of each row, or another that the caller prefers.
+    /// `row_scales` has the [`row_scale`](Self::row_scale) of each row, as it will be stored.
     pub fn by_columns(&self, row_scales: Vec<f32>, rotated_cols: usize) -> TrellisColumns {
         assert!(row_scales.len() <= LANES * BAND_ROWS && rotated_cols.is_multiple_of(CHUNK));
         let codes = vec![0; row_scales.len() * rotated_cols];
         TrellisColumns { encoder: *self, row_scales, codes, viterbi: Viterbi::new() }
+    }
+}
+
+/// The rows of one band, as targets of the search.
+struct Band {
+    encoder: Trellis,
+    rows: usize,
+    /// Strips of sixteen columns. Each has one spare row, so that strips do not evict each other.
+    strips: Vec<Lanes>,
+    search_scales: Vec<f32>,
+    /// The latest row.
+    rotated: Vec<f32>,
+}
+
+impl Band {
+    fn new(encoder: Trellis, rows: usize, cols: usize) -> Self {
+        assert!(rows <= BAND_ROWS);
+        let cols = Trellis::rotated_cols(cols);
+        let strips = bytemuck::zeroed_vec((rows + 1) * cols / LANES);
+        Self { encoder, rows, strips, search_scales: Vec::new(), rotated: vec![0.0; cols] }
+    }
+
+    fn add_row(&mut self, weights: &[f32]) {
+        let Self { encoder, rows, strips, search_scales, rotated } = self;
+        encoder.rotate(weights, rotated);
+        let (row, scale) = (search_scales.len(), encoder.search_scale(rotated));
+        search_scales.push(scale);
+        let factor = target_factor(units(encoder.bits) as f32, scale);
+        dispatch!(encoder.backend, |_isa| {
+            for (strip, weights) in
+                strips.chunks_exact_mut(*rows + 1).zip(rotated.as_chunks::<LANES>().0)
+            {
+                let mut targets = [0; LANES];
+                for i in 0..LANES {
+                    targets[i] = target(weights[i], factor);
+                }
+                strip[row] = targets;
+            }
+        });
+    }
+
+    fn encode(&self, values: &mut [u8], scales: &mut [u8]) {
+        let (Trellis { backend, bits }, cols) = (self.encoder, self.rotated.len());
+        assert_eq!(values.len(), self.rows * cols * bits / 8);
+        let mut dots = vec![[0.0; LANES]; self.rows];
+        dispatch!(backend, |_isa| with_bits!(bits, encode_strips(&self.strips, &mut dots, values)));
+
+        // Each scale becomes ⟨v, v⟩ / ⟨v, levels⟩, so that products do not shrink.
+        let energy = cols as f32 * SPREADS[bits - 2] * SPREADS[bits - 2] * units(bits) as f32;
+        let rows = scales.as_chunks_mut().0.iter_mut().zip(&self.search_scales).zip(dots);
+        for ((stored, &scale), dots) in rows {
+            let dot: f32 = dots.iter().sum();
+            *stored =
+                f16::from_f32(if dot > 0.0 { scale * energy / dot } else { scale }).to_le_bytes();
+        }
     }
 }
 
@@ -141,7 +170,7 @@ impl TrellisColumns {
         let (rows, mut lanes) = (row_scales.len(), [[0; LANES]; BAND_ROWS]);
         assert_eq!(targets.len(), rows);
         for row in 0..rows {
-            let factor = target_factor(units(*bits) as f32, row_scales[row]);
+            let factor = target_factor(units(*bits) as f32 * GAINS[*bits - 2], row_scales[row]);
             lanes[row % BAND_ROWS][row / BAND_ROWS] = target(targets[row], factor);
         }
         let (codes, lanes) = (&mut codes[col * rows..][..rows], &lanes[..rows.min(BAND_ROWS)]);

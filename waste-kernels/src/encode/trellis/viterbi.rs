@@ -118,7 +118,7 @@ fn nearest_levels<const BITS: usize>(
     let limit = const { (magnitudes(BITS)[(1 << BITS) - 1] + MAX_EXCESS) as i16 } * units;
     let mut errors = [[0; LANES]; 4];
     for subset in 0..4 {
-        let choice = |index: usize| levels[index] << 8 | 2 * index as i16;
+        let choice = |index: usize| (levels[index] << 8) | (2 * index as i16);
         for i in 0..LANES {
             let (target, mut best) = (target[i].max(-limit).min(limit), choice(subset));
             for step in 1..1 << (BITS - 1) {

@@ -17,7 +17,7 @@ use waste_kernels::encode::{BLOCK_ROWS, Beam, Rvq};
 use self::codebooks::CodebookFitter;
 use super::{ExpertEncoder, MatrixOutput, StoredMatrix, decode_matrix};
 use crate::Result;
-use crate::encode::calibrate::{ExpertInputs, Feedback};
+use crate::encode::calibrate::{DAMPING, ExpertInputs, Feedback};
 use crate::encode::floats::check_scales;
 use crate::encode::importance::neuron_importance;
 use crate::encode::{ConversionContext, Expert};
@@ -26,6 +26,10 @@ use crate::encode::{ConversionContext, Expert};
 const SAMPLE_ELEMENTS: usize = 96 << 20;
 /// The rows that one task encodes with error feedback.
 const TASK_ROWS: usize = 4 * BLOCK_ROWS;
+
+/// The [`DAMPING`] of the down matrix. It is higher because a neuron that is silent on this text may be
+/// busy on another kind.
+const NEURON_DAMPING: f32 = 0.5;
 
 const _: () = assert!(BLOCK_ROWS == INDEX_BLOCK);
 
@@ -152,15 +156,17 @@ impl ExpertEncoder for RvqEncoder<'_> {
         };
         let [gate, up, down] = output;
         let encode_gate_and_up = || {
-            let feedback = Feedback::of(&inputs.gate_and_up_moments());
+            let feedback = Feedback::of(&inputs.gate_and_up_moments(DAMPING));
             let encode = |output| self.encode_calibrated(expert, &feedback, output);
             let (gate, up) = rayon::join(|| encode(gate), || encode(up));
             gate.and(up)
         };
         let encode_down = || {
-            let feedback = Feedback::of(
-                &inputs.down_moments(expert, &neuron_importance(self.model, expert)?)?,
-            );
+            let feedback = Feedback::of(&inputs.down_moments(
+                expert,
+                &neuron_importance(self.model, expert)?,
+                NEURON_DAMPING,
+            )?);
             self.encode_calibrated(expert, &feedback, down)
         };
         let (gate_and_up, down) = rayon::join(encode_gate_and_up, encode_down);
