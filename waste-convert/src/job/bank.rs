@@ -8,9 +8,9 @@ use crate::encode::calibrate::RoutedInputs;
 use crate::encode::formats::{self, ExpertEncoder, MatrixOutput};
 use crate::encode::{ConversionContext, Expert};
 
-/// Writes the bank of one layer, in any weight format.
+/// Writes the banks of the layers that share one layout, in any weight format.
 pub(super) struct BankWriter<'a> {
-    layout: &'a RecordLayout,
+    pub layout: &'a RecordLayout,
     pub encoder: Box<dyn ExpertEncoder + 'a>,
 }
 

@@ -252,8 +252,12 @@ impl Job<'_> {
             self.reclaim(output, &mut cx.reporter)?;
         }
         let layers = manifest.model().layers.len();
+        let mut banks = BankWriter::new(manifest, 0)?;
         for work in &work.layers {
-            let mut banks = BankWriter::new(manifest, work.layer)?;
+            // An encoder does some work only once, such as RVQ's first fit, so it is kept if it can be.
+            if banks.layout != manifest.layout_of(work.layer) {
+                banks = BankWriter::new(manifest, work.layer)?;
+            }
             cx.reporter.progress.stage = Stage::Experts { layer: work.layer, layers };
             if let Some(calibration) = &self.calibration {
                 calibration.write_layer(cx, output, &mut banks, work)?;

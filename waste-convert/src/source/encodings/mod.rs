@@ -63,7 +63,7 @@ pub(super) trait Decoder: Send + Sync {
     fn locate(&self, weights: Range<usize>) -> Sections<Range<usize>>;
 
     /// Decodes these weights from the bytes that [`locate`](Self::locate) names. A stored value
-    /// that is not a number must decode to NaN, which the caller refuses.
+    /// that is not a number must decode to NaN or an infinity, which the caller refuses.
     fn decode(&self, weights: Range<usize>, bytes: Sections<&[u8]>) -> Vec<f32>;
 }
 

@@ -6,8 +6,8 @@ use std::sync::Arc;
 
 use safetensors::Dtype;
 use waste_format::ExpertFormat;
+use waste_kernels::{Backend, Matrix};
 
-use super::scales::power_of_two;
 use super::{Decoder, Encoding, Recognized, Sections, StoredTensor, deepseek_names};
 
 /// The layout of the compressed-tensors library: `X.weight_packed` and `X.weight_scale`.
@@ -38,17 +38,6 @@ pub(super) const BLOCKS: Encoding = Encoding {
 
 /// The weights that share a scale.
 const BLOCK: usize = 32;
-const VALUES: [f32; 16] =
-    [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0];
-/// The two values of each byte.
-static PAIRS: [[f32; 2]; 256] = {
-    let (mut pairs, mut byte) = ([[0.0; 2]; 256], 0);
-    while byte < 256 {
-        pairs[byte] = [VALUES[byte % 16], VALUES[byte / 16]];
-        byte += 1;
-    }
-    pairs
-};
 
 /// The values must be of `dtype`. `packed` is their shape, with a row's bytes as its last dimension.
 fn recognize(stored: &[&StoredTensor], dtype: Dtype, packed: &[usize]) -> Option<Recognized> {
@@ -73,13 +62,8 @@ impl Decoder for Mxfp4 {
 
     fn decode(&self, _: Range<usize>, bytes: Sections<&[u8]>) -> Vec<f32> {
         let mut weights = vec![0.0; 2 * bytes.values.len()];
-        let blocks = weights.chunks_mut(BLOCK).zip(bytes.values.chunks(BLOCK / 2));
-        for ((weights, packed), &exponent) in blocks.zip(bytes.scales) {
-            let scale = power_of_two(exponent);
-            for (pair, &byte) in weights.as_chunks_mut().0.iter_mut().zip(packed) {
-                *pair = PAIRS[usize::from(byte)].map(|value| value * scale);
-            }
-        }
+        let row = Matrix::mxfp4(1, weights.len(), bytes.values, bytes.scales);
+        Backend::best().decode_row(&row, 0, &mut weights);
         weights
     }
 }

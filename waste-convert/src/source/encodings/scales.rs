@@ -99,7 +99,7 @@ impl ScaleGrid {
 }
 
 /// The value of an E8M0 scale.
-pub(super) fn power_of_two(exponent: u8) -> f32 {
+fn power_of_two(exponent: u8) -> f32 {
     match exponent {
         0 => f32::MIN_POSITIVE / 2.0,
         255 => f32::NAN,
