@@ -42,7 +42,10 @@ impl TrellisMatrix<'_> {
     /// The weights of a row, divided by the column scales.
     pub fn scaled_row(&self, row: usize) -> Result<Vec<f32>> {
         let mut row = self.weights.decode(row * self.cols, self.cols)?;
-        row.iter_mut().zip(self.column_scales).for_each(|(weight, scale)| *weight /= scale);
+        Backend::best().vectorize(
+            #[inline(always)]
+            || row.iter_mut().zip(self.column_scales).for_each(|(weight, scale)| *weight /= scale),
+        );
         Ok(row)
     }
 }

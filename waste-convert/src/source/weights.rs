@@ -4,6 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use waste_format::ExpertFormat;
+use waste_kernels::Backend;
 
 use super::SourceFiles;
 use super::encodings::stacked::Spread;
@@ -195,7 +196,12 @@ impl Weights {
             scales: &self.scales[part.scales.start - all.scales.start..][..part.scales.len()],
         };
         let weights = self.span.decoder.decode(wanted, bytes);
-        if weights.iter().fold(true, |finite, weight| finite & weight.is_finite()) {
+        // The bits of magnitudes order as the floats do, with NaN above infinity.
+        let peak = Backend::best().vectorize(
+            #[inline(always)]
+            || weights.iter().fold(0, |peak, weight| weight.abs().to_bits().max(peak)),
+        );
+        if f32::from_bits(peak).is_finite() {
             Ok(weights)
         } else {
             Err(self.error("holds a weight that is NaN or infinite"))

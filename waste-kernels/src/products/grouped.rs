@@ -113,9 +113,15 @@ fn unpack<'a>(
 
 #[inline(always)]
 fn mxfp4(codes: &[u8; MX_GROUP], scale: f32, out: &mut [f32; MX_GROUP]) {
+    // Twice an E2M1 number is a whole number, so nearly all of the work is done on bytes.
+    let mut doubled = [0; MX_GROUP];
     for i in 0..MX_GROUP {
-        let (code, level) = (u32::from(codes[i]), u32::from(codes[i] & 7));
-        let magnitude = if level < 2 { level * 0x3f00_0000 } else { (level + 252) << 22 };
-        out[i] = f32::from_bits(magnitude | (code & 8) << 28) * scale;
+        let level = (codes[i] & 7) as i8;
+        let magnitude = level.max(2 * level - 4).max(4 * level - 16);
+        doubled[i] = if codes[i] & 8 == 0 { magnitude } else { -magnitude };
+    }
+    let half = 0.5 * scale;
+    for i in 0..MX_GROUP {
+        out[i] = f32::from(doubled[i]) * half;
     }
 }

@@ -4,7 +4,7 @@ mod viterbi;
 
 use half::f16;
 
-use self::viterbi::{LANES, Lanes, Viterbi, code_of, level_of, units};
+use self::viterbi::{LANES, Lanes, UNITS, Viterbi};
 use super::round_to_int;
 use crate::backends::{Backend, dispatch};
 use crate::formats::trellis::{BAND_ROWS, CHUNK, LEVEL_UNIT};
@@ -90,7 +90,7 @@ impl Trellis {
         Ok(())
     }
 
-    /// An encoder that takes the columns of at most sixteen bands one at a time, as error feedback needs.
+    /// An encoder that takes the columns of at most 32 bands one at a time, as error feedback needs.
     /// `row_scales` has the [`row_scale`](Self::row_scale) of each row, as it will be stored.
     pub fn by_columns(&self, row_scales: Vec<f32>, rotated_cols: usize) -> TrellisColumns {
         assert!(row_scales.len() <= LANES * BAND_ROWS && rotated_cols.is_multiple_of(CHUNK));
@@ -103,8 +103,8 @@ impl Trellis {
 struct Band {
     encoder: Trellis,
     rows: usize,
-    /// Strips of sixteen columns. Each has one spare row, so that strips do not evict each other.
-    strips: Vec<Lanes>,
+    /// Strips of one chunk's columns. Each has one spare row, so that strips do not evict each other.
+    strips: Vec<Lanes<i16>>,
     search_scales: Vec<f32>,
     /// The latest row.
     rotated: Vec<f32>,
@@ -123,7 +123,7 @@ impl Band {
         encoder.rotate(weights, rotated);
         let (row, scale) = (search_scales.len(), encoder.search_scale(rotated));
         search_scales.push(scale);
-        let factor = target_factor(units(encoder.bits) as f32, scale);
+        let factor = target_factor(scale);
         dispatch!(encoder.backend, |_isa| {
             for (strip, weights) in
                 strips.chunks_exact_mut(*rows + 1).zip(rotated.as_chunks::<LANES>().0)
@@ -140,14 +140,14 @@ impl Band {
     fn encode(&self, values: &mut [u8], scales: &mut [u8]) {
         let (Trellis { backend, bits }, cols) = (self.encoder, self.rotated.len());
         assert_eq!(values.len(), self.rows * cols * bits / 8);
-        let mut dots = vec![[0.0; LANES]; self.rows];
+        let mut dots = vec![0.0; self.rows];
         dispatch!(backend, |_isa| with_bits!(bits, encode_strips(&self.strips, &mut dots, values)));
 
         // Each scale becomes ⟨v, v⟩ / ⟨v, levels⟩, so that products do not shrink.
-        let energy = cols as f32 * SPREADS[bits - 2] * SPREADS[bits - 2] * units(bits) as f32;
+        let spread = SPREADS[bits - 2] * f32::from(UNITS);
+        let energy = cols as f32 * spread * spread;
         let rows = scales.as_chunks_mut().0.iter_mut().zip(&self.search_scales).zip(dots);
-        for ((stored, &scale), dots) in rows {
-            let dot: f32 = dots.iter().sum();
+        for ((stored, &scale), dot) in rows {
             *stored =
                 f16::from_f32(if dot > 0.0 { scale * energy / dot } else { scale }).to_le_bytes();
         }
@@ -170,17 +170,20 @@ impl TrellisColumns {
         let (rows, mut lanes) = (row_scales.len(), [[0; LANES]; BAND_ROWS]);
         assert_eq!(targets.len(), rows);
         for row in 0..rows {
-            let factor = target_factor(units(*bits) as f32 * GAINS[*bits - 2], row_scales[row]);
+            let factor = target_factor(row_scales[row] / GAINS[*bits - 2]);
             lanes[row % BAND_ROWS][row / BAND_ROWS] = target(targets[row], factor);
         }
         let (codes, lanes) = (&mut codes[col * rows..][..rows], &lanes[..rows.min(BAND_ROWS)]);
-        let mut choices = [[0; LANES]; BAND_ROWS];
-        dispatch!(*backend, |_isa| with_bits!(*bits, viterbi.search(lanes, &mut choices)));
-        for row in 0..rows {
-            let choice = choices[row % BAND_ROWS][row / BAND_ROWS];
-            (codes[row], targets[row]) =
-                (code_of(choice), f32::from(level_of(choice)) * LEVEL_UNIT * row_scales[row]);
-        }
+        dispatch!(*backend, |_isa| with_bits!(
+            *bits,
+            viterbi.search(lanes, |first, choices| {
+                for (band, row) in (first..rows).step_by(BAND_ROWS).enumerate() {
+                    let level = f32::from(choices.levels[band] / UNITS);
+                    (codes[row], targets[row]) =
+                        (choices.codes[band], level * LEVEL_UNIT * row_scales[row]);
+                }
+            })
+        ));
     }
 
     /// Writes the codes of all rows. The caller stores their scales.
@@ -210,8 +213,8 @@ fn energy(rotated: &[f32]) -> f32 {
 }
 
 /// The factor that turns the weights of a row into targets of the search.
-fn target_factor(units: f32, row_scale: f32) -> f32 {
-    if row_scale.is_normal() { units / (row_scale * LEVEL_UNIT) } else { 0.0 }
+fn target_factor(row_scale: f32) -> f32 {
+    if row_scale.is_normal() { f32::from(UNITS) / (row_scale * LEVEL_UNIT) } else { 0.0 }
 }
 
 #[inline(always)]
@@ -225,33 +228,30 @@ fn target(weight: f32, factor: f32) -> i16 {
 
 /// Encodes the strips of a band, and adds the products of each row's targets and levels to its `dots`.
 #[inline(always)]
-fn encode_strips<const BITS: usize>(
-    strips: &[Lanes],
-    dots: &mut [[f32; LANES]],
-    values: &mut [u8],
-) {
+fn encode_strips<const BITS: usize>(strips: &[Lanes<i16>], dots: &mut [f32], values: &mut [u8]) {
     let (rows, mut viterbi) = (dots.len(), Viterbi::new());
-    let (row_bytes, dots) = (values.len() / rows, dots.as_flattened_mut());
-    let (mut choices, mut codes) = ([[0; LANES]; BAND_ROWS], [[[0; LANES]; BAND_ROWS]; 2]);
-    for (chunk, strips) in strips.chunks(2 * (rows + 1)).enumerate() {
-        for (strip, codes) in strips.chunks(rows + 1).zip(&mut codes) {
-            viterbi.search::<BITS>(&strip[..rows], &mut choices);
-            let outputs = dots.iter_mut().zip(codes.as_flattened_mut());
-            for ((dot, code), (&target, &choice)) in
-                outputs.zip(strip.as_flattened().iter().zip(choices.as_flattened()))
-            {
-                *dot += f32::from(target) * f32::from(level_of(choice));
-                *code = code_of(choice);
-            }
-        }
-        for (row, values) in values.chunks_exact_mut(row_bytes).enumerate() {
-            store_chunk::<BITS>(&bytemuck::cast([codes[0][row], codes[1][row]]), chunk, values);
-        }
+    let row_bytes = values.len() / rows;
+    for (chunk, strip) in strips.chunks(rows + 1).enumerate() {
+        viterbi.search::<BITS>(
+            &strip[..rows],
+            #[inline(always)]
+            |row, choices| {
+                let mut dot = 0i32;
+                for (&target, &level) in strip[row].iter().zip(&choices.levels) {
+                    dot = dot.wrapping_add(i32::from(target) * i32::from(level));
+                }
+                dots[row] += dot as f32;
+                store_chunk::<BITS>(
+                    &choices.codes,
+                    chunk,
+                    &mut values[row * row_bytes..][..row_bytes],
+                );
+            },
+        );
     }
 }
 
-/// Writes the bits of one chunk into the planes of a row. A code is twice the number of a level, plus the
-/// coded bit.
+/// Writes the bits of one chunk into the planes of a row. The `codes` are as the search gives them.
 #[inline(always)]
 fn store_chunk<const BITS: usize>(codes: &[u8; CHUNK], chunk: usize, row: &mut [u8]) {
     const ONES: u32 = 0x0101_0101;
@@ -260,8 +260,8 @@ fn store_chunk<const BITS: usize>(codes: &[u8; CHUNK], chunk: usize, row: &mut [
         let run = u32::from_le_bytes(run);
         planes[0] |= (run & ONES) << j;
         // A negative level of four bits is stored by its magnitude, which counts from the other end.
-        let negative = if BITS == 4 { !run >> 5 & ONES } else { 0 };
-        let plain = (run >> 3 ^ negative ^ negative << 1) & (3 * ONES);
+        let negative = if BITS == 4 { !run >> 3 & ONES } else { 0 };
+        let plain = (run >> 1 ^ negative ^ negative << 1) & (3 * ONES);
         if BITS == 2 {
             planes[1] |= (plain & ONES) << (j ^ 2);
         } else {
