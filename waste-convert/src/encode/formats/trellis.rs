@@ -18,6 +18,12 @@ use crate::encode::trellis::{TrellisMatrix, column_scales};
 const INPUT_DAMPING: f32 = 1.6;
 const NEURON_DAMPING: f32 = 1.0;
 
+/// The squared relative error of codes of 2, 3 and 4 bits.
+const NOISE: [f32; 3] = [0.09, 0.023, 0.006];
+/// The neurons of massive activations are strengthened by this many times the noise. It was measured on
+/// Granite, where 3 to 5 serve about equally well.
+const MASSIVE_GAIN: f32 = 4.0;
+
 /// Rotates each matrix, and searches the trellis for its codes.
 pub(super) struct TrellisEncoder<'a> {
     model: &'a Model,
@@ -57,6 +63,18 @@ impl<'a> TrellisEncoder<'a> {
         })
     }
 
+    /// The factor for the output of a neuron of this importance.
+    ///
+    /// An ordinary neuron is damped by the share of its output that is noise. The neurons of massive
+    /// activations feed each other from layer to layer, and the noise of each layer dilutes the input of
+    /// the next once it is normalised. They are strengthened, or the first token may fail to become an
+    /// attention sink.
+    fn neuron_gain(&self, importance: f32) -> f32 {
+        let noise: f32 =
+            Part::ALL.map(|part| NOISE[self.trellis.bits(part) - 2] / 3.0).iter().sum();
+        if importance > 1.0 { 1.0 + MASSIVE_GAIN * noise } else { 1.0 - noise }
+    }
+
     fn encode_down(
         &self,
         expert: &Expert,
@@ -70,8 +88,10 @@ impl<'a> TrellisEncoder<'a> {
 
         let (scales, stored) = output.scales.split_at_mut(2 * self.layout.width());
         let halves = column_scales(&expert[Part::Down as usize], importance)?;
-        for (stored, half) in stored.as_chunks_mut().0.iter_mut().zip(&halves) {
-            *stored = half.to_le_bytes();
+        for (neuron, stored) in stored.as_chunks_mut().0.iter_mut().enumerate() {
+            // Calibration sees to the neurons' outputs itself.
+            let gain = if inputs.is_some() { 1.0 } else { self.neuron_gain(importance[neuron]) };
+            *stored = f16::from_f32(halves[neuron].to_f32() * gain).to_le_bytes();
         }
         let column_scales: Vec<f32> = halves.iter().map(|half| half.to_f32()).collect();
 
