@@ -60,6 +60,8 @@ fn granite_converts_and_answers_within_its_bounds() {
         numbers(&waste(dir, &format!("bench --json --prompt-tokens 192 -n 64 {tight}"), "model"));
     assert!(full("peak_rss_bytes") <= budget);
 
+    // A model this small calls tools reliably only when it is close to its release.
+    waste(dir, "convert --expert-format t4 --out t4 --src", folder("WASTE_GRANITE"));
     let python = std::env::var_os("WASTE_PYTHON").unwrap_or("python3".into());
     let mut client = Command::new(python);
     client.args([
@@ -73,6 +75,6 @@ fn granite_converts_and_answers_within_its_bounds() {
         "tests/python/test_shapes.py",
     ]);
     client.arg("--basetemp").arg(dir.join("pytest"));
-    client.env("WASTE_BINARY", env!("CARGO_BIN_EXE_waste")).env("WASTE_MODEL", dir.join("model"));
+    client.env("WASTE_BINARY", env!("CARGO_BIN_EXE_waste")).env("WASTE_MODEL", dir.join("t4"));
     assert!(client.status().unwrap().success(), "the openai client's tests");
 }
