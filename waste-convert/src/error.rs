@@ -86,7 +86,7 @@ pub enum Error {
     #[error("the work was stopped; running it again resumes it")]
     Cancelled,
     /// Even the narrowest widths take more than [`Options::fit`](crate::Options::fit).
-    #[error("the model does not fit in {}; the least that it fits in is {} ({least} bytes)", format_size_down(*size), format_size_up(*least))]
+    #[error("the model does not fit in {}; the least that it fits in is {}, or {:.2} GB ({least} bytes)", format_size_down(*size), format_size_up(*least), least.div_ceil(10_000_000) as f64 / 100.0)]
     #[non_exhaustive]
     DoesNotFit {
         /// The size given.

@@ -31,6 +31,10 @@ impl Formats {
         self.expert_format.is_some() || self.trunk_bits.is_some() || self.fit.is_some()
     }
 
+    pub fn leaves_trunk_to_fit(&self) -> bool {
+        self.fit.is_some() && self.trunk_bits.is_none()
+    }
+
     /// Overrides `options` by those that were given.
     pub fn apply(&self, mut options: Options) -> Options {
         options.experts = self.expert_format.unwrap_or(options.experts);

@@ -12,6 +12,7 @@ use waste_model::{
     Timing, tokenizer,
 };
 
+use super::plan::cached_share;
 use super::session_saver::SessionSaver;
 use crate::args::Shared;
 use crate::observer::{ProgressObserver, report_profile};
@@ -38,11 +39,10 @@ pub fn open(
 pub fn announce_budget(model: &Model, flags: &Shared) {
     if flags.engine.budget == 0 && !flags.quiet {
         let plan = model.plan();
-        let all: u64 = model.manifest().banks().iter().map(|bank| bank.bytes).sum();
         notice(format_args!(
             "RAM budget {}, which caches {} of the experts; --budget sets another",
             format_size_up(plan.budget_bytes),
-            percent(plan.expert_cache_bytes.map(|cache| cache as f64 / all as f64)),
+            cached_share(plan, model.manifest()),
         ));
     }
 }

@@ -6,7 +6,7 @@ use anyhow::Result;
 use serde_json::{Value, json};
 use waste_convert::Layers;
 use waste_model::Plan;
-use waste_model::format::{Bank, Manifest};
+use waste_model::format::{Bank, Manifest, Storage};
 use waste_model::io::{format_size, format_size_up};
 
 use super::forecast::Report;
@@ -25,6 +25,10 @@ pub fn plan(args: &args::Plan) -> Result<()> {
         Description::Predicted(manifest) => (&**manifest, Some(manifest.model().source_bytes())),
     };
     let report = args.measure.then(|| Report::measure(&description, manifest, &options, args));
+    let is_trunk_wide = manifest.trunk().iter().all(|entry| entry.storage != Storage::T4);
+    if args.formats.leaves_trunk_to_fit() && is_trunk_wide && !flags.quiet {
+        output::notice("this has an 8-bit trunk for less error; --trunk-bits 4 needs less RAM");
+    }
     show(&plan, manifest, download, report.transpose()?, flags)
 }
 
@@ -52,6 +56,12 @@ pub fn show(
 fn token_bytes(plan: &Plan, manifest: &Manifest) -> u64 {
     let records: usize = manifest.banks().iter().map(Bank::record_bytes).sum();
     (records * plan.experts_per_token) as u64
+}
+
+/// Formats the share of all experts that the cache has slots for.
+pub fn cached_share(plan: &Plan, manifest: &Manifest) -> String {
+    let all: usize = manifest.banks().iter().map(|bank| bank.experts).sum();
+    percent(plan.expert_cache_bytes.map(|cache| (cache / plan.record_bytes) as f64 / all as f64))
 }
 
 /// Returns the layers that have each format of experts, by its name.
@@ -136,8 +146,7 @@ fn print(plan: &Plan, manifest: &Manifest, download: Option<u64>, has_budget: bo
             "none: even the streaming floor is above this machine's RAM".to_owned(),
         ));
     } else if let Some(cache) = plan.expert_cache_bytes {
-        let all: usize = manifest.banks().iter().map(|bank| bank.experts).sum();
-        let share = percent(Some((cache / plan.record_bytes) as f64 / all as f64));
+        let share = cached_share(plan, manifest);
         rows.extend([
             (
                 if has_budget { "budget" } else { "automatic budget" },

@@ -28,7 +28,8 @@ fn plan_previews_what_synth_writes() {
     assert_eq!(written["expert_bytes_per_token"], (0..3).map(bank).sum::<u64>() / 8 * 3);
     sandbox.waste(&["verify", "mixed"]).succeeds();
     sandbox.waste(&["run", "mixed", "hello", "--raw", "-n", "2", "--learn"]).succeeds();
-    sandbox.waste(&["run", "mixed", "hello", "--raw", "-n", "2"]).succeeds();
+    let run = sandbox.waste(&["run", "mixed", "hello", "--raw", "-n", "2"]).output().unwrap();
+    assert!(String::from_utf8_lossy(&run.stderr).contains("caches 100.0% of the experts"));
     sandbox.waste(&["plan", "mixed", "--fit", "1K"]).fails(1, "the least that it fits in is");
 }
 

@@ -59,7 +59,15 @@ pub fn convert(
     let commit = earlier.and_then(|origin| origin.commit);
     let files = Arc::new(SourceFiles::open(source, &options.hub, commit.as_deref())?);
     let mut attempt = |options: &Options| run(&files, out, options, Reporter::new(&mut progress));
-    let result = match earlier_default(out, options).map(|earlier| attempt(&earlier)) {
+    let in_earlier_format = earlier_default(out, options);
+    if in_earlier_format.is_some() && options.replace {
+        tracing::warn!(
+            "{} holds unfinished work in vq3r, which is kept if this conversion began it; name an \
+             expert format to give it up",
+            out.display()
+        );
+    }
+    let result = match in_earlier_format.map(|earlier| attempt(&earlier)) {
         Some(Err(Error::Occupied { .. })) if options.replace => attempt(options),
         Some(result) => result,
         None => attempt(options),
