@@ -12,10 +12,11 @@ fn folder(variable: &str) -> PathBuf {
 /// Runs a command whose arguments hold no spaces, then `last`.
 fn waste(dir: &Path, arguments: &str, last: impl AsRef<std::ffi::OsStr>) -> String {
     let mut command = Command::new(env!("CARGO_BIN_EXE_waste"));
+    let start = std::time::Instant::now();
     let output = command.current_dir(dir).args(arguments.split(' ')).arg(last).output().unwrap();
     assert!(output.status.success(), "{arguments}: {}", String::from_utf8_lossy(&output.stderr));
     let text = String::from_utf8(output.stdout).unwrap();
-    println!("{arguments}: {text}");
+    println!("{arguments} ({:.0?}): {text}", start.elapsed());
     text
 }
 
@@ -24,13 +25,29 @@ fn numbers(json: &str) -> impl Fn(&str) -> f64 + use<> {
     move |key| json[key].as_f64().unwrap()
 }
 
+/// A copy of the checkpoint whose template always gives the same date, so that the model's replies do
+/// not change from day to day.
+fn checkpoint_with_fixed_date(dir: &Path) -> PathBuf {
+    let copy = dir.join("dated");
+    std::fs::create_dir(&copy).unwrap();
+    for file in std::fs::read_dir(folder("WASTE_GRANITE")).unwrap().map(Result::unwrap) {
+        std::fs::copy(file.path(), copy.join(file.file_name())).unwrap();
+    }
+    let (config, today) = (copy.join("tokenizer_config.json"), "strftime_now('%B %d, %Y')");
+    let text = std::fs::read_to_string(&config).unwrap();
+    assert!(text.contains(today));
+    std::fs::write(config, text.replace(today, "'January 15, 2025'")).unwrap();
+    copy
+}
+
 /// One test, because the conversion that all its parts need takes minutes.
 #[test]
 fn granite_converts_and_answers_within_its_bounds() {
     let dir = tempfile::tempdir().unwrap();
     let dir = dir.path();
-    waste(dir, "convert --lossless --out lossless --src", folder("WASTE_GRANITE"));
-    waste(dir, "convert --out model --src", folder("WASTE_GRANITE"));
+    let checkpoint = checkpoint_with_fixed_date(dir);
+    waste(dir, "convert --lossless --out lossless --src", &checkpoint);
+    waste(dir, "convert --out model --src", &checkpoint);
     let text = folder("WASTE_FIXTURES").join("public/wikitext-2/test-head.txt");
     let score = |how| {
         numbers(&waste(dir, &format!("perplexity model --chunks 8 --json {how} --file"), &text))
@@ -61,7 +78,7 @@ fn granite_converts_and_answers_within_its_bounds() {
     assert!(full("peak_rss_bytes") <= budget);
 
     // A model this small calls tools reliably only when it is close to its release.
-    waste(dir, "convert --expert-format t4 --out t4 --src", folder("WASTE_GRANITE"));
+    waste(dir, "convert --expert-format t4 --out t4 --src", &checkpoint);
     let python = std::env::var_os("WASTE_PYTHON").unwrap_or("python3".into());
     let mut client = Command::new(python);
     client.args([

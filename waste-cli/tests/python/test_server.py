@@ -114,8 +114,9 @@ def test_a_strict_schema(client: openai.OpenAI) -> None:
     reply = client.chat.completions.parse(model="granite", messages=messages, response_format=City)
     city = reply.choices[0].message.parsed
     assert (city.name, city.continent) == ("Rome", "Europe")
-    loose = ask(client, "Give Rome's country as JSON.", response_format={"type": "json_object"})
-    assert isinstance(json.loads(loose.choices[0].message.content), dict)
+    question = 'Which country is Rome in? Answer in JSON with the one key "country".'
+    loose = ask(client, question, response_format={"type": "json_object"})
+    assert json.loads(loose.choices[0].message.content) == {"country": "Italy"}
 
 
 def test_logprobs(client: openai.OpenAI) -> None:
@@ -177,7 +178,6 @@ def test_a_long_history_is_reused_also_after_a_restart(tmp_path: Path) -> None:
         return ask(client, "", messages=[*history, *more], **options)
 
     article = Path(os.environ["WASTE_FIXTURES"], "public/wikitext-2/test-head.txt").read_text()
-    # Granite's own system turn has the date, which may change between two requests.
     history = [{"role": "system", "content": "Be brief."}, user(article[:6800])]
     flags = ["--precision=exact", f"--state-dir={tmp_path}"]
     with serve(*flags) as client:
