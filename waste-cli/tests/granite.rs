@@ -81,17 +81,8 @@ fn granite_converts_and_answers_within_its_bounds() {
     waste(dir, "convert --expert-format t4 --out t4 --src", &checkpoint);
     let python = std::env::var_os("WASTE_PYTHON").unwrap_or("python3".into());
     let mut client = Command::new(python);
-    client.args([
-        "-B",
-        "-m",
-        "pytest",
-        "-q",
-        "-p",
-        "no:cacheprovider",
-        "tests/python/test_server.py",
-        "tests/python/test_shapes.py",
-    ]);
+    client.args(["-B", "-m", "pytest", "-q", "-p", "no:cacheprovider", "tests/python"]);
     client.arg("--basetemp").arg(dir.join("pytest"));
     client.env("WASTE_BINARY", env!("CARGO_BIN_EXE_waste")).env("WASTE_MODEL", dir.join("t4"));
-    assert!(client.status().unwrap().success(), "the openai client's tests");
+    assert!(client.status().unwrap().success(), "the client packages' tests");
 }

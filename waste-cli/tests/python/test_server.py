@@ -8,8 +8,6 @@ import json
 import math
 import os
 import re
-import signal
-import subprocess
 import urllib.request
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -21,10 +19,11 @@ import jsonschema
 import openai
 import pydantic
 import pytest
+import servers
 from openai.types.chat import ChatCompletion
 from prometheus_client.parser import text_string_to_metric_families
+from servers import KEY
 
-KEY = "a key"
 WEATHER = {
     "type": "object",
     "properties": {"city": {"type": "string"}},
@@ -35,24 +34,19 @@ TOOL = {"name": "get_weather", "description": "The weather in a city", "paramete
 TOOLS = [{"type": "function", "function": TOOL}]
 
 
+def connect(url: str) -> openai.OpenAI:
+    return openai.OpenAI(base_url=f"{url}/v1", api_key=KEY, max_retries=0)
+
+
 @contextmanager
 def serve(*flags: str) -> Iterator[openai.OpenAI]:
-    command = [os.environ["WASTE_BINARY"], "serve", os.environ["WASTE_MODEL"], "--quiet"]
-    command += ["--port=0", "--api-key", KEY, "--model-id=granite", *flags]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
-        try:
-            url = re.search(r"http://\S+", line := server.stderr.readline())
-            assert url, line
-            yield openai.OpenAI(base_url=url[0], api_key=KEY, max_retries=0)
-        finally:
-            server.send_signal(signal.SIGTERM)
-    assert server.returncode == 0
+    with servers.serve(os.environ["WASTE_MODEL"], *flags) as url:
+        yield connect(url)
 
 
 @pytest.fixture(scope="module")
-def client() -> Iterator[openai.OpenAI]:
-    with serve() as client:
-        yield client
+def client(base_url: str) -> openai.OpenAI:
+    return connect(base_url)
 
 
 def user(text: str) -> dict[str, str]:

@@ -6,12 +6,7 @@ WASTE_BINARY is the `waste` to run.
 
 import asyncio
 import json
-import os
-import re
-import signal
-import subprocess
 import urllib.request
-from collections.abc import Iterator
 from typing import Any, TypeVar
 
 import openai
@@ -20,6 +15,8 @@ import pydantic
 import pytest
 from openai.types import Completion, ErrorObject, Model
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
+from servers import KEY
+from shapes import unknown_members
 
 Json = dict[str, Any]
 Route = openai.resources.Completions | openai.resources.chat.Completions
@@ -56,25 +53,8 @@ EXTRAS = {"waste", "reasoning_content"}
 
 
 @pytest.fixture(scope="module")
-def client(tmp_path_factory: pytest.TempPathFactory) -> Iterator[openai.OpenAI]:
-    waste, model = os.environ["WASTE_BINARY"], tmp_path_factory.mktemp("shapes") / "tiny"
-    subprocess.run([waste, "synth", "tiny", model], check=True, capture_output=True)
-    command = [waste, "serve", model, "--quiet", "--port=0", "--api-key=key", "--precision=exact"]
-    with subprocess.Popen([*command, "--threads=1"], stderr=subprocess.PIPE, text=True) as server:
-        try:
-            url = next(filter(None, (re.search(r"http://\S+", line) for line in server.stderr)))
-            yield openai.OpenAI(base_url=url[0], api_key="key", max_retries=0)
-        finally:
-            server.send_signal(signal.SIGTERM)
-
-
-def unknown_members(value: object) -> set[str]:
-    if isinstance(value, list):
-        return set().union(*map(unknown_members, value))
-    if isinstance(value, pydantic.BaseModel):
-        known = [getattr(value, name) for name in type(value).model_fields]
-        return set(value.model_extra) | unknown_members(known)
-    return set()
+def client(tiny_url: str) -> openai.OpenAI:
+    return openai.OpenAI(base_url=f"{tiny_url}/v1", api_key=KEY, max_retries=0)
 
 
 def validate(shape: type[Shape], data: Json) -> Shape:
@@ -137,7 +117,7 @@ def test_a_completion_whole_and_streamed(client: openai.OpenAI, kind: str) -> No
 
 def test_the_usual_loops_read_the_first_choice_of_every_chunk(client: openai.OpenAI) -> None:
     async def read() -> str:
-        async with openai.AsyncOpenAI(base_url=client.base_url, api_key="key") as other:
+        async with openai.AsyncOpenAI(base_url=client.base_url, api_key=KEY) as other:
             stream = await other.chat.completions.create(**CHAT, stream=True)
             return "".join([chunk.choices[0].delta.content or "" async for chunk in stream])
 
@@ -189,6 +169,6 @@ def test_errors(client: openai.OpenAI) -> None:
 def test_a_body_of_unknown_length(client: openai.OpenAI) -> None:
     body, url = json.dumps(CHAT).encode(), str(client.base_url.join("chat/completions"))
     parts = iter([body[:9], body[9:]])
-    request = urllib.request.Request(url, parts, headers={"Authorization": "Bearer key"})
+    request = urllib.request.Request(url, parts, headers={"Authorization": f"Bearer {KEY}"})
     with urllib.request.urlopen(request) as response:
         validate(ChatCompletion, json.load(response))

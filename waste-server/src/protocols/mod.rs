@@ -3,8 +3,10 @@
 //! To add one, write its module and list it in [`all`]. `docs/adding-a-protocol.md` has the steps.
 
 mod fields;
+mod keys;
 mod openai;
 mod protocol;
+mod sse;
 mod stamps;
 #[cfg(test)]
 mod tests;

@@ -7,8 +7,9 @@ mod request;
 mod response;
 mod stream;
 
-use axum::http::{HeaderMap, Method, header};
+use axum::http::Method;
 
+use super::keys::bearer_token;
 use super::protocol::{Conventions, Protocol, Route};
 use super::stamps::unix_time;
 
@@ -32,11 +33,4 @@ pub(super) fn protocol() -> Protocol {
             error_body: error::body,
         },
     }
-}
-
-fn bearer_token(headers: &HeaderMap) -> Option<&[u8]> {
-    const SCHEME: &[u8] = b"Bearer ";
-    let value = headers.get(header::AUTHORIZATION)?.as_bytes();
-    let (scheme, token) = value.split_at_checked(SCHEME.len())?;
-    scheme.eq_ignore_ascii_case(SCHEME).then_some(token)
 }

@@ -1,7 +1,5 @@
 //! Writing OpenAI's streamed responses, as chunks in server-sent events.
 
-use std::fmt::Display;
-
 use serde_json::{Value, json};
 
 use super::error;
@@ -9,6 +7,7 @@ use super::logprobs::TextOffsets;
 use super::response::{Choice, Endpoint, Envelope, tool_call, usage};
 use crate::api::{ApiError, ReplyEvent, ResponseState};
 use crate::protocols::protocol::StreamEncoder;
+use crate::protocols::sse;
 
 const DONE: &str = "data: [DONE]\n\n";
 
@@ -38,7 +37,7 @@ impl ChunkEncoder {
             false if state.unfinished == 0 => self.totals(state),
             false => None,
         };
-        server_sent_event(self.envelope.write([choice], member.as_slice()).collect::<String>())
+        sse::event(self.envelope.write([choice], member.as_slice()).collect::<String>())
     }
 
     /// The engine's totals, which go in a chat's last chunk. They get no chunk of their own, since
@@ -51,7 +50,7 @@ impl ChunkEncoder {
 
 impl StreamEncoder for ChunkEncoder {
     fn content_type(&self) -> &'static str {
-        "text/event-stream"
+        sse::CONTENT_TYPE
     }
 
     fn start(&mut self, state: &ResponseState) -> String {
@@ -96,7 +95,7 @@ impl StreamEncoder for ChunkEncoder {
     }
 
     fn keep_alive(&mut self) -> String {
-        ": keep-alive\n\n".into()
+        sse::KEEP_ALIVE.into()
     }
 
     fn finish(&mut self, state: &ResponseState) -> String {
@@ -105,14 +104,10 @@ impl StreamEncoder for ChunkEncoder {
         }
         let mut members = vec![("usage", usage(state.usage))];
         members.extend(self.totals(state));
-        server_sent_event(self.envelope.write([], &members).collect::<String>()) + DONE
+        sse::event(self.envelope.write([], &members).collect::<String>()) + DONE
     }
 
     fn fail(&mut self, error: &ApiError) -> String {
-        server_sent_event(error::body(error)) + DONE
+        sse::event(error::body(error)) + DONE
     }
-}
-
-fn server_sent_event(data: impl Display) -> String {
-    format!("data: {data}\n\n")
 }

@@ -1,0 +1,19 @@
+//! The framing of server-sent events.
+
+use std::fmt::Display;
+
+/// The `Content-Type` of a stream of events.
+pub(super) const CONTENT_TYPE: &str = "text/event-stream";
+
+/// A comment, which clients ignore.
+pub(super) const KEEP_ALIVE: &str = ": keep-alive\n\n";
+
+/// An event without a name. `data` must be one line, as compact JSON is.
+pub(super) fn event(data: impl Display) -> String {
+    format!("data: {data}\n\n")
+}
+
+/// An event with a name. `data` must be one line, as compact JSON is.
+pub(super) fn named_event(name: &str, data: impl Display) -> String {
+    format!("event: {name}\ndata: {data}\n\n")
+}
