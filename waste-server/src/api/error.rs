@@ -30,6 +30,8 @@ pub(crate) enum ErrorKind {
     OriginNotAllowed,
     /// There is no such route or model.
     NotFound,
+    /// The route exists, but not for the request's method.
+    MethodNotAllowed,
     /// The body came too slowly.
     BodyTimeout,
     /// The body has no declared length, and does not come in chunks.

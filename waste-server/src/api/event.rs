@@ -13,8 +13,15 @@ pub(crate) enum ReplyEvent {
     Content { text: String, logprobs: Vec<ScoredToken> },
     /// A complete call of a tool. Its `arguments` are JSON text.
     ToolCall(ToolCall),
-    /// The last event of the reply. `cached_tokens` counts the prompt tokens that were reused.
-    Finished { reason: FinishReason, completion_tokens: usize, cached_tokens: usize },
+    /// The last event of the reply.
+    Finished {
+        reason: FinishReason,
+        /// The one of the request's stop texts that has ended the reply.
+        stop_text: Option<String>,
+        completion_tokens: usize,
+        /// The prompt tokens that were reused.
+        cached_tokens: usize,
+    },
 }
 
 /// Why a reply has ended.

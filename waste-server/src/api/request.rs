@@ -18,6 +18,13 @@ pub(crate) struct Request {
     pub logprobs: Option<usize>,
 }
 
+impl Request {
+    /// A request for one reply, of the server's default length, without stops or log probabilities.
+    pub fn new(input: Input, sampling: Sampling) -> Self {
+        Self { input, sampling, max_tokens: None, stops: Vec::new(), choices: 1, logprobs: None }
+    }
+}
+
 /// What the model replies to.
 pub(crate) enum Input {
     Chat(Chat),
@@ -52,11 +59,23 @@ pub(crate) struct Completion {
     pub images: Vec<Value>,
     /// Whether the response repeats the prompt before each reply.
     pub echo: bool,
+    /// The text that follows the reply, which then fills in the middle. An empty one is ignored.
+    pub suffix: Option<String>,
+    /// Whether the names of control tokens in the prompt's text become those tokens. Without it, the
+    /// server's default applies.
+    pub parse_special: Option<bool>,
+}
+
+impl Completion {
+    /// A prompt with no images and no suffix, which the response does not repeat.
+    pub fn new(prompt: Prompt) -> Self {
+        Self { prompt, images: Vec::new(), echo: false, suffix: None, parse_special: None }
+    }
 }
 
 /// The prompt of a [`Completion`].
 pub(crate) enum Prompt {
-    /// Text, none of which becomes a control token. The images go before it.
+    /// Text. The images go before it.
     Text(String),
     /// Token ids, with one placeholder for each image.
     Tokens(Vec<u32>),

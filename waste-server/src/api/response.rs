@@ -41,6 +41,8 @@ pub(crate) struct Reply {
     pub tool_calls: Vec<ToolCall>,
     /// It is `None` until the reply has finished.
     pub finish_reason: Option<FinishReason>,
+    /// The one of the request's stop texts that has ended the reply.
+    pub stop_text: Option<String>,
 }
 
 impl Reply {
@@ -53,7 +55,9 @@ impl Reply {
                 self.logprobs.extend(logprobs);
             }
             ReplyEvent::ToolCall(call) => self.tool_calls.push(call),
-            ReplyEvent::Finished { reason, .. } => self.finish_reason = Some(reason),
+            ReplyEvent::Finished { reason, stop_text, .. } => {
+                (self.finish_reason, self.stop_text) = (Some(reason), stop_text)
+            }
         }
     }
 }

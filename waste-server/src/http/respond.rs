@@ -54,6 +54,7 @@ fn status(kind: ErrorKind) -> StatusCode {
         ErrorKind::Unauthorized => StatusCode::UNAUTHORIZED,
         ErrorKind::OriginNotAllowed => StatusCode::FORBIDDEN,
         ErrorKind::NotFound => StatusCode::NOT_FOUND,
+        ErrorKind::MethodNotAllowed => StatusCode::METHOD_NOT_ALLOWED,
         ErrorKind::BodyTimeout => StatusCode::REQUEST_TIMEOUT,
         ErrorKind::LengthRequired => StatusCode::LENGTH_REQUIRED,
         ErrorKind::BodyTooLarge => StatusCode::PAYLOAD_TOO_LARGE,

@@ -37,7 +37,7 @@ pub(super) fn router(app: &Arc<App>, protocols: Vec<Protocol>) -> Router {
         }
         let cx = Context { app: app.clone(), conventions: protocol.conventions };
         let guard = middleware::from_fn_with_state(cx.clone(), guard::guard);
-        router.method_not_allowed_fallback(unknown).layer(guard).with_state(cx)
+        router.method_not_allowed_fallback(wrong_method).layer(guard).with_state(cx)
     });
     routers.reduce(Router::merge).expect("at least one protocol")
 }
@@ -98,6 +98,12 @@ async fn with_input<T: Send + 'static>(
 async fn unknown(State(cx): State<Context>, request: Request) -> Response {
     let message = format!("there is no route {} {}", request.method(), request.uri().path());
     guard::refuse(&cx, request, &ApiError::new(ErrorKind::NotFound, message))
+}
+
+/// The router adds the `Allow` header, which lists the methods that the route has.
+async fn wrong_method(State(cx): State<Context>, request: Request) -> Response {
+    let message = format!("{} does not take {}", request.uri().path(), request.method());
+    guard::refuse(&cx, request, &ApiError::new(ErrorKind::MethodNotAllowed, message))
 }
 
 async fn health(State(Context { app, .. }): State<Context>) -> Response {

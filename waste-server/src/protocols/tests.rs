@@ -48,14 +48,9 @@ fn error_body(error: &ApiError) -> Value {
 
 fn request(json: &Value) -> Request {
     let conversation = json!({"messages": [{"role": "user", "content": json["question"]}]});
-    Request {
-        input: Input::Chat(Chat { conversation, thinking: Thinking::Off }),
-        sampling: Sampling::new().temperature(0.0).bias(b'a'.into(), 100.0),
-        max_tokens: Some(3),
-        stops: Vec::new(),
-        choices: 1,
-        logprobs: None,
-    }
+    let input = Input::Chat(Chat { conversation, thinking: Thinking::Off });
+    let sampling = Sampling::new().temperature(0.0).bias(b'a'.into(), 100.0);
+    Request { max_tokens: Some(3), ..Request::new(input, sampling) }
 }
 
 fn ask(_: &Arc<Shared>, json: Value) -> Result<Generation> {
@@ -147,7 +142,7 @@ fn each_protocol_has_its_own_header_for_the_key_and_its_own_errors() {
             (post(client, "/toy/ask", "wrong", &json!({})), 401, "X-Key: KEY"),
             (post(client, "/toy/ask", "secret", &json!({"stream": 1})), 400, "stream"),
             (post(client, "/toy/count", "secret", &json!([])), 400, "a JSON object"),
-            (Response::of(wrong_method), 404, "no route"),
+            (Response::of(wrong_method), 405, "does not take GET"),
         ];
         for (response, status, cause) in cases {
             assert_eq!(response.status, status);

@@ -50,6 +50,13 @@ impl<'a> Choice<'a> {
         &self.key.tokens()[self.prompt_len()..]
     }
 
+    /// The client's stop text that has ended the reply. The one that ends a chat's turn is not such.
+    pub fn stop_text(&self) -> Option<&str> {
+        let format = self.handle.request().chat.as_ref().and(self.shared.tokenizer().chat().ok());
+        let turn_end = format.and_then(|format| format.stop_text());
+        self.in_progress.stop_text().filter(|&stop| Some(stop) != turn_end)
+    }
+
     /// Adds the token that follows from `logits`, and any that the grammar then forces.
     pub fn advance(&mut self, logits: &[f32]) -> Result<()> {
         self.extend(|reply, deliver| reply.sample(logits).map(deliver))

@@ -52,7 +52,7 @@ impl EventStream {
             false => ApiError::engine("the engine has stopped"),
         };
         let (index, event) = self.receiver.recv().await.ok_or_else(closed)??;
-        if let ReplyEvent::Finished { reason, completion_tokens, cached_tokens } = event {
+        if let ReplyEvent::Finished { reason, completion_tokens, cached_tokens, .. } = event {
             let ResponseState { unfinished, usage, started, .. } = &mut self.state;
             *unfinished -= 1;
             usage.completion_tokens += completion_tokens;

@@ -171,6 +171,7 @@ impl<'a> Scheduler<'a> {
         if let Some(reason) = job.choice.reason {
             let event = ReplyEvent::Finished {
                 reason,
+                stop_text: job.choice.stop_text().map(str::to_owned),
                 completion_tokens: tokens,
                 cached_tokens: job.cached,
             };

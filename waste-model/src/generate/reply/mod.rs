@@ -199,6 +199,11 @@ impl<'m> ReplyInProgress<'m> {
         self.finish
     }
 
+    /// The [stop text](Generation::stop_text) that has ended the reply, if one has.
+    pub fn stop_text(&self) -> Option<&str> {
+        self.reader.stop_text()
+    }
+
     /// Returns the last delta, with whatever was held back. Call it once the reply is over, or earlier
     /// to end the reply with [`Finish::Stopped`].
     ///
@@ -210,7 +215,7 @@ impl<'m> ReplyInProgress<'m> {
             self.reader.drop_partial_character();
         }
         self.reader.end();
-        if self.reader.found_stop_text() {
+        if self.stop_text().is_some() {
             self.finish = Some(Finish::StopText);
         }
         self.reader.delta(None)
@@ -269,7 +274,7 @@ impl<'m> ReplyInProgress<'m> {
         };
         self.token_count += 1;
         let is_complete = self.reader.push(token, kind, score);
-        self.finish = if self.reader.found_stop_text() {
+        self.finish = if self.stop_text().is_some() {
             Some(Finish::StopText)
         } else if is_complete {
             Some(Finish::StopId)

@@ -123,8 +123,8 @@ impl<'m> Reader<'m> {
         self.output.release_logprobs();
     }
 
-    pub fn found_stop_text(&self) -> bool {
-        self.output.filter.stopped()
+    pub fn stop_text(&self) -> Option<&str> {
+        self.output.filter.found()
     }
 
     /// What the latest call of [`push`](Self::push) or [`end`](Self::end) has released.

@@ -19,7 +19,8 @@ pub struct StopFilter {
     buffer: String,
     held_from: usize,
     released: usize,
-    stopped: bool,
+    /// The index of the stop text that has been found.
+    found: Option<usize>,
 }
 
 impl StopFilter {
@@ -28,24 +29,25 @@ impl StopFilter {
         let stops: Vec<_> = stops.iter().filter(|stop| !stop.is_empty()).cloned().collect();
         let longest = stops.iter().map(String::len).max().unwrap_or(0);
         let buffer = String::with_capacity(longest + TOKEN_BYTES);
-        Self { stops, buffer, held_from: 0, released: 0, stopped: false }
+        Self { stops, buffer, held_from: 0, released: 0, found: None }
     }
 
     /// Appends `more`, and returns the text that can no longer be part of a stop text. Once a stop text
     /// has been found, it returns nothing.
     pub fn push(&mut self, more: &str) -> &str {
-        if self.stopped {
+        if self.stopped() {
             return "";
         }
         self.append(more);
-        let matched = self.stops.iter().filter_map(|stop| self.buffer.find(stop)).min();
-        self.stopped = matched.is_some();
-        self.release(matched.unwrap_or_else(|| self.possible_stop()))
+        let stops = self.stops.iter().enumerate();
+        let first = stops.filter_map(|(index, stop)| Some((self.buffer.find(stop)?, index))).min();
+        self.found = first.map(|(_, index)| index);
+        self.release(first.map_or_else(|| self.possible_stop(), |(start, _)| start))
     }
 
     /// Ends the text, and returns the part that was held back but did not become a stop text.
     pub fn finish(&mut self) -> &str {
-        if self.stopped {
+        if self.stopped() {
             return "";
         }
         self.append("");
@@ -54,7 +56,12 @@ impl StopFilter {
 
     /// Whether a stop text has been found.
     pub fn stopped(&self) -> bool {
-        self.stopped
+        self.found.is_some()
+    }
+
+    /// The stop text that has been found.
+    pub(super) fn found(&self) -> Option<&str> {
+        self.found.map(|index| self.stops[index].as_str())
     }
 
     /// The number of bytes that have been released so far.

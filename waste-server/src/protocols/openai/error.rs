@@ -8,6 +8,7 @@ pub(super) fn body(ApiError { kind, message, param }: &ApiError) -> Value {
     const INVALID: &str = "invalid_request_error";
     let (kind, code) = match kind {
         ErrorKind::InvalidRequest
+        | ErrorKind::MethodNotAllowed
         | ErrorKind::BodyTimeout
         | ErrorKind::LengthRequired
         | ErrorKind::BodyTooLarge => (INVALID, None),

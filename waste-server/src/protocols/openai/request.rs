@@ -53,7 +53,10 @@ pub(super) fn completion(shared: &Arc<Shared>, mut json: Value) -> Result<Genera
     // The images and the prompt are moved, since the budget has no room for another copy of them.
     let images = json["images"].as_array_mut().map(std::mem::take).unwrap_or_default();
     let prompt = prompt(json["prompt"].take())?;
-    Ok(options.generation(Input::Completion(Completion { prompt, images, echo }), logprobs))
+    Ok(options.generation(
+        Input::Completion(Completion { images, echo, ..Completion::new(prompt) }),
+        logprobs,
+    ))
 }
 
 /// The fields that both routes have.
@@ -86,7 +89,8 @@ impl Options {
 
     fn generation(self, input: Input, logprobs: Option<usize>) -> Generation {
         let Self { max_tokens, choices, sampling, stops, encoder } = self;
-        let request = Request { input, sampling, max_tokens, stops, choices, logprobs };
+        let request =
+            Request { max_tokens, stops, choices, logprobs, ..Request::new(input, sampling) };
         Generation { request, encoder }
     }
 }
