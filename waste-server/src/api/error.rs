@@ -9,6 +9,18 @@ pub(crate) struct ApiError {
     pub message: String,
     /// The path of the field at fault, such as `messages[1].role`.
     pub param: Option<String>,
+    /// The sizes of a prompt that does not fit the context.
+    pub overflow: Option<Overflow>,
+}
+
+/// A prompt that leaves no room for a reply.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Overflow {
+    /// The tokens that were counted. Counting stops early if the prompt is far too long.
+    pub tokens: usize,
+    /// Whether the whole prompt was counted.
+    pub is_exact: bool,
+    pub context: usize,
 }
 
 /// The causes of errors that a client may want to tell apart.
@@ -57,7 +69,7 @@ pub(crate) fn invalid(param: impl Into<String>, reason: impl Display) -> ApiErro
 
 impl ApiError {
     pub fn new(kind: ErrorKind, message: impl Display) -> Self {
-        Self { kind, message: message.to_string(), param: None }
+        Self { kind, message: message.to_string(), param: None, overflow: None }
     }
 
     pub fn engine(cause: impl Display) -> Self {

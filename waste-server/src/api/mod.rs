@@ -5,10 +5,12 @@
 
 mod error;
 mod event;
+mod field_names;
 mod request;
 mod response;
 
-pub(crate) use self::error::{ApiError, ErrorKind, Result, invalid};
+pub(crate) use self::error::{ApiError, ErrorKind, Overflow, Result, invalid};
 pub(crate) use self::event::{FinishReason, ReplyEvent};
+pub(crate) use self::field_names::FieldNames;
 pub(crate) use self::request::{Chat, Completion, Input, Prompt, Request, Thinking};
 pub(crate) use self::response::{Reply, ResponseState, Usage};

@@ -4,6 +4,8 @@ use serde_json::Value;
 use waste_model::Sampling;
 use waste_model::tokenizer::Effort;
 
+use super::FieldNames;
+
 /// A request for one or more replies to one input. `prepare` holds it to the server's limits.
 pub(crate) struct Request {
     pub input: Input,
@@ -16,12 +18,22 @@ pub(crate) struct Request {
     pub choices: usize,
     /// Whether to give each token's log probability, and if so with how many alternatives.
     pub logprobs: Option<usize>,
+    /// How errors name the fields that the protocol has moved or renamed.
+    pub field_names: FieldNames,
 }
 
 impl Request {
     /// A request for one reply, of the server's default length, without stops or log probabilities.
     pub fn new(input: Input, sampling: Sampling) -> Self {
-        Self { input, sampling, max_tokens: None, stops: Vec::new(), choices: 1, logprobs: None }
+        Self {
+            input,
+            sampling,
+            max_tokens: None,
+            stops: Vec::new(),
+            choices: 1,
+            logprobs: None,
+            field_names: FieldNames::default(),
+        }
     }
 }
 

@@ -27,7 +27,7 @@ pub(super) async fn guard(State(cx): State<Context>, request: Request, next: Nex
         refuse(&cx, request, &ApiError::new(ErrorKind::OriginNotAllowed, message))
     } else if origin.is_some() && request.method() == Method::OPTIONS {
         preflight(headers)
-    } else if is_open || is_right_key(settings, (cx.conventions.api_key)(headers)) {
+    } else if is_open || has_right_key(&cx, headers) {
         next.run(request).await
     } else {
         let message =
@@ -53,6 +53,14 @@ pub(super) fn refuse(cx: &Context, request: Request, error: &ApiError) -> Respon
 fn is_allowed(settings: &Settings, origin: &HeaderValue) -> bool {
     let matches = |known: &String| known.as_bytes().eq_ignore_ascii_case(origin.as_bytes());
     settings.origins.iter().any(|known| known == "*" || matches(known))
+}
+
+/// Every route also takes `x-api-key`, since clients that send it use routes of other protocols, such
+/// as the list of models. Some send both headers with different keys, so either may be the right one.
+fn has_right_key(cx: &Context, headers: &HeaderMap) -> bool {
+    let keys =
+        [(cx.conventions.api_key)(headers), headers.get("x-api-key").map(HeaderValue::as_bytes)];
+    keys.into_iter().any(|key| is_right_key(&cx.app.shared.settings, key))
 }
 
 fn is_right_key(settings: &Settings, given: Option<&[u8]>) -> bool {

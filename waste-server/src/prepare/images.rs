@@ -28,7 +28,7 @@ pub(super) fn decode<'a>(
         let picture = read(shared, source).map_err(|reason| invalid(&param, reason))?;
         positions += picture.positions();
         if positions >= shared.model.plan().ctx {
-            return Err(too_long(shared, &param, format_args!("over {positions}")));
+            return Err(too_long(shared, &param, positions, false));
         }
         pictures.push(picture);
     }

@@ -26,9 +26,18 @@ const MAX_STOP_BYTES: usize = 64 << 10;
 /// slow, so the caller does that on another thread and puts the result into the request.
 pub(crate) fn prepare(
     shared: &Shared,
+    mut request: Request,
+) -> Result<(PreparedRequest, Option<GrammarSource>)> {
+    let field_names = std::mem::take(&mut request.field_names);
+    check_and_tokenize(shared, request).map_err(|error| field_names.restate(error))
+}
+
+fn check_and_tokenize(
+    shared: &Shared,
     request: Request,
 ) -> Result<(PreparedRequest, Option<GrammarSource>)> {
-    let Request { input, sampling, max_tokens, mut stops, choices, logprobs } = request;
+    let Request { input, sampling, max_tokens, mut stops, choices, logprobs, field_names: _ } =
+        request;
     if choices.saturating_mul(logprobs.unwrap_or(0).saturating_add(1)) > MAX_CHOICES {
         let reason = format!("times the scores for each token is over the limit of {MAX_CHOICES}");
         return Err(invalid("n", reason));

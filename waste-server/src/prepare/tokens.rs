@@ -1,13 +1,12 @@
 //! Holding the tokens of a prompt to the model's context and vocabulary.
 
-use std::fmt::Display;
 use std::ops::ControlFlow;
 
 use waste_model::tokenizer::{self, Mode};
 use waste_model::vision::Picture;
 
 use super::prepared::PreparedRequest;
-use crate::api::{ApiError, ErrorKind, Result, invalid};
+use crate::api::{ApiError, ErrorKind, Overflow, Result, invalid};
 use crate::shared::Shared;
 
 /// Gives a request its prompt, in which each image's placeholder is expanded to all of its positions.
@@ -26,7 +25,7 @@ pub(super) fn set_prompt(
     if prompt.is_empty() {
         return Err(invalid(param, "is empty"));
     } else if room == 0 {
-        return Err(too_long(shared, param, prompt.len()));
+        return Err(too_long(shared, param, prompt.len(), true));
     } else if let Some(id) = prompt.iter().find(|&&id| id as usize >= vocab) {
         return Err(invalid(param, format!("token {id} is outside the vocabulary of {vocab}")));
     }
@@ -53,21 +52,25 @@ pub(super) fn refuse_if_far_too_long(shared: &Shared, param: &str, texts: &[&str
         let counted = shared.tokenizer().encode_each(text, Mode::Text, count);
         counted.map_err(|error| tokenizer_error(param, error))?;
         if tokens > limit {
-            return Err(too_long(shared, param, format_args!("over {limit}")));
+            return Err(too_long(shared, param, limit, false));
         }
     }
     Ok(())
 }
 
-/// The error for a prompt of this many `tokens`, which do not fit the context.
-pub(super) fn too_long(shared: &Shared, param: &str, tokens: impl Display) -> ApiError {
+/// The error for a prompt of this many `tokens`, which do not fit the context. Unless the count
+/// `is_exact`, the prompt has more.
+pub(super) fn too_long(shared: &Shared, param: &str, tokens: usize, is_exact: bool) -> ApiError {
     let context = shared.model.plan().ctx;
+    let over = if is_exact { "" } else { "over " };
     // Clients such as LiteLLM recognise an overflow by the first sentence, which is OpenAI's.
     let reason = format!(
-        "This model's maximum context length is {context} tokens. However, the prompt has {tokens} \
-         tokens, which leaves no room for a reply. Shorten it, or raise the server's --ctx."
+        "This model's maximum context length is {context} tokens. However, the prompt has \
+         {over}{tokens} tokens, which leaves no room for a reply. Shorten it, or raise \
+         the server's --ctx."
     );
-    invalid(param, reason).with_kind(ErrorKind::ContextLengthExceeded)
+    let error = invalid(param, reason).with_kind(ErrorKind::ContextLengthExceeded);
+    ApiError { overflow: Some(Overflow { tokens, is_exact, context }), ..error }
 }
 
 /// Converts an error of the tokenizer. It is blamed on `param`, unless it names a field itself.
