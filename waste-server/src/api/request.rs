@@ -52,11 +52,17 @@ pub(crate) struct Chat {
 }
 
 /// Whether the model thinks before it answers.
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Thinking {
-    /// The chat format's default holds, unless the server's settings turn thinking off.
+    /// The server's default holds, or else that of the chat format.
     Default,
     Off,
-    On,
+    /// The model has to think. If it cannot, the error names the field `param`.
+    On {
+        param: &'static str,
+    },
+    /// The model thinks if it can, and this hard if an effort is given.
+    IfAble(Option<Effort>),
     /// The model thinks this hard. If it has to and cannot, the error names the field `param`.
     Effort {
         effort: Effort,

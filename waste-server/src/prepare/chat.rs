@@ -7,8 +7,9 @@ use waste_model::tokenizer::{Effort, Request};
 use super::grammar::GrammarSource;
 use super::images;
 use super::prepared::PreparedRequest;
+use super::thinking::resolve_thinking;
 use super::tokens::{refuse_if_far_too_long, set_prompt, tokenizer_error};
-use crate::api::{Chat, ErrorKind, Result, Thinking, invalid};
+use crate::api::{Chat, Result};
 use crate::shared::Shared;
 
 /// Fills in the prompt and the images of `prepared`, and what the parser of its replies needs.
@@ -78,25 +79,6 @@ fn for_parser(json: &Value) -> Value {
         "response_format": format.get("type").unwrap_or(format),
         "response_schema": (!json["response_schema"].is_null()).then_some(true),
     })
-}
-
-/// Returns the thinking switch and the effort, each unless it is left to the chat format.
-fn resolve_thinking(
-    shared: &Shared,
-    thinking: &Thinking,
-) -> Result<(Option<bool>, Option<Effort>)> {
-    match *thinking {
-        Thinking::Default => Ok((None, (!shared.settings.thinking).then_some(Effort::None))),
-        Thinking::Off => Ok((Some(false), None)),
-        Thinking::On => Ok((Some(true), None)),
-        Thinking::Effort { effort, param }
-            if effort != Effort::None && !shared.tokenizer().can_think() =>
-        {
-            let error = invalid(param, "this model has no think channel");
-            Err(error.with_kind(ErrorKind::UnsupportedChatFormat))
-        }
-        Thinking::Effort { effort, .. } => Ok((None, Some(effort))),
-    }
 }
 
 /// Adds the strings in `value` that may reach the prompt to `texts`.

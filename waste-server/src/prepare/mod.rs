@@ -8,6 +8,7 @@ mod completion;
 mod grammar;
 mod images;
 mod prepared;
+mod thinking;
 mod tokens;
 
 pub(crate) use self::grammar::{Grammar, GrammarSource};

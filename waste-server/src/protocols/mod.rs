@@ -6,10 +6,12 @@ mod fields;
 mod keys;
 mod openai;
 mod protocol;
+mod sampling;
 mod sse;
 mod stamps;
 #[cfg(test)]
 mod tests;
+mod thinking;
 
 pub(crate) use self::protocol::{
     Conventions, Encoder, Generation, Handler, JsonParts, Protocol, Route, StreamEncoder,

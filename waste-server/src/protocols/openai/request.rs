@@ -4,14 +4,14 @@ use std::sync::Arc;
 
 use serde_json::{Value, json};
 use waste_model::Sampling;
-use waste_model::tokenizer::Effort;
 
 use super::response::{Endpoint, Envelope};
 use super::stream::ChunkEncoder;
-use crate::api::{Chat, Completion, Input, Prompt, Request, Result, Thinking, invalid};
+use crate::api::{Chat, Completion, Input, Prompt, Request, Result, invalid};
 use crate::prepare::MAX_CHOICES;
 use crate::protocols::fields::Fields;
 use crate::protocols::protocol::{Encoder, Generation};
+use crate::protocols::{sampling, thinking};
 use crate::shared::Shared;
 
 /// The most alternatives whose log probabilities are given with a token.
@@ -28,7 +28,7 @@ pub(super) fn chat(shared: &Arc<Shared>, json: Value) -> Result<Generation> {
     }
     let logprobs = chat_logprobs(fields)?;
     let options = Options::read(shared, fields, Endpoint::Chat)?;
-    let thinking = thinking(fields)?;
+    let thinking = thinking::read(fields)?;
     // The library's format for conversations has OpenAI's keys, and it ignores all others.
     Ok(options.generation(Input::Chat(Chat { conversation: json, thinking }), logprobs))
 }
@@ -70,11 +70,11 @@ struct Options {
 
 impl Options {
     fn read(shared: &Arc<Shared>, fields: Fields, endpoint: Endpoint) -> Result<Self> {
-        let limit = |name| fields.count(name, 1..=usize::MAX);
-        let max_tokens = limit("max_completion_tokens")?.or(limit("max_tokens")?);
+        let limits = ["max_completion_tokens", "max_tokens", "n_predict"];
+        let max_tokens = sampling::max_tokens(fields, &limits)?;
         let choices = fields.count("n", 1..=MAX_CHOICES)?.unwrap_or(1);
         fields.count("best_of", choices..=choices)?;
-        let sampling = sampling(fields, &shared.model.sampling(), shared.vocab())?;
+        let sampling = sampling::read(fields, shared)?;
         let stops = stops(fields)?;
         let is_streamed = fields.boolean("stream")?.unwrap_or(false);
         let include_usage = fields.boolean("stream_options.include_usage")?.unwrap_or(false);
@@ -105,13 +105,6 @@ fn refuse_unsupported(fields: Fields) -> Result<()> {
         ("web_search_options", Value::Null),
         ("verbosity", json!("medium")),
         ("suffix", json!("")),
-        ("min_p", json!(0)),
-        ("typical_p", json!(1)),
-        ("repetition_penalty", json!(1)),
-        ("repeat_penalty", json!(1)),
-        ("mirostat", json!(0)),
-        ("min_tokens", json!(0)),
-        ("ignore_eos", json!(false)),
         ("stop_token_ids", json!([])),
         ("add_generation_prompt", json!(true)),
         ("continue_final_message", json!(false)),
@@ -123,36 +116,6 @@ fn refuse_unsupported(fields: Fields) -> Result<()> {
         ("guided_choice", Value::Null),
         ("guided_grammar", Value::Null),
     ])
-}
-
-/// Each field that is given overrides its one value of `defaults`.
-fn sampling(fields: Fields, defaults: &Sampling, vocab: usize) -> Result<Sampling> {
-    let penalty = |name, default| Ok(fields.number(name, -2.0..=2.0)?.unwrap_or(default));
-    let mut sampling = Sampling::new()
-        .temperature(fields.number("temperature", 0.0..=2.0)?.unwrap_or(defaults.temperature))
-        // A `top_p` of 0 means the likeliest token alone, which the least positive number keeps.
-        .top_p(fields.number("top_p", 0.0..=1.0)?.unwrap_or(defaults.top_p).max(f32::MIN_POSITIVE))
-        .top_k(fields.count("top_k", 0..=usize::MAX)?.unwrap_or(defaults.top_k))
-        .penalties(
-            penalty("presence_penalty", defaults.presence_penalty)?,
-            penalty("frequency_penalty", defaults.frequency_penalty)?,
-        );
-    sampling.seed = fields.get("seed", "a whole number", |seed| {
-        // Beyond 64 bits JSON is read as floats, whose low bits are gone.
-        let huge = || seed.as_f64().filter(|n| n.fract() == 0.0).map(|n| n as i128);
-        seed.as_number()?.as_i128().or_else(huge).map(|seed| seed as u64)
-    })?;
-    for (key, bias) in
-        fields.get("logit_bias", "an object", Value::as_object)?.into_iter().flatten()
-    {
-        let id = key.parse().ok().filter(|&id: &u32| (id as usize) < vocab);
-        let (Some(id), Some(bias @ -100.0..=100.0)) = (id, bias.as_f64()) else {
-            let reason = format!("must map token ids below {vocab} to numbers from -100 to 100");
-            return Err(invalid("logit_bias", reason));
-        };
-        sampling = sampling.bias(id, bias as f32);
-    }
-    Ok(sampling)
 }
 
 fn stops(fields: Fields) -> Result<Vec<String>> {
@@ -169,40 +132,6 @@ fn chat_logprobs(fields: Fields) -> Result<Option<usize>> {
         (_, Some(1..)) => Err(invalid("top_logprobs", "needs `logprobs` to be true")),
         _ => Ok(None),
     }
-}
-
-/// The first field that gives an effort decides. Without one, the `thinking` switch does.
-fn thinking(fields: Fields) -> Result<Thinking> {
-    let effort = |value: &Value| value.as_str()?.parse::<Effort>().ok();
-    let switch = thinking_switch(fields)?;
-    for param in ["reasoning_effort", "thinking_effort", "reasoning.effort"] {
-        match fields.get(param, "none, minimal, low, medium, high, xhigh or max", effort)? {
-            Some(effort) if effort != Effort::None && switch == Some(false) => {
-                return Err(invalid(param, "turns thinking on, and `thinking` is false"));
-            }
-            Some(effort) => return Ok(Thinking::Effort { effort, param }),
-            None => {}
-        }
-    }
-    Ok(match switch {
-        Some(true) => Thinking::On,
-        Some(false) => Thinking::Off,
-        None => Thinking::Default,
-    })
-}
-
-/// Reads the thinking switch, in any of the forms that other servers give it.
-fn thinking_switch(fields: Fields) -> Result<Option<bool>> {
-    let kinds = r#"true, false, {"type": "enabled"} or {"type": "disabled"}"#;
-    let mut switch = fields.get("thinking", kinds, |value| match value["type"].as_str() {
-        Some("enabled") => Some(true),
-        Some("disabled") => Some(false),
-        _ => value.as_bool(),
-    })?;
-    for name in ["enable_thinking", "think", "reasoning.enabled"] {
-        switch = switch.or(fields.boolean(name)?);
-    }
-    Ok(switch)
 }
 
 /// A string or a list of token ids. Either may be wrapped in a list that holds nothing else.
