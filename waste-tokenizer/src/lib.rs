@@ -46,7 +46,7 @@ mod stack;
 mod text;
 mod tokenizer;
 
-pub use chat::request::Request;
+pub use chat::request::{Continued, Request};
 pub use chat::{Chat, ChatOptions, Effort, Message, Prompt, Role, Segment};
 pub use dialects::{Event, ReplyParser, default_chat_json};
 pub use error::{Error, Result};

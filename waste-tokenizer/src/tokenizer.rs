@@ -4,7 +4,7 @@ use std::fmt;
 use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 
-use crate::chat::request::{Conversation, Request};
+use crate::chat::request::{ReplyConstraints, Request};
 use crate::chat::{Chat, ChatFormat, Prompt};
 use crate::dialects::{self, Dialect, ModelText, ReplyParser};
 use crate::text::load::{Files, LoadedVocabulary};
@@ -179,9 +179,7 @@ impl Tokenizer {
     ///
     /// [`Error::Request`], and those of [`chat`](Self::chat) and [`Chat::render`].
     pub fn render(&self, request: &Request) -> Result<Prompt> {
-        request.within_limits(|| {
-            self.dialect.render(self.model_text(), request, &Conversation::read(request.json)?)
-        })
+        request.within_limits(|| dialects::render(&*self.dialect, self.model_text(), request))
     }
 
     /// A parser for the tokens that follow the prompt of `request`. Some prompts end inside a thought,
@@ -203,6 +201,23 @@ impl Tokenizer {
     pub fn reply_grammar(&self, request: &Request) -> Result<Option<String>> {
         request
             .within_limits(|| dialects::reply_grammar(&*self.dialect, self.model_text(), request))
+    }
+
+    /// The ids that the [grammar](Self::reply_grammar) of `request` has to accept before the reply's
+    /// own. There are some only if the reply [goes on with](Request::continued) an answer in JSON, since
+    /// its schema describes the whole answer.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`reply_grammar`](Self::reply_grammar) and [`encode`](Self::encode).
+    pub fn reply_grammar_prefix(&self, request: &Request) -> Result<Vec<u32>> {
+        let Some(turn) = request.continued_turn().filter(|_| request.wants_json()) else {
+            return Ok(Vec::new());
+        };
+        match request.within_limits(|| Ok(ReplyConstraints::read(request.json)?.must_call))? {
+            true => Ok(Vec::new()),
+            false => self.encode(turn.text().trim_start(), Mode::Text),
+        }
     }
 
     /// Whether the model can write reasoning before its answer, as Kimi K3 can.

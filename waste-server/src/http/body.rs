@@ -13,6 +13,7 @@ use tokio::time::{Instant, timeout, timeout_at};
 use waste_model::format::decode_text;
 
 use super::app::App;
+use super::repair;
 use crate::api::{ApiError, ErrorKind, Result};
 use crate::memory::{SMALL_BODY_BYTES, light_work_bytes};
 
@@ -131,7 +132,10 @@ fn malformed(reason: impl std::fmt::Display) -> ApiError {
 /// Parses a JSON object of at most `max_values`, in UTF-8 or in UTF-16 with a byte order mark.
 pub(super) fn parse(bytes: Vec<u8>, max_values: usize) -> Result<Value> {
     let text = decode_text(&bytes, Path::new("the body"))
-        .map_err(|error| ApiError::new(ErrorKind::InvalidRequest, error))?;
+        .map_err(|error| ApiError::new(ErrorKind::InvalidRequest, error))?
+        .into_owned();
+    drop(bytes);
+    let text = repair::characters(text);
     let JsonSize { depth, values } = measure(&text);
     if depth > MAX_DEPTH {
         return Err(malformed(format_args!("is nested deeper than the limit of {MAX_DEPTH}")));

@@ -4,6 +4,7 @@ mod app;
 mod body;
 mod generate;
 mod guard;
+mod repair;
 mod respond;
 mod routes;
 mod workers;

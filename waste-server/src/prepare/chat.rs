@@ -2,10 +2,10 @@
 
 use serde_json::{Value, json};
 use waste_model::Image;
-use waste_model::tokenizer::{Effort, Request};
+use waste_model::tokenizer::{Continued, Effort, Request};
 
+use super::attachments;
 use super::grammar::GrammarSource;
-use super::images;
 use super::prepared::PreparedRequest;
 use super::thinking::resolve_thinking;
 use super::tokens::{refuse_if_far_too_long, set_prompt, tokenizer_error};
@@ -31,6 +31,7 @@ pub(super) fn prepare(
         && thinking != Some(false)
         && effort != Some(Effort::None)
         && json["chat_template_kwargs"].as_object().is_none_or(|variables| variables.is_empty());
+    attachments::inline_text_files(&mut json);
     let mut texts = Vec::new();
     for key in ["messages", "tools", "documents", "controls", "chat_template_kwargs"] {
         collect_texts(&json[key], keeps_thoughts, &mut texts);
@@ -39,18 +40,16 @@ pub(super) fn prepare(
 
     let refusal = |error| tokenizer_error("messages", error);
     let grammar = tokenizer.reply_grammar(&Request::new(&json)).map_err(refusal)?;
+    let prefix = tokenizer.reply_grammar_prefix(&Request::new(&json)).map_err(refusal)?;
     describe_tool_choice(&mut json, is_built_in);
-    let parts = Request::new(&json).image_parts().map_err(refusal)?.into_iter();
-    let sources =
-        parts.map(|(path, part)| (path, &part[part["type"].as_str().unwrap_or_default()]));
-    let pictures = images::decode(shared, sources)?;
+    let pictures = attachments::decode_images(shared, &mut json)?;
     let request = Request::new(&json).images(pictures.iter().map(|p| Image::markup_for(p.size())));
     let prompt = tokenizer.render(&request).map_err(refusal)?.into_ids();
     set_prompt(shared, prepared, "messages", &prompt, pictures)?;
     let grammar = grammar.map(|text| {
         let has_format = !json["response_format"].is_null() && json["tool_choice"] != "required";
         let param = if has_format { "response_format" } else { "tools" };
-        GrammarSource { param, text }
+        GrammarSource { param, text, prefix }
     });
 
     prepared.chat = Some(for_parser(&json));
@@ -67,7 +66,13 @@ fn for_parser(json: &Value) -> Value {
     });
     let format = &json["response_format"];
     let variables = &json["chat_template_kwargs"];
+    let continued = Request::new(json).continued().map(|part| match part {
+        Continued::Thought => json!([{"role": "assistant", "reasoning_content": "."}]),
+        _ => json!([{"role": "assistant", "content": "."}]),
+    });
     json!({
+        "continue_final_message": continued.is_some(),
+        "messages": continued,
         "thinking": json["thinking"],
         "reasoning_effort": json["reasoning_effort"],
         "chat_template_kwargs": {
@@ -86,7 +91,7 @@ fn collect_texts<'a>(value: &'a Value, thinking: bool, texts: &mut Vec<&'a str>)
     match value {
         Value::String(text) => texts.push(text),
         Value::Array(items) => items.iter().for_each(|item| collect_texts(item, thinking, texts)),
-        _ if value["type"] == "image" || value["type"] == "image_url" => {}
+        _ if attachments::is_attachment(value) => {}
         Value::Object(members) => {
             for (key, member) in members {
                 let is_dropped = match key.as_str() {
@@ -110,8 +115,10 @@ fn describe_tool_choice(json: &mut Value, format_has_tool_choice: bool) {
     if let Some(name) = json["tool_choice"]["function"]["name"].as_str() {
         let instruction =
             format!("You must call the tool `{name}` in your next message, and no other.");
+        let continued = usize::from(json["continue_final_message"] == true);
         if let Some(messages) = json["messages"].as_array_mut().filter(|all| !all.is_empty()) {
-            messages.push(json!({"role": "system", "content": instruction}));
+            let note = json!({"role": "system", "content": instruction});
+            messages.insert(messages.len() - continued, note);
         }
         json["tool_choice"] = "required".into();
     } else if json["tool_choice"] == "none" && !format_has_tool_choice && json["tools"].is_array() {

@@ -19,6 +19,8 @@ pub(crate) struct GrammarSource {
     /// The field of the request that a refusal names.
     pub param: &'static str,
     pub text: String,
+    /// The tokens of an answer that the reply goes on with. The grammar starts before them.
+    pub prefix: Vec<u32>,
 }
 
 /// A compiled grammar, from which each reply to a request gets its constraint.
@@ -40,14 +42,18 @@ struct Compiled {
 impl Grammar {
     /// Compiles a grammar for a number of `replies`.
     pub fn compile(shared: &Shared, source: &GrammarSource, replies: usize) -> Result<Self> {
-        let GrammarSource { param, text } = source;
+        let GrammarSource { param, text, prefix } = source;
         let full = || {
             let reason = "the memory for grammars is taken by requests in the queue";
             ApiError::new(ErrorKind::QueueFull, reason)
         };
         let reservation = shared.grammar_pool.reserve(shared.limits.constraint_bytes, MAX_WAIT);
         let mut reservation = reservation.ok_or_else(full)?;
-        let constraint = shared.constraint(text).map_err(|error| invalid(*param, error))?;
+        let mut constraint = shared.constraint(text).map_err(|error| invalid(*param, error))?;
+        if prefix.iter().any(|&token| constraint.accept(token).is_err()) {
+            let reason = "does not allow the message that the reply is to go on with";
+            return Err(invalid(*param, reason));
+        }
         reservation.shrink_to(constraint.memory_estimate());
         let compiled = Some(Compiled { constraint, replies, _reservation: reservation });
         Ok(Self { digest: Sha256::digest(text).into(), compiled: compiled.into() })

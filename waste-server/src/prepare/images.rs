@@ -16,8 +16,26 @@ pub(super) fn decode<'a>(
     shared: &Shared,
     sources: impl IntoIterator<Item = (String, &'a Value)>,
 ) -> Result<Vec<Picture>> {
-    let (mut pictures, mut positions) = (Vec::new(), 0);
-    for (param, source) in sources {
+    let mut decoder = Decoder::new(shared);
+    sources.into_iter().try_for_each(|(param, source)| decoder.add(param, source))?;
+    decoder.finish()
+}
+
+/// Decodes the images of one request, and holds them to the context together.
+pub(super) struct Decoder<'a> {
+    shared: &'a Shared,
+    pictures: Vec<Picture>,
+    positions: usize,
+}
+
+impl<'a> Decoder<'a> {
+    pub fn new(shared: &'a Shared) -> Self {
+        Self { shared, pictures: Vec::new(), positions: 0 }
+    }
+
+    /// Decodes the next image. An error names the field `param`.
+    pub fn add(&mut self, param: String, source: &Value) -> Result<()> {
+        let shared = self.shared;
         if !shared.model.takes_images() {
             let reason = match shared.model.manifest().model().vision[..] {
                 [] => "the model has no vision tower",
@@ -26,17 +44,21 @@ pub(super) fn decode<'a>(
             return Err(invalid(param, reason).with_kind(ErrorKind::VisionDisabled));
         }
         let picture = read(shared, source).map_err(|reason| invalid(&param, reason))?;
-        positions += picture.positions();
-        if positions >= shared.model.plan().ctx {
-            return Err(too_long(shared, &param, positions, false));
+        self.positions += picture.positions();
+        if self.positions >= shared.model.plan().ctx {
+            return Err(too_long(shared, &param, self.positions, false));
         }
-        pictures.push(picture);
+        self.pictures.push(picture);
+        Ok(())
     }
-    if !pictures.is_empty() {
-        // If the scheduler had to read the tower, every reply would wait.
-        shared.model.load_vision_tower(&mut ()).map_err(ApiError::engine)?;
+
+    pub fn finish(self) -> Result<Vec<Picture>> {
+        if !self.pictures.is_empty() {
+            // If the scheduler had to read the tower, every reply would wait.
+            self.shared.model.load_vision_tower(&mut ()).map_err(ApiError::engine)?;
+        }
+        Ok(self.pictures)
     }
-    Ok(pictures)
 }
 
 /// Reads one image from a `data:` URL, a `file:` URL or a path.
@@ -74,11 +96,16 @@ fn read(shared: &Shared, json: &Value) -> Result<Picture, String> {
 }
 
 /// The bytes of a `data:` URL, given without its scheme.
-fn data_url_bytes(url: &str) -> Result<Vec<u8>, String> {
+pub(super) fn data_url_bytes(url: &str) -> Result<Vec<u8>, String> {
     let is_base64 = |(kind, _): &(&str, &str)| {
         kind.rsplit(';').next().is_some_and(|last| last.eq_ignore_ascii_case("base64"))
     };
     let (_, text) = url.split_once(',').filter(is_base64).ok_or("a data: URL must be base64")?;
+    base64(text)
+}
+
+/// The bytes that `text` spells in base64.
+pub(super) fn base64(text: &str) -> Result<Vec<u8>, String> {
     // The `base64` command breaks its lines, and some encoders leave the padding out.
     let digits: Vec<_> =
         text.bytes().filter(|byte| !byte.is_ascii_whitespace() && *byte != b'=').collect();

@@ -3,6 +3,7 @@
 //! Everything that can be wrong with a request is found here, so that nothing in the queue fails for
 //! what it says.
 
+mod attachments;
 mod chat;
 mod completion;
 mod grammar;

@@ -174,7 +174,9 @@ fn a_call_streams_whole_or_not_at_all() {
                 joined(&events, &format!("/delta/tool_calls/0/function/{key}"))
             );
         }
-        assert_ne!(call["id"], joined(&events, "/delta/tool_calls/0/id"));
+        // Only an id that the model wrote itself is the same each time.
+        let id = joined(&events, "/delta/tool_calls/0/id");
+        assert_eq!(call["id"] == id, id.starts_with("functions.tide:"));
 
         let half = whole["usage"]["completion_tokens"].as_u64().unwrap() / 2;
         let cut = &choices(client, &with(request, json!({"max_tokens": half})))[0];

@@ -87,9 +87,9 @@ fn a_body_is_json_as_people_save_it_and_within_limits() {
     assert_eq!(status(&good.encode_utf16().flat_map(u16::to_le_bytes).collect::<Vec<_>>()), 200);
 
     let deep = format!(r#"{{"prompt": "a", "x": {}{}}}"#, "[".repeat(64), "]".repeat(64));
-    let bad: [&[u8]; 6] =
-        [b"", b"{", b"[]", b"{\"prompt\": \"\xff\"}", br#"{"prompt": "\ud800"}"#, deep.as_bytes()];
-    assert_eq!(bad.map(status), [400; 6]);
+    let latin = [&b"{\"prompt\": \""[..], &b"caf\xe9 ".repeat(300), b"\"}"].concat();
+    let bad: [&[u8]; 5] = [b"", b"{", b"[]", &latin, deep.as_bytes()];
+    assert_eq!(bad.map(status), [400; 5]);
     assert_eq!(status(format!(r#"{{"x": [{}0]}}"#, "0,".repeat(200_000)).as_bytes()), 413);
     for (headers, expected) in [("Content-Length: 67108865\r\n", 413), ("", 411)] {
         let response = Response::of(server.client.send("POST /v1/completions", headers, b""));

@@ -3,8 +3,8 @@
 use serde_json::{Map, Value};
 
 use super::Effort;
-use crate::Result;
 use crate::text::{Encoder, Mode};
+use crate::{Error, Result};
 
 /// Who wrote a message.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -191,7 +191,20 @@ pub struct Prompt {
 impl Prompt {
     pub(crate) fn encode(mut segments: Vec<Segment>, encoder: &Encoder) -> Result<Self> {
         segments.retain(|segment| !segment.text.is_empty());
-        let ids = encoder.encode_segments(segments.iter().map(|s| (&*s.text, s.mode)))?;
+        let encode =
+            |all: &[Segment]| encoder.encode_segments(all.iter().map(|s| (&*s.text, s.mode)));
+        let ids = match encode(&segments) {
+            // One rare character in a tool's result must not block a conversation.
+            Err(Error::Unspellable(_)) => {
+                let can_spell =
+                    |c: char| encoder.encode(&c.to_string(), Mode::Text, &mut Vec::new()).is_ok();
+                for Segment { text, .. } in segments.iter_mut().filter(|s| s.mode == Mode::Text) {
+                    *text = text.replace(|c| !can_spell(c), "\u{fffd}");
+                }
+                encode(&segments)?
+            }
+            other => other?,
+        };
         Ok(Self { segments, ids })
     }
 

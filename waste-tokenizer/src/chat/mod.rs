@@ -1,12 +1,13 @@
 //! Renders conversations into prompts by a model's chat format, which is a [`chat_json`] file or a
 //! [`jinja`] template. [`request`] reads conversations from OpenAI's JSON, and [`adapter`] puts
-//! them into the shape that a template needs.
+//! them into the shape that a template needs. [`repair`] mends those that a format refuses.
 
 mod adapter;
 mod chat_json;
 mod effort;
 mod jinja;
 mod message;
+mod repair;
 pub(crate) mod request;
 
 use std::path::PathBuf;
@@ -19,6 +20,8 @@ pub use message::{ChatOptions, Message, Prompt, Role, Segment};
 use self::adapter::Demands;
 pub(crate) use self::chat_json::{Affixes, ChatJson};
 use self::jinja::Template;
+pub(crate) use self::jinja::random_digits;
+pub(crate) use self::repair::without_tools;
 use crate::text::Encoder;
 use crate::text::load::{Config, Files, read_text};
 use crate::{Error, Result};

@@ -39,7 +39,7 @@ impl Dialect for Granite {
         conversation: &Conversation,
     ) -> Result<Prompt> {
         conversation.require_text_only(request)?;
-        template::render(model.chat()?, request, conversation, |turn| Ok(message(turn)))
+        template::render(model.chat()?, request, conversation, message)
     }
 
     fn parser(&self, _: ModelText, request: &Request) -> Box<dyn DialectParser> {
@@ -83,7 +83,7 @@ fn message(turn: &Turn) -> Message {
 
 fn call_json(call: &Call) -> String {
     let arguments = match &call.arguments {
-        Arguments::Broken(text) => Value::from(*text).to_string(),
+        Arguments::Broken(text) => Value::from(&**text).to_string(),
         members => members.text(),
     };
     format!(r#"{{"name": {}, "arguments": {arguments}}}"#, Value::from(call.name))

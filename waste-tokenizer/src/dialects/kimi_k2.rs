@@ -11,7 +11,7 @@ use super::grammar::{GrammarBuilder, ReplySyntax, json_matching, literal};
 use super::marked::{Body, Calls, JsonBody, Syntax, json_call};
 use super::parser::{DialectParser, Event};
 use super::{Dialect, ModelText};
-use crate::chat::request::{Conversation, Request, Speaker, invalid_field};
+use crate::chat::request::{Call, Conversation, Request, Speaker, UNKNOWN_TOOL};
 use crate::chat::{Affixes, ChatJson, Prompt, Segment};
 use crate::text::Mode;
 use crate::{Result, json};
@@ -98,7 +98,7 @@ impl Dialect for KimiK2 {
         conversation: &Conversation,
     ) -> Result<Prompt> {
         conversation.require_text_only(request)?;
-        Prompt::encode(render(conversation)?, model.encoder)
+        Prompt::encode(render(conversation), model.encoder)
     }
 
     fn parser(&self, _: ModelText, _: &Request) -> Box<dyn DialectParser> {
@@ -116,7 +116,7 @@ impl Dialect for KimiK2 {
     }
 }
 
-fn render(conversation: &Conversation) -> Result<Vec<Segment>> {
+fn render(conversation: &Conversation) -> Vec<Segment> {
     let (markup, text) =
         (|s: &str| Segment::new(s, Mode::Markup), |s: &str| Segment::new(s, Mode::Text));
     let header = |marker, role| markup(&format!("{marker}{role}{MIDDLE}"));
@@ -129,22 +129,20 @@ fn render(conversation: &Conversation) -> Result<Vec<Segment>> {
             markup(END),
         ]);
     }
-    // A call's name appears only in its id, so a client's own ids are replaced.
-    let (mut ids, mut calls, mut results) = (Vec::new(), 0, 0);
+    let (mut ids, mut calls, mut results) = (Vec::<String>::new(), 0, 0);
     for turn in &conversation.turns {
         match turn.speaker {
             Speaker::System => out.push(header(SYSTEM, "system")),
             Speaker::User => out.push(header(USER, "user")),
             Speaker::Assistant => {
                 let numbered = turn.calls.iter().zip(calls..);
-                ids = numbered.map(|(call, n)| format!("functions.{}:{n}", call.name)).collect();
+                ids = numbered.map(|(call, number)| call_id(call, number)).collect();
                 (calls, results) = (calls + ids.len(), 0);
                 out.push(header(ASSISTANT, "assistant"));
             }
             Speaker::Tool => {
-                let Some(id) = ids.get(turn.answers.unwrap_or(results)) else {
-                    return invalid_field(&turn.path, "answers no call");
-                };
+                let id = ids.get(turn.answers.unwrap_or(results)).map(String::as_str);
+                let id = id.or(turn.name).unwrap_or(UNKNOWN_TOOL);
                 results += 1;
                 let result = format!("## Return of {id}\n{}", turn.text());
                 out.extend([header(SYSTEM, "tool"), text(&result), markup(END)]);
@@ -163,7 +161,14 @@ fn render(conversation: &Conversation) -> Result<Vec<Segment>> {
         out.push(markup(END));
     }
     out.extend(conversation.generation_prompt.then(|| header(ASSISTANT, "assistant")));
-    Ok(out)
+    out
+}
+
+/// A call's name appears only in its id, so an id is replaced unless it has the model's own form.
+fn call_id(call: &Call, number: usize) -> String {
+    let prefix = format!("functions.{}:", call.name);
+    let is_own = |id: &String| id.strip_prefix(&prefix).is_some_and(|n| n.parse::<u64>().is_ok());
+    call.id.clone().filter(is_own).unwrap_or_else(|| format!("{prefix}{number}"))
 }
 
 struct Parser {
@@ -208,7 +213,11 @@ impl DialectParser for Parser {
             }
             State::Arguments { id, text } if marker == call_end && !name(&id).is_empty() => {
                 let arguments = if text.trim().is_empty() { "{}".into() } else { text };
-                out.push(Event::call(name(&id), arguments));
+                out.push(Event::Call {
+                    name: name(&id).into(),
+                    arguments,
+                    id: Some(id.trim().into()),
+                });
                 State::BetweenCalls
             }
             _ => State::BetweenCalls,

@@ -6,10 +6,12 @@
 //!
 //! All share these modules: [`parser`] drives their parsers, [`scanner`] finds markers, [`grammar`]
 //! assembles their grammars, and [`template`] renders a request through the model's own template.
+//! [`prompt`] cuts a prompt where the model is to go on with its last turn.
 
 mod grammar;
 mod marked;
 mod parser;
+mod prompt;
 mod scanner;
 mod template;
 
@@ -31,6 +33,7 @@ pub(crate) use self::grammar::reply_grammar;
 use self::grammar::{GrammarBuilder, ReplySyntax};
 use self::parser::DialectParser;
 pub use self::parser::{Event, ReplyParser};
+pub(crate) use self::prompt::render;
 use crate::chat::request::{Conversation, Request};
 use crate::chat::{Chat, ChatFormat, ChatJson, Prompt};
 use crate::text::{Encoder, Mode};
@@ -133,7 +136,7 @@ impl<'a> ModelText<'a> {
 /// render, the prompt for one question under the same switches takes its place.
 fn end_of_prompt(dialect: &dyn Dialect, model: ModelText, request: &Request) -> String {
     let render = |request: &Request| {
-        let prompt = dialect.render(model, request, &Conversation::read(request.json)?)?;
+        let prompt = prompt::render(dialect, model, request)?;
         Ok(request.clone().prompt(prompt.ids()).end_of_prompt)
     };
     let render_question = |_| {

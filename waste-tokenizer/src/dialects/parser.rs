@@ -102,6 +102,11 @@ impl<'a> ReplyParser<'a> {
         out
     }
 
+    /// The ids that end a reply.
+    pub fn stop_ids(&self) -> &[u32] {
+        &self.stop_ids
+    }
+
     /// Whether the model has ended its reply.
     pub fn is_complete(&self) -> bool {
         self.is_complete

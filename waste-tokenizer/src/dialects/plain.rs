@@ -4,8 +4,8 @@ use super::grammar::{GrammarBuilder, ReplySyntax};
 use super::parser::{DialectParser, Event};
 use super::{Dialect, ModelText, template};
 use crate::Result;
-use crate::chat::Prompt;
-use crate::chat::request::{Conversation, Request, Speaker, unsupported_field};
+use crate::chat::request::{Conversation, Request, unsupported_field};
+use crate::chat::{Prompt, without_tools};
 
 const NO_TOOLS: &str = "this model's chat format has no tools";
 
@@ -27,12 +27,7 @@ impl Dialect for Plain {
         if conversation.tools.is_some() {
             return unsupported_field("tools", NO_TOOLS);
         }
-        template::render(chat, request, conversation, |turn| {
-            if turn.speaker == Speaker::Tool || !turn.calls.is_empty() {
-                return unsupported_field(&turn.path, NO_TOOLS);
-            }
-            Ok(template::message(turn))
-        })
+        template::render(chat, request, conversation, without_tools)
     }
 
     fn parser(&self, _: ModelText, _: &Request) -> Box<dyn DialectParser> {

@@ -10,10 +10,10 @@ pub(super) fn render(
     chat: Chat,
     request: &Request,
     conversation: &Conversation,
-    to_message: impl Fn(&Turn) -> Result<Message>,
+    to_message: impl Fn(&Turn) -> Message,
 ) -> Result<Prompt> {
     let options = request.chat_options(conversation, chat)?;
-    chat.render(&conversation.turns.iter().map(to_message).collect::<Result<Vec<_>>>()?, &options)
+    chat.render_repaired(conversation.turns.iter().map(to_message).collect(), &options)
 }
 
 /// Converts a turn's role and text, and leaves its tool calls out.

@@ -53,8 +53,11 @@ fn calls_and_results_take_the_shape_that_the_template_needs() {
     ] {
         assert_eq!(render("", &message, request.clone()).unwrap(), expected);
     }
-    let error = render("", "{{ m.content }}", request).unwrap_err().to_string();
-    assert_eq!(error, "messages[0]: this model's chat template does not write tool calls");
+    assert_eq!(
+        render("", "{{ m.content }}", request).unwrap(),
+        "[assistant So\nTool call: f {\"k\": 1}\nTool call: g {\"k\": 1}]\
+         [user Tool result:\n1][user Tool result:\n2]"
+    );
 }
 
 #[test]

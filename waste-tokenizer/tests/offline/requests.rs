@@ -89,17 +89,13 @@ fn a_bad_field_is_named() {
         (k3, one(json!({"role": "user", "content": [{}]})), "messages[0].content[0].type"),
         (
             k3,
-            one(json!({"role": "user", "content": [{"type": "text"}]})),
+            one(json!({"role": "user", "content": [{"type": "text", "text": 1}]})),
             "messages[0].content[0].text",
         ),
         (k3, one(json!({"role": "user", "tool_calls": [{"name": "f"}]})), "messages[0].tool_calls"),
-        (k3, one(json!({"role": "tool"})), "messages[0]"),
-        (k3, calling(json!({"function": {}})), "messages[0].tool_calls[0].function.name"),
-        (
-            k3,
-            calling(json!({"name": "f", "arguments": "[1]"})),
-            "messages[0].tool_calls[0].arguments",
-        ),
+        (k3, calling(json!("f")), "messages[0].tool_calls[0]"),
+        (k3, one(json!({"role": "user", "content": [{"type": "file"}]})), "messages[0].content[0]"),
+        (k3, with("continue_final_message", true.into()), "continue_final_message"),
         (k3, with("thinking_effort", "medium".into()), "thinking_effort"),
         (k3, with("tools", json!({})), "tools"),
         (linear, with("thinking", true.into()), "thinking"),
@@ -109,7 +105,6 @@ fn a_bad_field_is_named() {
             "messages[0].content",
         ),
         (plain, with("tools", json!([{}])), "tools"),
-        (plain, calling(json!({"name": "f"})), "messages[0]"),
     ] {
         let error = model.render(&Request::new(&request)).unwrap_err();
         assert!(matches!(&error, Error::Request { field, .. } if field == expected), "{error}");

@@ -22,9 +22,10 @@ pub(super) fn chat(shared: &Arc<Shared>, json: Value) -> Result<Generation> {
     let fields = Fields(&json);
     refuse_unsupported(fields)?;
     fields.refuse_unsupported(&[("echo", json!(false)), ("images", json!([]))])?;
-    if fields.boolean("chat_template_kwargs.add_generation_prompt")? == Some(false) {
-        let reason = "must be true, since the model's reply follows";
-        return Err(invalid("chat_template_kwargs.add_generation_prompt", reason));
+    for name in ["add_generation_prompt", "chat_template_kwargs.add_generation_prompt"] {
+        if fields.boolean(name)? == Some(false) && json["continue_final_message"] != true {
+            return Err(invalid(name, "must be true, unless `continue_final_message` is"));
+        }
     }
     let logprobs = chat_logprobs(fields)?;
     let options = Options::read(shared, fields, Endpoint::Chat)?;
@@ -42,6 +43,8 @@ pub(super) fn completion(shared: &Arc<Shared>, mut json: Value) -> Result<Genera
         ("response_format", json!({"type": "text"})),
         ("top_logprobs", Value::Null),
         ("chat_template_kwargs", json!({})),
+        ("add_generation_prompt", json!(true)),
+        ("continue_final_message", json!(false)),
     ])?;
     let logprobs = fields.count("logprobs", 0..=MAX_TOP_LOGPROBS)?;
     let echo = fields.boolean("echo")? == Some(true);
@@ -106,8 +109,6 @@ fn refuse_unsupported(fields: Fields) -> Result<()> {
         ("verbosity", json!("medium")),
         ("suffix", json!("")),
         ("stop_token_ids", json!([])),
-        ("add_generation_prompt", json!(true)),
-        ("continue_final_message", json!(false)),
         ("grammar", json!("")),
         ("json_schema", Value::Null),
         ("structured_outputs", Value::Null),

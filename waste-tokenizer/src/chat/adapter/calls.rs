@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use super::demands::{CallDemands, Ids, call};
-use super::{named, reasoning, with_reasoning};
+use super::{named, with_reasoning};
 use crate::chat::request::{Arguments, Turn};
 use crate::chat::{Message, Role};
 
@@ -26,7 +26,7 @@ pub(super) fn messages(
     });
     let mut results = results.peekable();
 
-    let (mut text, mut thought) = (turn.text(), reasoning(turn).to_owned());
+    let (mut text, mut thought) = (turn.text(), turn.reasoning.to_string());
     if !demands.takes_content_and_reasoning && !text.is_empty() && !thought.is_empty() {
         thought = format!("{thought}\n\n{}", std::mem::take(&mut text));
     }
@@ -64,10 +64,7 @@ fn id(turn: &Turn, at: usize, earlier: usize, ids: Ids) -> String {
 fn arguments(turn: &Turn, at: usize, demands: &CallDemands) -> Value {
     let arguments = &turn.calls[at].arguments;
     if demands.shape.has_text_arguments {
-        let call = &turn.json["tool_calls"][at];
-        let given = call.get("function").unwrap_or(call)["arguments"].as_str();
-        let given = given.filter(|text| !text.trim().is_empty());
-        return given.map_or_else(|| arguments.text().into(), Value::from);
+        return turn.calls[at].spelling.map_or_else(|| arguments.text().into(), Value::from);
     }
     let object = match arguments {
         Arguments::Members(_) => serde_json::from_str(&arguments.text()).ok(),

@@ -9,7 +9,7 @@ mod tools;
 
 pub(super) use self::demands::Demands;
 use super::request::{Conversation, Request, Speaker, Turn, unsupported_field};
-use super::{Chat, Message, Prompt, Role};
+use super::{Chat, Message, Prompt, Role, without_tools};
 use crate::Result;
 
 const NO_CALLS: &str = "this model's chat template does not write tool calls";
@@ -31,7 +31,7 @@ impl Chat<'_> {
             conversation.require_text_only(request)?;
         }
         let demands = self.format.demands.get_or_init(|| Demands::probe(self));
-        let mut messages = messages(&conversation.turns, demands)?;
+        let mut messages = messages(&conversation.turns, demands);
         if let Some(tools) = conversation.tools {
             let tools = tools::declarations(tools, demands);
             if !demands.writes_tools {
@@ -46,18 +46,15 @@ impl Chat<'_> {
             }
             options = options.variable("tools", tools);
         }
-        self.render(&messages, &options)
+        self.render_repaired(messages, &options)
     }
 }
 
-fn messages(turns: &[Turn], demands: &Demands) -> Result<Vec<Message>> {
+fn messages(turns: &[Turn], demands: &Demands) -> Vec<Message> {
     let (mut messages, mut earlier_calls) = (Vec::<Message>::new(), 0);
     for run in turns.chunk_by(|_, next| next.speaker == Speaker::Tool) {
         let (turn, results) = (&run[0], &run[1..]);
-        if !turn.calls.is_empty() {
-            let Some(demands) = &demands.calls else {
-                return unsupported_field(&turn.path, NO_CALLS);
-            };
+        if let Some(demands) = demands.calls.as_ref().filter(|_| !turn.calls.is_empty()) {
             messages.extend(calls::messages(turn, results, earlier_calls, demands));
             earlier_calls += turn.calls.len();
             continue;
@@ -76,16 +73,14 @@ fn messages(turns: &[Turn], demands: &Demands) -> Result<Vec<Message>> {
                 }
                 (Speaker::System, _) => Message::system(turn.text()),
                 (Speaker::User, _) => Message::user(turn.text()),
-                (Speaker::Assistant, _) => {
-                    with_reasoning(Message::assistant(turn.text()), reasoning(turn))
-                }
+                (Speaker::Assistant, _) => with_reasoning(without_tools(turn), &turn.reasoning),
                 (Speaker::Tool, _) if demands.calls.is_some() => calls::result(turn),
-                (Speaker::Tool, _) => return unsupported_field(&turn.path, NO_CALLS),
+                (Speaker::Tool, _) => without_tools(turn),
             };
             messages.push(named(message, turn));
         }
     }
-    Ok(messages)
+    messages
 }
 
 /// Adds the `name` of a turn, if the request gives it one.
@@ -93,14 +88,6 @@ fn named(message: Message, turn: &Turn) -> Message {
     match turn.json["name"].as_str().filter(|name| !name.is_empty()) {
         Some(name) => message.field("name", name.into()),
         None => message,
-    }
-}
-
-/// Returns the thoughts of a turn, which may also be under gpt-oss's name for them.
-fn reasoning<'a>(turn: &Turn<'a>) -> &'a str {
-    match turn.reasoning {
-        "" => turn.json["thinking"].as_str().unwrap_or_default(),
-        given => given,
     }
 }
 

@@ -82,7 +82,7 @@ fn name(digits: &str) -> Option<String> {
 /// Returns 128 bits that nobody can guess, as digits.
 ///
 /// The standard hasher is keyed by the system's random source.
-pub(super) fn random_digits() -> String {
+pub(crate) fn random_digits() -> String {
     let random = RandomState::new();
     format!("{:020}{:020}", random.hash_one(0), random.hash_one(1))
 }

@@ -18,7 +18,8 @@ use minijinja::Value;
 use minijinja::value::Serde;
 use serde_json::json;
 
-use self::mask::{ControlMask, random_digits};
+use self::mask::ControlMask;
+pub(crate) use self::mask::random_digits;
 use self::python::{environment, invalid};
 use self::source::Source;
 use self::thinking::ThinkingSupport;

@@ -1,14 +1,21 @@
 //! Chat requests in OpenAI's JSON. This module checks them, and a dialect renders them.
 
+mod calls;
 mod constraints;
+mod content;
+mod continued;
 mod conversation;
+mod fields;
 mod results;
 mod variables;
 
 use serde_json::Value;
 
+pub(crate) use self::calls::{Arguments, Call, UNKNOWN_TOOL};
 pub(crate) use self::constraints::{ReplyConstraints, Schema, Tool};
-pub(crate) use self::conversation::{Arguments, Call, Conversation, Part, Speaker, Turn};
+pub(crate) use self::content::Part;
+pub use self::continued::Continued;
+pub(crate) use self::conversation::{Conversation, Speaker, Turn};
 use super::ChatOptions;
 use crate::nesting::{MAX_DEPTH, SHALLOW_DEPTH, is_deeper, with_stack};
 use crate::{Error, Result};
@@ -20,6 +27,7 @@ use crate::{Error, Result};
 /// | `messages` | As in OpenAI's API, with `reasoning_content` or `reasoning` for the model's turns |
 /// | `tools` | The tools to declare |
 /// | `add_generation_prompt` | Whether to open the model's turn; true by default |
+/// | `continue_final_message` | Whether the reply [goes on with](Self::continued) the last message, which is the model's |
 /// | `thinking` | Whether the model thinks first; by default, as its chat format has it |
 /// | `reasoning_effort` | An [`Effort`](crate::Effort), of which the model gets the nearest that it has |
 /// | `thinking_effort` | The same, but Kimi K3 takes only `low`, `high` and `max` here |
@@ -84,6 +92,12 @@ impl<'a> Request<'a> {
         self.within_limits(|| self.find_images())
     }
 
+    /// The message that the user has just sent, unless the conversation has gone on since. Only in
+    /// that one is a recording or a file refused. Elsewhere the prompt has a note in its place.
+    pub fn newest_question(&self) -> Option<&'a Value> {
+        conversation::newest_question(self.json)
+    }
+
     /// Runs `work`, which may recurse over the JSON, unless that is nested too deep.
     pub(crate) fn within_limits<T: Send>(
         &self,
@@ -104,8 +118,8 @@ impl<'a> Request<'a> {
         // The content of a turn that declares tools is not rendered.
         for turn in Conversation::read(self.json)?.turns.iter().filter(|turn| turn.tools.is_none())
         {
-            for (number, part) in turn.parts.iter().enumerate() {
-                if matches!(part, Part::Image) {
+            for part in &turn.parts {
+                if let &Part::Image(number) = part {
                     images.push((
                         format!("{}.content[{number}]", turn.path),
                         &turn.json["content"][number],

@@ -15,7 +15,7 @@ use super::parser::DialectParser;
 use super::{Dialect, ModelText};
 use crate::Result;
 use crate::chat::Prompt;
-use crate::chat::request::{Conversation, Request};
+use crate::chat::request::{Continued, Conversation, Request};
 
 const START: &str = "<|start|>";
 const CHANNEL: &str = "<|channel|>";
@@ -53,7 +53,7 @@ impl Dialect for Harmony {
         Box::new(parser::Parser::new(model.encoder, request))
     }
 
-    fn syntax(&self, _: &Request, grammar: &mut GrammarBuilder) -> Result<ReplySyntax> {
+    fn syntax(&self, request: &Request, grammar: &mut GrammarBuilder) -> Result<ReplySyntax> {
         let constraints = grammar.constraints;
         let header = |grammar: &GrammarBuilder, rest: &str| {
             grammar.markup(&format!("{CHANNEL}{rest}{MESSAGE}"))
@@ -63,7 +63,20 @@ impl Dialect for Harmony {
             grammar.text_until(ANY_TEXT, END)?,
             grammar.markup(&format!("{START}assistant"))
         );
-        let mut before_answer = format!("({} {until_next})?", header(grammar, "analysis"));
+        let mut before_answer = match request.continued() {
+            None => format!("({} {until_next})?", header(grammar, "analysis")),
+            Some(Continued::Thought) => until_next.clone(),
+            Some(Continued::Answer) if constraints.must_call => {
+                grammar.markup(&format!("{END}{START}assistant"))
+            }
+            Some(Continued::Answer) => {
+                let body = match &constraints.answer {
+                    Some(schema) => json_matching(schema),
+                    None => grammar.text_without(&[END, RETURN, CALL])?,
+                };
+                return Ok(ReplySyntax { body: Some(body), ..ReplySyntax::default() });
+            }
+        };
         let mut choices = Vec::new();
         if !constraints.must_call {
             choices.push(match &constraints.answer {

@@ -1,7 +1,7 @@
 //! Parses Harmony's replies, message by message.
 
 use super::{CALL, CHANNEL, CONSTRAIN, END, FUNCTIONS, MESSAGE, RECIPIENT, RETURN, START};
-use crate::chat::request::Request;
+use crate::chat::request::{Continued, Request};
 use crate::dialects::marked::json_call;
 use crate::dialects::parser::{DialectParser, Event};
 use crate::dialects::scanner::{JsonEnd, Scanner, flagged};
@@ -43,7 +43,11 @@ impl Parser {
             is_answer_json: request.wants_json(),
             scanner: Scanner::default(),
             reported: 0,
-            state: State::Header,
+            state: match request.continued() {
+                None => State::Header,
+                Some(Continued::Thought) => State::Thought,
+                Some(Continued::Answer) => State::Answer,
+            },
             json_end: JsonEnd::default(),
         }
     }

@@ -13,7 +13,7 @@ use super::grammar::{GrammarBuilder, ReplySyntax};
 use super::parser::DialectParser;
 use super::{Dialect, ModelText};
 use crate::Result;
-use crate::chat::request::{Conversation, Request};
+use crate::chat::request::{Continued, Conversation, Request};
 use crate::chat::{Affixes, ChatJson, Prompt, Segment};
 use crate::text::Mode;
 
@@ -68,16 +68,20 @@ impl Dialect for KimiK3 {
     }
 
     fn parser(&self, _: ModelText, request: &Request) -> Box<dyn DialectParser> {
-        Box::new(parser::Parser::new(*self, request.allows_thinking()))
+        Box::new(parser::Parser::new(*self, starts_in_thought(request)))
     }
 
     fn syntax(&self, request: &Request, grammar: &mut GrammarBuilder) -> Result<ReplySyntax> {
-        grammar::syntax(grammar, request.allows_thinking())
+        grammar::syntax(grammar, starts_in_thought(request))
     }
 
     fn stop_ids(&self, _: ModelText) -> Vec<u32> {
         vec![self.end_of_message]
     }
+}
+
+fn starts_in_thought(request: &Request) -> bool {
+    request.allows_thinking() && request.continued() != Some(Continued::Answer)
 }
 
 /// Returns the segments that open an element. `attributes` are pairs of a name and a value.

@@ -5,7 +5,8 @@ use serde_json::Value;
 use super::{END_OF_MESSAGE, closing, opening};
 use crate::Result;
 use crate::chat::request::{
-    Arguments, Call, Conversation, Part, Request, Speaker, Turn, invalid_field, response_schema,
+    Arguments, Call, Conversation, Part, Request, Speaker, Turn, UNKNOWN_TOOL, invalid_field,
+    response_schema,
 };
 use crate::chat::{Effort, Segment};
 use crate::json::{self, Member};
@@ -45,8 +46,11 @@ pub(super) fn render(conversation: &Conversation, request: &Request) -> Result<V
     if thinking && let Some(effort) = effort(request)? {
         out.system_message("thinking-effort", &format!("{EFFORT} `thinking_effort={effort}`."));
     }
-    out.turns(&conversation.turns, thinking)?;
+    let turns = &conversation.turns;
+    let (earlier, continued) = turns.split_at(turns.len() - usize::from(conversation.continues));
+    out.turns(earlier, thinking);
     out.constraints(json);
+    out.turns(continued, thinking);
     if conversation.generation_prompt {
         out.open("message", &[("role", "assistant")]);
         out.open(if thinking { "think" } else { "response" }, &[]);
@@ -73,7 +77,7 @@ struct Writer<'a> {
 }
 
 impl Writer<'_> {
-    fn turns(&mut self, turns: &[Turn], thinking: bool) -> Result<()> {
+    fn turns(&mut self, turns: &[Turn], thinking: bool) {
         let (mut calls, mut results) = (&[][..], 0);
         for turn in turns {
             let named = |role| -> Vec<_> {
@@ -90,9 +94,8 @@ impl Writer<'_> {
                     self.message(&named("assistant"), |out| out.reply(turn, thinking));
                 }
                 (Speaker::Tool, _) => {
-                    let Some(name) = turn.name.or(calls.get(results).map(|call| call.name)) else {
-                        return invalid_field(&turn.path, "answers no call, and names no tool");
-                    };
+                    let called = calls.get(results).map(|call| call.name);
+                    let name = turn.name.or(called).unwrap_or(UNKNOWN_TOOL);
                     results += 1;
                     let attributes =
                         [("role", "tool"), ("tool", name), ("index", &results.to_string())];
@@ -100,7 +103,6 @@ impl Writer<'_> {
                 }
             }
         }
-        Ok(())
     }
 
     /// Writes the system messages that announce `tool_choice` and `response_format`.
@@ -130,7 +132,7 @@ impl Writer<'_> {
 
     fn reply(&mut self, turn: &Turn, thinking: bool) {
         if thinking {
-            let reasoning = if turn.reasoning.trim().is_empty() { "" } else { turn.reasoning };
+            let reasoning = if turn.reasoning.trim().is_empty() { "" } else { &turn.reasoning };
             self.element("think", &[], |out| out.body(reasoning));
         }
         self.element("response", &[], |out| out.content(turn));
@@ -169,7 +171,7 @@ impl Writer<'_> {
         for part in &turn.parts {
             match part {
                 Part::Text(text) => self.body(text),
-                Part::Image => self.image(),
+                Part::Image(_) => self.image(),
             }
         }
     }

@@ -16,11 +16,11 @@ use super::parser::{DialectParser, Event};
 use super::{Dialect, ModelText};
 use super::{deepseek, dsml, glm, hermes, kimi_k2, minimax, qwen_xml};
 use crate::chat::Prompt;
-use crate::chat::request::{Conversation, Request};
+use crate::chat::request::{Continued, Conversation, Request};
 use crate::{Result, json};
 
-const THINK: &str = "<think>";
-const END_THINK: &str = "</think>";
+pub(super) const THINK: &str = "<think>";
+pub(super) const END_THINK: &str = "</think>";
 /// The most line feeds that may come before a thought, and that a grammar allows between two parts.
 const MAX_GAP: usize = 3;
 /// The value of [`Calls::lead`] for a template that trims the answer. It is also the most line feeds
@@ -141,8 +141,11 @@ pub(super) struct Marked {
 
 impl Marked {
     fn start(&self, model: ModelText, request: &Request) -> Start {
-        if !self.can_think {
-            return Start::NeverThinks;
+        match request.continued() {
+            _ if !self.can_think => return Start::NeverThinks,
+            Some(Continued::Thought) => return Start::InThought,
+            Some(Continued::Answer) => return Start::NeverThinks,
+            None => {}
         }
         match super::end_of_prompt(self, model, request).trim_end() {
             end if end.ends_with(THINK) => Start::InThought,

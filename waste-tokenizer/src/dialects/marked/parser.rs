@@ -74,7 +74,8 @@ impl Parser {
             let has_control = flagged(encoder, opening) != opening;
             request.allows_calls() && (has_control || !schemas.is_empty())
         });
-        let drops_line_feeds = syntax.pads_thoughts && start != Start::NeverThinks;
+        let drops_line_feeds =
+            syntax.pads_thoughts && start != Start::NeverThinks && request.continued().is_none();
         Self {
             think: std::array::from_fn(|gap| "\n".repeat(gap) + &flagged(encoder, THINK)),
             end_think: flagged(encoder, END_THINK),
