@@ -19,6 +19,8 @@ pub(crate) enum ReplyEvent {
         /// The one of the request's stop texts that has ended the reply.
         stop_text: Option<String>,
         completion_tokens: usize,
+        /// Those of `completion_tokens` that were spent on thoughts.
+        reasoning_tokens: usize,
         /// The prompt tokens that were reused.
         cached_tokens: usize,
     },

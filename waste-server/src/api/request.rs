@@ -20,6 +20,8 @@ pub(crate) struct Request {
     pub logprobs: Option<usize>,
     /// How errors name the fields that the protocol has moved or renamed.
     pub field_names: FieldNames,
+    /// The memory that the response's encoder keeps of the request. It takes room in the queue.
+    pub encoder_bytes: usize,
 }
 
 impl Request {
@@ -33,6 +35,7 @@ impl Request {
             choices: 1,
             logprobs: None,
             field_names: FieldNames::default(),
+            encoder_bytes: 0,
         }
     }
 }

@@ -17,6 +17,8 @@ pub(crate) struct ResponseState {
     pub echo: String,
     /// It is complete once all replies have finished.
     pub usage: Usage,
+    /// The tokens of all finished replies that were spent on thoughts. `usage` counts them too.
+    pub reasoning_tokens: usize,
     /// When the request was queued.
     pub started: Instant,
 }

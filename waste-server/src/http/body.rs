@@ -16,6 +16,7 @@ use super::app::App;
 use super::repair;
 use crate::api::{ApiError, ErrorKind, Result};
 use crate::memory::{SMALL_BODY_BYTES, light_work_bytes};
+use crate::protocols::may_name_stored;
 
 /// The deepest nesting of a body's JSON.
 const MAX_DEPTH: usize = 64;
@@ -117,7 +118,7 @@ pub(super) fn reserve_light_work(app: &App, bytes: &[u8]) -> Option<OwnedSemapho
     // A small file can be a large image.
     let may_have_image =
         app.shared.model.takes_images() && bytes.windows(6).any(|word| word == b"\"image");
-    let is_light = needed <= MAX_LIGHT_WORK_BYTES && !may_have_image;
+    let is_light = needed <= MAX_LIGHT_WORK_BYTES && !may_have_image && !may_name_stored(bytes);
     is_light.then(|| app.body_memory.clone().try_acquire_many_owned(needed as u32).ok())?
 }
 

@@ -71,7 +71,10 @@ fn is_right_key(settings: &Settings, given: Option<&[u8]>) -> bool {
 /// The answer to a browser's CORS preflight request from an origin that is allowed.
 fn preflight(asked: &HeaderMap) -> Response {
     let mut headers = HeaderMap::new();
-    headers.insert(header::ACCESS_CONTROL_ALLOW_METHODS, HeaderValue::from_static("GET, POST"));
+    headers.insert(
+        header::ACCESS_CONTROL_ALLOW_METHODS,
+        HeaderValue::from_static("GET, POST, DELETE"),
+    );
     headers.insert(header::ACCESS_CONTROL_MAX_AGE, 600.into());
     if let Some(names) = asked.get(header::ACCESS_CONTROL_REQUEST_HEADERS) {
         headers.insert(header::ACCESS_CONTROL_ALLOW_HEADERS, names.clone());

@@ -78,30 +78,36 @@ pub(super) fn stream(
     ];
     let first = stream::iter([encoder.start(events.state())]);
     let keep_alive = cx.app.shared.settings.keep_alive;
-    let open = OpenStream { events, encoder, keep_alive, _permits: permits };
-    let rest = stream::unfold(Some(open), |open| async { Some(open?.next().await) });
+    let open = OpenStream { events, encoder, keep_alive, has_ended: false, _permits: permits };
+    let rest = stream::unfold(open, |mut open| async { Some((open.next().await?, open)) });
     (headers, Body::from_stream(first.chain(rest).map(Ok::<_, Infallible>))).into_response()
 }
 
-/// A streamed response that has not ended.
+/// A streamed response that is being sent.
 struct OpenStream {
     events: EventStream,
     encoder: Box<dyn StreamEncoder>,
     keep_alive: Duration,
+    /// Whether the encoder has been told to end the stream.
+    has_ended: bool,
     _permits: Permits,
 }
 
 impl OpenStream {
-    /// Returns the next text to send, and the stream itself unless that text is its last.
-    async fn next(mut self) -> (String, Option<Self>) {
-        match timeout(self.keep_alive, self.events.next()).await {
-            Err(_) => (self.encoder.keep_alive(), Some(self)),
-            Ok(Ok(Some((index, event)))) => {
-                (self.encoder.event(self.events.state(), index, event), Some(self))
-            }
-            Ok(Ok(None)) => (self.encoder.finish(self.events.state()), None),
-            Ok(Err(error)) => (self.encoder.fail(&error), None),
+    /// Returns the next text to send, unless all has been sent.
+    async fn next(&mut self) -> Option<String> {
+        let backlog = self.encoder.backlog();
+        if backlog.is_some() || self.has_ended {
+            return backlog;
         }
+        let next = timeout(self.keep_alive, self.events.next()).await;
+        self.has_ended = matches!(next, Ok(Ok(None) | Err(_)));
+        Some(match next {
+            Err(_) => self.encoder.keep_alive(),
+            Ok(Ok(Some((index, event)))) => self.encoder.event(self.events.state(), index, event),
+            Ok(Ok(None)) => self.encoder.finish(self.events.state()),
+            Ok(Err(error)) => self.encoder.fail(&error),
+        })
     }
 }
 

@@ -60,6 +60,8 @@ pub(crate) struct RequestLimits {
     pub heavy_workers: usize,
     /// The memory for grammars that are being compiled, or whose replies have not started.
     pub grammar_pool_bytes: u64,
+    /// The memory for the finished responses that later requests may refer to.
+    pub store_bytes: usize,
 }
 
 impl RequestLimits {
@@ -83,6 +85,7 @@ impl RequestLimits {
             constraint_bytes,
             heavy_workers,
             grammar_pool_bytes: heavy_workers as u64 * constraint_bytes + queued_grammars,
+            store_bytes: body_bytes,
         }
     }
 
@@ -92,11 +95,16 @@ impl RequestLimits {
         2 * self.body_bytes
     }
 
+    /// The memory for the requests that are running or waiting.
+    pub fn queue_bytes(&self) -> usize {
+        self.queue_slots * self.slot_bytes
+    }
+
     /// The most memory that requests can take within these limits.
     fn bytes(&self) -> u64 {
         let preparing = self.heavy_workers * (2 * self.body_bytes + VALUE_BYTES * self.json_values);
-        let waiting = self.queue_slots * self.slot_bytes + self.connections * CONNECTION_BYTES;
-        (self.reading_bytes() + preparing + waiting + self.response_bytes) as u64
+        let waiting = self.queue_bytes() + self.connections * CONNECTION_BYTES;
+        (self.reading_bytes() + preparing + waiting + self.response_bytes + self.store_bytes) as u64
             + self.grammar_pool_bytes
     }
 }

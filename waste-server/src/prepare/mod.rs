@@ -38,8 +38,16 @@ fn check_and_tokenize(
     shared: &Shared,
     request: Request,
 ) -> Result<(PreparedRequest, Option<GrammarSource>)> {
-    let Request { input, sampling, max_tokens, mut stops, choices, logprobs, field_names: _ } =
-        request;
+    let Request {
+        input,
+        sampling,
+        max_tokens,
+        mut stops,
+        choices,
+        logprobs,
+        encoder_bytes,
+        field_names: _,
+    } = request;
     if choices.saturating_mul(logprobs.unwrap_or(0).saturating_add(1)) > MAX_CHOICES {
         let reason = format!("times the scores for each token is over the limit of {MAX_CHOICES}");
         return Err(invalid("n", reason));
@@ -60,6 +68,7 @@ fn check_and_tokenize(
         grammar: None,
         chat: None,
         echo: String::new(),
+        encoder_bytes,
     };
     let grammar = match input {
         Input::Chat(chat) => chat::prepare(shared, chat, &mut prepared)?,

@@ -24,6 +24,8 @@ pub(crate) struct PreparedRequest {
     pub chat: Option<Value>,
     /// The text of the prompt if the response is to repeat it, and else nothing.
     pub echo: String,
+    /// The memory that the response's encoder keeps of the request.
+    pub encoder_bytes: usize,
 }
 
 impl PreparedRequest {
@@ -33,7 +35,7 @@ impl PreparedRequest {
         let chat = self.chat.as_ref().map_or(0, |chat| 16 * chat.to_string().len());
         let images: usize = self.images.iter().map(|(_, picture)| picture.samples().len()).sum();
         let numbers = 4 * self.prompt.len() + 8 * self.sampling.logit_bias.len();
-        numbers + images + stops + chat + self.echo.len()
+        numbers + images + stops + chat + self.echo.len() + self.encoder_bytes
     }
 
     /// The memory that its response may hold until it is sent. A single reply without log

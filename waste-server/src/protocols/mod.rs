@@ -6,6 +6,7 @@ mod fields;
 mod keys;
 mod openai;
 mod protocol;
+mod responses;
 mod sampling;
 mod sse;
 mod stamps;
@@ -17,10 +18,11 @@ pub(crate) use self::protocol::{
     Conventions, Encoder, Generation, Handler, JsonParts, Protocol, Route, StreamEncoder,
     WholeEncoder,
 };
+pub(crate) use self::responses::may_name_stored;
 
 /// The table of protocols. It is built once for each server.
 ///
 /// The first one's conventions also hold for `/health`, `/metrics` and paths that no protocol has.
 pub(crate) fn all() -> Vec<Protocol> {
-    vec![openai::protocol()]
+    vec![openai::protocol(), responses::protocol()]
 }

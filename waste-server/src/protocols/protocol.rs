@@ -107,4 +107,10 @@ pub(crate) trait StreamEncoder: Send {
 
     /// Ends the stream with an error, in place of [`finish`](Self::finish).
     fn fail(&mut self, error: &ApiError) -> String;
+
+    /// More of a text that was too large to return at once. After each of the other methods, this is
+    /// called until it returns `None`.
+    fn backlog(&mut self) -> Option<String> {
+        None
+    }
 }

@@ -15,8 +15,28 @@ pub(super) struct Choice<'a> {
     pub key: PrefixKey,
     in_progress: ReplyInProgress<'a>,
     has_calls: bool,
+    pub thoughts: ThoughtCount,
     /// Why the reply has ended, once it has.
     pub reason: Option<FinishReason>,
+}
+
+/// Counts the tokens of a reply's thoughts. A token that gives no output at once, such as a marker or
+/// the start of a character, belongs to whatever comes out next.
+#[derive(Default)]
+pub(super) struct ThoughtCount {
+    pub tokens: usize,
+    undecided: usize,
+}
+
+impl ThoughtCount {
+    fn add(&mut self, delta: &ReplyDelta) {
+        self.undecided += usize::from(delta.token.is_some());
+        if !delta.reasoning.is_empty() {
+            self.tokens += std::mem::take(&mut self.undecided);
+        } else if !delta.text.is_empty() || !delta.calls.is_empty() {
+            self.undecided = 0;
+        }
+    }
 }
 
 impl<'a> Choice<'a> {
@@ -29,7 +49,15 @@ impl<'a> Choice<'a> {
         earlier: &[u32],
     ) -> Result<Self> {
         let in_progress = empty_reply(shared, &handle)?;
-        let mut choice = Self { shared, handle, key, in_progress, has_calls: false, reason: None };
+        let mut choice = Self {
+            shared,
+            handle,
+            key,
+            in_progress,
+            has_calls: false,
+            thoughts: ThoughtCount::default(),
+            reason: None,
+        };
         choice.extend(|reply, deliver| {
             for &token in earlier {
                 if reply.finish_reason().is_none() {
@@ -68,13 +96,14 @@ impl<'a> Choice<'a> {
         &mut self,
         add_tokens: impl FnOnce(&mut ReplyInProgress, &mut dyn FnMut(ReplyDelta)) -> Result<()>,
     ) -> Result<()> {
-        let Self { shared, handle, key, in_progress, has_calls, reason } = self;
+        let Self { shared, handle, key, in_progress, has_calls, thoughts, reason } = self;
         let mut deliver = |delta: ReplyDelta| {
             if let Some(token) = delta.token {
                 key.extend(&[token]);
                 shared.metrics.generated_tokens.add(1);
             }
             *has_calls |= !delta.calls.is_empty();
+            thoughts.add(&delta);
             send(handle, delta);
         };
         add_tokens(in_progress, &mut deliver)?;

@@ -31,6 +31,7 @@ impl EventStream {
             has_logprobs: request.logprobs.is_some(),
             echo: std::mem::take(&mut request.echo),
             usage: Usage { prompt_tokens, completion_tokens: 0, cached_tokens: prompt_tokens },
+            reasoning_tokens: 0,
             started: Instant::now(),
         };
         Self { shared, receiver, state }
@@ -52,7 +53,15 @@ impl EventStream {
             false => ApiError::engine("the engine has stopped"),
         };
         let (index, event) = self.receiver.recv().await.ok_or_else(closed)??;
-        if let ReplyEvent::Finished { reason, completion_tokens, cached_tokens, .. } = event {
+        if let ReplyEvent::Finished {
+            reason,
+            completion_tokens,
+            reasoning_tokens,
+            cached_tokens,
+            ..
+        } = event
+        {
+            self.state.reasoning_tokens += reasoning_tokens;
             let ResponseState { unfinished, usage, started, .. } = &mut self.state;
             *unfinished -= 1;
             usage.completion_tokens += completion_tokens;

@@ -173,6 +173,7 @@ impl<'a> Scheduler<'a> {
                 reason,
                 stop_text: job.choice.stop_text().map(str::to_owned),
                 completion_tokens: tokens,
+                reasoning_tokens: job.choice.thoughts.tokens,
                 cached_tokens: job.cached,
             };
             self.pending_finishes.push(PendingFinish {

@@ -157,7 +157,7 @@ fn logprobs_are_the_model_s_own_before_any_bias() {
     let listed = entry["top_logprobs"].as_array().unwrap();
     assert_eq!(listed.len(), 3);
     for (found, id) in listed.iter().zip(distribution.likeliest(3)).chain([(&entry, chosen)]) {
-        assert_eq!(found["bytes"], json!(tokenizer.token_bytes(id as u32)));
+        assert_eq!(found["bytes"], json!(tokenizer.token_bytes(id as u32).unwrap_or_default()));
         assert!(
             (found["logprob"].as_f64().unwrap() - distribution.log_probability(id)).abs() < 1e-5
         );

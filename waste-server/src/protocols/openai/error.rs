@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use crate::api::{ApiError, ErrorKind};
 
-pub(super) fn body(ApiError { kind, message, param, .. }: &ApiError) -> Value {
+pub(in crate::protocols) fn body(ApiError { kind, message, param, .. }: &ApiError) -> Value {
     const INVALID: &str = "invalid_request_error";
     let (kind, code) = match kind {
         ErrorKind::InvalidRequest

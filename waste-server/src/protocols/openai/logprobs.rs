@@ -12,12 +12,21 @@ use crate::shared::Shared;
 
 /// The `logprobs` of a chat's choice.
 pub(super) fn chat(shared: &Arc<Shared>, tokens: Vec<ScoredToken>) -> JsonParts {
-    let content = list(shared, &tokens.into(), r#"{"content":["#, |tokenizer, token| {
+    let content = once(r#"{"content":"#.into()).chain(scored_tokens(shared, &tokens.into()));
+    Box::new(content.chain([r#","refusal":null}"#.into()]))
+}
+
+/// A list of tokens, each with its log probability and its alternatives.
+pub(in crate::protocols) fn scored_tokens(
+    shared: &Arc<Shared>,
+    tokens: &Arc<Vec<ScoredToken>>,
+) -> JsonParts {
+    let entries = list(shared, tokens, "[", |tokenizer, token| {
         let mut json = entry(tokenizer, token.chosen);
         json["top_logprobs"] = token.top.iter().map(|&other| entry(tokenizer, other)).collect();
         json
     });
-    Box::new(content.chain([r#"],"refusal":null}"#.into()]))
+    Box::new(entries.chain(["]".into()]))
 }
 
 /// The `logprobs` of a completion's choice. `offsets` has counted the reply's earlier tokens.
@@ -74,7 +83,8 @@ fn list(
 }
 
 fn entry(tokenizer: &Tokenizer, TokenLogprob { id, logprob, .. }: TokenLogprob) -> Value {
-    json!({"token": name(tokenizer, id), "logprob": logprob, "bytes": tokenizer.token_bytes(id)})
+    let bytes = tokenizer.token_bytes(id).unwrap_or_default();
+    json!({"token": name(tokenizer, id), "logprob": logprob, "bytes": bytes})
 }
 
 /// A token's text. If it is not valid UTF-8 it is spelled in escapes, so that no two share a name.

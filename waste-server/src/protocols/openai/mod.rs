@@ -7,11 +7,18 @@ mod request;
 mod response;
 mod stream;
 
-use axum::http::Method;
+use std::sync::Arc;
 
+use axum::http::Method;
+use serde_json::Value;
+
+pub(super) use self::error::body as error_body;
+pub(super) use self::logprobs::scored_tokens;
 use super::keys::bearer_token;
 use super::protocol::{Conventions, Protocol, Route};
 use super::stamps::unix_time;
+use crate::api::{Request, Result};
+use crate::shared::Shared;
 
 pub(super) fn protocol() -> Protocol {
     // Clients are told that the model was created when the server started.
@@ -33,4 +40,9 @@ pub(super) fn protocol() -> Protocol {
             error_body: error::body,
         },
     }
+}
+
+/// Reads the body of a chat completion, for a protocol that has translated its own into one.
+pub(super) fn chat_request(shared: &Arc<Shared>, json: Value) -> Result<Request> {
+    Ok(request::chat(shared, json)?.request)
 }
