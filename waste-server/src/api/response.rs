@@ -1,5 +1,6 @@
 //! What the events of a request add up to.
 
+use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
 use waste_model::{ScoredToken, ToolCall};
@@ -21,6 +22,8 @@ pub(crate) struct ResponseState {
     pub reasoning_tokens: usize,
     /// When the request was queued.
     pub started: Instant,
+    /// When its prompt had been computed. The scheduler sets this as it chooses the first token.
+    pub first_token: Arc<OnceLock<Instant>>,
 }
 
 /// The token counts of a response.

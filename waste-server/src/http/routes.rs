@@ -15,7 +15,7 @@ use super::generate::generate;
 use super::{body, guard, respond};
 use crate::api::{ApiError, ErrorKind, Result};
 use crate::prepare::prepare;
-use crate::protocols::{Generation, Handler, Protocol, Route};
+use crate::protocols::{Generation, Handler, Outcome, Protocol, Route};
 use crate::shared::Shared;
 
 /// Each protocol's routes are guarded, and fail, by that protocol's conventions. The first protocol
@@ -62,11 +62,23 @@ async fn handle(cx: &Context, request: Request, handler: Handler) -> Result<Resp
         }
         Handler::Generate(read) => {
             let prepared = with_input(&cx.app, request, move |shared, input| {
-                let Generation { request, encoder } = read(shared, input)?;
-                Ok((prepare(shared, request)?, encoder))
+                let Generation { request, encoder } = match read(shared, input)? {
+                    Outcome::Generate(generation) => *generation,
+                    Outcome::Answer(json) => return Ok(Outcome::Answer(json)),
+                };
+                Ok(Outcome::Generate((prepare(shared, request)?, encoder)))
             });
-            let ((request, grammar), encoder) = prepared.await?;
-            generate(cx, request, grammar, encoder).await
+            match prepared.await? {
+                Outcome::Generate(((request, grammar), encoder)) => {
+                    generate(cx, request, grammar, encoder).await
+                }
+                Outcome::Answer(json) => Ok(respond::json(json)),
+            }
+        }
+        Handler::Text(text) => Ok(text.into_response()),
+        Handler::Missing(reason) => {
+            let message = format!("{}: {reason}", no_route(&request));
+            Ok(guard::refuse(cx, request, &ApiError::new(ErrorKind::NotFound, message)))
         }
     }
 }
@@ -96,8 +108,12 @@ async fn with_input<T: Send + 'static>(
 }
 
 async fn unknown(State(cx): State<Context>, request: Request) -> Response {
-    let message = format!("there is no route {} {}", request.method(), request.uri().path());
-    guard::refuse(&cx, request, &ApiError::new(ErrorKind::NotFound, message))
+    let error = ApiError::new(ErrorKind::NotFound, no_route(&request));
+    guard::refuse(&cx, request, &error)
+}
+
+fn no_route(request: &Request) -> String {
+    format!("there is no route {} {}", request.method(), request.uri().path())
 }
 
 /// The router adds the `Allow` header, which lists the methods that the route has.

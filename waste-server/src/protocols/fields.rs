@@ -55,6 +55,15 @@ impl<'a> Fields<'a> {
         })
     }
 
+    /// A list of strings, which may be written as one string. If it is absent, it is empty.
+    pub fn strings(self, path: &str) -> Result<Vec<String>> {
+        let strings = self.get(path, "a string or a list of strings", |value| {
+            let all = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
+            all.iter().map(|item| item.as_str().map(str::to_owned)).collect()
+        })?;
+        Ok(strings.unwrap_or_default())
+    }
+
     /// Refuses fields that would change the answer and are not implemented. Each name comes with
     /// the value at which it does nothing, and that value is accepted.
     pub fn refuse_unsupported(self, unsupported: &[(&str, Value)]) -> Result<()> {

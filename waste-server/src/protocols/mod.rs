@@ -4,6 +4,7 @@
 
 mod fields;
 mod keys;
+mod ollama;
 mod openai;
 mod protocol;
 mod responses;
@@ -15,7 +16,7 @@ mod tests;
 mod thinking;
 
 pub(crate) use self::protocol::{
-    Conventions, Encoder, Generation, Handler, JsonParts, Protocol, Route, StreamEncoder,
+    Conventions, Encoder, Generation, Handler, JsonParts, Outcome, Protocol, Route, StreamEncoder,
     WholeEncoder,
 };
 pub(crate) use self::responses::may_name_stored;
@@ -24,5 +25,5 @@ pub(crate) use self::responses::may_name_stored;
 ///
 /// The first one's conventions also hold for `/health`, `/metrics` and paths that no protocol has.
 pub(crate) fn all() -> Vec<Protocol> {
-    vec![openai::protocol(), responses::protocol()]
+    vec![openai::protocol(), responses::protocol(), ollama::protocol()]
 }

@@ -45,8 +45,12 @@ type RouteFn<T> = Arc<dyn Fn(&Arc<Shared>, Value) -> Result<T> + Send + Sync>;
 pub(crate) enum Handler {
     /// It answers with JSON, without running the model.
     Query(RouteFn<Value>),
-    /// It has the model generate replies.
-    Generate(RouteFn<Generation>),
+    /// It has the model generate replies, unless the request needs none.
+    Generate(RouteFn<Outcome>),
+    /// It answers with this text.
+    Text(&'static str),
+    /// It answers with a 404 that gives this reason.
+    Missing(&'static str),
 }
 
 impl Route {
@@ -64,8 +68,35 @@ impl Route {
         path: &'static str,
         read: impl Fn(&Arc<Shared>, Value) -> Result<Generation> + Send + Sync + 'static,
     ) -> Self {
+        Self::generate_or_answer(path, move |shared, json| {
+            Ok(Outcome::Generate(read(shared, json)?.into()))
+        })
+    }
+
+    /// A `POST` route that has the model generate replies for some requests, and answers others at once.
+    pub fn generate_or_answer(
+        path: &'static str,
+        read: impl Fn(&Arc<Shared>, Value) -> Result<Outcome> + Send + Sync + 'static,
+    ) -> Self {
         Self { method: Method::POST, path, handler: Handler::Generate(Arc::new(read)) }
     }
+
+    /// A `GET` route that always answers with `text`.
+    pub fn text(path: &'static str, text: &'static str) -> Self {
+        Self { method: Method::GET, path, handler: Handler::Text(text) }
+    }
+
+    /// A route that the protocol has and this server lacks, with the `reason` to give its clients.
+    pub fn missing(method: Method, path: &'static str, reason: &'static str) -> Self {
+        Self { method, path, handler: Handler::Missing(reason) }
+    }
+}
+
+/// What a request to a route that generates leads to.
+pub(crate) enum Outcome<T = Box<Generation>> {
+    Generate(T),
+    /// The model has nothing to do, and this JSON is the response.
+    Answer(Value),
 }
 
 /// What a protocol makes of a body: what to generate, and how to write the response.

@@ -1,5 +1,7 @@
 //! Generating one of the replies to a request, and sending it to the client as it grows.
 
+use std::time::Instant;
+
 use waste_model::tokenizer::Request;
 use waste_model::{Finish, Generation, PrefixKey, ReplyDelta, ReplyInProgress, Result};
 
@@ -87,6 +89,7 @@ impl<'a> Choice<'a> {
 
     /// Adds the token that follows from `logits`, and any that the grammar then forces.
     pub fn advance(&mut self, logits: &[f32]) -> Result<()> {
+        self.handle.submission.first_token.get_or_init(Instant::now);
         self.extend(|reply, deliver| reply.sample(logits).map(deliver))
     }
 

@@ -33,6 +33,7 @@ impl EventStream {
             usage: Usage { prompt_tokens, completion_tokens: 0, cached_tokens: prompt_tokens },
             reasoning_tokens: 0,
             started: Instant::now(),
+            first_token: Arc::default(),
         };
         Self { shared, receiver, state }
     }

@@ -57,7 +57,9 @@ impl RequestQueue {
     pub fn submit(&self, mut request: PreparedRequest) -> Result<EventStream> {
         let (events, receiver) = unbounded_channel();
         let stream = EventStream::new(self.shared.clone(), &mut request, receiver);
-        self.sender.send(Submission { request, events }).map_err(|_| ApiError::stopping())?;
+        let first_token = stream.state().first_token.clone();
+        let submission = Submission { request, events, first_token };
+        self.sender.send(submission).map_err(|_| ApiError::stopping())?;
         self.shared.has_new_work.store(true, SeqCst);
         Ok(stream)
     }

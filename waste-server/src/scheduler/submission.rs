@@ -1,6 +1,8 @@
 //! How a request reaches the scheduler, and how its events go back.
 
 use std::rc::Rc;
+use std::sync::{Arc, OnceLock};
+use std::time::Instant;
 
 use tokio::sync::mpsc::UnboundedSender;
 
@@ -12,6 +14,8 @@ pub(super) struct Submission {
     pub request: PreparedRequest,
     /// Each event comes with the index of its reply.
     pub events: UnboundedSender<Result<(usize, ReplyEvent)>>,
+    /// When the first token of any reply was chosen, for the response to report.
+    pub first_token: Arc<OnceLock<Instant>>,
 }
 
 /// The scheduler's handle on one of the replies that a request asks for.

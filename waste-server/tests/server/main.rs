@@ -3,6 +3,7 @@
 mod bodies;
 mod grammars;
 mod images;
+mod ollama;
 mod openai;
 mod refusals;
 mod reuse;
