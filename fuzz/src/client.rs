@@ -70,6 +70,12 @@ fn has_arrived(response: &[u8], wait: Wait) -> bool {
         (Wait::Headers, _) => true,
         (_, Some(length)) => length.parse() == Ok(body.len()),
         _ if head.contains("text/event-stream") => body.ends_with(b"[DONE]\n\n\r\n0\r\n\r\n"),
+        _ if head.contains("application/x-ndjson") => {
+            let text = String::from_utf8_lossy(body);
+            let lines = text.strip_suffix("}\n\r\n0\r\n\r\n");
+            let last = lines.and_then(|lines| lines.lines().last()).unwrap_or_default();
+            last.contains(r#""done":true"#) || last.starts_with(r#"{"error":"#)
+        }
         _ => body.ends_with(b"}\r\n0\r\n\r\n"),
     }
 }

@@ -8,6 +8,7 @@ mod containers;
 mod edits;
 mod images;
 mod models;
+mod ollama_requests;
 mod requests;
 mod schemas;
 mod state;

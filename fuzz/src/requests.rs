@@ -14,11 +14,11 @@ use crate::schemas;
 const CHAT: &str = "/v1/chat/completions";
 
 /// The fields that make a reply long, each with the largest value whose reply is waited for.
-const LENGTH_LIMITS: [(&str, u64); 3] =
-    [("max_tokens", 40), ("max_completion_tokens", 40), ("n", 3)];
+const LENGTH_LIMITS: &[(&str, u64)] =
+    &[("/max_tokens", 40), ("/max_completion_tokens", 40), ("/n", 3), ("/options/num_predict", 40)];
 
 /// Valid requests that use most fields between them, each with its route.
-fn valid_requests() -> [(&'static str, Value); 3] {
+fn valid_requests() -> Vec<(&'static str, Value)> {
     let image = "data:;base64,AAADAAAAAAAAAAAAAQABAAgAfw==";
     let schema = json!({"type": "object", "required": ["k"], "$defs": {"d": {"enum": [1, "a"]}},
         "properties": {"k": {"anyOf": [{"$ref": "#/$defs/d"}, {"type": "string", "maxLength": 2}]}}});
@@ -37,7 +37,9 @@ fn valid_requests() -> [(&'static str, Value); 3] {
         "prompt": [1, 2], "images": [], "n": 2, "stop": ["ab"], "echo": true, "max_tokens": 3, "seed": 1,
         "temperature": 1, "top_p": 0.5, "top_k": 9, "presence_penalty": 1, "logit_bias": {"97": 9},
     });
-    [(CHAT, tools), (CHAT, chat), ("/v1/completions", text)]
+    let mut all = vec![(CHAT, tools), (CHAT, chat), ("/v1/completions", text)];
+    all.extend(crate::ollama_requests::valid());
+    all
 }
 
 /// Every request gets a whole reply or a refusal in time, and never makes the engine fail.
@@ -76,9 +78,12 @@ pub fn request(data: &[u8]) {
 fn shortened(body: &[u8]) -> Option<Vec<u8>> {
     let mut request: Value = serde_json::from_slice(body).ok()?;
     let mut is_changed = false;
-    for (field, limit) in LENGTH_LIMITS {
-        if request[field].as_f64().is_some_and(|value| value > limit as f64) {
-            request[field] = limit.into();
+    for &(pointer, limit) in LENGTH_LIMITS {
+        // A negative number lifts the limit.
+        if let Some(field) = request.pointer_mut(pointer)
+            && field.as_f64().is_some_and(|value| value < 0.0 || value > limit as f64)
+        {
+            *field = limit.into();
             is_changed = true;
         }
     }

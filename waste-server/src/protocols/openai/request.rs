@@ -78,7 +78,7 @@ impl Options {
         let choices = fields.count("n", 1..=MAX_CHOICES)?.unwrap_or(1);
         fields.count("best_of", choices..=choices)?;
         let sampling = sampling::read(fields, shared)?;
-        let stops = stops(fields)?;
+        let stops = fields.strings("stop")?;
         let is_streamed = fields.boolean("stream")?.unwrap_or(false);
         let include_usage = fields.boolean("stream_options.include_usage")?.unwrap_or(false);
 
@@ -117,14 +117,6 @@ fn refuse_unsupported(fields: Fields) -> Result<()> {
         ("guided_choice", Value::Null),
         ("guided_grammar", Value::Null),
     ])
-}
-
-fn stops(fields: Fields) -> Result<Vec<String>> {
-    let stops = fields.get("stop", "a string or a list of strings", |stop| {
-        let all = stop.as_array().map_or(std::slice::from_ref(stop), Vec::as_slice);
-        all.iter().map(|stop| stop.as_str().map(str::to_owned)).collect()
-    })?;
-    Ok(stops.unwrap_or_default())
 }
 
 fn chat_logprobs(fields: Fields) -> Result<Option<usize>> {
