@@ -69,6 +69,12 @@ fn has_arrived(response: &[u8], wait: Wait) -> bool {
     match (wait, length) {
         (Wait::Headers, _) => true,
         (_, Some(length)) => length.parse() == Ok(body.len()),
+        _ if String::from_utf8_lossy(body).contains("event: message_start\n") => {
+            let text = String::from_utf8_lossy(body);
+            let has_ended =
+                text.contains("event: message_stop\n") || text.contains("event: error\n");
+            has_ended && text.ends_with("}\n\n\r\n0\r\n\r\n")
+        }
         _ if head.contains("text/event-stream") => body.ends_with(b"[DONE]\n\n\r\n0\r\n\r\n"),
         _ if head.contains("application/x-ndjson") => {
             let text = String::from_utf8_lossy(body);

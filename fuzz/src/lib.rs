@@ -3,6 +3,7 @@
 //! Random bytes seldom get past a header, so an input is read as a list of edits to a valid file.
 //! The targets therefore need no stored corpus.
 
+mod anthropic_requests;
 mod client;
 mod containers;
 mod edits;

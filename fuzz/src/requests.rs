@@ -38,6 +38,7 @@ fn valid_requests() -> Vec<(&'static str, Value)> {
         "temperature": 1, "top_p": 0.5, "top_k": 9, "presence_penalty": 1, "logit_bias": {"97": 9},
     });
     let mut all = vec![(CHAT, tools), (CHAT, chat), ("/v1/completions", text)];
+    all.extend(crate::anthropic_requests::valid());
     all.extend(crate::ollama_requests::valid());
     all
 }
@@ -59,7 +60,8 @@ pub fn request(data: &[u8]) {
     };
     let send = |body: &[u8], wait| {
         let response = post(*SERVER, path, body, wait);
-        let has_failed = response.starts_with("HTTP/1.1 5") || response.contains("engine_error");
+        let has_failed = response.starts_with("HTTP/1.1 5")
+            || ["engine_error", "api_error"].iter().any(|kind| response.contains(kind));
         assert!(!has_failed, "{response}");
         // An input of one byte only chooses a request, which must not be refused.
         assert!(data.len() > 1 || !response.starts_with("HTTP/1.1 4"), "{response}");

@@ -52,7 +52,7 @@ impl Settings {
         Self { model_id: Some(id.into()), ..self }
     }
 
-    /// Requires `Authorization: Bearer KEY` everywhere but at `/health`.
+    /// Requires `Authorization: Bearer KEY` or `x-api-key: KEY` everywhere but at `/health`.
     pub fn api_key(self, key: &str) -> Self {
         Self { key_digest: Some(Sha256::digest(key.trim()).into()), ..self }
     }

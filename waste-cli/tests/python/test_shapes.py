@@ -50,6 +50,8 @@ CHATS = {
 TEXTS = {"plain": {}, "several": {"n": 2}, "scored": {"logprobs": 2}, "echo": {"echo": True}}
 # The members that this server adds to OpenAI's.
 EXTRAS = {"waste", "reasoning_content"}
+# The members that a model has for Anthropic's clients.
+EXTRAS |= {"type", "display_name", "created_at", "lifecycle", "max_input_tokens"}
 
 
 @pytest.fixture(scope="module")

@@ -2,6 +2,7 @@
 //!
 //! To add one, write its module and list it in [`all`]. `docs/adding-a-protocol.md` has the steps.
 
+mod anthropic;
 mod fields;
 mod keys;
 mod ollama;
@@ -25,5 +26,5 @@ pub(crate) use self::responses::may_name_stored;
 ///
 /// The first one's conventions also hold for `/health`, `/metrics` and paths that no protocol has.
 pub(crate) fn all() -> Vec<Protocol> {
-    vec![openai::protocol(), responses::protocol(), ollama::protocol()]
+    vec![openai::protocol(), responses::protocol(), anthropic::protocol(), ollama::protocol()]
 }

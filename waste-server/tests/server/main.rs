@@ -1,5 +1,6 @@
 //! The server through its socket, on tiny random models.
 
+mod anthropic;
 mod bodies;
 mod grammars;
 mod images;
