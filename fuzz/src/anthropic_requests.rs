@@ -24,7 +24,7 @@ pub(crate) fn valid() -> [(&'static str, Value); 3] {
     });
     let prefill = json!({
         "messages": [{"role": "user", "content": "a"}, {"role": "assistant", "content": [text]}],
-        "thinking": {"type": "disabled"}, "stop_sequences": ["ab"], "top_k": 9, "max_tokens": 4,
+        "thinking": {"type": "disabled"}, "stop_sequences": ["ab"], "thread": {"type": "create"}, "top_k": 9, "max_tokens": 4,
     });
     let count = json!({
         "messages": [

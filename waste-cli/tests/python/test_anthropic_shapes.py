@@ -100,6 +100,17 @@ def test_a_stream_adds_up_to_a_message_that_can_be_sent_back(
     assert again.type == "message"
 
 
+def test_a_thread_goes_on_as_if_its_history_were_sent(client: anthropic.Anthropic) -> None:
+    settings = {key: value for key, value in REQUEST.items() if key != "messages"}
+    thread = client.beta.messages.thread(**settings)
+    for text in ["One", "Two", "Three"]:
+        last = thread.send({"role": "user", "content": text})
+    expected = client.beta.messages.create(**settings, messages=thread.messages[:-1])
+    assert last.content == expected.content
+    prompts = [m.usage.input_tokens + m.usage.cache_read_input_tokens for m in [last, expected]]
+    assert prompts[0] == prompts[1] and last.usage.cache_read_input_tokens > 0
+
+
 def test_counting_tokens(client: anthropic.Anthropic) -> None:
     response = client.messages.with_raw_response.count_tokens(**QUESTION).http_response
     usage = client.messages.create(**QUESTION, max_tokens=1).usage

@@ -238,7 +238,7 @@ fn a_refusal_names_the_field_as_the_client_spells_it() {
         (format(json!({"description": "a".repeat(300_000)})), "output_config.format.schema"),
         (json!({"output_config": {"task_budget": {"total": 9}}}), "output_config.task_budget"),
         (json!({"mcp_servers": [{"name": "m"}]}), "mcp_servers"),
-        (json!({"thread": {"type": "create"}}), "thread"),
+        (json!({"thread": {"type": "fork"}}), "thread.type"),
         (json!({"compaction": {"type": "summarize"}}), "compaction"),
         (json!({"response_format": {"type": "json_object"}}), "response_format"),
         (json!({"temperature": 9}), "temperature"),

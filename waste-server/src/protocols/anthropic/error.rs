@@ -2,6 +2,7 @@
 
 use serde_json::{Value, json};
 
+use super::threads;
 use crate::api::{ApiError, ErrorKind, FieldNames, Overflow};
 
 pub(super) fn body(error: &ApiError) -> Value {
@@ -16,7 +17,11 @@ pub(super) fn body(error: &ApiError) -> Value {
         _ => "invalid_request_error",
     };
     let message = error.overflow.map_or_else(|| message(error), too_long);
-    json!({"type": "error", "error": {"type": kind, "message": message}})
+    let mut body = json!({"type": "error", "error": {"type": kind, "message": message}});
+    if let Some(details) = threads::error_details(error) {
+        body["error"]["details"] = details;
+    }
+    body
 }
 
 /// The fields that are always renamed are restated here, which also covers the errors of a grammar.

@@ -7,6 +7,7 @@ mod messages;
 mod request;
 mod response;
 mod stream;
+mod threads;
 mod tools;
 
 use axum::http::Method;

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use super::messages::{self, History};
 use super::response::Envelope;
 use super::stream::EventEncoder;
-use super::{take, tools};
+use super::{take, threads, tools};
 use crate::api::{
     ApiError, Chat, ErrorKind, FieldNames, Input, Overflow, Request, Result, Thinking, invalid,
 };
@@ -50,6 +50,7 @@ pub(super) fn count_tokens(shared: &Arc<Shared>, json: Value) -> Result<Value> {
 
 /// Reads what both routes have, and translates the conversation into the library's JSON.
 fn chat(shared: &Shared, mut json: Value) -> Result<Request> {
+    threads::require_whole_history(Fields(&json))?;
     refuse_unsupported(Fields(&json))?;
     let sampling = sampling::read(Fields(&json), shared)?;
     let mut field_names = FieldNames::default();
@@ -74,7 +75,6 @@ fn refuse_unsupported(fields: Fields) -> Result<()> {
     fields.refuse_unsupported(&[
         ("container", Value::Null),
         ("mcp_servers", json!([])),
-        ("thread", Value::Null),
         ("n", json!(1)),
         ("stop", json!([])),
         ("response_format", json!({"type": "text"})),
