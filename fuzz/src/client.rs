@@ -75,6 +75,12 @@ fn has_arrived(response: &[u8], wait: Wait) -> bool {
                 text.contains("event: message_stop\n") || text.contains("event: error\n");
             has_ended && text.ends_with("}\n\n\r\n0\r\n\r\n")
         }
+        _ if String::from_utf8_lossy(body).contains("event: response.created\n") => {
+            let text = String::from_utf8_lossy(body);
+            let has_come = |name| text.contains(&format!("event: response.{name}\n"));
+            ["completed", "incomplete", "failed"].into_iter().any(has_come)
+                && text.ends_with("\n\n\r\n0\r\n\r\n")
+        }
         _ if head.contains("text/event-stream") => body.ends_with(b"[DONE]\n\n\r\n0\r\n\r\n"),
         _ if head.contains("application/x-ndjson") => {
             let text = String::from_utf8_lossy(body);

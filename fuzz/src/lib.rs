@@ -11,6 +11,7 @@ mod images;
 mod models;
 mod ollama_requests;
 mod requests;
+mod responses_requests;
 mod schemas;
 mod state;
 mod text;

@@ -14,8 +14,13 @@ use crate::schemas;
 const CHAT: &str = "/v1/chat/completions";
 
 /// The fields that make a reply long, each with the largest value whose reply is waited for.
-const LENGTH_LIMITS: &[(&str, u64)] =
-    &[("/max_tokens", 40), ("/max_completion_tokens", 40), ("/n", 3), ("/options/num_predict", 40)];
+const LENGTH_LIMITS: &[(&str, u64)] = &[
+    ("/max_tokens", 40),
+    ("/max_completion_tokens", 40),
+    ("/max_output_tokens", 40),
+    ("/n", 3),
+    ("/options/num_predict", 40),
+];
 
 /// Valid requests that use most fields between them, each with its route.
 fn valid_requests() -> Vec<(&'static str, Value)> {
@@ -40,6 +45,7 @@ fn valid_requests() -> Vec<(&'static str, Value)> {
     let mut all = vec![(CHAT, tools), (CHAT, chat), ("/v1/completions", text)];
     all.extend(crate::anthropic_requests::valid());
     all.extend(crate::ollama_requests::valid());
+    all.extend(crate::responses_requests::valid());
     all
 }
 

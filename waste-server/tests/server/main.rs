@@ -7,6 +7,7 @@ mod images;
 mod ollama;
 mod openai;
 mod refusals;
+mod responses;
 mod reuse;
 mod robustness;
 #[path = "../support/mod.rs"]

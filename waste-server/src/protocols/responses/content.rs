@@ -3,8 +3,6 @@
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
 
-use crate::api::{Result, invalid};
-
 /// What this server's `encrypted_content` starts with, to tell it from that of any other.
 const OPAQUE_MARK: &str = "waste:";
 
@@ -42,12 +40,9 @@ fn part(mut given: Value) -> Value {
     }
 }
 
-/// The text of the assistant's content at `path`.
-pub(super) fn text(content: &Value, path: &str) -> Result<String> {
-    match content {
-        Value::Null | Value::String(_) | Value::Array(_) => Ok(joined(content, "")),
-        _ => Err(invalid(path, "must be a string or a list of parts")),
-    }
+/// The text of the model's own message.
+pub(super) fn text(content: &Value) -> String {
+    joined(content, "")
 }
 
 /// The thoughts in a reasoning item, from the fullest form in which it has them.
@@ -56,7 +51,7 @@ pub(super) fn thoughts(item: &Value) -> String {
         let digits = item["encrypted_content"].as_str()?.strip_prefix(OPAQUE_MARK)?;
         String::from_utf8(BASE64_STANDARD.decode(digits).ok()?).ok()
     };
-    let content = Some(joined(&item["content"], "")).filter(|text| !text.is_empty());
+    let content = Some(text(&item["content"])).filter(|text| !text.is_empty());
     content.or_else(opaque).unwrap_or_else(|| joined(&item["summary"], "\n\n"))
 }
 
@@ -66,7 +61,7 @@ pub(super) fn opaque_thoughts(thoughts: &str) -> String {
     format!("{OPAQUE_MARK}{}", BASE64_STANDARD.encode(thoughts))
 }
 
-/// The text of a string, or of a list of parts.
+/// The text of a string, of a part, or of a list of parts.
 fn joined(content: &Value, separator: &str) -> String {
     fn text(part: &Value) -> Option<&str> {
         [part, &part["text"], &part["refusal"]].into_iter().find_map(Value::as_str)

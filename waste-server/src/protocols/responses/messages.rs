@@ -103,16 +103,20 @@ impl<'a> Messages<'a> {
     fn add_message(&mut self, path: &str, mut json: Value) -> Result<()> {
         match json["role"].as_str() {
             Some("assistant") => {
-                if self
-                    .turn
-                    .as_ref()
-                    .is_some_and(|turn| turn.ends_with_text && turn.calls.is_empty())
-                {
+                // Two messages in a row are two turns.
+                let is_over = |turn: &Turn| turn.ends_with_text && turn.calls.is_empty();
+                if self.turn.as_ref().is_some_and(is_over) {
                     self.end_turn();
                 }
                 let turn = self.turn(path);
-                turn.text += &content::text(&json["content"], &format!("{path}.content"))?;
+                turn.text += &content::text(&json["content"]);
                 turn.ends_with_text = true;
+                // Some clients send a history that they have kept from chat completions.
+                turn.calls.extend(json["tool_calls"].as_array_mut().map(take).unwrap_or_default());
+            }
+            Some("tool") => {
+                let message = json!({"role": "tool", "tool_call_id": json["tool_call_id"]});
+                self.push(path, message, content::parts(json["content"].take()));
             }
             Some(role @ ("user" | "system" | "developer")) => {
                 let message = json!({"role": role});
@@ -181,7 +185,7 @@ impl<'a> Messages<'a> {
     }
 
     fn end_turn(&mut self) {
-        let Some(Turn { thoughts, text, calls, .. }) = take(&mut self.turn) else { return };
+        let Some(Turn { thoughts, text, calls, .. }) = self.turn.take() else { return };
         let mut message = json!({"role": "assistant"});
         message["content"] = Some(text).filter(|text| !text.is_empty() || calls.is_empty()).into();
         if !thoughts.is_empty() {

@@ -1,6 +1,6 @@
 //! Presenting a request's tools to the model as plain functions, and telling its calls apart again.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use serde_json::{Value, json};
 
@@ -162,17 +162,20 @@ impl Tools {
     fn keep_allowed(&mut self, allowed: &Value) -> Result<()> {
         let allowed =
             allowed.as_array().ok_or_else(|| invalid("tool_choice.tools", "must be a list"))?;
-        let allows = |entry: &Value, tool: &ToolName| {
-            let is_in = |namespace: &Value| namespace.as_str() == tool.namespace.as_deref();
-            match entry["type"] == "namespace" {
-                true => tool.namespace.is_some() && is_in(&entry["name"]),
-                false => {
-                    entry["name"] == *tool.name
-                        && (entry["namespace"].is_null() || is_in(&entry["namespace"]))
-                }
-            }
-        };
-        self.names.retain(|_, tool| allowed.iter().any(|entry| allows(entry, tool)));
+        // Each entry becomes a namespace and a name, either of which it may leave open.
+        let allowed: HashSet<_> = allowed
+            .iter()
+            .filter_map(|entry| match (entry["type"] == "namespace", entry["name"].as_str()?) {
+                (true, namespace) => Some((Some(namespace), None)),
+                (false, name) => Some((entry["namespace"].as_str(), Some(name))),
+            })
+            .collect();
+        self.names.retain(|_, tool| {
+            let (namespace, name) = (tool.namespace.as_deref(), Some(&*tool.name));
+            [(namespace, name), (None, name), (namespace, None)]
+                .iter()
+                .any(|key| allowed.contains(key))
+        });
         let is_kept = |name: &str| self.names.contains_key(name);
         self.functions.retain(|(_, tool)| tool["function"]["name"].as_str().is_some_and(is_kept));
         Ok(())
