@@ -16,13 +16,14 @@
 
 // A request comes in through `http`, and a module in `protocols` turns it into the types of `api`.
 // `prepare` makes tokens of it, and `scheduler` generates its replies. Their events go back through
-// the same protocol.
+// the same protocol, and `replay` keeps their tokens for the prompts that follow.
 mod api;
 mod http;
 mod memory;
 mod metrics;
 mod prepare;
 mod protocols;
+mod replay;
 mod scheduler;
 mod server;
 mod settings;

@@ -8,8 +8,9 @@ use std::{fmt, io, thread};
 use waste_model::{Model, Observer, Options, Plan, Prefixes};
 
 use crate::http::{self, App, WorkerPools};
-use crate::memory::Budget;
+use crate::memory::{Budget, replay_bytes};
 use crate::protocols::{self, Protocol};
+use crate::replay::ReplyStore;
 use crate::shared::Shared;
 use crate::{Settings, scheduler};
 
@@ -60,7 +61,9 @@ impl Server {
             None => Prefixes::new(&model),
         };
         let model_id = settings.model_id.clone().unwrap_or_else(|| default_model_id(dir));
-        let shared = Shared::new(model, model_id, settings, budget.limits);
+        let (seed, capacity) = (prefixes.key().digest(0), replay_bytes(model.plan()));
+        let replies = ReplyStore::open(seed, capacity, settings.state_dir.as_deref());
+        let shared = Shared::new(model, model_id, settings, budget.limits, replies);
         Ok(Self { shared: shared.into(), prefixes, budget })
     }
 

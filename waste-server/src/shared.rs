@@ -9,6 +9,7 @@ use waste_model::{Constraint, Grammars, Model};
 use crate::Settings;
 use crate::memory::{GrammarPool, RequestLimits};
 use crate::metrics::Metrics;
+use crate::replay::ReplyStore;
 use crate::turns::TurnFormat;
 
 /// The model, the settings and the counters of one server.
@@ -18,6 +19,7 @@ pub(crate) struct Shared {
     pub settings: Settings,
     pub limits: RequestLimits,
     pub turn_format: TurnFormat,
+    pub replies: ReplyStore,
     pub metrics: Metrics,
     /// Set when a request arrives or a write ends, so that a long pass pauses for the scheduler.
     pub has_new_work: AtomicBool,
@@ -29,13 +31,20 @@ pub(crate) struct Shared {
 }
 
 impl Shared {
-    pub fn new(model: Model, model_id: String, settings: Settings, limits: RequestLimits) -> Self {
+    pub fn new(
+        model: Model,
+        model_id: String,
+        settings: Settings,
+        limits: RequestLimits,
+        replies: ReplyStore,
+    ) -> Self {
         Self {
             turn_format: model.tokenizer().ok().and_then(TurnFormat::of).unwrap_or_default(),
             model,
             model_id,
             settings,
             limits,
+            replies,
             metrics: Metrics::default(),
             has_new_work: false.into(),
             is_stopping: false.into(),

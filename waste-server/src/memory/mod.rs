@@ -120,6 +120,11 @@ pub(crate) fn reply_bytes(plan: &Plan, vocab: usize) -> u64 {
     Sampler::memory_estimate(vocab) + 64 * plan.ctx as u64
 }
 
+/// The memory for the tokens of recent replies, which has room for eight whole contexts of them.
+pub(crate) fn replay_bytes(plan: &Plan) -> usize {
+    (1 << 20) + 32 * plan.ctx
+}
+
 impl Budget {
     /// Divides the budget of `options` for a server of the container in `dir`.
     pub fn divide(dir: &Path, options: &Options, settings: &Settings) -> Result<Self> {
@@ -130,8 +135,10 @@ impl Budget {
             Plan::for_container(dir, &at_floor)?.floor_bytes - bare.floor_bytes;
         let pause = |plan: &Plan| plan.batch_tokens as u64 * plan.paused_token_bytes;
         let reply = reply_bytes(&bare, vocab);
-        let fixed =
-            reserved_by_caller + Prefixes::index_bytes(&bare) + Grammars::memory_estimate(vocab);
+        let fixed = reserved_by_caller
+            + Prefixes::index_bytes(&bare)
+            + replay_bytes(&bare) as u64
+            + Grammars::memory_estimate(vocab);
         // `state` is what the replies and the checkpoints have beyond one session and its grammar.
         let with = |limits: RequestLimits, state: u64| {
             options

@@ -1,11 +1,11 @@
 //! Preparing a conversation, by rendering it in the model's chat format.
 
 use serde_json::{Value, json};
-use waste_model::Image;
 use waste_model::tokenizer::{Continued, Effort, Request};
 
 use super::attachments;
 use super::grammar::GrammarSource;
+use super::history::History;
 use super::prepared::PreparedRequest;
 use super::thinking::resolve_thinking;
 use super::tokens::{refuse_if_far_too_long, set_prompt, tokenizer_error};
@@ -41,10 +41,12 @@ pub(super) fn prepare(
     let refusal = |error| tokenizer_error("messages", error);
     let grammar = tokenizer.reply_grammar(&Request::new(&json)).map_err(refusal)?;
     let prefix = tokenizer.reply_grammar_prefix(&Request::new(&json)).map_err(refusal)?;
+    let messages = json["messages"].as_array().map_or(0, Vec::len);
     describe_tool_choice(&mut json, is_built_in);
     let pictures = attachments::decode_images(shared, &mut json)?;
-    let request = Request::new(&json).images(pictures.iter().map(|p| Image::markup_for(p.size())));
-    let prompt = tokenizer.render(&request).map_err(refusal)?.into_ids();
+    let for_parser = for_parser(&json);
+    let history = History::new(shared, prepared, &pictures, &for_parser);
+    let prompt = history.prompt(&mut json).map_err(refusal)?;
     set_prompt(shared, prepared, "messages", &prompt, pictures)?;
     let grammar = grammar.map(|text| {
         let has_format = !json["response_format"].is_null() && json["tool_choice"] != "required";
@@ -52,7 +54,11 @@ pub(super) fn prepare(
         GrammarSource { param, text, prefix }
     });
 
-    prepared.chat = Some(for_parser(&json));
+    (prepared.chat, prepared.origin) = (Some(for_parser), Some(history.origin(&prompt)));
+    if shared.model.plan().recurrent_bytes > 0 {
+        let lasting = history.lasting(json, messages, &prompt);
+        prepared.lasting = lasting.map(|tokens| prepared.position_of(tokens));
+    }
     let turn_end = tokenizer.chat().ok().and_then(|chat| chat.stop_text());
     prepared.stops.extend(turn_end.map(str::to_owned));
     Ok(grammar)

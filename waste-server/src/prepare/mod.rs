@@ -7,6 +7,7 @@ mod attachments;
 mod chat;
 mod completion;
 mod grammar;
+mod history;
 mod images;
 mod prepared;
 mod thinking;
@@ -67,6 +68,8 @@ fn check_and_tokenize(
         logprobs,
         grammar: None,
         chat: None,
+        origin: None,
+        lasting: None,
         echo: String::new(),
         encoder_bytes,
     };

@@ -5,6 +5,7 @@ use waste_model::vision::Picture;
 use waste_model::{PrefixKey, Sampling};
 
 use super::grammar::Grammar;
+use crate::replay::Origin;
 
 /// A request that has been checked and tokenized.
 pub(crate) struct PreparedRequest {
@@ -22,6 +23,11 @@ pub(crate) struct PreparedRequest {
     pub grammar: Option<Grammar>,
     /// For a chat, as much of the request as the parser of its reply needs.
     pub chat: Option<Value>,
+    /// For a chat, what its replies are remembered by.
+    pub origin: Option<Origin>,
+    /// The number of the prompt's tokens that the user's next question will leave as they are, if that
+    /// is not all of them and the model's state cannot rewind.
+    pub lasting: Option<usize>,
     /// The text of the prompt if the response is to repeat it, and else nothing.
     pub echo: String,
     /// The memory that the response's encoder keeps of the request.
@@ -33,6 +39,7 @@ impl PreparedRequest {
     pub fn bytes(&self) -> usize {
         let stops: usize = self.stops.iter().map(|stop| 64 + stop.len()).sum();
         let chat = self.chat.as_ref().map_or(0, |chat| 16 * chat.to_string().len());
+        let chat = chat + self.origin.as_ref().map_or(0, Origin::bytes);
         let images: usize = self.images.iter().map(|(_, picture)| picture.samples().len()).sum();
         let numbers = 4 * self.prompt.len() + 8 * self.sampling.logit_bias.len();
         numbers + images + stops + chat + self.echo.len() + self.encoder_bytes
@@ -44,6 +51,13 @@ impl PreparedRequest {
         let token = self.logprobs.map_or(64, |others| 192 + 8 * others);
         let is_plain = self.choices == 1 && self.logprobs.is_none();
         if is_plain { 0 } else { self.choices * self.max_tokens * token }
+    }
+
+    /// The position after this many `tokens` of the prompt, counted with one for each image.
+    pub fn position_of(&self, tokens: usize) -> usize {
+        self.images.iter().fold(tokens, |position, (start, picture)| {
+            position + if *start < position { picture.positions() - 1 } else { 0 }
+        })
     }
 
     /// Appends the prompt to an empty `key` of the prefix cache.

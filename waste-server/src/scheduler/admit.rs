@@ -92,6 +92,10 @@ impl Scheduler<'_> {
         let choice = Choice::start(self.shared, handle.clone(), key, earlier)?;
         let (key, request) = (&choice.key, handle.request());
         let saved = self.prefixes.reusable(key);
+        // The user's next question may go back to the start of a long run of tool calls.
+        if let Some(lasting) = request.lasting.filter(|&lasting| lasting < saved) {
+            self.prefixes.touch(&key.prefix(lasting + 1));
+        }
         let parked = self.interrupted.best(key, self.shared.layers(), plan.recurrent_bytes == 0);
         let parked = parked.filter(|&(index, progress)| {
             let parked = self.interrupted.get(index);

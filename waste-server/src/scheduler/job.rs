@@ -102,7 +102,12 @@ impl Job<'_> {
         let near_end = |step: usize| Some(len.checked_sub(step / 2)? / step * step);
         let images = self.choice.handle.request().images.iter();
         let images = images.map(|(start, picture)| *start..start + picture.positions());
+        // Text may merge with whatever follows it, but a control token does not.
+        let is_control = |&id: &u32| self.choice.shared.tokenizer().is_control(id);
+        let lasting = self.choice.handle.request().lasting;
+        let lasting = lasting.and_then(|end| Some(tokens[..end].iter().rposition(is_control)? + 1));
         let all = [
+            lasting,
             (len < tokens.len()).then_some(len),
             images.clone().next_back().map(|image| image.end),
             // Otherwise the checkpoint at the end of the prompt serves, which is just after this turn.

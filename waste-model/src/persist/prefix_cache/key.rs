@@ -55,6 +55,16 @@ impl PrefixKey {
         &self.tokens
     }
 
+    /// The key of the first `len` tokens.
+    ///
+    /// # Panics
+    ///
+    /// If there are fewer.
+    #[must_use]
+    pub fn prefix(&self, len: usize) -> Self {
+        Self { tokens: self.tokens[..len].into(), hashes: self.hashes[..len].into(), ..*self }
+    }
+
     /// A hash that stands for the first `len` tokens.
     ///
     /// # Panics
