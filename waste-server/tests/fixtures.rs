@@ -1,5 +1,9 @@
-//! The server against the reference's logits for images.
+//! The server against the reference's logits for images, and with the makers' chat templates.
 
+#[path = "support/agent.rs"]
+mod agent;
+#[path = "fixtures/agents.rs"]
+mod agents;
 #[expect(dead_code, reason = "the other tests use the rest")]
 mod support;
 

@@ -2,6 +2,8 @@
 
 #[path = "fixtures/dialects.rs"]
 mod dialects;
+#[path = "offline/odd_histories.rs"]
+mod odd_histories;
 #[allow(dead_code, reason = "the offline tests use the rest")]
 #[path = "offline/support.rs"]
 mod support;

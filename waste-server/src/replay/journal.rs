@@ -51,7 +51,11 @@ impl Journal {
 
     fn replace(&self, replies: &[Arc<Reply>]) -> io::Result<(File, usize)> {
         let temporary = self.path.with_extension("new");
-        let (mut out, mut size) = (BufWriter::new(File::create(&temporary)?), MAGIC.len());
+        let mut options = File::options();
+        #[cfg(unix)]
+        std::os::unix::fs::OpenOptionsExt::mode(&mut options, 0o600);
+        let file = options.write(true).create(true).truncate(true).open(&temporary)?;
+        let (mut out, mut size) = (BufWriter::new(file), MAGIC.len());
         out.write_all(&MAGIC)?;
         for record in replies.iter().map(|reply| encode(reply)) {
             out.write_all(&record)?;

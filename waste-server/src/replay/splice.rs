@@ -1,7 +1,7 @@
 //! Replaces the model's turns in a rendered prompt by the tokens that it wrote for them.
 //!
 //! The prompt is cut into stretches, after each token that ends a reply. A remembered reply may start
-//! after any control token of a stretch, and then runs to the end of that stretch.
+//! after any control token, and then runs to the end of its stretch.
 
 use std::rc::Rc;
 use std::sync::Arc;
@@ -112,7 +112,8 @@ impl Splicer<'_> {
     ) -> Vec<(Vec<u32>, Arc<Reply>)> {
         let (body, stop) = stretch.split_at(stretch.len() - usize::from(is_closed));
         let (mut hasher, mut start, mut found) = (version.hasher.clone(), 0, Vec::new());
-        for piece in body.split_inclusive(|&id| self.tokenizer.is_control(id)) {
+        let pieces = body.split_inclusive(|&id| self.tokenizer.is_control(id));
+        for piece in [&[][..]].into_iter().chain(pieces) {
             (hasher, start) = (hasher.with(piece), start + piece.len());
             let (before, turn) = body.split_at(start);
             for reply in self.store.find(hasher.digest(), self.context) {

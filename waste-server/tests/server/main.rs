@@ -1,8 +1,13 @@
 //! The server through its socket, on tiny random models.
 
+#[path = "../support/agent.rs"]
+mod agent;
+mod agents;
 mod anthropic;
 mod bodies;
+mod dialects;
 mod grammars;
+mod histories;
 mod images;
 mod ollama;
 mod openai;

@@ -111,7 +111,7 @@ fn windowed(opening: &str) -> TempDir {
 #[test]
 fn a_sliding_window_goes_on_after_a_rewritten_reply_or_an_edit_also_after_a_restart() {
     // A turn has three tokens besides its text, and two open a reply.
-    for (opening, kept) in [("", 305), ("Hmm", 303)] {
+    for (opening, kept) in [("", 305), ("Hmm", 304)] {
         let (dir, state) = (windowed(opening), tempdir().unwrap());
         let start = |settings| Running::start(&dir, &exact(), settings);
         let reused = |turns: &[String]| {
