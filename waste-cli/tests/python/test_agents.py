@@ -45,9 +45,7 @@ def chat(url: str, key: str, questions: Questions) -> Steps:
         yield reply.usage.prompt_tokens_details.cached_tokens, bool(calls)
 
 
-def responses(
-    url: str, key: str, questions: Questions
-) -> Steps:
+def responses(url: str, key: str, questions: Questions) -> Steps:
     client, items, calls = openai.OpenAI(base_url=url + "/v1", api_key=key), [], []
     tools = [{"type": "function", **TOOL}]
     while True:
@@ -58,7 +56,9 @@ def responses(
         items += reply.output
         for call in (calls := [item for item in reply.output if item.type == "function_call"]):
             call.arguments = respelled(call.arguments)
-            items.append({"type": "function_call_output", "call_id": call.call_id, "output": RESULT})
+            items.append(
+                {"type": "function_call_output", "call_id": call.call_id, "output": RESULT}
+            )
         yield reply.usage.input_tokens_details.cached_tokens, bool(calls)
 
 
@@ -76,9 +76,7 @@ def messages(url: str, key: str, questions: Questions) -> Steps:
         yield reply.usage.cache_read_input_tokens, bool(calls)
 
 
-def ollama_chat(
-    url: str, key: str, questions: Questions
-) -> Steps:
+def ollama_chat(url: str, key: str, questions: Questions) -> Steps:
     client = ollama.Client(host=url, headers={"Authorization": f"Bearer {key}"})
     turns, calls = [], []
     while True:
@@ -100,7 +98,9 @@ def counters(url: str, key: str) -> tuple[float, float]:
     return values["waste_pass_tokens_total"], values["waste_cached_tokens_total"]
 
 
-@pytest.mark.parametrize(("first", "agent"), list(enumerate([chat, responses, messages, ollama_chat])))
+@pytest.mark.parametrize(
+    ("first", "agent"), list(enumerate([chat, responses, messages, ollama_chat]))
+)
 def test_ten_steps(base_url: str, api_key: str, first: int, agent: Agent) -> None:
     cities = (CITIES * 2)[first:]
     questions = ({"role": "user", "content": f"What is the weather in {c}?"} for c in cities)
@@ -108,7 +108,9 @@ def test_ten_steps(base_url: str, api_key: str, first: int, agent: Agent) -> Non
     for _ in range(10):
         before = counters(base_url, api_key)
         reported, is_call = next(steps)
-        computed, cached = (new - old for new, old in zip(counters(base_url, api_key), before, strict=True))
+        computed, cached = (
+            new - old for new, old in zip(counters(base_url, api_key), before, strict=True)
+        )
         assert cached >= known and reported in (cached, None)
         known, calls = cached + computed, calls + is_call
     assert calls > 0

@@ -46,7 +46,7 @@ impl Client {
     pub fn ask(self, path: &str, body: &Value) -> Value {
         let response = self.post(path, body);
         let (status, json) = (response.status, response.json());
-        assert!(status == 200 && json.get("error").is_none(), "{status} {json}");
+        assert!(status == 200 && json["error"].is_null(), "{status} {json}");
         json
     }
 
