@@ -7,6 +7,7 @@ mod anthropic_requests;
 mod client;
 mod containers;
 mod edits;
+mod history_requests;
 mod images;
 mod models;
 mod ollama_requests;

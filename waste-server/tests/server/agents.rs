@@ -20,6 +20,9 @@ fn push(list: &mut Value, items: impl IntoIterator<Item = Value>) {
     list.as_array_mut().unwrap().extend(items);
 }
 
+/// Sends a request, and adds the reply and a result to it. The flag drops the thoughts of that reply.
+type Step = fn(Client, &mut Value, bool);
+
 fn responses_step(client: Client, request: &mut Value, drops_thoughts: bool) {
     let output = client.ask("/v1/responses", request)["output"].take();
     let [thought, mut call] = serde_json::from_value::<[Value; 2]>(output).unwrap();
@@ -63,7 +66,7 @@ fn ten_steps_in_each_protocol_compute_only_their_new_tokens() {
         "tools": [{"name": "f", "input_schema": tool()["parameters"], "strict": true}]});
     let ollama = json!({"model": "any", "messages": messages, "stream": false, "options": sampling,
         "tools": [{"type": "function", "function": tool()}]});
-    let protocols: [(fn(Client, &mut Value, bool), _); 4] = [
+    let protocols: [(Step, _); 4] = [
         (chat_step, model.request(&[question()])),
         (responses_step, with(responses, sampling.clone())),
         (ollama_step, ollama),
