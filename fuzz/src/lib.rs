@@ -5,6 +5,7 @@
 
 mod anthropic_requests;
 mod client;
+mod completion_requests;
 mod containers;
 mod edits;
 mod history_requests;

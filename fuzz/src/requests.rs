@@ -44,6 +44,7 @@ fn valid_requests() -> Vec<(&'static str, Value)> {
     });
     let mut all = vec![(CHAT, tools), (CHAT, chat), ("/v1/completions", text)];
     all.extend(crate::anthropic_requests::valid());
+    all.extend(crate::completion_requests::valid());
     all.extend(crate::history_requests::valid());
     all.extend(crate::ollama_requests::valid());
     all.extend(crate::responses_requests::valid());

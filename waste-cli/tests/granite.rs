@@ -84,5 +84,6 @@ fn granite_converts_and_answers_within_its_bounds() {
     client.args(["-B", "-m", "pytest", "-q", "-p", "no:cacheprovider", "tests/python"]);
     client.arg("--basetemp").arg(dir.join("pytest"));
     client.env("WASTE_BINARY", env!("CARGO_BIN_EXE_waste")).env("WASTE_MODEL", dir.join("t4"));
+    client.env("WASTE_LOSSLESS", dir.join("lossless"));
     assert!(client.status().unwrap().success(), "the client packages' tests");
 }

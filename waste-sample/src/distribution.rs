@@ -34,6 +34,9 @@ impl<'a> Distribution<'a> {
 
     /// Up to `count` ids, by falling probability and then by id.
     pub fn likeliest(&self, count: usize) -> Vec<usize> {
+        if count <= 1 {
+            return vec![self.best; count];
+        }
         let mut ids: Vec<_> = (0..self.logits.len()).collect();
         // Adding 0 makes −0 tie with 0.
         let order = |a: &usize, b: &usize| {

@@ -24,6 +24,7 @@ pub struct Settings {
     pub(crate) keep_alive: Duration,
     pub(crate) log: bool,
     pub(crate) local_images: bool,
+    pub(crate) parse_special: bool,
 }
 
 impl Default for Settings {
@@ -42,6 +43,7 @@ impl Default for Settings {
             keep_alive: Duration::from_secs(5),
             log: true,
             local_images: false,
+            parse_special: false,
         }
     }
 }
@@ -67,6 +69,12 @@ impl Settings {
     /// need a model that is opened [with vision](waste_model::Options::vision).
     pub fn allow_local_images(self, allow: bool) -> Self {
         Self { local_images: allow, ..self }
+    }
+
+    /// Whether the names of control tokens in the text of a completion's prompt become those tokens,
+    /// unless its request says otherwise; off by default. The messages of a chat always stay text.
+    pub fn parse_special(self, parse: bool) -> Self {
+        Self { parse_special: parse, ..self }
     }
 
     /// The most tokens in a reply whose request sets no limit; 4,096 by default.

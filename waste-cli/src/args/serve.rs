@@ -40,6 +40,9 @@ pub struct Serve {
     /// Also let requests name any image file that the server can read
     #[arg(long, help_heading = SERVER)]
     pub allow_local_images: bool,
+    /// Read the names of control tokens in a completion's prompt as those tokens
+    #[arg(long, help_heading = SERVER)]
+    pub parse_special: bool,
     /// The most replies computed together
     #[arg(long, value_name = "N", default_value_t = 8, help_heading = SERVER)]
     #[arg(value_parser = Between::<usize>::new().range(1..=64))]

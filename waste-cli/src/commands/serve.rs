@@ -70,6 +70,7 @@ fn settings(args: &Serve) -> Settings {
     let mut settings = Settings::default()
         .thinking(!flags.reply.no_thinking)
         .allow_local_images(args.allow_local_images)
+        .parse_special(args.parse_special)
         .parallel(args.parallel)
         .queue(args.queue)
         .state_limit(args.state_limit)

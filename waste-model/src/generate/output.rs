@@ -42,7 +42,7 @@ pub struct ToolCall {
     pub id: Option<String>,
 }
 
-/// A token of a reply and the likeliest tokens in its place. The probabilities are the model's own,
+/// A token of a text and the likeliest tokens in its place. The probabilities are the model's own,
 /// before any temperature, bias or grammar.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -54,7 +54,12 @@ pub struct ScoredToken {
 }
 
 impl ScoredToken {
-    pub(super) fn new(logits: &[f32], token: u32, alternatives: usize) -> Self {
+    /// Scores `token`, and the `alternatives` likeliest tokens, by the `logits` that precede it.
+    ///
+    /// # Panics
+    ///
+    /// If there is no logit for `token`.
+    pub fn new(logits: &[f32], token: u32, alternatives: usize) -> Self {
         let distribution = Distribution::new(logits);
         let score = |id: usize| TokenLogprob {
             id: id as u32,
@@ -62,6 +67,11 @@ impl ScoredToken {
         };
         let top = distribution.likeliest(alternatives).iter().copied().map(score).collect();
         Self { chosen: score(token as usize), top }
+    }
+
+    /// The first token of a text, which no logits precede. Its log probability is NaN.
+    pub fn first(token: u32) -> Self {
+        Self { chosen: TokenLogprob { id: token, logprob: f32::NAN }, top: Vec::new() }
     }
 }
 

@@ -10,11 +10,12 @@ use super::FieldNames;
 pub(crate) struct Request {
     pub input: Input,
     pub sampling: Sampling,
-    /// The most tokens in each reply, from 1. Without it, the server's default applies.
+    /// The most tokens in each reply. Without it, the server's default applies. With 0 the prompt is
+    /// computed, and the reply is empty.
     pub max_tokens: Option<usize>,
     /// Texts that end a reply when they appear in its content. Empty ones are ignored.
     pub stops: Vec<String>,
-    /// The number of replies, from 1.
+    /// The number of replies to each prompt, from 1.
     pub choices: usize,
     /// Whether to give each token's log probability, and if so with how many alternatives.
     pub logprobs: Option<usize>,
@@ -73,12 +74,14 @@ pub(crate) enum Thinking {
     },
 }
 
-/// A prompt that the model continues as it is, with no chat format.
+/// Prompts that the model continues as they are, with no chat format.
 pub(crate) struct Completion {
-    pub prompt: Prompt,
+    /// There is at least one. The replies are numbered by prompt, and then among those to each.
+    pub prompts: Vec<Prompt>,
     /// Each image is a `data:` URL or a local file, given as a string or as an object with `url`.
     pub images: Vec<Value>,
-    /// Whether the response repeats the prompt before each reply.
+    /// Whether the content of each reply starts with its prompt. If the request asks for log
+    /// probabilities, it then gets those of every token of the prompt and of the reply.
     pub echo: bool,
     /// The text that follows the reply, which then fills in the middle. An empty one is ignored.
     pub suffix: Option<String>,
@@ -90,11 +93,12 @@ pub(crate) struct Completion {
 impl Completion {
     /// A prompt with no images and no suffix, which the response does not repeat.
     pub fn new(prompt: Prompt) -> Self {
-        Self { prompt, images: Vec::new(), echo: false, suffix: None, parse_special: None }
+        let prompts = vec![prompt];
+        Self { prompts, images: Vec::new(), echo: false, suffix: None, parse_special: None }
     }
 }
 
-/// The prompt of a [`Completion`].
+/// A prompt of a [`Completion`].
 pub(crate) enum Prompt {
     /// Text. The images go before it.
     Text(String),

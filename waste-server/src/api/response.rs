@@ -14,8 +14,6 @@ pub(crate) struct ResponseState {
     /// The number of replies that have not finished.
     pub unfinished: usize,
     pub has_logprobs: bool,
-    /// The text that goes before each reply: the prompt if it is to be echoed, and else nothing.
-    pub echo: String,
     /// It is complete once all replies have finished.
     pub usage: Usage,
     /// The tokens of all finished replies that were spent on thoughts. `usage` counts them too.
@@ -29,11 +27,12 @@ pub(crate) struct ResponseState {
 /// The token counts of a response.
 #[derive(Clone, Copy)]
 pub(crate) struct Usage {
+    /// The tokens of all prompts together. A prompt with several replies counts once.
     pub prompt_tokens: usize,
     /// The tokens of all replies together.
     pub completion_tokens: usize,
-    /// The prompt tokens that were reused from earlier requests. With several replies this is the
-    /// least of their counts, since the later ones reuse what the first has computed.
+    /// The prompt tokens that were reused from earlier requests. For a prompt with several replies this
+    /// is the least of their counts, since the later ones reuse what the first has computed.
     pub cached_tokens: usize,
 }
 

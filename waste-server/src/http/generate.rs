@@ -20,8 +20,7 @@ pub(super) async fn generate(
 ) -> Result<Response> {
     let (app, limits) = (&cx.app, cx.app.shared.limits);
     if request.response_bytes() > limits.response_bytes {
-        let reason = "with this many replies and scores, the RAM budget needs a lower limit";
-        return Err(invalid("max_tokens", reason));
+        return Err(response_too_large(&request));
     }
     let slots_for = |bytes: usize| bytes.div_ceil(limits.slot_bytes).min(limits.queue_slots);
     let slots = slots_for(request.bytes());
@@ -33,7 +32,7 @@ pub(super) async fn generate(
         // The grammar's text takes room in the queue until it has been compiled.
         let more_slots = slots_for(request.bytes() + source.text.len()) - slots;
         let permit = acquire(&app.queue_slots, more_slots)?;
-        let (shared, replies) = (app.shared.clone(), request.choices);
+        let (shared, replies) = (app.shared.clone(), request.replies());
         let compiled = app.workers.grammars.run(move || {
             let _permit = permit;
             tracing::debug!("compiling a grammar of {} bytes", source.text.len());
@@ -48,8 +47,24 @@ pub(super) async fn generate(
     }
 }
 
+/// Blames the limit of the replies, unless the prompts that the response repeats are the larger part.
+fn response_too_large(request: &PreparedRequest) -> ApiError {
+    let generated: usize = request.prompts.iter().map(|prompt| prompt.max_tokens).sum();
+    if request.echo && request.prompt_tokens() > generated {
+        invalid(
+            "prompt",
+            "the RAM budget has no room to echo this much; send fewer prompts at once",
+        )
+    } else {
+        invalid(
+            "max_tokens",
+            "with this many replies and scores, the RAM budget needs a lower limit",
+        )
+    }
+}
+
 /// Takes `count` permits, or refuses the request if they are not free now.
-fn acquire(permits: &Arc<Semaphore>, count: usize) -> Result<OwnedSemaphorePermit> {
+pub(super) fn acquire(permits: &Arc<Semaphore>, count: usize) -> Result<OwnedSemaphorePermit> {
     let full = |_| ApiError::new(ErrorKind::QueueFull, "the queue is full");
     permits.clone().try_acquire_many_owned(count as u32).map_err(full)
 }

@@ -31,6 +31,15 @@ pub(super) fn json(json: impl ToString) -> Response {
     ([(header::CONTENT_TYPE, "application/json")], json.to_string()).into_response()
 }
 
+/// JSON that is written as the client reads it. The `permit` is held until then.
+pub(super) fn parts(parts: JsonParts, permit: OwnedSemaphorePermit) -> Response {
+    let body = stream::iter(parts).map(move |text| {
+        let _held = &permit;
+        Ok::<_, Infallible>(text)
+    });
+    ([(header::CONTENT_TYPE, "application/json")], Body::from_stream(body)).into_response()
+}
+
 /// An error, in the shape of the route's protocol.
 pub(super) fn error(cx: &Context, error: &ApiError) -> Response {
     let body = json((cx.conventions.error_body)(error));

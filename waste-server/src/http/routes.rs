@@ -11,11 +11,11 @@ use axum::{RequestExt, Router, middleware};
 use serde_json::{Value, json};
 
 use super::app::{App, Context};
-use super::generate::generate;
+use super::generate::{acquire, generate};
 use super::{body, guard, respond};
 use crate::api::{ApiError, ErrorKind, Result};
 use crate::prepare::prepare;
-use crate::protocols::{Generation, Handler, Outcome, Protocol, Route};
+use crate::protocols::{Generation, Handler, Listing, Outcome, Protocol, Route};
 use crate::shared::Shared;
 
 /// Each protocol's routes are guarded, and fail, by that protocol's conventions. The first protocol
@@ -59,6 +59,11 @@ async fn handle(cx: &Context, request: Request, handler: Handler) -> Result<Resp
         Handler::Query(answer) => {
             let json = with_input(&cx.app, request, move |shared, input| answer(shared, input));
             Ok(respond::json(json.await?))
+        }
+        Handler::Listing(answer) => {
+            let listing = with_input(&cx.app, request, move |shared, input| answer(shared, input));
+            let Listing { bytes, parts } = listing.await?;
+            Ok(respond::parts(parts, acquire(&cx.app.response_memory, bytes >> 10)?))
         }
         Handler::Generate(read) => {
             let prepared = with_input(&cx.app, request, move |shared, input| {

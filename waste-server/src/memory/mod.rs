@@ -28,6 +28,9 @@ const QUEUED_GRAMMAR_BYTES: u64 = 1 << 20;
 /// What the budget must have to spare for a second large body and a second grammar at a time.
 const SPARE_FOR_TWO_WORKERS: u64 = 256 << 20;
 
+/// The most alternatives whose log probabilities are given with a token.
+pub(crate) const MAX_ALTERNATIVES: usize = 20;
+
 /// How the budget is divided between the model, the scheduler and the requests that have not started.
 pub(crate) struct Budget {
     /// The model's options, with the server's share reserved.
@@ -52,8 +55,11 @@ pub(crate) struct RequestLimits {
     pub queue_slots: usize,
     /// The bytes that one slot stands for. A larger request takes several slots.
     pub slot_bytes: usize,
-    /// The memory for the unsent responses that have several replies or log probabilities.
+    /// The memory for the unsent responses that have several replies, log probabilities or lists of
+    /// tokens. It holds the scores of a whole context.
     pub response_bytes: usize,
+    /// The memory for the scores of recent prompts.
+    pub score_cache_bytes: usize,
     /// The memory for compiling one grammar, and also for following one.
     pub constraint_bytes: u64,
     /// How many large bodies are prepared at a time, and also how many grammars are compiled.
@@ -81,7 +87,9 @@ impl RequestLimits {
             json_values: (16 << 10) + plan.ctx + body_bytes / 1024,
             queue_slots,
             slot_bytes: (32 << 10) + 12 * plan.ctx + images,
-            response_bytes: (3 << 20) + body_bytes,
+            response_bytes: (3 << 20).max(plan.ctx * scored_token_bytes(MAX_ALTERNATIVES))
+                + body_bytes,
+            score_cache_bytes: (1 << 20) + 320 * plan.ctx,
             constraint_bytes,
             heavy_workers,
             grammar_pool_bytes: heavy_workers as u64 * constraint_bytes + queued_grammars,
@@ -100,12 +108,17 @@ impl RequestLimits {
         self.queue_slots * self.slot_bytes
     }
 
+    /// The most tokens in all prompts of a request, which is at least three contexts.
+    pub fn prompt_tokens(&self) -> usize {
+        self.body_bytes.min(self.queue_bytes()) / size_of::<u32>()
+    }
+
     /// The most memory that requests can take within these limits.
     fn bytes(&self) -> u64 {
         let preparing = self.heavy_workers * (2 * self.body_bytes + VALUE_BYTES * self.json_values);
         let waiting = self.queue_bytes() + self.connections * CONNECTION_BYTES;
-        (self.reading_bytes() + preparing + waiting + self.response_bytes + self.store_bytes) as u64
-            + self.grammar_pool_bytes
+        let results = self.response_bytes + self.store_bytes + self.score_cache_bytes;
+        (self.reading_bytes() + preparing + waiting + results) as u64 + self.grammar_pool_bytes
     }
 }
 
@@ -113,6 +126,11 @@ impl RequestLimits {
 /// copied several times on its way to being tokens.
 pub(crate) fn light_work_bytes(len: usize, json_values: usize) -> usize {
     8 * len + VALUE_BYTES * json_values
+}
+
+/// The memory that a response holds for a token with its log probability and these `alternatives`.
+pub(crate) fn scored_token_bytes(alternatives: usize) -> usize {
+    192 + 8 * alternatives
 }
 
 /// The memory that a running reply holds besides its session and its grammar.

@@ -57,7 +57,7 @@ pub(super) fn prepare(
     (prepared.chat, prepared.origin) = (Some(for_parser), Some(history.origin(&prompt)));
     if shared.model.plan().recurrent_bytes > 0 {
         let lasting = history.lasting(json, messages, &prompt);
-        prepared.lasting = lasting.map(|tokens| prepared.position_of(tokens));
+        prepared.lasting = lasting.map(|tokens| prepared.prompts[0].position_of(tokens));
     }
     let turn_end = tokenizer.chat().ok().and_then(|chat| chat.stop_text());
     prepared.stops.extend(turn_end.map(str::to_owned));

@@ -9,12 +9,14 @@ mod completion;
 mod grammar;
 mod history;
 mod images;
+mod infill;
 mod prepared;
 mod thinking;
 mod tokens;
 
 pub(crate) use self::grammar::{Grammar, GrammarSource};
-pub(crate) use self::prepared::PreparedRequest;
+pub(crate) use self::prepared::{PreparedPrompt, PreparedRequest};
+pub(crate) use self::tokens::encode_up_to;
 use crate::api::{Input, Request, Result, invalid};
 use crate::shared::Shared;
 
@@ -59,18 +61,18 @@ fn check_and_tokenize(
     stops.retain(|stop| !stop.is_empty());
     stops.shrink_to_fit();
     let mut prepared = PreparedRequest {
-        prompt: Vec::new(),
-        images: Vec::new(),
+        prompts: Vec::new(),
         choices,
         sampling,
         max_tokens: max_tokens.unwrap_or(shared.settings.max_tokens),
         stops,
+        stop_ids: Vec::new(),
         logprobs,
         grammar: None,
         chat: None,
         origin: None,
         lasting: None,
-        echo: String::new(),
+        echo: false,
         encoder_bytes,
     };
     let grammar = match input {

@@ -5,19 +5,21 @@ use waste_model::vision::Picture;
 use waste_model::{PrefixKey, Sampling};
 
 use super::grammar::Grammar;
+use crate::memory::scored_token_bytes;
 use crate::replay::Origin;
 
 /// A request that has been checked and tokenized.
 pub(crate) struct PreparedRequest {
-    pub prompt: Vec<u32>,
-    /// The decoded images, each with its first position in the prompt.
-    pub images: Vec<(usize, Picture)>,
-    /// The number of replies.
+    /// There is at least one.
+    pub prompts: Vec<PreparedPrompt>,
+    /// The number of replies to each prompt.
     pub choices: usize,
     pub sampling: Sampling,
-    /// The most tokens in each reply. It is at least 1, and fits the context.
+    /// The most tokens in a reply, if the context has room for them.
     pub max_tokens: usize,
     pub stops: Vec<String>,
+    /// Tokens that end a reply, besides the model's own.
+    pub stop_ids: Vec<u32>,
     /// Whether to give each token's log probability, and if so with how many alternatives.
     pub logprobs: Option<usize>,
     pub grammar: Option<Grammar>,
@@ -28,29 +30,65 @@ pub(crate) struct PreparedRequest {
     /// The number of the prompt's tokens that the user's next question will leave as they are, if that
     /// is not all of them and the model's state cannot rewind.
     pub lasting: Option<usize>,
-    /// The text of the prompt if the response is to repeat it, and else nothing.
-    pub echo: String,
+    /// Whether the content of each reply starts with its prompt.
+    pub echo: bool,
     /// The memory that the response's encoder keeps of the request.
     pub encoder_bytes: usize,
 }
 
+/// One prompt of a [`PreparedRequest`].
+pub(crate) struct PreparedPrompt {
+    pub tokens: Vec<u32>,
+    /// The decoded images, each with its first position.
+    pub images: Vec<(usize, Picture)>,
+    /// The most tokens in each reply to it. They fit the context.
+    pub max_tokens: usize,
+    /// The length of its text if the response is to repeat that, and else 0.
+    pub echo_bytes: usize,
+}
+
 impl PreparedRequest {
+    /// The number of replies to all prompts.
+    pub fn replies(&self) -> usize {
+        self.prompts.len() * self.choices
+    }
+
+    /// The number of tokens in all prompts.
+    pub fn prompt_tokens(&self) -> usize {
+        self.prompts.iter().map(|prompt| prompt.tokens.len()).sum()
+    }
+
+    /// Whether to score the tokens of the prompts, and if so with how many alternatives.
+    pub fn prompt_logprobs(&self) -> Option<usize> {
+        self.logprobs.filter(|_| self.echo)
+    }
+
     /// An estimate of the memory that it holds. Its grammar is counted in a pool of its own.
     pub fn bytes(&self) -> usize {
         let stops: usize = self.stops.iter().map(|stop| 64 + stop.len()).sum();
         let chat = self.chat.as_ref().map_or(0, |chat| 16 * chat.to_string().len());
         let chat = chat + self.origin.as_ref().map_or(0, Origin::bytes);
-        let images: usize = self.images.iter().map(|(_, picture)| picture.samples().len()).sum();
-        let numbers = 4 * self.prompt.len() + 8 * self.sampling.logit_bias.len();
-        numbers + images + stops + chat + self.echo.len() + self.encoder_bytes
+        let prompts: usize = self.prompts.iter().map(PreparedPrompt::bytes).sum();
+        prompts + 8 * self.sampling.logit_bias.len() + stops + chat + self.encoder_bytes
     }
 
     /// The memory that its response may hold until it is sent. A single reply without log
     /// probabilities counts as nothing, since the request's slot in the queue covers it.
     pub fn response_bytes(&self) -> usize {
-        let token = self.logprobs.map_or(64, |others| 192 + 8 * others);
-        let is_plain = self.choices == 1 && self.logprobs.is_none();
-        if is_plain { 0 } else { self.choices * self.max_tokens * token }
+        let token = self.logprobs.map_or(64, scored_token_bytes);
+        let reply = |prompt: &PreparedPrompt| {
+            let scored = self.prompt_logprobs().map_or(0, |_| prompt.tokens.len());
+            (scored + prompt.max_tokens) * token + prompt.echo_bytes
+        };
+        let is_plain = self.replies() == 1 && self.logprobs.is_none();
+        if is_plain { 0 } else { self.choices * self.prompts.iter().map(reply).sum::<usize>() }
+    }
+}
+
+impl PreparedPrompt {
+    fn bytes(&self) -> usize {
+        let images: usize = self.images.iter().map(|(_, picture)| picture.samples().len()).sum();
+        4 * self.tokens.len() + images + self.echo_bytes
     }
 
     /// The position after this many `tokens` of the prompt, counted with one for each image.
@@ -63,10 +101,10 @@ impl PreparedRequest {
     /// Appends the prompt to an empty `key` of the prefix cache.
     pub fn key(&self, mut key: PrefixKey) -> PrefixKey {
         for (start, picture) in &self.images {
-            key.extend(&self.prompt[key.tokens().len()..*start]);
-            key.extend_image(&self.prompt[*start..][..picture.positions()], picture);
+            key.extend(&self.tokens[key.tokens().len()..*start]);
+            key.extend_image(&self.tokens[*start..][..picture.positions()], picture);
         }
-        key.extend(&self.prompt[key.tokens().len()..]);
+        key.extend(&self.tokens[key.tokens().len()..]);
         key
     }
 }

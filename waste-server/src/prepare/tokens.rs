@@ -5,12 +5,12 @@ use std::ops::ControlFlow;
 use waste_model::tokenizer::{self, Mode};
 use waste_model::vision::Picture;
 
-use super::prepared::PreparedRequest;
+use super::prepared::{PreparedPrompt, PreparedRequest};
 use crate::api::{ApiError, ErrorKind, Overflow, Result, invalid};
 use crate::shared::Shared;
 
-/// Gives a request its prompt, in which each image's placeholder is expanded to all of its positions.
-/// The limit of the replies is lowered to the room that is left. Errors name the field `param`.
+/// Gives a request a prompt, in which each image's placeholder is expanded to all of its positions.
+/// The limit of its replies is lowered to the room that is left. Errors name the field `param`.
 pub(super) fn set_prompt(
     shared: &Shared,
     request: &mut PreparedRequest,
@@ -21,18 +21,46 @@ pub(super) fn set_prompt(
     let positions: Vec<_> = pictures.iter().map(Picture::positions).collect();
     let expanded = shared.model.expand_images(prompt, &positions);
     let (prompt, starts) = expanded.map_err(|error| invalid(param, error))?;
-    let (room, vocab) = (shared.model.plan().ctx.saturating_sub(prompt.len()), shared.vocab());
+    let (context, vocab) = (shared.model.plan().ctx, shared.vocab());
     if prompt.is_empty() {
         return Err(invalid(param, "is empty"));
-    } else if room == 0 {
+    } else if prompt.len() + request.max_tokens.min(1) > context {
         return Err(too_long(shared, param, prompt.len(), true));
     } else if let Some(id) = prompt.iter().find(|&&id| id as usize >= vocab) {
         return Err(invalid(param, format!("token {id} is outside the vocabulary of {vocab}")));
     }
-    request.prompt = prompt;
-    request.images = starts.into_iter().zip(pictures).collect();
-    request.max_tokens = request.max_tokens.min(room);
+    let token_len = |&id: &u32| shared.tokenizer().token_bytes(id).map_or(0, <[u8]>::len);
+    request.prompts.push(PreparedPrompt {
+        images: starts.into_iter().zip(pictures).collect(),
+        max_tokens: request.max_tokens.min(context - prompt.len()),
+        echo_bytes: if request.echo { prompt.iter().map(token_len).sum() } else { 0 },
+        tokens: prompt,
+    });
     Ok(())
+}
+
+/// The tokens of `text`, or `None` if it has more than `limit`. Errors name the field `param`.
+pub(crate) fn encode_up_to(
+    shared: &Shared,
+    param: &str,
+    text: &str,
+    mode: Mode,
+    limit: usize,
+) -> Result<Option<Vec<u32>>> {
+    let (mut ids, mut fits) = (Vec::new(), true);
+    let keep = |id| {
+        fits = ids.len() < limit;
+        ids.extend(fits.then_some(id));
+        if fits { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
+    };
+    let encoded = shared.tokenizer().encode_each(text, mode, keep);
+    encoded.map_err(|error| tokenizer_error(param, error))?;
+    Ok(fits.then_some(ids))
+}
+
+/// The number of tokens above which a prompt is refused without being counted to its end.
+pub(super) fn far_too_many(shared: &Shared) -> usize {
+    2 * shared.model.plan().ctx + 1024
 }
 
 /// Refuses texts that have far more tokens than the context, without keeping those tokens.
@@ -40,7 +68,7 @@ pub(super) fn set_prompt(
 /// Rendering and encoding copy a text several times. The budget allows that only for one that nearly
 /// fits.
 pub(super) fn refuse_if_far_too_long(shared: &Shared, param: &str, texts: &[&str]) -> Result<()> {
-    let (limit, mut tokens) = (2 * shared.model.plan().ctx + 1024, 0);
+    let (limit, mut tokens) = (far_too_many(shared), 0);
     if texts.iter().map(|text| text.len()).sum::<usize>() <= limit {
         return Ok(());
     }

@@ -3,6 +3,7 @@
 //! To add one, write its module and list it in [`all`]. `docs/adding-a-protocol.md` has the steps.
 
 mod anthropic;
+mod custom_tools;
 mod fields;
 mod keys;
 mod ollama;
@@ -17,8 +18,8 @@ mod tests;
 mod thinking;
 
 pub(crate) use self::protocol::{
-    Conventions, Encoder, Generation, Handler, JsonParts, Outcome, Protocol, Route, StreamEncoder,
-    WholeEncoder,
+    Conventions, Encoder, Generation, Handler, JsonParts, Listing, Outcome, Protocol, Route,
+    StreamEncoder, WholeEncoder,
 };
 pub(crate) use self::responses::may_name_stored;
 

@@ -45,6 +45,8 @@ type RouteFn<T> = Arc<dyn Fn(&Arc<Shared>, Value) -> Result<T> + Send + Sync>;
 pub(crate) enum Handler {
     /// It answers with JSON, without running the model.
     Query(RouteFn<Value>),
+    /// It does the same with an answer that may be too long to hold as JSON.
+    Listing(RouteFn<Listing>),
     /// It has the model generate replies, unless the request needs none.
     Generate(RouteFn<Outcome>),
     /// It answers with this text.
@@ -61,6 +63,14 @@ impl Route {
         answer: impl Fn(&Arc<Shared>, Value) -> Result<Value> + Send + Sync + 'static,
     ) -> Self {
         Self { method, path, handler: Handler::Query(Arc::new(answer)) }
+    }
+
+    /// A `POST` route that answers with JSON of any length, without running the model.
+    pub fn listing(
+        path: &'static str,
+        answer: impl Fn(&Arc<Shared>, Value) -> Result<Listing> + Send + Sync + 'static,
+    ) -> Self {
+        Self { method: Method::POST, path, handler: Handler::Listing(Arc::new(answer)) }
     }
 
     /// A `POST` route that has the model generate replies.
@@ -97,6 +107,13 @@ pub(crate) enum Outcome<T = Box<Generation>> {
     Generate(T),
     /// The model has nothing to do, and this JSON is the response.
     Answer(Value),
+}
+
+/// An answer that is written only as it is sent.
+pub(crate) struct Listing {
+    /// The memory that `parts` holds until then.
+    pub bytes: usize,
+    pub parts: JsonParts,
 }
 
 /// What a protocol makes of a body: what to generate, and how to write the response.

@@ -31,7 +31,7 @@ fn protocol() -> Protocol {
             Route::generate("/toy/ask", ask),
             Route::query(Method::POST, "/toy/count", |shared, json| {
                 let (prepared, _) = prepare(shared, request(&json))?;
-                Ok(json!({"tokens": prepared.prompt.len()}))
+                Ok(json!({"tokens": prepared.prompt_tokens()}))
             }),
         ],
         conventions: Conventions {

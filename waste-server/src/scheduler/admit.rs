@@ -37,11 +37,11 @@ impl Scheduler<'_> {
             let rest = &mut self.waiting.make_contiguous()[position..];
             rest.sort_by_cached_key(|waiting| (running(&waiting.handle), waiting.arrival));
             let WaitingReply { handle, key, .. } = &mut self.waiting[position];
-            let (handle, request) = (handle.clone(), handle.request());
-            let key = key.take().unwrap_or_else(|| request.key(self.prefixes.key()));
+            let handle = handle.clone();
+            let key = key.take().unwrap_or_else(|| handle.prompt().key(self.prefixes.key()));
             let earlier = self.interrupted.recall(&handle, &key).to_vec();
             let positions = key.tokens().len() + earlier.len();
-            let claim = MemoryClaim::of(self.shared, handle.request(), positions, true);
+            let claim = MemoryClaim::of(self.shared, &handle, positions, true);
             let awaits_prefix = self.is_being_computed(&key);
             if awaits_prefix || !self.has_room_for(claim) {
                 self.waiting[position].key = Some(key);
@@ -89,11 +89,16 @@ impl Scheduler<'_> {
         claim: MemoryClaim,
     ) -> Result<()> {
         let (model, plan) = (&self.shared.model, self.shared.model.plan());
-        let choice = Choice::start(self.shared, handle.clone(), key, earlier)?;
-        let (key, request) = (&choice.key, handle.request());
-        let saved = self.prefixes.reusable(key);
+        let mut choice = Choice::start(self.shared, handle.clone(), key, earlier)?;
+        choice.recall_scores(&mut self.scores);
+        let (key, prompt_len, unscored) =
+            (&choice.key, choice.prompt_len(), choice.next_to_score());
+        // A token that lacks its score needs the logits before it, so reuse ends there.
+        let scored = unscored.map(|position| key.prefix(position));
+        let reusable = scored.as_ref().unwrap_or(key);
+        let saved = self.prefixes.reusable(reusable);
         // The user's next question may go back to the start of a long run of tool calls.
-        if let Some(lasting) = request.lasting.filter(|&lasting| lasting < saved) {
+        if let Some(lasting) = handle.request().lasting.filter(|&lasting| lasting < saved) {
             self.prefixes.touch(&key.prefix(lasting + 1));
         }
         let parked = self.interrupted.best(key, self.shared.layers(), plan.recurrent_bytes == 0);
@@ -101,17 +106,19 @@ impl Scheduler<'_> {
             let parked = self.interrupted.get(index);
             let claim = MemoryClaim::of(
                 self.shared,
-                request,
+                handle,
                 parked.positions.max(key.tokens().len()),
                 true,
             );
             let checkpoints = parked.session.checkpoints() as u64 * plan.recurrent_bytes;
             let is_better = progress > saved || (progress == saved && saved > 0);
-            is_better && self.has_room_for(claim.plus(checkpoints))
+            let resumes_at = progress.min(parked.session.tokens().len());
+            let skips_scores = unscored.is_some_and(|position| resumes_at >= position);
+            is_better && !skips_scores && self.has_room_for(claim.plus(checkpoints))
         });
 
         let (session, reused, inherited_positions) = match parked {
-            _ if choice.reason.is_some() => (model.session()?, request.prompt.len(), 0),
+            _ if choice.reason.is_some() => (model.session()?, prompt_len, 0),
             Some((index, progress)) => {
                 let mut parked = self.interrupted.take(index);
                 if parked.session.paused().is_none() {
@@ -122,15 +129,19 @@ impl Scheduler<'_> {
             None => {
                 // At first room is made only for the restored copy. Making more could evict the very
                 // checkpoint that is about to be restored.
-                self.prefixes.touch(key);
-                self.make_room(plan.session_bytes(saved.min(request.prompt.len() + earlier.len())));
+                self.prefixes.touch(reusable);
+                self.make_room(plan.session_bytes(saved.min(prompt_len + earlier.len())));
                 let mut session = model.session()?;
-                let reused = self.prefixes.restore(&mut session, key)?;
+                let reused = self.prefixes.restore(&mut session, reusable)?;
                 (session, reused, 0)
             }
         };
-        let cached = reused.min(request.prompt.len());
-        self.shared.metrics.prompt_tokens.add(request.prompt.len());
+        if let Some((mut next, logits)) = choice.pass_scores().zip(session.logits()) {
+            next.take(session.tokens().len() - 1, logits);
+            choice.add_scores(next.scores, &mut self.scores);
+        }
+        let cached = reused.min(prompt_len);
+        self.shared.metrics.prompt_tokens.add(prompt_len);
         self.shared.metrics.cached_tokens.add(cached);
         self.jobs_started += 1;
         let mut job = Job {

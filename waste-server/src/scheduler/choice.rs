@@ -3,8 +3,12 @@
 use std::time::Instant;
 
 use waste_model::tokenizer::Request;
-use waste_model::{Finish, Generation, PrefixKey, ReplyDelta, ReplyInProgress, Result};
+use waste_model::{
+    Finish, Generation, PrefixKey, ReplyDelta, ReplyInProgress, Result, ScoredToken,
+};
 
+use super::echo::{PassScores, ScoredEcho};
+use super::score_cache::ScoreCache;
 use super::submission::ReplyHandle;
 use crate::api::{FinishReason, ReplyEvent};
 use crate::shared::Shared;
@@ -16,6 +20,8 @@ pub(super) struct Choice<'a> {
     /// The prompt, and the reply so far.
     pub key: PrefixKey,
     in_progress: ReplyInProgress<'a>,
+    /// Only a reply whose prompt is scored has this.
+    echo: Option<ScoredEcho>,
     has_calls: bool,
     pub thoughts: ThoughtCount,
     /// Why the reply has ended, once it has.
@@ -51,15 +57,20 @@ impl<'a> Choice<'a> {
         earlier: &[u32],
     ) -> Result<Self> {
         let in_progress = empty_reply(shared, &handle)?;
+        let echo = ScoredEcho::start(shared.tokenizer(), &handle);
         let mut choice = Self {
             shared,
             handle,
             key,
             in_progress,
+            echo,
             has_calls: false,
             thoughts: ThoughtCount::default(),
             reason: None,
         };
+        if choice.handle.prompt().max_tokens == 0 {
+            return Ok(choice);
+        }
         choice.extend(|reply, deliver| {
             for &token in earlier {
                 if reply.finish_reason().is_none() {
@@ -72,12 +83,37 @@ impl<'a> Choice<'a> {
     }
 
     pub fn prompt_len(&self) -> usize {
-        self.handle.request().prompt.len()
+        self.handle.prompt().tokens.len()
     }
 
     /// The tokens of the reply so far.
     pub fn reply(&self) -> &[u32] {
         &self.key.tokens()[self.prompt_len()..]
+    }
+
+    /// The position of the next token of the prompt that has to be scored, if any has.
+    pub fn next_to_score(&self) -> Option<usize> {
+        self.echo.as_ref()?.next(&self.handle)
+    }
+
+    /// Something that scores the next tokens of the prompt, if any have to be.
+    pub fn pass_scores(&self) -> Option<PassScores> {
+        self.next_to_score().map(|first| PassScores::new(&self.handle, first))
+    }
+
+    /// Sends the scores that `cache` has of the prompt, before any is computed.
+    pub fn recall_scores(&mut self, cache: &mut ScoreCache) {
+        if let Some((echo, count)) = self.echo.as_mut().zip(self.handle.request().logprobs) {
+            echo.send(self.shared.tokenizer(), &self.handle, &cache.recall(&self.key, count));
+        }
+    }
+
+    /// Sends the next scores of the prompt, and keeps them in `cache`.
+    pub fn add_scores(&mut self, scores: Vec<ScoredToken>, cache: &mut ScoreCache) {
+        if let Some((first, echo)) = self.next_to_score().zip(self.echo.as_mut()) {
+            echo.send(self.shared.tokenizer(), &self.handle, &scores);
+            (first..).zip(scores).for_each(|(at, score)| cache.insert(&self.key, at, score));
+        }
     }
 
     /// The client's stop text that has ended the reply. The one that ends a chat's turn is not such.
@@ -90,7 +126,24 @@ impl<'a> Choice<'a> {
     /// Adds the token that follows from `logits`, and any that the grammar then forces.
     pub fn advance(&mut self, logits: &[f32]) -> Result<()> {
         self.handle.submission.first_token.get_or_init(Instant::now);
-        self.extend(|reply, deliver| reply.sample(logits).map(deliver))
+        if self.handle.prompt().max_tokens == 0 {
+            self.reason = Some(FinishReason::Length);
+            return Ok(());
+        }
+        let alternatives = self.handle.request().prompt_logprobs();
+        self.extend(|reply, deliver| {
+            let delta = reply.sample(logits)?;
+            // Clients find the end of a scored prompt by counting back the tokens of the reply. So each
+            // of those is listed, even one that ends the reply and has no text.
+            let score =
+                delta.token.zip(alternatives).map(|(id, n)| ScoredToken::new(logits, id, n));
+            let mut listed = delta;
+            if score.is_some() {
+                listed.logprobs = score.as_slice();
+            }
+            deliver(listed);
+            Ok(())
+        })
     }
 
     /// Has `add_tokens` add to the reply, then adds the tokens that the grammar forces, and ends the
@@ -99,7 +152,7 @@ impl<'a> Choice<'a> {
         &mut self,
         add_tokens: impl FnOnce(&mut ReplyInProgress, &mut dyn FnMut(ReplyDelta)) -> Result<()>,
     ) -> Result<()> {
-        let Self { shared, handle, key, in_progress, has_calls, thoughts, reason } = self;
+        let Self { shared, handle, key, in_progress, echo, has_calls, thoughts, reason } = self;
         let mut deliver = |delta: ReplyDelta| {
             if let Some(token) = delta.token {
                 key.extend(&[token]);
@@ -110,7 +163,9 @@ impl<'a> Choice<'a> {
             send(handle, delta);
         };
         add_tokens(in_progress, &mut deliver)?;
-        in_progress.accept_forced(&mut deliver)?;
+        if echo.is_none() {
+            in_progress.accept_forced(&mut deliver)?;
+        }
         if in_progress.finish_reason().is_some() {
             deliver(in_progress.end());
         }
@@ -125,12 +180,14 @@ impl<'a> Choice<'a> {
 
 /// A reply with the settings, the grammar and the parser that its request asks for.
 fn empty_reply<'a>(shared: &'a Shared, handle: &ReplyHandle) -> Result<ReplyInProgress<'a>> {
-    let request = handle.request();
+    let (request, prompt) = (handle.request(), handle.prompt());
     let mut sampling = request.sampling.clone();
     // The odd constant spreads the seeds of one request's replies over all 64 bits.
-    let spread = (handle.index as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    let spread = (handle.choice_index() as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15);
     sampling.seed = sampling.seed.map(|seed| seed.wrapping_add(spread));
-    let generation = Generation::new().sampling(sampling).max_tokens(request.max_tokens);
+    // A reply with a limit of 0 is never given any logits.
+    let generation = Generation::new().max_tokens(prompt.max_tokens.max(1));
+    let generation = generation.sampling(sampling).stop_ids(&request.stop_ids);
     let generation = request.stops.iter().fold(generation, Generation::stop_text);
 
     let mut reply = ReplyInProgress::new(&shared.model, &generation)?;
@@ -139,9 +196,9 @@ fn empty_reply<'a>(shared: &'a Shared, handle: &ReplyHandle) -> Result<ReplyInPr
     }
     if let Some(json) = &request.chat {
         reply = reply
-            .parser(shared.tokenizer().reply_parser(&Request::new(json).prompt(&request.prompt)));
+            .parser(shared.tokenizer().reply_parser(&Request::new(json).prompt(&prompt.tokens)));
     }
-    if let Some(alternatives) = request.logprobs {
+    if let Some(alternatives) = request.logprobs.filter(|_| !request.echo) {
         reply = reply.logprobs(alternatives);
     }
     Ok(reply)
@@ -152,7 +209,7 @@ fn send(handle: &ReplyHandle, delta: ReplyDelta) {
     if !delta.reasoning.is_empty() {
         handle.send(Ok(ReplyEvent::Reasoning(delta.reasoning.into())));
     }
-    if !delta.text.is_empty() {
+    if !delta.text.is_empty() || !delta.logprobs.is_empty() {
         let (text, logprobs) = (delta.text.into(), delta.logprobs.into());
         handle.send(Ok(ReplyEvent::Content { text, logprobs }));
     }

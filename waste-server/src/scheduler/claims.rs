@@ -5,8 +5,8 @@
 //! A reply that is refused keeps its state and waits. The oldest reply waits only for memory from
 //! which a checkpoint is being written.
 
+use super::submission::ReplyHandle;
 use crate::memory::reply_bytes;
-use crate::prepare::PreparedRequest;
 use crate::shared::Shared;
 
 /// The bytes that a reply needs.
@@ -23,18 +23,19 @@ impl MemoryClaim {
     /// room for the activations of a pass that is paused between layers.
     pub fn of(
         shared: &Shared,
-        request: &PreparedRequest,
+        handle: &ReplyHandle,
         positions: usize,
         is_prefilling: bool,
     ) -> Self {
         let (model, plan) = (&shared.model, shared.model.plan());
-        let longest = positions.max(request.prompt.len() + request.max_tokens);
+        let (request, prompt) = (handle.request(), handle.prompt());
+        let longest = positions.max(prompt.tokens.len() + prompt.max_tokens);
         let paused = if is_prefilling { positions.min(plan.batch_tokens) as u64 } else { 0 };
         let sessions =
             Self { now: plan.session_bytes(positions), peak: plan.session_bytes(longest) };
         let grammar = request.grammar.as_ref().map_or(0, |_| shared.limits.constraint_bytes);
         let own = reply_bytes(plan, shared.vocab()) + grammar;
-        let images: usize = request.images.iter().map(|(_, picture)| picture.positions()).sum();
+        let images: usize = prompt.images.iter().map(|(_, picture)| picture.positions()).sum();
         let embeddings = (4 * images * model.manifest().model().hidden) as u64;
         sessions.plus(own + embeddings + paused * plan.paused_token_bytes)
     }

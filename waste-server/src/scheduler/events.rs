@@ -15,27 +15,35 @@ pub(crate) struct EventStream {
     shared: Arc<Shared>,
     receiver: UnboundedReceiver<Result<(usize, ReplyEvent)>>,
     state: ResponseState,
+    /// The token counts of each prompt.
+    prompts: Vec<PromptUsage>,
+}
+
+struct PromptUsage {
+    tokens: usize,
+    /// The least that any of its finished replies has reused.
+    cached_tokens: usize,
 }
 
 impl EventStream {
-    /// It takes the request's echo, for which the scheduler has no use.
     pub(super) fn new(
         shared: Arc<Shared>,
-        request: &mut PreparedRequest,
+        request: &PreparedRequest,
         receiver: UnboundedReceiver<Result<(usize, ReplyEvent)>>,
     ) -> Self {
-        let prompt_tokens = request.prompt.len();
+        let prompt_tokens = request.prompt_tokens();
+        let lengths = request.prompts.iter().map(|prompt| prompt.tokens.len());
+        let prompts = lengths.map(|tokens| PromptUsage { tokens, cached_tokens: tokens }).collect();
         let state = ResponseState {
-            choices: request.choices,
-            unfinished: request.choices,
+            choices: request.replies(),
+            unfinished: request.replies(),
             has_logprobs: request.logprobs.is_some(),
-            echo: std::mem::take(&mut request.echo),
             usage: Usage { prompt_tokens, completion_tokens: 0, cached_tokens: prompt_tokens },
             reasoning_tokens: 0,
             started: Instant::now(),
             first_token: Arc::default(),
         };
-        Self { shared, receiver, state }
+        Self { shared, receiver, state, prompts }
     }
 
     /// How far the response has come, with the events that have been taken so far.
@@ -63,12 +71,15 @@ impl EventStream {
         } = event
         {
             self.state.reasoning_tokens += reasoning_tokens;
-            let ResponseState { unfinished, usage, started, .. } = &mut self.state;
+            let ResponseState { choices, unfinished, usage, started, .. } = &mut self.state;
+            let number = index / (*choices / self.prompts.len());
+            let prompt = &mut self.prompts[number];
             *unfinished -= 1;
             usage.completion_tokens += completion_tokens;
-            usage.cached_tokens = usage.cached_tokens.min(cached_tokens);
+            usage.cached_tokens -= prompt.cached_tokens.saturating_sub(cached_tokens);
+            prompt.cached_tokens = prompt.cached_tokens.min(cached_tokens);
             if self.shared.settings.log {
-                let (prompt, time) = (usage.prompt_tokens, started.elapsed().as_secs_f64());
+                let (prompt, time) = (prompt.tokens, started.elapsed().as_secs_f64());
                 tracing::info!(
                     "prompt {prompt} ({cached_tokens} reused), reply {completion_tokens}, \
                      {reason}, {time:.1} s"

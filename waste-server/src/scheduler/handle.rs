@@ -54,9 +54,9 @@ pub(crate) struct RequestQueue {
 
 impl RequestQueue {
     /// Queues a request, and returns the events of its replies.
-    pub fn submit(&self, mut request: PreparedRequest) -> Result<EventStream> {
+    pub fn submit(&self, request: PreparedRequest) -> Result<EventStream> {
         let (events, receiver) = unbounded_channel();
-        let stream = EventStream::new(self.shared.clone(), &mut request, receiver);
+        let stream = EventStream::new(self.shared.clone(), &request, receiver);
         let first_token = stream.state().first_token.clone();
         let submission = Submission { request, events, first_token };
         self.sender.send(submission).map_err(|_| ApiError::stopping())?;

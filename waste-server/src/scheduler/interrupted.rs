@@ -104,17 +104,17 @@ impl InterruptedWork {
     pub fn recall(&self, handle: &ReplyHandle, key: &PrefixKey) -> &[u32] {
         let digest = (!self.replies.is_empty()).then(|| digest(handle, key)).flatten();
         let found = self.replies.iter().find(|(other, _)| Some(*other) == digest);
-        found.map_or(&[], |(_, reply)| &reply[..reply.len().min(handle.request().max_tokens)])
+        found.map_or(&[], |(_, reply)| &reply[..reply.len().min(handle.prompt().max_tokens)])
     }
 }
 
 /// A digest of all that decides a reply's tokens. There is none for a reply that is meant to differ
 /// each time, or whose log probabilities would need the logits again.
-fn digest(ReplyHandle { submission, index }: &ReplyHandle, key: &PrefixKey) -> Option<[u8; 32]> {
-    let request = &submission.request;
+fn digest(handle: &ReplyHandle, key: &PrefixKey) -> Option<[u8; 32]> {
+    let (request, index) = (handle.request(), handle.choice_index());
     let is_repeatable = request.sampling.temperature == 0.0 || request.sampling.seed.is_some();
     (is_repeatable && request.logprobs.is_none()).then(|| {
-        let prompt = key.digest(request.prompt.len());
+        let prompt = key.digest(handle.prompt().tokens.len());
         Sha256::digest(format!("{:?}", (prompt, index, &request.sampling, &request.grammar))).into()
     })
 }

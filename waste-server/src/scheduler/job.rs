@@ -61,7 +61,7 @@ impl Job<'_> {
 
     /// The first image that its next pass needs and that has not been encoded, with its position.
     pub fn next_image(&self, plan: &Plan) -> Option<(usize, &Picture)> {
-        let (seen, images) = (self.session.tokens().len(), &self.choice.handle.request().images);
+        let (seen, images) = (self.session.tokens().len(), &self.choice.handle.prompt().images);
         let has_rest = |(start, picture): &&(usize, Picture)| {
             start + picture.positions() > seen.max(self.attached_until)
         };
@@ -73,20 +73,21 @@ impl Job<'_> {
     /// Its part of the next pass.
     pub fn segment(&mut self, plan: &Plan) -> Segment<'_> {
         let (count, is_pausable) = (self.chunk(plan), self.is_pausable());
-        let logits = if count == self.uncomputed() { Logits::Last } else { Logits::None };
-        let tokens = &self.choice.key.tokens()[self.session.tokens().len()..][..count];
+        let seen = self.session.tokens().len();
+        let logits = match self.choice.next_to_score() {
+            Some(next) if next <= seen + count => Logits::All,
+            _ if count == self.uncomputed() => Logits::Last,
+            _ => Logits::None,
+        };
+        let tokens = &self.choice.key.tokens()[seen..][..count];
         Segment::new(&mut self.session, tokens).logits(logits).pausable(is_pausable)
     }
 
     /// The memory that it needs for its next pass, and to finish.
     pub fn claim(&self) -> MemoryClaim {
         let positions = self.choice.key.tokens().len().max(self.inherited_positions);
-        let claim = MemoryClaim::of(
-            self.choice.shared,
-            self.choice.handle.request(),
-            positions,
-            self.is_prefilling,
-        );
+        let claim =
+            MemoryClaim::of(self.choice.shared, &self.choice.handle, positions, self.is_prefilling);
         claim.plus(
             self.session.checkpoints() as u64 * self.choice.shared.model.plan().recurrent_bytes,
         )
@@ -100,7 +101,7 @@ impl Job<'_> {
         let turn = |back: usize| turns.iter().rev().nth(back).copied();
         // These are round numbers, so that prompts with a common start agree on them.
         let near_end = |step: usize| Some(len.checked_sub(step / 2)? / step * step);
-        let images = self.choice.handle.request().images.iter();
+        let images = self.choice.handle.prompt().images.iter();
         let images = images.map(|(start, picture)| *start..start + picture.positions());
         // Text may merge with whatever follows it, but a control token does not.
         let is_control = |&id: &u32| self.choice.shared.tokenizer().is_control(id);
@@ -109,6 +110,8 @@ impl Job<'_> {
         let all = [
             lasting,
             (len < tokens.len()).then_some(len),
+            // The choices of a benchmark's question all leave an earlier prompt at the same place.
+            self.choice.next_to_score().map(|next| next - 1),
             images.clone().next_back().map(|image| image.end),
             // Otherwise the checkpoint at the end of the prompt serves, which is just after this turn.
             turn(0).filter(|_| format.rewrites_opening),

@@ -6,12 +6,14 @@
 mod admit;
 mod choice;
 mod claims;
+mod echo;
 mod events;
 mod handle;
 mod interrupted;
 mod job;
 mod pass;
 mod saving;
+mod score_cache;
 mod submission;
 mod writers;
 
@@ -29,6 +31,7 @@ pub(crate) use self::handle::{RequestQueue, spawn};
 use self::interrupted::InterruptedWork;
 use self::job::Job;
 use self::saving::{PendingFinish, RetiredJob};
+use self::score_cache::ScoreCache;
 use self::submission::{ReplyHandle, Submission};
 use self::writers::Writers;
 use crate::api::{ApiError, ErrorKind, ReplyEvent};
@@ -44,6 +47,7 @@ struct Scheduler<'a> {
     /// The running replies, starting with the oldest.
     jobs: Vec<Job<'a>>,
     prefixes: Prefixes,
+    scores: ScoreCache,
     interrupted: InterruptedWork,
     retired: Vec<RetiredJob>,
     /// The bytes that `jobs`, `prefixes`, `interrupted` and `retired` share.
@@ -69,6 +73,7 @@ impl<'a> Scheduler<'a> {
             waiting,
             jobs,
             prefixes,
+            scores: ScoreCache::new(shared.limits.score_cache_bytes),
             interrupted,
             retired: Vec::new(),
             capacity,
@@ -95,7 +100,7 @@ impl<'a> Scheduler<'a> {
             }
             self.shared.has_new_work.store(false, SeqCst);
             for submission in inbox.try_iter().map(Rc::new) {
-                let handles = (0..submission.request.choices)
+                let handles = (0..submission.request.replies())
                     .map(|index| ReplyHandle { submission: submission.clone(), index });
                 self.arrivals += 1;
                 self.waiting.extend(handles.map(|handle| WaitingReply {

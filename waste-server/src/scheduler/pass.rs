@@ -11,6 +11,7 @@ use std::time::Instant;
 use waste_model::{Error, Observer, Progress};
 
 use super::Scheduler;
+use super::echo::PassScores;
 use super::job::Job;
 use super::submission::ReplyHandle;
 use crate::shared::Shared;
@@ -156,7 +157,7 @@ impl Scheduler<'_> {
         (*last_pass, *must_run_alone) = (self.passes, false);
         let mut observer = PassObserver::single(shared, &choice.handle);
         let (before, seen, mut choosing) = (choice.reply().len(), session.tokens().len(), Ok(()));
-        drafter.propose(choice.key.tokens(), choice.handle.request().max_tokens - before);
+        drafter.propose(choice.key.tokens(), choice.handle.prompt().max_tokens - before);
         let pass = drafter.step(&shared.model, session, &mut observer, |logits| {
             let known = choice.reply().len();
             choosing = choice.advance(logits);
@@ -197,6 +198,7 @@ impl Scheduler<'_> {
         let mut observer = PassObserver {
             shared,
             handles: jobs.iter().map(|job| job.choice.handle.clone()).collect(),
+            scores: jobs.iter().map(|job| job.choice.pass_scores()).collect(),
             tokens: jobs.iter().map(|job| job.chunk(plan) as u64).sum(),
             first_layer: jobs[0].layer(),
             started: Instant::now(),
@@ -205,7 +207,12 @@ impl Scheduler<'_> {
         let mut segments: Vec<_> = jobs.iter_mut().map(|job| job.segment(plan)).collect();
         match shared.model.forward(&mut segments, &mut observer) {
             Ok(()) => {
-                jobs.iter_mut().for_each(|job| job.must_run_alone = false);
+                for (job, scores) in jobs.iter_mut().zip(observer.scores) {
+                    job.must_run_alone = false;
+                    if let Some(PassScores { scores, .. }) = scores {
+                        job.choice.add_scores(scores, &mut self.scores);
+                    }
+                }
                 self.count_pass(observer.tokens as usize);
                 // This goes backwards, since a job that ends is removed from the list.
                 members.iter().rev().for_each(|&index| self.sample(index));
@@ -219,10 +226,13 @@ impl Scheduler<'_> {
     }
 }
 
-/// Stops a pass between two layers, when its time is up or nobody wants its result.
+/// Stops a pass between two layers, when its time is up or nobody wants its result. It also
+/// scores the prompts that ask for that.
 struct PassObserver<'a> {
     shared: &'a Shared,
     handles: Vec<ReplyHandle>,
+    /// For each segment whose prompt is being scored, its new scores.
+    scores: Vec<Option<PassScores>>,
     tokens: u64,
     first_layer: usize,
     started: Instant,
@@ -233,11 +243,25 @@ impl<'a> PassObserver<'a> {
     /// An observer that stops the pass only if its client leaves or the server shuts down.
     fn single(shared: &'a Shared, handle: &ReplyHandle) -> Self {
         let (handles, started) = (vec![handle.clone()], Instant::now());
-        Self { shared, handles, tokens: 1, first_layer: 0, started, slice: None }
+        Self {
+            shared,
+            handles,
+            scores: Vec::new(),
+            tokens: 1,
+            first_layer: 0,
+            started,
+            slice: None,
+        }
     }
 }
 
 impl Observer for PassObserver<'_> {
+    fn logits(&mut self, segment: usize, position: usize, logits: &[f32]) {
+        if let Some(Some(scores)) = self.scores.get_mut(segment) {
+            scores.take(position, logits);
+        }
+    }
+
     fn progress(&mut self, progress: Progress) -> ControlFlow<()> {
         let layer = (progress.done / self.tokens) as usize;
         let should_stop = match self.slice {

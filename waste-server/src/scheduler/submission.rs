@@ -7,7 +7,7 @@ use std::time::Instant;
 use tokio::sync::mpsc::UnboundedSender;
 
 use crate::api::{ReplyEvent, Result};
-use crate::prepare::PreparedRequest;
+use crate::prepare::{PreparedPrompt, PreparedRequest};
 
 /// A request, with the channel for its events. The client has left once that channel is closed.
 pub(super) struct Submission {
@@ -22,12 +22,23 @@ pub(super) struct Submission {
 #[derive(Clone)]
 pub(super) struct ReplyHandle {
     pub submission: Rc<Submission>,
+    /// Its place among the replies to all prompts of the request.
     pub index: usize,
 }
 
 impl ReplyHandle {
     pub fn request(&self) -> &PreparedRequest {
         &self.submission.request
+    }
+
+    /// The prompt that it answers.
+    pub fn prompt(&self) -> &PreparedPrompt {
+        &self.request().prompts[self.index / self.request().choices]
+    }
+
+    /// Its place among the replies to its own prompt.
+    pub fn choice_index(&self) -> usize {
+        self.index % self.request().choices
     }
 
     /// Whether the client has left.

@@ -5,6 +5,7 @@ mod agent;
 mod agents;
 mod anthropic;
 mod bodies;
+mod completions;
 mod dialects;
 mod grammars;
 mod histories;
@@ -15,8 +16,10 @@ mod refusals;
 mod responses;
 mod reuse;
 mod robustness;
+mod scoring;
 #[path = "../support/mod.rs"]
 mod support;
+mod tokens;
 
 use tempfile::TempDir;
 use waste_model::format::synth::Shape;

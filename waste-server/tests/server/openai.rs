@@ -23,14 +23,78 @@ fn the_get_routes_describe_the_model() {
     let model = client.get("/v1/models").json()["data"][0].take();
     assert_eq!((&model["owned_by"], &model["waste"]["ctx_max"]), (&json!("waste"), &json!(4096)));
     assert_eq!(client.get("/v1/models/owner/my%20model/").json(), model);
-    for path in ["/", "/v1/models/other", "/v1/models/%ff", CHAT] {
+    for path in ["/nowhere", "/v1/models/other", "/v1/models/%ff"] {
         let response = client.get(path);
         assert_eq!(
             (response.status, &response.json()["error"]["type"]),
             (404, &json!("not_found_error"))
         );
     }
-    assert_eq!(client.metric(r#"http_responses_total{status="404"}"#), 4.0);
+    assert_eq!(client.metric(r#"http_responses_total{status="404"}"#), 3.0);
+    for (line, allowed) in [
+        ("GET /v1/chat/completions", "post"),
+        ("PUT /tokenize/", "post"),
+        ("POST /v1/models", "get,head"),
+        ("DELETE /health", "get,head"),
+    ] {
+        let response = Response::of(client.send(line, "", b""));
+        assert!(response.head.contains(&format!("\nallow: {allowed}\r")), "{}", response.head);
+        assert_eq!(response.status, 405);
+        assert_eq!(response.json()["error"]["type"], "invalid_request_error");
+    }
+}
+
+#[test]
+fn options_that_cannot_change_the_answer_are_taken() {
+    let server = tiny(Settings::default());
+    let harmless = json!({
+        "model": "any", "user": "u", "safety_identifier": "s", "metadata": {"k": "v"}, "store": true,
+        "service_tier": "flex", "prompt_cache_key": "k", "prompt_cache_retention": "24h",
+        "prompt_cache_options": {"mode": "explicit"}, "modalities": ["text"], "verbosity": "medium",
+        "prediction": {"type": "content", "content": "Hello"}, "parallel_tool_calls": true,
+        "stream_options": {"include_obfuscation": false}, "functions": [], "function_call": "auto",
+        "best_of": 1, "logprobs": false, "suffix": "",
+    });
+    for (path, request) in [(CHAT, chat("Hi", 2)), (TEXT, completion("Hi", 2))] {
+        let plain = server.client.ask(path, &request);
+        let adorned = server.client.ask(path, &with(request, harmless.clone()));
+        assert_eq!(adorned["choices"], plain["choices"]);
+    }
+}
+
+#[test]
+fn a_custom_tool_is_called_with_text() {
+    let server = tiny(Settings::default());
+    let format = json!({"type": "grammar", "grammar": {"syntax": "regex", "definition": "on"}});
+    let tool = json!({"type": "custom", "custom": {"name": "light", "format": format}});
+    let choice = json!({"type": "custom", "custom": {"name": "light"}});
+    let request = with(chat("Hi", 400), json!({"tools": [tool], "tool_choice": choice}));
+    let whole = server.client.ask(CHAT, &request)["choices"][0]["message"]["tool_calls"][0].take();
+    let expected = json!({"name": "light", "input": "on"});
+    assert_eq!((&whole["type"], &whole["custom"]), (&json!("custom"), &expected));
+    let events = server.client.post(CHAT, &with(request, json!({"stream": true}))).events();
+    assert_eq!(joined(&events, "/delta/tool_calls/0/custom/input"), "on");
+}
+
+#[test]
+fn a_request_with_functions_gets_a_function_call() {
+    let server = tiny(Settings::default());
+    let parameters = json!({"type": "object", "properties": {"on": {"const": true}},
+        "required": ["on"], "additionalProperties": false});
+    let functions = json!([{"name": "dim"}, {"name": "light", "parameters": parameters}]);
+    let fields = json!({"functions": functions, "function_call": {"name": "light"}});
+    let request = with(chat("Hi", 400), fields);
+    let choice = server.client.ask(CHAT, &request)["choices"][0].take();
+    let (message, call) = (&choice["message"], &choice["message"]["function_call"]);
+    assert_eq!([&choice["finish_reason"], &call["name"]], ["function_call", "light"]);
+    let arguments = call["arguments"].as_str().unwrap();
+    assert_eq!(arguments.parse::<Value>().unwrap(), json!({"on": true}));
+    assert!(message["content"].is_null() && message.get("tool_calls").is_none());
+
+    let events = server.client.post(CHAT, &with(request, json!({"stream": true}))).events();
+    assert_eq!(joined(&events, "/delta/function_call/name"), "light");
+    assert_eq!(joined(&events, "/delta/function_call/arguments"), arguments);
+    assert_eq!(joined(&events, "/finish_reason"), "function_call");
 }
 
 #[test]

@@ -34,7 +34,18 @@ fn a_bad_field_is_named_before_any_work() {
         (json!({"stream_options": 1}), "stream_options"),
         (json!({"reasoning_effort": "highest"}), "reasoning_effort"),
         (json!({"min_p": 0.1}), "min_p"),
-        (json!({"functions": [{}]}), "functions"),
+        (json!({"functions": [{}]}), "functions[0].name"),
+        (json!({"functions": [{"name": "f"}], "tools": tool}), "functions"),
+        (
+            json!({"functions": [{"name": "f"}], "function_call": {"name": "g"}}),
+            "function_call.name",
+        ),
+        (json!({"function_call": {"name": "f"}}), "function_call"),
+        (json!({"moderation": {"model": "m"}}), "moderation"),
+        (json!({"verbosity": "low"}), "verbosity"),
+        (json!({"modalities": ["text", "audio"]}), "modalities"),
+        (json!({"best_of": 2}), "best_of"),
+        (json!({"parse_special": true}), "parse_special"),
         (json!({"tool_choice": "required"}), "tool_choice"),
         (
             json!({"tools": tool, "tool_choice": {"function": {"name": "g"}}}),
@@ -66,7 +77,7 @@ fn a_bad_field_is_named_before_any_work() {
         let sentence = "This model's maximum context length is 4096 tokens.";
         assert!(error["message"].as_str().unwrap().contains(sentence), "{error}");
     }
-    for prompt in [json!(""), json!(["a", "b"]), json!([320]), json!(null)] {
+    for prompt in [json!(""), json!([]), json!([1, "b"]), json!([320]), json!(null)] {
         assert_eq!(
             error(server.client.post(TEXT, &json!({"prompt": prompt}))).1["param"],
             "prompt"

@@ -40,7 +40,7 @@ pub(super) fn create(shared: &Arc<Shared>, json: Value) -> Result<Generation> {
 /// Answers a request for `/v1/messages/count_tokens`.
 pub(super) fn count_tokens(shared: &Arc<Shared>, json: Value) -> Result<Value> {
     let tokens = match prepare(shared, chat(shared, json)?) {
-        Ok((prepared, _)) => prepared.prompt.len(),
+        Ok((prepared, _)) => prepared.prompt_tokens(),
         // Clients count in order to learn whether a prompt fits.
         Err(ApiError { overflow: Some(Overflow { tokens, is_exact: true, .. }), .. }) => tokens,
         Err(error) => return Err(error),

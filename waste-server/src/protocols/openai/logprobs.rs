@@ -42,6 +42,10 @@ pub(super) fn completion(
     let chosen =
         list(shared, &tokens, r#"],"token_logprobs":["#, |_, token| token.chosen.logprob.into());
     let top = list(shared, &tokens, r#"],"top_logprobs":["#, |tokenizer, token| {
+        // The first token of a prompt has no score, and so no alternatives.
+        if token.chosen.logprob.is_nan() {
+            return Value::Null;
+        }
         let all = token.top.iter().chain([&token.chosen]);
         let named = all.map(|other| (name(tokenizer, other.id), other.logprob.into()));
         named.collect::<Map<_, _>>().into()
@@ -88,7 +92,7 @@ fn entry(tokenizer: &Tokenizer, TokenLogprob { id, logprob, .. }: TokenLogprob) 
 }
 
 /// A token's text. If it is not valid UTF-8 it is spelled in escapes, so that no two share a name.
-fn name(tokenizer: &Tokenizer, id: u32) -> String {
+pub(super) fn name(tokenizer: &Tokenizer, id: u32) -> String {
     let bytes = tokenizer.token_bytes(id).unwrap_or_default();
     let escapes = |_| bytes.iter().fold("bytes:".into(), |all, byte| format!("{all}\\x{byte:02x}"));
     str::from_utf8(bytes).map_or_else(escapes, str::to_owned)

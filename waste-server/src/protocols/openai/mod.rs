@@ -1,11 +1,14 @@
-//! OpenAI's protocol: chat completions, completions and the list of models.
+//! OpenAI's protocol: chat completions, completions and the list of models. It also has the
+//! routes for tokens, which other servers have added to it.
 
+mod calls;
 mod error;
 mod logprobs;
 mod models;
 mod request;
 mod response;
 mod stream;
+mod tokens;
 
 use std::sync::Arc;
 
@@ -33,6 +36,9 @@ pub(super) fn protocol() -> Protocol {
             Route::query(Method::GET, "/v1/models/{*id}", move |shared, path| {
                 models::find(shared, path["id"].as_str(), created)
             }),
+            Route::listing("/tokenize", tokens::tokenize),
+            Route::listing("/detokenize", tokens::detokenize),
+            Route::query(Method::GET, "/tokenizer_info", |shared, _| Ok(tokens::info(shared))),
         ],
         conventions: Conventions {
             api_key: bearer_token,

@@ -5,33 +5,44 @@ use std::sync::Arc;
 use serde_json::{Value, json};
 use waste_model::Sampling;
 
+use super::calls::CallFormat;
 use super::response::{Endpoint, Envelope};
 use super::stream::ChunkEncoder;
-use crate::api::{Chat, Completion, Input, Prompt, Request, Result, invalid};
+use crate::api::{
+    Chat, Completion, ErrorKind, FieldNames, Input, Prompt, Request, Result, invalid,
+};
+use crate::memory::MAX_ALTERNATIVES;
 use crate::prepare::MAX_CHOICES;
 use crate::protocols::fields::Fields;
 use crate::protocols::protocol::{Encoder, Generation};
 use crate::protocols::{sampling, thinking};
 use crate::shared::Shared;
 
-/// The most alternatives whose log probabilities are given with a token.
-const MAX_TOP_LOGPROBS: usize = 20;
-
 /// Reads a request for `/v1/chat/completions`.
-pub(super) fn chat(shared: &Arc<Shared>, json: Value) -> Result<Generation> {
+pub(super) fn chat(shared: &Arc<Shared>, mut json: Value) -> Result<Generation> {
+    let mut field_names = FieldNames::default();
+    let calls = CallFormat::read(&mut json, &mut field_names)?;
     let fields = Fields(&json);
     refuse_unsupported(fields)?;
-    fields.refuse_unsupported(&[("echo", json!(false)), ("images", json!([]))])?;
+    fields.refuse_unsupported(&[
+        ("echo", json!(false)),
+        ("images", json!([])),
+        ("suffix", json!("")),
+        ("parse_special", json!(false)),
+    ])?;
     for name in ["add_generation_prompt", "chat_template_kwargs.add_generation_prompt"] {
         if fields.boolean(name)? == Some(false) && json["continue_final_message"] != true {
             return Err(invalid(name, "must be true, unless `continue_final_message` is"));
         }
     }
     let logprobs = chat_logprobs(fields)?;
-    let options = Options::read(shared, fields, Endpoint::Chat)?;
+    let options = Options::read(shared, fields, Endpoint::Chat, calls)?;
     let thinking = thinking::read(fields)?;
     // The library's format for conversations has OpenAI's keys, and it ignores all others.
-    Ok(options.generation(Input::Chat(Chat { conversation: json, thinking }), logprobs))
+    let mut generation =
+        options.generation(Input::Chat(Chat { conversation: json, thinking }), logprobs);
+    generation.request.field_names = field_names;
+    Ok(generation)
 }
 
 /// Reads a request for `/v1/completions`.
@@ -40,26 +51,27 @@ pub(super) fn completion(shared: &Arc<Shared>, mut json: Value) -> Result<Genera
     refuse_unsupported(fields)?;
     fields.refuse_unsupported(&[
         ("tools", json!([])),
+        ("functions", json!([])),
         ("response_format", json!({"type": "text"})),
         ("top_logprobs", Value::Null),
         ("chat_template_kwargs", json!({})),
         ("add_generation_prompt", json!(true)),
         ("continue_final_message", json!(false)),
     ])?;
-    let logprobs = fields.count("logprobs", 0..=MAX_TOP_LOGPROBS)?;
+    let logprobs = match fields.0["logprobs"] {
+        Value::Bool(is_wanted) => is_wanted.then_some(0),
+        _ => fields.count("logprobs", 0..=MAX_ALTERNATIVES)?,
+    };
     let echo = fields.boolean("echo")? == Some(true);
-    if echo && logprobs.is_some() {
-        return Err(invalid("echo", "cannot go with logprobs, since prompts are not scored"));
-    }
-    let options = Options::read(shared, fields, Endpoint::Completion)?;
+    let parse_special = fields.boolean("parse_special")?;
+    let suffix = fields.get("suffix", "a string", Value::as_str)?.map(str::to_owned);
+    let options = Options::read(shared, fields, Endpoint::Completion, CallFormat::default())?;
     fields.get("images", "a list", Value::as_array)?;
-    // The images and the prompt are moved, since the budget has no room for another copy of them.
+    // The images and the prompts are moved, since the budget has no room for another copy of them.
     let images = json["images"].as_array_mut().map(std::mem::take).unwrap_or_default();
-    let prompt = prompt(json["prompt"].take())?;
-    Ok(options.generation(
-        Input::Completion(Completion { images, echo, ..Completion::new(prompt) }),
-        logprobs,
-    ))
+    let prompts = prompts(json["prompt"].take())?;
+    let completion = Completion { prompts, images, echo, suffix, parse_special };
+    Ok(options.generation(Input::Completion(completion), logprobs))
 }
 
 /// The fields that both routes have.
@@ -72,19 +84,32 @@ struct Options {
 }
 
 impl Options {
-    fn read(shared: &Arc<Shared>, fields: Fields, endpoint: Endpoint) -> Result<Self> {
+    fn read(
+        shared: &Arc<Shared>,
+        fields: Fields,
+        endpoint: Endpoint,
+        calls: CallFormat,
+    ) -> Result<Self> {
         let limits = ["max_completion_tokens", "max_tokens", "n_predict"];
-        let max_tokens = sampling::max_tokens(fields, &limits)?;
+        // A completion without a reply is how clients ask for the scores of a prompt alone.
+        let first = limits.iter().map(|name| &fields.0[name]).find(|limit| !limit.is_null());
+        let max_tokens = match first.and_then(Value::as_f64) {
+            Some(0.0) if endpoint == Endpoint::Completion => Some(0),
+            _ => sampling::max_tokens(fields, &limits)?,
+        };
         let choices = fields.count("n", 1..=MAX_CHOICES)?.unwrap_or(1);
-        fields.count("best_of", choices..=choices)?;
+        if fields.count("best_of", 1..=usize::MAX)? > Some(choices) {
+            let error = invalid("best_of", "cannot be above `n`, since replies are not ranked");
+            return Err(error.with_kind(ErrorKind::UnsupportedParameter));
+        }
         let sampling = sampling::read(fields, shared)?;
         let stops = fields.strings("stop")?;
         let is_streamed = fields.boolean("stream")?.unwrap_or(false);
         let include_usage = fields.boolean("stream_options.include_usage")?.unwrap_or(false);
 
-        let envelope = Envelope::new(shared.clone(), endpoint, is_streamed);
+        let envelope = Envelope::new(shared.clone(), endpoint, calls, is_streamed);
         let encoder = match is_streamed {
-            true => Encoder::Stream(Box::new(ChunkEncoder::new(envelope, choices, include_usage))),
+            true => Encoder::Stream(Box::new(ChunkEncoder::new(envelope, include_usage))),
             false => Encoder::Whole(Box::new(move |state, replies| envelope.whole(state, replies))),
         };
         Ok(Self { max_tokens, choices, sampling, stops, encoder })
@@ -98,16 +123,19 @@ impl Options {
     }
 }
 
-/// Refuses the fields that other servers know, and that neither route implements.
+/// Refuses the fields that OpenAI or other servers know, and that neither route implements.
 fn refuse_unsupported(fields: Fields) -> Result<()> {
     fields.refuse_unsupported(&[
-        ("functions", json!([])),
-        ("function_call", json!("none")),
         ("audio", Value::Null),
         ("modalities", json!(["text"])),
         ("web_search_options", Value::Null),
         ("verbosity", json!("medium")),
-        ("suffix", json!("")),
+        ("moderation", Value::Null),
+        ("prompt_logprobs", Value::Null),
+        ("prompt_embeds", Value::Null),
+        ("truncate_prompt_tokens", Value::Null),
+        ("include_stop_str_in_output", json!(false)),
+        ("chat_template", Value::Null),
         ("stop_token_ids", json!([])),
         ("grammar", json!("")),
         ("json_schema", Value::Null),
@@ -120,23 +148,27 @@ fn refuse_unsupported(fields: Fields) -> Result<()> {
 }
 
 fn chat_logprobs(fields: Fields) -> Result<Option<usize>> {
-    match (fields.boolean("logprobs")?, fields.count("top_logprobs", 0..=MAX_TOP_LOGPROBS)?) {
+    match (fields.boolean("logprobs")?, fields.count("top_logprobs", 0..=MAX_ALTERNATIVES)?) {
         (Some(true), alternatives) => Ok(alternatives.or(Some(0))),
         (_, Some(1..)) => Err(invalid("top_logprobs", "needs `logprobs` to be true")),
         _ => Ok(None),
     }
 }
 
-/// A string or a list of token ids. Either may be wrapped in a list that holds nothing else.
-fn prompt(mut given: Value) -> Result<Prompt> {
-    let one = match given.as_array_mut().map(Vec::as_mut_slice) {
-        Some([one @ (Value::String(_) | Value::Array(_))]) => one.take(),
-        _ => given,
+/// Reads one prompt or a list of them. Each is a string or a list of token ids.
+fn prompts(given: Value) -> Result<Vec<Prompt>> {
+    let read = |one: Value| match one {
+        Value::String(text) => Some(Prompt::Text(text)),
+        other => token_ids(&other).map(Prompt::Tokens),
     };
-    if let Value::String(text) = one {
-        return Ok(Prompt::Text(text));
-    }
-    let ids = |list: &Vec<Value>| list.iter().map(|id| id.as_u64()?.try_into().ok()).collect();
-    let wrong = || invalid("prompt", "must be one string or one list of token ids");
-    one.as_array().and_then(ids).map(Prompt::Tokens).ok_or_else(wrong)
+    let all = match given {
+        Value::Array(all) if all.first().is_some_and(|first| !first.is_number()) => all,
+        one => vec![one],
+    };
+    let wrong = || invalid("prompt", "must be a string, a list of token ids, or a list of those");
+    all.into_iter().map(read).collect::<Option<_>>().ok_or_else(wrong)
+}
+
+pub(super) fn token_ids(list: &Value) -> Option<Vec<u32>> {
+    list.as_array()?.iter().map(|id| id.as_u64()?.try_into().ok()).collect()
 }

@@ -4,8 +4,9 @@ use std::iter::once;
 use std::sync::Arc;
 
 use serde_json::{Value, json};
-use waste_model::{ScoredToken, ToolCall};
+use waste_model::ScoredToken;
 
+use super::calls::CallFormat;
 use super::logprobs::{self, TextOffsets};
 use crate::api::{FinishReason, Reply, ResponseState, Usage};
 use crate::protocols::protocol::JsonParts;
@@ -23,6 +24,7 @@ pub(super) enum Endpoint {
 pub(super) struct Envelope {
     shared: Arc<Shared>,
     pub endpoint: Endpoint,
+    pub calls: CallFormat,
     id: String,
     created: u64,
     /// The value of `object`.
@@ -47,13 +49,19 @@ impl Choice {
 }
 
 impl Envelope {
-    pub fn new(shared: Arc<Shared>, endpoint: Endpoint, is_streamed: bool) -> Self {
+    pub fn new(
+        shared: Arc<Shared>,
+        endpoint: Endpoint,
+        calls: CallFormat,
+        is_streamed: bool,
+    ) -> Self {
         let (id_prefix, object, body_key) = match endpoint {
             Endpoint::Chat if is_streamed => ("chatcmpl-", "chat.completion.chunk", "delta"),
             Endpoint::Chat => ("chatcmpl-", "chat.completion", "message"),
             Endpoint::Completion => ("cmpl-", "text_completion", "text"),
         };
-        Self { shared, endpoint, id: unique_id(id_prefix), created: unix_time(), object, body_key }
+        let (id, created) = (unique_id(id_prefix), unix_time());
+        Self { shared, endpoint, calls, id, created, object, body_key }
     }
 
     /// A response that is not streamed.
@@ -63,8 +71,8 @@ impl Envelope {
             let logprobs = self.logprobs(state, tokens, &mut TextOffsets::default());
             let finish_reason = reply.finish_reason;
             let body = match self.endpoint {
-                Endpoint::Chat => message(reply),
-                Endpoint::Completion => (state.echo.clone() + &reply.content).into(),
+                Endpoint::Chat => message(reply, &self.calls),
+                Endpoint::Completion => reply.content.into(),
             };
             Choice { index, body, logprobs, finish_reason }
         };
@@ -96,6 +104,7 @@ impl Envelope {
         let reason = Value::from(finish_reason.map(|reason| match reason {
             FinishReason::Stop => "stop",
             FinishReason::Length => "length",
+            FinishReason::ToolCalls if self.calls.is_legacy => "function_call",
             FinishReason::ToolCalls => "tool_calls",
         }));
         Box::new(once(head).chain(logprobs).chain([format!(r#","finish_reason":{reason}}}"#)]))
@@ -138,13 +147,7 @@ pub(super) fn usage(Usage { prompt_tokens, completion_tokens, cached_tokens }: U
     })
 }
 
-/// An item of `tool_calls`, with a new id unless the model has given it one.
-pub(super) fn tool_call(call: &ToolCall, arguments: &str) -> Value {
-    let function = json!({"name": call.name, "arguments": arguments});
-    json!({"id": call.id.clone().unwrap_or_else(|| unique_id("call_")), "type": "function", "function": function})
-}
-
-fn message(Reply { reasoning, content, tool_calls, .. }: Reply) -> Value {
+fn message(Reply { reasoning, content, tool_calls, .. }: Reply, calls: &CallFormat) -> Value {
     // Clients expect a string unless there are calls, even if the reply ended before any text.
     let content = Some(content).filter(|text| !text.is_empty() || tool_calls.is_empty());
     let mut message = json!({"role": "assistant", "content": content, "refusal": null});
@@ -152,8 +155,8 @@ fn message(Reply { reasoning, content, tool_calls, .. }: Reply) -> Value {
         message["reasoning_content"] = reasoning.into();
     }
     if !tool_calls.is_empty() {
-        let call = |call: &ToolCall| tool_call(call, &call.arguments);
-        message["tool_calls"] = tool_calls.iter().map(call).collect();
+        let (key, value) = calls.member(&tool_calls);
+        message[key] = value;
     }
     message
 }

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use super::error;
 use super::logprobs::TextOffsets;
-use super::response::{Choice, Endpoint, Envelope, tool_call, usage};
+use super::response::{Choice, Endpoint, Envelope, usage};
 use crate::api::{ApiError, ReplyEvent, ResponseState};
 use crate::protocols::protocol::StreamEncoder;
 use crate::protocols::sse;
@@ -26,9 +26,8 @@ struct ReplyProgress {
 }
 
 impl ChunkEncoder {
-    pub fn new(envelope: Envelope, choices: usize, include_usage: bool) -> Self {
-        let replies = (0..choices).map(|_| ReplyProgress::default()).collect();
-        Self { envelope, include_usage, replies }
+    pub fn new(envelope: Envelope, include_usage: bool) -> Self {
+        Self { envelope, include_usage, replies: Vec::new() }
     }
 
     fn chunk(&self, state: &ResponseState, choice: Choice) -> String {
@@ -54,11 +53,11 @@ impl StreamEncoder for ChunkEncoder {
     }
 
     fn start(&mut self, state: &ResponseState) -> String {
-        let body = match self.envelope.endpoint {
-            Endpoint::Chat => json!({"role": "assistant", "content": ""}),
-            Endpoint::Completion if state.echo.is_empty() => return String::new(),
-            Endpoint::Completion => state.echo.as_str().into(),
-        };
+        self.replies.resize_with(state.choices, ReplyProgress::default);
+        if self.envelope.endpoint == Endpoint::Completion {
+            return String::new();
+        }
+        let body = json!({"role": "assistant", "content": ""});
         (0..state.choices)
             .map(|index| self.chunk(state, Choice::new(index, body.clone())))
             .collect()
@@ -77,15 +76,12 @@ impl StreamEncoder for ChunkEncoder {
                 self.chunk(state, Choice { logprobs, ..Choice::new(index, body) })
             }
             ReplyEvent::ToolCall(call) => {
-                let number = progress.tool_calls;
+                let deltas = self.envelope.calls.deltas(&call, progress.tool_calls);
                 progress.tool_calls += 1;
-                let parts =
-                    [tool_call(&call, ""), json!({"function": {"arguments": call.arguments}})];
-                let chunk = |mut part: Value| {
-                    part["index"] = number.into();
-                    self.chunk(state, Choice::new(index, json!({"tool_calls": [part]})))
-                };
-                parts.map(chunk).concat()
+                deltas
+                    .into_iter()
+                    .map(|delta| self.chunk(state, Choice::new(index, delta)))
+                    .collect()
             }
             ReplyEvent::Finished { reason, .. } => {
                 let empty = Choice::new(index, if is_chat { json!({}) } else { "".into() });

@@ -7,8 +7,9 @@ use serde_json::{Value, json};
 use super::content;
 use super::error::unsupported;
 use super::history::InputItem;
-use super::tools::{CUSTOM_INPUT, Tools, flat_name};
+use super::tools::{Tools, flat_name};
 use crate::api::{FieldNames, Result, invalid};
+use crate::protocols::custom_tools::CUSTOM_INPUT;
 
 /// The types of items that say nothing to the model.
 const SILENT_TYPES: [&str; 8] = [

@@ -64,7 +64,7 @@ pub(super) fn count_tokens(shared: &Arc<Shared>, store: &Store, mut json: Value)
     let history = History::read(&mut json, store, &shared.limits, false)?;
     let (request, _) = translate(shared, json, history.items)?;
     match prepare(shared, request) {
-        Ok((prepared, _)) => Ok(prepared.prompt.len()),
+        Ok((prepared, _)) => Ok(prepared.prompt_tokens()),
         Err(ApiError { overflow: Some(Overflow { tokens, is_exact: true, .. }), .. }) => Ok(tokens),
         Err(error) => Err(error),
     }

@@ -6,9 +6,7 @@ use serde_json::{Value, json};
 
 use super::error::unsupported;
 use crate::api::{FieldNames, Result, invalid};
-
-/// The one parameter of the function that stands for a custom tool.
-pub(super) const CUSTOM_INPUT: &str = "input";
+use crate::protocols::custom_tools::custom_parameters;
 
 /// The name under which the model knows a tool.
 pub(super) fn flat_name(namespace: Option<&str>, name: &str) -> String {
@@ -208,36 +206,4 @@ fn mode(given: &Value, path: &str) -> Result<Value> {
         Some("auto" | "none" | "required") => Ok(given.clone()),
         _ => Err(invalid(path, "must be auto, none or required")),
     }
-}
-
-/// The schema of a custom tool, whose text has this `format`.
-fn custom_parameters(format: &Value) -> Value {
-    let mut input = json!({"type": "string"});
-    match (format["syntax"].as_str(), format["definition"].as_str()) {
-        (Some("regex"), Some(regex)) => {
-            let regex = regex.strip_prefix('^').unwrap_or(regex);
-            let unanchored = regex.strip_suffix('$').filter(|rest| !rest.ends_with('\\'));
-            input["pattern"] = format!("^(?:{})$", unanchored.unwrap_or(regex)).into();
-        }
-        (_, Some(grammar)) => {
-            input["description"] = format!("Text that follows this grammar:\n{grammar}").into();
-        }
-        _ => {}
-    }
-    json!({
-        "type": "object",
-        "properties": {CUSTOM_INPUT: input},
-        "required": [CUSTOM_INPUT],
-        "additionalProperties": false,
-    })
-}
-
-/// The text for a custom tool, from the arguments that the model gave its function. A model that has
-/// misnamed the parameter, or has written the text bare, still means that text.
-pub(super) fn custom_input(arguments: String) -> String {
-    let json: Value = serde_json::from_str(&arguments).unwrap_or_default();
-    let only = json.as_object().filter(|members| members.len() == 1);
-    let only = only.and_then(|members| members.values().next());
-    let text = [Some(&json[CUSTOM_INPUT]), only, Some(&json)].into_iter().flatten();
-    text.filter_map(Value::as_str).next().map_or(arguments, str::to_owned)
 }
