@@ -194,6 +194,16 @@ fn a_reply_says_what_has_stopped_it_and_an_overflow_has_anthropic_s_words() {
 }
 
 #[test]
+fn a_limit_of_0_computes_the_prompt_for_a_later_request() {
+    let server = tiny(Settings::default());
+    let warming = server.client.ask(MESSAGES, &request(json!({"max_tokens": 0})));
+    assert_eq!((&warming["content"], &warming["stop_reason"]), (&json!([]), &json!("max_tokens")));
+    assert_eq!(warming["usage"]["output_tokens"], 0);
+    let reply = server.client.ask(MESSAGES, &request(json!({})));
+    assert!(reply["usage"]["input_tokens"].as_u64().unwrap() <= 1, "{reply}");
+}
+
+#[test]
 fn a_last_turn_of_the_assistant_is_continued() {
     let server = tiny(Settings::default());
     let whole = server.client.ask(MESSAGES, &request(json!({"max_tokens": 6})));

@@ -28,6 +28,9 @@ struct Turn {
     /// The place of the first of those messages in the request.
     path: String,
     blocks: Vec<Block>,
+    /// Whether the next message may join it. A user's message with an attachment stays apart, since
+    /// it may have been refused, and must not have the next one refused too.
+    is_open: bool,
 }
 
 pub(super) fn read(system: Value, messages: Value, names: &mut FieldNames) -> Result<History> {
@@ -35,12 +38,13 @@ pub(super) fn read(system: Value, messages: Value, names: &mut FieldNames) -> Re
     // A last turn of the assistant is not an answer yet, since the reply continues it.
     let earlier = &turns[..turns.len().saturating_sub(1)];
     let last_answer = earlier.iter().rposition(|turn| turn.role == Role::Assistant);
+    let last_question = turns.iter().rposition(|turn| turn.role == Role::User);
     let mut writer = Writer { messages: Vec::new(), names };
     for (number, turn) in turns.into_iter().enumerate() {
-        let is_answered = Some(number) < last_answer;
+        let is_old = Some(number) < last_answer.max(last_question);
         match turn.role {
             Role::System => writer.system(turn)?,
-            Role::User if is_answered => writer.user(turn, Unreadable::Note)?,
+            Role::User if is_old => writer.user(turn, Unreadable::Note)?,
             Role::User => writer.user(turn, Unreadable::Refuse)?,
             Role::Assistant => writer.assistant(turn)?,
         }
@@ -61,7 +65,7 @@ fn turns(system: Value, messages: Value) -> Result<(Vec<Turn>, Value)> {
     };
     let last_user = messages.iter().rposition(|message| message["role"] == "user");
     let blocks = Block::list(system, "system");
-    let mut turns = vec![Turn { role: Role::System, path: "system".into(), blocks }];
+    let mut turns = vec![Turn { role: Role::System, path: "system".into(), blocks, is_open: true }];
     let mut effort = Value::Null;
     for (number, mut message) in messages.into_iter().enumerate() {
         let path = format!("messages[{number}]");
@@ -81,9 +85,14 @@ fn turns(system: Value, messages: Value) -> Result<(Vec<Turn>, Value)> {
                 continue;
             }
         }
+        let is_plain = |block: &Block| matches!(block.kind(), Some("text" | "tool_result"));
+        let is_open = role != Role::User || blocks.iter().all(is_plain);
         match turns.last_mut() {
-            Some(turn) if turn.role == role => turn.blocks.extend(blocks),
-            _ => turns.push(Turn { role, path, blocks }),
+            Some(turn) if turn.role == role && turn.is_open => {
+                turn.blocks.extend(blocks);
+                turn.is_open = is_open;
+            }
+            _ => turns.push(Turn { role, path, blocks, is_open }),
         }
     }
     Ok((turns, effort))
@@ -289,7 +298,7 @@ mod tests {
             let answered = json!([sent, message("assistant", "Yes."), message("user", "Why?")]);
             let result =
                 json!([message("user", json!([{"type": "tool_result", "content": [block]}]))]);
-            for messages in [answered, result] {
+            for messages in [answered, result, json!([sent, message("user", "Never mind.")])] {
                 let first = &translate(Value::Null, messages).messages[0];
                 assert!(first["content"].as_str().unwrap().contains("is left out"), "{first}");
             }

@@ -22,7 +22,11 @@ use crate::shared::Shared;
 pub(super) fn create(shared: &Arc<Shared>, json: Value) -> Result<Generation> {
     let fields = Fields(&json);
     fields.refuse_unsupported(&[("compaction", Value::Null)])?;
-    let max_tokens = sampling::max_tokens(fields, &["max_tokens"])?;
+    let max_tokens = match json["max_tokens"].as_f64() {
+        // This is how clients have a prompt computed ahead of time.
+        Some(0.0) => Some(0),
+        _ => sampling::max_tokens(fields, &["max_tokens"])?,
+    };
     let stops = fields.get("stop_sequences", "a list of strings", |stops| {
         stops.as_array()?.iter().map(|stop| stop.as_str().map(str::to_owned)).collect()
     })?;
