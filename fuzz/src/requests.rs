@@ -31,7 +31,7 @@ fn valid_requests() -> Vec<(&'static str, Value)> {
     let tools = json!({
         "messages": [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "tool_call_id": "1", "content": "2"}],
         "tools": [{"type": "function", "function": {"name": "f", "strict": true, "parameters": schema}}],
-        "tool_choice": {"function": {"name": "f"}}, "parallel_tool_calls": false, "thinking": false, "max_tokens": 40,
+        "tool_choice": {"function": {"name": "f"}}, "parallel_tool_calls": false, "thinking": {"type": "disabled", "budget_tokens": 0}, "max_tokens": 40,
     });
     let chat = json!({
         "messages": [{"role": "user", "name": "n", "content": [{"type": "image_url", "image_url": {"url": image}}, {"type": "text", "text": "a"}]}],
@@ -41,6 +41,8 @@ fn valid_requests() -> Vec<(&'static str, Value)> {
     let text = json!({
         "prompt": [1, 2], "images": [], "n": 2, "stop": ["ab"], "echo": true, "max_tokens": 3, "seed": 1,
         "temperature": 1, "top_p": 0.5, "top_k": 9, "presence_penalty": 1, "logit_bias": {"97": 9},
+        "min_p": 0.1, "typical_p": 0.9, "repeat_penalty": 1.1, "repeat_last_n": -1, "ignore_eos": true,
+        "grammar": "root ::= [a-z]{2} root?",
     });
     let mut all = vec![(CHAT, tools), (CHAT, chat), ("/v1/completions", text)];
     all.extend(crate::anthropic_requests::valid());

@@ -171,6 +171,20 @@ typedef struct waste_token_info {
 // NUL. Returning anything but 0 stops the reply.
 typedef int (*waste_token_cb)(const struct waste_token_info *info, const char *piece, void *user);
 
+// Further settings for choosing tokens. Start from `waste_sampling_for_model`.
+typedef struct waste_sampling {
+  // Drops the tokens that are less than this many times as likely as the likeliest. 0 is off.
+  float min_p;
+  // Keeps the most typical tokens whose probability reaches this. 1 is off.
+  float typical_p;
+  // Penalises the recent tokens of the state and the reply. 1 is off.
+  float repeat_penalty;
+  // How many tokens count as recent. A negative number means all.
+  int repeat_last_n;
+  // If it is not 0, the model's end-of-text tokens are not chosen, unless a grammar allows no other.
+  int ignore_eos;
+} waste_sampling;
+
 // Success.
 #define WASTE_OK 0
 
@@ -320,6 +334,13 @@ uint64_t waste_usable_ram(void);
 waste_status waste_plan_memory(const char *model_path,
                                uint32_t ctx_tokens,
                                struct waste_memplan *out);
+
+// Sets the values of the model's `generation_config.json`. Those that it lacks are off.
+waste_status waste_sampling_for_model(const struct waste_ctx *ctx, struct waste_sampling *sampling);
+
+// Makes every later `waste_generate` follow `sampling` as well as its parameters. Null turns all of
+// these settings off, as they are at first. A value out of range gives `WASTE_E_ARG`.
+waste_status waste_set_sampling(struct waste_ctx *ctx, const struct waste_sampling *sampling);
 
 // Writes the state to a file, which appears whole or not at all and which only its owner can read.
 // It replaces only a state file or an empty one.

@@ -30,6 +30,8 @@ pub struct waste_ctx {
     /// the next prompt, which saves a pass.
     pub(crate) pending: Vec<u32>,
     pub(crate) images: Vec<Image>,
+    /// What `waste_set_sampling` has set, to which each call adds its parameters.
+    pub(crate) sampling: waste_model::Sampling,
     pub(crate) grammars: Option<Grammars>,
     pub(crate) observer: ProgressObserver,
     pub(crate) detail: Option<CString>,
@@ -135,6 +137,7 @@ pub unsafe extern "C" fn waste_open(
             session: model.session()?,
             pending: Vec::new(),
             images: Vec::new(),
+            sampling: waste_model::Sampling::new(),
             grammars: None,
             observer: ProgressObserver { callback: None, user: ptr::null_mut(), routes },
             detail: None,

@@ -89,7 +89,7 @@ impl waste_ctx {
         Request { params, grammar, stops }: Request,
         mut on_token: impl FnMut(&waste_token_info, &[u8]) -> c_int,
     ) -> Result {
-        let sampling = Sampling::new()
+        let sampling = (self.sampling.clone())
             .temperature(params.temperature.clamp(0.0, f32::MAX))
             .top_p(if params.top_p > 0.0 { params.top_p.min(1.0) } else { 1.0 })
             .top_k(params.top_k.max(0) as usize)
@@ -107,6 +107,7 @@ impl waste_ctx {
             .max_tokens(params.max_tokens as usize)
             .stop_ids(stops);
         let mut reply = ReplyInProgress::new(&self.model, &generation)?.room(self.room());
+        reply.set_prompt(self.session.tokens());
         if let Some(constraint) = constraint {
             reply = reply.constraint(constraint);
         }

@@ -336,3 +336,26 @@ fn null_parameters_are_the_model_s_defaults() {
     assert_eq!(tokens(&heard), tokens(&open().generate(&[1], &params, 0).1));
     assert_ne!(tokens(&heard), tokens(&open().generate(&[1], &waste_gen_params::default(), 0).1));
 }
+
+#[test]
+fn further_sampling_holds_until_it_is_turned_off() {
+    let (dir, mut ctx) = (testing::vision_container(), null_mut());
+    std::fs::write(dir.path().join("generation_config.json"), r#"{"min_p": 1}"#).unwrap();
+    let cfg = waste_cfg { ctx_tokens: 12, n_threads: 1, ..waste_cfg::default() };
+    assert_eq!(unsafe { waste_open(c(&dir).as_ptr(), &cfg, &mut ctx) }, WASTE_OK);
+    let context = Context(ctx, dir);
+    let reply = |temperature, sampling: *const waste_sampling| {
+        unsafe { waste_state_reset(ctx) };
+        assert_eq!(unsafe { waste_set_sampling(ctx, sampling) }, WASTE_OK);
+        let params = waste_gen_params { temperature, ..waste_gen_params::default() };
+        tokens(&context.generate(&[1], &params, 0).1)
+    };
+    let mut sampling: waste_sampling = unsafe { std::mem::zeroed() };
+    assert_eq!(unsafe { waste_set_sampling(ctx, &sampling) }, WASTE_E_ARG);
+    assert_eq!(unsafe { waste_sampling_for_model(ctx, &mut sampling) }, WASTE_OK);
+    let greedy = reply(0.0, null());
+    assert_eq!(reply(2.0, &sampling), greedy);
+    assert_ne!(reply(2.0, null()), greedy);
+    // A penalty below 1 rewards the tokens so far, so the reply cannot be the same.
+    assert_ne!(reply(0.0, &waste_sampling { repeat_penalty: 1e-3, ..sampling }), greedy);
+}

@@ -12,6 +12,10 @@ fn replies_are_the_same_wherever_they_are_stopped() {
         synth::write(dir.path(), &shape.config(), &shape.settings(), 1).unwrap();
         // The bias makes a text that repeats itself, with a slip now and then.
         let sampling = Sampling::new().temperature(1.0).seed(3).bias(7, 10.0);
+        let sampling = match shape {
+            Shape::Tiny => sampling,
+            _ => sampling.min_p(1e-5).typical_p(0.999).repeat_penalty(1.05).repeat_last_n(4),
+        };
         let generation = Generation::new().sampling(sampling).max_tokens(30).ignore_eos(true);
         for precision in [Precision::Exact, Precision::Fast] {
             let [(plain, none), (drafted, some)] = [false, true].map(|drafts| {

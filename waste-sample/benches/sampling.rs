@@ -24,6 +24,8 @@ fn sample(c: &mut Criterion) {
         ("temperature", warm()),
         ("top-k", warm().top_k(40).top_p(0.95)),
         ("top-p", warm().top_p(0.95)),
+        ("min-p", warm().min_p(0.05).repeat_penalty(1.1)),
+        ("typical", warm().typical_p(0.9)),
     ];
     for (shape, logits) in [("peaked", logits(5.0)), ("flat", logits(0.5))] {
         for (name, sampling) in &methods {

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::{fmt, io, thread};
 
-use waste_model::{Model, Observer, Options, Plan, Prefixes};
+use waste_model::{Model, Observer, Options, Plan, Prefixes, Sampler};
 
 use crate::http::{self, App, WorkerPools};
 use crate::memory::{Budget, replay_bytes};
@@ -64,6 +64,7 @@ impl Server {
         let (seed, capacity) = (prefixes.key().digest(0), replay_bytes(model.plan()));
         let replies = ReplyStore::open(seed, capacity, settings.state_dir.as_deref());
         let shared = Shared::new(model, model_id, settings, budget.limits, replies);
+        Sampler::new(&shared.sampling(), shared.vocab()).map_err(waste_model::Error::from)?;
         Ok(Self { shared: shared.into(), prefixes, budget })
     }
 

@@ -1,10 +1,18 @@
 //! How a server behaves.
 
 use std::fmt;
+use std::panic::RefUnwindSafe;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
+use serde_json::{Map, Value};
 use sha2::{Digest, Sha256};
+use waste_model::Sampling;
+use waste_model::tokenizer::Effort;
+
+/// Turns the model's sampling into the server's.
+type AdjustSampling = Arc<dyn Fn(Sampling) -> Sampling + Send + Sync + RefUnwindSafe>;
 
 /// How a [`Server`](crate::Server) behaves.
 #[derive(Clone)]
@@ -15,7 +23,13 @@ pub struct Settings {
     pub(crate) key_digest: Option<[u8; 32]>,
     pub(crate) origins: Vec<String>,
     pub(crate) max_tokens: usize,
-    pub(crate) thinking: bool,
+    pub(crate) sampling: AdjustSampling,
+    pub(crate) system: Option<String>,
+    pub(crate) template_variables: Map<String, Value>,
+    /// The thinking switch for a request that has none. `None` leaves it to the chat format.
+    pub(crate) thinking: Option<bool>,
+    /// The effort of a request that thinks and names none.
+    pub(crate) effort: Option<Effort>,
     pub(crate) parallel: usize,
     pub(crate) queue: usize,
     pub(crate) state_dir: Option<PathBuf>,
@@ -34,7 +48,11 @@ impl Default for Settings {
             key_digest: None,
             origins: Vec::new(),
             max_tokens: 4096,
-            thinking: true,
+            sampling: Arc::new(|sampling| sampling),
+            system: None,
+            template_variables: Map::new(),
+            thinking: None,
+            effort: None,
             parallel: 8,
             queue: 64,
             state_dir: None,
@@ -82,9 +100,39 @@ impl Settings {
         Self { max_tokens: tokens.max(1), ..self }
     }
 
-    /// Whether a model that can think does so unless a request says otherwise; on by default.
+    /// Turns the [model's sampling](waste_model::Model::sampling) into the server's default, of which
+    /// each field of a request overrides one value.
+    ///
+    /// ```
+    /// let settings = waste_server::Settings::default().sampling(|model_s| model_s.min_p(0.05));
+    /// ```
+    pub fn sampling(
+        self,
+        adjust: impl Fn(Sampling) -> Sampling + Send + Sync + RefUnwindSafe + 'static,
+    ) -> Self {
+        Self { sampling: Arc::new(adjust), ..self }
+    }
+
+    /// The system text of a conversation that does not start with one of its own.
+    pub fn system(self, text: impl Into<String>) -> Self {
+        Self { system: Some(text.into()), ..self }
+    }
+
+    /// Variables for the model's Jinja template. Those of a request override them one by one.
+    pub fn template_variables(self, variables: Map<String, Value>) -> Self {
+        Self { template_variables: variables, ..self }
+    }
+
+    /// Whether a model thinks as its chat format has it, which is the default, or only when a request
+    /// asks for that.
     pub fn thinking(self, thinking: bool) -> Self {
-        Self { thinking, ..self }
+        Self { thinking: (!thinking).then_some(false), ..self }
+    }
+
+    /// Has a model that can think do so unless a request says otherwise, even if its chat format would
+    /// not. The `effort` holds for requests that name none.
+    pub fn always_think(self, effort: Option<Effort>) -> Self {
+        Self { thinking: Some(true), effort, ..self }
     }
 
     /// The most replies that are computed together, from 1 to 64; 8 by default.

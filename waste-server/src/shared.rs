@@ -4,7 +4,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use waste_model::tokenizer::Tokenizer;
-use waste_model::{Constraint, Grammars, Model};
+use waste_model::{Grammars, Model};
 
 use crate::Settings;
 use crate::memory::{GrammarPool, RequestLimits};
@@ -58,6 +58,11 @@ impl Shared {
         self.model.tokenizer().expect("checked by `Server::open`")
     }
 
+    /// How tokens are chosen for a request that does not say.
+    pub fn sampling(&self) -> waste_model::Sampling {
+        (self.settings.sampling)(self.model.sampling())
+    }
+
     pub fn layers(&self) -> usize {
         self.model.manifest().model().layers.len()
     }
@@ -66,18 +71,14 @@ impl Shared {
         self.model.manifest().model().vocab
     }
 
-    /// Compiles a grammar in Lark syntax. The vocabulary is indexed only when the first one comes,
-    /// since many servers never see any.
-    pub fn constraint(&self, grammar: &str) -> waste_model::Result<Constraint> {
-        let turn = self.indexing.lock().unwrap_or_else(PoisonError::into_inner);
-        let grammars = match self.grammars.get() {
-            Some(grammars) => grammars,
-            None => {
-                let grammars = Grammars::new(&self.model)?.limit(self.limits.constraint_bytes);
-                self.grammars.get_or_init(|| grammars)
-            }
-        };
-        drop(turn);
-        grammars.lark(grammar)
+    /// What compiles grammars. The vocabulary is indexed only when the first one comes, since many
+    /// servers never see any.
+    pub fn grammars(&self) -> waste_model::Result<&Grammars> {
+        let _turn = self.indexing.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(grammars) = self.grammars.get() {
+            return Ok(grammars);
+        }
+        let grammars = Grammars::new(&self.model)?.limit(self.limits.constraint_bytes);
+        Ok(self.grammars.get_or_init(|| grammars))
     }
 }

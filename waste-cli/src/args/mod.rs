@@ -2,6 +2,7 @@
 
 mod convert;
 mod download;
+mod sampling;
 mod serve;
 mod shared;
 mod unused;

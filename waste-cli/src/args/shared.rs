@@ -5,14 +5,14 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 use clap::{Args, ValueEnum};
 use serde_json::{Map, Value};
-use waste_model::{CachePolicy, Error, Options, Sampling};
+use waste_model::{CachePolicy, Error, Options};
 
+use super::sampling::{GrammarFlags, REPLY, SamplingFlags};
 use crate::environment::{self, MAX_THREADS};
 use crate::failure::usage;
 use crate::units::parse_size;
 
 pub const ENGINE: &str = "Engine";
-pub const REPLY: &str = "Reply";
 
 #[derive(Debug, Args)]
 pub struct Shared {
@@ -44,27 +44,21 @@ pub struct Shared {
 
 #[derive(Debug, Args)]
 pub struct Reply {
-    /// The most tokens in a reply [default: no limit; 128 after a raw prompt; 64 in bench]
-    #[arg(short = 'n', long, value_name = "N", value_parser = positive, help_heading = REPLY)]
+    /// The most tokens in a reply, or -1 [default: no limit; 128 after a raw prompt; 64 in bench]
+    #[arg(short = 'n', long, value_name = "N", value_parser = token_limit)]
+    #[arg(allow_negative_numbers = true, help_heading = REPLY)]
     pub max_tokens: Option<usize>,
-    /// The temperature; 0 takes the likeliest token [default: the model's, else 0]
-    #[arg(long, value_name = "F", value_parser = temperature)]
-    #[arg(allow_negative_numbers = true, help_heading = REPLY)]
-    pub temp: Option<f32>,
-    /// Sample from the fewest tokens whose probability reaches F [default: the model's, else 1]
-    #[arg(long, value_name = "F", value_parser = top_p)]
-    #[arg(allow_negative_numbers = true, help_heading = REPLY)]
-    pub top_p: Option<f32>,
-    /// Sample from the N likeliest tokens; 0 is all [default: the model's, else 0]
-    #[arg(long, value_name = "N", help_heading = REPLY)]
-    pub top_k: Option<usize>,
-    /// Make sampling repeatable [default: random]
-    #[arg(long, value_name = "N", help_heading = REPLY)]
-    pub seed: Option<u64>,
+    #[command(flatten)]
+    pub sampling: SamplingFlags,
+    #[command(flatten)]
+    pub grammar: GrammarFlags,
+    /// Never choose a token that ends the reply
+    #[arg(long, help_heading = REPLY)]
+    pub ignore_eos: bool,
     /// End a reply at this text, without printing it
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true, help_heading = REPLY)]
     pub stop: Option<String>,
-    /// The system turn
+    /// The system turn; in a server, unless a request has its own
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true, help_heading = REPLY)]
     pub system: Option<String>,
     /// Continue the text as it is, with no chat format
@@ -90,15 +84,8 @@ fn json_object(text: &str) -> serde_json::Result<Map<String, Value>> {
     serde_json::from_str(text)
 }
 
-impl Reply {
-    /// Each option that is given overrides its one value of `sampling`.
-    pub fn sampling(&self, mut sampling: Sampling) -> Sampling {
-        sampling.temperature = self.temp.unwrap_or(sampling.temperature);
-        sampling.top_p = self.top_p.unwrap_or(sampling.top_p);
-        sampling.top_k = self.top_k.unwrap_or(sampling.top_k);
-        sampling.seed = self.seed;
-        sampling
-    }
+fn token_limit(text: &str) -> Result<usize, &'static str> {
+    if text == "-1" { Ok(usize::MAX) } else { positive(text) }
 }
 
 #[derive(Debug, Args)]
@@ -240,16 +227,4 @@ pub fn positive(text: &str) -> Result<usize, &'static str> {
 pub fn threads(text: &str) -> Result<usize, String> {
     let number = text.parse().ok().filter(|&number| number <= MAX_THREADS);
     number.ok_or_else(|| format!("expected a number from 0 to {MAX_THREADS}"))
-}
-
-fn temperature(text: &str) -> Result<f32> {
-    let value = text.parse()?;
-    Sampling::new().temperature(value).validate()?;
-    Ok(value)
-}
-
-fn top_p(text: &str) -> Result<f32> {
-    let value = text.parse()?;
-    Sampling::new().top_p(value).validate()?;
-    Ok(value)
 }

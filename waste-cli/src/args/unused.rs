@@ -6,7 +6,8 @@ use std::path::PathBuf;
 use clap::parser::ValueSource;
 use clap::{Arg, ArgMatches, Command};
 
-use super::shared::{ENGINE, REPLY};
+use super::sampling::REPLY;
+use super::shared::ENGINE;
 
 /// Keeps the options that `command` has no use for out of its help.
 pub fn hide_unused(command: Command) -> Command {
@@ -41,20 +42,20 @@ fn uses(command: &str, arg: &Arg) -> bool {
         ("file", _) => !describes && !matches!(command, "bench" | "serve"),
         ("image", _) => converses || describes || command == "eval",
         ("max_patches", _) => converses || describes || matches!(command, "eval" | "serve"),
-        ("no_thinking", _) => converses || command == "serve",
-        ("chat_template_kwargs", _) => converses,
+        ("system" | "thinking" | "thinking_effort" | "no_thinking" | "chat_template_kwargs", _) => {
+            converses || command == "serve"
+        }
         ("max_tokens", _) if command == "serve" => true,
         ("top_k", _) if command == "eval" => true,
         ("quiet", _) => command != "info",
         ("yes", _) => !describes,
-        ("session" | "stop" | "system" | "raw" | "learn" | "thinking" | "thinking_effort", _) => {
-            converses
-        }
+        ("session" | "stop" | "raw" | "learn", _) => converses,
+        ("grammar" | "grammar_file" | "ignore_eos", _) => converses,
         ("budget" | "ctx" | "threads" | "cpus" | "chunk", _) => runs || describes,
         ("stream_trunk" | "experts_per_token", _) => runs || describes,
         ("precision" | "no_direct_io" | "verify" | "no_verify", _) => runs || command == "plan",
         ("no_drafts", _) => converses || describes || matches!(command, "eval" | "serve"),
-        (_, Some(REPLY)) => converses || command == "bench",
+        (_, Some(REPLY)) => converses || matches!(command, "bench" | "serve"),
         (_, Some(ENGINE)) => runs,
         _ => true,
     }
@@ -92,7 +93,7 @@ impl Invocation<'_> {
         let beside = |other| self.has(other).then(|| format!("together with {}", flag(other)));
         match (name, id) {
             // These ask for what the command does in any case.
-            (_, "quiet") | ("serve", "thinking") => None,
+            (_, "quiet") | ("bench", "ignore_eos") => None,
             // A hub id is converted first, on these threads.
             (_, "threads") if self.may_convert() => None,
             _ if has_shared_options(self.command) && !uses(name, arg) => {

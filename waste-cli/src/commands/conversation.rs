@@ -5,11 +5,12 @@ use std::path::Path;
 
 use anyhow::{Result, bail};
 use serde_json::json;
+use waste_model::format::Manifest;
 use waste_model::io::{format_size, format_size_up};
 use waste_model::tokenizer::ChatOptions;
 use waste_model::{
-    Conversation, Error, Finish, Generation, Image, Model, Options, Reply, ReplyDelta, Stats,
-    Timing, tokenizer,
+    Conversation, Error, Finish, Generation, Grammars, Image, Model, Options, Reply, ReplyDelta,
+    Stats, Timing, tokenizer,
 };
 
 use super::plan::cached_share;
@@ -22,15 +23,21 @@ use crate::{images, interrupt, models};
 
 /// The default limit on a reply to a raw prompt, since such a reply seldom ends by itself.
 const RAW_TOKENS: usize = 128;
+/// The memory that is reserved for compiling and following a grammar.
+const CONSTRAINT_BYTES: u64 = 16 << 20;
 
 /// Opens the model. `adjust` may change the options, once the container's folder is known.
 pub fn open(
     flags: &Shared,
     adjust: impl FnOnce(&Path, Options) -> Options,
 ) -> Result<(Model, ProgressObserver)> {
-    let options = flags.engine.options()?;
+    let mut options = flags.engine.options()?;
     let mut observer = ProgressObserver::new(flags.quiet)?;
     let dir = models::container(&flags.model, flags)?;
+    if flags.reply.grammar.text().is_some() {
+        let vocab = Manifest::load(&dir).map_err(Error::from)?.model().vocab;
+        options = options.reserve(Grammars::memory_estimate(vocab) + CONSTRAINT_BYTES);
+    }
     let model = observer.open(&dir, &adjust(&dir, images::options(&dir, options, flags)?))?;
     announce_budget(&model, flags);
     Ok((model, observer))
@@ -54,6 +61,8 @@ pub struct ConversationRunner<'a> {
     observer: ProgressObserver,
     flags: &'a Shared,
     generation: Generation,
+    /// The text of `--grammar`, with the index that it is compiled against.
+    grammar: Option<(&'a str, Grammars)>,
     saver: Option<SessionSaver>,
 }
 
@@ -95,11 +104,19 @@ impl<'a> ConversationRunner<'a> {
             conversation =
                 conversation.options(variables.into_iter().fold(ChatOptions::new(), add));
         }
+        let sampling = reply.sampling.apply(model.sampling());
         let generation = Generation::new()
-            .sampling(reply.sampling(model.sampling()))
+            .sampling(if reply.ignore_eos { model.ban_eos(sampling) } else { sampling })
             .stop_text(reply.stop.clone().unwrap_or_default());
+        let mut grammar = None;
+        if let Some(text) = reply.grammar.text() {
+            let grammars = Grammars::new(model)?.limit(CONSTRAINT_BYTES);
+            // A fault should show before the user types a message.
+            grammars.gbnf(text)?;
+            grammar = Some((text, grammars));
+        }
         let saver = flags.session.as_deref().map(SessionSaver::new);
-        let mut runner = Self { conversation, model, observer, flags, generation, saver };
+        let mut runner = Self { conversation, model, observer, flags, generation, grammar, saver };
         if let Some(path) = &flags.session {
             interrupt::stop_before_termination()?;
             // A file that cannot be written should show before a reply is waited for.
@@ -188,8 +205,12 @@ impl<'a> ConversationRunner<'a> {
         let limit =
             self.flags.reply.max_tokens.or(self.conversation.is_raw().then_some(RAW_TOKENS));
         let generation = self.generation.clone().max_tokens(limit.unwrap_or(usize::MAX));
-        let reply =
-            self.observer.run(|observer| self.conversation.say(text, &generation, observer, print));
+        let reply = self.observer.run(|observer| match &self.grammar {
+            Some((gbnf, grammars)) => {
+                self.conversation.say_in_grammar(text, grammars, gbnf, &generation, observer, print)
+            }
+            None => self.conversation.say(text, &generation, observer, print),
+        });
         // The turn is saved even if standard output has been closed.
         let saved = if reply.is_ok() { self.autosave() } else { Ok(()) };
         reasoning.end();

@@ -60,7 +60,7 @@ pub fn eval(args: &Eval) -> Result<()> {
 fn print(model: &Model, session: &Session, flags: &Shared) -> Result<()> {
     let logits = session.logits().expect("the pass asks for logits");
     let distribution = Distribution::new(logits);
-    let count = flags.reply.top_k.filter(|&rows| rows > 0).unwrap_or(DEFAULT_ROWS);
+    let count = flags.reply.sampling.top_k.filter(|&rows| rows > 0).unwrap_or(DEFAULT_ROWS);
     let mut rows = (distribution.likeliest(count).into_iter())
         .map(|id| (id, logits[id], distribution.log_probability(id).exp()));
     if flags.json {

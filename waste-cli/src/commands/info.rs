@@ -76,6 +76,9 @@ fn sampling_json(config: &GenerationConfig) -> Value {
         "temperature": number(config.temperature),
         "top_p": number(config.top_p),
         "top_k": config.top_k,
+        "min_p": number(config.min_p),
+        "typical_p": number(config.typical_p),
+        "repetition_penalty": number(config.repetition_penalty),
         "presence_penalty": number(config.presence_penalty),
         "frequency_penalty": number(config.frequency_penalty),
         "unapplied": config.unapplied,
@@ -87,6 +90,9 @@ fn sampling_text(config: &GenerationConfig) -> String {
     for (name, value, off) in [
         ("top-p", config.top_p, 1.0),
         ("top-k", config.top_k as f32, 0.0),
+        ("min-p", config.min_p, 0.0),
+        ("typical-p", config.typical_p, 1.0),
+        ("repetition penalty", config.repetition_penalty, 1.0),
         ("presence penalty", config.presence_penalty, 0.0),
         ("frequency penalty", config.frequency_penalty, 0.0),
     ] {

@@ -3,11 +3,12 @@
 use std::net::TcpListener;
 
 use anyhow::{Context, Result};
+use waste_model::Model;
 use waste_model::format::Manifest;
 use waste_server::{Error, Server, Settings};
 
 use super::{conversation, plan};
-use crate::args::Serve;
+use crate::args::{Serve, Shared};
 use crate::failure::usage;
 use crate::observer::ProgressObserver;
 use crate::output::notice;
@@ -43,6 +44,7 @@ pub fn serve(args: &Serve) -> Result<()> {
     if args.vision && !server.model().takes_images() {
         notice("warning: --vision has no effect, since the model has no vision tower");
     }
+    warn_of_unused_defaults(server.model(), flags)?;
     conversation::announce_budget(server.model(), flags);
 
     interrupt::stop_before_termination()?;
@@ -50,6 +52,19 @@ pub fn serve(args: &Serve) -> Result<()> {
         notice(format_args!("serving {} at http://{address}/v1", server.model_id()));
         server.run(listener, || interrupt::check().is_break())
     })?;
+    Ok(())
+}
+
+/// Warns of the defaults for requests that this model has no use for.
+fn warn_of_unused_defaults(model: &Model, flags: &Shared) -> Result<()> {
+    let (tokenizer, reply) = (model.tokenizer()?, &flags.reply);
+    if (reply.thinking || reply.thinking_effort.is_some()) && !tokenizer.can_think() {
+        notice("warning: --thinking has no effect, since the model has no think channel");
+    }
+    let is_template = tokenizer.chat().is_ok_and(|chat| chat.is_template());
+    if reply.chat_template_kwargs.is_some() && !is_template {
+        notice("warning: --chat-template-kwargs is for a chat format that is a Jinja template");
+    }
     Ok(())
 }
 
@@ -67,7 +82,10 @@ fn key(args: &Serve) -> Option<&str> {
 
 fn settings(args: &Serve) -> Settings {
     let flags = &args.shared;
+    let (reply, sampling) = (&flags.reply, flags.reply.sampling);
     let mut settings = Settings::default()
+        .sampling(move |defaults| sampling.apply(defaults))
+        .template_variables(reply.chat_template_kwargs.clone().unwrap_or_default())
         .thinking(!flags.reply.no_thinking)
         .allow_local_images(args.allow_local_images)
         .parse_special(args.parse_special)
@@ -84,6 +102,13 @@ fn settings(args: &Serve) -> Settings {
     }
     if let Some(tokens) = flags.reply.max_tokens {
         settings = settings.max_tokens(tokens);
+    }
+    if let Some(text) = &reply.system {
+        settings = settings.system(text);
+    }
+    if reply.thinking || reply.thinking_effort.is_some() {
+        let effort = reply.thinking_effort.as_ref().and_then(|word| word.parse().ok());
+        settings = settings.always_think(effort);
     }
     if let Some(dir) = &args.state_dir {
         settings = settings.state_dir(dir);

@@ -235,3 +235,22 @@ fn a_session_file_that_is_taken_or_gone_is_not_passed_over_in_silence() {
     assert_eq!(fs::read_dir(sandbox.path("d")).unwrap().count(), 2);
     assert_eq!(chat_after(&|| fs::remove_dir_all(sandbox.path("d")).unwrap()), Some(1));
 }
+
+#[test]
+fn a_grammar_holds_the_answer() {
+    let sandbox = Sandbox::new();
+    std::fs::write(sandbox.path("g"), "root ::= \"a\" [0-9]{2}\r\n").unwrap();
+    let run = |options: &str| {
+        let mut command = sandbox.waste(&["run", "m", "hi", "--json", "--top-k", "-1", "-n", "-1"]);
+        command.args(options.split(' '));
+        command
+    };
+    for options in ["--grammar-file=g", "--grammar-file=g --raw --ignore-eos --seed -1"] {
+        let text = run(options).json()["text"].as_str().unwrap().to_owned();
+        assert!(text.len() == 3 && text[1..].parse::<u8>().is_ok(), "{text}");
+    }
+    let thoughts = |options| run(options).json()["reasoning"].take();
+    assert_ne!(thoughts("--thinking -n=6 --grammar=root::=\"\""), "");
+    run("--grammar=root::=other").fails(1, "line 1, column 8: there is no rule `other`");
+    run("--grammar-file=missing").fails(2, "--grammar-file");
+}

@@ -241,13 +241,20 @@ fn the_model_s_sampling_is_shown_and_options_override_it_singly() {
     let narrowed = run(&["--temp", "1.3", "--top-k", "2"]);
     assert!(greedy != sampled && sampled != narrowed);
 
-    let config = r#"{"temperature": 1.3, "top_k": 20, "min_p": 0.1}"#;
+    let config = r#"{"temperature": 1.3, "top_k": 20, "eta_cutoff": 0.1}"#;
     std::fs::write(sandbox.path("m/generation_config.json"), config).unwrap();
     assert_eq!(
         [run(&["--temp", "0"]), run(&[]), run(&["--top-k", "2"])],
         [greedy, sampled, narrowed]
     );
     let shown = sandbox.waste(&["info", "m"]).succeeds();
-    assert!(shown.contains("temperature 1.3, top-k 20; not applied: min_p"), "{shown}");
+    assert!(shown.contains("temperature 1.3, top-k 20; not applied: eta_cutoff"), "{shown}");
     assert_eq!(sandbox.waste(&["info", "m", "--json"]).json()["sampling"]["temperature"], 1.3);
+
+    let spelled = run(&["--min-p=0.6", "--repeat-penalty=0.1", "--repeat-last-n", "-1"]);
+    let config = r#"{"temperature": 1.3, "top_k": 20, "min_p": 0.6, "repetition_penalty": 0.1}"#;
+    let plain = run(&[]);
+    std::fs::write(sandbox.path("m/generation_config.json"), config).unwrap();
+    assert_ne!(spelled, plain);
+    assert_eq!([run(&[]), run(&["--min-p=0", "--repeat-penalty=1"])], [spelled, plain]);
 }

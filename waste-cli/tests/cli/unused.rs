@@ -118,7 +118,10 @@ fn an_option_that_a_command_passes_over_gets_a_warning() {
         ("detokenize m 1", "--ctx=9"),
         ("plan m --ctx=9 --no-drafts", "--precision=exact --mirror=x --file=note --yes"),
         ("info m --budget=1G -q", "--usage=x --thinking"),
-        ("serve m --plan --json -n=9", "--temp=1 --state-limit=1G --allow-local-images --learn"),
+        (
+            "serve m --plan --json -n=9 --temp=1 --system=x",
+            "--stop=x --state-limit=1G --allow-local-images --learn",
+        ),
         ("convert src out --lossless", "--effort=fast"),
     ] {
         assert!(!notices(&mut waste(&sandbox, command)).contains("no effect"), "{command}");

@@ -1,5 +1,6 @@
 //! `generation_config.json`, in which a release says where replies end and how to sample them.
 
+use std::ops::RangeInclusive;
 use std::path::Path;
 
 use serde_json::Value;
@@ -9,10 +10,7 @@ use crate::files::fields::Fields;
 use crate::{Error, FieldError, read_json};
 
 /// The settings that no sampler here has, each with the value that turns it off.
-const UNAPPLIED: [(&str, f64); 8] = [
-    ("repetition_penalty", 1.0),
-    ("min_p", 0.0),
-    ("typical_p", 1.0),
+const UNAPPLIED: [(&str, f64); 5] = [
     ("epsilon_cutoff", 0.0),
     ("eta_cutoff", 0.0),
     ("no_repeat_ngram_size", 0.0),
@@ -39,7 +37,13 @@ pub struct GenerationConfig {
     pub presence_penalty: f32,
     /// The penalty on a token for each time that it is in the reply.
     pub frequency_penalty: f32,
-    /// The names of the file's settings that are turned on and not implemented.
+    /// Sampling drops the tokens that are less than this many times as likely as the likeliest.
+    pub min_p: f32,
+    /// The share of the probability that typical sampling keeps, above 0 and at most 1.
+    pub typical_p: f32,
+    /// What scales the logit of each token that is in the prompt or the reply. 1 is off.
+    pub repetition_penalty: f32,
+    /// The names of the file's settings that are turned on, and are not implemented or out of range.
     pub unapplied: Vec<&'static str>,
 }
 
@@ -52,6 +56,9 @@ impl Default for GenerationConfig {
             top_k: 0,
             presence_penalty: 0.0,
             frequency_penalty: 0.0,
+            min_p: 0.0,
+            typical_p: 1.0,
+            repetition_penalty: 1.0,
             unapplied: Vec::new(),
         }
     }
@@ -91,7 +98,18 @@ impl GenerationConfig {
         let is_filled = |name: &&str| {
             fields.get(name).is_some_and(|list| list.as_array().is_none_or(|list| !list.is_empty()))
         };
-        let unapplied = UNAPPLIED.into_iter().filter(is_on).map(|(name, _)| name);
+        let mut unapplied = Vec::new();
+        // A bad value of these is named and left off, since containers that have one must keep opening.
+        let mut or_off = |name, range: RangeInclusive<f32>, off| {
+            let value = json[name].as_f64().map(|value| value as f32).filter(|v| range.contains(v));
+            unapplied.extend((value.is_none() && fields.get(name).is_some()).then_some(name));
+            value.unwrap_or(off)
+        };
+        let min_p = or_off("min_p", 0.0..=1.0, 0.0);
+        let typical_p = or_off("typical_p", f32::MIN_POSITIVE..=1.0, 1.0);
+        let repetition_penalty = or_off("repetition_penalty", f32::MIN_POSITIVE..=f32::MAX, 1.0);
+        unapplied.extend(UNAPPLIED.into_iter().filter(is_on).map(|(name, _)| name));
+        unapplied.extend(UNAPPLIED_LISTS.into_iter().filter(is_filled));
         Ok(Self {
             eos_ids: eos_ids.into_iter().map(|id| id as u32).collect(),
             temperature: if samples { temperature.unwrap_or(1.0) } else { 0.0 },
@@ -100,7 +118,10 @@ impl GenerationConfig {
             top_k: top_k.unwrap_or(0),
             presence_penalty: fields.number("presence_penalty")?.unwrap_or(0.0),
             frequency_penalty: fields.number("frequency_penalty")?.unwrap_or(0.0),
-            unapplied: unapplied.chain(UNAPPLIED_LISTS.into_iter().filter(is_filled)).collect(),
+            min_p,
+            typical_p,
+            repetition_penalty,
+            unapplied,
         })
     }
 }
@@ -126,9 +147,11 @@ mod tests {
 
     #[test]
     fn what_is_wrong_or_not_implemented_is_named() {
-        let file = json!({"repetition_penalty": 1.05, "num_beams": 1, "suppress_tokens": [1], "bad_words_ids": []});
+        let file = json!({"repetition_penalty": 1.05, "min_p": 2, "typical_p": null,
+            "num_beams": 1, "suppress_tokens": [1], "bad_words_ids": []});
         let config = GenerationConfig::from_json(&file).unwrap();
-        assert_eq!(config.unapplied, ["repetition_penalty", "suppress_tokens"]);
+        assert_eq!(config.unapplied, ["min_p", "suppress_tokens"]);
+        assert_eq!((config.repetition_penalty, config.min_p), (1.05, 0.0));
         for name in ["temperature", "top_p", "top_k", "eos_token_id", "do_sample"] {
             let fault = GenerationConfig::from_json(&json!({name: -2})).unwrap_err();
             assert!(fault.to_string().starts_with(&format!("`{name}` must")), "{fault}");

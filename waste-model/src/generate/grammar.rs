@@ -61,6 +61,12 @@ impl Grammars {
     pub fn gbnf(&self, grammar: &str) -> Result<Constraint> {
         Ok(Constraint(self.0.gbnf(grammar)?))
     }
+
+    /// Compiles a grammar in GBNF for the answer in a reply that may also have thoughts and markup, as
+    /// [`waste_sample::Grammars::gbnf_within`] does. It fails as [`lark`](Self::lark) does.
+    pub fn gbnf_within(&self, grammar: &str, frame: Option<&str>) -> Result<Constraint> {
+        Ok(Constraint(self.0.gbnf_within(grammar, frame)?))
+    }
 }
 
 /// A compiled grammar, and the place that one reply has reached in it. The reply ends with an

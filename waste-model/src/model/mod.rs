@@ -121,8 +121,29 @@ impl Model {
     /// file it is greedy. To change one value, call its setter on the result.
     pub fn sampling(&self) -> Sampling {
         let config = &self.generation_config;
-        let sampling = Sampling::new().temperature(config.temperature).top_p(config.top_p);
-        sampling.top_k(config.top_k).penalties(config.presence_penalty, config.frequency_penalty)
+        let sampling = Sampling::new()
+            .temperature(config.temperature)
+            .top_k(config.top_k)
+            .top_p(config.top_p)
+            .min_p(config.min_p)
+            .typical_p(config.typical_p)
+            .penalties(config.presence_penalty, config.frequency_penalty);
+        match config.repetition_penalty {
+            1.0 => sampling,
+            // The file is written for `transformers`, whose penalty covers every token so far.
+            penalty => sampling.repeat_penalty(penalty).repeat_last_n(usize::MAX),
+        }
+    }
+
+    /// Adds biases under which no token that ends a text or a turn is chosen, unless a grammar allows
+    /// no other. This is `ignore_eos` as llama.cpp has it. [`Generation::ignore_eos`](crate::Generation::ignore_eos)
+    /// lets the model choose such a token, and goes on past it.
+    pub fn ban_eos(&self, sampling: Sampling) -> Sampling {
+        const BAN: f32 = -1e30;
+        let chat = self.tokenizer().ok().and_then(|tokenizer| tokenizer.chat().ok());
+        let ids = self.eos_ids.iter().chain(chat.map_or(&[][..], |chat| chat.stop_ids()));
+        let known = ids.filter(|&&id| (id as usize) < self.manifest().model().vocab);
+        known.fold(sampling, |sampling, &id| sampling.bias(id, BAN))
     }
 
     /// The container's folder.

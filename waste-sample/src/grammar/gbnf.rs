@@ -3,9 +3,9 @@
 //! GBNF has characters, and Lark has a lexer before its parser. Whatever does not recur becomes a
 //! terminal, which the lexer matches far faster than the parser could.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
-use serde_json::Value;
+use serde_json::{Deserializer, Value};
 
 use super::budget::{Budget, Result};
 use super::pattern::Extent;
@@ -31,15 +31,19 @@ enum Node<'a> {
     Repeat(Box<Node<'a>>, String),
 }
 
-/// Translates a GBNF grammar, and charges the work to `budget`.
-pub(super) fn to_lark(text: &str, budget: &mut Budget) -> Result<String> {
+/// Translates a GBNF grammar, and charges the work to `budget`. With a `frame`, which is a grammar in
+/// Lark, the result is that grammar with the translation in place of its JSON.
+pub(super) fn to_lark(text: &str, frame: Option<&str>, budget: &mut Budget) -> Result<String> {
     if text.len() > MAX_BYTES {
         return Err("it is over the limit of 1 MiB".into());
     }
-    let mut parser = Parser { rest: text.trim_start_matches('\u{feff}'), budget };
+    let text = text.trim_start_matches('\u{feff}');
+    let mut parser = Parser { rest: text, uses: Vec::new(), budget };
     let rules = parser.rules().map_err(|reason| {
-        let line = 1 + text[..text.len() - parser.rest.len()].matches('\n').count();
-        format!("line {line}: {reason}")
+        let before = &text[..text.len() - parser.rest.len()];
+        let line = 1 + before.matches('\n').count();
+        let column = 1 + before.chars().rev().take_while(|&c| c != '\n').count();
+        format!("line {line}, column {column}: {reason}")
     })?;
     let numbers: HashMap<_, _> =
         rules.iter().enumerate().map(|(number, rule)| (rule.0, number)).collect();
@@ -59,13 +63,34 @@ pub(super) fn to_lark(text: &str, budget: &mut Budget) -> Result<String> {
             (writer.name(name)?, writer.write(body, writer.regular.contains_key(name))?);
         writer.text += &format!("{left}: {right}\n");
     }
+    let frame = match frame {
+        Some(frame) => replace_json(frame, &start)?,
+        None => format!("start: {start}"),
+    };
     // Looking for bytes that must follow would never end in a grammar that cannot end.
-    Ok(format!("%llguidance {{\"no_forcing\": true}}\nstart: {start}\n{}", writer.text))
+    Ok(format!("%llguidance {{\"no_forcing\": true}}\n{frame}\n{}", writer.text))
+}
+
+/// Puts `expression` in place of each `%json` of a grammar in Lark.
+fn replace_json(mut lark: &str, expression: &str) -> Result<String> {
+    if !lark.contains("%json") {
+        return Err("its frame has no place for an answer".into());
+    }
+    let mut replaced = String::new();
+    while let Some((before, schema)) = lark.split_once("%json") {
+        let mut values = Deserializer::from_str(schema).into_iter::<Value>();
+        values.next().transpose().map_err(|cause| format!("its frame is malformed: {cause}"))?;
+        replaced.extend([before, expression]);
+        lark = &schema[values.byte_offset()..];
+    }
+    Ok(replaced + lark)
 }
 
 /// Reads GBNF into a syntax tree.
 struct Parser<'a, 'b> {
     rest: &'a str,
+    /// Each use of a rule, with the text from there on.
+    uses: Vec<(&'a str, &'a str)>,
     budget: &'b mut Budget,
 }
 
@@ -104,7 +129,9 @@ impl<'a> Parser<'a, '_> {
         loop {
             let name = self.name();
             if name.is_empty() && self.rest.is_empty() {
-                return Ok(rules);
+                return self.check_uses(&rules).map(|()| rules);
+            } else if name.is_empty() && self.rest.starts_with(['<', '!']) {
+                return Err("tokens such as `<think>` are not supported; quote their text".into());
             } else if name.is_empty() || !self.next_is("::=") {
                 return Err("expected a rule, as in `name ::= \"text\"`".into());
             } else if rules.len() == MAX_RULES {
@@ -114,6 +141,17 @@ impl<'a> Parser<'a, '_> {
             rules.retain(|rule| rule.0 != name);
             rules.push((name, self.choice(0)?));
         }
+    }
+
+    /// Goes back to the first use of a rule that is not defined, if there is one, and fails there.
+    fn check_uses(&mut self, rules: &[(&str, Node)]) -> Result<()> {
+        let defined: HashSet<_> = rules.iter().map(|rule| rule.0).collect();
+        let Some(&(name, place)) = self.uses.iter().find(|(name, _)| !defined.contains(name))
+        else {
+            return Ok(());
+        };
+        self.rest = place;
+        Err(format!("there is no rule `{name}`"))
     }
 
     fn choice(&mut self, depth: usize) -> Result<Node<'a>> {
@@ -149,6 +187,7 @@ impl<'a> Parser<'a, '_> {
                 self.rest = before;
                 return Ok(None);
             }
+            self.uses.push((name, before));
             Node::Rule(name)
         };
         while let Some(count) = self.repetition()? {
@@ -166,6 +205,9 @@ impl<'a> Parser<'a, '_> {
         let least = number(self);
         let most = if self.next_is(",") { number(self) } else { least };
         let is_sound = |text: &str| text.is_empty() || text.parse::<u16>().is_ok();
+        if least.parse::<u16>().is_ok_and(|least| most.parse().is_ok_and(|most| least > most)) {
+            return Err(format!("the range from {least} to {most} is empty"));
+        }
         match self.next_is("}") && !least.is_empty() && is_sound(least) && is_sound(most) {
             true => Ok(Some(format!("{{{},{most}}}", least.parse().unwrap_or(0u16)))),
             false => Err("expected `{n}`, `{n,}` or `{n,m}`, with numbers up to 65535".into()),
@@ -176,10 +218,18 @@ impl<'a> Parser<'a, '_> {
         let mut class = String::from(if self.eat("^") { "[^" } else { "[" });
         while !self.eat("]") {
             self.budget.spend(NODE_BYTES)?;
-            class += &escape(self.character()?);
+            let first = self.character()?;
+            class += &escape(first);
             if !self.rest.starts_with("-]") && self.eat("-") {
-                class += &format!("-{}", escape(self.character()?));
+                let last = self.character()?;
+                if last < first {
+                    return Err(format!("the range from {first:?} to {last:?} is empty"));
+                }
+                class += &format!("-{}", escape(last));
             }
+        }
+        if class.ends_with(['[', '^']) {
+            return Err("the brackets have no character".into());
         }
         Ok(class + "]")
     }
@@ -216,7 +266,7 @@ fn escape(character: char) -> String {
     format!("\\x{{{:x}}}", u32::from(character))
 }
 
-/// Writes the syntax tree as Lark.
+/// Writes the syntax tree as Lark. Its names have a prefix, which keeps them apart from a frame's.
 struct Writer<'a> {
     numbers: HashMap<&'a str, usize>,
     /// The rules that lead to no recursion.
@@ -262,7 +312,7 @@ impl Writer<'_> {
 
     fn name(&self, rule: &str) -> Result<String> {
         let number = self.numbers.get(rule).ok_or_else(|| format!("there is no rule `{rule}`"))?;
-        Ok(format!("{}{number}", if self.regular.contains_key(rule) { "R" } else { "r" }))
+        Ok(format!("{}{number}", if self.regular.contains_key(rule) { "GBNF_R" } else { "gbnf_r" }))
     }
 
     fn write(&mut self, node: &Node, in_terminal: bool) -> Result<String> {
@@ -301,7 +351,7 @@ impl Writer<'_> {
 
     /// Adds a terminal that matches `nodes` in order, and returns its name.
     fn terminal(&mut self, nodes: &[Node]) -> Result<String> {
-        let (body, name) = (self.concatenate(nodes)?, format!("T{}", self.text.len()));
+        let (body, name) = (self.concatenate(nodes)?, format!("GBNF_T{}", self.text.len()));
         self.text += &format!("{name}: {body}\n");
         Ok(name)
     }

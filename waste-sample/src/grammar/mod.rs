@@ -123,9 +123,18 @@ impl Grammars {
     /// therefore out of reach if one such part could run on into what follows it. A text that the
     /// grammar forbids is never written.
     pub fn gbnf(&self, grammar: &str) -> Result<Constraint> {
+        self.gbnf_within(grammar, None)
+    }
+
+    /// As [`gbnf`](Self::gbnf), for the answer in a reply that may also have thoughts and markup.
+    ///
+    /// `frame` is what [`Tokenizer::reply_grammar`] gives for a request without tools whose
+    /// `response_format` is `json_object`. The text of `grammar` takes the place of that object. Without
+    /// a frame it is the whole reply.
+    pub fn gbnf_within(&self, grammar: &str, frame: Option<&str>) -> Result<Constraint> {
         on_large_stack(|| {
             let mut budget = Budget::new(self.limit);
-            self.compile(&gbnf::to_lark(grammar, &mut budget).map_err(explain)?, budget)
+            self.compile(&gbnf::to_lark(grammar, frame, &mut budget).map_err(explain)?, budget)
         })
     }
 

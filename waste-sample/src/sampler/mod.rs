@@ -1,15 +1,18 @@
 //! Choosing the next token from logits.
 
 mod adjustments;
+mod filters;
 mod nucleus;
 mod random;
 mod ranking;
+mod repetition;
 mod settings;
 #[cfg(test)]
 mod tests;
 mod weights;
 
 use self::adjustments::Adjustments;
+use self::filters::Filters;
 use self::nucleus::Nucleus;
 use self::random::Random;
 use self::ranking::Candidate;
@@ -18,14 +21,16 @@ use self::weights::Scale;
 
 /// Chooses the tokens of one reply, without allocating.
 ///
-/// 1. Biases and penalties are added to the logits.
+/// 1. The logits get their biases, then the repeat penalty, and then the other penalties.
 /// 2. The candidates are cut to the `top_k` likeliest.
 /// 3. Each gets the weight `exp((logit − max) / temperature)`.
 /// 4. They are cut to the shortest prefix whose share of the weight reaches `top_p`.
-/// 5. The pick is the first whose cumulative weight reaches a random share of the weight that is kept.
+/// 5. Those that weigh less than `min_p` are dropped, and the rest are cut by `typical_p`.
+/// 6. The pick is the first whose cumulative weight reaches a random share of the weight that is kept.
 ///
-/// Candidates are in order of id when nothing is cut, and otherwise by falling logit, then id. The same
-/// seed and logits give the same pick on every CPU.
+/// This is the order of `transformers`. Candidates are in order of id when nothing is cut, the most
+/// typical first with `typical_p`, and otherwise by falling logit, then id. The same seed and logits give
+/// the same pick on every CPU.
 #[derive(Debug)]
 pub struct Sampler {
     adjustments: Adjustments,
@@ -49,6 +54,7 @@ enum Method {
     WholeVocabulary { weights: Vec<f32> },
     TopK { k: usize, candidates: Vec<Candidate> },
     TopP(Nucleus),
+    Filtered(Filters),
 }
 
 impl Sampler {
@@ -63,6 +69,8 @@ impl Sampler {
         let &Sampling { temperature, top_k, top_p, seed, .. } = sampling;
         let method = if temperature == 0.0 {
             Method::Greedy
+        } else if sampling.min_p > 0.0 || sampling.typical_p < 1.0 {
+            Method::Filtered(Filters::new(sampling, vocab))
         } else if (1..vocab).contains(&top_k) {
             Method::TopK {
                 k: top_k,
@@ -81,6 +89,12 @@ impl Sampler {
     /// The most bytes that a sampler for `vocab` logits holds.
     pub fn memory_estimate(vocab: usize) -> u64 {
         (Nucleus::bytes(vocab) + Adjustments::bytes(vocab)) as u64
+    }
+
+    /// Gives the tokens that come before the reply, which the repeat penalty counts too. Call it before
+    /// the first token of the reply.
+    pub fn set_prompt(&mut self, prompt: &[u32]) {
+        self.adjustments.set_prompt(prompt);
     }
 
     /// Chooses a token. A token whose logit is −∞ or NaN is never chosen, except that the result is
@@ -128,6 +142,10 @@ impl Picker {
             Method::TopP(nucleus) if max.is_finite() => {
                 let total = nucleus.weigh(logits, scale, self.top_p);
                 cut_and_pick(total, self.top_p, share, |target| nucleus.reach(logits, target))
+            }
+            Method::Filtered(filters) if max.is_finite() => {
+                let kept = filters.keep(logits, scale);
+                ranking::reach(kept, share * ranking::mass(kept)).0
             }
             _ if max == f32::NEG_INFINITY => 0,
             _ => weights::position(logits, max),

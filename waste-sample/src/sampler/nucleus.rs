@@ -2,7 +2,7 @@
 //! which a running sum reaches its target, and only that band is put in order.
 
 use super::ranking::{self, Candidate};
-use super::weights::{LANES, ROUNDER, Scale, any, locate, total};
+use super::weights::{LANES, ROUNDER, Scale, any, cut_off, locate, total};
 
 /// The number of bands over which the weight of a token falls by half.
 const BANDS_PER_HALVING: f32 = 128.0;
@@ -40,8 +40,7 @@ impl Nucleus {
     pub fn weigh(&mut self, logits: &[f32], scale: Scale, top_p: f64) -> f64 {
         scale.fill(logits, self.weights.as_flattened_mut());
         let total = total(self.weights.as_flattened());
-        // All tokens lighter than this together hold less than the share that top-p cuts off.
-        let floor = ((1.0 - top_p) * total / logits.len() as f64) as f32;
+        let floor = cut_off(total, top_p, logits.len());
         self.masses.fill(0.0);
         self.live.clear();
         for (block, (weights, logits)) in self.weights.iter().zip(logits.chunks(LANES)).enumerate()

@@ -7,9 +7,10 @@ use super::weights::{LANES, Scale, any, locate};
 /// A token that may be picked.
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Candidate {
-    id: u32,
-    logit: f32,
-    weight: f32,
+    pub id: u32,
+    /// What it is ranked by.
+    pub logit: f32,
+    pub weight: f32,
 }
 
 impl Candidate {
@@ -22,7 +23,7 @@ impl Candidate {
         self.weight = scale.weight(self.logit);
     }
 
-    fn order(&self, other: &Self) -> Ordering {
+    pub fn order(&self, other: &Self) -> Ordering {
         other.logit.total_cmp(&self.logit).then(self.id.cmp(&other.id))
     }
 }

@@ -16,6 +16,15 @@ pub enum SamplingError {
     /// A bias names a token outside the vocabulary.
     #[error("token id {0} has a bias, and is outside the vocabulary")]
     BiasedToken(u32),
+    /// `min_p` is outside `[0, 1]`.
+    #[error("min_p must be from 0 to 1, not {0}")]
+    MinP(f32),
+    /// `typical_p` is outside `(0, 1]`.
+    #[error("typical_p must be above 0 and at most 1, not {0}")]
+    TypicalP(f32),
+    /// The repeat penalty is not a finite number above 0.
+    #[error("the repeat penalty must be a finite number above 0, not {0}")]
+    RepeatPenalty(f32),
 }
 
 /// How to choose tokens. The default is greedy.
@@ -46,6 +55,16 @@ pub struct Sampling {
     pub frequency_penalty: f32,
     /// Pairs of a token id and the amount added to that token's logit.
     pub logit_bias: Vec<(u32, f32)>,
+    /// Drops the tokens that are less than this many times as likely as the likeliest. 0 keeps all.
+    pub min_p: f32,
+    /// Keeps the tokens whose surprisal is nearest to the entropy, until their probability reaches
+    /// this. 1 keeps all.
+    pub typical_p: f32,
+    /// Divides the logit of each recent token by this, or multiplies it if it is negative. 1 is off.
+    pub repeat_penalty: f32,
+    /// How many of the last tokens of the prompt and the reply count as recent. The default is 64, as
+    /// in llama.cpp. `usize::MAX` counts all, as `transformers` does.
+    pub repeat_last_n: usize,
 }
 
 impl Default for Sampling {
@@ -58,6 +77,10 @@ impl Default for Sampling {
             presence_penalty: 0.0,
             frequency_penalty: 0.0,
             logit_bias: Vec::new(),
+            min_p: 0.0,
+            typical_p: 1.0,
+            repeat_penalty: 1.0,
+            repeat_last_n: 64,
         }
     }
 }
@@ -81,6 +104,26 @@ impl Sampling {
     /// Sets [`top_p`](Self#structfield.top_p).
     pub fn top_p(self, top_p: f32) -> Self {
         Self { top_p, ..self }
+    }
+
+    /// Sets [`min_p`](Self#structfield.min_p).
+    pub fn min_p(self, min_p: f32) -> Self {
+        Self { min_p, ..self }
+    }
+
+    /// Sets [`typical_p`](Self#structfield.typical_p).
+    pub fn typical_p(self, typical_p: f32) -> Self {
+        Self { typical_p, ..self }
+    }
+
+    /// Sets [`repeat_penalty`](Self#structfield.repeat_penalty).
+    pub fn repeat_penalty(self, repeat_penalty: f32) -> Self {
+        Self { repeat_penalty, ..self }
+    }
+
+    /// Sets [`repeat_last_n`](Self#structfield.repeat_last_n).
+    pub fn repeat_last_n(self, repeat_last_n: usize) -> Self {
+        Self { repeat_last_n, ..self }
     }
 
     /// Sets the [seed](Self#structfield.seed).
@@ -107,6 +150,15 @@ impl Sampling {
         }
         if !(self.top_p > 0.0 && self.top_p <= 1.0) {
             return Err(SamplingError::TopP(self.top_p));
+        }
+        if !(0.0..=1.0).contains(&self.min_p) {
+            return Err(SamplingError::MinP(self.min_p));
+        }
+        if !(self.typical_p > 0.0 && self.typical_p <= 1.0) {
+            return Err(SamplingError::TypicalP(self.typical_p));
+        }
+        if !(self.repeat_penalty > 0.0 && self.repeat_penalty.is_finite()) {
+            return Err(SamplingError::RepeatPenalty(self.repeat_penalty));
         }
         let biases = self.logit_bias.iter().map(|&(_, bias)| bias);
         let mut all = biases.chain([self.presence_penalty, self.frequency_penalty]);

@@ -37,9 +37,11 @@ fn picks(sampling: &Sampling, logits: &[f32], count: usize) -> Vec<u32> {
     (0..count).map(|_| sampler.sample(logits)).collect()
 }
 
-fn every_method() -> [Sampling; 5] {
+fn every_method() -> Vec<Sampling> {
     let warm = || Sampling::new().temperature(1.0).seed(1);
-    [Sampling::new(), warm(), warm().top_k(3), warm().top_p(0.999), warm().top_k(3).top_p(0.9)]
+    let cuts = [warm(), warm().top_k(3), warm().top_p(0.999), warm().top_k(3).top_p(0.9)];
+    let filtered = cuts.clone().map(|sampling| sampling.min_p(0.01).typical_p(0.9));
+    [Sampling::new(), warm().typical_p(0.5)].into_iter().chain(cuts).chain(filtered).collect()
 }
 
 fn logits() -> impl Strategy<Value = Vec<f32>> {
@@ -144,6 +146,9 @@ fn settings_out_of_range_are_refused() {
     }
     for bad in [0.0, -1.0, 1.01, f32::NAN] {
         assert!(matches!(Sampling::new().top_p(bad).validate(), Err(SamplingError::TopP(_))));
+        assert!(Sampling::new().typical_p(bad).validate().is_err());
+        assert_eq!(Sampling::new().min_p(bad).validate().is_ok(), bad == 0.0);
+        assert_eq!(Sampling::new().repeat_penalty(bad).validate().is_ok(), bad > 1.0);
     }
 }
 
@@ -161,9 +166,77 @@ fn biases_and_penalties_count_as_openai_defines_them() {
 #[test]
 fn an_accepted_token_leaves_the_sampler_as_a_chosen_one_does() {
     let sampling = Sampling::new().temperature(2.0).penalties(0.5, 0.5).seed(7);
+    let sampling = sampling.repeat_penalty(3.0).repeat_last_n(8).min_p(0.1);
     let logits: Vec<_> = (0..40).map(|id| (id as f32).sin()).collect();
     let (expected, mut sampler) =
         (picks(&sampling, &logits, 20), Sampler::new(&sampling, 40).unwrap());
     expected[..10].iter().for_each(|&token| sampler.accept(token));
     assert!(expected[10..].iter().all(|&token| sampler.sample(&logits) == token));
+}
+
+/// The expected count and sum of the ids are of those that the logits processors of `transformers` 5.27
+/// leave on the same logits, after a prompt of every third id.
+#[test]
+fn the_filters_keep_the_tokens_that_transformers_keeps() {
+    let logits: Vec<f32> = (0..2000).map(|id| (id * 7919 % 2003) as f32 / 128.0 - 12.0).collect();
+    let prompt: Vec<u32> = (0..2000).step_by(3).collect();
+    for (temperature, top_k, top_p, min_p, typical_p, penalty, expected) in [
+        (1.0, 0, 1.0, 0.05, 1.0, 1.0, (384, 381171)),
+        (0.7, 0, 1.0, 0.3, 1.0, 1.3, (73, 73120)),
+        (1.0, 0, 1.0, 0.0, 0.9, 1.0, (295, 292929)),
+        (2.0, 0, 1.0, 0.0, 0.2, 1.0, (138, 135937)),
+        (0.5, 0, 1.0, 0.0, 0.5, 0.8, (63, 60384)),
+        (1.5, 300, 1.0, 0.5, 1.0, 1.0, (134, 133006)),
+        (1.0, 0, 0.8, 0.01, 1.0, 1.1, (211, 209113)),
+        (1.0, 0, 0.95, 0.4, 1.0, 1.0, (118, 117111)),
+        (1.2, 0, 0.9, 0.0, 0.7, 1.0, (192, 190586)),
+        (0.8, 400, 0.95, 0.05, 0.6, 1.2, (125, 123223)),
+        (6.0, 0, 1.0, 0.1, 0.95, 2.0, (1300, 1297927)),
+    ] {
+        let sampling = Sampling::new().temperature(temperature).top_k(top_k).top_p(top_p).seed(1);
+        let sampling = sampling.min_p(min_p).typical_p(typical_p);
+        let sampling = sampling.repeat_penalty(penalty).repeat_last_n(usize::MAX);
+        let mut sampler = Sampler::new(&sampling, logits.len()).unwrap();
+        sampler.set_prompt(&prompt);
+        let adjusted = sampler.adjustments.apply(&logits, None);
+        let scale = Scale::new(weights::max(adjusted), temperature);
+        let mut filters = Filters::new(&sampling, logits.len());
+        let ids: Vec<_> = filters.keep(adjusted, scale).iter().map(|kept| kept.id).collect();
+        assert_eq!((ids.len(), ids.iter().sum::<u32>()), expected, "{sampling:?}");
+        assert!(ids.contains(&sampler.sample(&logits)));
+    }
+}
+
+#[test]
+fn the_tokens_that_are_kept_are_picked_in_proportion() {
+    let logits = [0.4f32, 0.3, 0.2, 0.06, 0.04].map(f32::ln);
+    let warm = || Sampling::new().temperature(1.0).seed(1);
+    // The entropy is 1.35 nats, to which the surprisals of 0.3 and 0.2 are nearest.
+    for (sampling, shares) in [
+        (warm().min_p(0.6), [4.0 / 7.0, 3.0 / 7.0, 0.0, 0.0, 0.0]),
+        (warm().typical_p(0.45), [0.0, 0.6, 0.4, 0.0, 0.0]),
+    ] {
+        let picks = picks(&sampling, &logits, 2000);
+        for (id, share) in (0..).zip(shares) {
+            let found = picks.iter().filter(|&&pick| pick == id).count() as f64 / 2000.0;
+            assert!((found - share).abs() <= 0.08 * share, "{sampling:?} {id} {found}");
+        }
+    }
+}
+
+#[test]
+fn the_repeat_penalty_covers_a_window_of_the_prompt_and_the_reply() {
+    let replies = |sampling: Sampling, logits: [f32; 3]| {
+        let mut sampler = Sampler::new(&sampling.repeat_penalty(2.0), 3).unwrap();
+        sampler.set_prompt(&[u32::MAX, 0]);
+        [(); 5].map(|()| sampler.sample(&logits))
+    };
+    let window = |tokens| Sampling::new().repeat_last_n(tokens);
+    assert_eq!(replies(window(0), [4.0, 3.5, 3.0]), [0; 5]);
+    assert_eq!(replies(window(1), [4.0, 3.5, 3.0]), [1, 0, 1, 0, 1]);
+    assert_eq!(replies(window(2), [-3.0, -3.5, -4.0]), [1, 2, 0, 1, 2]);
+    assert_eq!(replies(window(usize::MAX), [4.0, 3.5, 3.0]), [1, 2, 0, 0, 0]);
+    // A bias is added before the penalty divides, and the presence penalty is subtracted after.
+    assert_eq!(replies(window(1).bias(0, 4.0), [0.0, 3.5, 3.0]), [1, 0, 1, 0, 1]);
+    assert_eq!(replies(window(9).penalties(1.0, 0.0), [4.0, 1.25, 0.0])[..2], [0, 1]);
 }

@@ -103,6 +103,12 @@ pub(super) fn locate(masses: impl Iterator<Item = f64>, target: f64) -> (usize, 
     found
 }
 
+/// A weight such that all lighter tokens, of `count` tokens, together hold less than the part of `total`
+/// that keeping a `share` of it cuts off.
+pub(super) fn cut_off(total: f64, share: f64, count: usize) -> f32 {
+    ((1.0 - share) * total / count as f64) as f32
+}
+
 pub(super) fn total(weights: &[f32]) -> f64 {
     weights.chunks(BLOCK).map(sum).sum()
 }

@@ -101,8 +101,11 @@ impl Model {
             let prompt = self.tokenizer.encode(opening, waste_tokenizer::Mode::Markup).unwrap();
             let request = Request::new(json).prompt(&prompt);
             let grammar = self.tokenizer.reply_grammar(&request).unwrap().unwrap();
-            let mut constraint =
-                self.grammars.lark(&grammar).unwrap_or_else(|e| panic!("{e}\n{grammar}"));
+            let constraint = match json["grammar"].as_str() {
+                Some(gbnf) => self.grammars.gbnf_within(gbnf, Some(&grammar)),
+                None => self.grammars.lark(&grammar),
+            };
+            let mut constraint = constraint.unwrap_or_else(|e| panic!("{e}\n{grammar}"));
             let sampling = Sampling::new().temperature(1.0).seed(seed);
             let mut sampler = Sampler::new(&sampling, self.logits.len()).unwrap();
             let mut ids = Vec::new();
@@ -134,6 +137,19 @@ impl Model {
 fn for_models(check: impl Fn(&Model)) {
     for dialect in DIALECTS {
         [true, false].into_iter().for_each(|is_special| check(&Model::new(dialect, is_special)));
+    }
+}
+
+#[test]
+fn a_grammar_in_gbnf_holds_the_answer_after_any_thought() {
+    let gbnf = r#"root ::= "(" root ")" | "ok""#;
+    let json = json!({"grammar": gbnf, "response_format": {"type": "json_object"}});
+    // The first and the last stand for the two ways to mark a thought.
+    for dialect in [DIALECTS[0], DIALECTS[DIALECTS.len() - 1]] {
+        for is_special in [true, false] {
+            let model = Model::new(dialect, is_special);
+            model.sample(&json, |answer, _| answer.trim_matches(['(', ')']) == "ok");
+        }
     }
 }
 

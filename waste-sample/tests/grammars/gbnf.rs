@@ -43,10 +43,13 @@ fn a_fault_is_named() {
     let (grammars, deep) = (grammars(), format!("root ::= {}", "(".repeat(9999)));
     for (grammar, cause) in [
         ("", "no rule `root`"),
-        ("root ::= other", "no rule `other`"),
-        ("root ::= \"a\"\n\nb ::= [a", "line 3: a quote or a bracket"),
+        ("root ::= other", "line 1, column 10: there is no rule `other`"),
+        ("root ::= \"a\"\n\nb ::= [a", "line 3, column 9: a quote or a bracket"),
         ("root ::= \"\\q\"", "not an escape"),
-        ("root ::= \"a\"{2,1}", "range"),
+        ("root ::= \"a\"{2,1}", "line 1, column 17: the range"),
+        ("root ::= [z-a]", "line 1, column 14: the range"),
+        ("root ::= []", "line 1, column 12: the brackets"),
+        ("root ::= \"é\" <think>", "line 1, column 14: tokens"),
         ("root ::= \"a\" )", "expected a rule"),
         (&deep, "nested"),
     ] {

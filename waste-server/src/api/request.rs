@@ -19,6 +19,8 @@ pub(crate) struct Request {
     pub choices: usize,
     /// Whether to give each token's log probability, and if so with how many alternatives.
     pub logprobs: Option<usize>,
+    /// A grammar in GBNF that the text of each reply follows.
+    pub gbnf: Option<String>,
     /// How errors name the fields that the protocol has moved or renamed.
     pub field_names: FieldNames,
     /// The memory that the response's encoder keeps of the request. It takes room in the queue.
@@ -35,6 +37,7 @@ impl Request {
             stops: Vec::new(),
             choices: 1,
             logprobs: None,
+            gbnf: None,
             field_names: FieldNames::default(),
             encoder_bytes: 0,
         }

@@ -30,7 +30,8 @@ pub(super) async fn generate(
     };
     if let Some(source) = grammar {
         // The grammar's text takes room in the queue until it has been compiled.
-        let more_slots = slots_for(request.bytes() + source.text.len()) - slots;
+        let text_bytes = source.text.len() + source.gbnf.as_ref().map_or(0, String::len);
+        let more_slots = slots_for(request.bytes() + text_bytes) - slots;
         let permit = acquire(&app.queue_slots, more_slots)?;
         let (shared, replies) = (app.shared.clone(), request.replies());
         let compiled = app.workers.grammars.run(move || {

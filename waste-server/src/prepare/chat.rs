@@ -51,7 +51,7 @@ pub(super) fn prepare(
     let grammar = grammar.map(|text| {
         let has_format = !json["response_format"].is_null() && json["tool_choice"] != "required";
         let param = if has_format { "response_format" } else { "tools" };
-        GrammarSource { param, text, prefix }
+        GrammarSource { param, text, prefix, gbnf: None }
     });
 
     (prepared.chat, prepared.origin) = (Some(for_parser), Some(history.origin(&prompt)));

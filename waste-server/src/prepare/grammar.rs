@@ -21,6 +21,8 @@ pub(crate) struct GrammarSource {
     pub text: String,
     /// The tokens of an answer that the reply goes on with. The grammar starts before them.
     pub prefix: Vec<u32>,
+    /// The client's own grammar for the answer. `text` is then the frame around it, or is empty.
+    pub gbnf: Option<String>,
 }
 
 /// A compiled grammar, from which each reply to a request gets its constraint.
@@ -42,21 +44,27 @@ struct Compiled {
 impl Grammar {
     /// Compiles a grammar for a number of `replies`.
     pub fn compile(shared: &Shared, source: &GrammarSource, replies: usize) -> Result<Self> {
-        let GrammarSource { param, text, prefix } = source;
+        let GrammarSource { param, text, prefix, gbnf } = source;
         let full = || {
             let reason = "the memory for grammars is taken by requests in the queue";
             ApiError::new(ErrorKind::QueueFull, reason)
         };
         let reservation = shared.grammar_pool.reserve(shared.limits.constraint_bytes, MAX_WAIT);
         let mut reservation = reservation.ok_or_else(full)?;
-        let mut constraint = shared.constraint(text).map_err(|error| invalid(*param, error))?;
+        let compiled = shared.grammars().and_then(|grammars| match gbnf {
+            Some(gbnf) => grammars.gbnf_within(gbnf, Some(&**text).filter(|text| !text.is_empty())),
+            None => grammars.lark(text),
+        });
+        let mut constraint = compiled.map_err(|error| invalid(*param, error))?;
         if prefix.iter().any(|&token| constraint.accept(token).is_err()) {
             let reason = "does not allow the message that the reply is to go on with";
             return Err(invalid(*param, reason));
         }
         reservation.shrink_to(constraint.memory_estimate());
         let compiled = Some(Compiled { constraint, replies, _reservation: reservation });
-        Ok(Self { digest: Sha256::digest(text).into(), compiled: compiled.into() })
+        let digest =
+            Sha256::new_with_prefix(text).chain_update(gbnf.as_deref().unwrap_or_default());
+        Ok(Self { digest: digest.finalize().into(), compiled: compiled.into() })
     }
 
     /// The constraint for a reply that starts. From here on it counts towards that reply's memory.

@@ -6,6 +6,8 @@
 mod attachments;
 mod chat;
 mod completion;
+mod defaults;
+mod gbnf;
 mod grammar;
 mod history;
 mod images;
@@ -49,6 +51,7 @@ fn check_and_tokenize(
         choices,
         logprobs,
         encoder_bytes,
+        gbnf,
         field_names: _,
     } = request;
     if choices.saturating_mul(logprobs.unwrap_or(0).saturating_add(1)) > MAX_CHOICES {
@@ -57,6 +60,9 @@ fn check_and_tokenize(
     }
     if stops.iter().map(String::len).sum::<usize>() > MAX_STOP_BYTES {
         return Err(invalid("stop", format!("is over the limit of {} KiB", MAX_STOP_BYTES >> 10)));
+    }
+    if gbnf.is_some() {
+        gbnf::refuse_conflicts(&input)?;
     }
     stops.retain(|stop| !stop.is_empty());
     stops.shrink_to_fit();
@@ -76,11 +82,15 @@ fn check_and_tokenize(
         encoder_bytes,
     };
     let grammar = match input {
-        Input::Chat(chat) => chat::prepare(shared, chat, &mut prepared)?,
+        Input::Chat(mut chat) => {
+            let added = defaults::apply(&shared.settings, &mut chat);
+            chat::prepare(shared, chat, &mut prepared).map_err(|error| added.restate(error))?
+        }
         Input::Completion(completion) => {
             completion::prepare(shared, completion, &mut prepared)?;
             None
         }
     };
+    let grammar = gbnf.map(|gbnf| gbnf::source(shared, &prepared, gbnf)).transpose()?.or(grammar);
     Ok((prepared, grammar))
 }

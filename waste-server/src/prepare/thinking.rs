@@ -10,17 +10,25 @@ pub(super) fn resolve_thinking(
     shared: &Shared,
     thinking: &Thinking,
 ) -> Result<(Option<bool>, Option<Effort>)> {
-    let can_think = shared.tokenizer().can_think();
+    let (settings, can_think) = (&shared.settings, shared.tokenizer().can_think());
+    // An effort gets the nearest that the model can do, whereas a template may refuse a switch.
+    let off = (None, Some(Effort::None));
+    let on = |effort: Option<Effort>| match effort.or(settings.effort) {
+        _ if !can_think => (None, None),
+        Some(effort) => (None, Some(effort)),
+        None => (Some(true), None),
+    };
     Ok(match *thinking {
-        Thinking::Default => (None, (!shared.settings.thinking).then_some(Effort::None)),
-        // An effort gets the nearest that the model can do, whereas a template may refuse a switch.
-        Thinking::Off | Thinking::Effort { effort: Effort::None, .. } => (None, Some(Effort::None)),
+        Thinking::Default => {
+            settings.thinking.map_or((None, None), |is_on| if is_on { on(None) } else { off })
+        }
+        Thinking::Off | Thinking::Effort { effort: Effort::None, .. } => off,
         Thinking::On { param } | Thinking::Effort { param, .. } if !can_think => {
             let error = invalid(param, "this model has no think channel");
             return Err(error.with_kind(ErrorKind::UnsupportedChatFormat));
         }
-        Thinking::IfAble(_) if !can_think => (None, None),
-        Thinking::On { .. } | Thinking::IfAble(None) => (Some(true), None),
-        Thinking::Effort { effort, .. } | Thinking::IfAble(Some(effort)) => (None, Some(effort)),
+        Thinking::On { .. } => on(None),
+        Thinking::IfAble(effort) => on(effort),
+        Thinking::Effort { effort, .. } => on(Some(effort)),
     })
 }

@@ -12,7 +12,7 @@ use crate::shared::Shared;
 /// Reads every sampling field of an object. Each one overrides its one value of the server's defaults.
 pub(super) fn read(fields: Fields, shared: &Shared) -> Result<Sampling> {
     refuse_unsupported(fields)?;
-    let mut sampling = shared.model.sampling();
+    let mut sampling = shared.sampling();
     let number = |name, range, off| number_or_off(fields, name, range, off);
     let penalty = |name| fields.number(name, -2.0..=2.0);
     // A share of 0 means one token alone, which the least positive number keeps.
@@ -20,11 +20,32 @@ pub(super) fn read(fields: Fields, shared: &Shared) -> Result<Sampling> {
     set(&mut sampling.temperature, number("temperature", 0.0..=2.0, 0.0)?);
     set(&mut sampling.top_k, count_or_off(fields, "top_k", 0)?);
     set(&mut sampling.top_p, share("top_p")?);
+    set(&mut sampling.min_p, number("min_p", 0.0..=1.0, 0.0)?);
+    set(&mut sampling.typical_p, share("typical_p")?);
+    read_repeat_penalty(fields, &mut sampling)?;
     set(&mut sampling.presence_penalty, penalty("presence_penalty")?);
     set(&mut sampling.frequency_penalty, penalty("frequency_penalty")?);
     set(&mut sampling.seed, seed(fields)?);
     sampling.logit_bias.extend(logit_bias(fields, shared.vocab())?);
-    Ok(sampling)
+    let ignores_eos = fields.boolean("ignore_eos")? == Some(true);
+    Ok(if ignores_eos { shared.model.ban_eos(sampling) } else { sampling })
+}
+
+/// Reads llama.cpp's `repeat_penalty`, which has a window, and `repetition_penalty`, which in
+/// `transformers` and vLLM covers every token. If both are on, the first holds.
+fn read_repeat_penalty(fields: Fields, sampling: &mut Sampling) -> Result<()> {
+    let read = |name| {
+        let penalty = number_or_off(fields, name, 0.0..=100.0, 1.0)?;
+        Ok(penalty.map(|penalty| if penalty == 0.0 { 1.0 } else { penalty }))
+    };
+    match (read("repeat_penalty")?, read("repetition_penalty")?) {
+        (None | Some(1.0), Some(penalty)) => {
+            (sampling.repeat_penalty, sampling.repeat_last_n) = (penalty, usize::MAX);
+        }
+        (penalty, _) => set(&mut sampling.repeat_penalty, penalty),
+    }
+    set(&mut sampling.repeat_last_n, count_or_off(fields, "repeat_last_n", usize::MAX)?);
+    Ok(())
 }
 
 /// Reads the most tokens in a reply from the first of `names` that is given. The result is at least 1.
@@ -38,6 +59,12 @@ pub(super) fn max_tokens(fields: Fields, names: &[&str]) -> Result<Option<usize>
     names.iter().try_fold(None, |first, name| {
         Ok(first.or(fields.get(name, "a whole number from 1, or -1 for no limit", limit)?))
     })
+}
+
+/// Reads llama.cpp's `grammar`. An empty one counts as absent.
+pub(super) fn gbnf(fields: Fields) -> Result<Option<String>> {
+    let text = fields.get("grammar", "a string in GBNF", Value::as_str)?;
+    Ok(text.filter(|text| !text.trim().is_empty()).map(str::to_owned))
 }
 
 /// Refuses the samplers of other servers that are not implemented, unless they are turned off.
@@ -58,11 +85,6 @@ fn refuse_unsupported(fields: Fields) -> Result<()> {
         fields.refuse_unsupported(&[(name, json!(0))])?;
     }
     fields.refuse_unsupported(&[
-        ("min_p", json!(0)),
-        ("typical_p", json!(1)),
-        ("repetition_penalty", json!(1)),
-        ("repeat_penalty", json!(1)),
-        ("ignore_eos", json!(false)),
         ("tfs_z", json!(1)),
         ("use_beam_search", json!(false)),
         ("bad_words", json!([])),

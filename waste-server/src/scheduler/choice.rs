@@ -191,6 +191,7 @@ fn empty_reply<'a>(shared: &'a Shared, handle: &ReplyHandle) -> Result<ReplyInPr
     let generation = request.stops.iter().fold(generation, Generation::stop_text);
 
     let mut reply = ReplyInProgress::new(&shared.model, &generation)?;
+    reply.set_prompt(&prompt.tokens);
     if let Some(grammar) = &request.grammar {
         reply = reply.constraint(grammar.start());
     }

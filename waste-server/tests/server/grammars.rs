@@ -40,6 +40,11 @@ fn dialect(controls: &str, template: Option<&str>) -> TempDir {
     dir
 }
 
+/// A model with Granite's chat format, which cannot think.
+pub fn granite() -> TempDir {
+    dialect(GRANITE, Some(TEMPLATE))
+}
+
 /// Runs `check` for each format, with a request that ends free text and lists soon.
 fn for_dialects(check: impl Fn(Client, Value)) {
     let all = [

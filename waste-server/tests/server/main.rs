@@ -16,6 +16,7 @@ mod refusals;
 mod responses;
 mod reuse;
 mod robustness;
+mod sampling;
 mod scoring;
 #[path = "../support/mod.rs"]
 mod support;

@@ -33,7 +33,7 @@ fn a_bad_field_is_named_before_any_work() {
         (json!({"logit_bias": {"320": 1}}), "logit_bias"),
         (json!({"stream_options": 1}), "stream_options"),
         (json!({"reasoning_effort": "highest"}), "reasoning_effort"),
-        (json!({"min_p": 0.1}), "min_p"),
+        (json!({"mirostat": 2}), "mirostat"),
         (json!({"functions": [{}]}), "functions[0].name"),
         (json!({"functions": [{"name": "f"}], "tools": tool}), "functions"),
         (
@@ -86,7 +86,7 @@ fn a_bad_field_is_named_before_any_work() {
     assert_eq!(server.client.metric("passes_total"), 0.0);
     server
         .client
-        .ask(CHAT, &with(chat("Hi", 1), json!({"min_p": 0.0, "user": "u", "unknown": [1]})));
+        .ask(CHAT, &with(chat("Hi", 1), json!({"mirostat": 0.0, "user": "u", "unknown": [1]})));
 }
 
 #[test]

@@ -50,7 +50,7 @@ pub fn bench(args: &Bench) -> Result<()> {
 
     let prompt = prompt(&model, args.prompt_tokens, tokens)?;
     // Whatever the model's defaults are, a measurement is greedy, so that it can be repeated.
-    let sampling = flags.reply.sampling(waste_model::Sampling::new());
+    let sampling = flags.reply.sampling.apply(waste_model::Sampling::new());
     let generation = Generation::new().sampling(sampling).max_tokens(tokens).ignore_eos(true);
     let measurement = observer.run(|observer| measure(&model, &prompt, &generation, observer))?;
     report_profile(&model);

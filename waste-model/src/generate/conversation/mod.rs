@@ -12,6 +12,8 @@ use waste_tokenizer::{Chat, ChatOptions, Effort, Message, Mode, Tokenizer};
 use self::templated::TemplateThinking;
 use self::thinking::Thinking;
 use super::generator::Generator;
+#[cfg(feature = "grammar")]
+use super::grammar::Grammars;
 use super::output::{Reply, ReplyDelta};
 use super::reply::ReplyInProgress;
 use super::settings::Generation;
@@ -140,13 +142,54 @@ impl<'m> Conversation<'m> {
         observer: &mut dyn Observer,
         on_delta: impl FnMut(ReplyDelta) -> ControlFlow<()>,
     ) -> Result<Reply> {
+        self.take_turn(
+            text,
+            |this, prompt| this.start_reply(generation, prompt),
+            observer,
+            on_delta,
+        )
+    }
+
+    /// Like [`say`](Self::say), but the answer follows a grammar in [GBNF](Grammars::gbnf). The model's
+    /// thoughts stay free. A faulty grammar is refused before the model runs.
+    #[cfg(feature = "grammar")]
+    pub fn say_in_grammar(
+        &mut self,
+        text: &str,
+        grammars: &Grammars,
+        gbnf: &str,
+        generation: &Generation,
+        observer: &mut dyn Observer,
+        on_delta: impl FnMut(ReplyDelta) -> ControlFlow<()>,
+    ) -> Result<Reply> {
+        let start = |this: &Self, prompt: &[u32]| {
+            let mut frame = None;
+            if this.thinking.is_some() || this.template_may_think() {
+                let json = json!({"response_format": {"type": "json_object"}});
+                let request = waste_tokenizer::Request::new(&json).prompt(prompt);
+                frame = this.tokenizer.reply_grammar(&request)?;
+            }
+            let constraint = grammars.gbnf_within(gbnf, frame.as_deref())?;
+            Ok(this.start_reply(generation, prompt)?.constraint(constraint))
+        };
+        self.take_turn(text, start, observer, on_delta)
+    }
+
+    /// Adds a turn of the user, and drives the reply that `start` makes for its prompt.
+    fn take_turn(
+        &mut self,
+        text: &str,
+        start: impl FnOnce(&Self, &[u32]) -> Result<ReplyInProgress<'m>>,
+        observer: &mut dyn Observer,
+        on_delta: impl FnMut(ReplyDelta) -> ControlFlow<()>,
+    ) -> Result<Reply> {
         if text.is_empty() {
             return Err(Error::EmptyPrompt);
         }
         self.refuse_if_far_too_long(text)?;
         let positions: Vec<_> = self.images.iter().map(Image::positions).collect();
         let (prompt, starts) = self.model.expand_images(&self.prompt(text)?, &positions)?;
-        let mut in_progress = self.start_reply(generation, &prompt)?;
+        let mut in_progress = start(self, &prompt)?;
         for (start, image) in starts.into_iter().zip(&self.images) {
             self.generator.attach(start, image.clone())?;
         }

@@ -124,6 +124,7 @@ impl<P: Predictor> Sequence<P> {
         observer: &mut dyn Observer,
         on_delta: &mut dyn FnMut(ReplyDelta) -> ControlFlow<()>,
     ) -> Result<Reply> {
+        reply.set_prompt(&self.tokens);
         reply.resume_after(partial);
         reply.limit_room(self.room());
         let (start, is_parsed) = (self.tokens.len(), reply.has_parser());

@@ -102,6 +102,12 @@ impl<'m> ReplyInProgress<'m> {
         })
     }
 
+    /// Gives the tokens that come before the reply, which the repeat penalty counts too. Call it before
+    /// the first token. A [`Generator`](crate::Generator) does so itself.
+    pub fn set_prompt(&mut self, prompt: &[u32]) {
+        self.sampler.set_prompt(prompt);
+    }
+
     /// Splits the reply into thoughts, text and tool calls, with a parser from
     /// [`Tokenizer::reply_parser`](waste_tokenizer::Tokenizer::reply_parser). The reply then also ends
     /// where the parser finds its end, and stop texts apply only to its text.

@@ -80,6 +80,7 @@ struct Options {
     choices: usize,
     sampling: Sampling,
     stops: Vec<String>,
+    gbnf: Option<String>,
     encoder: Encoder,
 }
 
@@ -104,6 +105,7 @@ impl Options {
         }
         let sampling = sampling::read(fields, shared)?;
         let stops = fields.strings("stop")?;
+        let gbnf = sampling::gbnf(fields)?;
         let is_streamed = fields.boolean("stream")?.unwrap_or(false);
         let include_usage = fields.boolean("stream_options.include_usage")?.unwrap_or(false);
 
@@ -112,13 +114,13 @@ impl Options {
             true => Encoder::Stream(Box::new(ChunkEncoder::new(envelope, include_usage))),
             false => Encoder::Whole(Box::new(move |state, replies| envelope.whole(state, replies))),
         };
-        Ok(Self { max_tokens, choices, sampling, stops, encoder })
+        Ok(Self { max_tokens, choices, sampling, stops, gbnf, encoder })
     }
 
     fn generation(self, input: Input, logprobs: Option<usize>) -> Generation {
-        let Self { max_tokens, choices, sampling, stops, encoder } = self;
+        let Self { max_tokens, choices, sampling, stops, gbnf, encoder } = self;
         let request =
-            Request { max_tokens, stops, choices, logprobs, ..Request::new(input, sampling) };
+            Request { max_tokens, stops, choices, logprobs, gbnf, ..Request::new(input, sampling) };
         Generation { request, encoder }
     }
 }
@@ -137,7 +139,6 @@ fn refuse_unsupported(fields: Fields) -> Result<()> {
         ("include_stop_str_in_output", json!(false)),
         ("chat_template", Value::Null),
         ("stop_token_ids", json!([])),
-        ("grammar", json!("")),
         ("json_schema", Value::Null),
         ("structured_outputs", Value::Null),
         ("guided_json", Value::Null),
