@@ -98,6 +98,7 @@ mod tests {
 
     const SIZED: &str = "HTTP/1.1 200 OK\r\ncontent-length: 2\r\n\r\n";
     const CHUNKED: &str = "HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n";
+    const LINES: &str = "HTTP/1.1 200 OK\r\ncontent-type: application/x-ndjson\r\n\r\n";
     const STREAM: &str = "HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\n\r\n";
 
     /// The deadline passes after ten reads.
@@ -111,6 +112,7 @@ mod tests {
         for response in [
             format!("{SIZED}{{}}"),
             format!("{CHUNKED}1\r\n \r\n2\r\n{{}}\r\n0\r\n\r\n"),
+            format!("{LINES}E\r\n{{\"done\":true}}\n\r\n0\r\n\r\n"),
             format!("{STREAM}E\r\ndata: [DONE]\n\n\r\n0\r\n\r\n"),
         ] {
             let response = response.as_bytes();

@@ -79,7 +79,7 @@ fn names_become_control_tokens_only_if_the_request_or_the_server_says_so() {
 }
 
 /// A model whose last three control tokens are `markers`.
-fn with_markers(markers: [&str; 3]) -> TempDir {
+pub fn with_markers(markers: [&str; 3]) -> TempDir {
     let dir = container(Shape::TinyGranite);
     let path = dir.path().join("specials.json");
     let mut specials: Value = fs::read_to_string(&path).unwrap().parse().unwrap();

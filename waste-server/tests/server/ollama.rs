@@ -9,6 +9,7 @@ use waste_model::format::synth::Shape;
 use waste_model::testing;
 use waste_server::Settings;
 
+use crate::completions::with_markers;
 use crate::support::*;
 use crate::tiny;
 
@@ -100,10 +101,11 @@ fn options_choose_the_tokens_and_the_end_of_a_reply() {
         let request = short(json!({"prompt": "Once upon a time", "raw": true, "options": options}));
         server.client.ask(GENERATE, &request)
     };
-    let sampling = json!({"temperature": 1.5, "top_k": 9, "top_p": 0.9, "seed": 7});
+    let sampling = json!({"temperature": 1.5, "top_k": 9, "top_p": 0.9, "min_p": 0.01, "typical_p": 0.9,
+        "repeat_penalty": 1.1, "repeat_last_n": 64, "seed": 7});
     let twin = server.client.ask(TEXT, &with(completion("Once upon a time", 4), sampling.clone()));
     let runner = json!({"num_ctx": 8, "num_gpu": 99, "num_keep": 4, "use_mmap": false, "mirostat": 0,
-        "mirostat_tau": 5, "tfs_z": 1, "penalize_newline": false});
+        "mirostat_tau": 5, "tfs_z": 1, "penalize_newline": true});
     let sampled = ask(with(sampling, runner));
     assert_eq!(sampled["response"], twin["choices"][0]["text"]);
     let greedy = ask(json!({}));
@@ -248,27 +250,40 @@ fn a_prompt_is_a_turn_and_its_context_carries_the_conversation_on() {
 }
 
 #[test]
-fn a_raw_prompt_or_that_of_a_base_model_is_continued() {
-    let dir = container(Shape::TinyGranite);
-    let start = || Running::start(&dir, &exact(), Settings::default());
-    let with_format = start();
-    // Without these, the model has neither a chat format nor the tokens of one that is built in.
-    fs::remove_file(dir.path().join("chat.json")).unwrap();
-    fs::write(dir.path().join("specials.json"), "[]").unwrap();
-    let base = start();
-    for (server, fields) in [
-        (&with_format, json!({"raw": true})),
-        (&with_format, json!({"template": "{{ .Prompt }}"})),
-        (&base, json!({})),
-    ] {
-        let request = short(with(fields, json!({"prompt": "Once"})));
-        let (response, twin) =
-            same_prompt(server.client, GENERATE, &request, json!({"prompt": "Once"}));
+fn a_raw_prompt_is_continued_with_its_control_tokens() {
+    let server = tiny(Settings::default());
+    for fields in [json!({"raw": true}), json!({"template": "{{ .Prompt }}"})] {
+        let request = short(with(fields, json!({"prompt": "<|open|>Once"})));
+        let twin = json!({"prompt": "<|open|>Once", "parse_special": true});
+        let (response, twin) = same_prompt(server.client, GENERATE, &request, twin);
         assert_eq!((&response["response"], response.get("context")), (&twin["text"], None));
     }
-    let shown = base.client.ask("/api/show", &json!({"model": "m"}));
-    assert_eq!(shown["capabilities"], json!(["completion"]));
-    assert_eq!(shown["template"], "{{ .Prompt }}");
+}
+
+#[test]
+fn a_base_model_continues_a_prompt_or_fills_in_the_middle() {
+    let dir = with_markers(["<fim_prefix>", "<fim_suffix>", "<fim_middle>"]);
+    let server = Running::start(&dir, &exact(), Settings::default());
+    for fields in [
+        json!({"prompt": "Once <fim_middle>"}),
+        json!({"prompt": "def f(", "suffix": "):", "system": "Be brief."}),
+        json!({"prompt": "", "suffix": "):"}),
+    ] {
+        let (response, twin) = same_prompt(server.client, GENERATE, &short(fields.clone()), fields);
+        assert_eq!(response["response"], twin["text"]);
+    }
+    let shown = server.client.ask("/api/show", &json!({"model": "m"}));
+    assert_eq!(shown["capabilities"], json!(["completion", "insert"]));
+    let template = shown["template"].as_str().unwrap();
+    assert!(template.contains(".Suffix") && !template.contains(".Messages"));
+}
+
+#[test]
+fn a_last_message_of_the_model_is_continued() {
+    let server = tiny(Settings::default());
+    let fields = json!({"messages": [user("Hi"), {"role": "assistant", "content": "One, two,"}]});
+    let twin = with(fields.clone(), json!({"continue_final_message": true}));
+    same_prompt(server.client, API_CHAT, &short(fields), twin);
 }
 
 #[test]
@@ -353,8 +368,13 @@ fn a_refusal_names_the_field_as_ollama_spells_it() {
         (json!({"options": {"num_predict": 1.5}}), "options.num_predict"),
         (json!({"options": {"stop": [1]}}), "options.stop"),
         (json!({"options": {"stop": "x".repeat(70_000)}}), "options.stop"),
+        (json!({"options": {"grammar": "root ::= ("}}), "options.grammar"),
         (json!({"options": {"mirostat": 2}}), "options.mirostat"),
         (json!({"options": {"tfs_z": 0.9}}), "options.tfs_z"),
+        (
+            json!({"options": {"repeat_penalty": 1.1, "penalize_newline": false}}),
+            "options.penalize_newline",
+        ),
     ];
     let of_chat = [
         (json!({"messages": "Hi"}), "messages"),
@@ -369,6 +389,7 @@ fn a_refusal_names_the_field_as_ollama_spells_it() {
         (json!({"prompt": 1}), "prompt"),
         (json!({"prompt": prose(4090, 1)}), "prompt"),
         (json!({"template": "Q: {{ .Prompt }}"}), "template"),
+        (json!({"suffix": "this model has no tokens for it"}), "suffix"),
         (json!({"width": 512}), "width"),
         (json!({"raw": true, "system": "Be brief."}), "system"),
         (json!({"context": [1, 2, 3]}), "context"),

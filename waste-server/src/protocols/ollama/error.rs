@@ -9,6 +9,7 @@ pub(super) fn body(error: &ApiError) -> Value {
     let renamed = error.param.as_deref().and_then(|param| {
         let name = match param.split('.').next()? {
             "response_format" => "format",
+            "grammar" => "options.grammar",
             "stop" => "options.stop",
             "max_tokens" => "options.num_predict",
             _ => return None,

@@ -9,6 +9,7 @@ use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 use waste_model::Sampling;
 use waste_model::format::MANIFEST_FILE;
+use waste_model::io::Resident;
 
 use super::generate::{RAW_TEMPLATE, can_chat};
 use crate::api::{Chat, Completion, ErrorKind, Input, Prompt, Request, Thinking};
@@ -76,7 +77,7 @@ fn running(shared: &Shared, listing: Value) -> Value {
     json!({"models": [{
         "name": listing["name"],
         "model": listing["model"],
-        "size": plan.budget_bytes,
+        "size": Resident::detect().map_or(plan.budget_bytes, |resident| resident.current),
         "digest": listing["digest"],
         "details": listing["details"],
         "expires_at": NEVER,

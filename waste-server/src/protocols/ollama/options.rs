@@ -1,6 +1,7 @@
 //! Reading the fields that `/api/chat` and `/api/generate` share.
 
 use serde_json::{Value, json};
+use waste_model::Sampling;
 
 use super::error::inside;
 use crate::api::{ErrorKind, FieldNames, Input, Request, Result, invalid};
@@ -29,17 +30,18 @@ pub(super) fn request(
 /// cuts a prompt that is too long, as `num_ctx` and `num_keep` do. This server cuts none.
 fn with_options(shared: &Shared, options: Fields, input: Input) -> Result<Request> {
     let sampling = sampling::read(options, shared)?;
-    refuse_exempt_newlines(options)?;
+    refuse_exempt_newlines(options, &sampling)?;
     let max_tokens = match options.0["num_predict"].as_f64() {
         // Ollama takes 0 for a limit that is not set.
         Some(0.0) => None,
         _ => sampling::max_tokens(options, &["num_predict"])?,
     };
-    Ok(Request { max_tokens, stops: options.strings("stop")?, ..Request::new(input, sampling) })
+    let (stops, gbnf) = (options.strings("stop")?, sampling::gbnf(options)?);
+    Ok(Request { max_tokens, stops, gbnf, ..Request::new(input, sampling) })
 }
 
-fn refuse_exempt_newlines(options: Fields) -> Result<()> {
-    let has_penalty = options.0["repeat_penalty"].as_f64().is_some_and(|penalty| penalty != 1.0);
+fn refuse_exempt_newlines(options: Fields, sampling: &Sampling) -> Result<()> {
+    let has_penalty = sampling.repeat_penalty != 1.0 && sampling.repeat_last_n > 0;
     if options.boolean("penalize_newline")? == Some(false) && has_penalty {
         let error = invalid("penalize_newline", "repeat_penalty cannot leave line feeds out");
         return Err(error.with_kind(ErrorKind::UnsupportedParameter));

@@ -55,7 +55,8 @@ impl Envelope {
     }
 
     /// Has the model reply to `request`, and writes the response in the form that was asked for.
-    pub fn generation(mut self, request: Request) -> Outcome {
+    pub fn generation(mut self, mut request: Request) -> Outcome {
+        request.encoder_bytes = self.context.as_ref().map_or(0, |all| size_of_val(all.numbers()));
         let encoder = match self.is_streamed {
             true => Encoder::Stream(Box::new(LineEncoder::new(self))),
             false => Encoder::Whole(Box::new(move |state, mut replies| {
