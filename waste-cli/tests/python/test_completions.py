@@ -50,11 +50,15 @@ def test_each_prompt_of_a_list_gets_a_choice(client: openai.OpenAI) -> None:
     assert "three" in reply.choices[0].text and "blue" in reply.choices[1].text
 
 
-def test_the_middle_is_filled_in(client: openai.OpenAI) -> None:
+def test_a_suffix_gives_the_reply_of_transformers(client: openai.OpenAI) -> None:
+    prompt, suffix = "def add(a, b):\n", "\nprint(add(1, 2))"
     reply = client.completions.create(
-        model="any", prompt="def add(a, b):\n", suffix="\nprint(add(1, 2))", max_tokens=8
+        model="any", prompt=prompt, suffix=suffix, max_tokens=3, logprobs=0
     )
-    assert reply.usage.prompt_tokens == 22 and "return a + b" in reply.choices[0].text
+    # This small model is poor at the task, so the test is of its scores and not of its code.
+    (choice,) = reply.choices
+    assert (reply.usage.prompt_tokens, choice.text) == (21, "\n\ndef")
+    assert choice.logprobs.token_logprobs == pytest.approx([-0.25532, -1.96372, -2.2176], abs=1e-3)
 
 
 def test_a_prompt_may_name_control_tokens(client: openai.OpenAI) -> None:
