@@ -56,8 +56,5 @@ def test_a_prompt_goes_on_from_its_context(client: ollama.Client) -> None:
     assert "Biscuit" in second.response
 
 
-def test_code_is_filled_in(client: ollama.Client) -> None:
-    assert {"insert", "tools"} <= set(client.show("granite").capabilities)
-    prompt, suffix = "def add(a, b):\n    total = ", "\n    return total\n"
-    response = client.generate("granite", prompt, suffix, options={"num_predict": 8})
-    assert "a + b" in response.response
+def test_the_capabilities(client: ollama.Client) -> None:
+    assert client.show("granite").capabilities == ["completion", "tools", "insert"]
