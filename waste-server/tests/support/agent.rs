@@ -10,6 +10,9 @@ use waste_model::format::{Container, Manifest};
 
 use crate::support::{CHAT, Client, container, with};
 
+/// The bias of the tokens that open a thought or an element.
+pub const OPENING_BIAS: i32 = 99;
+
 /// A container with KDA layers, and the sampling fields under which it writes short replies.
 pub struct Steered {
     pub dir: TempDir,
@@ -42,7 +45,7 @@ impl Steered {
         let mut bias = json!({"97": 100, "259": 40});
         for (&name, id) in names {
             bias[id.to_string()] = match name {
-                "<think>" | "<|channel|>" | "<|open|>" => 99,
+                "<think>" | "<|channel|>" | "<|open|>" => OPENING_BIAS,
                 "<tool_call>" => 95,
                 "</think>" | "<|end|>" | "<|close|>" => 86,
                 _ => continue,
