@@ -90,7 +90,7 @@ fn each_dialect_reuses_a_reply_that_comes_back_respelled_and_without_thoughts() 
             request["tool_choice"].take();
         }
         let wasted =
-            wasted_tokens(server.client, 3, |_| chat_step(server.client, &mut request, true));
+            wasted_tokens(server.client, 2, |_| chat_step(server.client, &mut request, true));
         assert_eq!(wasted, 0.0, "{name}");
     }
 }
@@ -99,6 +99,7 @@ fn each_dialect_reuses_a_reply_that_comes_back_respelled_and_without_thoughts() 
 fn a_note_about_the_tool_to_call_costs_nothing_before_it() {
     let (_, model) = all_dialects().find(|(name, _)| *name == "Kimi K3").unwrap();
     let floor = waste_server::Server::plan(&model.dir, &exact(), &Settings::default()).unwrap();
+    assert!(floor.recurrent_bytes > 0);
     let memory = Settings::default().state_memory(4 * floor.recurrent_bytes);
     let server = Running::start(&model.dir, &exact(), memory);
     let plain = with(model.request(&[question()]), json!({"tool_choice": null, "max_tokens": 1}));

@@ -5,15 +5,14 @@ use std::ops::ControlFlow;
 
 use serde_json::{Value, json};
 use tempfile::TempDir;
-use waste_model::format::synth::Shape;
-use waste_model::format::{Container, Manifest};
+use waste_model::format::{Container, Manifest, synth};
 
-use crate::support::{CHAT, Client, container, with};
+use crate::support::{CHAT, Client, with};
 
 /// The bias of the tokens that open a thought or an element.
 pub const OPENING_BIAS: i32 = 99;
 
-/// A container with KDA layers, and the sampling fields under which it writes short replies.
+/// A container with a sliding window, and the sampling fields under which it writes short replies.
 pub struct Steered {
     pub dir: TempDir,
     pub sampling: Value,
@@ -24,7 +23,14 @@ impl Steered {
     ///
     /// The model writes any free text as a few times `a`, which is never how a tokenizer would cut it.
     pub fn new(controls: &[&str], template: Option<&str>) -> Self {
-        let dir = container(Shape::Tiny);
+        let config = json!({
+            "model_type": "qwen3_moe", "num_hidden_layers": 1, "hidden_size": 32, "vocab_size": 320,
+            "num_attention_heads": 2, "num_key_value_heads": 1, "eos_token_id": 259,
+            "num_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 32,
+            "use_sliding_window": true, "sliding_window": 16,
+        });
+        let dir = tempfile::tempdir().unwrap();
+        synth::write(&dir, &config, &Default::default(), 1).unwrap();
         let path = |name| dir.path().join(name);
         let ranks = fs::read_to_string(path("tokenizer.model")).unwrap();
         let bytes: String = ranks.split_inclusive('\n').take(256).collect();
@@ -36,9 +42,7 @@ impl Steered {
         fs::remove_file(path("chat.json")).unwrap();
         template.iter().for_each(|text| fs::write(path("chat_template.jinja"), text).unwrap());
 
-        let mut json = Manifest::load(&dir).unwrap().to_json();
-        json["config"]["eos_token_id"] = 259.into();
-        let mut manifest = Manifest::from_json(&json).unwrap();
+        let mut manifest = Manifest::load(&dir).unwrap();
         manifest.record_checksums(&dir, || ControlFlow::Continue(())).unwrap();
         Container::publish(&dir, manifest).unwrap();
 
