@@ -17,6 +17,7 @@ mod responses_requests;
 mod schemas;
 mod state;
 mod text;
+mod tool_requests;
 
 pub use containers::{codebooks, config, container, manifest, record, safetensors};
 pub use images::psd;

@@ -50,6 +50,7 @@ fn valid_requests() -> Vec<(&'static str, Value)> {
     all.extend(crate::history_requests::valid());
     all.extend(crate::ollama_requests::valid());
     all.extend(crate::responses_requests::valid());
+    all.extend(crate::tool_requests::valid());
     all
 }
 

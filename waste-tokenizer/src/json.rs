@@ -46,6 +46,12 @@ pub(crate) fn normalize(text: &str) -> Option<String> {
     with_stack(may_be_deep(text), || normalize_within(serde_json::from_str(text).ok()?, MAX_DEPTH))
 }
 
+/// As [`normalize`], for JSON that a model has written. If it is nested too deep for that, it stays
+/// as it is.
+pub(crate) fn respell(text: &str) -> Option<String> {
+    normalize(text).or_else(|| Some(serde_json::from_str::<&RawValue>(text).ok()?.get().into()))
+}
+
 fn may_be_deep(text: &str) -> bool {
     text.matches(['[', '{']).nth(SHALLOW_DEPTH).is_some()
 }
@@ -61,7 +67,10 @@ fn normalize_within(raw: &RawValue, depth: usize) -> Option<String> {
         }
         _ if text == "-0" => Some("0".into()),
         b'-' | b'0'..=b'9' if !text.contains(['.', 'e', 'E']) => Some(text.into()),
-        b'-' | b'0'..=b'9' => text.parse().ok().filter(|n: &f64| n.is_finite()).map(float),
+        // JSON has no limit on numbers, so one that a float cannot hold keeps its spelling.
+        b'-' | b'0'..=b'9' => {
+            text.parse().ok().map(|n: f64| if n.is_finite() { float(n) } else { text.into() })
+        }
         _ => serde_json::from_str::<Value>(text).ok().map(|value| value.to_string()),
     }
 }

@@ -191,16 +191,37 @@ impl Tokenizer {
     /// The grammar of the replies that `request` allows, or `None` if it allows all. It is in
     /// llguidance's variant of Lark, and an end-of-text token follows it.
     ///
-    /// It enforces `response_format`, `tool_choice`, `parallel_tool_calls` and the `parameters` of
-    /// `strict` tools. If any of those needs a grammar, the parameters of the other tools are
-    /// enforced too. Reasoning is never constrained.
+    /// It enforces `response_format`, `tool_choice`, `parallel_tool_calls`, and the `parameters` of a
+    /// tool once the model has opened a call. Reasoning is never constrained.
+    ///
+    /// A schema may still prove too costly, or contradict itself, when the grammar is compiled.
+    /// [`compile_reply_grammar`](Self::compile_reply_grammar) gets past that unless it is `strict`.
     ///
     /// # Errors
     ///
-    /// [`Error::Request`] if one of those is malformed, or a schema is over 256 KiB.
+    /// [`Error::Request`] if one of those is malformed, or a strict schema is over 256 KiB.
     pub fn reply_grammar(&self, request: &Request) -> Result<Option<String>> {
-        request
-            .within_limits(|| dialects::reply_grammar(&*self.dialect, self.model_text(), request))
+        self.compile_reply_grammar(request, |grammar| Ok::<_, Error>(grammar.to_owned()))
+    }
+
+    /// Hands the [grammar](Self::reply_grammar) of `request` to `compile`, and returns the result.
+    ///
+    /// If `compile` refuses it, it is called again to find the schemas at fault. Those that are not
+    /// `strict` are loosened as little as possible, and the other tools keep theirs.
+    ///
+    /// # Errors
+    ///
+    /// As [`reply_grammar`](Self::reply_grammar), and [`Error::Request`] if a strict schema does not
+    /// compile. It names the tool.
+    pub fn compile_reply_grammar<T: Send, E: fmt::Display>(
+        &self,
+        request: &Request,
+        mut compile: impl FnMut(&str) -> Result<T, E> + Send,
+    ) -> Result<Option<T>> {
+        request.within_limits(|| {
+            let compile = &mut |grammar: &str| compile(grammar).map_err(|error| error.to_string());
+            dialects::compile_reply_grammar(&*self.dialect, self.model_text(), request, compile)
+        })
     }
 
     /// The ids that the [grammar](Self::reply_grammar) of `request` has to accept before the reply's

@@ -31,11 +31,17 @@ pub struct Constraint {
     /// After an error the parser is in no state to go on, so each later call repeats the error.
     fault: Option<GrammarError>,
     is_over: bool,
+    /// Whether the reply goes on freely once the grammar proves too complex to follow.
+    is_best_effort: bool,
 }
 
 impl Constraint {
     /// Fails unless a first token can be chosen.
-    pub(super) fn start(parser: TokenParser, budget: &Budget) -> Result<Self> {
+    pub(super) fn start(
+        parser: TokenParser,
+        budget: &Budget,
+        is_best_effort: bool,
+    ) -> Result<Self> {
         // Most of what compiling takes is freed when it ends.
         let (limit, grammar_bytes) = (budget.limit(), budget.spent() / 4);
         let mut constraint = Self {
@@ -46,6 +52,7 @@ impl Constraint {
             items: 0,
             fault: None,
             is_over: false,
+            is_best_effort,
         };
         constraint.step(|parser| {
             parser.start_without_prompt();
@@ -63,8 +70,17 @@ impl Constraint {
 
     /// Has `sampler` choose among the tokens that may come next, and advances past that token.
     pub fn sample(&mut self, sampler: &mut Sampler, logits: &[f32]) -> Result<u32> {
-        let token = sampler.sample_among(logits, Some(self.mask()?.as_slice()));
+        let token = match self.mask() {
+            Ok(mask) => sampler.sample_among(logits, Some(mask.as_slice())),
+            Err(_) if self.has_let_go() => sampler.sample(logits),
+            Err(error) => return Err(error),
+        };
         self.accept(token).map(|()| token)
+    }
+
+    /// Whether the grammar has been given up, so that any token may come.
+    fn has_let_go(&self) -> bool {
+        self.is_best_effort && self.fault.as_ref().is_some_and(GrammarError::is_over_limit)
     }
 
     /// Advances past the tokens that must come next, up to `most`, and returns them. They need no
@@ -73,10 +89,11 @@ impl Constraint {
     pub fn forced(&mut self, most: usize) -> Result<Vec<u32>> {
         let mut tokens = Vec::new();
         while !self.is_over && tokens.len() < most {
-            let mut more = self.advance(|parser| match parser.stopped() {
+            let more = self.advance(|parser| match parser.stopped() {
                 true => Ok(vec![parser.token_env.tok_trie().eos_token()]),
                 false => Ok(parser.compute_ff_tokens()),
-            })?;
+            });
+            let mut more = if self.has_let_go() { Vec::new() } else { more? };
             if more.is_empty() {
                 break;
             }
@@ -91,13 +108,14 @@ impl Constraint {
     pub fn accept(&mut self, token: u32) -> Result<()> {
         let is_eos = self.parser.token_env.tok_trie().eos_tokens().contains(&token);
         self.is_over |= is_eos;
-        self.advance(|parser| {
+        let outcome = self.advance(|parser| {
             if !(is_eos && parser.stopped()) {
                 parser.consume_token(token).map_err(explain)?;
                 parser.check_stop().map_err(explain)?;
             }
             Ok(())
-        })
+        });
+        if self.has_let_go() { Ok(()) } else { outcome }
     }
 
     /// The set of tokens that may come next.

@@ -13,6 +13,13 @@ pub struct GrammarError {
     pub reason: String,
 }
 
+impl GrammarError {
+    /// Whether one of the limits is the cause, as opposed to a token that the grammar forbids.
+    pub(super) fn is_over_limit(&self) -> bool {
+        self.reason.contains("it is over the limit")
+    }
+}
+
 pub(super) type Result<T> = std::result::Result<T, GrammarError>;
 
 /// Shortens a message to its cause, and names the limit behind it if there is one.

@@ -30,11 +30,19 @@ pub(super) struct Findings {
     pub can_force: bool,
 }
 
+/// What a grammar's text says about how to follow it.
+pub(super) struct Options {
+    /// As in [`Findings`], for all of its schemas.
+    pub can_force: bool,
+    /// Whether a reply that outgrows the limits goes on without the grammar.
+    pub is_best_effort: bool,
+}
+
 /// Charges the cost of compiling `grammar` to `budget`. Syntax errors are left to llguidance, which
 /// explains them.
-pub(super) fn check(grammar: &str, budget: &mut Budget) -> Result<Findings> {
+pub(super) fn check(grammar: &str, budget: &mut Budget) -> Result<Options> {
     budget.spend(FIXED_BYTES + TEXT_BYTES * grammar.len() as u64)?;
-    let (mut rest, mut can_force) = (grammar, true);
+    let (mut rest, mut can_force, mut is_best_effort) = (grammar, true, false);
     while let Some(first) = rest.chars().next() {
         let until = |is_end: fn(char) -> bool| {
             let tail = &rest[first.len_utf8()..];
@@ -52,6 +60,8 @@ pub(super) fn check(grammar: &str, budget: &mut Budget) -> Result<Findings> {
                 (quoted.len(), ATOM_BYTES)
             }
             '<' => (until(|c| c == '>' || c == '<' || c.is_whitespace()), ATOM_BYTES),
+            '%' if rest.starts_with("%if ") => (4 + parameter_len(&rest[4..]), ATOM_BYTES),
+            ':' if rest.starts_with("::") => (2 + parameter_len(&rest[2..]), ATOM_BYTES),
             '%' => {
                 match ["%json", "%regex", "%llguidance"].iter().find(|k| rest.starts_with(**k)) {
                     Some(&keyword) => {
@@ -61,7 +71,7 @@ pub(super) fn check(grammar: &str, budget: &mut Budget) -> Result<Findings> {
                             "%json" => can_force &= schema::check(value, budget)?.can_force,
                             // Its automaton has a few states for each byte of its text.
                             "%regex" => budget.spend(ATOM_BYTES * len as u64)?,
-                            _ => {}
+                            _ => is_best_effort |= value["best_effort"] == true,
                         }
                         (keyword.len() + len, ATOM_BYTES)
                     }
@@ -77,7 +87,14 @@ pub(super) fn check(grammar: &str, budget: &mut Budget) -> Result<Findings> {
         budget.spend(bytes)?;
         rest = &rest[len..];
     }
-    Ok(Findings { can_force })
+    Ok(Options { can_force, is_best_effort })
+}
+
+/// The length of a rule's parameter or condition at the start of `text`, as far as it counts as one
+/// atom. What is left of a longer one is paid for in pieces.
+fn parameter_len(text: &str) -> usize {
+    let is_part = |byte: &u8| byte.is_ascii_alphanumeric() || b"_()[]:".contains(byte);
+    text.bytes().take(24).take_while(is_part).count()
 }
 
 fn is_in_name(character: char) -> bool {

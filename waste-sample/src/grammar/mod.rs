@@ -107,6 +107,9 @@ impl Grammars {
     /// The constraint for one reply, from a grammar in llguidance's dialect of Lark, such as
     /// [`Tokenizer::reply_grammar`] gives. `%json` embeds a JSON schema, and `<[7]>` is token 7.
     ///
+    /// With the line `%llguidance {"best_effort": true}`, a reply for which the grammar proves too
+    /// complex to follow goes on without it, instead of failing.
+    ///
     /// The grammar is compiled on a thread of its own, so the caller's stack may be small.
     ///
     /// # Errors
@@ -139,11 +142,12 @@ impl Grammars {
     }
 
     fn compile(&self, grammar: &str, mut budget: Budget) -> Result<Constraint> {
-        let can_force = lark::check(grammar, &mut budget).map_err(explain)?.can_force;
+        let lark::Options { can_force, is_best_effort } =
+            lark::check(grammar, &mut budget).map_err(explain)?;
         let options = if can_force { "" } else { "\n%llguidance {\"no_forcing\": true}\n" };
         let grammar = TopLevelGrammar::from_lark(format!("{grammar}{options}"));
         let parser = self.factory.create_parser(grammar);
-        Constraint::start(parser.map_err(explain)?, &budget)
+        Constraint::start(parser.map_err(explain)?, &budget, is_best_effort)
     }
 }
 

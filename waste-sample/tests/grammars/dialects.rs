@@ -1,142 +1,29 @@
 //! Whatever a dialect's grammar allows, its parser reads back as a reply that fits the request.
 
-use std::sync::Arc;
+use serde_json::{Value, json};
+use waste_tokenizer::Request;
 
-use serde_json::{Map, Value, json};
-use waste_sample::{Grammars, Sampler, Sampling};
-use waste_tokenizer::{Event, Request, Tokenizer};
-
-const GLM: &str = "<tool_call> </tool_call> <arg_key> </arg_key> <arg_value> </arg_value>";
-const DEEPSEEK: &str = "<｜tool▁calls▁begin｜> <｜tool▁calls▁end｜> <｜tool▁call▁begin｜> <｜tool▁call▁end｜> <｜tool▁sep｜>";
-/// Each dialect's markers, and other text that identifies its template.
-const DIALECTS: [(&str, &str); 12] = [
-    ("<tool_call> </tool_call>", ""),
-    ("<tool_call> </tool_call>", "<function="),
-    (GLM, ""),
-    (GLM, "</arg_key><arg_value>"),
-    ("<minimax:tool_call> </minimax:tool_call>", ""),
-    (
-        "<|tool_calls_section_begin|> <|tool_calls_section_end|> <|tool_call_begin|> \
-         <|tool_call_argument_begin|> <|tool_call_end|>",
-        "",
-    ),
-    (DEEPSEEK, "```json"),
-    (DEEPSEEK, ""),
-    ("｜DSML｜", "tool_calls>"),
-    ("｜DSML｜", "function_calls>"),
-    ("｜DSML｜", " calls>"),
-    ("<|start|> <|channel|> <|message|> <|constrain|> <|end|>", ""),
-];
-/// Ordinary tokens that let a random model end its free text, and that look like other types.
-const WORDS: [&str; 5] = ["</parameter>", "</", "null", "12", "None"];
-/// The same for DSML, whose markers have text around its one token.
-const DSML_WORDS: [&str; 5] = [
-    "</｜DSML｜parameter>",
-    "</｜DSML｜ parameter>",
-    "<｜DSML｜tool_calls>",
-    "<｜DSML｜function_calls>",
-    "<｜DSML｜ calls>",
-];
-const END: u32 = 256;
-
-struct Model {
-    tokenizer: Arc<Tokenizer>,
-    grammars: Grammars,
-    logits: Vec<f32>,
-}
+use crate::models::{DIALECTS, END, GRANITE, Model, for_kinds_of_models, for_models};
+use crate::random_schemas::{self, Dice};
 
 impl Model {
-    /// The tokens are the bytes, the end of text, [`WORDS`] and the markers. Markers that are not
-    /// special stand for plain text too, since a grammar sees only the bytes of an ordinary token.
-    fn new((markers, hint): (&str, &str), is_special: bool) -> Self {
-        let is_printable = |byte: &u8| matches!(byte, b'!'..=b'~' | 0xa1..=0xac | 0xae..);
-        let letter = |byte: u8| match is_printable(&byte) {
-            true => u32::from(byte),
-            false => 256 + (0..byte).filter(|other| !is_printable(other)).count() as u32,
-        };
-        let spell = |bytes: &[u8]| -> String {
-            bytes.iter().map(|&byte| char::from_u32(letter(byte)).unwrap()).collect()
-        };
-        let names = markers.split_whitespace().chain(["<think>", "</think>"]);
-        let (mut controls, mut words) = (vec!["<|eos|>"], WORDS.to_vec());
-        words.extend(DSML_WORDS.iter().filter(|word| !is_special && word.contains(markers)));
-        if is_special {
-            controls.extend(names)
-        } else {
-            words.extend(names)
-        }
-        let control = |(name, id)| json!({"id": id, "content": name, "special": true});
-        let added: Vec<_> = controls.iter().zip(END..).map(control).collect();
-        let bytes = (0..=255).map(|byte| (spell(&[byte]), json!(byte)));
-        let words = words.iter().zip(END as usize + controls.len()..);
-        let words = words.map(|(word, id)| (spell(word.as_bytes()), json!(id)));
-        let level = json!({"type": "ByteLevel", "add_prefix_space": false, "use_regex": true});
-        let vocab: Map<_, _> = bytes.chain(words).collect();
-        let json = json!({"added_tokens": added, "pre_tokenizer": level, "decoder": level,
-            "model": {"type": "BPE", "vocab": vocab, "merges": []}});
-        let template = format!(
-            "{{# <think> {markers} {hint} #}}\
-             {{% for m in messages %}}{{{{ m.content }}}}<|eos|>{{% endfor %}}"
-        );
-        let dir = tempfile::tempdir().unwrap();
-        let write = |name, text: String| std::fs::write(dir.path().join(name), text).unwrap();
-        write("tokenizer.json", json.to_string());
-        write("tokenizer_config.json", json!({"eos_token": "<|eos|>"}).to_string());
-        write("chat_template.jinja", template);
-
-        let tokenizer = Arc::new(Tokenizer::open(&dir).unwrap());
-        let logit = |id: usize| match u8::try_from(id) {
-            Ok(b'"' | b']' | b'}' | b'\n' | b'<' | b',') | Err(_) => 5.0,
-            Ok(_) => 0.0,
-        };
-        let logits: Vec<_> = (0..tokenizer.vocab_size()).map(logit).collect();
-        let grammars = Grammars::new(tokenizer.clone(), logits.len(), &[END]).unwrap();
-        Self { tokenizer, grammars, logits }
-    }
-
     /// Samples replies after prompts that leave a thought open, closed and to the model. `check` gets
     /// the answer and the names of the calls of each, and says whether they fit the request.
     fn sample(&self, json: &Value, mut check: impl FnMut(&str, &[&str]) -> bool) {
         for (opening, seed) in ["<think>", "</think>", "?"].into_iter().zip(0..) {
-            let prompt = self.tokenizer.encode(opening, waste_tokenizer::Mode::Markup).unwrap();
-            let request = Request::new(json).prompt(&prompt);
-            let grammar = self.tokenizer.reply_grammar(&request).unwrap().unwrap();
-            let constraint = match json["grammar"].as_str() {
-                Some(gbnf) => self.grammars.gbnf_within(gbnf, Some(&grammar)),
-                None => self.grammars.lark(&grammar),
-            };
-            let mut constraint = constraint.unwrap_or_else(|e| panic!("{e}\n{grammar}"));
-            let sampling = Sampling::new().temperature(1.0).seed(seed);
-            let mut sampler = Sampler::new(&sampling, self.logits.len()).unwrap();
-            let mut ids = Vec::new();
-            while ids.last() != Some(&END) {
-                let id = constraint.sample(&mut sampler, &self.logits);
-                let text = || self.tokenizer.decode(&ids);
-                assert!(ids.len() < 20_000, "{}", text());
-                ids.push(id.unwrap_or_else(|e| panic!("{e}\n{grammar}\n{}", text())));
-            }
-            let mut parser = self.tokenizer.reply_parser(&request);
-            let events: Vec<_> = ids.iter().flat_map(|&id| parser.push(id)).collect();
-            let (text, mut answer, mut names) =
-                (self.tokenizer.decode(&ids), String::new(), vec![]);
-            for event in &events {
-                match event {
-                    Event::Content(more) => answer += more,
-                    Event::Call { name, arguments, .. } => {
-                        assert!(fits(name, arguments), "{name} {arguments} from {text:?}");
-                        names.push(name.as_str());
-                    }
-                    _ => {}
+            let request = self.request(json, opening);
+            let start = match json["grammar"].as_str() {
+                Some(gbnf) => {
+                    let frame = self.tokenizer.reply_grammar(&request).unwrap();
+                    self.grammars.gbnf_within(gbnf, frame.as_deref()).unwrap()
                 }
-            }
-            assert!(check(&answer, &names), "{answer:?} and {names:?} from {text:?}");
+                None => self.compile(&request).unwrap().0,
+            };
+            let reply = self.walk(&request, &start, seed, "");
+            assert!(reply.calls.iter().all(|(name, given)| fits(name, given)), "{reply:?}");
+            let names: Vec<_> = reply.calls.iter().map(|(name, _)| name.as_str()).collect();
+            assert!(check(&reply.answer, &names), "{reply:?}");
         }
-    }
-}
-
-fn for_models(check: impl Fn(&Model)) {
-    for dialect in DIALECTS {
-        [true, false].into_iter().for_each(|is_special| check(&Model::new(dialect, is_special)));
     }
 }
 
@@ -210,10 +97,8 @@ fn fits(name: &str, arguments: &str) -> bool {
 }
 
 #[test]
-fn a_required_or_named_tool_is_called_as_its_schema_says() {
+fn a_named_tool_is_called_as_its_schema_says() {
     for_models(|model| {
-        let required = request(json!({"tool_choice": "required"}));
-        model.sample(&required, |answer, calls| answer.is_empty() && !calls.is_empty());
         for name in ["tide", "air&port"] {
             let named = request(json!({"tool_choice": {"function": {"name": name}}}));
             model.sample(&named, |answer, calls| answer.is_empty() && calls == [name]);
@@ -287,4 +172,133 @@ fn every_type_of_a_mixed_argument_can_be_written_and_a_strict_tool_is_never_loos
     let picky = json!({"type": "string", "not": {"const": "a"}});
     assert!(grammar(false, picky.clone()).is_ok());
     assert!(grammar(true, picky).unwrap_err().to_string().contains("`not`"));
+}
+
+#[test]
+fn random_walks_through_random_schemas_are_read_as_calls_that_fit() {
+    // A longer search sets this variable.
+    let rounds = std::env::var("WASTE_WALKS").map_or(1, |rounds| rounds.parse().unwrap());
+    let (mut dice, mut calls) = (Dice::new(16), 0);
+    for_models(|model| {
+        for _ in 0..rounds {
+            let names = ["mcp.files-read", "mcp.files-read_all", "look up"];
+            let schemas = names.map(|_| random_schemas::parameters(&mut dice));
+            let tools = names.iter().zip(&schemas).map(|(name, schema)| {
+                json!({"name": name, "strict": dice.below(4) == 0, "parameters": schema})
+            });
+            let tools: Value = tools.collect();
+            let (mode, is_parallel) = (*dice.pick(&["required", "auto"]), dice.below(2) == 0);
+            let allowed = json!({"mode": mode, "tools": [tools[1], tools[2]]});
+            let is_narrowed = dice.below(3) == 0;
+            let choice = match is_narrowed {
+                true => json!({"type": "allowed_tools", "allowed_tools": allowed}),
+                false => mode.into(),
+            };
+            let json =
+                json!({"tools": tools, "tool_choice": choice, "parallel_tool_calls": is_parallel});
+            let request = model.request(&json, dice.pick::<&str>(&["<think>", "</think>", "?"]));
+            let (start, trials) = model.compile(&request).unwrap_or_else(|e| panic!("{e}: {json}"));
+            assert_eq!(trials, 1, "{json}");
+            for _ in 0..3 {
+                let reply = model.walk(&request, &start, dice.below(1 << 30) as u64, "");
+                let context = format!("{json}\n{reply:?}");
+                // A call that the parser could not read would show in the answer.
+                assert!(!names.iter().any(|name| reply.answer.contains(name)), "{context}");
+                let is_only_calls = reply.answer.is_empty() && !reply.calls.is_empty();
+                assert!(mode == "auto" || is_only_calls, "{context}");
+                assert!(is_parallel || reply.calls.len() < 2, "{context}");
+                for (name, arguments) in &reply.calls {
+                    let number = names.iter().position(|known| known == name).expect(&context);
+                    assert!(number > 0 || !is_narrowed, "{context}");
+                    assert!(random_schemas::allows(&schemas[number], arguments), "{context}");
+                    calls += 1;
+                }
+            }
+        }
+    });
+    assert!(calls > 40, "{calls}");
+}
+
+/// Has the model give a tool's one argument, of the type `kind`, as `value`.
+fn assert_is_read(model: &Model, kind: &str, value: &str) {
+    let parameters = json!({"properties": {"Z": {"type": kind}}, "required": ["Z"],
+        "additionalProperties": false});
+    let json = json!({"tools": [{"name": "c", "parameters": parameters}], "thinking": false,
+        "tool_choice": {"function": {"name": "c"}}});
+    let request = model.request(&json, "</think>");
+    let reply = model.walk(&request, &model.compile(&request).unwrap().0, 1, &format!("cZ{value}"));
+    assert!(reply.calls[0].1.contains(value) && reply.answer.is_empty(), "{reply:?}");
+}
+
+#[test]
+fn a_number_beyond_any_float_and_a_list_of_any_depth_are_read() {
+    let deep = "[".repeat(130) + &"]".repeat(130);
+    for_kinds_of_models(|model| {
+        assert_is_read(model, "number", "1e400");
+        assert_is_read(model, "array", &deep);
+    });
+}
+
+#[test]
+fn an_optional_argument_may_follow_one_that_its_schema_lists_later() {
+    let parameters = json!({"properties": {"A": {"const": 1}, "Z": {"const": 2}},
+        "required": ["Z"], "additionalProperties": false});
+    let json = json!({"tools": [{"name": "c", "parameters": parameters}], "thinking": false,
+        "tool_choice": {"function": {"name": "c"}}});
+    for_kinds_of_models(|model| {
+        let request = model.request(&json, "</think>");
+        let start = model.compile(&request).unwrap().0;
+        let has_both = (0..400).any(|seed| {
+            let reply = model.walk(&request, &start, seed, "cZ2");
+            let has_both = reply.calls[0].1 == r#"{"Z": 2, "A": 1}"#;
+            assert!(has_both || reply.calls[0].1 == r#"{"Z": 2}"#, "{}", reply.text);
+            has_both
+        });
+        assert!(has_both);
+    });
+}
+
+#[test]
+fn granite_is_held_to_a_call_however_it_opens_one_and_may_still_answer_with_a_list() {
+    let model = Model::new(GRANITE, true);
+    let city = json!({"properties": {"city": {"type": "string"}}, "required": ["city"]});
+    let mut json = json!({"tools": [{"name": "get_weather", "parameters": city}]});
+    let outcomes = |json: &Value, cases: &[(&str, Option<usize>)]| {
+        let request = Request::new(json);
+        let start = model.compile(&request).unwrap().0;
+        for &(text, calls) in cases {
+            let reply = model.follow(&request, &start, text);
+            assert_eq!(reply.as_ref().map(|reply| reply.calls.len()), calls, "{text}");
+            assert!(calls != Some(0) || reply.unwrap().answer == text);
+        }
+    };
+    let call = r#"{"name": "get_weather", "arguments": {"city": "北京"}}"#;
+    let slip = r#"[{"arguments": {"city": "Zürich"}, "label": "get_weather"}]"#;
+    outcomes(
+        &json,
+        &[
+            (&format!("<tool_call>[{call}, {call}]"), Some(2)),
+            (&format!("\n<function_call>[{call}]"), Some(1)),
+            (&format!("I will look.<|tool_call|>[{call}]"), Some(1)),
+            (&format!("[\n  {call}, {call}]"), Some(2)),
+            (&format!("<tool_call>{slip}"), None),
+            (&format!("<|tool_call|>{slip}"), None),
+            (slip, None),
+            (r#"[{"name": "get_weather", "arguments": {"city": 1}}]"#, None),
+            (r#"[{"name": "Zürich", "degrees": 3}]"#, Some(0)),
+            (r#"[{"id": 1, "name": "get_weather"}]"#, Some(0)),
+            ("Write <tool_call> first.", Some(0)),
+        ],
+    );
+    let named = json!({"type": "array", "items": {"type": "object"}});
+    json["response_format"] = json!({"type": "json_schema", "json_schema": {"schema": named}});
+    outcomes(
+        &json,
+        &[
+            (r#"[{"degrees": 3}]"#, Some(0)),
+            (r#"[{"name": "get_weather"}]"#, Some(0)),
+            (&format!("<tool_call>[{call}]"), Some(1)),
+            ("It is cold.", None),
+        ],
+    );
 }

@@ -3,6 +3,9 @@
 mod dialects;
 mod gbnf;
 mod limits;
+mod loosening;
+mod models;
+mod random_schemas;
 
 use std::fs;
 

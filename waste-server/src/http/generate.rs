@@ -30,16 +30,15 @@ pub(super) async fn generate(
     };
     if let Some(source) = grammar {
         // The grammar's text takes room in the queue until it has been compiled.
-        let text_bytes = source.text.len() + source.gbnf.as_ref().map_or(0, String::len);
-        let more_slots = slots_for(request.bytes() + text_bytes) - slots;
+        let more_slots = slots_for(request.bytes() + source.bytes()) - slots;
         let permit = acquire(&app.queue_slots, more_slots)?;
         let (shared, replies) = (app.shared.clone(), request.replies());
         let compiled = app.workers.grammars.run(move || {
             let _permit = permit;
-            tracing::debug!("compiling a grammar of {} bytes", source.text.len());
+            tracing::debug!("compiling a grammar of {} bytes", source.bytes());
             Grammar::compile(&shared, &source, replies)
         });
-        request.grammar = Some(compiled.await?);
+        request.grammar = compiled.await?;
     }
     let events = app.queue.submit(request)?;
     match encoder {

@@ -1,12 +1,13 @@
 //! Preparing a conversation, by rendering it in the model's chat format.
 
 use serde_json::{Value, json};
-use waste_model::tokenizer::{Continued, Effort, Request};
+use waste_model::tokenizer::{Effort, Request};
 
 use super::attachments;
 use super::grammar::GrammarSource;
 use super::history::History;
 use super::prepared::PreparedRequest;
+use super::rules::{ReplyRules, continued_message, thinking_variables};
 use super::thinking::resolve_thinking;
 use super::tokens::{refuse_if_far_too_long, set_prompt, tokenizer_error};
 use crate::api::{Chat, Result};
@@ -39,8 +40,7 @@ pub(super) fn prepare(
     refuse_if_far_too_long(shared, "messages", &texts)?;
 
     let refusal = |error| tokenizer_error("messages", error);
-    let grammar = tokenizer.reply_grammar(&Request::new(&json)).map_err(refusal)?;
-    let prefix = tokenizer.reply_grammar_prefix(&Request::new(&json)).map_err(refusal)?;
+    let rules = ReplyRules::read(shared, &json)?;
     let messages = json["messages"].as_array().map_or(0, Vec::len);
     describe_tool_choice(&mut json, is_built_in);
     let pictures = attachments::decode_images(shared, &mut json)?;
@@ -48,11 +48,7 @@ pub(super) fn prepare(
     let history = History::new(shared, prepared, &pictures, &for_parser);
     let prompt = history.prompt(&mut json).map_err(refusal)?;
     set_prompt(shared, prepared, "messages", &prompt, pictures)?;
-    let grammar = grammar.map(|text| {
-        let has_format = !json["response_format"].is_null() && json["tool_choice"] != "required";
-        let param = if has_format { "response_format" } else { "tools" };
-        GrammarSource { param, text, prefix, gbnf: None }
-    });
+    let grammar = rules.map(|rules| GrammarSource::Rules(rules.after(&prompt)));
 
     (prepared.chat, prepared.origin) = (Some(for_parser), Some(history.origin(&prompt)));
     if shared.model.plan().recurrent_bytes > 0 {
@@ -71,20 +67,13 @@ fn for_parser(json: &Value) -> Value {
         json!({"name": function["name"], "parameters": function["parameters"]})
     });
     let format = &json["response_format"];
-    let variables = &json["chat_template_kwargs"];
-    let continued = Request::new(json).continued().map(|part| match part {
-        Continued::Thought => json!([{"role": "assistant", "reasoning_content": "."}]),
-        _ => json!([{"role": "assistant", "content": "."}]),
-    });
+    let continued = continued_message(&Request::new(json));
     json!({
         "continue_final_message": continued.is_some(),
-        "messages": continued,
+        "messages": continued.map(|message| [message]),
         "thinking": json["thinking"],
         "reasoning_effort": json["reasoning_effort"],
-        "chat_template_kwargs": {
-            "enable_thinking": variables["enable_thinking"].as_bool(),
-            "thinking": variables["thinking"].as_bool(),
-        },
+        "chat_template_kwargs": thinking_variables(json),
         "tools": tools.collect::<Value>(),
         "tool_choice": json["tool_choice"],
         "response_format": format.get("type").unwrap_or(format),
@@ -115,19 +104,29 @@ fn collect_texts<'a>(value: &'a Value, thinking: bool, texts: &mut Vec<&'a str>)
 
 /// Rewrites `tool_choice` in terms that the model can be shown.
 ///
-/// No chat format can name the tool to call, so a system message does. If the format cannot say that
+/// No chat format can name the tools to call, so a system message does. If the format cannot say that
 /// no tool may be called either, the tools are left out.
 fn describe_tool_choice(json: &mut Value, format_has_tool_choice: bool) {
+    let allowed = json["tool_choice"]["allowed_tools"]["tools"].as_array().filter(|allowed| {
+        (1..json["tools"].as_array().map_or(0, Vec::len)).contains(&allowed.len())
+    });
     if let Some(name) = json["tool_choice"]["function"]["name"].as_str() {
-        let instruction =
-            format!("You must call the tool `{name}` in your next message, and no other.");
-        let continued = usize::from(json["continue_final_message"] == true);
-        if let Some(messages) = json["messages"].as_array_mut().filter(|all| !all.is_empty()) {
-            let note = json!({"role": "system", "content": instruction});
-            messages.insert(messages.len() - continued, note);
-        }
+        let note = format!("You must call the tool `{name}` in your next message, and no other.");
+        add_instruction(json, note);
         json["tool_choice"] = "required".into();
+    } else if let Some(allowed) = allowed {
+        let names = allowed.iter().filter_map(|t| t.get("function").unwrap_or(t)["name"].as_str());
+        let names = Vec::from_iter(names).join("`, `");
+        add_instruction(json, format!("In your next message, call no tools but these: `{names}`."));
     } else if json["tool_choice"] == "none" && !format_has_tool_choice && json["tools"].is_array() {
         json["tools"] = Value::Null;
+    }
+}
+
+/// Adds a system message just before the reply, or before the message that it goes on with.
+fn add_instruction(json: &mut Value, text: String) {
+    let continued = usize::from(json["continue_final_message"] == true);
+    if let Some(messages) = json["messages"].as_array_mut().filter(|all| !all.is_empty()) {
+        messages.insert(messages.len() - continued, json!({"role": "system", "content": text}));
     }
 }

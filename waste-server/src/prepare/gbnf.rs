@@ -9,7 +9,7 @@ use super::tokens::tokenizer_error;
 use crate::api::{Input, Result, invalid};
 use crate::shared::Shared;
 
-const PARAM: &str = "grammar";
+pub(super) const PARAM: &str = "grammar";
 
 /// Refuses a conversation that has other rules for its reply.
 pub(super) fn refuse_conflicts(input: &Input) -> Result<()> {
@@ -45,10 +45,5 @@ pub(super) fn source(
         frame =
             shared.tokenizer().reply_grammar(&request).map_err(|e| tokenizer_error(PARAM, e))?;
     }
-    Ok(GrammarSource {
-        param: PARAM,
-        text: frame.unwrap_or_default(),
-        prefix: Vec::new(),
-        gbnf: Some(gbnf),
-    })
+    Ok(GrammarSource::Gbnf { grammar: gbnf, frame })
 }

@@ -7,6 +7,8 @@ use std::time::Duration;
 use sha2::{Digest, Sha256};
 use waste_model::Constraint;
 
+use super::gbnf;
+use super::rules::ReplyRules;
 use crate::api::{ApiError, ErrorKind, Result, invalid};
 use crate::memory::Reservation;
 use crate::shared::Shared;
@@ -15,14 +17,36 @@ use crate::shared::Shared;
 const MAX_WAIT: Duration = Duration::from_secs(2);
 
 /// A grammar that has not been compiled.
-pub(crate) struct GrammarSource {
-    /// The field of the request that a refusal names.
-    pub param: &'static str,
-    pub text: String,
-    /// The tokens of an answer that the reply goes on with. The grammar starts before them.
-    pub prefix: Vec<u32>,
-    /// The client's own grammar for the answer. `text` is then the frame around it, or is empty.
-    pub gbnf: Option<String>,
+pub(crate) enum GrammarSource {
+    /// The tools and the format of a conversation.
+    Rules(ReplyRules),
+    /// The client's own grammar for the answer, and in a chat the frame around that.
+    Gbnf { grammar: String, frame: Option<String> },
+}
+
+impl GrammarSource {
+    /// The texts that say what the grammar is.
+    fn texts(&self) -> [&str; 2] {
+        match self {
+            Self::Rules(rules) => [rules.text(), ""],
+            Self::Gbnf { grammar, frame } => [grammar, frame.as_deref().unwrap_or_default()],
+        }
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.texts().iter().map(|text| text.len()).sum()
+    }
+
+    fn compile(&self, shared: &Shared) -> Result<Option<Constraint>> {
+        match self {
+            Self::Rules(rules) => rules.compile(shared),
+            Self::Gbnf { grammar, frame } => {
+                let compiled =
+                    shared.grammars().and_then(|g| g.gbnf_within(grammar, frame.as_deref()));
+                compiled.map(Some).map_err(|error| invalid(gbnf::PARAM, error))
+            }
+        }
+    }
 }
 
 /// A compiled grammar, from which each reply to a request gets its constraint.
@@ -42,29 +66,23 @@ struct Compiled {
 }
 
 impl Grammar {
-    /// Compiles a grammar for a number of `replies`.
-    pub fn compile(shared: &Shared, source: &GrammarSource, replies: usize) -> Result<Self> {
-        let GrammarSource { param, text, prefix, gbnf } = source;
+    /// Compiles a grammar for a number of `replies`, unless they have to do without one.
+    pub fn compile(
+        shared: &Shared,
+        source: &GrammarSource,
+        replies: usize,
+    ) -> Result<Option<Self>> {
         let full = || {
             let reason = "the memory for grammars is taken by requests in the queue";
             ApiError::new(ErrorKind::QueueFull, reason)
         };
         let reservation = shared.grammar_pool.reserve(shared.limits.constraint_bytes, MAX_WAIT);
         let mut reservation = reservation.ok_or_else(full)?;
-        let compiled = shared.grammars().and_then(|grammars| match gbnf {
-            Some(gbnf) => grammars.gbnf_within(gbnf, Some(&**text).filter(|text| !text.is_empty())),
-            None => grammars.lark(text),
-        });
-        let mut constraint = compiled.map_err(|error| invalid(*param, error))?;
-        if prefix.iter().any(|&token| constraint.accept(token).is_err()) {
-            let reason = "does not allow the message that the reply is to go on with";
-            return Err(invalid(*param, reason));
-        }
+        let Some(constraint) = source.compile(shared)? else { return Ok(None) };
         reservation.shrink_to(constraint.memory_estimate());
         let compiled = Some(Compiled { constraint, replies, _reservation: reservation });
-        let digest =
-            Sha256::new_with_prefix(text).chain_update(gbnf.as_deref().unwrap_or_default());
-        Ok(Self { digest: digest.finalize().into(), compiled: compiled.into() })
+        let digest = source.texts().into_iter().fold(Sha256::new(), Sha256::chain_update);
+        Ok(Some(Self { digest: digest.finalize().into(), compiled: compiled.into() }))
     }
 
     /// The constraint for a reply that starts. From here on it counts towards that reply's memory.

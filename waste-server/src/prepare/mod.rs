@@ -13,6 +13,7 @@ mod history;
 mod images;
 mod infill;
 mod prepared;
+mod rules;
 mod thinking;
 mod tokens;
 
@@ -36,7 +37,12 @@ pub(crate) fn prepare(
     mut request: Request,
 ) -> Result<(PreparedRequest, Option<GrammarSource>)> {
     let field_names = std::mem::take(&mut request.field_names);
-    check_and_tokenize(shared, request).map_err(|error| field_names.restate(error))
+    let (prepared, mut grammar) =
+        check_and_tokenize(shared, request).map_err(|error| field_names.restate(error))?;
+    if let Some(GrammarSource::Rules(rules)) = &mut grammar {
+        rules.name_fields_as(&field_names);
+    }
+    Ok((prepared, grammar))
 }
 
 fn check_and_tokenize(

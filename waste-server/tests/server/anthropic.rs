@@ -245,7 +245,6 @@ fn a_refusal_names_the_field_as_the_client_spells_it() {
         (json!({"tool_choice": {"type": "required"}}), "tool_choice.type"),
         (json!({"stop_sequences": ["a".repeat(70_000)]}), "stop_sequences"),
         (format(json!(1)), "output_config.format.schema"),
-        (format(json!({"description": "a".repeat(300_000)})), "output_config.format.schema"),
         (json!({"output_config": {"task_budget": {"total": 9}}}), "output_config.task_budget"),
         (json!({"mcp_servers": [{"name": "m"}]}), "mcp_servers"),
         (json!({"thread": {"type": "fork"}}), "thread.type"),

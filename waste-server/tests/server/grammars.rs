@@ -266,7 +266,7 @@ fn other_ways_to_give_a_schema_are_enforced_and_a_loose_one_may_look_ahead() {
 }
 
 fn answering(schema: Value) -> Value {
-    let format = json!({"type": "json_schema", "json_schema": {"name": "s", "schema": schema}});
+    let format = json!({"type": "json_schema", "json_schema": {"strict": true, "schema": schema}});
     with(chat("Hi", 4), json!({"response_format": format}))
 }
 
@@ -285,9 +285,8 @@ fn a_deep_or_wide_schema_is_refused_by_its_limit_and_an_ordinary_one_is_served()
     let deep = json!({"properties": {"k": {"$ref": "#/$defs/d0"}}, "$defs": links});
 
     for (schema, limit) in [(deep, "limit of 256 levels"), (wide(7000), "limit of")] {
-        let tools =
-            json!({"tools": [{"name": "f", "parameters": schema}], "tool_choice": "required"});
-        let calling = with(chat("Hi", 4), tools);
+        let tool = json!({"name": "f", "strict": true, "parameters": schema});
+        let calling = with(chat("Hi", 4), json!({"tools": [tool], "tool_choice": "required"}));
         let response = server.client.post(CHAT, &answering(schema));
         assert_eq!(response.status, 400);
         let error = &response.json()["error"];
@@ -300,5 +299,53 @@ fn a_deep_or_wide_schema_is_refused_by_its_limit_and_an_ordinary_one_is_served()
     let several = with(answering(wide(600)), json!({"n": 3}));
     for choice in choices(server.client, &several) {
         assert!(choice["message"]["content"].as_str().unwrap().starts_with('{'), "{choice}");
+    }
+}
+
+#[test]
+fn only_what_is_strict_can_fail_a_request_and_its_error_names_the_tool() {
+    let server = tiny(Settings::default());
+    let post = |fields| server.client.post(CHAT, &with(chat("Say hello.", 8), fields));
+    let tool = |name, strict: Option<bool>, id| {
+        let parameters = json!({"type": "object", "properties": {"id": id}, "required": ["id"]});
+        json!({"type": "function", "function": {"name": name, "strict": strict, "parameters": parameters}})
+    };
+    let long = json!({"type": "integer", "minimum": i64::MIN, "maximum": i64::MAX});
+    let fetch = tool("fetch_row", None, long);
+    let odd = |strict| tool("odd", strict, json!({"type": "string", "pattern": "a^b"}));
+    let response = post(json!({"tools": [fetch, odd(None)], "parallel_tool_calls": false}));
+    assert_eq!(response.json()["error"], Value::Null);
+    let error = post(json!({"tools": [fetch, odd(Some(true))]})).json()["error"].take();
+    assert!(error["message"].as_str().unwrap().contains("the tool `odd`"), "{error}");
+    assert_eq!(error["param"], "tools");
+    let legacy = post(json!({"functions": [odd(Some(true))["function"]]})).json();
+    assert_eq!(legacy["error"]["param"], "functions");
+
+    let tags = json!({"type": "array", "items": {"type": "string"}, "uniqueItems": true});
+    let schema = json!({"type": "object", "properties": {"tags": tags}, "required": ["tags"]});
+    let format = json!({"type": "json_schema", "json_schema": {"name": "tags", "schema": schema}});
+    let reply = post(json!({"response_format": format})).json();
+    let answer = reply["choices"][0]["message"]["content"].as_str();
+    assert!(answer.is_some_and(|answer| answer.starts_with(r#"{"tags":"#)), "{reply}");
+}
+
+#[test]
+fn a_call_that_the_model_opens_by_itself_fits_one_of_the_allowed_tools() {
+    let dir = dialect(GRANITE, Some(TEMPLATE));
+    let server = Running::start(&dir, &exact(), Settings::default());
+    // The model is made to open a call, and to close its list at once.
+    let bias = json!({"259": 100, "93": 20, "125": 20});
+    let tools = json!([tools()[1], tools()[2]]);
+    let fields = json!({"tools": tools, "logit_bias": bias, "temperature": 1, "seed": 1, "n": 2});
+    let request = with(chat("Hi", 200), fields);
+    assert!(choices(server.client, &request).iter().all(|c| !checked_calls(c).is_empty()));
+    for name in ["air&port", "now"] {
+        let allowed =
+            json!({"mode": "auto", "tools": [{"type": "function", "function": {"name": name}}]});
+        let choice = json!({"tool_choice": {"type": "allowed_tools", "allowed_tools": allowed}});
+        for choice in choices(server.client, &with(request.clone(), choice)) {
+            let calls = checked_calls(&choice);
+            assert!(!calls.is_empty() && calls.iter().all(|call| *call == name), "{choice}");
+        }
     }
 }

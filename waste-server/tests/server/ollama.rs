@@ -361,7 +361,6 @@ fn a_refusal_names_the_field_as_ollama_spells_it() {
         (json!({"stream": "yes"}), "stream"),
         (json!({"think": 3}), "think"),
         (json!({"format": "yaml"}), "format"),
-        (json!({"format": {"title": "x".repeat(300_000)}}), "format"),
         (json!({"top_logprobs": 21}), "top_logprobs"),
         (json!({"options": []}), "options"),
         (json!({"options": {"temperature": "hot"}}), "options.temperature"),

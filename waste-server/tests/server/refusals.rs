@@ -14,7 +14,8 @@ fn error(response: Response) -> (u16, Value) {
 fn a_bad_field_is_named_before_any_work() {
     let server = tiny(Settings::default());
     let tool = json!([{"type": "function", "function": {"name": "f"}}]);
-    let schema = |schema| json!({"type": "json_schema", "json_schema": {"schema": schema}});
+    let schema =
+        |schema| json!({"type": "json_schema", "json_schema": {"strict": true, "schema": schema}});
     let user = |content| json!([{"role": "user", "content": content}]);
     let cases = [
         (json!({"messages": []}), "messages"),

@@ -13,6 +13,10 @@ use crate::chat::request::{ReplyConstraints, Request, Schema, Tool, invalid_fiel
 use crate::chat::{Prompt, Segment};
 
 pub(super) const MAX_GRAMMAR_BYTES: usize = 1 << 20;
+/// The most bytes of rules that are written for one grammar, counting those that it already has.
+const MAX_WRITTEN_BYTES: usize = 4 * MAX_GRAMMAR_BYTES;
+/// The option with which a reply goes on freely, instead of failing, if it outgrows its grammar's limits.
+const BEST_EFFORT: &str = "%llguidance {\"best_effort\": true}\n";
 /// The terminal for free text. It never matches a control token.
 const TEXT: &str = "TEXT: /(?s:.+)/";
 /// The pattern for any text, even an empty one.
@@ -33,22 +37,20 @@ pub(crate) struct ReplySyntax {
     pub ending: String,
     /// Another form that the answer and the calls together may take.
     pub alternative: Option<String>,
-    /// A regular expression that free text must not match.
+    /// A terminal's expression that free text must not match.
     pub forbidden_text: Option<String>,
 }
 
-/// Returns the grammar for `request`, or `None` if the request allows any reply.
-pub(crate) fn reply_grammar(
+/// Returns the grammar that holds the reply to `request` to `constraints`, whose schemas have been
+/// rewritten.
+pub(super) fn write(
     dialect: &dyn Dialect,
     model: ModelText,
     request: &Request,
-) -> Result<Option<String>> {
-    let constraints = &ReplyConstraints::read(request.json)?;
-    if !constraints.needs_grammar {
-        return Ok(None);
-    }
-    let mut builder =
-        GrammarBuilder { constraints, model, rules: String::new(), lexemes: HashMap::new() };
+    constraints: &ReplyConstraints,
+) -> Result<String> {
+    let (rules, names) = (String::new(), HashMap::new());
+    let mut builder = GrammarBuilder { constraints, model, rules, names, written: 0 };
     let ReplySyntax {
         before_answer,
         body,
@@ -67,11 +69,13 @@ pub(crate) fn reply_grammar(
         (Some(calls), None) => format!("{answer} {after_answer} ({calls})?"),
     });
     let alternative = alternative.map(|form| format!("| {form}")).unwrap_or_default();
-    let exception = forbidden_text.map(|regex| format!("& ~/{regex}/")).unwrap_or_default();
-    Ok(Some(format!(
-        "start: {before_answer} ({body} {alternative}) {ending}\n{TEXT} {exception}\n{}",
+    let exception = forbidden_text.map(|text| format!("& ~({text})")).unwrap_or_default();
+    let mut schemas = constraints.tools.iter().map(|t| &t.parameters).chain(&constraints.answer);
+    let options = if schemas.any(|schema| schema.is_strict) { "" } else { BEST_EFFORT };
+    Ok(format!(
+        "{options}start: {before_answer} ({body} {alternative}) {ending}\n{TEXT} {exception}\n{}",
         builder.rules
-    )))
+    ))
 }
 
 /// Returns the expression for JSON that matches a schema.
@@ -98,8 +102,10 @@ pub(crate) struct GrammarBuilder<'a> {
     pub(super) constraints: &'a ReplyConstraints<'a>,
     pub(super) model: ModelText<'a>,
     rules: String,
-    /// The names of the lexemes that have been added, by their definitions.
-    lexemes: HashMap<(String, bool), String>,
+    /// The names of the rules that have been added, by their definitions. Tools share equal ones.
+    names: HashMap<String, String>,
+    /// The bytes of all rules that have been offered.
+    written: usize,
 }
 
 impl GrammarBuilder<'_> {
@@ -109,17 +115,28 @@ impl GrammarBuilder<'_> {
     }
 
     fn add_named(&mut self, prefix: &str, attributes: &str, body: &str) -> Result<String> {
-        if self.rules.len() + body.len() > MAX_GRAMMAR_BYTES {
+        self.written += body.len();
+        if self.rules.len() + body.len() > MAX_GRAMMAR_BYTES || self.written > MAX_WRITTEN_BYTES {
             let reason =
-                format!("their grammar is over the limit of {} MiB", MAX_GRAMMAR_BYTES >> 20);
+                format!("the grammar is over the limit of {} MiB", MAX_GRAMMAR_BYTES >> 20);
             return invalid_field("tools", reason);
         }
-        let name = format!("{prefix}{}", self.rules.len());
+        let definition = format!("{prefix}{attributes}: {body}");
+        if let Some(name) = self.names.get(&definition) {
+            return Ok(name.clone());
+        }
+        let name = self.new_name(prefix);
         self.define(&format!("{name}{attributes}"), body);
+        self.names.insert(definition, name.clone());
         Ok(name)
     }
 
-    /// Adds a short rule under a name of the caller's choice.
+    /// Returns a name with this prefix that no rule has yet.
+    pub(super) fn new_name(&self, prefix: &str) -> String {
+        format!("{prefix}{}", self.rules.len())
+    }
+
+    /// Adds a rule under a name of the caller's choice.
     pub(super) fn define(&mut self, name: &str, body: &str) {
         self.rules += &format!("{name}: {body}\n");
     }
@@ -129,7 +146,20 @@ impl GrammarBuilder<'_> {
     pub(super) fn calls(
         &mut self,
         separator: &str,
-        call: impl Fn(&mut Self, &Tool) -> Result<String>,
+        call: impl FnMut(&mut Self, &Tool) -> Result<String>,
+    ) -> Result<Option<String>> {
+        Ok(self.one_call(call)?.map(|one| format!("{one} {}", self.more_calls(separator, &one))))
+    }
+
+    /// Returns the expression for the calls that may follow the first, each of which is `one`.
+    pub(super) fn more_calls(&self, separator: &str, one: &str) -> String {
+        if self.constraints.is_parallel { format!("({separator} {one})*") } else { String::new() }
+    }
+
+    /// As [`calls`](Self::calls), for exactly one call.
+    pub(super) fn one_call(
+        &mut self,
+        mut call: impl FnMut(&mut Self, &Tool) -> Result<String>,
     ) -> Result<Option<String>> {
         let constraints = self.constraints;
         if constraints.tools.is_empty() {
@@ -140,8 +170,7 @@ impl GrammarBuilder<'_> {
             let body = call(self, tool)?;
             choices.push(self.add(&body)?);
         }
-        let one = self.add(&choices.join(" | "))?;
-        Ok(Some(if constraints.is_parallel { format!("{one} ({separator} {one})*") } else { one }))
+        self.add(&choices.join(" | ")).map(Some)
     }
 
     /// Returns the expression for exactly the tokens that a prompt would have for `segments`,
@@ -173,6 +202,30 @@ impl GrammarBuilder<'_> {
         atoms.join(" ")
     }
 
+    /// Returns the expression for a key between two markers. The key matches `pattern`, and is not one
+    /// of the properties of the schema `object`.
+    pub(super) fn other_key(
+        &mut self,
+        [before, after]: [&str; 2],
+        pattern: &str,
+        object: &Value,
+    ) -> Result<String> {
+        let listed = object["properties"].as_object().into_iter().flatten();
+        let listed: Vec<_> = listed.map(|(key, _)| literal(key)).collect();
+        let exception = match listed.is_empty() {
+            true => String::new(),
+            false => format!("& ~({})", listed.join(" | ")),
+        };
+        // As in `around`, the text next to the key is part of its lexeme.
+        let controls = &self.model.encoder.controls;
+        let last = controls.split(before).last().filter(|(_, control)| control.is_none());
+        let (start, lead) = before.split_at(before.len() - last.map_or(0, |(text, _)| text.len()));
+        let (tail, end) = after.split_at(controls.split(after).next().map_or(0, |(t, _)| t.len()));
+        let key = format!("{} ({pattern} {exception}) {}", self.markup(lead), self.markup(tail));
+        let key = self.terminal(&key)?;
+        Ok(format!("{} {key} {}", self.markup(start), self.markup(end)))
+    }
+
     /// Returns the expression for text that matches `pattern`, and then `marker`. The pattern is a
     /// terminal's expression, or is empty.
     ///
@@ -184,7 +237,12 @@ impl GrammarBuilder<'_> {
         }
         let first = self.model.encoder.controls.split(marker).next();
         let (text, rest) = marker.split_at(first.map_or(0, |(text, _)| text.len()));
-        let lexeme = self.lexeme(format!("{pattern} {}", self.markup(text)), rest.is_empty())?;
+        let pattern = format!("{pattern} {}", self.markup(text));
+        // A lazy lexeme takes the shortest match instead of the longest.
+        let lexeme = match rest.is_empty() {
+            true => self.add_named("r", "[lazy]", &pattern)?,
+            false => self.terminal(&pattern)?,
+        };
         Ok(format!("{lexeme} {}", self.markup(rest)))
     }
 
@@ -192,7 +250,7 @@ impl GrammarBuilder<'_> {
     pub(super) fn text_without(&mut self, markers: &[&str]) -> Result<String> {
         let limits = markers.iter().filter_map(|marker| self.lacking(marker));
         let limits: String = limits.map(|limit| format!(" & {limit}")).collect();
-        self.lexeme(format!("{ANY_TEXT}{limits}"), false)
+        self.terminal(&format!("{ANY_TEXT}{limits}"))
     }
 
     /// Returns the pattern for text that does not contain `marker`, or `None` if no text can, because
@@ -202,15 +260,8 @@ impl GrammarBuilder<'_> {
         is_text.then(|| format!("~({ANY_TEXT} {} {ANY_TEXT})", literal(marker)))
     }
 
-    /// Returns the name of a lexeme. A lazy one takes the shortest match instead of the longest.
-    fn lexeme(&mut self, pattern: String, is_lazy: bool) -> Result<String> {
-        let key = (pattern, is_lazy);
-        if let Some(name) = self.lexemes.get(&key) {
-            return Ok(name.clone());
-        }
-        let (prefix, attributes) = if is_lazy { ("r", "[lazy]") } else { ("T", "") };
-        let name = self.add_named(prefix, attributes, &key.0)?;
-        self.lexemes.insert(key, name.clone());
-        Ok(name)
+    /// Adds a terminal, which is matched as one lexeme, and returns its name.
+    pub(super) fn terminal(&mut self, pattern: &str) -> Result<String> {
+        self.add_named("T", "", pattern)
     }
 }

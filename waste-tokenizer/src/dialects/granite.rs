@@ -11,7 +11,8 @@ use serde::Deserialize;
 use serde_json::Value;
 use serde_json::value::RawValue;
 
-use super::grammar::{GrammarBuilder, ReplySyntax, json_matching, literal};
+use super::arguments::json_object;
+use super::grammar::{ANY_TEXT, GrammarBuilder, ReplySyntax, literal};
 use super::parser::{DialectParser, Event};
 use super::{Dialect, ModelText, template};
 use crate::chat::request::{Arguments, Call, Conversation, Request, Speaker, Turn};
@@ -43,29 +44,68 @@ impl Dialect for Granite {
     }
 
     fn parser(&self, _: ModelText, request: &Request) -> Box<dyn DialectParser> {
-        let tools = request.tool_names();
+        let tools = request.callable_tools();
         let state = if tools.is_empty() { State::Content } else { State::Unmarked };
-        Box::new(Parser { marker: self.marker, tools, state, held: String::new() })
+        let is_answer_json = request.wants_json();
+        Box::new(Parser { marker: self.marker, tools, is_answer_json, state, held: String::new() })
     }
 
     fn syntax(&self, _: &Request, grammar: &mut GrammarBuilder) -> Result<ReplySyntax> {
         let [first, next, last] = [r#"[{"name": "#, r#"}, {"name": "#, "}]"].map(literal);
-        let calls = grammar.calls(&next, |_, tool| {
-            let name = literal(&format!(r#"{}, "arguments": "#, Value::from(tool.name)));
-            Ok(format!("{name} {}", json_matching(&tool.parameters)))
+        let mut tools = Vec::new();
+        let one = grammar.one_call(|grammar, tool| {
+            let name = Value::from(tool.name).to_string();
+            let head = literal(&format!(r#"{name}, "arguments": "#));
+            let arguments = json_object(grammar, &tool.parameters)?;
+            let call = format!("{head} {arguments}");
+            tools.push([literal(&name), head, arguments]);
+            Ok(call)
         })?;
         let mut syntax = ReplySyntax::default();
-        let Some(calls) = calls else { return Ok(syntax) };
-        grammar.define("list", &format!("{first} {calls} {last}"));
+        let Some(one) = one else { return Ok(syntax) };
+        let rest = format!("{} {last}", grammar.more_calls(&next, &one));
+        grammar.define("list", &format!("{first} {one} {rest}"));
         syntax.calls = Some(format!("<[{}]> list", self.marker));
-        if !grammar.constraints.must_call {
-            // The parser accepts calls without the marker, so a reply that starts like a list of
-            // calls has to be a valid one, and cannot pass as free text.
-            syntax.forbidden_text = Some(format!(r"\s*(\[\s*\{{|{})(?s:.*)", TAGS.join("|")));
-            syntax.alternative = Some(format!("({})? list", TAGS.map(literal).join(" | ")));
-        }
+
+        // The parser accepts calls without the marker, so the grammar has to hold those too.
+        let (constraints, tags) = (grammar.constraints, TAGS.map(literal).join(" | "));
+        syntax.alternative = match &constraints.answer {
+            _ if constraints.must_call => None,
+            // The lexer could not tell a bare list from the start of any other kind of answer.
+            Some(answer) if answer.json["type"] == "object" => Some(format!("({tags})? list")),
+            Some(_) => Some(format!("({tags}) list")),
+            None => {
+                let (opening, bare) = unmarked_openings(grammar, &tags, &tools)?;
+                syntax.forbidden_text = Some(format!("({opening}) {ANY_TEXT}"));
+                Some(format!("TAG list | ({bare}) {rest}"))
+            }
+        };
         Ok(syntax)
     }
+}
+
+/// Returns the expressions for the text that opens calls without the marker, and for the first call of
+/// a list that has no tag either. Each of `tools` is the expressions for its name, for that name with
+/// what follows it, and for its arguments.
+///
+/// A bare list opens a call only once it names a tool, since an answer may be a list too. One that
+/// starts with the arguments is turned away, which leaves the model to write the name first.
+fn unmarked_openings(
+    grammar: &mut GrammarBuilder,
+    tags: &str,
+    tools: &[[String; 3]],
+) -> Result<(String, String)> {
+    grammar.define("TAG", &format!(r"/\s*/ ({tags})"));
+    grammar.define("GAP", r"/[ \t\r\n]*/");
+    grammar.define("LIST", r#"GAP "[" GAP "{" GAP"#);
+    grammar.define("NAME", r#"LIST "\"name\"" GAP ":" GAP"#);
+    let (mut names, mut calls) = (Vec::new(), Vec::new());
+    for [name, head, arguments] in tools {
+        names.push(name.as_str());
+        calls.push(format!("{} {arguments}", grammar.terminal(&format!("NAME {head}"))?));
+    }
+    let opening = format!(r#"TAG | LIST "\"argument" | NAME ({})"#, names.join(" | "));
+    Ok((opening, calls.join(" | ")))
 }
 
 /// Converts a turn for the chat template, which does not write tool calls itself.
@@ -91,8 +131,10 @@ fn call_json(call: &Call) -> String {
 
 struct Parser {
     marker: u32,
-    /// The names of the tools that the request declares.
+    /// The names of the tools that may be called.
     tools: Vec<String>,
+    /// Whether an answer is JSON, which may well be a list of things that have names.
+    is_answer_json: bool,
     state: State,
     /// Text that is held back, because it may turn out to be calls.
     held: String,
@@ -121,12 +163,26 @@ impl Parser {
         TAGS.iter().find_map(|tag| self.held.trim_start().strip_prefix(tag))
     }
 
+    /// Whether the held text is a list whose first key is one of those of a call.
+    fn starts_like_calls(&self) -> bool {
+        let inside = self.held.trim_start().strip_prefix('[').map(str::trim_start);
+        let key = inside.and_then(|inside| inside.strip_prefix('{')).map(str::trim_start);
+        key.is_some_and(|key| key.starts_with(r#""name""#) || key.starts_with(r#""arguments""#))
+    }
+
     /// Parses the held text as calls, or returns `None` if it is anything else.
     fn calls(&self) -> Option<Vec<Event>> {
+        let is_bare = self.state != State::Marked && self.tagged().is_none();
+        if is_bare && !self.starts_like_calls() {
+            return None;
+        }
         let event = |WrittenCall { name, arguments }| {
+            if is_bare && self.is_answer_json && arguments.is_none() {
+                return None;
+            }
             let text = arguments.as_ref().map_or("{}", |raw| raw.get());
             // The model sometimes writes the arguments as a string that holds the JSON object.
-            let arguments = serde_json::from_str(text).ok().or_else(|| json::normalize(text))?;
+            let arguments = serde_json::from_str(text).ok().or_else(|| json::respell(text))?;
             let is_known = self.state == State::Marked || self.tools.contains(&name);
             (is_known && !name.is_empty()).then_some(Event::call(name, arguments))
         };

@@ -7,7 +7,8 @@
 //! A model whose chat format is a Jinja template gets the [`syntax`] for that. [`KimiK2`] is for one
 //! that has a `chat.json` or nothing, and writes the prompt itself.
 
-use super::grammar::{GrammarBuilder, ReplySyntax, json_matching, literal};
+use super::arguments::json_object;
+use super::grammar::{GrammarBuilder, ReplySyntax, literal};
 use super::marked::{Body, Calls, JsonBody, Syntax, json_call};
 use super::parser::{DialectParser, Event};
 use super::{Dialect, ModelText};
@@ -108,7 +109,8 @@ impl Dialect for KimiK2 {
     fn syntax(&self, _: &Request, grammar: &mut GrammarBuilder) -> Result<ReplySyntax> {
         let Self { section_begin, call_begin, call_end, section_end, .. } = self;
         let calls = grammar.calls("", |grammar, tool| {
-            let (head, arguments) = (head(grammar, tool.name), json_matching(&tool.parameters));
+            let head = head(grammar, tool.name);
+            let arguments = json_object(grammar, &tool.parameters)?;
             Ok(format!("<[{call_begin}]> {head} {arguments} <[{call_end}]>"))
         })?;
         let calls = calls.map(|calls| format!("<[{section_begin}]> {calls} <[{section_end}]>"));

@@ -6,13 +6,18 @@
 //!
 //! All share these modules: [`parser`] drives their parsers, [`scanner`] finds markers, [`grammar`]
 //! assembles their grammars, and [`template`] renders a request through the model's own template.
-//! [`prompt`] cuts a prompt where the model is to go on with its last turn.
+//! [`prompt`] cuts a prompt where the model is to go on with its last turn. For grammars, [`schema`]
+//! rewrites schemas, [`arguments`] orders the arguments of a call, and [`loosening`] gives up what does
+//! not compile.
 
+mod arguments;
 mod grammar;
+mod loosening;
 mod marked;
 mod parser;
 mod prompt;
 mod scanner;
+mod schema;
 mod template;
 
 mod deepseek;
@@ -29,8 +34,8 @@ mod qwen_xml;
 
 use serde_json::{Value, json};
 
-pub(crate) use self::grammar::reply_grammar;
 use self::grammar::{GrammarBuilder, ReplySyntax};
+pub(crate) use self::loosening::compile_reply_grammar;
 use self::parser::DialectParser;
 pub use self::parser::{Event, ReplyParser};
 pub(crate) use self::prompt::render;

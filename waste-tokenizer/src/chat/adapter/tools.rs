@@ -18,6 +18,11 @@ pub(super) fn declarations(tools: &Value, demands: &Demands) -> Value {
         if demands.needs_descriptions && function["description"].is_null() {
             function["description"] = "".into();
         }
+        // A template that needs descriptions takes a tool apart, and does not just print it.
+        if let Some(schema) = function.get_mut("parameters").filter(|_| demands.needs_descriptions)
+        {
+            drop_malformed_keywords(schema);
+        }
         let properties = function.pointer_mut("/parameters/properties");
         if let Some(Value::Object(properties)) = properties.filter(|_| demands.needs_text_defaults)
         {
@@ -26,6 +31,29 @@ pub(super) fn declarations(tools: &Value, demands: &Demands) -> Value {
         tool
     };
     tools.as_array().into_iter().flatten().map(declare).collect()
+}
+
+/// Removes the keywords whose values have the wrong type, from `schema` and those inside it.
+fn drop_malformed_keywords(schema: &mut Value) {
+    let Some(keywords) = schema.as_object_mut() else { return };
+    keywords.retain(|key, value| {
+        match (key.as_str(), &mut *value) {
+            ("properties", Value::Object(all)) => {
+                all.values_mut().for_each(drop_malformed_keywords)
+            }
+            ("oneOf" | "anyOf", Value::Array(all)) => {
+                all.iter_mut().for_each(drop_malformed_keywords)
+            }
+            ("items", items) => drop_malformed_keywords(items),
+            _ => {}
+        }
+        match key.as_str() {
+            "required" | "enum" | "oneOf" | "anyOf" => value.is_array(),
+            "properties" => value.is_object(),
+            "description" => value.is_string(),
+            _ => true,
+        }
+    });
 }
 
 fn write_default_as_text(property: &mut Value) {

@@ -1,12 +1,14 @@
 //! Reads the constraints that a request puts on its reply: a JSON schema, and which tools to call.
 
+use std::collections::HashSet;
+
 use serde_json::{Value, json};
 
-use super::{invalid_field, response_schema};
-use crate::Result;
+use super::{ToolChoice, invalid_field, response_schema};
+use crate::{Error, Result};
 
-/// The size limit of one schema, written as compact JSON.
-const MAX_SCHEMA_BYTES: usize = 256 << 10;
+/// The size limit of a strict schema, written as compact JSON.
+pub(crate) const MAX_SCHEMA_BYTES: usize = 256 << 10;
 
 /// What a grammar has to enforce for one request.
 pub(crate) struct ReplyConstraints<'a> {
@@ -17,7 +19,7 @@ pub(crate) struct ReplyConstraints<'a> {
     pub is_parallel: bool,
     /// The schema of an answer, if it is to be JSON.
     pub answer: Option<Schema>,
-    /// Whether the model could violate these constraints without a grammar.
+    /// Whether the request demands something that only a grammar can guarantee.
     pub needs_grammar: bool,
 }
 
@@ -37,33 +39,12 @@ impl Schema {
     fn new(json: &Value, is_strict: bool, field: &str) -> Result<Self> {
         match json {
             Value::Bool(true) => Ok(Self { json: json!({}), is_strict }),
-            Value::Object(_) if json.to_string().len() > MAX_SCHEMA_BYTES => {
+            Value::Object(_) if is_strict && json.to_string().len() > MAX_SCHEMA_BYTES => {
                 invalid_field(field, format!("is over the limit of {} KiB", MAX_SCHEMA_BYTES >> 10))
             }
-            Value::Object(_) => {
-                let mut json = json.clone();
-                if !is_strict {
-                    drop_irregular_patterns(&mut json);
-                }
-                Ok(Self { json, is_strict })
-            }
+            Value::Object(_) => Ok(Self { json: json.clone(), is_strict }),
             _ => invalid_field(field, "must be a JSON schema"),
         }
-    }
-}
-
-/// Removes patterns with look-around or back-references. A lexer cannot match them, and llguidance
-/// refuses them even in its lenient mode.
-fn drop_irregular_patterns(schema: &mut Value) {
-    const SIGNS: [&str; 8] = ["(?=", "(?!", "(?<=", "(?<!", "\\1", "\\k<", "\\b", "\\B"];
-    let is_irregular = |text: &str| SIGNS.iter().any(|sign| text.contains(sign));
-    match schema {
-        Value::Array(items) => items.iter_mut().for_each(drop_irregular_patterns),
-        Value::Object(members) => members.retain(|key, value| {
-            drop_irregular_patterns(value);
-            key != "pattern" || !value.as_str().is_some_and(is_irregular)
-        }),
-        _ => {}
     }
 }
 
@@ -83,34 +64,22 @@ impl<'a> ReplyConstraints<'a> {
                 tools.extend(Tool::list(message, &format!("messages[{number}]."))?);
             }
         }
-        let (declared, choice) = (tools.len(), &request["tool_choice"]);
-        let named = choice["function"]["name"].as_str();
-        match (choice.as_str(), named) {
-            (None, None) if choice.is_null() => {}
-            (Some("auto"), _) => {}
-            (Some("none"), _) => tools.clear(),
-            (Some("required"), _) if declared > 0 => {}
-            (Some("required"), _) => {
-                return invalid_field("tool_choice", "needs at least one of `tools`");
-            }
-            (_, Some(name)) => {
-                tools.retain(|tool| tool.name == name);
-                if tools.is_empty() {
-                    return invalid_field("tool_choice.function.name", "is not one of `tools`");
-                }
-            }
-            _ => {
-                let forms = r#"must be "auto", "none", "required" or {"function": {"name": NAME}}"#;
-                return invalid_field("tool_choice", forms);
-            }
-        }
-        let must_call = named.is_some() || choice == "required";
+        // Of two tools with one name, the later counts.
+        let mut declared = HashSet::new();
+        tools.reverse();
+        tools.retain(|tool| declared.insert(tool.name));
+        tools.reverse();
+        let choice = ToolChoice::read(&request["tool_choice"])?;
+        choice.check(&declared)?;
+        tools.retain(|tool| choice.allows(tool.name));
+        let must_call = choice.must_call;
         let is_parallel = optional_bool(&request["parallel_tool_calls"], "parallel_tool_calls")?;
-        let is_parallel = is_parallel != Some(false) && named.is_none();
+        let is_parallel = is_parallel != Some(false) && !choice.is_single;
         let answer = answer(request)?;
         let needs_grammar = must_call
             || answer.is_some()
-            || (declared > 0 && (tools.is_empty() || !is_parallel))
+            || tools.len() < declared.len()
+            || (!tools.is_empty() && !is_parallel)
             || tools.iter().any(|tool| tool.parameters.is_strict);
         Ok(Self { tools, must_call, is_parallel, answer, needs_grammar })
     }
@@ -118,13 +87,15 @@ impl<'a> ReplyConstraints<'a> {
 
 fn answer(request: &Value) -> Result<Option<Schema>> {
     let format = &request["response_format"];
+    let is_strict = |strict, field| optional_bool(strict, field).map(|given| given == Some(true));
     match format.as_str().or(format["type"].as_str()) {
         // These two are other servers' ways to give a schema.
         None | Some("json_object") if !request["response_schema"].is_null() => {
-            Schema::new(&request["response_schema"], true, "response_schema").map(Some)
+            Schema::new(&request["response_schema"], false, "response_schema").map(Some)
         }
         Some("json_object" | "json_schema") if !format["schema"].is_null() => {
-            Schema::new(&format["schema"], true, "response_format.schema").map(Some)
+            let is_strict = is_strict(&format["strict"], "response_format.strict")?;
+            Schema::new(&format["schema"], is_strict, "response_format.schema").map(Some)
         }
         None if format.is_null() => Ok(None),
         Some("text") => Ok(None),
@@ -133,8 +104,7 @@ fn answer(request: &Value) -> Result<Option<Schema>> {
         }
         Some("json_schema") => {
             let strict = &format["json_schema"]["strict"];
-            let is_strict =
-                optional_bool(strict, "response_format.json_schema.strict")? != Some(false);
+            let is_strict = is_strict(strict, "response_format.json_schema.strict")?;
             let schema = response_schema(request);
             let mut schema = Schema::new(schema, is_strict, "response_format.json_schema.schema")?;
             // If the wrapper has no `schema`, it is itself the schema, apart from these two keys.
@@ -166,11 +136,20 @@ impl<'a> Tool<'a> {
         };
         let is_strict =
             optional_bool(&function["strict"], &format!("{path}.strict"))? == Some(true);
-        let none = json!({"properties": {}, "additionalProperties": false});
-        let given = Some(&function["parameters"]).filter(|schema| !schema.is_null());
-        let mut parameters =
-            Schema::new(given.unwrap_or(&none), is_strict, &(path + ".parameters"))?;
+        let (none, any) = (json!({"properties": {}, "additionalProperties": false}), json!({}));
+        let given = match &function["parameters"] {
+            Value::Null => &none,
+            given if is_strict || given.is_object() => given,
+            _ => &any,
+        };
+        let mut parameters = Schema::new(given, is_strict, &(path + ".parameters"));
+        if let Err(Error::Request { reason, .. }) = &mut parameters {
+            *reason += &format!(", in the tool `{name}`");
+        }
+        let mut parameters = parameters?;
+        // Arguments are always an object.
         parameters.json["type"] = "object".into();
+        parameters.json.as_object_mut().map(|keywords| keywords.shift_remove("nullable"));
         Ok(Self { name, parameters })
     }
 }

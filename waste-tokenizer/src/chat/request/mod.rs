@@ -7,15 +7,17 @@ mod continued;
 mod conversation;
 mod fields;
 mod results;
+mod tool_choice;
 mod variables;
 
 use serde_json::Value;
 
 pub(crate) use self::calls::{Arguments, Call, UNKNOWN_TOOL};
-pub(crate) use self::constraints::{ReplyConstraints, Schema, Tool};
+pub(crate) use self::constraints::{MAX_SCHEMA_BYTES, ReplyConstraints, Schema, Tool};
 pub(crate) use self::content::Part;
 pub use self::continued::Continued;
 pub(crate) use self::conversation::{Conversation, Speaker, Turn};
+use self::tool_choice::{ToolChoice, tool_name};
 use super::ChatOptions;
 use crate::nesting::{MAX_DEPTH, SHALLOW_DEPTH, is_deeper, with_stack};
 use crate::{Error, Result};
@@ -143,12 +145,11 @@ impl<'a> Request<'a> {
         }
     }
 
-    /// Returns the names of the tools that the request declares.
-    pub(crate) fn tool_names(&self) -> Vec<String> {
+    /// Returns the names of the declared tools that `tool_choice` lets the model call.
+    pub(crate) fn callable_tools(&self) -> Vec<String> {
+        let Ok(choice) = ToolChoice::read(&self.json["tool_choice"]) else { return Vec::new() };
         let tools = self.json["tools"].as_array().into_iter().flatten();
-        let name =
-            |tool: &Value| Some(tool.get("function").unwrap_or(tool)["name"].as_str()?.into());
-        tools.filter_map(name).collect()
+        tools.filter_map(tool_name).filter(|name| choice.allows(name)).map(Into::into).collect()
     }
 }
 

@@ -10,6 +10,7 @@
 
 mod parser;
 
+use super::arguments::json_object;
 use super::grammar::{ANY_TEXT, GrammarBuilder, ReplySyntax, json_matching};
 use super::parser::DialectParser;
 use super::{Dialect, ModelText};
@@ -101,7 +102,8 @@ impl Dialect for Harmony {
                 (to, format!("{CHANNEL}commentary json{MESSAGE}")),
             ];
             let headers = headers.map(|(before, after)| grammar.around(&before, tool.name, &after));
-            let call = format!("({}) {}", headers.join(" | "), json_matching(&tool.parameters));
+            let arguments = json_object(grammar, &tool.parameters)?;
+            let call = format!("({}) {arguments}", headers.join(" | "));
             choices.push(grammar.add(&call)?);
         }
         Ok(ReplySyntax { before_answer, body: Some(choices.join(" | ")), ..ReplySyntax::default() })

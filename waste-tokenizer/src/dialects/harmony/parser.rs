@@ -13,6 +13,8 @@ pub(super) struct Parser {
     /// The markers that end a message.
     ends: [String; 3],
     allows_calls: bool,
+    /// The names of the tools that may be called.
+    tools: Vec<String>,
     /// Whether an answer is JSON, whose strings may spell any marker.
     is_answer_json: bool,
     scanner: Scanner,
@@ -40,6 +42,7 @@ impl Parser {
             message: flagged(encoder, MESSAGE),
             ends: [END, RETURN, CALL].map(|marker| flagged(encoder, marker)),
             allows_calls: request.allows_calls(),
+            tools: request.callable_tools(),
             is_answer_json: request.wants_json(),
             scanner: Scanner::default(),
             reported: 0,
@@ -77,8 +80,13 @@ impl Parser {
         let start = self.scanner.cursor();
         // The header of a call stays unreported, so that a malformed call shows its tool.
         if let Some(recipient) = words.split_whitespace().find_map(|w| w.strip_prefix(RECIPIENT)) {
-            let name = recipient.strip_prefix(FUNCTIONS).unwrap_or(recipient).into();
-            return State::Call { name, start };
+            // The name of a declared tool may have spaces.
+            let is_named = |name: &&String| {
+                format!("{words} ").contains(&format!("{RECIPIENT}{FUNCTIONS}{name} "))
+            };
+            let declared = self.tools.iter().filter(is_named).max_by_key(|name| name.len());
+            let word = recipient.strip_prefix(FUNCTIONS).unwrap_or(recipient);
+            return State::Call { name: declared.map_or(word, String::as_str).into(), start };
         }
         self.reported = start;
         let is_thought = words.split_whitespace().any(|word| word == "analysis");

@@ -1,19 +1,19 @@
 //! Translates a tool's schema into Kimi K3's typed `argument` elements.
 //!
-//! Those elements hold strings unquoted, so a schema's string keywords, such as `pattern`, cannot
-//! be enforced in them. If a schema does not fit, the call is written as one `json` element.
+//! If a schema does not fit them, the call is written as one `json` element. The model seldom writes
+//! that by itself, so a tool that is not strict keeps to `argument` elements wherever it can.
 
 use std::collections::HashSet;
 
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 
 use crate::chat::request::Schema;
-use crate::dialects::grammar::{MAX_GRAMMAR_BYTES, json_matching, literal};
+use crate::dialects::grammar::{ANY_TEXT, MAX_GRAMMAR_BYTES, json_matching, literal};
+use crate::dialects::schema::{TYPES, detached, expects_other_properties, strings};
 use crate::json;
 
-const ANNOTATIONS: [&str; 8] =
-    ["description", "title", "default", "examples", "deprecated", "$comment", "$schema", "$id"];
-const DEFINITIONS: [&str; 2] = ["$defs", "definitions"];
+/// The keywords that apply other schemas to a value.
+const COMBINERS: [&str; 4] = ["$ref", "anyOf", "oneOf", "allOf"];
 /// The most references and choices that are followed for one argument.
 const MAX_STEPS: usize = 64;
 /// The most bytes of forms for one tool. Definitions are copied to each argument that uses them, so
@@ -53,16 +53,19 @@ pub(super) struct Form {
     pub kind: &'static str,
     /// The grammar of the element's text.
     pub value: String,
+    /// Whether `value` is the expression of a terminal, instead of that of a rule.
+    pub is_terminal: bool,
 }
 
 /// Returns the arguments of a tool, or `None` if `argument` elements cannot express its schema.
 pub(super) fn typed_arguments(root: &Schema) -> Option<Vec<Argument<'_>>> {
     let keywords = root.json.as_object()?;
-    let known = ["type", "properties", "required", "additionalProperties", "$defs", "definitions"];
+    let known = ["type", "properties", "required", "additionalProperties", "$defs"];
     let (properties, none) = (root.json["properties"].as_object()?, Vec::new());
     let required = keywords.get("required").map_or(Some(&none), Value::as_array)?;
     let is_listed = |key: &Value| key.as_str().is_some_and(|key| properties.contains_key(key));
-    if !has_only(keywords, &known) || !required.iter().all(is_listed) {
+    let is_map = properties.is_empty() && expects_other_properties(&root.json);
+    if !has_only(keywords, &known) || !required.iter().all(is_listed) || is_map {
         return None;
     }
     let required: HashSet<_> = required.iter().filter_map(Value::as_str).collect();
@@ -76,7 +79,7 @@ pub(super) fn typed_arguments(root: &Schema) -> Option<Vec<Argument<'_>>> {
 }
 
 fn has_only(keywords: &Map<String, Value>, known: &[&str]) -> bool {
-    keywords.keys().all(|key| known.contains(&key.as_str()) || ANNOTATIONS.contains(&key.as_str()))
+    keywords.keys().all(|key| known.contains(&key.as_str()) || key == "$schema")
 }
 
 fn forms(schema: &Value, root: &Schema, left: &mut WorkLimit) -> Option<Vec<Form>> {
@@ -99,7 +102,9 @@ fn forms(schema: &Value, root: &Schema, left: &mut WorkLimit) -> Option<Vec<Form
     let constant = keywords.get("const").map(std::slice::from_ref);
     match (schema["enum"].as_array().map(Vec::as_slice), constant) {
         (None, None) => {
-            types?.iter().map(|name| left.keep(typed(schema, name.as_str()?, root)?)).collect()
+            let any = TYPES.map(Value::from);
+            let types = types.or((!root.is_strict && keywords.is_empty()).then_some(&any[..]))?;
+            types.iter().map(|name| left.keep(typed(schema, name.as_str()?, root)?)).collect()
         }
         (Some(values), None) | (None, Some(values)) => {
             let has_type = |value: &&Value| {
@@ -107,7 +112,7 @@ fn forms(schema: &Value, root: &Schema, left: &mut WorkLimit) -> Option<Vec<Form
                 let fits = |name: &Value| name == kind(value) || (name == "integer" && is_whole);
                 types.is_none_or(|types| types.iter().any(fits))
             };
-            has_only(keywords, &["type", "enum", "const"]).then_some(())?;
+            (!root.is_strict || has_only(keywords, &["type", "enum", "const"])).then_some(())?;
             left.spend(values.len())?;
             values.iter().filter(has_type).map(|value| left.keep(fixed(value)?)).collect()
         }
@@ -129,33 +134,29 @@ fn kind(value: &Value) -> &'static str {
 /// Returns the form that allows exactly `value`.
 fn fixed(value: &Value) -> Option<Form> {
     let text = value.as_str().map(str::to_owned).or_else(|| json::normalize(&value.to_string()))?;
-    Some(Form { kind: kind(value), value: if text.is_empty() { text } else { literal(&text) } })
+    let text = if text.is_empty() { text } else { literal(&text) };
+    Some(Form { kind: kind(value), value: text, is_terminal: false })
 }
 
 /// Returns the form for those values of `schema` that have the type `name`.
 fn typed(schema: &Value, name: &str, root: &Schema) -> Option<Form> {
     let kind = match name {
-        "string" => {
-            return has_only(schema.as_object()?, &["type"])
-                .then(|| Form { kind: "string", value: "TEXT?".into() });
-        }
+        "string" => return string(schema, root.is_strict),
         "integer" => "number",
-        _ => ["null", "boolean", "number", "array", "object"].into_iter().find(|k| *k == name)?,
+        _ => TYPES.into_iter().find(|kind| *kind == name)?,
     };
-    let (mut json, text) = (schema.clone(), schema.to_string());
-    json["type"] = name.into();
-    // This schema becomes the root that each `$ref` is resolved against. So the definitions are
-    // copied into it, and a reference to anything else cannot be kept.
-    let mut references = text.matches("\"$ref\":").count();
-    for key in DEFINITIONS.into_iter().filter(|_| text.contains("\"$ref\":")) {
-        if let Some(definitions) = root.json.get(key) {
-            let local = format!("\"$ref\":\"#/{key}/");
-            let inner = definitions.to_string();
-            references += inner.matches("\"$ref\":").count();
-            references = references.checked_sub((inner + &text).matches(&local).count())?;
-            schema.get(key).is_none().then(|| json[key] = definitions.clone())?;
-        }
+    let mut json = schema.clone();
+    json["type"] = json!(name);
+    Some(Form { kind, value: json_matching(&detached(&json, root).ok()?), is_terminal: false })
+}
+
+/// Returns the form for the strings of `schema`, which are written without quotes.
+fn string(schema: &Value, is_strict: bool) -> Option<Form> {
+    let keywords = schema.as_object()?;
+    let is_combined = COMBINERS.iter().any(|keyword| keywords.contains_key(*keyword));
+    if is_combined || (is_strict && !has_only(keywords, &["type"])) {
+        return None;
     }
-    (references == 0)
-        .then(|| Form { kind, value: json_matching(&Schema { json, is_strict: root.is_strict }) })
+    let limits = [vec![ANY_TEXT.into()], strings::limits(schema).0].concat();
+    Some(Form { kind: "string", value: limits.join(" & "), is_terminal: true })
 }

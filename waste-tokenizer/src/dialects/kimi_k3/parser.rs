@@ -63,7 +63,7 @@ impl Element {
             Some("boolean") => {
                 Some(self.text.trim().to_ascii_lowercase()).filter(|w| w == "true" || w == "false")
             }
-            _ => json::normalize(&self.text),
+            _ => json::respell(&self.text),
         };
         typed.unwrap_or_else(|| Value::from(self.text.as_str()).to_string())
     }

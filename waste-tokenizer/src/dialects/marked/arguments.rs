@@ -4,15 +4,18 @@ use std::collections::HashSet;
 
 use serde_json::{Value, json};
 
-use super::values::{Form, Forms, PYTHON_WORDS, object_schema};
-use super::{Tags, ValueOpen, strings};
+use super::values::PYTHON_WORDS;
+use super::{Tags, ValueOpen};
 use crate::Result;
-use crate::chat::request::{Schema, Tool, invalid_field};
+use crate::chat::request::{Tool, invalid_field};
+use crate::dialects::arguments::{Element, elements};
 use crate::dialects::grammar::{ANY_TEXT, GrammarBuilder, json_matching, literal};
+use crate::dialects::schema::{Form, Forms, detached, expects_other_properties, strings};
 use crate::json;
 
 /// The keywords of an object's schema that a list of elements cannot express.
-const OBJECT_CONDITIONS: [&str; 14] = [
+const OBJECT_CONDITIONS: [&str; 15] = [
+    "$ref",
     "anyOf",
     "oneOf",
     "allOf",
@@ -28,17 +31,17 @@ const OBJECT_CONDITIONS: [&str; 14] = [
     "dependentRequired",
     "dependentSchemas",
 ];
-/// The keys of a tool whose schema lists none.
-const ANY_KEY: &str = "/[A-Za-z0-9_.-]{1,64}/";
+/// A key that the schema does not list. It has no character that could start a marker.
+const ANY_KEY: &str = r#"/[^<>"\n]+/"#;
 
-/// Returns the expression for the arguments of `tool`, in the order of its schema.
+/// Returns the expression for the arguments of `tool`.
 pub(super) fn tagged_arguments(
     tags: &Tags,
     tool: &Tool,
     grammar: &mut GrammarBuilder,
 ) -> Result<String> {
     let mut builder = Builder { tags, tool, grammar };
-    let object = object_schema(&tool.parameters.json);
+    let object = &tool.parameters.json;
     builder.ignore(OBJECT_CONDITIONS.into_iter().find(|keyword| object.get(keyword).is_some()))?;
     builder.check_name(tool.name)?;
 
@@ -49,27 +52,35 @@ pub(super) fn tagged_arguments(
     let required: HashSet<_> = required.collect();
     let keys = listed.clone().map(|(key, schema)| (key.as_str(), schema));
 
-    let (open, mut all) = (format!("{}{}", tags.gap, tags.key[0]), String::new());
+    let (open, mut all) = (format!("{}{}", tags.gap, tags.key[0]), Vec::new());
+    let is_strict = tool.parameters.is_strict;
     for (key, schema) in keys.chain(unlisted.map(|key| (key, other))) {
-        builder.check_name(key)?;
+        match builder.check_name(key) {
+            Err(_) if !is_strict => continue,
+            checked => checked?,
+        }
         let is_required = required.contains(key);
         match builder.value(schema)? {
             Some(value) => {
                 let key = builder.grammar.around(&open, key, tags.key[1]);
-                let element = builder.grammar.add(&format!("{key} {value}"))?;
-                all += &format!("{element}{} ", if is_required { "" } else { "?" });
+                all.push(Element { expression: format!("{key} {value}"), is_required });
             }
-            None if is_required => return builder.refuse(format!("no value fits `{key}`")),
+            None if is_required => return refuse(format!("no value fits `{key}`")),
             None => {}
         }
     }
-    if listed.count() == 0
+    let mut unlisted = None;
+    if (listed.count() == 0 || (!is_strict && expects_other_properties(object)))
         && let Some(value) = builder.value(other)?
     {
-        let [open, close] = [&open, tags.key[1]].map(|marker| builder.grammar.markup(marker));
-        all += &format!("({open} {ANY_KEY} {close} {value})*");
+        let key = grammar.other_key([&open, tags.key[1]], ANY_KEY, object)?;
+        unlisted = Some(format!("{key} {value}"));
     }
-    Ok(all)
+    elements(grammar, &tool.parameters, all, unlisted)
+}
+
+fn refuse<T>(reason: String) -> Result<T> {
+    invalid_field("tools", reason)
 }
 
 struct Builder<'a, 'g> {
@@ -79,14 +90,10 @@ struct Builder<'a, 'g> {
 }
 
 impl Builder<'_, '_> {
-    fn refuse<T>(&self, reason: String) -> Result<T> {
-        invalid_field("tools", format!("in the tool `{}`, {reason}", self.tool.name))
-    }
-
     /// Passes over a keyword that cannot be enforced, unless the tool is strict.
     fn ignore(&self, keyword: Option<&str>) -> Result<()> {
         match keyword.filter(|_| self.tool.parameters.is_strict) {
-            Some(keyword) => self.refuse(format!(
+            Some(keyword) => refuse(format!(
                 "this use of `{keyword}` cannot be enforced in the model's syntax for calls"
             )),
             None => Ok(()),
@@ -97,7 +104,7 @@ impl Builder<'_, '_> {
     fn check_name(&self, name: &str) -> Result<()> {
         let ends = [self.tags.name[1], self.tags.key[0], self.tags.key[1]];
         if ends.iter().any(|end| !end.is_empty() && name.contains(end)) {
-            return self.refuse(format!("the model's syntax for calls cannot spell `{name}`"));
+            return refuse(format!("the model's syntax for calls cannot spell `{name}`"));
         }
         Ok(())
     }
@@ -116,7 +123,7 @@ impl Builder<'_, '_> {
         let mut choices = Vec::new();
         for (open, values) in [
             (string_open, self.strings(&forms, &close)?),
-            (json_open, self.json_values(schema, &forms, &close)),
+            (json_open, self.json_values(schema, &forms, &close)?),
         ] {
             if !values.is_empty() {
                 choices.push(format!("{} ({})", self.grammar.markup(&open), values.join(" | ")));
@@ -149,14 +156,14 @@ impl Builder<'_, '_> {
     }
 
     /// Returns expressions for the values that are not strings, each followed by `close`.
-    fn json_values(&self, schema: &Value, forms: &Forms, close: &str) -> Vec<String> {
+    fn json_values(&self, schema: &Value, forms: &Forms, close: &str) -> Result<Vec<String>> {
         let others = forms.all.iter().filter(|form| form.kind != "string");
         // Raw text covers the spellings of every type, and any of them fits.
         if others.clone().count() == 0 || (!self.is_typed() && is_unrestricted(schema)) {
-            return Vec::new();
+            return Ok(Vec::new());
         }
         let part = |Form { kind, schema, fixed }: &Form| match fixed {
-            Some(value) => json::normalize(&value.to_string()).map(|text| literal(&text)),
+            Some(value) => json::normalize(&value.to_string()).map(|text| Ok(literal(&text))),
             None => {
                 let mut typed = if schema.is_object() { (*schema).clone() } else { json!({}) };
                 typed["type"] = (*kind).into();
@@ -164,8 +171,8 @@ impl Builder<'_, '_> {
             }
         };
         let mut values: Vec<_> = match forms.has("string") {
-            true => others.clone().filter_map(part).collect(),
-            false => vec![self.embedded(schema)],
+            true => others.clone().filter_map(part).collect::<Result<_>>()?,
+            false => vec![self.embedded(schema)?],
         };
         if matches!(self.tags.value_open, ValueOpen::LineFeed) && forms.ignored.is_none() {
             let allows =
@@ -173,7 +180,7 @@ impl Builder<'_, '_> {
             let words = PYTHON_WORDS.into_iter().filter(|&[_, kind, _]| allows(kind));
             values.extend(words.map(|[word, ..]| literal(word)));
         }
-        vec![format!("({}) {}", values.join(" | "), self.grammar.markup(close))]
+        Ok(vec![format!("({}) {}", values.join(" | "), self.grammar.markup(close))])
     }
 
     fn is_typed(&self) -> bool {
@@ -181,39 +188,14 @@ impl Builder<'_, '_> {
     }
 
     /// Returns the expression for JSON that fits a part of the tool's schema.
-    ///
-    /// The part becomes the root that references are resolved against. So if it has any, the tool's
-    /// schema becomes its one definition, and they are pointed there.
-    fn embedded(&self, schema: &Value) -> String {
-        let (mut json, root) = (schema.clone(), &self.tool.parameters);
-        if redirect_references(&mut json) {
-            let mut tool = root.json.clone();
-            redirect_references(&mut tool);
-            tool.as_object_mut().map(|keywords| keywords.shift_remove("$id"));
-            json["$defs"] = json!({"tool": tool});
-        }
-        json_matching(&Schema { json, is_strict: root.is_strict })
+    fn embedded(&self, schema: &Value) -> Result<String> {
+        // A schema that is absent allows any value.
+        let schema = if schema.is_null() { &Value::Bool(true) } else { schema };
+        Ok(json_matching(&detached(schema, &self.tool.parameters)?))
     }
 }
 
-/// Whether a schema has nothing but annotations, so that any value fits it.
+/// Whether any value fits a rewritten schema.
 fn is_unrestricted(schema: &Value) -> bool {
-    let is_annotation = |key: &String| ["description", "title", "default"].contains(&key.as_str());
-    schema.as_object().is_none_or(|keywords| keywords.keys().all(is_annotation))
-}
-
-/// Points each local reference into the definition `tool`, and returns whether there was one.
-fn redirect_references(schema: &mut Value) -> bool {
-    let mut has_reference = false;
-    if let Some(target) = schema["$ref"].as_str().and_then(|target| target.strip_prefix('#')) {
-        schema["$ref"] = format!("#/$defs/tool{target}").into();
-        has_reference = true;
-    }
-    let mut visit = |part| has_reference |= redirect_references(part);
-    match schema {
-        Value::Array(items) => items.iter_mut().for_each(&mut visit),
-        Value::Object(members) => members.values_mut().for_each(&mut visit),
-        _ => {}
-    }
-    has_reference
+    schema.as_object().is_none_or(|keywords| keywords.is_empty())
 }

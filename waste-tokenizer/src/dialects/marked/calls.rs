@@ -230,7 +230,7 @@ impl CallReader {
             }
             let json = match is_string {
                 Some(true) => None,
-                Some(false) => json::normalize(text),
+                Some(false) => json::respell(text),
                 None => schemas.json_value(&self.name, key, text),
             };
             Member {

@@ -4,6 +4,7 @@ use super::arguments::tagged_arguments;
 use super::{Body, Calls, END_THINK, MAX_GAP, Start, Syntax, THINK};
 use crate::Result;
 use crate::chat::request::{Tool, unsupported_field};
+use crate::dialects::arguments::json_object;
 use crate::dialects::grammar::{ANY_TEXT, GrammarBuilder, ReplySyntax, json_matching};
 
 pub(super) fn syntax(
@@ -64,8 +65,8 @@ fn after_opening(calls: &Calls, grammar: &mut GrammarBuilder) -> Result<Option<S
 fn after_open(calls: &Calls, grammar: &mut GrammarBuilder, tool: &Tool) -> Result<String> {
     match &calls.body {
         Body::Json(body) => {
-            let (head, arguments) =
-                ((body.head)(grammar, tool.name), json_matching(&tool.parameters));
+            let head = (body.head)(grammar, tool.name);
+            let arguments = json_object(grammar, &tool.parameters)?;
             let tail = grammar.markup(&format!("{}{}", body.tail, calls.close));
             Ok(format!("{head} {arguments} {tail}"))
         }

@@ -8,7 +8,6 @@ mod arguments;
 mod calls;
 mod grammar;
 mod parser;
-mod strings;
 mod values;
 
 use super::grammar::{GrammarBuilder, ReplySyntax};
@@ -119,7 +118,7 @@ pub(super) fn json_call(name: &str, arguments: &str) -> Option<Event> {
     let inner = serde_json::from_str::<String>(arguments);
     let arguments = match inner.as_deref().unwrap_or(arguments).trim() {
         "" => "{}".into(),
-        text => json::normalize(text).filter(|text| text.starts_with('{'))?,
+        text => json::respell(text).filter(|text| text.starts_with('{'))?,
     };
     Some(Event::call(name.trim(), arguments))
 }

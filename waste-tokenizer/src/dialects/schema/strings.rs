@@ -12,7 +12,7 @@ const OCTET: &str = "(25[0-5]|2[0-4][0-9]|1[0-9]{2}|[1-9]?[0-9])";
 
 /// Returns the terminals that a string has to match all of to fit `schema`, and a keyword that they
 /// leave out.
-pub(super) fn limits(schema: &Value) -> (Vec<String>, Option<&'static str>) {
+pub(crate) fn limits(schema: &Value) -> (Vec<String>, Option<&'static str>) {
     let mut patterns = Vec::new();
     let [least, most] = ["minLength", "maxLength"].map(|keyword| schema[keyword].as_u64());
     if least.or(most).is_some() {
@@ -30,7 +30,7 @@ pub(super) fn limits(schema: &Value) -> (Vec<String>, Option<&'static str>) {
 ///
 /// It also covers such a value followed by the start of a closing marker. The lexer takes the longest
 /// match and cannot go back, so a string that could still continue there would hide the value.
-pub(super) fn read_as(kind: &str) -> Option<String> {
+pub(crate) fn read_as(kind: &str) -> Option<String> {
     let word = match kind {
         "array" => return Some(r"\s*\[(?s:.*)".into()),
         "object" => return Some(r"\s*\{(?s:.*)".into()),
