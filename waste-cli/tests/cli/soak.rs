@@ -1,6 +1,8 @@
-//! `serve` under mixed requests, hostile schemas among them, with its memory as Linux reports it.
+//! `serve` under mixed requests in every protocol, hostile schemas among them, with its memory as Linux
+//! reports it.
 
 mod client;
+mod protocols;
 
 use std::io::{BufRead, BufReader};
 use std::process::{Child, Stdio};
@@ -9,6 +11,7 @@ use std::{fs, thread};
 use serde_json::{Value, json};
 
 use self::client::{CHAT, Client, Response, TEXT};
+use self::protocols::Protocol;
 use crate::support::{CommandExt, Sandbox};
 
 const FLAGS: [&str; 4] =
@@ -101,28 +104,45 @@ fn hostile() -> Vec<String> {
 }
 
 /// Asks again while the server says that its queue is full, as clients do.
-fn post(client: Client, body: &str) -> Response {
-    let mut tries = std::iter::repeat_with(|| client.post(CHAT, body));
+fn post(client: Client, path: &str, body: &str) -> Response {
+    let mut tries = std::iter::repeat_with(|| client.post(path, body));
     tries.find(|response| response.status != 429).unwrap()
 }
 
 fn choices(client: Client, kind: usize) -> Value {
-    let reply = post(client, &ordinary(kind).to_string()).json();
+    let reply = post(client, CHAT, &ordinary(kind).to_string()).json();
     assert!(reply["choices"].is_array(), "{reply}");
     reply["choices"].clone()
 }
 
+fn score_a_prompt(client: Client, number: usize) {
+    let ids = Vec::from_iter((0..300).map(|position| (number + position * 7) % 250));
+    let request = json!({"prompt": ids, "echo": true, "logprobs": 5, "max_tokens": 0});
+    let reply = post(client, TEXT, &request.to_string()).json();
+    let scores = reply["choices"][0]["logprobs"]["token_logprobs"].as_array();
+    assert_eq!(scores.map(Vec::len), Some(ids.len()), "{reply}");
+}
+
 fn act_as_an_ordinary_client(client: Client, number: usize, solo: &[Value]) {
     let kind = number * 5 % ORDINARY_KINDS;
-    match number % 7 {
-        0..3 => assert_eq!(choices(client, kind), solo[kind]),
-        3..5 => {
+    let content = &solo[kind][0]["message"]["content"];
+    let text = content.as_str().unwrap_or_default();
+    let protocol = Protocol::ALL[number / ORDINARY_KINDS % Protocol::ALL.len()];
+    let translated = |stream| {
+        post(client, protocol.path(), &protocol.request(&ordinary(kind), stream).to_string())
+    };
+    match number % 11 {
+        0 => assert_eq!(choices(client, kind), solo[kind]),
+        1 => {
             let mut request = ordinary(kind);
             request["stream"] = true.into();
-            let content = post(client, &request.to_string()).streamed_content();
-            assert_eq!(content, solo[kind][0]["message"]["content"]);
+            assert_eq!(post(client, CHAT, &request.to_string()).streamed_content(), *content);
         }
-        5 => assert_eq!(client.get("/health").status, 200),
+        2..5 => assert_eq!(protocol.text(&translated(false).json()), text, "{protocol:?}"),
+        5..8 => assert_eq!(protocol.streamed_text(&translated(true).text()), text, "{protocol:?}"),
+        8 => translated(true).leave_early(),
+        9 if number < 50 => score_a_prompt(client, number),
+        9 => assert_eq!(client.get("/health").status, 200),
         // This client disconnects in mid-reply, and its checkpoint evicts others.
         _ => {
             let prompt = format!("{number} is a prompt that nobody has sent before");
@@ -133,7 +153,7 @@ fn act_as_an_ordinary_client(client: Client, number: usize, solo: &[Value]) {
 }
 
 fn act_as_a_hostile_client(client: Client, body: &str) {
-    let response = post(client, body);
+    let response = post(client, CHAT, body);
     let (status, reply) = (response.status, response.json());
     match reply["error"]["message"].as_str() {
         None => assert!(status == 200 && reply["choices"].is_array(), "{reply}"),

@@ -49,7 +49,7 @@ impl From<http::Response<Body>> for Response {
 }
 
 impl Response {
-    fn text(mut self) -> String {
+    pub fn text(mut self) -> String {
         self.body.read_to_string().unwrap()
     }
 
