@@ -1,4 +1,4 @@
-//! An HTTP server for one WASTE model, in OpenAI's protocol.
+//! An HTTP server for one WASTE model, in OpenAI's, Anthropic's and Ollama's protocols.
 //!
 //! One thread handles HTTP, a few prepare requests, one schedules forward passes, and a few write
 //! checkpoints. Requests share passes, and start from the longest prefix that has been computed before.

@@ -67,6 +67,11 @@ pub(crate) fn invalid(param: impl Into<String>, reason: impl Display) -> ApiErro
     ApiError { param: Some(param), ..error }
 }
 
+/// An error for the field `param`, which would change the answer and is not implemented.
+pub(crate) fn unsupported(param: impl Into<String>, reason: impl Display) -> ApiError {
+    invalid(param, reason).with_kind(ErrorKind::UnsupportedParameter)
+}
+
 impl ApiError {
     pub fn new(kind: ErrorKind, message: impl Display) -> Self {
         Self { kind, message: message.to_string(), param: None, overflow: None }

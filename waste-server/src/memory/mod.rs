@@ -56,7 +56,7 @@ pub(crate) struct RequestLimits {
     /// The bytes that one slot stands for. A larger request takes several slots.
     pub slot_bytes: usize,
     /// The memory for the unsent responses that have several replies, log probabilities or lists of
-    /// tokens. It holds the scores of a whole context.
+    /// tokens, or that come from the store. It holds the scores of a whole context.
     pub response_bytes: usize,
     /// The memory for the scores of recent prompts.
     pub score_cache_bytes: usize,

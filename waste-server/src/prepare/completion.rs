@@ -7,7 +7,7 @@ use super::infill::Infill;
 use super::prepared::PreparedRequest;
 use super::tokens::{encode_up_to, far_too_many, set_prompt, too_long};
 use super::{MAX_CHOICES, images};
-use crate::api::{Completion, ErrorKind, Prompt, Result, invalid};
+use crate::api::{Completion, Prompt, Result, invalid, unsupported};
 use crate::shared::Shared;
 
 /// Fills in the prompts of `prepared`, and whether its replies repeat them.
@@ -68,10 +68,8 @@ fn refuse_combinations(completion: &Completion, choices: usize) -> Result<()> {
 }
 
 fn infill(shared: &Shared) -> Result<Infill> {
-    Infill::of(shared.tokenizer()).ok_or_else(|| {
-        invalid("suffix", "this model has no tokens for filling in the middle")
-            .with_kind(ErrorKind::UnsupportedParameter)
-    })
+    Infill::of(shared.tokenizer())
+        .ok_or_else(|| unsupported("suffix", "this model has no tokens for filling in the middle"))
 }
 
 fn encode(shared: &Shared, param: &str, text: &str, mode: Mode) -> Result<Vec<u32>> {

@@ -19,8 +19,8 @@ mod tokens;
 
 pub(crate) use self::grammar::{Grammar, GrammarSource};
 pub(crate) use self::prepared::{PreparedPrompt, PreparedRequest};
-pub(crate) use self::tokens::encode_up_to;
-use crate::api::{Input, Request, Result, invalid};
+pub(crate) use self::tokens::{encode_up_to, refuse_unknown_ids};
+use crate::api::{ApiError, Input, Overflow, Request, Result, invalid};
 use crate::shared::Shared;
 
 /// The most replies to one request, and the most log probabilities that they have for each position.
@@ -43,6 +43,16 @@ pub(crate) fn prepare(
         rules.name_fields_as(&field_names);
     }
     Ok((prepared, grammar))
+}
+
+/// The number of tokens in the prompt of a request. The prompt may be somewhat longer than the context,
+/// since clients count in order to learn whether it fits.
+pub(crate) fn count_tokens(shared: &Shared, request: Request) -> Result<usize> {
+    match prepare(shared, request) {
+        Ok((prepared, _)) => Ok(prepared.prompt_tokens()),
+        Err(ApiError { overflow: Some(Overflow { tokens, is_exact: true, .. }), .. }) => Ok(tokens),
+        Err(error) => Err(error),
+    }
 }
 
 fn check_and_tokenize(

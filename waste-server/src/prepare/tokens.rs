@@ -21,14 +21,13 @@ pub(super) fn set_prompt(
     let positions: Vec<_> = pictures.iter().map(Picture::positions).collect();
     let expanded = shared.model.expand_images(prompt, &positions);
     let (prompt, starts) = expanded.map_err(|error| invalid(param, error))?;
-    let (context, vocab) = (shared.model.plan().ctx, shared.vocab());
+    let context = shared.model.plan().ctx;
     if prompt.is_empty() {
         return Err(invalid(param, "is empty"));
     } else if prompt.len() + request.max_tokens.min(1) > context {
         return Err(too_long(shared, param, prompt.len(), true));
-    } else if let Some(id) = prompt.iter().find(|&&id| id as usize >= vocab) {
-        return Err(invalid(param, format!("token {id} is outside the vocabulary of {vocab}")));
     }
+    refuse_unknown_ids(shared, param, &prompt)?;
     let token_len = |&id: &u32| shared.tokenizer().token_bytes(id).map_or(0, <[u8]>::len);
     request.prompts.push(PreparedPrompt {
         images: starts.into_iter().zip(pictures).collect(),
@@ -37,6 +36,15 @@ pub(super) fn set_prompt(
         tokens: prompt,
     });
     Ok(())
+}
+
+/// Refuses the field `param` if any of its `ids` is outside the vocabulary.
+pub(crate) fn refuse_unknown_ids(shared: &Shared, param: &str, ids: &[u32]) -> Result<()> {
+    let vocab = shared.vocab();
+    match ids.iter().find(|&&id| id as usize >= vocab) {
+        Some(id) => Err(invalid(param, format!("token {id} is outside the vocabulary of {vocab}"))),
+        None => Ok(()),
+    }
 }
 
 /// The tokens of `text`, or `None` if it has more than `limit`. Errors name the field `param`.

@@ -4,7 +4,7 @@ use std::ops::RangeInclusive;
 
 use serde_json::Value;
 
-use crate::api::{ErrorKind, Result, invalid};
+use crate::api::{Result, invalid, unsupported};
 
 /// The fields of a JSON object. One that is null counts as absent, and an error names its field.
 #[derive(Clone, Copy)]
@@ -66,16 +66,14 @@ impl<'a> Fields<'a> {
 
     /// Refuses fields that would change the answer and are not implemented. Each name comes with
     /// the value at which it does nothing, and that value is accepted.
-    pub fn refuse_unsupported(self, unsupported: &[(&str, Value)]) -> Result<()> {
+    pub fn refuse_unsupported(self, neutrals: &[(&str, Value)]) -> Result<()> {
         let is_set = |(key, neutral): &&(&str, Value)| match (&self.0[key], neutral.as_f64()) {
             (Value::Null, _) => false,
             (value, Some(neutral)) => value.as_f64() != Some(neutral),
             (value, None) => value != neutral,
         };
-        let refusal = |(key, _): &(&str, Value)| {
-            Err(invalid(*key, "this route does not support it")
-                .with_kind(ErrorKind::UnsupportedParameter))
-        };
-        unsupported.iter().find(is_set).map_or(Ok(()), refusal)
+        let refusal =
+            |(key, _): &(&str, Value)| Err(unsupported(*key, "this route does not support it"));
+        neutrals.iter().find(is_set).map_or(Ok(()), refusal)
     }
 }

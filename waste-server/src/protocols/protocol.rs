@@ -65,12 +65,13 @@ impl Route {
         Self { method, path, handler: Handler::Query(Arc::new(answer)) }
     }
 
-    /// A `POST` route that answers with JSON of any length, without running the model.
+    /// A route that answers with JSON of any length, without running the model.
     pub fn listing(
+        method: Method,
         path: &'static str,
         answer: impl Fn(&Arc<Shared>, Value) -> Result<Listing> + Send + Sync + 'static,
     ) -> Self {
-        Self { method: Method::POST, path, handler: Handler::Listing(Arc::new(answer)) }
+        Self { method, path, handler: Handler::Listing(Arc::new(answer)) }
     }
 
     /// A `POST` route that has the model generate replies.

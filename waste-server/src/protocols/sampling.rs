@@ -11,7 +11,6 @@ use crate::shared::Shared;
 
 /// Reads every sampling field of an object. Each one overrides its one value of the server's defaults.
 pub(super) fn read(fields: Fields, shared: &Shared) -> Result<Sampling> {
-    refuse_unsupported(fields)?;
     let mut sampling = shared.sampling();
     let number = |name, range, off| number_or_off(fields, name, range, off);
     let penalty = |name| fields.number(name, -2.0..=2.0);
@@ -27,6 +26,7 @@ pub(super) fn read(fields: Fields, shared: &Shared) -> Result<Sampling> {
     set(&mut sampling.frequency_penalty, penalty("frequency_penalty")?);
     set(&mut sampling.seed, seed(fields)?);
     sampling.logit_bias.extend(logit_bias(fields, shared.vocab())?);
+    refuse_unsupported(fields, &sampling)?;
     let ignores_eos = fields.boolean("ignore_eos")? == Some(true);
     Ok(if ignores_eos { shared.model.ban_eos(sampling) } else { sampling })
 }
@@ -67,25 +67,32 @@ pub(super) fn gbnf(fields: Fields) -> Result<Option<String>> {
     Ok(text.filter(|text| !text.trim().is_empty()).map(str::to_owned))
 }
 
-/// Refuses the samplers of other servers that are not implemented, unless they are turned off.
-fn refuse_unsupported(fields: Fields) -> Result<()> {
-    let off_at_zero = [
-        "mirostat",
-        "min_tokens",
-        "top_a",
-        "top_n_sigma",
-        "dry_multiplier",
-        "xtc_probability",
-        "dynatemp_range",
-        "epsilon_cutoff",
-        "eta_cutoff",
-        "no_repeat_ngram_size",
+/// Refuses the samplers of other servers that are not implemented, if they could change the reply. Front
+/// ends send all that they know with every request, so the others are passed over.
+fn refuse_unsupported(fields: Fields, sampling: &Sampling) -> Result<()> {
+    let number = |name: &str| fields.0[name].as_f64();
+    // A filter that only drops unlikely tokens cannot change a greedy choice.
+    let is_greedy = sampling.temperature == 0.0;
+    // Each is off at 0 or below, and also if the condition beside it holds.
+    let samplers = [
+        ("mirostat", false),
+        ("min_tokens", false),
+        ("no_repeat_ngram_size", false),
+        ("dynatemp_range", false),
+        ("dry_multiplier", number("dry_penalty_last_n") == Some(0.0)),
+        ("xtc_probability", number("xtc_threshold") > Some(0.5)),
+        ("tfs_z", is_greedy || number("tfs_z") >= Some(1.0)),
+        ("top_a", is_greedy),
+        ("top_n_sigma", is_greedy),
+        ("epsilon_cutoff", is_greedy),
+        ("eta_cutoff", is_greedy),
     ];
-    for name in off_at_zero.into_iter().filter(|name| !is_minus_one(fields, name)) {
-        fields.refuse_unsupported(&[(name, json!(0))])?;
+    for (name, is_off) in samplers {
+        if !is_off && number(name).is_none_or(|value| value > 0.0) {
+            fields.refuse_unsupported(&[(name, json!(false))])?;
+        }
     }
     fields.refuse_unsupported(&[
-        ("tfs_z", json!(1)),
         ("use_beam_search", json!(false)),
         ("bad_words", json!([])),
         ("allowed_token_ids", json!([])),

@@ -88,10 +88,11 @@ impl Splicer<'_> {
                 }
                 unchanged.extend((!is_covered).then(|| version.with(tokens)));
             }
-            versions = spliced.into_iter().chain(unchanged).take(MAX_VERSIONS).collect();
+            let fitting = spliced.into_iter().chain(unchanged).filter(|next| next.len <= max_len);
+            versions = fitting.take(MAX_VERSIONS).collect();
         }
 
-        let Some(best) = versions.into_iter().find(|version| version.len <= max_len) else {
+        let Some(best) = versions.into_iter().next() else {
             return prompt.into();
         };
         let mut stretches = stretches;

@@ -91,6 +91,17 @@ impl<'a> Choice<'a> {
         &self.key.tokens()[self.prompt_len()..]
     }
 
+    /// Keeps the tokens of a chat's reply for the prompts that follow it.
+    pub fn remember(&self) {
+        let (Some(origin), reply @ [_, ..]) = (&self.handle.request().origin, self.reply()) else {
+            return;
+        };
+        // In a prompt, that token would stand for an image, and the prompt would be refused.
+        if !self.shared.model.image_placeholder().is_ok_and(|id| reply.contains(&id)) {
+            self.shared.replies.remember(origin, reply);
+        }
+    }
+
     /// The position of the next token of the prompt that has to be scored, if any has.
     pub fn next_to_score(&self) -> Option<usize> {
         self.echo.as_ref()?.next(&self.handle)

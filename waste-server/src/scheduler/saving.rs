@@ -50,11 +50,7 @@ impl Scheduler<'_> {
         if choice.reason.is_none() {
             self.interrupted.remember(&choice.handle, &choice.key, choice.reply());
         }
-        if let Some(origin) =
-            choice.handle.request().origin.as_ref().filter(|_| !choice.reply().is_empty())
-        {
-            self.shared.replies.remember(origin, choice.reply());
-        }
+        choice.remember();
         let positions = inherited_positions.max(choice.key.tokens().len());
         self.release(RetiredJob {
             id,

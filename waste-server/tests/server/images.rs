@@ -2,7 +2,7 @@
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
-use waste_model::testing;
+use waste_model::{Model, testing};
 use waste_server::Settings;
 
 use crate::cached;
@@ -41,6 +41,21 @@ fn an_image_is_encoded_once_and_another_is_never_taken_for_it() {
     let reply = server.client.ask(CHAT, &next);
     assert!(cached(&reply) > 24 && server.client.metric("images_total") == 0.0);
     assert_eq!(reply["choices"], start(0, Settings::default()).client.ask(CHAT, &next)["choices"]);
+}
+
+#[test]
+fn a_reply_with_the_placeholder_of_an_image_does_not_block_its_conversation() {
+    let (dir, options) = (testing::vision_container(), exact().vision(true));
+    let placeholder = Model::open(&dir, &options).unwrap().image_placeholder().unwrap();
+    let server = Running::start(&dir, &options, Settings::default());
+    let image = url(&testing::bitmap([30, 30], 1));
+    let ask = |later: &[&str]| {
+        let fields = json!({"logit_bias": [[placeholder, 100]], "logprobs": null});
+        server.client.ask(CHAT, &with(about(&image, later), fields))
+    };
+    let reply = ask(&[]);
+    let next = ask(&[reply["choices"][0]["message"]["content"].as_str().unwrap(), "Why?"]);
+    assert!(cached(&next) > 0);
 }
 
 #[test]

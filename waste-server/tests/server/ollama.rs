@@ -369,7 +369,7 @@ fn a_refusal_names_the_field_as_ollama_spells_it() {
         (json!({"options": {"stop": "x".repeat(70_000)}}), "options.stop"),
         (json!({"options": {"grammar": "root ::= ("}}), "options.grammar"),
         (json!({"options": {"mirostat": 2}}), "options.mirostat"),
-        (json!({"options": {"tfs_z": 0.9}}), "options.tfs_z"),
+        (json!({"options": {"tfs_z": 0.9, "temperature": 1}}), "options.tfs_z"),
         (
             json!({"options": {"repeat_penalty": 1.1, "penalize_newline": false}}),
             "options.penalize_newline",

@@ -79,6 +79,42 @@ fn each_field_samples_as_the_library_does_and_overrides_one_default() {
 }
 
 #[test]
+fn a_field_of_another_server_is_refused_only_if_it_could_change_the_reply() {
+    let server = tiny(Settings::default());
+    let plain = server.client.ask(CHAT, &chat("Hi", 2));
+    for (name, idle, change) in [
+        ("top_a", json!({"top_a": 0.2}), json!({"temperature": 1})),
+        ("top_n_sigma", json!({"top_n_sigma": 1}), json!({"temperature": 1})),
+        ("tfs_z", json!({"tfs_z": 0.9}), json!({"temperature": 1})),
+        ("mirostat", json!({"mirostat": false}), json!({"mirostat": true})),
+        (
+            "xtc_probability",
+            json!({"xtc_probability": 0.5, "xtc_threshold": 1}),
+            json!({"xtc_threshold": 0.1}),
+        ),
+        (
+            "dry_multiplier",
+            json!({"dry_multiplier": 0.8, "dry_penalty_last_n": 0}),
+            json!({"dry_penalty_last_n": -1}),
+        ),
+        (
+            "include_stop_str_in_output",
+            json!({"include_stop_str_in_output": true, "prompt_logprobs": 0, "chat_template": ""}),
+            json!({"stop": "x"}),
+        ),
+        (
+            "truncate_prompt_tokens",
+            json!({"truncate_prompt_tokens": -1}),
+            json!({"truncate_prompt_tokens": 2}),
+        ),
+    ] {
+        let request = with(chat("Hi", 2), idle);
+        assert_eq!(server.client.ask(CHAT, &request)["choices"], plain["choices"], "{name}");
+        assert_eq!(refusal(server.client, &with(request, change))["param"], name);
+    }
+}
+
+#[test]
 fn only_the_context_ends_a_reply_without_a_limit_that_ignores_the_end_of_text() {
     let (server, dir) = plain(Settings::default().max_tokens(3));
     let model = Model::open(&dir, &exact()).unwrap();

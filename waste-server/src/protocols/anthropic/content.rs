@@ -5,7 +5,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
 
 use super::take;
-use crate::api::{ErrorKind, FieldNames, Result, invalid};
+use crate::api::{FieldNames, Result, invalid, unsupported};
 
 /// A content block, with its place in the request, such as `messages[1].content[0]`.
 pub(super) struct Block {
@@ -173,9 +173,7 @@ impl Content {
 
     fn refuse_if_new(&self, path: &str, reason: &str) -> Result<()> {
         match self.unreadable {
-            Unreadable::Refuse => {
-                Err(invalid(path, reason).with_kind(ErrorKind::UnsupportedParameter))
-            }
+            Unreadable::Refuse => Err(unsupported(path, reason)),
             Unreadable::Note => Ok(()),
         }
     }

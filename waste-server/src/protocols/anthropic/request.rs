@@ -9,10 +9,8 @@ use super::messages::{self, History};
 use super::response::Envelope;
 use super::stream::EventEncoder;
 use super::{take, threads, tools};
-use crate::api::{
-    ApiError, Chat, ErrorKind, FieldNames, Input, Overflow, Request, Result, Thinking, invalid,
-};
-use crate::prepare::prepare;
+use crate::api::{Chat, FieldNames, Input, Request, Result, Thinking, invalid, unsupported};
+use crate::prepare;
 use crate::protocols::fields::Fields;
 use crate::protocols::protocol::{Encoder, Generation};
 use crate::protocols::{sampling, thinking};
@@ -43,13 +41,7 @@ pub(super) fn create(shared: &Arc<Shared>, json: Value) -> Result<Generation> {
 
 /// Answers a request for `/v1/messages/count_tokens`.
 pub(super) fn count_tokens(shared: &Arc<Shared>, json: Value) -> Result<Value> {
-    let tokens = match prepare(shared, chat(shared, json)?) {
-        Ok((prepared, _)) => prepared.prompt_tokens(),
-        // Clients count in order to learn whether a prompt fits.
-        Err(ApiError { overflow: Some(Overflow { tokens, is_exact: true, .. }), .. }) => tokens,
-        Err(error) => return Err(error),
-    };
-    Ok(json!({"input_tokens": tokens}))
+    Ok(json!({"input_tokens": prepare::count_tokens(shared, chat(shared, json)?)?}))
 }
 
 /// Reads what both routes have, and translates the conversation into the library's JSON.
@@ -86,8 +78,7 @@ fn refuse_unsupported(fields: Fields) -> Result<()> {
     ])?;
     for path in ["resumption.token", "output_config.task_budget"] {
         if fields.get(path, "anything", Some)?.is_some() {
-            let error = invalid(path, "this route does not support it");
-            return Err(error.with_kind(ErrorKind::UnsupportedParameter));
+            return Err(unsupported(path, "this route does not support it"));
         }
     }
     let is_true = |value: &Value| value.as_bool().filter(|&is_true| is_true);

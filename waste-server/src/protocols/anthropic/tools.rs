@@ -5,7 +5,7 @@ use std::fmt::Write;
 use serde_json::{Value, json};
 
 use super::take;
-use crate::api::{ErrorKind, FieldNames, Result, invalid};
+use crate::api::{FieldNames, Result, invalid, unsupported};
 use crate::protocols::fields::Fields;
 
 /// Moves the tools of a request, and its choice among them, into `conversation`.
@@ -36,9 +36,7 @@ pub(super) fn translate(
 
 /// Translates one tool, which must be one that the client defines and runs.
 fn function(mut tool: Value, path: &str) -> Result<Value> {
-    let refusal = |key, reason: String| {
-        Err(invalid(format!("{path}.{key}"), reason).with_kind(ErrorKind::UnsupportedParameter))
-    };
+    let refusal = |key, reason: String| Err(unsupported(format!("{path}.{key}"), reason));
     let name = &tool["name"];
     if !tool.is_object() {
         return Err(invalid(path, "must be an object"));

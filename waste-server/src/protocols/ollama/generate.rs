@@ -9,7 +9,7 @@ use super::context::{Context, Kind};
 use super::messages::{content, take_images, take_list, take_text};
 use super::options;
 use super::response::{Endpoint, Envelope};
-use crate::api::{Chat, Completion, ErrorKind, FieldNames, Input, Prompt, Result, invalid};
+use crate::api::{Chat, Completion, FieldNames, Input, Prompt, Result, unsupported};
 use crate::protocols::fields::Fields;
 use crate::protocols::protocol::Outcome;
 use crate::protocols::thinking;
@@ -48,7 +48,7 @@ fn is_raw(fields: Fields) -> Result<bool> {
         Some(_) => {
             let reason =
                 "the server has only the model's own; with `raw`, the prompt can be in any";
-            Err(invalid("template", reason).with_kind(ErrorKind::UnsupportedParameter))
+            Err(unsupported("template", reason))
         }
     }
 }
@@ -93,7 +93,7 @@ impl Question {
         ];
         if let Some((name, _)) = needing_chat.into_iter().find(|&(_, is_given)| is_given) {
             let reason = "needs the model's chat format, and so cannot go with `raw` or `suffix`";
-            return Err(invalid(name, reason).with_kind(ErrorKind::UnsupportedParameter));
+            return Err(unsupported(name, reason));
         }
         Ok(Completion {
             images: self.images,

@@ -4,13 +4,11 @@ use serde_json::{Value, json};
 use waste_model::Sampling;
 
 use super::error::inside;
-use crate::api::{ErrorKind, FieldNames, Input, Request, Result, invalid};
+use crate::api::{FieldNames, Input, Request, Result, invalid, unsupported};
+use crate::memory::MAX_ALTERNATIVES;
 use crate::protocols::fields::Fields;
 use crate::protocols::sampling;
 use crate::shared::Shared;
-
-/// The most alternatives whose log probabilities are given with a token.
-const MAX_TOP_LOGPROBS: usize = 20;
 
 /// The request for one reply to `input`, with the body's `options` and `logprobs`.
 pub(super) fn request(
@@ -43,14 +41,13 @@ fn with_options(shared: &Shared, options: Fields, input: Input) -> Result<Reques
 fn refuse_exempt_newlines(options: Fields, sampling: &Sampling) -> Result<()> {
     let has_penalty = sampling.repeat_penalty != 1.0 && sampling.repeat_last_n > 0;
     if options.boolean("penalize_newline")? == Some(false) && has_penalty {
-        let error = invalid("penalize_newline", "repeat_penalty cannot leave line feeds out");
-        return Err(error.with_kind(ErrorKind::UnsupportedParameter));
+        return Err(unsupported("penalize_newline", "repeat_penalty cannot leave line feeds out"));
     }
     Ok(())
 }
 
 fn logprobs(fields: Fields) -> Result<Option<usize>> {
-    let alternatives = fields.count("top_logprobs", 0..=MAX_TOP_LOGPROBS)?.unwrap_or(0);
+    let alternatives = fields.count("top_logprobs", 0..=MAX_ALTERNATIVES)?.unwrap_or(0);
     Ok((fields.boolean("logprobs")? == Some(true) || alternatives > 0).then_some(alternatives))
 }
 

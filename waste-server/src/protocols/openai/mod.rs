@@ -36,8 +36,8 @@ pub(super) fn protocol() -> Protocol {
             Route::query(Method::GET, "/v1/models/{*id}", move |shared, path| {
                 models::find(shared, path["id"].as_str(), created)
             }),
-            Route::listing("/tokenize", tokens::tokenize),
-            Route::listing("/detokenize", tokens::detokenize),
+            Route::listing(Method::POST, "/tokenize", tokens::tokenize),
+            Route::listing(Method::POST, "/detokenize", tokens::detokenize),
             Route::query(Method::GET, "/tokenizer_info", |shared, _| Ok(tokens::info(shared))),
         ],
         conventions: Conventions {

@@ -9,7 +9,7 @@ use super::calls::CallFormat;
 use super::response::{Endpoint, Envelope};
 use super::stream::ChunkEncoder;
 use crate::api::{
-    Chat, Completion, ErrorKind, FieldNames, Input, Prompt, Request, Result, invalid,
+    Chat, Completion, FieldNames, Input, Prompt, Request, Result, invalid, unsupported,
 };
 use crate::memory::MAX_ALTERNATIVES;
 use crate::prepare::MAX_CHOICES;
@@ -100,11 +100,16 @@ impl Options {
         };
         let choices = fields.count("n", 1..=MAX_CHOICES)?.unwrap_or(1);
         if fields.count("best_of", 1..=usize::MAX)? > Some(choices) {
-            let error = invalid("best_of", "cannot be above `n`, since replies are not ranked");
-            return Err(error.with_kind(ErrorKind::UnsupportedParameter));
+            return Err(unsupported(
+                "best_of",
+                "cannot be above `n`, since replies are not ranked",
+            ));
         }
         let sampling = sampling::read(fields, shared)?;
         let stops = fields.strings("stop")?;
+        if !stops.is_empty() {
+            fields.refuse_unsupported(&[("include_stop_str_in_output", json!(false))])?;
+        }
         let gbnf = sampling::gbnf(fields)?;
         let is_streamed = fields.boolean("stream")?.unwrap_or(false);
         let include_usage = fields.boolean("stream_options.include_usage")?.unwrap_or(false);
@@ -133,11 +138,9 @@ fn refuse_unsupported(fields: Fields) -> Result<()> {
         ("web_search_options", Value::Null),
         ("verbosity", json!("medium")),
         ("moderation", Value::Null),
-        ("prompt_logprobs", Value::Null),
         ("prompt_embeds", Value::Null),
-        ("truncate_prompt_tokens", Value::Null),
-        ("include_stop_str_in_output", json!(false)),
-        ("chat_template", Value::Null),
+        ("truncate_prompt_tokens", json!(-1)),
+        ("chat_template", json!("")),
         ("stop_token_ids", json!([])),
         ("json_schema", Value::Null),
         ("structured_outputs", Value::Null),

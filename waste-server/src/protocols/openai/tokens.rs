@@ -11,7 +11,7 @@ use super::calls::CallFormat;
 use super::logprobs::name;
 use super::request::token_ids;
 use crate::api::{Chat, FieldNames, Input, Request, Result, invalid};
-use crate::prepare::{encode_up_to, prepare};
+use crate::prepare::{encode_up_to, prepare, refuse_unknown_ids};
 use crate::protocols::fields::Fields;
 use crate::protocols::protocol::{JsonParts, Listing};
 use crate::protocols::thinking;
@@ -45,10 +45,7 @@ pub(super) fn tokenize(shared: &Arc<Shared>, json: Value) -> Result<Listing> {
 pub(super) fn detokenize(shared: &Arc<Shared>, json: Value) -> Result<Listing> {
     let ids = Fields(&json).get("tokens", "a list of token ids", token_ids)?;
     let ids: Arc<[u32]> = ids.ok_or_else(|| invalid("tokens", "is required"))?.into();
-    let vocab = shared.vocab();
-    if let Some(id) = ids.iter().find(|&&id| id as usize >= vocab) {
-        return Err(invalid("tokens", format!("token {id} is outside the vocabulary of {vocab}")));
-    }
+    refuse_unknown_ids(shared, "tokens", &ids)?;
     let parts = once(r#"{"content":""#.into()).chain(escaped_text(shared, &ids));
     let parts = parts.chain([r#"","prompt":""#.into()]).chain(escaped_text(shared, &ids));
     Ok(Listing { bytes: size_of_val(&*ids), parts: Box::new(parts.chain([r#""}"#.into()])) })

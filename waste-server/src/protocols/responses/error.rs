@@ -1,17 +1,10 @@
 //! Errors in the shapes of the Responses protocol.
 
-use std::fmt::Display;
-
 use serde_json::Value;
 
 use super::history::PREVIOUS;
-use crate::api::{ApiError, ErrorKind, FieldNames, invalid};
+use crate::api::{ApiError, ErrorKind, FieldNames};
 use crate::protocols::openai;
-
-/// An error for the field `param`, which would change the answer and is not implemented.
-pub(super) fn unsupported(param: impl Into<String>, reason: impl Display) -> ApiError {
-    invalid(param, reason).with_kind(ErrorKind::UnsupportedParameter)
-}
 
 /// The body of a refusal, which has the same shape as for a chat completion.
 pub(super) fn body(error: &ApiError) -> Value {

@@ -5,10 +5,9 @@ use std::mem::take;
 use serde_json::{Value, json};
 
 use super::content;
-use super::error::unsupported;
 use super::history::InputItem;
 use super::tools::{Tools, flat_name};
-use crate::api::{FieldNames, Result, invalid};
+use crate::api::{FieldNames, Result, invalid, unsupported};
 use crate::protocols::custom_tools::CUSTOM_INPUT;
 
 /// The types of items that say nothing to the model.

@@ -42,8 +42,8 @@ pub(super) fn protocol() -> Protocol {
                 let tokens = request::count_tokens(shared, &counting, json)?;
                 Ok(json!({"object": "response.input_tokens", "input_tokens": tokens}))
             }),
-            Route::query(Method::GET, ONE, move |_, path| {
-                reading.get(id(&path)).map(|record| record.to_json()).ok_or_else(not_found)
+            Route::listing(Method::GET, ONE, move |_, path| {
+                reading.get(id(&path)).map(|record| record.listing()).ok_or_else(not_found)
             }),
             Route::query(Method::DELETE, ONE, move |_, path| match deleting.delete(id(&path)) {
                 true => Ok(json!({"id": id(&path), "object": "response", "deleted": true})),

@@ -4,7 +4,6 @@ use std::sync::Arc;
 
 use serde_json::{Value, json};
 
-use super::error::unsupported;
 use super::history::{History, InputItem};
 use super::messages::Messages;
 use super::output::ThoughtsForm;
@@ -12,8 +11,8 @@ use super::response::{Echo, Response};
 use super::store::Store;
 use super::stream::EventEncoder;
 use super::tools::{ToolNames, Tools};
-use crate::api::{ApiError, FieldNames, Input, Overflow, Request, Result, Thinking, invalid};
-use crate::prepare::prepare;
+use crate::api::{FieldNames, Input, Request, Result, Thinking, invalid, unsupported};
+use crate::prepare;
 use crate::protocols::fields::Fields;
 use crate::protocols::openai;
 use crate::protocols::protocol::{Encoder, Generation};
@@ -59,15 +58,11 @@ pub(super) fn create(
     Ok(Generation { request, encoder })
 }
 
-/// Answers a request for `/v1/responses/input_tokens`. The prompt may be longer than the context.
+/// Answers a request for `/v1/responses/input_tokens`.
 pub(super) fn count_tokens(shared: &Arc<Shared>, store: &Store, mut json: Value) -> Result<usize> {
     let history = History::read(&mut json, store, &shared.limits, false)?;
     let (request, _) = translate(shared, json, history.items)?;
-    match prepare(shared, request) {
-        Ok((prepared, _)) => Ok(prepared.prompt_tokens()),
-        Err(ApiError { overflow: Some(Overflow { tokens, is_exact: true, .. }), .. }) => Ok(tokens),
-        Err(error) => Err(error),
-    }
+    prepare::count_tokens(shared, request)
 }
 
 /// Rewrites a body in the form of a chat completion's, and reads that. So the fields that this

@@ -1,9 +1,13 @@
 //! The latest responses, which later requests may build on. They are kept in RAM, up to a limit.
 
 use std::collections::{HashMap, VecDeque};
+use std::iter::once;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use serde_json::Value;
+
+use super::json_parts;
+use crate::protocols::protocol::{JsonParts, Listing};
 
 /// What the id of a response starts with.
 pub(super) const RESPONSE_ID: &str = "resp_";
@@ -41,6 +45,11 @@ impl Entry {
         serde_json::from_str(&self.text).expect("stored JSON is valid")
     }
 
+    /// Its text, which is copied only when it is about to be sent.
+    fn parts(self: &Arc<Self>) -> JsonParts {
+        Box::new(once(self.clone()).map(|entry| entry.text.to_string()))
+    }
+
     pub fn bytes(&self) -> usize {
         OVERHEAD_BYTES + self.text.len()
     }
@@ -60,11 +69,14 @@ pub(super) struct Record {
 
 impl Record {
     /// The response, as its client got it but without log probabilities.
-    pub fn to_json(&self) -> Value {
-        let text = format!("{{{},{}}}", self.head, self.settings.text);
-        let mut json: Value = serde_json::from_str(&text).expect("stored JSON is valid");
-        json["output"] = self.items[self.input_len..].iter().map(|item| item.to_json()).collect();
-        json
+    pub fn listing(&self) -> Listing {
+        let output = &self.items[self.input_len..];
+        let head = format!("{{{},", self.head);
+        let entries = output.iter().chain([&self.settings]);
+        let bytes = head.len() + entries.map(|entry| entry.bytes()).sum::<usize>();
+        let items = json_parts::list(output.iter().map(Entry::parts));
+        let parts = once(head).chain(self.settings.parts()).chain([r#","output":"#.into()]);
+        Listing { bytes, parts: Box::new(parts.chain(items).chain(["}".into()])) }
     }
 
     fn entries(&self) -> impl Iterator<Item = &Arc<Entry>> {

@@ -4,8 +4,7 @@ use std::collections::{HashMap, HashSet};
 
 use serde_json::{Value, json};
 
-use super::error::unsupported;
-use crate::api::{FieldNames, Result, invalid};
+use crate::api::{FieldNames, Result, invalid, unsupported};
 use crate::protocols::custom_tools::custom_parameters;
 
 /// The name under which the model knows a tool.
