@@ -1,6 +1,16 @@
-"""Holding JSON to the types of a client package, which builds its objects without checking them."""
+"""What the tests share that hold a random model's responses to the types of a client package."""
 
 import pydantic
+
+# Under this bias a random model writes nothing but letters.
+LETTERS = {str(byte): 100 for byte in range(ord("a"), ord("z") + 1)}
+# A schema that a random model fills in a few tokens.
+SWITCH = {
+    "type": "object",
+    "properties": {"on": {"type": "boolean"}},
+    "required": ["on"],
+    "additionalProperties": False,
+}
 
 
 def unknown_members(value: object) -> set[str]:

@@ -14,21 +14,13 @@ from anthropic.types import (
 )
 from anthropic.types.beta import BetaMessage, BetaRawMessageStreamEvent
 from servers import KEY
-from shapes import unknown_members
+from shapes import LETTERS, SWITCH, unknown_members
 
-# Under this bias a random model writes nothing but letters.
-LETTERS = {str(ord(letter)): 100 for letter in string.ascii_lowercase}
 QUESTION = {"model": "any", "messages": [{"role": "user", "content": "Hi"}]}
 REQUEST = QUESTION | {
     "max_tokens": 4,
     "thinking": {"type": "disabled"},
     "extra_body": {"logit_bias": LETTERS},
-}
-SWITCH = {
-    "type": "object",
-    "properties": {"on": {"type": "boolean"}},
-    "required": ["on"],
-    "additionalProperties": False,
 }
 CALL = {
     "tools": [{"name": "light", "input_schema": SWITCH}],

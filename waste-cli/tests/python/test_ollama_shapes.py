@@ -9,12 +9,11 @@ import ollama
 import pydantic
 import pytest
 from servers import KEY
+from shapes import LETTERS
 
 Json = dict[str, Any]
 
 HEADERS = {"Authorization": f"Bearer {KEY}"}
-# Under this bias a random model writes nothing but letters.
-LETTERS = {str(byte): 100 for byte in range(ord("a"), ord("z") + 1)}
 COMMON = {"model": "tiny", "think": False, "options": {"num_predict": 4, "logit_bias": LETTERS}}
 CHAT = COMMON | {"messages": [{"role": "user", "content": "Hi"}]}
 PROMPT = COMMON | {"prompt": "Hi"}

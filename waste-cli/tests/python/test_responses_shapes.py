@@ -8,24 +8,16 @@ import pydantic
 import pytest
 from openai.types import ErrorObject
 from openai.types.responses import InputTokenCountResponse, Response, ResponseStreamEvent
-from shapes import unknown_members
+from shapes import LETTERS, SWITCH, unknown_members
 
 Json = dict[str, Any]
 
-# Under this bias a random model writes nothing but letters.
-LETTERS = {str(byte): 100 for byte in range(ord("a"), ord("z") + 1)}
 COMMON = {
     "model": "any",
     "input": "Hi",
     "max_output_tokens": 4,
     "reasoning": {"effort": "none"},
     "extra_body": {"logit_bias": LETTERS},
-}
-SWITCH = {
-    "type": "object",
-    "properties": {"on": {"type": "boolean"}},
-    "required": ["on"],
-    "additionalProperties": False,
 }
 LIGHT = {"type": "function", "name": "light", "parameters": SWITCH, "strict": True}
 SAY = {

@@ -16,23 +16,15 @@ import pytest
 from openai.types import Completion, ErrorObject, Model
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from servers import KEY
-from shapes import unknown_members
+from shapes import LETTERS, SWITCH, unknown_members
 
 Json = dict[str, Any]
 Route = openai.resources.Completions | openai.resources.chat.Completions
 Shape = TypeVar("Shape", bound=pydantic.BaseModel)
 
-# Under this bias a random model writes nothing but letters.
-LETTERS = {str(byte): 100 for byte in range(ord("a"), ord("z") + 1)}
 COMMON = {"model": "any", "max_tokens": 4, "logit_bias": LETTERS}
 CHAT = COMMON | {"messages": [{"role": "user", "content": "Hi"}], "reasoning_effort": "none"}
 TEXT = COMMON | {"prompt": "Once"}
-SWITCH = {
-    "type": "object",
-    "properties": {"on": {"type": "boolean"}},
-    "required": ["on"],
-    "additionalProperties": False,
-}
 CALL = {
     "tools": [{"type": "function", "function": {"name": "light", "parameters": SWITCH}}],
     "tool_choice": {"type": "function", "function": {"name": "light"}},
