@@ -35,7 +35,7 @@ pub enum Command {
     Run(TextArgs),
     /// Hold a conversation, one turn per line
     Chat(ModelArgs),
-    /// Serve the model over HTTP, in OpenAI's protocol
+    /// Serve the model over HTTP, in OpenAI's, Anthropic's and Ollama's protocols
     Serve(Serve),
     /// Show the likeliest tokens after a raw prompt
     Eval(Eval),
