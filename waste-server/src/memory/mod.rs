@@ -116,9 +116,12 @@ impl RequestLimits {
     /// The most memory that requests can take within these limits.
     fn bytes(&self) -> u64 {
         let preparing = self.heavy_workers * (2 * self.body_bytes + VALUE_BYTES * self.json_values);
+        // A grammar's schemas are parsed again for compiling, and copied once.
+        let compiling = self.heavy_workers * 2 * VALUE_BYTES * self.json_values;
         let waiting = self.queue_bytes() + self.connections * CONNECTION_BYTES;
         let results = self.response_bytes + self.store_bytes + self.score_cache_bytes;
-        (self.reading_bytes() + preparing + waiting + results) as u64 + self.grammar_pool_bytes
+        (self.reading_bytes() + preparing + compiling + waiting + results) as u64
+            + self.grammar_pool_bytes
     }
 }
 

@@ -83,12 +83,15 @@ pub(super) fn write(
 /// The JSON is spaced as prompts space it. Without optional white space, a model cannot pad its
 /// reply for ever, and more of the tokens are forced.
 pub(super) fn json_matching(Schema { json, is_strict }: &Schema) -> String {
-    let mut schema = json.clone();
-    schema["x-guidance"] = json!({
+    let options = json!({
         "whitespace_flexible": false, "item_separator": ", ", "key_separator": ": ",
         "lenient": !is_strict, "coerce_one_of": !is_strict,
     });
-    format!("%json {schema}")
+    // The schema is written from where it lies, since a copy of a large one takes megabytes.
+    let keywords = json.as_object().into_iter().flatten().filter(|(key, _)| *key != "x-guidance");
+    let keywords: String =
+        keywords.map(|(key, value)| format!("{}:{value},", Value::from(&**key))).collect();
+    format!("%json {{{keywords}\"x-guidance\":{options}}}")
 }
 
 /// Returns the expression for exactly this text.

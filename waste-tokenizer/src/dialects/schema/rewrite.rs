@@ -40,6 +40,10 @@ const HUGE: f64 = 9_007_199_254_740_991.0;
 /// The largest bound that llguidance can enforce, which is the last float below 2^63.
 const LARGEST_BOUND: i64 = 9_223_372_036_854_774_784;
 
+/// The most schemas inside one that is not strict. The search for a grammar that compiles holds several
+/// levels of it at once, so this bounds its memory.
+const MAX_LOOSE_SUBSCHEMAS: usize = 2048;
+
 /// What a rewritten schema keeps.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Keep {
@@ -59,6 +63,7 @@ pub(super) fn rewrite(part: &Value, root: &Value, keep: Keep) -> Option<Value> {
         named: OnceCell::new(),
         targets: Vec::new(),
         numbers: HashMap::new(),
+        subschemas: 0,
     };
     let mut schema = rewriter.schema(part, root);
     // Definitions may lie inside one another, so their copies can outgrow the schema.
@@ -68,6 +73,9 @@ pub(super) fn rewrite(part: &Value, root: &Value, keep: Keep) -> Option<Value> {
         let definition = rewriter.schema(target, scope);
         room = room.checked_sub(definition.to_string().len())?;
         definitions.insert(rewriter.name(definitions.len()), definition);
+    }
+    if rewriter.has_too_many() {
+        return None;
     }
     if std::ptr::eq(part, root) {
         inline_reference(&mut schema, &definitions);
@@ -109,11 +117,17 @@ struct Rewriter<'a> {
     targets: Vec<Scoped<'a>>,
     /// The place of each target in that list.
     numbers: HashMap<*const Value, usize>,
+    /// How many schemas have been met.
+    subschemas: usize,
 }
 
 impl<'a> Rewriter<'a> {
     fn is_strict(&self) -> bool {
         self.keep == Keep::Everything
+    }
+
+    fn has_too_many(&self) -> bool {
+        !self.is_strict() && self.subschemas > MAX_LOOSE_SUBSCHEMAS
     }
 
     /// The name of a definition. Those of two levels of one schema differ, so they can be mixed.
@@ -122,6 +136,10 @@ impl<'a> Rewriter<'a> {
     }
 
     fn schema(&mut self, schema: &'a Value, outer: &'a Value) -> Value {
+        self.subschemas += 1;
+        if self.has_too_many() {
+            return true.into();
+        }
         let Some(given) = schema.as_object() else {
             return if schema.is_boolean() || self.is_strict() {
                 schema.clone()
