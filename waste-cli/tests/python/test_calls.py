@@ -27,8 +27,7 @@ def test_a_call_that_the_model_opens_comes_back_as_a_call(base_url: str, api_key
     )
     message = reply.choices[0].message
     assert message.content is None
-    # At 4 bits it is a close choice whether a second call follows.
-    assert {call.function.name for call in message.tool_calls} == {"get_weather"}
+    assert [call.function.name for call in message.tool_calls] == ["get_weather"] * 2
     assert json.loads(message.tool_calls[0].function.arguments)["city"] in ("Zürich", "Zurich")
 
 

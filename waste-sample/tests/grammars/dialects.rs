@@ -274,10 +274,15 @@ fn granite_is_held_to_a_call_however_it_opens_one_and_may_still_answer_with_a_li
     };
     let call = r#"{"name": "get_weather", "arguments": {"city": "北京"}}"#;
     let slip = r#"[{"arguments": {"city": "Zürich"}, "label": "get_weather"}]"#;
+    let reversed = r#"{"arguments": {"city": "Zürich"}, "name": "get_weather"}"#;
+    let reversed = format!("<tool_call>[{reversed}, {call}, {reversed}]");
+    let two_tools = json!({"tools": [json["tools"][0], {"name": "clock"}]});
+    outcomes(&two_tools, &[(&reversed, None), (&format!("<tool_call>[{call}]"), Some(1))]);
     outcomes(
         &json,
         &[
             (&format!("<tool_call>[{call}, {call}]"), Some(2)),
+            (&reversed, Some(3)),
             (&format!("\n<function_call>[{call}]"), Some(1)),
             (&format!("I will look.<|tool_call|>[{call}]"), Some(1)),
             (&format!("[\n  {call}, {call}]"), Some(2)),

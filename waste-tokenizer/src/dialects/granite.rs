@@ -77,7 +77,7 @@ impl Dialect for Granite {
             None => {
                 let (opening, bare) = unmarked_openings(grammar, &tags, &tools)?;
                 syntax.forbidden_text = Some(format!("({opening}) {ANY_TEXT}"));
-                Some(format!("TAG list | ({bare}) {rest}"))
+                Some(format!("TAG {} | ({bare}) {rest}", tagged_list(grammar, &tools)?))
             }
         };
         Ok(syntax)
@@ -106,6 +106,21 @@ fn unmarked_openings(
     }
     let opening = format!(r#"TAG | LIST "\"argument" | NAME ({})"#, names.join(" | "));
     Ok((opening, calls.join(" | ")))
+}
+
+/// Returns the expression for the calls after a tag. `tools` is as for [`unmarked_openings`].
+///
+/// There the model often writes the arguments before the name, and may leave out later calls if it is
+/// made to change that order. But with several tools the name must come first, since a slip in the
+/// arguments would otherwise choose another tool.
+fn tagged_list(grammar: &mut GrammarBuilder, tools: &[[String; 3]]) -> Result<String> {
+    let [[name, head, arguments]] = tools else { return Ok("list".into()) };
+    let [name_first, arguments_first, name_last, first, next, last] =
+        [r#""name": "#, r#""arguments": "#, r#", "name": "#, "[{", "}, {", "}]"].map(literal);
+    let one = grammar.add(&format!(
+        "{name_first} {head} {arguments} | {arguments_first} {arguments} {name_last} {name}"
+    ))?;
+    Ok(format!("{first} {one} {} {last}", grammar.more_calls(&next, &one)))
 }
 
 /// Converts a turn for the chat template, which does not write tool calls itself.
