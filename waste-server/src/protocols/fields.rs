@@ -77,3 +77,11 @@ impl<'a> Fields<'a> {
         neutrals.iter().find(is_set).map_or(Ok(()), refusal)
     }
 }
+
+/// Moves `chat_template_kwargs` out of a request, in a protocol whose prompts always lead to a reply.
+pub(super) fn take_template_variables(json: &mut Value) -> Result<Value> {
+    let is_true = |value: &Value| value.as_bool().filter(|&is_true| is_true);
+    let path = "chat_template_kwargs.add_generation_prompt";
+    Fields(json).get(path, "true, since the model's reply follows", is_true)?;
+    Ok(json["chat_template_kwargs"].take())
+}

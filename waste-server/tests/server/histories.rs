@@ -40,6 +40,41 @@ fn odd_arguments_and_cut_characters_are_taken() {
 }
 
 #[test]
+fn other_json_in_place_of_an_earlier_text_is_read_as_text() {
+    let server = tiny(Settings::default());
+    let count = |path, content: &Value| {
+        let reply = json!({"role": "assistant", "content": content, "tool_calls": {}});
+        let request = request(&[user(content.clone()), reply, user("So?")]);
+        server.client.ask(path, &request)
+    };
+    for path in ["/tokenize", "/v1/messages/count_tokens"] {
+        let plain = count(path, &json!("[7]"));
+        for odd in [json!([{"type": "text", "text": [7]}]), json!({"type": "text", "text": "[7]"})]
+        {
+            assert_eq!(count(path, &odd), plain, "{path} {odd}");
+        }
+    }
+}
+
+#[test]
+fn a_tool_choice_may_be_spelled_as_in_another_protocol() {
+    let server = tiny(Settings::default());
+    let prompt = |choice| {
+        let tools = json!([{"type": "function", "function": {"name": "f"}}]);
+        let fields = json!({"tools": tools, "tool_choice": choice});
+        server.client.ask("/tokenize", &with(chat("Hi", 1), fields))
+    };
+    for (other, own) in [
+        (json!("any"), json!("required")),
+        (json!({"type": "auto"}), json!("auto")),
+        (json!({"type": "none"}), json!("none")),
+        (json!({"type": "function", "name": "f"}), json!({"function": {"name": "f"}})),
+    ] {
+        assert_eq!(prompt(other), prompt(own));
+    }
+}
+
+#[test]
 fn an_attachment_is_refused_when_it_is_new_and_never_after() {
     let server = tiny(Settings::default());
     let file = |data: &str| json!({"type": "file", "file": {"filename": "a", "file_data": data}});

@@ -440,3 +440,18 @@ fn a_waiting_stream_gets_empty_lines_of_its_own_shape_and_a_failed_one_an_error(
     drop(server.running);
     assert_eq!(lines(waiting).pop().unwrap(), json!({"error": "the server is shutting down"}));
 }
+
+#[test]
+fn the_switch_among_the_template_variables_turns_thinking_off() {
+    let server = tiny(Settings::default());
+    for (path, pointer, input) in [
+        (API_CHAT, "/message/thinking", json!({"messages": [user("Hi")]})),
+        (GENERATE, "/thinking", json!({"prompt": "Hi"})),
+    ] {
+        for is_on in [true, false] {
+            let fields = json!({"think": null, "chat_template_kwargs": {"enable_thinking": is_on}});
+            let response = server.client.ask(path, &short(with(input.clone(), fields)));
+            assert_eq!(response.pointer(pointer).is_some(), is_on, "{response}");
+        }
+    }
+}

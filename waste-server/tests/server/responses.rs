@@ -196,10 +196,27 @@ fn calls_go_back_under_the_names_and_in_the_forms_that_the_client_declared() {
     assert_eq!(arguments, json!({"on": true}));
 
     let allowed = json!({"type": "allowed_tools", "mode": "required", "tools": [{"type": "custom", "name": "say"}]});
-    let response = ask(server.client, &calling(json!([light, say]), allowed));
+    let response = ask(server.client, &calling(json!([light, say]), allowed.clone()));
     let call = &response["output"][0];
     assert!(call["type"] == "custom_tool_call" && call["name"] == "say", "{call}");
     assert_eq!(call["input"], "yes");
+
+    // The other tool stays in the prompt, so that the start of the conversation is reused.
+    let alone = server.client.ask("/v1/responses/input_tokens", &calling(json!([say]), allowed));
+    assert!(response["usage"]["input_tokens"].as_u64() > alone["input_tokens"].as_u64());
+}
+
+#[test]
+fn a_history_that_another_server_has_compacted_goes_on() {
+    let server = tiny(Settings::default());
+    let count = |first: Value| {
+        let request = request(json!([first, message("user", "So?")]), json!({}));
+        server.client.ask("/v1/responses/input_tokens", &request)["input_tokens"].take()
+    };
+    assert_eq!(
+        count(json!({"type": "compaction", "encrypted_content": "x"})),
+        count(message("user", "[An earlier part of this conversation is left out.]"))
+    );
 }
 
 #[test]
@@ -305,7 +322,7 @@ fn a_refusal_names_the_field_as_the_client_wrote_it() {
         (format(json!({"type": "array", "uniqueItems": true})), "text.format"),
         (after_two(json!(1)), "input[2]"),
         (after_two(message("robot", "Hi")), "input[2].role"),
-        (after_two(json!({"type": "compaction", "encrypted_content": "x"})), "input[2].type"),
+        (after_two(json!({"type": "compaction_trigger"})), "input[2].type"),
         (after_two(json!({"type": "item_reference", "id": "msg_gone"})), "input[2].id"),
         (
             user(json!({"type": "input_image", "image_url": "data:;base64,AA"})),

@@ -40,6 +40,14 @@ impl Block {
         }
     }
 
+    /// As [`take_text`](Self::take_text), but a value that is not a string gives its JSON.
+    pub fn take_any_as_text(&mut self, key: &str) -> String {
+        match &self.json[key] {
+            Value::Null | Value::String(_) => self.take_text(key).unwrap_or_default(),
+            other => other.to_string(),
+        }
+    }
+
     /// Moves the member `key` out of the block, as a block of its own.
     pub fn take_member(&mut self, key: &str) -> Self {
         Self { json: take(&mut self.json, key), path: format!("{}.{key}", self.path) }
@@ -89,6 +97,9 @@ impl Content {
 
     pub fn push(&mut self, mut block: Block) -> Result<()> {
         match block.kind() {
+            Some("text") if self.unreadable == Unreadable::Note => {
+                self.push_text(block.take_any_as_text("text"));
+            }
             Some("text") => self.push_text(block.take_text("text")?),
             Some("image") => self.push_image(block)?,
             Some("document") => self.push_document(block, "document")?,

@@ -166,8 +166,8 @@ impl Writer<'_> {
         let (mut text, mut thoughts, mut calls) = (String::new(), String::new(), Vec::new());
         for mut block in turn.blocks {
             match block.kind() {
-                Some("text") => text += &block.take_text("text")?,
-                Some("thinking") => thoughts += &block.take_text("thinking")?,
+                Some("text") => text += &block.take_any_as_text("text"),
+                Some("thinking") => thoughts += &block.take_any_as_text("thinking"),
                 Some("tool_use") => calls.push(block),
                 Some("compaction") if block.json["content"].is_string() => {
                     self.restart_from_summary(block)?;

@@ -11,7 +11,7 @@ use super::stream::EventEncoder;
 use super::{take, threads, tools};
 use crate::api::{Chat, FieldNames, Input, Request, Result, Thinking, invalid, unsupported};
 use crate::prepare;
-use crate::protocols::fields::Fields;
+use crate::protocols::fields::{Fields, take_template_variables};
 use crate::protocols::protocol::{Encoder, Generation};
 use crate::protocols::{sampling, thinking};
 use crate::shared::Shared;
@@ -56,7 +56,7 @@ fn chat(shared: &Shared, mut json: Value) -> Result<Request> {
     let mut conversation = json!({"continue_final_message": is_prefill});
     conversation["messages"] = messages.into();
     conversation["response_format"] = response_format(&mut json)?;
-    conversation["chat_template_kwargs"] = take(&mut json, "chat_template_kwargs");
+    conversation["chat_template_kwargs"] = take_template_variables(&mut json)?;
     tools::translate(&mut json, &mut conversation, &mut field_names)?;
     if !effort.is_null() {
         json["output_config"] = json!({"effort": effort});
@@ -81,9 +81,7 @@ fn refuse_unsupported(fields: Fields) -> Result<()> {
             return Err(unsupported(path, "this route does not support it"));
         }
     }
-    let is_true = |value: &Value| value.as_bool().filter(|&is_true| is_true);
-    let path = "chat_template_kwargs.add_generation_prompt";
-    fields.get(path, "true, since the model's reply follows", is_true).map(drop)
+    Ok(())
 }
 
 /// Translates `output_config.format`, or `output_format` as older clients call it.

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use super::response::{Endpoint, Envelope};
 use super::{messages, options};
 use crate::api::{Chat, FieldNames, Input, Result};
-use crate::protocols::fields::Fields;
+use crate::protocols::fields::{Fields, take_template_variables};
 use crate::protocols::protocol::Outcome;
 use crate::protocols::thinking;
 use crate::shared::Shared;
@@ -35,6 +35,7 @@ pub(super) fn read(shared: &Arc<Shared>, mut json: Value) -> Result<Outcome> {
         conversation["tool_choice"] = json["tool_choice"].take();
     }
     conversation["response_format"] = options::response_format(json["format"].take())?;
+    conversation["chat_template_kwargs"] = take_template_variables(&mut json)?;
 
     let fields = Fields(&json);
     let input = Input::Chat(Chat { conversation, thinking: thinking::read(fields)? });

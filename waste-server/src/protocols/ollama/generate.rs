@@ -10,7 +10,7 @@ use super::messages::{content, take_images, take_list, take_text};
 use super::options;
 use super::response::{Endpoint, Envelope};
 use crate::api::{Chat, Completion, FieldNames, Input, Prompt, Result, unsupported};
-use crate::protocols::fields::Fields;
+use crate::protocols::fields::{Fields, take_template_variables};
 use crate::protocols::protocol::Outcome;
 use crate::protocols::thinking;
 use crate::shared::Shared;
@@ -21,6 +21,7 @@ pub(super) const RAW_TEMPLATE: &str = "{{ .Prompt }}";
 pub(super) fn read(shared: &Arc<Shared>, mut json: Value) -> Result<Outcome> {
     let mut envelope = Envelope::new(shared, Fields(&json), Endpoint::Generate)?;
     let question = Question::take(shared, &mut json)?;
+    let variables = take_template_variables(&mut json)?;
     let fields = Fields(&json);
     if question.prompt.is_empty() && question.suffix.is_empty() && question.images.is_empty() {
         return Ok(envelope.loaded(fields));
@@ -32,7 +33,8 @@ pub(super) fn read(shared: &Arc<Shared>, mut json: Value) -> Result<Outcome> {
     let input = if is_raw || !question.suffix.is_empty() || !can_chat(shared) {
         Input::Completion(question.into_completion(is_raw)?)
     } else {
-        let (conversation, context) = question.into_conversation(shared, &mut names);
+        let (mut conversation, context) = question.into_conversation(shared, &mut names);
+        conversation["chat_template_kwargs"] = variables;
         envelope.context = Some(context);
         Input::Chat(Chat { conversation, thinking: thinking::read(fields)? })
     };

@@ -28,6 +28,7 @@ impl CallFormat {
         } else if json["function_call"].is_object() {
             return Err(invalid("function_call", "names a function, and there are no `functions`"));
         }
+        respell_choice(&mut json["tool_choice"]);
         Ok(Self { is_legacy, custom: declare_as_functions(json, names) })
     }
 
@@ -86,6 +87,16 @@ fn declare_as_tools(json: &mut Value, names: &mut FieldNames) -> Result<()> {
     // The response has room for one call.
     json["parallel_tool_calls"] = false.into();
     Ok(())
+}
+
+/// Rewrites a `tool_choice` that is spelled as in Mistral's, Anthropic's or the Responses protocol.
+fn respell_choice(choice: &mut Value) {
+    *choice = match (choice.as_str().or(choice["type"].as_str()), choice["name"].as_str()) {
+        (Some("any"), _) => "required".into(),
+        (Some(mode @ ("auto" | "none" | "required")), _) => mode.into(),
+        (Some("function" | "tool"), Some(name)) => function_tool(json!({"name": name})),
+        _ => return,
+    };
 }
 
 /// Rewrites each custom tool, and each mention of one in `tool_choice`. Returns their names.

@@ -77,6 +77,11 @@ impl<'a> Messages<'a> {
                 let time = json["current_time"].as_str().unwrap_or_default();
                 self.add_system(&path, format!("The current time is {time}."));
             }
+            // Only the server that wrote this summary can read it, and the client has nothing else.
+            "compaction" => {
+                let note = "[An earlier part of this conversation is left out.]";
+                self.push(&path, json!({"role": "user"}), note.into());
+            }
             // The tools that a search has found are declared, so the search itself says nothing.
             "tool_search_call" => {}
             kind if SILENT_TYPES.contains(&kind) => {}

@@ -108,7 +108,7 @@ impl Tools {
 
     /// Writes `tools` and `tool_choice` into a request, in the library's form. Returns the names
     /// under which calls go back to the client.
-    pub fn finish(mut self, json: &mut Value, names: &mut FieldNames) -> Result<ToolNames> {
+    pub fn finish(self, json: &mut Value, names: &mut FieldNames) -> Result<ToolNames> {
         let choice = json["tool_choice"].take();
         json["tool_choice"] = match choice["type"].as_str() {
             None if choice.is_null() => choice,
@@ -119,8 +119,14 @@ impl Tools {
                 json!({"type": "function", "function": {"name": self.chosen(&choice)?}})
             }
             Some("allowed_tools") => {
-                self.keep_allowed(&choice["tools"])?;
-                mode(choice.get("mode").unwrap_or(&"auto".into()), "tool_choice.mode")?
+                let tools = self.allowed(&choice["tools"])?;
+                names.add("tool_choice.allowed_tools", "tool_choice");
+                match mode(choice.get("mode").unwrap_or(&"auto".into()), "tool_choice.mode")? {
+                    mode if mode == "none" => mode,
+                    mode => json!({
+                        "type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": tools},
+                    }),
+                }
             }
             Some(kind) => {
                 let reason = format!("this server cannot run the tool `{kind:.64}`");
@@ -155,8 +161,8 @@ impl Tools {
         }
     }
 
-    /// Leaves out the tools that are not in the list `allowed`.
-    fn keep_allowed(&mut self, allowed: &Value) -> Result<()> {
+    /// The tools that the list `allowed` covers, under the model's names for them.
+    fn allowed(&self, allowed: &Value) -> Result<Vec<Value>> {
         let allowed =
             allowed.as_array().ok_or_else(|| invalid("tool_choice.tools", "must be a list"))?;
         // Each entry becomes a namespace and a name, either of which it may leave open.
@@ -167,15 +173,15 @@ impl Tools {
                 (false, name) => Some((entry["namespace"].as_str(), Some(name))),
             })
             .collect();
-        self.names.retain(|_, tool| {
+        let is_allowed = |flat: &&str| {
+            let tool = &self.names[*flat];
             let (namespace, name) = (tool.namespace.as_deref(), Some(&*tool.name));
             [(namespace, name), (None, name), (namespace, None)]
                 .iter()
                 .any(|key| allowed.contains(key))
-        });
-        let is_kept = |name: &str| self.names.contains_key(name);
-        self.functions.retain(|(_, tool)| tool["function"]["name"].as_str().is_some_and(is_kept));
-        Ok(())
+        };
+        let all = self.functions.iter().filter_map(|(_, tool)| tool["function"]["name"].as_str());
+        Ok(all.filter(is_allowed).map(|name| json!({"function": {"name": name}})).collect())
     }
 }
 

@@ -29,7 +29,11 @@ pub(crate) enum Arguments<'a> {
 impl<'a> Call<'a> {
     /// Reads a message's `tool_calls`, or else the one `function_call` of OpenAI's older API.
     pub(super) fn list(message: Object<'a, '_>) -> Result<Vec<Self>> {
-        let mut calls = message.objects("tool_calls", |call| Ok(Self::read(call.json)))?;
+        // Clients in Lua cannot tell an empty list from an empty object.
+        let mut calls = match message.json["tool_calls"].as_object() {
+            Some(members) if members.is_empty() => Vec::new(),
+            _ => message.objects("tool_calls", |call| Ok(Self::read(call.json)))?,
+        };
         let older = &message.json["function_call"];
         if calls.is_empty() && text(&older["name"]).is_some() {
             calls.push(Self::read(older));

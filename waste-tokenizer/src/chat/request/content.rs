@@ -42,7 +42,11 @@ impl<'a> Content<'a> {
                     content.read_part(part, number, speaker, is_new)?;
                 }
             }
-            _ => return invalid_field(path, "must be a string or a list of parts"),
+            _ if is_new => return invalid_field(path, "must be a string or a list of parts"),
+            _ => match text(&given["text"]) {
+                Some(text) => content.push(text),
+                None => content.push(json::compact(given, false)),
+            },
         }
         let is_empty = |part: &Part| matches!(part, Part::Text(text) if text.is_empty());
         if content.parts.iter().all(is_empty) {
@@ -74,6 +78,9 @@ impl<'a> Content<'a> {
             }
             (_, Some(text)) => self.push(text),
             (Some("refusal"), _) => self.push(json["refusal"].as_str().unwrap_or_default()),
+            (Some("text"), _) if !is_new && !json["text"].is_null() => {
+                self.push(json::compact(&json["text"], false));
+            }
             (Some("text"), _) => drop(part.field("text", "a string", Value::as_str)?),
             (Some(_), _) if speaker == Speaker::Tool && !is_media(json) => {
                 self.push(json::compact(json, false));
@@ -83,7 +90,8 @@ impl<'a> Content<'a> {
             }
             (Some(kind), _) => self.push(format!("[An attachment of type {kind} is left out.]")),
             (None, _) if json.is_null() => {}
-            (None, _) => return invalid_field(part.child("type"), "is missing"),
+            (None, _) if is_new => return invalid_field(part.child("type"), "is missing"),
+            (None, _) => self.push(json::compact(json, false)),
         }
         Ok(())
     }
