@@ -16,6 +16,13 @@ pub(super) struct Added {
 /// Adds the defaults of `settings` to `chat`. A malformed conversation is left for its reader to refuse.
 pub(super) fn apply(settings: &Settings, chat: &mut Chat) -> Added {
     let json = &mut chat.conversation;
+    // Front ends with a text box for a variable send the switch as a string, which Jinja takes as true.
+    for name in ["enable_thinking", "thinking"] {
+        let text = json["chat_template_kwargs"][name].as_str().map(str::to_ascii_lowercase);
+        if let Some(is_on) = text.and_then(|text| text.parse::<bool>().ok()) {
+            json["chat_template_kwargs"][name] = is_on.into();
+        }
+    }
     let given = &json["chat_template_kwargs"];
     let sets_thinking = chat.thinking != Thinking::Default
         || THINKING_VARIABLES.iter().any(|name| !given[name].is_null());

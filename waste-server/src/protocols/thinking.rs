@@ -93,7 +93,12 @@ fn switch(value: &Value, param: &'static str) -> Option<Thinking> {
         Some("disabled" | "false") => false,
         Some(word) => return effort(word, param),
     };
-    Some(if is_on { Thinking::On { param } } else { Thinking::Off })
+    Some(match param {
+        _ if !is_on => Thinking::Off,
+        // The servers that have these spellings let a model that cannot think simply answer.
+        "enable_thinking" | "reasoning" | "reasoning.enabled" => Thinking::IfAble(None),
+        _ => Thinking::On { param },
+    })
 }
 
 /// A budget inside `thinking` or `reasoning` asks for thoughts. One that stands alone only limits them.

@@ -142,14 +142,15 @@ fn every_spelling_turns_thinking_on_and_off() {
         json!({"reasoning_budget": 0}),
         json!({"disable_reasoning": true}),
         json!({"chat_template_kwargs": {"thinking": false}}),
+        json!({"chat_template_kwargs": {"enable_thinking": "False"}}),
     ] {
         assert!(!thinks(on.client, fields.clone()) && !thinks(plain.client, fields));
     }
     for (fields, param) in [
         (json!({"thinking": {"type": "enabled", "budget_tokens": 1024}}), Some("thinking.type")),
-        (json!({"enable_thinking": true}), Some("enable_thinking")),
+        (json!({"enable_thinking": true}), None),
         (json!({"think": "low"}), Some("think")),
-        (json!({"reasoning": {"enabled": true}}), Some("reasoning.enabled")),
+        (json!({"reasoning": {"enabled": true}}), None),
         (json!({"reasoning_effort": "high"}), Some("reasoning_effort")),
         (json!({"thinking": {"type": "adaptive"}, "output_config": {"effort": "low"}}), None),
     ] {
