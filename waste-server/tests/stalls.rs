@@ -3,7 +3,7 @@
 //! The steps announce themselves in the log, and a subscriber keeps the announcing thread there. That
 //! subscriber is global, so these tests have a process of their own and take turns in it.
 
-#[allow(dead_code)]
+#[allow(dead_code, reason = "the server's other tests use the rest")]
 mod support;
 
 use std::sync::{Condvar, Mutex, MutexGuard, Once, PoisonError};
