@@ -9,9 +9,16 @@
 //! Every dimension is bounded, so that sizes computed from them fit in 64 bits: at most 1,024
 //! layers, 65,536 experts, 2²⁰ for a width in the config and 2²² for a side of a tensor.
 
-pub use crate::blocks::attention::{Attention, DeltaNet, DeltaNetLayout, Gqa, Kda, Mla, QkNorm};
+pub use crate::blocks::attention::{
+    Attention, Candidates, Compressed, Compressor, DeltaNet, DeltaNetLayout, Entries, EntryChoice,
+    EntrySource, FusedIndexer, Gqa, IndexKeys, IndexQueries, Indexer, IndexerKind, Kda, KeyPooling,
+    LatentIndexer, Mla, QkNorm,
+};
 pub use crate::blocks::expert_source::ExpertSource;
 pub use crate::blocks::feed_forward::FeedForward;
+pub use crate::blocks::hyper::{
+    GatedConnection, GatedMix, HyperConnection, SinkhornConnection, StreamMerge, StreamWeights,
+};
 pub use crate::blocks::mlp::{Activation, Mlp};
 pub use crate::blocks::model::{Layer, Model};
 pub use crate::blocks::moe::{ExpertBiases, Latent, Moe};

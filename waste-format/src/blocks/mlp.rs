@@ -23,6 +23,11 @@ pub enum Activation {
         /// `λ`.
         limit: f32,
     },
+    /// `ĝ · σ(ĝ) · clamp(p, −λ, λ)`, where `ĝ = min(g, λ)`
+    ClampedSilu {
+        /// `λ`.
+        limit: f32,
+    },
 }
 
 /// `down · activation(gate · x, up · x)`

@@ -4,6 +4,7 @@
 pub(crate) mod attention;
 pub(crate) mod expert_source;
 pub(crate) mod feed_forward;
+pub(crate) mod hyper;
 pub(crate) mod mlp;
 pub(crate) mod model;
 pub(crate) mod moe;

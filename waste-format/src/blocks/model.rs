@@ -5,6 +5,7 @@ use wildmatch::WildMatch;
 
 use super::attention::Attention;
 use super::feed_forward::FeedForward;
+use super::hyper::{HyperConnection, StreamMerge};
 use super::mlp::Activation;
 use super::moe::Moe;
 use super::residual::{Mixer, mixer_tensors};
@@ -34,6 +35,8 @@ pub struct Model {
     pub activation: Activation,
     /// With attention residuals, the number of layers in a block.
     pub attn_res_block: Option<usize>,
+    /// The number of residual streams. It is 1 without hyper-connections.
+    pub streams: usize,
     /// The factor of an embedding row.
     pub embedding_multiplier: f32,
     /// The factor of what attention and feed-forward add to the residual stream.
@@ -52,7 +55,9 @@ pub struct Model {
     pub layers: Vec<Layer>,
     /// With attention residuals, the mix before the final norm.
     pub output_mixer: Option<Mixer>,
-    /// The final norm, `[hidden]`.
+    /// With hyper-connections, how the streams become one.
+    pub stream_merge: Option<StreamMerge>,
+    /// The final norm, `[hidden]`. With gated hyper-connections it is `[streams · hidden]`.
     pub final_norm: Tensor,
     /// The output head, `[vocab, hidden]`. Without one it is tied to `embedding`.
     pub head: Option<Tensor>,
@@ -72,13 +77,17 @@ pub struct Model {
 pub struct Layer {
     /// With attention residuals, the mix before attention.
     pub attention_mixer: Option<Mixer>,
-    /// The norm before attention, `[hidden]`.
+    /// With hyper-connections, how attention reads and writes the streams.
+    pub attention_hyper: Option<HyperConnection>,
+    /// The norm before attention, `[hidden]`. With gated hyper-connections it is `[streams · hidden]`.
     pub attention_norm: Tensor,
     /// The attention.
     pub attention: Attention,
     /// With attention residuals, the mix before the feed-forward block.
     pub feed_forward_mixer: Option<Mixer>,
-    /// The norm before the feed-forward block, `[hidden]`.
+    /// With hyper-connections, how the feed-forward block reads and writes the streams.
+    pub feed_forward_hyper: Option<HyperConnection>,
+    /// The norm before the feed-forward block, of the same shape as `attention_norm`.
     pub feed_forward_norm: Tensor,
     /// The feed-forward block.
     pub feed_forward: FeedForward,
@@ -116,6 +125,7 @@ impl Model {
         let mut all = vec![&self.embedding];
         all.extend(self.layers.iter().flat_map(Layer::tensors));
         all.extend(mixer_tensors(&self.output_mixer));
+        all.extend(self.stream_merge.iter().flat_map(StreamMerge::tensors));
         all.push(&self.final_norm);
         all.extend(&self.head);
         all
@@ -145,9 +155,11 @@ impl Layer {
     ) -> Self {
         Self {
             attention_mixer: None,
+            attention_hyper: None,
             attention_norm: at.norm("input_layernorm", hidden),
             attention,
             feed_forward_mixer: None,
+            feed_forward_hyper: None,
             feed_forward_norm: at.norm("post_attention_layernorm", hidden),
             feed_forward,
         }
@@ -156,9 +168,11 @@ impl Layer {
     /// Its trunk tensors.
     pub fn tensors(&self) -> Vec<&Tensor> {
         let mut all: Vec<_> = mixer_tensors(&self.attention_mixer).collect();
+        all.extend(self.attention_hyper.iter().flat_map(HyperConnection::tensors));
         all.push(&self.attention_norm);
         all.extend(self.attention.tensors());
         all.extend(mixer_tensors(&self.feed_forward_mixer));
+        all.extend(self.feed_forward_hyper.iter().flat_map(HyperConnection::tensors));
         all.push(&self.feed_forward_norm);
         all.extend(self.feed_forward.tensors());
         all

@@ -76,6 +76,7 @@ impl Moe {
         let mut all = vec![&self.router.weight];
         all.extend(&self.router.logit_bias);
         all.extend(&self.router.bias);
+        all.extend(&self.router.expert_ids);
         all.extend(self.biases.iter().flat_map(|biases| [&biases.gate_up, &biases.down]));
         all.extend(self.shared.iter().flat_map(Mlp::tensors));
         all.extend(&self.shared_gate);

@@ -2,6 +2,7 @@
 
 use super::moe::MoeSizes;
 use super::tensor::{Role, Scope, Tensor};
+use crate::FieldError;
 use crate::files::fields::{Fields, MAX_DIM, Result};
 
 /// Chooses the experts with the largest `score + bias`, and weighs them by score alone.
@@ -16,6 +17,9 @@ pub struct Router {
     pub logit_bias: Option<Tensor>,
     /// `[experts]`. It is added to the scores, only for the choice.
     pub bias: Option<Tensor>,
+    /// With hash routing, the experts of each token id: `[vocab, top_k]`. The scores then only weigh
+    /// them. Stored values must pass [`check_expert_ids`](Self::check_expert_ids).
+    pub expert_ids: Option<Tensor>,
     /// Present only where grouping excludes some experts.
     pub groups: Option<Groups>,
     /// Whether the chosen weights are divided by their sum plus 1e-20.
@@ -34,6 +38,8 @@ pub enum RouterKind {
     Softmax,
     /// The largest logits are chosen, and a softmax over those alone weighs them.
     TopKSoftmax,
+    /// `√softplus` of each.
+    SqrtSoftplus,
 }
 
 /// Grouped routing: runs of consecutive experts are rated by their two best biased scores.
@@ -47,6 +53,28 @@ pub struct Groups {
 }
 
 impl Router {
+    /// Checks the values of [`expert_ids`](Self::expert_ids): each row must name different experts,
+    /// all of which exist.
+    pub fn check_expert_ids(&self, values: &[f32]) -> std::result::Result<(), FieldError> {
+        let Some(table) = &self.expert_ids else { return Ok(()) };
+        let experts = self.weight.rows();
+        let mut last_token = vec![usize::MAX; experts];
+        for (token, row) in values.chunks(table.cols()).enumerate() {
+            for &id in row {
+                let fault = if id.fract() != 0.0 || !(0.0..experts as f32).contains(&id) {
+                    format!(", but the experts are 0 to {}", experts - 1)
+                } else if std::mem::replace(&mut last_token[id as usize], token) == token {
+                    " twice".to_owned()
+                } else {
+                    continue;
+                };
+                let reason = format!("sends token {token} to expert {id}{fault}");
+                return Err(FieldError::invalid(&table.name, reason));
+            }
+        }
+        Ok(())
+    }
+
     /// A router with no bias, groups or scale, which leaves its weights as `kind` gives them.
     pub(crate) fn new(kind: RouterKind, weight: Tensor) -> Self {
         Self {
@@ -54,6 +82,7 @@ impl Router {
             weight,
             logit_bias: None,
             bias: None,
+            expert_ids: None,
             groups: None,
             renormalize: false,
             scale: 1.0,
@@ -73,6 +102,7 @@ impl Router {
             weight: at.weight("gate", &[experts, hidden], Role::Router),
             logit_bias: None,
             bias: Some(at.bare("gate.e_score_correction_bias", &[experts], Role::RouterBias)),
+            expert_ids: None,
             groups: Groups::from_config(text, experts, top_k)?,
             renormalize: text.flag("norm_topk_prob", true)?,
             scale: text.positive("routed_scaling_factor")?.unwrap_or(1.0),

@@ -33,6 +33,13 @@ pub enum Role {
     Gate,
     /// A table of biases with a row for each routed expert.
     ExpertBias,
+    /// A small projection whose result weighs or chooses other values, such as streams or positions.
+    /// It keeps more bits than other projections.
+    Steering,
+    /// A few factors.
+    Scale,
+    /// A table with each token's routed experts. They are whole numbers, which F32 holds exactly.
+    ExpertIds,
 }
 
 impl Role {
@@ -46,6 +53,7 @@ impl Role {
                 | Self::Router
                 | Self::Vision
                 | Self::ExpertBias
+                | Self::Steering
         )
     }
 }

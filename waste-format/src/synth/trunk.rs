@@ -64,7 +64,7 @@ fn distribution(model: &Model, tensor: &Tensor, is_output: bool) -> Distribution
         Role::Embedding => (0.0, 1.0 / model.embedding_multiplier),
         Role::Head => (0.0, 2.0 * unit / model.logit_multiplier),
         Role::Matrix if is_output => (0.0, 0.4 * unit / model.residual_multiplier),
-        Role::Matrix | Role::Router | Role::Vision => (0.0, unit),
+        Role::Matrix | Role::Router | Role::Vision | Role::Steering => (0.0, unit),
         Role::Norm if model.head.is_none() && *tensor == model.final_norm => {
             let gain = 20.0 * unit * model.embedding_multiplier / model.logit_multiplier;
             (gain - model.norm_offset, 0.05 * gain)
@@ -79,6 +79,8 @@ fn distribution(model: &Model, tensor: &Tensor, is_output: bool) -> Distribution
         Role::DecayBias => (-2.0, 0.5),
         Role::RouterBias => (0.0, 0.02),
         Role::ExpertBias => (0.0, 0.1),
+        Role::Scale => (0.5, 0.1),
+        Role::ExpertIds => (0.0, 0.0),
     };
     Distribution { mean, std }
 }

@@ -1,5 +1,6 @@
 //! Grouped-query attention (GQA), in which several query heads share one head of keys and values.
 
+use super::indexer::Indexer;
 use crate::blocks::rope::Rope;
 use crate::blocks::tensor::{Role, Scope, Tensor};
 use crate::files::fields::{Fields, Result};
@@ -41,6 +42,8 @@ pub struct Gqa {
     pub window: Option<usize>,
     /// For each head, a score that joins its softmax and has a value of zero: `[heads]`.
     pub sinks: Option<Tensor>,
+    /// What chooses the positions that a token sees, if it does not see all.
+    pub indexer: Option<Indexer>,
 }
 
 /// QK-norm: an RMS norm of the queries and of the keys, before they are rotated. A norm of
@@ -88,6 +91,7 @@ impl Gqa {
             has_output_gate: false,
             window: None,
             sinks: None,
+            indexer: None,
         })
     }
 
@@ -118,6 +122,7 @@ impl Gqa {
         all.extend(self.qkv_bias.iter().flatten());
         all.extend(self.qk_norm.iter().flat_map(|norm| [&norm.q, &norm.k]));
         all.extend(&self.sinks);
+        all.extend(self.indexer.iter().flat_map(Indexer::tensors));
         all.push(&self.out);
         all.extend(&self.out_bias);
         all

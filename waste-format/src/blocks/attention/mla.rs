@@ -1,5 +1,6 @@
 //! Multi-head latent attention (MLA), whose KV cache holds one narrow latent for each position.
 
+use super::indexer::Indexer;
 use crate::blocks::norm::NormedProjection;
 use crate::blocks::rope::Rope;
 use crate::blocks::tensor::{Scope, Tensor};
@@ -40,6 +41,8 @@ pub struct Mla {
     pub gate: Option<Tensor>,
     /// The output projection, `[hidden, heads · v_dim]`.
     pub out: Tensor,
+    /// What chooses the positions that a token sees, if it does not see all.
+    pub indexer: Option<Indexer>,
 }
 
 impl Mla {
@@ -74,6 +77,7 @@ impl Mla {
             kv_b: at.matrix("kv_b_proj", heads * (nope_dim + v_dim), kv_rank),
             gate: gated.then(|| at.matrix("g_proj", heads * v_dim, hidden)),
             out: at.matrix("o_proj", hidden, heads * v_dim),
+            indexer: None,
         })
     }
 
@@ -92,6 +96,7 @@ impl Mla {
     pub(super) fn tensors(&self) -> Vec<&Tensor> {
         let mut all: Vec<_> = self.q_a.iter().flat_map(|q_a| [&q_a.proj, &q_a.norm]).collect();
         all.extend([&self.q, &self.kv_a, &self.kv_norm, &self.kv_b]);
+        all.extend(self.indexer.iter().flat_map(Indexer::tensors));
         all.extend(&self.gate);
         all.push(&self.out);
         all

@@ -1,12 +1,20 @@
 //! The kinds of attention, one module for each.
 
+mod compressed;
 mod delta_net;
 mod gqa;
+mod indexer;
 mod kda;
 mod mla;
 
+pub use self::compressed::{
+    Candidates, Compressed, Compressor, Entries, EntryChoice, EntrySource, IndexKeys,
+};
 pub use self::delta_net::{DeltaNet, DeltaNetLayout};
 pub use self::gqa::{Gqa, QkNorm};
+pub use self::indexer::{
+    FusedIndexer, IndexQueries, Indexer, IndexerKind, KeyPooling, LatentIndexer,
+};
 pub use self::kda::Kda;
 pub use self::mla::Mla;
 use super::rope::Rope;
@@ -24,6 +32,8 @@ pub enum Attention {
     Gqa(Box<Gqa>),
     /// Gated DeltaNet: a gated linear recurrence with one decay for each head.
     DeltaNet(Box<DeltaNet>),
+    /// A window of positions, and compressed entries for older ones.
+    Compressed(Box<Compressed>),
 }
 
 impl Attention {
@@ -34,6 +44,7 @@ impl Attention {
             Self::Mla(mla) => mla.tensors(),
             Self::Gqa(gqa) => gqa.tensors(),
             Self::DeltaNet(net) => net.tensors(),
+            Self::Compressed(compressed) => compressed.tensors(),
         }
     }
 
@@ -43,6 +54,7 @@ impl Attention {
             Self::Kda(_) | Self::DeltaNet(_) => None,
             Self::Mla(mla) => mla.rope.as_ref(),
             Self::Gqa(gqa) => Some(&gqa.rope),
+            Self::Compressed(compressed) => Some(&compressed.rope),
         }
     }
 
@@ -58,6 +70,7 @@ impl Attention {
             Self::Mla(mla) => &mla.out,
             Self::Gqa(gqa) => &gqa.out,
             Self::DeltaNet(net) => &net.out,
+            Self::Compressed(compressed) => &compressed.out,
         }
     }
 }
