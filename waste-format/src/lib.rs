@@ -9,6 +9,7 @@
 //!   a config and conversion [`Settings`].
 //! - [`Container`] is a manifest that has been checked against the files beside it.
 //! - [`ExpertRecord`] views one expert without copying it.
+//! - [`Table`] finds, checks and decodes the rows of an n-gram table, in the models that have one.
 //! - [`synth`] writes containers with random weights.
 //!
 //! ```
@@ -39,7 +40,8 @@ pub mod synth;
 
 pub use container::{
     Bank, Container, EmbeddingBlocks, ExpertMatrix, ExpertRecord, GenerationConfig, Manifest,
-    NEWEST_VERSION, PAGE, RecordChecksums, RecordError, RecordLayout, Settings, TrunkEntry,
+    NEWEST_VERSION, NgramHash, PAGE, RecordChecksums, RecordError, RecordLayout, Settings, Table,
+    TableEntry, TableFormat, TableSealer, TrunkEntry, page_crc,
 };
 pub use error::{Error, FieldError};
 pub use files::{

@@ -22,6 +22,7 @@ pub use crate::blocks::hyper::{
 pub use crate::blocks::mlp::{Activation, Mlp};
 pub use crate::blocks::model::{Layer, Model};
 pub use crate::blocks::moe::{ExpertBiases, Latent, Moe};
+pub use crate::blocks::ngram::{Engram, Ngram, NgramKind, NgramSource, Ple};
 pub use crate::blocks::norm::NormedProjection;
 pub use crate::blocks::residual::Mixer;
 pub use crate::blocks::rope::{Rope, Yarn};

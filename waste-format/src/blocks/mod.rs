@@ -8,6 +8,7 @@ pub(crate) mod hyper;
 pub(crate) mod mlp;
 pub(crate) mod model;
 pub(crate) mod moe;
+pub(crate) mod ngram;
 pub(crate) mod norm;
 pub(crate) mod residual;
 pub(crate) mod rope;

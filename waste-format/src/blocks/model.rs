@@ -8,6 +8,7 @@ use super::feed_forward::FeedForward;
 use super::hyper::{HyperConnection, StreamMerge};
 use super::mlp::Activation;
 use super::moe::Moe;
+use super::ngram::Ngram;
 use super::residual::{Mixer, mixer_tensors};
 use super::tensor::{Scope, Tensor};
 use crate::families::released_names;
@@ -75,6 +76,8 @@ pub struct Model {
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Layer {
+    /// The n-gram table that adds to the residual streams before all else.
+    pub ngram: Option<Box<Ngram>>,
     /// With attention residuals, the mix before attention.
     pub attention_mixer: Option<Mixer>,
     /// With hyper-connections, how attention reads and writes the streams.
@@ -154,6 +157,7 @@ impl Layer {
         feed_forward: FeedForward,
     ) -> Self {
         Self {
+            ngram: None,
             attention_mixer: None,
             attention_hyper: None,
             attention_norm: at.norm("input_layernorm", hidden),
@@ -167,7 +171,8 @@ impl Layer {
 
     /// Its trunk tensors.
     pub fn tensors(&self) -> Vec<&Tensor> {
-        let mut all: Vec<_> = mixer_tensors(&self.attention_mixer).collect();
+        let mut all: Vec<_> = self.ngram.iter().flat_map(|ngram| ngram.tensors()).collect();
+        all.extend(mixer_tensors(&self.attention_mixer));
         all.extend(self.attention_hyper.iter().flat_map(HyperConnection::tensors));
         all.push(&self.attention_norm);
         all.extend(self.attention.tensors());

@@ -9,22 +9,24 @@ use serde_json::{Map, Value, json};
 use crate::container::checksums::{
     Checksums, how_to_seal, is_manifest_intact, seal_manifest, set_crc,
 };
+use crate::container::table::TABLES_VERSION;
 use crate::container::widths::distinct_layouts;
 use crate::files::fields::Fields;
 use crate::{
     Codebooks, Error, ExpertFormat, FieldError, MANIFEST_FILE, Model, Part, RecordLayout, Role,
-    Storage, Tensor, Trellis, TrunkEntry, read_json,
+    Storage, TableEntry, TableFormat, Tensor, Trellis, TrunkEntry, read_json,
 };
 
 /// The newest format version that opens. Every earlier one does too.
-pub const NEWEST_VERSION: usize = 2;
-const KEYS: [&str; 8] = [
+pub const NEWEST_VERSION: usize = 3;
+const KEYS: [&str; 9] = [
     "format_version",
     "arch",
     "tensor_prefix",
     "config",
     "expert_quant",
     "layers",
+    "tables",
     "trunk",
     "checksums",
 ];
@@ -56,6 +58,7 @@ pub struct Manifest {
     /// The other layouts that some banks have.
     pub(crate) narrower: Vec<RecordLayout>,
     pub(crate) banks: Vec<Bank>,
+    pub(crate) tables: Vec<TableEntry>,
     pub(crate) trunk: Vec<TrunkEntry>,
     pub(crate) checksums: Checksums,
     by_name: HashMap<String, usize>,
@@ -114,6 +117,7 @@ impl Manifest {
         let entries = top.required("trunk", top.array("trunk")?)?.iter().enumerate();
         let trunk = entries.map(|(index, entry)| TrunkEntry::parse(entry, index, version));
         let mut manifest = Self::new(model, layout, banks, trunk.collect::<Result<_, _>>()?)?;
+        manifest.tables = TableEntry::parse_all(&top, &manifest.model, version)?;
         manifest.checksums = Checksums::parse(&top, &manifest)?;
         let extras = top.map().iter().filter(|(key, _)| !KEYS.contains(&key.as_str()));
         manifest.extras = extras.map(|(key, value)| (key.clone(), value.clone())).collect();
@@ -148,7 +152,11 @@ impl Manifest {
             return Err(FieldError::invalid(field(second.2), format!("overlaps {}", first.2)));
         }
         let (layout, narrower) = distinct_layouts(&model, layout, &banks)?;
+        let tables = model.ngram_layers().map(|(layer, ngram)| {
+            TableEntry::new(&model, layer, ngram, TableFormat::released(ngram).narrowed())
+        });
         Ok(Self {
+            tables: tables.collect(),
             model,
             layout,
             narrower,
@@ -176,6 +184,8 @@ impl Manifest {
             set_crc(&mut entry, "headers_crc32", bank.headers_crc);
             (bank.layer.to_string(), entry)
         };
+        let tables = self.tables.iter().map(TableEntry::to_json);
+        let tables = (!self.tables.is_empty()).then(|| tables.collect());
         let values: [Value; KEYS.len()] = [
             self.format_version().into(),
             self.model.arch.as_str().into(),
@@ -183,6 +193,7 @@ impl Manifest {
             self.model.config().clone(),
             self.layout.format().encoding().to_json(),
             self.banks.iter().map(bank).collect(),
+            tables.unwrap_or_default(),
             self.trunk.iter().map(TrunkEntry::to_json).collect(),
             self.checksums.to_json().into(),
         ];
@@ -198,7 +209,8 @@ impl Manifest {
     /// The lowest format version that can express it, which is the one written.
     pub fn format_version(&self) -> usize {
         let trunk = self.trunk.iter().map(|entry| entry.storage.version());
-        trunk.fold(self.layout.format().encoding().version(), usize::max)
+        let tables = self.tables.iter().map(|_| TABLES_VERSION);
+        trunk.chain(tables).fold(self.layout.format().encoding().version(), usize::max)
     }
 
     /// The model.
@@ -215,6 +227,21 @@ impl Manifest {
     /// The banks, in layer order.
     pub fn banks(&self) -> &[Bank] {
         &self.banks
+    }
+
+    /// The n-gram tables, in layer order.
+    pub fn tables(&self) -> &[TableEntry] {
+        &self.tables
+    }
+
+    /// The same layout with other formats of its n-gram tables. `format` is given the number of each
+    /// table, from 0.
+    pub fn with_table_formats(mut self, mut format: impl FnMut(usize) -> TableFormat) -> Self {
+        let tables = self.model.ngram_layers().enumerate().map(|(number, (layer, ngram))| {
+            TableEntry::new(&self.model, layer, ngram, format(number))
+        });
+        self.tables = tables.collect();
+        self
     }
 
     /// Every entry of the trunk, including any that the model has no use for.
@@ -260,13 +287,18 @@ impl Manifest {
         (self.banks.len() * vq.map_or(0, |vq| 3 * vq.stages * Codebooks::record_bytes(vq))) as u64
     }
 
-    /// The size of the trunk, codebooks and banks together.
-    pub fn disk_bytes(&self) -> u64 {
-        let banks: u64 = self.banks.iter().map(|bank| bank.bytes).sum();
-        self.trunk_file_bytes() + self.codebook_bytes() + banks
+    /// The size of the n-gram tables.
+    pub fn table_bytes(&self) -> u64 {
+        self.tables.iter().map(TableEntry::bytes).sum()
     }
 
-    /// The parameters of the text model.
+    /// The size of the trunk, codebooks, banks and n-gram tables together.
+    pub fn disk_bytes(&self) -> u64 {
+        let banks: u64 = self.banks.iter().map(|bank| bank.bytes).sum();
+        self.trunk_file_bytes() + self.codebook_bytes() + banks + self.table_bytes()
+    }
+
+    /// The parameters of the text model, without its n-gram tables.
     pub fn params_total(&self) -> u64 {
         self.params(self.model.moe().experts)
     }
@@ -290,8 +322,20 @@ impl Manifest {
     pub fn quantization(&self) -> String {
         let present = Storage::ALL.iter().filter(|&&s| self.trunk.iter().any(|e| e.storage == s));
         let names: Vec<_> = present.map(|storage| storage.name()).collect();
-        format!("experts {}, trunk {}", self.experts_name(), names.join("/"))
+        let summary = format!("experts {}, trunk {}", self.experts_name(), names.join("/"));
+        let mut tables: Vec<_> = self.tables.iter().map(|table| table.format.name()).collect();
+        tables.dedup();
+        if tables.is_empty() { summary } else { format!("{summary}, tables {}", tables.join("/")) }
     }
+}
+
+/// The `file` of an entry, which cannot lead out of the container.
+pub(super) fn bare_file_name<'a>(entry: &Fields<'a>) -> Result<&'a str, FieldError> {
+    let file = entry.required("file", entry.text("file")?)?;
+    if matches!(file, "" | "." | "..") || file.contains(['/', '\\', ':', '\0']) {
+        return Err(entry.invalid("file", format!("must be a bare file name, not {file:?}")));
+    }
+    Ok(file)
 }
 
 fn parse_banks(
@@ -304,10 +348,7 @@ fn parse_banks(
         let key = layer.to_string();
         let absent = || layers.invalid(&key, "is missing: that layer has not been converted");
         let bank = layers.object(&key)?.ok_or_else(absent)?;
-        let file = bank.required("file", bank.text("file")?)?;
-        if matches!(file, "" | "." | "..") || file.contains(['/', '\\', ':', '\0']) {
-            return Err(bank.invalid("file", format!("must be a bare file name, not {file:?}")));
-        }
+        let file = bare_file_name(&bank)?;
         let (format, record_bytes) = match (bank.get("bits"), layout.format()) {
             (None, format) => (format, layout.record_bytes()),
             (Some(_), ExpertFormat::Trellis(_)) => {

@@ -1,4 +1,5 @@
-//! The container: its manifest, its trunk, its banks of expert records, and their checksums.
+//! The container: its manifest, its trunk, its banks of expert records, its n-gram tables, and
+//! their checksums.
 
 mod checksums;
 mod fit;
@@ -6,6 +7,7 @@ mod generation;
 mod manifest;
 mod predict;
 mod record;
+mod table;
 mod trunk;
 mod widths;
 
@@ -21,6 +23,7 @@ pub use self::manifest::{Bank, Manifest, NEWEST_VERSION};
 pub use self::predict::Settings;
 pub use self::record::{ExpertMatrix, ExpertRecord, PAGE, RecordError, RecordLayout};
 use self::record::{HEADER_BYTES, Header};
+pub use self::table::{NgramHash, Table, TableEntry, TableFormat, TableSealer, page_crc};
 pub use self::trunk::TrunkEntry;
 use crate::files::file_size;
 use crate::{CODEBOOKS_FILE, Codebooks, Error, MANIFEST_FILE, Model, TRUNK_FILE, write_atomic};
@@ -31,11 +34,12 @@ pub struct Container {
     dir: PathBuf,
     manifest: Manifest,
     codebooks: Codebooks,
+    tables: Vec<Table>,
 }
 
 impl Container {
-    /// Opens the container in `dir`. It reads the manifest, the codebooks and the first header of
-    /// each bank. Where the manifest has checksums, it checks the codebooks, the vocabulary, both
+    /// Opens the container in `dir`. It reads the manifest, the codebooks, the first header of
+    /// each bank and the trailer of each n-gram table. Where the manifest has checksums, it checks the codebooks, the vocabulary, both
     /// ends of each bank and a sample of the embedding table. The rest of the trunk is left to its
     /// reader: see [`TrunkEntry::check_crc`](crate::TrunkEntry::check_crc).
     pub fn open(dir: impl AsRef<Path>) -> Result<Self, Error> {
@@ -91,7 +95,9 @@ impl Container {
             }
         }
         manifest.check_quickly(dir)?;
-        Ok(Self { dir: dir.to_owned(), manifest, codebooks })
+        let tables = manifest.tables.iter().map(|entry| Table::open(dir, manifest.model(), entry));
+        let tables = tables.collect::<Result<_, _>>()?;
+        Ok(Self { dir: dir.to_owned(), manifest, codebooks, tables })
     }
 
     /// The folder.
@@ -112,6 +118,11 @@ impl Container {
     /// The codebooks; empty unless experts are vector-quantized.
     pub fn codebooks(&self) -> &Codebooks {
         &self.codebooks
+    }
+
+    /// The n-gram tables, in layer order.
+    pub fn tables(&self) -> &[Table] {
+        &self.tables
     }
 
     /// The file that trunk entries point into.

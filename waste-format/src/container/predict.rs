@@ -1,8 +1,8 @@
 //! The layout of a container, from a config and conversion settings alone.
 
 use crate::{
-    Bank, ExpertFormat, FieldError, Manifest, Model, RecordLayout, Role, Storage, Tensor,
-    TrunkEntry, Vq,
+    Bank, ExpertFormat, FieldError, Manifest, Model, RecordLayout, Role, Storage, TableFormat,
+    Tensor, TrunkEntry, Vq,
 };
 
 /// An 8-bit trunk below this size is the default.
@@ -20,18 +20,26 @@ pub struct Settings {
     pub trunk: Option<Storage>,
     /// Matrices with fewer elements stay F32. 65,536 by default.
     pub small_tensor: usize,
+    /// Whether n-gram tables keep the format of the release. By default they have 8 bits.
+    pub exact_tables: bool,
 }
 
 impl Default for Settings {
     fn default() -> Self {
-        Self { experts: ExpertFormat::Vq(Vq::VQ3R), trunk: None, small_tensor: 1 << 16 }
+        Self {
+            experts: ExpertFormat::Vq(Vq::VQ3R),
+            trunk: None,
+            small_tensor: 1 << 16,
+            exact_tables: false,
+        }
     }
 }
 
 impl Settings {
-    /// Keeps the routed experts of a release as they are, and a trunk that is in bfloat16.
+    /// Keeps the routed experts and n-gram tables of a release as they are, and a trunk that is in bfloat16.
     pub fn lossless(model: &Model) -> Self {
-        Self::default().with_experts(model.released_experts()).with_trunk(Storage::Bf16)
+        let exact = Self { exact_tables: true, ..Self::default() };
+        exact.with_experts(model.released_experts()).with_trunk(Storage::Bf16)
     }
 
     /// Sets [`experts`](Self::experts).
@@ -82,13 +90,19 @@ impl Manifest {
                 storage => storage,
             })
         };
-        match settings.trunk {
+        let manifest = match settings.trunk {
             Some(bulk) => with(bulk),
             None => match with(Storage::Q8G)? {
                 wide if wide.trunk_file_bytes() < SMALL_TRUNK_BYTES => Ok(wide),
                 _ => with(settings.four_bit_trunk()),
             },
+        }?;
+        if !settings.exact_tables {
+            return Ok(manifest);
         }
+        let released: Vec<_> =
+            model.ngram_layers().map(|(_, n)| TableFormat::released(n)).collect();
+        Ok(manifest.with_table_formats(|table| released[table]))
     }
 
     /// A manifest with a storage of the caller's choice for each tensor. The trunk is in the order

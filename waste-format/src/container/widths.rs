@@ -32,10 +32,11 @@ impl Manifest {
         mut widths: impl FnMut(usize) -> Trellis,
     ) -> Result<Self, FieldError> {
         let storage = |tensor: &Tensor| self.find(&tensor.name).map_or(Storage::F32, |e| e.storage);
-        Self::lay_out_banks(self.model(), |bank| ExpertFormat::Trellis(widths(bank)), storage)
+        let format = |bank| ExpertFormat::Trellis(widths(bank));
+        Ok(self.lend_table_formats(Self::lay_out_banks(self.model(), format, storage)?))
     }
 
-    /// Like [`lay_out`](Self::lay_out), with the experts in the formats of this manifest. If `model`
+    /// Like [`lay_out`](Self::lay_out), with the experts and tables in the formats of this manifest. If `model`
     /// has fewer banks, they take the formats of banks at even distances.
     pub fn lay_out_alike(
         &self,
@@ -44,7 +45,13 @@ impl Manifest {
     ) -> Result<Self, FieldError> {
         let (ours, theirs) = (self.banks.len(), model.moe_layers().count());
         let format = |bank: usize| self.banks[(2 * bank + 1) * ours / (2 * theirs)].format;
-        Self::lay_out_banks(model, format, storage)
+        Ok(self.lend_table_formats(Self::lay_out_banks(model, format, storage)?))
+    }
+
+    /// Gives the first n-gram tables of `other` the formats of this manifest's.
+    fn lend_table_formats(&self, other: Self) -> Self {
+        let own = other.tables.clone();
+        other.with_table_formats(|table| self.tables.get(table).unwrap_or(&own[table]).format)
     }
 
     /// The name of the experts' format, such as `VQ3R` or `T2/T223 (2.13 bits)`.

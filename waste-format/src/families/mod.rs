@@ -66,6 +66,8 @@ pub(crate) struct SliceSize {
     pub layers: usize,
     pub experts: usize,
     pub vocab: usize,
+    /// Whether n-gram tables keep the size that the config gives them.
+    pub has_whole_tables: bool,
 }
 
 impl Family {
@@ -107,6 +109,7 @@ impl Model {
         });
         config["num_hidden_layers"] = size.layers.into();
         config["vocab_size"] = size.vocab.into();
+        crate::blocks::ngram::shrink(&mut config, size);
         (family.shrink)(&mut config, size);
         describe(&config.into(), "", None)
     }

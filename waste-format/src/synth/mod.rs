@@ -7,6 +7,7 @@
 mod experts;
 mod shapes;
 mod slices;
+mod tables;
 mod trunk;
 mod vocabulary;
 
@@ -44,9 +45,31 @@ pub fn write_manifest(
     dir: impl AsRef<Path>,
     manifest: Manifest,
     seed: u64,
+    progress: impl FnMut(u64, u64) -> ControlFlow<()>,
+) -> Result<Container, Error> {
+    write_files(dir.as_ref(), &manifest, seed, None, progress)
+}
+
+/// Like [`write_manifest`], but of each n-gram table it writes only the pages that these `texts` of
+/// token ids read. The others are holes, which fail their checks and on most file systems take no
+/// space, so a test can afford a table of any size.
+pub fn write_sparse(
+    dir: impl AsRef<Path>,
+    manifest: Manifest,
+    seed: u64,
+    texts: &[&[u32]],
+) -> Result<Container, Error> {
+    write_files(dir.as_ref(), &manifest, seed, Some(texts), |_, _| ControlFlow::Continue(()))
+}
+
+fn write_files(
+    dir: &Path,
+    manifest: &Manifest,
+    seed: u64,
+    texts: Option<&[&[u32]]>,
     mut progress: impl FnMut(u64, u64) -> ControlFlow<()>,
 ) -> Result<Container, Error> {
-    let (dir, model) = (dir.as_ref(), manifest.model());
+    let model = manifest.model();
     // A manifest that was read from a container may have its tensors in any order.
     let storage = |t: &Tensor| manifest.find(&t.name).map_or(crate::Storage::F32, |e| e.storage);
     let mut manifest = manifest
@@ -61,6 +84,7 @@ pub fn write_manifest(
     let mut random = Random::new(seed);
     trunk::write(dir, &manifest, &mut random, &mut advance)?;
     experts::write(dir, &manifest, &mut random, &mut advance)?;
+    tables::write(dir, &manifest, seed, texts, &mut advance)?;
     vocabulary::write(dir, model.vocab, !model.vision.is_empty())?;
     let config = model.config().get("_outer").unwrap_or(model.config());
     if let Some(mut tower) =

@@ -15,7 +15,7 @@ pub fn stand_in(manifest: &Manifest, bytes: u64) -> Result<Manifest, FieldError>
     let trunk: u64 = model.layers[last].tensors().iter().map(|t| manifest.entry(t).bytes()).sum();
     let layers = bytes / (trunk + (experts * layout.record_bytes()) as u64);
     let layers = (layers as usize).max(2).min(model.layers.len());
-    lay_out(manifest, SliceSize { layers, experts, vocab: VOCAB })
+    lay_out(manifest, SliceSize { layers, experts, vocab: VOCAB, has_whole_tables: false })
 }
 
 /// The manifest of a text model like that of `manifest`, in the same encodings, but with this many
@@ -26,7 +26,7 @@ pub fn slice(manifest: &Manifest, layers: usize, experts: usize) -> Result<Manif
         let reason = format!("is {most}, so a slice cannot have {layers} layers");
         return Err(FieldError::invalid("num_hidden_layers", reason));
     }
-    lay_out(manifest, SliceSize { layers, experts, vocab })
+    lay_out(manifest, SliceSize { layers, experts, vocab, has_whole_tables: true })
 }
 
 fn lay_out(manifest: &Manifest, size: SliceSize) -> Result<Manifest, FieldError> {

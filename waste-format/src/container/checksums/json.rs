@@ -10,8 +10,16 @@ use crate::files::fields::Fields;
 pub(super) const MANIFEST_KEY: &str = "manifest";
 
 /// The top-level keys that decide a result. `arch` is only a label.
-const DECISIVE_KEYS: [&str; 7] =
-    ["format_version", "tensor_prefix", "config", "expert_quant", "layers", "trunk", "checksums"];
+const DECISIVE_KEYS: [&str; 8] = [
+    "format_version",
+    "tensor_prefix",
+    "config",
+    "expert_quant",
+    "layers",
+    "tables",
+    "trunk",
+    "checksums",
+];
 
 /// The checksum of everything in a manifest that decides a result, except this checksum itself.
 fn hash_manifest(manifest: &Value) -> u32 {

@@ -23,7 +23,10 @@ pub(super) use self::side_files::find as find_side_file;
 use crate::container::record::HEADER_BYTES;
 use crate::files::fields::Fields;
 use crate::files::file_size;
-use crate::{Bank, CODEBOOKS_FILE, Error, FieldError, Manifest, Part, TRUNK_FILE, TrunkEntry};
+use crate::{
+    Bank, CODEBOOKS_FILE, Error, FieldError, Manifest, Part, TRUNK_FILE, Table, TableEntry,
+    TrunkEntry,
+};
 
 const CHUNK: usize = 1 << 20;
 
@@ -125,6 +128,10 @@ impl Manifest {
             let bank = &mut self.banks[number];
             (bank.ends_crc, bank.headers_crc) = (Some(ends), Some(headers));
         }
+        for number in 0..self.tables.len() {
+            self.tables[number].crc = None;
+            self.tables[number].crc = Some(self.table_crc(dir, &self.tables[number])?);
+        }
         let codebooks = self.layout.format().vq().map(|_| self.hash_codebooks(dir)).transpose()?;
         let embedding_sample = Some(hash(&trunk, self.sample(), &mut progress)?);
         self.checksums = Checksums { codebooks, embedding_sample, ..Checksums::default() };
@@ -149,8 +156,8 @@ impl Manifest {
     }
 
     /// The files in `dir` that are cut short or contradict their checksums. It reads what
-    /// [`record_checksums`](Self::record_checksums) does, so not the weights of experts, and passes
-    /// over missing files and those that people may edit.
+    /// [`record_checksums`](Self::record_checksums) does, so not the weights of experts and tables,
+    /// and passes over missing files and those that people may edit.
     pub fn damaged_files(
         &self,
         dir: impl AsRef<Path>,
@@ -173,6 +180,7 @@ impl Manifest {
         for bank in &self.banks {
             note(self.check_headers(dir, bank, &mut progress))?;
         }
+        self.tables.iter().try_for_each(|entry| note(self.table_crc(dir, entry).map(drop)))?;
         let side_files = &self.checksums.side_files;
         side_files.vocabulary().try_for_each(|name| note(side_files.check(dir, name)))?;
         Ok(damaged)
@@ -192,8 +200,8 @@ impl Manifest {
     }
 
     /// The CRCs that stand for the weights in `dir`: of each tensor that the model uses in order of
-    /// name, of the codebooks if there are any, and of each bank's headers in order of layer. Those
-    /// that are not recorded are computed, which for a container of the C engine reads the trunk.
+    /// name, of the codebooks if there are any, and of each bank's headers and then each n-gram table
+    /// in order of layer. Those that are not recorded are computed, which for a container of the C engine reads the trunk.
     pub fn weight_checksums(
         &self,
         dir: impl AsRef<Path>,
@@ -214,7 +222,15 @@ impl Manifest {
             let compute = || hash(&dir.join(&bank.file), Self::headers(bank), &mut progress);
             all.push(bank.headers_crc.map_or_else(compute, Ok)?);
         }
+        for entry in &self.tables {
+            all.push(entry.crc.map_or_else(|| self.table_crc(dir, entry), Ok)?);
+        }
         Ok(all)
+    }
+
+    /// The checksum of a table's trailer, which must be sound, and the recorded one if there is any.
+    fn table_crc(&self, dir: &Path, entry: &TableEntry) -> Result<u32, Error> {
+        Ok(Table::open(dir, self.model(), entry)?.crc())
     }
 
     /// The checks that are cheap enough for every open.
