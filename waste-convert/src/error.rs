@@ -74,7 +74,7 @@ pub enum Error {
         dir: PathBuf,
         /// Whether it lacks the trunk.
         trunk: bool,
-        /// The layers whose experts it lacks.
+        /// The layers whose experts or n-gram table it lacks.
         layers: Layers,
         /// How many of the source's shards are missing or short.
         absent_shards: usize,

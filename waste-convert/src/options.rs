@@ -152,8 +152,8 @@ pub struct Options {
     /// text. A tensor that the model does not use is otherwise an error, unless its family knows
     /// that it changes no result. A tensor that the model does use is converted regardless.
     pub ignore_tensors: Vec<String>,
-    /// The layers whose experts this run converts; all by default. Runs accumulate in one folder,
-    /// and folders can be copied together.
+    /// The layers whose experts and n-gram tables this run converts; all by default. Runs accumulate
+    /// in one folder, and folders can be copied together.
     pub layers: Option<Layers>,
     /// Leaves the trunk to another run.
     pub skip_trunk: bool,
@@ -208,7 +208,7 @@ impl Options {
     /// The storage that these options choose, for a release whose experts are `released`. A size to
     /// fit is left to [`predict`](Self::predict).
     pub fn settings(&self, released: ExpertFormat) -> Settings {
-        let settings = Settings::default().with_experts(match self.experts {
+        let mut settings = Settings::default().with_experts(match self.experts {
             _ if self.lossless => released,
             Experts::T2 => ExpertFormat::Trellis(Trellis::T2),
             Experts::T3 | Experts::Auto => ExpertFormat::Trellis(Trellis::T3),
@@ -218,6 +218,7 @@ impl Options {
             Experts::Vq4p => ExpertFormat::Vq(Vq::VQ4P),
             Experts::Native => released,
         });
+        settings.exact_tables = self.lossless;
         match self.trunk_bits {
             _ if self.lossless => settings.with_trunk(Storage::Bf16),
             None => settings,

@@ -28,6 +28,13 @@ pub enum Stage {
     Downloading,
     /// The work is complete.
     Done,
+    /// Writing the n-gram table of a layer.
+    Table {
+        /// The layer's number, from 0.
+        layer: usize,
+        /// The number of layers in the model.
+        layers: usize,
+    },
 }
 
 impl fmt::Display for Stage {
@@ -36,6 +43,9 @@ impl fmt::Display for Stage {
             Self::Inspecting => f.write_str("reading headers"),
             Self::Trunk => f.write_str("trunk"),
             Self::Experts { layer, layers } => write!(f, "layer {} of {layers}", layer + 1),
+            Self::Table { layer, layers } => {
+                write!(f, "n-gram table of layer {} of {layers}", layer + 1)
+            }
             Self::Downloading => f.write_str("downloading"),
             Self::Done => f.write_str("done"),
         }

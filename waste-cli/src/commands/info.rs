@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use anyhow::Result;
 use serde_json::{Value, json};
 use waste_model::Plan;
-use waste_model::format::{Container, GenerationConfig, Manifest};
+use waste_model::format::{Container, GenerationConfig, Manifest, TableEntry};
 use waste_model::io::format_size;
 
 use super::version;
@@ -31,7 +31,7 @@ pub fn info(flags: &Shared) -> Result<()> {
     let (model, cache) = (manifest.model(), plan.expert_cache()?);
     let (total, active) = (manifest.params_total(), manifest.params_active());
     if flags.json {
-        return output::line(json!({
+        let mut report = json!({
             "engine": version::NUMBER,
             "arch": model.arch,
             "layers": model.layers.len(),
@@ -44,7 +44,11 @@ pub fn info(flags: &Shared) -> Result<()> {
             "expert_cache_bytes": cache,
             "sampling": generation.as_ref().map(sampling_json),
             "eos_ids": eos_ids(&manifest, generation.as_ref()),
-        }));
+        });
+        if !manifest.tables().is_empty() {
+            report["ngram_tables"] = manifest.tables().iter().map(table_json).collect();
+        }
+        return output::line(report);
     }
     let mut rows = vec![
         ("engine", version::line()?),
@@ -58,6 +62,11 @@ pub fn info(flags: &Shared) -> Result<()> {
         ("on disk", format_size(manifest.disk_bytes())),
         ("expert cache", format_size(cache)),
     ];
+    rows.extend(manifest.tables().iter().map(|table| {
+        let TableEntry { layer, rows, width, .. } = table;
+        let size = format_size(table.bytes());
+        ("n-gram table", format!("{rows} rows of {width} in layer {layer}, {size}"))
+    }));
     rows.extend(generation.as_ref().map(|generation| ("sampling", sampling_text(generation))));
     let ends: Vec<_> = eos_ids(&manifest, generation.as_ref()).iter().map(u32::to_string).collect();
     rows.extend((!ends.is_empty()).then(|| ("end of text", ends.join(", "))));
@@ -68,6 +77,13 @@ pub fn info(flags: &Shared) -> Result<()> {
 fn eos_ids(manifest: &Manifest, generation: Option<&GenerationConfig>) -> BTreeSet<u32> {
     let more = generation.into_iter().flat_map(|generation| &generation.eos_ids);
     manifest.model().eos_ids.iter().chain(more).copied().collect()
+}
+
+fn table_json(table: &TableEntry) -> Value {
+    let TableEntry { layer, rows, width, format, .. } = table;
+    json!({
+        "layer": layer, "rows": rows, "width": width, "format": format.name(), "bytes": table.bytes(),
+    })
 }
 
 fn sampling_json(config: &GenerationConfig) -> Value {

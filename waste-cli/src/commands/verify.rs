@@ -57,6 +57,8 @@ fn print(verdict: &Verdict, seconds: f64) -> Result<()> {
         };
         rows.push(("trunk error", describe(&comparison.trunk)));
         rows.push(("expert error", describe(&comparison.experts)));
+        let tables = Some(&comparison.tables).filter(|tables| tables.matrices > 0);
+        rows.extend(tables.map(|tables| ("table error", describe(tables))));
     }
     rows.push(("result", if verdict.damage.is_empty() { "sound" } else { "damaged" }.to_owned()));
     output::table(&rows)
@@ -74,9 +76,9 @@ fn to_json(verdict: &Verdict) -> Value {
         "damage": damage.collect::<Vec<_>>(),
     });
     if let Some(comparison) = &verdict.comparison {
-        for (key, error) in
-            [("trunk_error", &comparison.trunk), ("expert_error", &comparison.experts)]
-        {
+        let always = [("trunk_error", &comparison.trunk), ("expert_error", &comparison.experts)];
+        let tables = Some(("table_error", &comparison.tables)).filter(|(_, e)| e.matrices > 0);
+        for (key, error) in always.into_iter().chain(tables) {
             report[key] = json!({
                 "matrices": error.matrices,
                 "mean": rounded(error.mean, 5),

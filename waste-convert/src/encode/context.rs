@@ -44,7 +44,7 @@ impl<'a> ConversionContext<'a> {
         })
     }
 
-    /// The next of the reads: a chunk of a trunk tensor, or a matrix of an expert.
+    /// The next of the reads: a chunk of a trunk tensor or a table, or a matrix of an expert.
     pub fn next_weights(&mut self) -> Result<Weights> {
         self.input.next(&mut self.reporter)
     }

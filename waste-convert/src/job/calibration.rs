@@ -80,12 +80,15 @@ impl<'a> Calibration<'a> {
     /// Given a written trunk, returns the layers that the text has yet to pass through, and the
     /// number of leading layers whose trunk entries are already calibrated.
     ///
-    /// The text goes on from the activations that an earlier run left. If a bank before those is
-    /// lost, it starts over, but only what is missing is encoded.
+    /// The text goes on from the activations that an earlier run left. If a bank or a table before
+    /// those is lost, it starts over, but only what is missing is encoded.
     pub fn remaining(&self, output: &Output) -> (Range<usize>, usize) {
         let (manifest, count) = (self.manifest, self.manifest.model().layers.len());
         let missing = manifest.banks().iter().filter(|bank| !output.has_layer(manifest, bank));
-        let missing: Vec<usize> = missing.map(|bank| bank.layer).collect();
+        let tables = manifest.tables().iter().filter(|t| !output.has_table(manifest.model(), t));
+        let mut missing: Vec<usize> =
+            missing.map(|bank| bank.layer).chain(tables.map(|table| table.layer)).collect();
+        missing.sort_unstable();
         let has_activations =
             |&layer: &usize| output.size(&activations_file(layer)) == self.activation_bytes(layer);
         let latest = |most: usize| (1..=most).rfind(has_activations).unwrap_or(0);

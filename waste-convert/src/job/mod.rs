@@ -1,8 +1,9 @@
 //! A conversion from start to finish.
 //!
 //! [`plan`] binds every tensor and lays out the container. [`output`] takes the output folder, and
-//! [`work`] lists what that still lacks. [`trunk`] and [`bank`] then write the files, under the
-//! control of [`calibration`] if there is a text, while [`reclaim`] deletes the finished shards.
+//! [`work`] lists what that still lacks. [`trunk`], [`table`] and [`bank`] then write the files,
+//! under the control of [`calibration`] if there is a text, while [`reclaim`] deletes the finished
+//! shards.
 
 mod bank;
 mod calibration;
@@ -12,6 +13,7 @@ mod plan;
 mod reclaim;
 mod space;
 mod stored_head;
+mod table;
 mod trunk;
 mod work;
 
@@ -19,20 +21,22 @@ use std::ops::ControlFlow;
 use std::path::Path;
 use std::sync::Arc;
 
-use waste_format::{Container, GenerationConfig, MANIFEST_FILE, Manifest};
+use waste_format::{Container, GenerationConfig, MANIFEST_FILE, Manifest, NgramHash};
 
 use self::bank::BankWriter;
 use self::calibration::Calibration;
 pub use self::estimate::{Estimate, estimate};
 pub(crate) use self::output::JOURNAL_FILE;
 use self::output::Output;
-use self::plan::Plan;
+use self::plan::{Plan, TableWork};
 use self::reclaim::Reclaimer;
 use self::work::RemainingWork;
 use crate::disk::check_free_space;
 use crate::encode::ConversionContext;
 use crate::progress::Reporter;
-use crate::source::{Checkpoint, MissingShards, Prefetch, SourceFiles, side_files, total_bytes};
+use crate::source::{
+    Checkpoint, MissingShards, Prefetch, SourceFiles, Span, side_files, total_bytes,
+};
 use crate::{Error, Experts, Options, Progress, Reclaim, Result, Source, Stage};
 
 /// Converts `source` into the folder `out`, which does not open as a container until it is whole.
@@ -154,6 +158,7 @@ fn run(
         Err(fault) if is_resumed || stored.is_some() => tracing::warn!("{fault}"),
         checked => checked?,
     }
+    let hashes = plan.table_hashes(files, &side_files, &mut reporter)?;
     plan.unbound.warn();
     plan.warn_of_excess(options, &side_files);
     let check_can_replace = |freed: u64| {
@@ -169,7 +174,7 @@ fn run(
     };
     let mut output = Output::claim(out, identity, options.replace, check_can_replace)?;
     let finished = output.finished(&plan.manifest, &side_files, check_can_redo, &mut reporter)?;
-    let total = plan.inputs().map(|input| total_bytes(&input.spans)).sum();
+    let total = plan.spans().map(Span::bytes).sum();
     reporter.progress = Progress { stage: Stage::Trunk, done: total, resumed: total, total };
     let mut reclaimer = Reclaimer::new(files, &plan, options.reclaim);
     let container = match finished {
@@ -186,7 +191,7 @@ fn run(
         }
         None => {
             output.begin(&side_files)?;
-            let mut job = Job { files, plan: &plan, options, calibration, reclaimer };
+            let mut job = Job { files, plan: &plan, options, hashes, calibration, reclaimer };
             reporter = job.complete(&mut output, reporter)?;
             output.publish(plan.manifest.clone(), &mut reporter)?
         }
@@ -203,6 +208,8 @@ struct Job<'a> {
     files: &'a Arc<SourceFiles>,
     plan: &'a Plan,
     options: &'a Options,
+    /// The constants of each n-gram table whose shards are there.
+    hashes: Vec<Option<NgramHash>>,
     calibration: Option<Calibration<'a>>,
     reclaimer: Option<Reclaimer<'a>>,
 }
@@ -219,8 +226,10 @@ impl Job<'_> {
         let (work, rest) = remaining.split(plan, options);
         plan.shards.check_not_reclaimed(self.files, work.shards(plan).into_iter().flatten())?;
         let reads = work.reads(plan);
-        let total = reporter.progress.total - total_bytes(&rest.reads(plan));
-        let resumed = total - total_bytes(&reads);
+        // Chunks that share a block of scales each read it, so the reads may exceed the source.
+        let unread = total_bytes(&reads);
+        let total = reporter.progress.total.saturating_sub(total_bytes(&rest.reads(plan)));
+        let (total, resumed) = (total.max(unread), total.saturating_sub(unread));
         reporter.progress = Progress { stage: Stage::Trunk, done: resumed, resumed, total };
 
         self.reclaim(output, &mut reporter)?;
@@ -262,6 +271,12 @@ impl Job<'_> {
         let layers = manifest.model().layers.len();
         let mut banks = BankWriter::new(manifest, 0)?;
         for work in &work.layers {
+            // The table comes first, because calibration runs the layer.
+            if let Some(TableWork { number, written }) = work.table {
+                cx.reporter.progress.stage = Stage::Table { layer: work.layer, layers };
+                let hash = self.hashes[number].as_ref().expect("the table's shards are there");
+                table::write(cx, output, &manifest.tables()[number], hash, written)?;
+            }
             // An encoder does some work only once, such as RVQ's first fit, so it is kept if it can be.
             if banks.layout != manifest.layout_of(work.layer) {
                 banks = BankWriter::new(manifest, work.layer)?;

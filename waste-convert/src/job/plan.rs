@@ -6,7 +6,8 @@ use std::sync::Arc;
 
 use sha2::{Digest, Sha256};
 use waste_format::{
-    ExpertFormat, FieldError, Manifest, Model, Part, Role, Settings, Storage, Tensor, TrunkEntry,
+    ExpertFormat, FieldError, Manifest, Model, NgramHash, Part, Role, Settings, Storage,
+    TableSealer, Tensor, TrunkEntry,
 };
 
 use super::output::{OutputRecords, Recipe, RunRecord, earlier};
@@ -15,8 +16,10 @@ use crate::encode::formats;
 use crate::hex::hex;
 use crate::hub::Origin;
 use crate::progress::Reporter;
-use crate::source::side_files::SideFiles;
-use crate::source::{CONFIG_FILE, Checkpoint, Shards, SourceFiles, Span, UnboundTensors};
+use crate::source::side_files::{SideFiles, token_map};
+use crate::source::{
+    CONFIG_FILE, Checkpoint, Prefetch, Shards, SourceFiles, Span, TableSource, UnboundTensors,
+};
 use crate::{Effort, Error, Options, Result};
 
 /// A container's layout, with the source of every tensor.
@@ -26,13 +29,16 @@ pub(super) struct Plan {
     pub trunk: SourceSpans,
     /// For each bank, the three matrices of each expert.
     pub banks: Vec<SourceSpans>,
+    /// The source of each n-gram table, unless any of its shards is pending.
+    pub tables: Vec<Option<TableSource>>,
     pub shards: Shards,
     pub unbound: UnboundTensors,
     /// Whether a partly written trunk is sure to have this layout.
     pub can_resume_trunk: bool,
     /// The layout that the config describes, which differs from `manifest` if the checkpoint has a
-    /// [`StoredHead`]. The fingerprint is taken from this one, because a run that lacks the trunk's
-    /// shards cannot know the other, and its banks are the same either way.
+    /// [`StoredHead`], or a table in an unusual encoding. The fingerprint is taken from this one,
+    /// because a run that lacks some shards cannot know the other, and its banks are the same either
+    /// way.
     described: Manifest,
 }
 
@@ -51,6 +57,17 @@ pub(super) struct LayerWork {
     pub trunk: Vec<usize>,
     /// The number of its bank, if that is to be written.
     pub bank: Option<usize>,
+    /// Its n-gram table, if that is to be written.
+    pub table: Option<TableWork>,
+}
+
+/// The rest of an n-gram table.
+#[derive(Clone, Copy)]
+pub(super) struct TableWork {
+    /// The number of the table.
+    pub number: usize,
+    /// The state after the pages that an earlier run wrote.
+    pub written: TableSealer,
 }
 
 impl SourceSpans {
@@ -94,6 +111,8 @@ impl Plan {
                 is_here.then(|| source.bind_expert(moe, expert, part)).transpose()
             }))?);
         }
+        let tables = model.ngram_layers().map(|(layer, ngram)| source.bind_table(layer, ngram));
+        let tables = tables.collect::<Result<Vec<_>>>()?;
         let head = StoredHead::bind(model, &source);
         let is_head_pending = head.as_ref().is_some_and(|head| head.span.is_none());
         if options.lossless && trunk.is_pending() {
@@ -144,12 +163,57 @@ impl Plan {
                 can_resume_trunk = model.vision.is_empty();
             }
         }
+        let manifest = manifest.with_table_formats(|number| match &tables[number] {
+            Some(table) if options.lossless => table.exact_format,
+            Some(table) => table.exact_format.narrowed(),
+            None => described.tables()[number].format,
+        });
         let (unbound, shards) = (source.unbound(&options.ignore_tensors), source.shards);
-        Ok(Self { manifest, trunk, banks, shards, unbound, can_resume_trunk, described })
+        Ok(Self { manifest, trunk, banks, tables, shards, unbound, can_resume_trunk, described })
     }
 
-    pub fn inputs(&self) -> impl Iterator<Item = &SourceSpans> {
-        std::iter::once(&self.trunk).chain(&self.banks)
+    /// All that is converted.
+    pub fn spans(&self) -> impl Iterator<Item = &Span> {
+        let inputs = std::iter::once(&self.trunk).chain(&self.banks);
+        let tables = self.tables.iter().flatten().flat_map(|table| &table.parts);
+        inputs.flat_map(|input| &input.spans).chain(tables)
+    }
+
+    /// The shards that the conversion reads. Some come more than once.
+    pub fn used_shards(&self) -> impl Iterator<Item = &Arc<str>> {
+        let inputs = std::iter::once(&self.trunk).chain(&self.banks);
+        let tables = (0..self.tables.len()).flat_map(|number| self.table_shards(number));
+        inputs.flat_map(|input| &input.shards).chain(tables)
+    }
+
+    /// The shards that the table with this number is made from. Some come more than once.
+    pub fn table_shards(&self, number: usize) -> impl Iterator<Item = &Arc<str>> {
+        self.tables[number].iter().flat_map(|table| {
+            table.parts.iter().flat_map(Span::shards).chain(table.constant_shards())
+        })
+    }
+
+    /// The checked constants of each table, unless their shards are pending or reclaimed.
+    pub fn table_hashes(
+        &self,
+        files: &Arc<SourceFiles>,
+        side_files: &SideFiles,
+        reporter: &mut Reporter,
+    ) -> Result<Vec<Option<NgramHash>>> {
+        let is_here = |table: &TableSource| {
+            table.constant_shards().all(|name| !self.shards.reclaimed.contains(name))
+        };
+        let tables: Vec<_> = self.tables.iter().map(|t| t.clone().filter(is_here)).collect();
+        if tables.iter().all(Option::is_none) {
+            return Ok(vec![None; tables.len()]);
+        }
+        let model = self.manifest.model().clone();
+        let token_map = token_map(&model, side_files, files)?;
+        let read = move |files: &SourceFiles| -> Result<Vec<_>> {
+            let hash = |table: &TableSource| table.hash(files, &model, token_map.clone());
+            tables.iter().map(|table| table.as_ref().map(hash).transpose()).collect()
+        };
+        Prefetch::one(files, read, reporter)
     }
 
     /// Warns if what the config does not show takes the container past the size that it is to fit:

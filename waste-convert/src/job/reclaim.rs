@@ -9,7 +9,8 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use waste_format::{Bank, ExpertRecord, RecordLayout, write_atomic};
+use waste_format::{Bank, ExpertRecord, Model, RecordLayout, TableEntry, write_atomic};
+use waste_io::AlignedBuf;
 
 use super::output::Output;
 use super::plan::Plan;
@@ -18,7 +19,8 @@ use crate::progress::Reporter;
 use crate::source::{
     RECLAIMED, RECLAIMED_HEADERS, ShardFile, ShardList, ShardSummary, SourceFiles, remove_links,
 };
-use crate::{Error, Reclaim, Result};
+use crate::verify::tables::{RUN_BYTES, TableScan};
+use crate::{Damage, Error, Reclaim, Result};
 
 /// Deletes the shards of a source folder as a conversion finishes with them.
 pub(super) struct Reclaimer<'a> {
@@ -27,8 +29,8 @@ pub(super) struct Reclaimer<'a> {
     is_dry: bool,
     /// The shards that hold converted tensors, and that this run has not dealt with.
     left: BTreeSet<&'a Arc<str>>,
-    /// The layers whose banks this run has read back.
-    checked: BTreeSet<usize>,
+    /// The banks and tables that this run has read back.
+    checked: BTreeSet<&'a str>,
 }
 
 /// Fails if one of the two folders is inside the other.
@@ -53,8 +55,7 @@ impl<'a> Reclaimer<'a> {
     /// be deleted.
     pub fn new(files: &SourceFiles, plan: &'a Plan, mode: Reclaim) -> Option<Self> {
         let dir = files.folder().filter(|_| mode != Reclaim::Off)?.to_owned();
-        let shards = plan.inputs().flat_map(|input| &input.shards);
-        let mut left: BTreeSet<_> = shards.collect();
+        let mut left: BTreeSet<_> = plan.used_shards().collect();
         left.retain(|name| dir.join(&***name).symlink_metadata().is_ok());
         let is_shared = |path: &Path| path.exists() && ShardFile::find(path).is_none();
         let kept = left.extract_if(.., |name| is_shared(&dir.join(&***name)));
@@ -78,7 +79,7 @@ impl<'a> Reclaimer<'a> {
         gains
     }
 
-    /// Deletes every shard that `remaining` does not need, once the banks made from it prove sound.
+    /// Deletes every shard that `remaining` does not need, once the files made from it prove sound.
     pub fn delete_unneeded(
         &mut self,
         files: &SourceFiles,
@@ -92,9 +93,15 @@ impl<'a> Reclaimer<'a> {
             self.left.extract_if(.., |name| !needed.contains(&***name)).collect();
         for name in unneeded {
             for (bank, input) in plan.manifest.banks().iter().zip(&plan.banks) {
-                if input.shards.contains(name) && self.checked.insert(bank.layer) {
+                if input.shards.contains(name) && self.checked.insert(&bank.file) {
                     let layout = plan.manifest.layout_of(bank.layer);
                     read_back(&output.path(&bank.file), bank, layout, reporter)?;
+                }
+            }
+            for (number, table) in plan.manifest.tables().iter().enumerate() {
+                let is_source = plan.table_shards(number).any(|shard| shard == name);
+                if is_source && self.checked.insert(&table.file) {
+                    read_table_back(output.dir(), plan.manifest.model(), table, reporter)?;
                 }
             }
             self.delete(files, name)?;
@@ -162,7 +169,35 @@ fn read_back(
         })?;
         reporter.report()?;
     }
-    // A bank that was copied here may not have reached the disk. Windows syncs no read-only handle.
+    sync(path)
+}
+
+/// Checks every page.
+fn read_table_back(
+    dir: &Path,
+    model: &Model,
+    entry: &TableEntry,
+    reporter: &mut Reporter,
+) -> Result<()> {
+    let path = dir.join(&entry.file);
+    let refuse = |fault: String| {
+        let reason = Damage::new(&path, fault).reason;
+        Error::checkpoint(path.display(), format!("{reason}; its shards are kept"))
+    };
+    let scan = TableScan::open(dir, model, entry).map_err(refuse)?;
+    let buffer = AlignedBuf::zeroed(RUN_BYTES);
+    let mut buffer = buffer.map_err(|cause| Error::io(&path)(std::io::Error::other(cause)))?;
+    for run in scan.runs() {
+        scan.check_run(run, &mut buffer).map_err(refuse)?;
+        reporter.report()?;
+    }
+    scan.finish().map_err(refuse)?;
+    sync(&path)
+}
+
+/// A file that was copied here may not have reached the disk.
+fn sync(path: &Path) -> Result<()> {
+    // Windows syncs no read-only handle.
     let synced = File::options()
         .append(true)
         .open(path)

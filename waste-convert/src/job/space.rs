@@ -1,7 +1,7 @@
 //! The disk space that a run needs.
 
 use super::calibration::Calibration;
-use super::output::{Output, activations_file};
+use super::output::{Output, activations_file, partial_table};
 use super::plan::{LayerWork, Plan};
 use super::work::RemainingWork;
 
@@ -23,7 +23,9 @@ pub(super) fn needed(
         let bank = work.bank.map(|bank| &manifest.banks()[bank]);
         // A killed run's temporary file that could not be deleted is overwritten.
         let bank = bank.map(|b| b.bytes.saturating_sub(output.size(&format!("{}.tmp", b.file))));
-        entries(&work.trunk) + bank.unwrap_or(0)
+        let table = work.table.map(|table| &manifest.tables()[table.number]);
+        let table = table.map(|t| t.bytes().saturating_sub(output.size(&partial_table(t))));
+        entries(&work.trunk) + bank.unwrap_or(0) + table.unwrap_or(0)
     };
     let written = std::iter::once(entries(&work.trunk)).chain(work.layers.iter().map(layer));
 

@@ -2,12 +2,12 @@
 
 use std::collections::{BTreeSet, HashSet};
 
-use waste_format::Bank;
+use waste_format::{Bank, TableEntry};
 
 use super::calibration::Calibration;
 use super::output::Output;
-use super::plan::{LayerWork, Plan, calibrated_entries};
-use super::trunk;
+use super::plan::{LayerWork, Plan, TableWork, calibrated_entries};
+use super::{table, trunk};
 use crate::Options;
 use crate::source::Span;
 
@@ -37,9 +37,18 @@ impl RemainingWork {
         let work = |layer| {
             let lacks = |bank: &Bank| bank.layer == layer && !output.has_layer(manifest, bank);
             let trunk = if layer < calibrated_layers { Vec::new() } else { deferred(layer) };
-            LayerWork { layer, trunk, bank: manifest.banks().iter().position(lacks) }
+            let lacks_table = |entry: &TableEntry| {
+                entry.layer == layer && !output.has_table(manifest.model(), entry)
+            };
+            let table = manifest.tables().iter().position(lacks_table).map(|number| TableWork {
+                number,
+                written: output.table_progress(&manifest.tables()[number]),
+            });
+            LayerWork { layer, trunk, bank: manifest.banks().iter().position(lacks), table }
         };
-        let layers = to_run.map(work).filter(|work| calibration.is_some() || work.bank.is_some());
+        let layers = to_run
+            .map(work)
+            .filter(|work| calibration.is_some() || work.bank.is_some() || work.table.is_some());
         let layers = layers.collect();
         Self { trunk, layers }
     }
@@ -49,6 +58,7 @@ impl RemainingWork {
         let is_mine = |work: &LayerWork| {
             options.layers.as_ref().is_none_or(|layers| layers.contains(work.layer))
                 && work.bank.is_none_or(|bank| !plan.banks[bank].is_pending())
+                && work.table.is_none_or(|table| plan.tables[table.number].is_some())
         };
         let (mut mine, mut rest) = (Self::default(), Self::default());
         (mine.layers, rest.layers) = self.layers.into_iter().partition(is_mine);
@@ -70,20 +80,26 @@ impl RemainingWork {
         };
         let mut reads: Vec<_> = self.trunk.iter().flat_map(chunks).collect();
         for layer in &self.layers {
+            if let Some(TableWork { number, written }) = layer.table
+                && let Some(source) = &plan.tables[number]
+            {
+                reads.extend(table::reads(&plan.manifest.tables()[number], source, written.pages));
+            }
             reads.extend(layer.trunk.iter().flat_map(chunks));
             reads.extend(layer.bank.iter().flat_map(|&bank| &plan.banks[bank].spans).cloned());
         }
         reads
     }
 
-    /// The shards that the trunk needs, and then those of each layer. Until the trunk has its final
-    /// name it may have to start over, so it needs all of its shards.
+    /// The shards that the trunk needs, and then those of each layer. Until the trunk or a table has
+    /// its final name it may have to start over, so it needs all of its shards.
     pub fn shards<'a>(&self, plan: &'a Plan) -> Vec<BTreeSet<&'a str>> {
         let trunk = plan.trunk.shards.iter().filter(|_| !self.trunk.is_empty());
         let layers = self.layers.iter().map(|work| {
             let deferred = work.trunk.iter().flat_map(|&number| plan.trunk.spans[number].shards());
             let bank = work.bank.iter().flat_map(|&bank| &plan.banks[bank].shards);
-            deferred.chain(bank).map(|name| &**name).collect()
+            let table = work.table.iter().flat_map(|table| plan.table_shards(table.number));
+            deferred.chain(bank).chain(table).map(|name| &**name).collect()
         });
         std::iter::once(trunk.map(|name| &**name).collect()).chain(layers).collect()
     }

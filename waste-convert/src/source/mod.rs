@@ -16,6 +16,7 @@ mod shard_presence;
 mod shard_storage;
 pub(crate) mod side_files;
 mod stream;
+mod table;
 mod unbound;
 mod weights;
 
@@ -29,5 +30,6 @@ pub(crate) use self::shard_list::{DOWNLOADED, RECLAIMED, RECLAIMED_HEADERS, Shar
 pub(crate) use self::shard_presence::{MissingShards, Shards};
 pub(crate) use self::shard_storage::{ShardFile, remove_links};
 pub(crate) use self::stream::WeightStream;
+pub(crate) use self::table::TableSource;
 pub(crate) use self::unbound::{UnboundTensors, unused_shards};
 pub(crate) use self::weights::{Span, Weights, total_bytes};

@@ -1,12 +1,14 @@
 //! The tokenizer, chat, sampling and vision files of a container.
 
 mod check;
+mod token_map;
 
 use serde_json::{Map, Value, json};
 use waste_format::GenerationConfig;
 use waste_model::tokenizer::default_chat_json;
 
 pub(crate) use self::check::{check, open_tokenizer};
+pub(crate) use self::token_map::token_map;
 use super::SourceFiles;
 use crate::{Error, Result};
 

@@ -4,18 +4,20 @@ use std::ops::{ControlFlow, Range};
 use std::path::Path;
 use std::sync::Arc;
 
-use waste_format::{Container, Part, Storage, TrunkEntry};
+use waste_format::{Container, Part, Storage, Table, TrunkEntry};
 use waste_io::{Access, DirectFile};
 use waste_kernels::{Backend, Floats, Matrix};
 
 use super::Damage;
 use crate::encode::formats::{self, StoredMatrix, decode_matrix};
 use crate::progress::Reporter;
-use crate::source::{Checkpoint, MissingShards, SourceFiles, Span};
+use crate::source::{Checkpoint, MissingShards, SourceFiles, Span, side_files};
 use crate::{Error, HubOptions, Result, Source};
 
 /// The number of experts that are compared in each layer.
 const EXPERTS: usize = 4;
+/// The number of pages that are compared in each n-gram table.
+const TABLE_PAGES: u64 = 256;
 /// The number of leading weights that are compared in each trunk matrix.
 const TRUNK_WEIGHTS: usize = 1 << 20;
 /// A matrix with this relative error is not an encoding of its source. Even 2 bits stay far below
@@ -30,6 +32,8 @@ pub struct Comparison {
     pub trunk: WeightError,
     /// Four experts of each layer.
     pub experts: WeightError,
+    /// Up to 256 pages from all over each n-gram table, which count as one matrix.
+    pub tables: WeightError,
 }
 
 /// `‖stored − source‖ / ‖source‖` over some matrices.
@@ -78,8 +82,11 @@ pub(super) fn with_source(
                        name: &str,
                        stored: Vec<f32>,
                        cols: usize,
-                       span: Span| {
-        let exact = Span::read_all(&files, &[span])?[0].decode(0, stored.len())?;
+                       spans: &[Span]| {
+        let mut exact = Vec::new();
+        for weights in Span::read_all(&files, spans)? {
+            exact.append(&mut weights.decode(0, weights.span.elements)?);
+        }
         let error = relative_error(stored, &exact, cols);
         if error.is_finite() {
             errors.add(name, error);
@@ -101,7 +108,7 @@ pub(super) fn with_source(
         let (scales, count) = leading(&entry.scales, 2 * entry.groups_per_row())?;
         let (values, scales) = (&bytes(&values)[..length], &bytes(&scales)[..count]);
         let stored = decode_matrix(&trunk_matrix(entry, rows, values, scales));
-        compare(&mut comparison.trunk, &path, &tensor.name, stored, entry.cols, span)?;
+        compare(&mut comparison.trunk, &path, &tensor.name, stored, entry.cols, &[span])?;
     }
 
     for (layer, moe) in container.model().moe_layers() {
@@ -119,11 +126,48 @@ pub(super) fn with_source(
                 let name =
                     format!("the {} matrix of expert {expert} of layer {layer}", part.name());
                 let span = checkpoint.bind_expert(moe, expert, part)?;
-                compare(&mut comparison.experts, &path, &name, stored, cols, span)?;
+                compare(&mut comparison.experts, &path, &name, stored, cols, &[span])?;
+            }
+        }
+    }
+
+    let (model, mut sources) = (container.model(), Vec::new());
+    for (table, (layer, ngram)) in container.tables().iter().zip(model.ngram_layers()) {
+        let source = checkpoint.bind_table(layer, ngram)?.expect("no shard is pending");
+        let (stored, rows) = sample_table(table)?;
+        let spans: Vec<_> = rows.into_iter().flat_map(|rows| source.spans(rows)).collect();
+        let name = format!("the n-gram table of layer {layer}");
+        compare(&mut comparison.tables, table.path(), &name, stored, ngram.width, &spans)?;
+        sources.push(source);
+    }
+    if !sources.is_empty() {
+        let side_files = side_files::gather(&files, model.config())?;
+        let token_map = side_files::token_map(model, &side_files, &files)?;
+        for (table, source) in container.tables().iter().zip(sources) {
+            if source.hash(&files, model, token_map.clone())? != *table.hash() {
+                let reason = "its hash constants or its token map are not the source's";
+                mismatches.push(Damage::new(table.path(), reason));
             }
         }
     }
     Ok(comparison)
+}
+
+/// The values of pages spread over a table, its first and last included, and the rows of each.
+fn sample_table(table: &Table) -> Result<(Vec<f32>, Vec<Range<u64>>)> {
+    let (entry, mut values, mut ranges) = (table.entry(), Vec::new(), Vec::new());
+    let (count, per_page) = (TABLE_PAGES.min(entry.pages()), entry.rows_per_page() as u64);
+    for number in (0..count).map(|sample| sample * (entry.pages() - 1) / (count - 1).max(1)) {
+        let (page, _) = read(table.path(), entry.page_offset(number), entry.page_bytes())?;
+        let rows = number * per_page..entry.rows.min((number + 1) * per_page);
+        for row in rows.clone() {
+            let start = values.len();
+            values.resize(start + entry.width, 0.0);
+            entry.format.decode(&bytes(&page)[entry.place_in_page(row)], &mut values[start..]);
+        }
+        ranges.push(rows);
+    }
+    Ok((values, ranges))
 }
 
 /// Reads `length` bytes of a file into memory that is aligned for floats, and returns it with

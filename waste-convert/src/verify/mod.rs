@@ -2,6 +2,7 @@
 
 mod compare;
 mod scan;
+pub(crate) mod tables;
 
 use std::fmt;
 use std::ops::ControlFlow;
@@ -21,7 +22,7 @@ pub struct Verdict {
     /// The chat and vision settings that have changed or gone since the conversion. People may edit
     /// those, so it is no damage.
     pub edited: Vec<PathBuf>,
-    /// The bytes of the trunk and the banks that were read.
+    /// The bytes of the trunk, the banks and the n-gram tables that were read.
     pub bytes: u64,
     /// Whether the trunk and the codebooks have checksums. Those of the C engine have none, so only
     /// their sizes and numbers that are not finite can be checked.
@@ -47,7 +48,7 @@ impl fmt::Display for Damage {
 }
 
 impl Damage {
-    fn new(path: &Path, reason: impl fmt::Display) -> Self {
+    pub(crate) fn new(path: &Path, reason: impl fmt::Display) -> Self {
         // Errors of reading start with the path themselves.
         let (reason, prefix) = (reason.to_string(), format!("{}: ", path.display()));
         Self { path: path.to_owned(), reason: reason.trim_start_matches(&prefix).to_owned() }

@@ -1,4 +1,4 @@
-//! Reading every byte of the trunk and the banks.
+//! Reading every byte of the trunk, the banks and the n-gram tables.
 
 use std::ops::Range;
 use std::path::Path;
@@ -10,6 +10,7 @@ use waste_format::{ExpertRecord, Manifest, RecordLayout, Storage, TRUNK_FILE, Tr
 use waste_io::{ALIGN, Access, AlignedBuf, DirectFile};
 
 use super::Damage;
+use super::tables::{RUN_BYTES, TableScan};
 use crate::{Error, Result};
 
 /// Enough reads in flight to keep a drive busy while some threads compute checksums.
@@ -29,9 +30,11 @@ enum Item<'a> {
         layer: usize,
         expert: usize,
     },
+    /// A run of a table's pages.
+    Pages(&'a TableScan, usize),
 }
 
-/// Adds each damaged tensor and expert to `damage`, and returns the bytes read.
+/// Adds each damaged tensor, expert and run of pages to `damage`, and returns the bytes read.
 pub(super) fn weights(
     dir: &Path,
     manifest: &Manifest,
@@ -55,6 +58,11 @@ pub(super) fn weights(
     let banks =
         manifest.banks().iter().map(|bank| (bank, open(&bank.file, bank.bytes..bank.bytes + 1)));
     let banks: Vec<_> = banks.collect();
+    let tables = manifest.tables().iter().filter_map(|entry| {
+        let scan = TableScan::open(dir, manifest.model(), entry);
+        scan.map_err(|fault| damage.push(Damage::new(&dir.join(&entry.file), fault))).ok()
+    });
+    let tables: Vec<_> = tables.collect();
 
     // A file that is cut short has been reported above, so the parts that it lacks are skipped.
     let mut items = Vec::new();
@@ -73,12 +81,17 @@ pub(super) fn weights(
         let whole = bank.experts.min((file.size() / layout.record_bytes() as u64) as usize);
         items.extend((0..whole).map(|expert| (file, Item::Expert { layout, layer, expert })));
     }
+    for table in &tables {
+        items.extend(table.runs().map(|run| (&table.file, Item::Pages(table, run))));
+    }
 
     let pool = ThreadPoolBuilder::new().num_threads(READERS).build();
     let pool = pool.map_err(|cause| Error::Thread(cause.to_string()))?;
     let buffer = |_| {
-        AlignedBuf::zeroed(manifest.record_layout().record_bytes().max(CHUNK_BYTES + ALIGN))
-            .map(std::sync::Mutex::new)
+        AlignedBuf::zeroed(
+            manifest.record_layout().record_bytes().max(CHUNK_BYTES + ALIGN).max(RUN_BYTES),
+        )
+        .map(std::sync::Mutex::new)
     };
     let buffers: std::result::Result<Vec<_>, _> = (0..READERS).map(buffer).collect();
     let buffers = buffers.map_err(|cause| Error::Thread(cause.to_string()))?;
@@ -99,6 +112,9 @@ pub(super) fn weights(
         let round = rest.split_off(..count).expect("counted within the rest");
         pool.install(|| damage.par_extend(round.par_iter().with_max_len(1).filter_map(check)));
     }
+    for table in &tables {
+        damage.extend(table.finish().err().map(|fault| Damage::new(table.file.path(), fault)));
+    }
     report(total, total).map(|()| total)
 }
 
@@ -108,6 +124,7 @@ impl Item<'_> {
             Self::Tensor(entry) => entry.bytes(),
             Self::Gap(range) => range.end - range.start,
             Self::Expert { layout, .. } => layout.record_bytes() as u64,
+            Self::Pages(table, run) => table.run_bytes(*run) as u64,
         }
     }
 
@@ -122,6 +139,7 @@ impl Item<'_> {
                     .then_some(())
                     .ok_or(format!("the padding at byte {} is not zero", range.start))
             }),
+            Self::Pages(table, run) => table.check_run(run, buffer),
             Self::Expert { layout, layer, expert } => {
                 let record = &mut buffer[..layout.record_bytes()];
                 let read = file.read_exact_at(record, (expert * layout.record_bytes()) as u64);

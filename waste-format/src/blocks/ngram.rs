@@ -103,7 +103,9 @@ pub struct Engram {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct NgramSource {
-    /// Matrices whose rows, one after another, are the table's.
+    /// The table as one matrix.
+    pub whole: String,
+    /// What a checkpoint may have instead: matrices whose rows, one after another, are the table's.
     pub parts: Vec<String>,
     /// The 64-bit multipliers, the columns' sizes and the columns' first rows, unless all are
     /// computed.
@@ -130,11 +132,14 @@ impl Ngram {
                 let constants =
                     ["layer_multipliers", "ngram_heads_vocab_sizes", "ngram_heads_offsets"];
                 NgramSource {
+                    whole: name("ngram_embedding.weight"),
                     parts: (0..ple.parts).map(part).collect(),
                     constants: Some(constants.map(name)),
                 }
             }
-            NgramKind::Engram(_) => NgramSource { parts: vec![name("weight")], constants: None },
+            NgramKind::Engram(_) => {
+                NgramSource { whole: name("weight"), parts: Vec::new(), constants: None }
+            }
         }
     }
 

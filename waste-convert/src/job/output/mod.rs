@@ -3,6 +3,7 @@
 mod activations;
 mod parts;
 mod recipe;
+mod tables;
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -17,6 +18,7 @@ pub(super) use self::activations::{ActivationReader, activations_file};
 pub(super) use self::parts::TRUNK_CHECKSUM_FILE;
 use self::parts::codebooks_part;
 pub(super) use self::recipe::{OutputRecords, Recipe, RunRecord};
+pub(super) use self::tables::partial_table;
 use crate::disk::{Lock, entry_names, remove_file};
 use crate::progress::Reporter;
 use crate::source::side_files::{self, CHAT_FILE, SideFiles};
@@ -266,6 +268,7 @@ impl Output {
     /// Removes what only an unfinished conversion needs.
     pub fn tidy(&mut self, manifest: &Manifest) -> Result<()> {
         manifest.banks().iter().try_for_each(|bank| self.remove(&codebooks_part(bank)))?;
+        manifest.tables().iter().try_for_each(|table| self.remove_partial_table(table))?;
         self.remove_activations(manifest)?;
         // Killed runs leave temporary files, which also come along when folders are copied
         // together.
@@ -306,9 +309,11 @@ impl Output {
 
 /// Whether `name` is a file of weights or activations that a conversion writes.
 fn is_weights(name: &str) -> bool {
-    let per_layer = name.strip_suffix(".bin").and_then(|stem| stem.split_once("-L"));
+    let table = tables::SUFFIXES.iter().find_map(|suffix| name.strip_suffix(suffix));
+    let whole = table.filter(|table| table.starts_with("ngrams-")).unwrap_or(name);
+    let per_layer = whole.strip_suffix(".bin").and_then(|stem| stem.split_once("-L"));
     [TRUNK_FILE, PARTIAL_TRUNK_FILE, CODEBOOKS_FILE].contains(&name)
-        || matches!(per_layer, Some(("experts" | "codebooks" | "activations", n)) if n.parse::<u16>().is_ok())
+        || matches!(per_layer, Some(("experts" | "ngrams" | "codebooks" | "activations", n)) if n.parse::<u16>().is_ok())
 }
 
 fn published_recipe(dir: &Path) -> Option<Recipe> {

@@ -24,13 +24,7 @@ pub(crate) fn check(side_files: &SideFiles, files: &SourceFiles, vocab: usize) -
             tracing::warn!("{location}: not implemented, so replies are sampled without: {names}");
         }
     }
-    let in_source = |error| match error {
-        tokenizer::Error::Damaged { path, reason, .. } => blame(files, &path, reason),
-        tokenizer::Error::Unsupported { path, what, .. } => {
-            blame(files, &path, format!("not supported: {what}"))
-        }
-        other => Error::checkpoint(files.locate(TOKENIZER), other),
-    };
+    let in_source = |error| in_source(files, error);
     let Some(tokenizer) = open_tokenizer(side_files)?.transpose().map_err(in_source)? else {
         return Ok(());
     };
@@ -44,6 +38,17 @@ pub(crate) fn check(side_files: &SideFiles, files: &SourceFiles, vocab: usize) -
         );
     }
     Ok(())
+}
+
+/// An error of the tokenizer, told as one of the release in `files`.
+pub(super) fn in_source(files: &SourceFiles, error: tokenizer::Error) -> Error {
+    match error {
+        tokenizer::Error::Damaged { path, reason, .. } => blame(files, &path, reason),
+        tokenizer::Error::Unsupported { path, what, .. } => {
+            blame(files, &path, format!("not supported: {what}"))
+        }
+        other => Error::checkpoint(files.locate(TOKENIZER), other),
+    }
 }
 
 /// An error that names the file of the release which the side file at `path` is made from.

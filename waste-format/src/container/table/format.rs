@@ -48,7 +48,7 @@ impl TableFormat {
         self != Self::Fp8 || width.is_multiple_of(FP8_GROUP)
     }
 
-    pub(super) fn row_bytes(self, width: usize) -> usize {
+    pub(crate) fn row_bytes(self, width: usize) -> usize {
         match self {
             Self::Q8 => width + 2,
             Self::Fp8 => width + width / FP8_GROUP,

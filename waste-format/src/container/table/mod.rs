@@ -112,5 +112,8 @@ impl Table {
 }
 
 fn damaged(path: &Path, fault: &str) -> Error {
-    Error::invalid(path, format!("{fault}; copy the file again, or repeat the conversion"))
+    Error::invalid(
+        path,
+        format!("{fault}; copy the file again, or delete it and repeat the conversion"),
+    )
 }

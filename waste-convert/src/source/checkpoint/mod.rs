@@ -1,5 +1,7 @@
 //! The tensors of a safetensors checkpoint, bound by name and shape.
 
+mod tables;
+
 use std::cell::Cell;
 use std::cmp::Reverse;
 use std::collections::HashMap;
