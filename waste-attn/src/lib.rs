@@ -19,7 +19,7 @@ pub use attention::gqa::Gqa;
 pub use attention::kda::{Kda, KdaInputs, KdaShape, KdaWeights};
 pub use attention::mla::{Mla, MlaInputs};
 pub use rope::{Rope, Yarn};
-pub use state::{KdaState, KvCache, WindowCache};
+pub use state::{KdaState, KvCache, KvShape, RowCache, RowWindow, WindowCache};
 
 /// Another name for [`KvCache`].
 #[deprecated = "use `KvCache`"]

@@ -5,7 +5,7 @@ use std::ops::ControlFlow;
 use serde_json::{Value, json};
 use tempfile::{TempDir, tempdir};
 use waste_model::format::{Manifest, Settings, synth};
-use waste_model::probe::{Probe, Routed};
+use waste_model::probe::{Input, Probe, Routed};
 use waste_model::{
     Error, Generation, Generator, Logits, Model, Observer, Options, Phase, Plan, Precision,
     Prefixes, Progress, Sampling, Segment, Session,
@@ -267,8 +267,9 @@ fn calibration_starts_each_text_with_an_empty_window() {
     let manifest = Manifest::load(&dir).unwrap();
     let mut probe = Probe::open(&manifest, dir.path(), 0, None, 1).unwrap();
     let [both, second] = [vec![ids(200, 1), ids(150, 2)], vec![ids(150, 2)]].map(|texts| {
-        let (stream, mut routed) = (probe.embed(&texts.concat()).unwrap(), Routed::default());
-        probe.preview(&Vec::from_iter(texts.iter().map(Vec::len)), &stream, &mut routed).unwrap();
+        let (windows, ids) = (&Vec::from_iter(texts.iter().map(Vec::len)), &texts.concat());
+        let (stream, mut routed) = (&probe.embed(ids).unwrap(), Routed::default());
+        probe.preview(Input { windows, ids, stream }, &mut routed).unwrap();
         routed.inputs
     });
     assert!(!second.is_empty() && both.ends_with(&second));

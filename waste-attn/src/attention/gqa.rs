@@ -85,8 +85,8 @@ impl Gqa {
         WindowCache::new(self.kv_shape(), window, context)
     }
 
-    /// The keys come first, and are transposed.
-    fn kv_shape(&self) -> KvShape {
+    /// The layout of its caches. The keys come first, and are transposed.
+    pub fn kv_shape(&self) -> KvShape {
         KvShape { planes: 2 * self.kv_heads, transposed: self.kv_heads, width: self.head_dim }
     }
 

@@ -22,7 +22,7 @@ pub(crate) struct Update<'a> {
 
 impl KdaState {
     /// A state of `len` zeros, unless the system refuses the memory.
-    pub(crate) fn zeros(len: usize) -> Option<Self> {
+    pub fn zeros(len: usize) -> Option<Self> {
         Some(Self { committed: Pages::zeros(len)?, tentative: Pages::zeros(len)?, changed: false })
     }
 

@@ -7,15 +7,22 @@ use super::pages::Pages;
 /// How many positions form a block of a transposed plane.
 pub(crate) const BLOCK: usize = 64;
 
-/// How a [`KvCache`] lays out one position.
-#[derive(Clone, Copy)]
-pub(crate) struct KvShape {
+/// How a [`KvCache`] lays out one position. Each kind of attention gives its own.
+#[derive(Clone, Copy, Debug)]
+pub struct KvShape {
     /// The number of vectors, such as a key and a value for each head.
-    pub planes: usize,
+    pub(crate) planes: usize,
     /// How many of the planes, from the first, are transposed.
-    pub transposed: usize,
+    pub(crate) transposed: usize,
     /// The floats in each vector.
-    pub width: usize,
+    pub(crate) width: usize,
+}
+
+impl KvShape {
+    /// The floats of one position, in all planes together.
+    pub fn position_floats(self) -> usize {
+        self.planes * self.width
+    }
 }
 
 /// The KV cache of one layer and one sequence. It holds a vector for each position in each of its
@@ -36,7 +43,8 @@ pub struct KvCache {
 }
 
 impl KvCache {
-    pub(crate) fn new(shape: KvShape, context: usize) -> Option<Self> {
+    /// An empty cache for `context` positions, or `None` if the system refuses the memory.
+    pub fn new(shape: KvShape, context: usize) -> Option<Self> {
         let KvShape { planes, transposed, width } = shape;
         let floats = Pages::zeros(Self::floats(planes * width, context))?;
         Some(Self { floats, planes, transposed, width, context, len: 0, committed: 0 })

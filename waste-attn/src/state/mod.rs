@@ -3,10 +3,14 @@
 mod kda;
 mod kv_cache;
 mod pages;
+mod row_cache;
+mod row_window;
 mod window;
 
 pub use kda::KdaState;
 pub(crate) use kda::Update;
-pub use kv_cache::KvCache;
-pub(crate) use kv_cache::{BLOCK, KvShape};
+pub(crate) use kv_cache::BLOCK;
+pub use kv_cache::{KvCache, KvShape};
+pub use row_cache::RowCache;
+pub use row_window::RowWindow;
 pub use window::WindowCache;

@@ -26,7 +26,12 @@ impl WindowCache {
     /// The most tentative positions that [`commit_all_but`](Self::commit_all_but) can forget.
     pub const SLACK: usize = BLOCK;
 
-    pub(crate) fn new(shape: KvShape, window: usize, context: usize) -> Option<Self> {
+    /// An empty cache for `context` positions, or `None` if the system refuses the memory.
+    ///
+    /// # Panics
+    ///
+    /// If `window` is 0.
+    pub fn new(shape: KvShape, window: usize, context: usize) -> Option<Self> {
         assert!(window > 0, "a token sees itself");
         let slots = Self::slots(window, context);
         let (mut ring, backup) = (KvCache::new(shape, slots)?, KvCache::new(shape, slots)?);

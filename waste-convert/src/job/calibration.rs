@@ -9,7 +9,7 @@ use std::ops::Range;
 
 use sha2::{Digest, Sha256};
 use waste_format::{AtomicFile, CODEBOOKS_FILE, Manifest, VECTOR};
-use waste_model::probe::{Probe, Routed, stream_floats};
+use waste_model::probe::{Input, Probe, Routed, stream_floats};
 
 use super::bank::BankWriter;
 use super::output::{ActivationReader, Output, activations_file};
@@ -143,7 +143,7 @@ impl<'a> Calibration<'a> {
                 Some(banks.encoder.parse_codebooks(layer, &bytes, &origin)?)
             }
         };
-        self.for_batches(cx, output, layer, codebooks.as_deref(), |cx, probe, batch, stream| {
+        self.for_batches(cx, output, layer, codebooks.as_deref(), |cx, probe, input| {
             let watch = |tensors: &[&str], x: &[f32]| {
                 let Some((entry, _)) = tensors.iter().find_map(|name| held.get(name)) else {
                     return;
@@ -157,7 +157,7 @@ impl<'a> Calibration<'a> {
                 let moments = &mut all_moments[place];
                 cx.pool.install(|| moments.add(x));
             };
-            let stream = probe.advance(&batch.windows, stream, watch)?;
+            let stream = probe.advance(input, watch)?;
             Ok(next.append(bytemuck::cast_slice(&stream))?)
         })?;
 
@@ -184,8 +184,8 @@ impl<'a> Calibration<'a> {
         layer: usize,
     ) -> Result<RoutedInputs> {
         let mut routed = Routed::default();
-        self.for_batches(cx, output, layer, None, |_, probe, batch, stream| {
-            Ok(probe.preview(&batch.windows, stream, &mut routed)?)
+        self.for_batches(cx, output, layer, None, |_, probe, input| {
+            Ok(probe.preview(input, &mut routed)?)
         })?;
         Ok(cx.pool.install(|| RoutedInputs::new(self.manifest.model(), routed)))
     }
@@ -197,7 +197,7 @@ impl<'a> Calibration<'a> {
         output: &Output,
         layer: usize,
         codebooks: Option<&[[u16; VECTOR]]>,
-        mut work: impl FnMut(&ConversionContext, &mut Probe, &Batch, &[f32]) -> Result<()>,
+        mut work: impl FnMut(&ConversionContext, &mut Probe, Input) -> Result<()>,
     ) -> Result<()> {
         let threads = cx.pool.current_num_threads();
         let mut probe = Probe::open(self.manifest, output.dir(), layer, codebooks, threads)?;
@@ -209,7 +209,11 @@ impl<'a> Calibration<'a> {
                 Some(reader) => reader.next(batch.ids.len() * floats)?,
                 None => probe.embed(&batch.ids)?,
             };
-            work(cx, &mut probe, batch, &stream)?;
+            work(
+                cx,
+                &mut probe,
+                Input { windows: &batch.windows, ids: &batch.ids, stream: &stream },
+            )?;
             cx.reporter.report()?;
         }
         Ok(())

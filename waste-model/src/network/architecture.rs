@@ -9,10 +9,12 @@ use waste_format::{Manifest, model as spec};
 use waste_kernels::Activation;
 
 use super::attention::AttentionKind;
+use super::carried::CarriedWidths;
 use super::feed_forward::FeedForwardKind;
 use super::mlp;
 use super::residual::ResidualKind;
 use crate::Result;
+use crate::state::LayerShape;
 use crate::weights::formats::{ExpertFormat, TrunkFormat, expert_format};
 
 /// Everything that decides how a model is run, apart from its weights.
@@ -20,6 +22,9 @@ pub(crate) struct Architecture<'a> {
     pub manifest: &'a Manifest,
     pub model: &'a spec::Model,
     pub layers: Vec<LayerKinds<'a>>,
+    /// The state of each layer.
+    pub states: Vec<LayerShape>,
+    pub carried: CarriedWidths,
     pub residual: ResidualKind,
     pub activation: Activation,
     /// The format of the largest records, by which scratch memory is sized.
@@ -30,6 +35,13 @@ pub(crate) struct Architecture<'a> {
 pub(crate) struct LayerKinds<'a> {
     pub attention: AttentionKind<'a>,
     pub feed_forward: FeedForwardKind<'a>,
+}
+
+/// The parts of a layer's state. Each of its blocks that remembers anything adds its own here.
+pub(super) fn state_shape(layer: &spec::Layer) -> Result<LayerShape> {
+    let mut shape = LayerShape::default();
+    AttentionKind::of(&layer.attention)?.state(&mut shape);
+    Ok(shape)
 }
 
 impl<'a> Architecture<'a> {
@@ -47,6 +59,8 @@ impl<'a> Architecture<'a> {
             manifest,
             model,
             layers: layers.collect::<Result<_>>()?,
+            states: model.layers.iter().map(state_shape).collect::<Result<_>>()?,
+            carried: CarriedWidths::of(model),
             residual: ResidualKind::of(model),
             activation: mlp::activation(model)?,
             expert_format: expert_format(manifest.record_layout())?,
@@ -61,6 +75,11 @@ impl<'a> Architecture<'a> {
     /// The earlier blocks of the residual stream that a token has by the end of the pass.
     pub fn residual_blocks(&self) -> usize {
         self.residual.blocks_before(self.layers.len())
+    }
+
+    /// The floats that a token has in the buffers that last from layer to layer.
+    pub fn lasting_floats(&self) -> usize {
+        (1 + self.residual_blocks()) * self.model.hidden + self.carried.total()
     }
 
     /// The floats that a draft records for each token, so that its state can be rewound.

@@ -2,7 +2,8 @@
 
 use std::ops::Range;
 
-use crate::state::{LayerState, Segment};
+use crate::state::texts::Texts;
+use crate::state::{Segment, SpanState};
 
 /// A run of one segment's tokens in a batch.
 #[derive(Clone, Debug)]
@@ -33,17 +34,55 @@ pub(crate) fn next_batch(spans: &mut Vec<BatchSpan>, segments: &[Segment], limit
     rows > 0
 }
 
+/// The ids of one sequence up to some token, that token included.
+#[derive(Clone, Copy)]
+pub(crate) struct TokenHistory<'a> {
+    committed: &'a [u32],
+    /// The ids that this pass adds. There is at least one.
+    new: &'a [u32],
+}
+
+impl TokenHistory<'_> {
+    /// The token's own id.
+    pub fn id(&self) -> u32 {
+        self.new[self.new.len() - 1]
+    }
+
+    /// The ids from the token's own back to the start of the sequence.
+    pub fn backwards(&self) -> impl Iterator<Item = u32> {
+        self.committed.iter().chain(self.new).rev().copied()
+    }
+}
+
 /// The tokens of one batch: spans of segments, one after another.
 pub(crate) struct Batch<'a, 's> {
     pub segments: &'a mut [Segment<'s>],
     pub spans: &'a [BatchSpan],
-    /// Calibration has no sessions. It gives one state instead, which is cleared for each span.
-    pub fresh_state: Option<&'a mut LayerState>,
+    /// Calibration has no sessions. It gives these instead, and each span is one whole text.
+    pub texts: Option<&'a mut Texts<'s>>,
 }
 
 impl<'a> Batch<'a, '_> {
     pub fn tokens(&self) -> usize {
         self.spans.last().map_or(0, |span| span.rows.end)
+    }
+
+    pub fn has_sessions(&self) -> bool {
+        self.texts.is_none()
+    }
+
+    /// For each row, its token's id and the ids before it.
+    pub fn histories(&self) -> impl Iterator<Item = TokenHistory<'_>> + Clone {
+        self.spans.iter().flat_map(|span| {
+            let (committed, new) = match &self.texts {
+                Some(texts) => (&[][..], &texts.ids[span.rows.clone()]),
+                None => {
+                    let Segment { session, tokens, .. } = &self.segments[span.segment];
+                    (session.tokens(), *tokens)
+                }
+            };
+            span.tokens.clone().map(move |token| TokenHistory { committed, new: &new[..=token] })
+        })
     }
 
     /// For each row, its segment and its token's place in that segment.
@@ -53,7 +92,7 @@ impl<'a> Batch<'a, '_> {
 
     /// The position in its session of a segment's token.
     pub fn position(&self, segment: usize, token: usize) -> usize {
-        self.segments[segment].session.tokens().len() + token
+        token + if self.has_sessions() { self.segments[segment].session.tokens().len() } else { 0 }
     }
 
     /// Replaces the rows of `x` that belong to images.
@@ -81,15 +120,13 @@ impl<'a> Batch<'a, '_> {
     }
 
     /// Calls `work` with each span's rows and its session's state in `layer`.
-    pub fn for_states(
-        &mut self,
-        layer: usize,
-        mut work: impl FnMut(Range<usize>, &mut LayerState),
-    ) {
+    ///
+    /// A span is cut wherever a snapshot is due, so `work` may get it in several parts, in order.
+    /// [`SpanState::first`] is the position of the first row that it gets.
+    pub fn for_states(&mut self, layer: usize, mut work: impl FnMut(Range<usize>, &mut SpanState)) {
         for span in self.spans {
-            if let Some(fresh_state) = &mut self.fresh_state {
-                fresh_state.clear();
-                work(span.rows.clone(), fresh_state);
+            if let Some(texts) = &mut self.texts {
+                texts.lend(span.segment, |state| work(span.rows.clone(), state));
             } else {
                 let first = self.position(span.segment, span.tokens.start);
                 let session = &mut self.segments[span.segment].session;

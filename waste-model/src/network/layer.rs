@@ -3,7 +3,7 @@
 use waste_cache::ExpertCache;
 
 use super::architecture::Architecture;
-use super::attention::Attention;
+use super::attention::{Attention, AttentionScratch};
 use super::batch::Batch;
 use super::feed_forward::FeedForward;
 use super::moe::Routed;
@@ -71,7 +71,7 @@ impl Layer {
             }
             FeedForward::Moe(moe) => {
                 let mut reads = moe.request(cx, &s.input[..size], cache, &mut s.arena, &mut s.moe);
-                if batch.fresh_state.is_none() {
+                if batch.has_sessions() {
                     s.moe.report(self.number, batch, observer);
                 }
                 next.inspect(|next| next.look_far_ahead(cx, &mut reads, s));
@@ -111,7 +111,8 @@ impl Layer {
             std::mem::swap(&mut s.x, &mut s.blocks[self.blocks]);
             s.x[..size].fill(0.0);
         }
-        self.attention.forward(cx, batch, self.number, input, &mut s.arena, output);
+        let scratch = AttentionScratch { arena: &mut s.arena, choice: &mut s.carried.choice };
+        self.attention.forward(cx, batch, self.number, input, scratch, output);
         cx.add(&mut s.x[..size], self.residual_multiplier, output);
 
         let blocks = &s.blocks[..self.blocks + usize::from(self.starts_block)];

@@ -6,6 +6,7 @@
 mod architecture;
 mod attention;
 mod batch;
+mod carried;
 mod embedding;
 mod feed_forward;
 mod layer;
@@ -21,6 +22,7 @@ mod scratch;
 
 use std::path::{Path, PathBuf};
 
+use waste_attn::{RowWindow, WindowCache};
 use waste_cache::ExpertCache;
 use waste_format::Container;
 use waste_io::DirectFile;
@@ -34,10 +36,10 @@ use self::layer::Layer;
 use self::residual::{BlockInput, ResidualStream};
 use self::scratch::HEAD_ROWS;
 pub(crate) use self::scratch::Scratch;
-use crate::compute::{Arithmetic, Context, Phase, Profiler};
+use crate::compute::{Arithmetic, Context, MAX_DECODE_TOKENS, Phase, Profiler};
 use crate::observer::{Stage, report};
 use crate::options::CheckPolicy;
-use crate::state::{LayerState, Logits, Segment, Session};
+use crate::state::{LayerShape, LayerState, Logits, Segment, Session};
 use crate::weights::banks::Banks;
 use crate::weights::formats::ExpertViewer;
 use crate::weights::trunk::{StreamedLayer, Trunk, TrunkLoader, TrunkStream, Weight};
@@ -62,6 +64,7 @@ pub(crate) struct Network {
     pub trunk: Trunk,
     embedding: Embedding,
     layers: Vec<Layer>,
+    states: Vec<LayerShape>,
     head_input: BlockInput,
     head: Weight,
     logit_multiplier: f32,
@@ -97,6 +100,7 @@ impl Network {
                 }
             },
             layers,
+            states: architecture.states.clone(),
             head_input: BlockInput::bind(model, &model.output_mixer, &model.final_norm, &loader)?,
             head,
             logit_multiplier: model.logit_multiplier,
@@ -105,7 +109,7 @@ impl Network {
     }
 
     pub fn states(&self, context: usize) -> Option<Vec<LayerState>> {
-        self.layers.iter().map(|layer| layer.attention.state(context)).collect()
+        self.states.iter().map(|shape| LayerState::new(shape, context)).collect()
     }
 
     /// Runs every token of `segments`, and leaves the results in their sessions uncommitted. A pass
@@ -139,13 +143,13 @@ impl Network {
         // Every batch reads its experts anew, so none should be much smaller than the others.
         let limit = total.div_ceil(total.div_ceil(*batch_tokens));
         let can_pause = total <= *batch_tokens && segments.iter().all(|segment| segment.pausable);
-        let first = pause::resume(segments, can_pause, scratch);
+        let first = pause::resume(segments, can_pause, self.head.cols(), scratch);
         let (mut done, work) = (total * first, total * self.layers.len());
 
         spans.clear();
         profiler.restart();
         while next_batch(spans, segments, limit) {
-            let mut batch = Batch { segments, spans, fresh_state: None };
+            let mut batch = Batch { segments, spans, texts: None };
             let tokens = batch.tokens();
             let resident = self.trunk.with(&[]);
             let size = tokens * self.head.cols();
@@ -196,15 +200,15 @@ impl Network {
         mut replay_log: &[f32],
         outcome: DraftOutcome,
     ) {
+        const { assert!(MAX_DECODE_TOKENS <= WindowCache::SLACK) };
+        const { assert!(MAX_DECODE_TOKENS <= RowWindow::SLACK) };
         profiler.restart();
+        let (rejected, len) = (outcome.run - outcome.kept, session.tokens().len() + outcome.kept);
         for (layer, state) in self.layers.iter().zip(&mut session.states) {
-            layer.attention.rewind_draft(
-                engine,
-                state,
-                &mut replay_log,
-                outcome,
-                &mut scratch.arena,
-            );
+            for recurrent in state.parts_mut().filter_map(|part| part.reject(rejected, len)) {
+                let arena = &mut scratch.arena;
+                layer.attention.replay(engine, recurrent, &mut replay_log, outcome, arena);
+            }
         }
         profiler.lap(Phase::Attention);
     }

@@ -3,6 +3,7 @@
 use waste_format::{Tensor, model as spec};
 use waste_kernels::{Backend, Floats, math::exp};
 
+use super::carried::CarriedWidths;
 use super::norm::RmsNorm;
 use crate::Result;
 use crate::compute::Context;
@@ -22,6 +23,13 @@ impl ResidualKind {
         model
             .attn_res_block
             .map_or(Self::Plain, |layers_per_block| Self::Attention { layers_per_block })
+    }
+
+    /// Declares what a token carries from layer to layer, besides the stream and its earlier blocks.
+    pub fn carry(self, _model: &spec::Model, _widths: &mut CarriedWidths) {
+        match self {
+            Self::Plain | Self::Attention { .. } => {}
+        }
     }
 
     /// How many sums have been set aside when a token enters `layer`.

@@ -3,6 +3,7 @@
 use waste_kernels::{Floats, Form, Method};
 
 use super::architecture::Architecture;
+use super::carried::{Buffer, Carried};
 use super::embedding::Embedding;
 use super::moe::MoeScratch;
 use crate::compute::{Arena, ScratchSizes, is_granted};
@@ -16,6 +17,7 @@ pub(crate) struct Scratch {
     pub x: Floats,
     /// The earlier blocks of the stream, with attention residuals.
     pub blocks: Vec<Floats>,
+    pub carried: Carried,
     /// The normalised input of a block.
     pub input: Floats,
     /// What a block adds to the stream.
@@ -25,10 +27,10 @@ pub(crate) struct Scratch {
 }
 
 impl Scratch {
-    /// What the blocks of a model need for a batch of `tokens`.
-    pub fn sizes(architecture: &Architecture, tokens: usize) -> ScratchSizes {
+    /// What the blocks of a model need for a batch of `tokens`, in sequences of up to `context`.
+    pub fn sizes(architecture: &Architecture, tokens: usize, context: usize) -> ScratchSizes {
         let Architecture { manifest, model, .. } = architecture;
-        let mut sizes = ScratchSizes { tokens, ..ScratchSizes::default() };
+        let mut sizes = ScratchSizes { tokens, context, ..ScratchSizes::default() };
         for layer in &architecture.layers {
             layer.attention.reserve(&mut sizes);
             layer.feed_forward.reserve(architecture, &mut sizes);
@@ -45,9 +47,14 @@ impl Scratch {
     }
 
     /// The memory of the buffers for a batch of `tokens`, and of an engine with so many threads.
-    pub fn bytes(architecture: &Architecture, tokens: usize, threads: usize) -> usize {
-        let (model, sizes) = (architecture.model, Self::sizes(architecture, tokens));
-        let streams = (3 + architecture.residual_blocks()) * tokens * model.hidden;
+    pub fn bytes(
+        architecture: &Architecture,
+        tokens: usize,
+        context: usize,
+        threads: usize,
+    ) -> usize {
+        let (model, sizes) = (architecture.model, Self::sizes(architecture, tokens, context));
+        let streams = tokens * (architecture.lasting_floats() + 2 * model.hidden);
         let lists = tokens * 128;
         let moe = MoeScratch::bytes(model.moe(), &*architecture.expert_format, tokens);
         4 * (streams + sizes.arena) + lists + moe + sizes.engine.memory(threads)
@@ -60,6 +67,7 @@ impl Scratch {
         Some(Self {
             x: stream()?,
             blocks: (0..architecture.residual_blocks()).map(|_| stream()).collect::<Option<_>>()?,
+            carried: Carried::new(architecture.carried, sizes.tokens)?,
             input: stream()?,
             output: stream()?,
             arena: Arena(Floats::try_zeros(sizes.arena)?),
@@ -68,8 +76,10 @@ impl Scratch {
         })
     }
 
-    /// The residual stream, and then each of its earlier blocks.
-    pub fn streams(&mut self) -> impl Iterator<Item = &mut Floats> {
-        std::iter::once(&mut self.x).chain(&mut self.blocks)
+    /// The buffers that last from layer to layer: the residual stream, which is `hidden` wide, the
+    /// first `blocks` of its earlier blocks, and all that is carried.
+    pub fn lasting(&mut self, hidden: usize, blocks: usize) -> impl Iterator<Item = Buffer<'_>> {
+        let streams = std::iter::once(&mut self.x).chain(self.blocks.iter_mut().take(blocks));
+        streams.map(move |values| Buffer { values, width: hidden }).chain(self.carried.buffers())
     }
 }

@@ -12,6 +12,7 @@ use waste_tokenizer::Tokenizer;
 use self::shares::{MemoryDemand, TokenCount};
 use crate::compute::MAX_DECODE_TOKENS;
 use crate::network::{Architecture, Scratch};
+use crate::state::LayerShape;
 use crate::weights::trunk::{self, Splits};
 use crate::{Error, Options, Result, Sampler, images};
 
@@ -79,11 +80,11 @@ pub struct Plan {
     /// The part of that which the model has no use for, even with every expert cached.
     pub surplus_bytes: u64,
     /// The state that cannot rewind, which a [checkpoint](crate::Prefixes) has to copy. It is 0
-    /// without recurrent layers and sliding windows.
+    /// without recurrent layers, sliding windows and unfinished blocks.
     pub recurrent_bytes: u64,
     /// What each token of a [paused](crate::Segment::pausable) pass holds.
     pub paused_token_bytes: u64,
-    /// What each position adds to a session.
+    /// What each position adds to a session, on average.
     pub position_bytes: u64,
     /// The vision tower and the memory for images, or 0 without a tower. It is part of
     /// [`scratch_bytes`](Self::scratch_bytes) only [with vision](Options::vision).
@@ -127,7 +128,8 @@ impl Plan {
         let all_experts = records(model.moe_layers().count() * moe.experts);
 
         let (trunk_bytes, splits) = (trunk::trunk_bytes(manifest), Splits::of(manifest));
-        let states: Vec<_> = architecture.attention().map(|kind| kind.state_size(ctx)).collect();
+        let parts = architecture.states.iter().flat_map(LayerShape::parts);
+        let states: Vec<_> = parts.map(|part| part.size(ctx)).collect();
         let state_bytes = states
             .iter()
             .map(|size| size.session)
@@ -137,7 +139,7 @@ impl Plan {
         let largest =
             ctx.min(if options.chunk > 0 { options.chunk } else { DEFAULT_LARGEST_BATCH });
         let smallest = largest.min(LEAST_BATCH);
-        let batch_bytes = |tokens| Scratch::bytes(architecture, tokens, threads) as u64;
+        let batch_bytes = |tokens| Scratch::bytes(architecture, tokens, ctx, threads) as u64;
         let vision_bytes = tower.map_or(0, |tower| {
             images::tower_bytes(tower, manifest, ctx, threads) + LEAST_DECODING_BYTES
         });
@@ -214,7 +216,7 @@ impl Plan {
             spare_bytes: ceiling.saturating_sub(floor_bytes),
             surplus_bytes: ceiling.saturating_sub(everything),
             recurrent_bytes: states.iter().map(|size| 4 * size.recurrent).sum(),
-            paused_token_bytes: (4 * model.hidden * (1 + architecture.residual_blocks())) as u64,
+            paused_token_bytes: 4 * architecture.lasting_floats() as u64,
             position_bytes: states.iter().map(|size| 4 * size.position).sum(),
             vision_bytes,
             decoding_bytes: with_vision * LEAST_DECODING_BYTES + shares.decoding,

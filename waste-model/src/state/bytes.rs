@@ -1,53 +1,85 @@
-//! A session's state as bytes, in the order of the stored formats: layer by layer, as `f32`.
+//! A session's state as bytes, in the order of the stored formats: layer by layer, part by part, as
+//! `f32`.
 //!
-//! *Rows* are what the layers with a history hold for each position. The *state* is what the
-//! recurrent layers and the sliding windows hold after the last position, and then the logits if
-//! they are asked for.
+//! *Rows* are what the histories hold for each position. A row that stands for several positions
+//! belongs to the last of them. The *state* is what the parts that cannot rewind hold after the last
+//! position, and then the logits if they are asked for.
 
 use std::io::{Read, Result, Write};
 use std::ops::Range;
 
 use bytemuck::{cast_slice, cast_slice_mut};
-use waste_attn::KvCache;
 
-use super::{LayerState, Session, StateSnapshot};
+use super::{LayerState, Part, PartState, Session, StateSnapshot};
 
-fn checkpoint_floats(states: &[LayerState], len: usize) -> usize {
-    states.iter().map(|state| state.checkpoint_floats(len)).sum()
+impl PartState {
+    /// The floats that these positions add to a history.
+    fn row_floats(&self, positions: Range<usize>) -> usize {
+        match self {
+            Self::KvCache(history) => positions.len() * history.position_floats(),
+            Self::RowCache(history) => {
+                let rows = history.rows_within(positions.start)..history.rows_within(positions.end);
+                rows.len() * history.width()
+            }
+            Self::Recurrent(_) | Self::Window(_) | Self::RowWindow(_) => 0,
+        }
+    }
+
+    /// The floats that a checkpoint after `len` positions has to copy, since they cannot be rewound.
+    fn checkpoint_floats(&self, len: usize) -> usize {
+        match self {
+            Self::Recurrent(state) => state.committed().len(),
+            Self::Window(window) => window.held(len).len() * window.position_floats(),
+            Self::RowWindow(window) => window.held(len).len() * window.width(),
+            Self::KvCache(_) | Self::RowCache(_) => 0,
+        }
+    }
+
+    /// Copies those floats to `out` in the middle of a pass, if the part has come just as far as `len`.
+    fn copy_latest(&self, len: usize, out: &mut [f32]) {
+        match self {
+            Self::Recurrent(state) => out.copy_from_slice(state.latest()),
+            Self::Window(window) => {
+                let rows = out.chunks_mut(window.position_floats());
+                window.held(len).zip(rows).for_each(|(position, row)| window.read(position, row));
+            }
+            // A block may take a window only to read it, before or after it adds the tokens.
+            Self::RowWindow(window) if window.positions() == len => {
+                for (position, row) in window.held(len).zip(out.chunks_mut(window.width())) {
+                    row.copy_from_slice(window.row(position));
+                }
+            }
+            Self::RowWindow(_) | Self::KvCache(_) | Self::RowCache(_) => {}
+        }
+    }
 }
 
 impl Session {
-    fn histories(&self) -> impl Iterator<Item = &KvCache> {
-        self.states.iter().filter_map(|state| match state {
-            LayerState::Recurrent(_) | LayerState::Window(_) => None,
-            LayerState::KvCache(history) => Some(history),
-        })
-    }
-
-    pub(super) fn histories_mut(&mut self) -> impl Iterator<Item = &mut KvCache> {
-        self.states.iter_mut().filter_map(|state| match state {
-            LayerState::Recurrent(_) | LayerState::Window(_) => None,
-            LayerState::KvCache(history) => Some(history),
-        })
-    }
-
-    pub(crate) fn row_bytes(&self) -> usize {
-        4 * self.histories().map(KvCache::position_floats).sum::<usize>()
+    /// The size of the rows of these positions.
+    pub(crate) fn row_bytes(&self, positions: Range<usize>) -> usize {
+        4 * self.parts().map(|part| part.row_floats(positions.clone())).sum::<usize>()
     }
 
     /// The size of the state after `len` positions.
     pub(crate) fn state_bytes(&self, len: usize, with_logits: bool) -> usize {
-        let floats = checkpoint_floats(&self.states, len);
+        let floats: usize = self.parts().map(|part| part.checkpoint_floats(len)).sum();
         4 * (floats + if with_logits { self.logits.len() } else { 0 })
     }
 
     pub(crate) fn write_rows(&self, positions: Range<usize>, out: &mut dyn Write) -> Result<()> {
-        let mut row = vec![0.0; self.row_bytes() / 4];
+        let mut row = Vec::new();
         for position in positions {
+            row.resize(self.row_bytes(position..position + 1) / 4, 0.0);
             let mut rest = &mut row[..];
-            for history in self.histories() {
-                let part = rest.split_off_mut(..history.position_floats());
-                history.read(position, part.expect("a row has a part for each history"));
+            for part in self.parts() {
+                let own = rest.split_off_mut(..part.row_floats(position..position + 1));
+                match (part, own.expect("a row has room for each history")) {
+                    (PartState::KvCache(history), own) => history.read(position, own),
+                    (PartState::RowCache(history), own @ [_, ..]) => {
+                        own.copy_from_slice(history.row(history.rows_within(position)));
+                    }
+                    _ => {}
+                }
             }
             out.write_all(cast_slice(&row))?;
         }
@@ -61,30 +93,38 @@ impl Session {
         wanted: Range<usize>,
         source: &mut dyn Read,
     ) -> Result<()> {
-        let mut row = vec![0.0; self.row_bytes() / 4];
+        let mut row = Vec::new();
         for position in positions {
+            row.resize(self.row_bytes(position..position + 1) / 4, 0.0);
             source.read_exact(cast_slice_mut(&mut row))?;
             let mut rest = &row[..];
-            for history in self.histories_mut().filter(|_| wanted.contains(&position)) {
-                let part = rest.split_off(..history.position_floats());
-                history.push(part.expect("a row has a part for each history"));
+            for part in self.parts_mut().filter(|_| wanted.contains(&position)) {
+                let own = rest.split_off(..part.row_floats(position..position + 1));
+                match (part, own.expect("a row has room for each history")) {
+                    (PartState::KvCache(history), own) => history.push(own),
+                    (PartState::RowCache(history), own) => history.grow(1).1.copy_from_slice(own),
+                    _ => {}
+                }
             }
         }
         Ok(())
     }
 
     pub(crate) fn write_state(&self, with_logits: bool, out: &mut dyn Write) -> Result<()> {
-        for state in &self.states {
-            match state {
-                LayerState::Recurrent(state) => out.write_all(cast_slice(state.committed()))?,
-                LayerState::KvCache(_) => {}
-                LayerState::Window(window) => {
+        for part in self.parts() {
+            match part {
+                PartState::Recurrent(state) => out.write_all(cast_slice(state.committed()))?,
+                PartState::Window(window) => {
                     let mut row = vec![0.0; window.position_floats()];
                     for position in window.held(self.tokens.len()) {
                         window.read(position, &mut row);
                         out.write_all(cast_slice(&row))?;
                     }
                 }
+                PartState::RowWindow(window) => {
+                    window.committed().try_for_each(|row| out.write_all(cast_slice(row)))?;
+                }
+                PartState::KvCache(_) | PartState::RowCache(_) => {}
             }
         }
         if with_logits { out.write_all(cast_slice(&self.logits)) } else { Ok(()) }
@@ -98,11 +138,12 @@ impl Session {
         source: &mut dyn Read,
     ) -> Result<()> {
         let mut fill = |floats: &mut [f32]| source.read_exact(cast_slice_mut(floats));
-        for state in &mut self.states {
-            match state {
-                LayerState::Recurrent(state) => fill(state.committed_mut())?,
-                LayerState::KvCache(_) => {}
-                LayerState::Window(window) => window.restore(len, &mut fill)?,
+        for part in self.parts_mut() {
+            match part {
+                PartState::Recurrent(state) => fill(state.committed_mut())?,
+                PartState::Window(window) => window.restore(len, &mut fill)?,
+                PartState::RowWindow(window) => window.restore(len, &mut fill)?,
+                PartState::KvCache(_) | PartState::RowCache(_) => {}
             }
         }
         self.has_logits = with_logits;
@@ -111,23 +152,27 @@ impl Session {
 
     /// Ends the reading of rows and state into an empty session, with the tokens that led to them.
     pub(crate) fn adopt(&mut self, tokens: &[u32]) {
-        self.states.iter_mut().for_each(LayerState::commit);
+        self.parts_mut().for_each(PartState::commit);
         self.tokens.extend_from_slice(tokens);
     }
 
-    /// Copies a layer's state, as it is in the middle of a pass, to one of the snapshots.
-    pub(super) fn take_snapshot(&mut self, number: usize, layer: usize) {
+    /// Copies the parts of a layer that have been `taken`, as they are in the middle of a pass, to
+    /// one of the snapshots.
+    pub(super) fn take_snapshot(
+        &mut self,
+        number: usize,
+        layer: usize,
+        taken: [bool; Part::COUNT],
+    ) {
         let StateSnapshot { position: len, state } = &mut self.snapshots[number];
-        let floats: &mut [f32] = cast_slice_mut(state);
-        let floats = &mut floats[checkpoint_floats(&self.states[..layer], *len)..];
-        match &self.states[layer] {
-            LayerState::Recurrent(state) => {
-                floats[..state.latest().len()].copy_from_slice(state.latest());
-            }
-            LayerState::KvCache(_) => {}
-            LayerState::Window(window) => {
-                let rows = floats.chunks_mut(window.position_floats());
-                window.held(*len).zip(rows).for_each(|(position, row)| window.read(position, row));
+        let earlier = self.states[..layer].iter().flat_map(LayerState::parts);
+        let start: usize = earlier.map(|part| part.checkpoint_floats(*len)).sum();
+        let mut rest = &mut cast_slice_mut::<u8, f32>(state)[start..];
+        for (name, is_taken) in Part::ALL.into_iter().zip(taken) {
+            let Some(part) = self.states[layer].get(name) else { continue };
+            let own = rest.split_off_mut(..part.checkpoint_floats(*len));
+            if is_taken {
+                part.copy_latest(*len, own.expect("a snapshot has room for each part"));
             }
         }
     }

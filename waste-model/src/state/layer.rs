@@ -1,61 +1,131 @@
-//! The state that a session holds for one layer.
+//! The state that a session holds for one layer, and how a block gets at it.
 
-use waste_attn::{KdaState, KvCache, WindowCache};
+use waste_attn::{KdaState, KvCache, RowCache, RowWindow};
 
-/// What one layer's attention remembers of a sequence. New tokens change it tentatively, until it is
-/// committed or rolled back.
-pub(crate) enum LayerState {
-    /// A state of fixed size, which cannot be rewound.
-    Recurrent(KdaState),
-    /// A KV cache, which grows by a row for each position.
-    KvCache(KvCache),
-    /// The rows of the last few positions, which cannot be rewound either.
-    Window(WindowCache),
-}
+use super::{LayerShape, Part, PartState};
+
+/// What one layer remembers of a sequence.
+#[derive(Default)]
+pub(crate) struct LayerState([Option<PartState>; Part::COUNT]);
 
 impl LayerState {
-    pub fn can_rewind(&self) -> bool {
-        matches!(self, Self::KvCache(_))
-    }
-
-    /// The floats that a checkpoint after `len` positions has to copy, since they cannot be rewound.
-    pub fn checkpoint_floats(&self, len: usize) -> usize {
-        match self {
-            Self::Recurrent(state) => state.committed().len(),
-            Self::KvCache(_) => 0,
-            Self::Window(window) => window.held(len).len() * window.position_floats(),
-        }
+    /// An empty state for `context` positions, unless the system refuses the memory.
+    pub fn new(shape: &LayerShape, context: usize) -> Option<Self> {
+        Self::try_from_fn(|part| shape.get(part).map(|shape| PartState::new(shape, context)))
     }
 
     pub fn try_clone(&self) -> Option<Self> {
-        match self {
-            Self::Recurrent(state) => state.try_clone().map(Self::Recurrent),
-            Self::KvCache(history) => history.try_clone().map(Self::KvCache),
-            Self::Window(window) => window.try_clone().map(Self::Window),
+        Self::try_from_fn(|part| self.get(part).map(PartState::try_clone))
+    }
+
+    /// `make` gives `None` for a part that the layer lacks, and `Some(None)` if memory is refused.
+    fn try_from_fn(make: impl Fn(Part) -> Option<Option<PartState>>) -> Option<Self> {
+        let mut state = Self::default();
+        for part in Part::ALL {
+            if let Some(made) = make(part) {
+                state.0[part as usize] = Some(made?);
+            }
+        }
+        Some(state)
+    }
+
+    pub fn get(&self, part: Part) -> Option<&PartState> {
+        self.0[part as usize].as_ref()
+    }
+
+    pub fn get_mut(&mut self, part: Part) -> Option<&mut PartState> {
+        self.0[part as usize].as_mut()
+    }
+
+    pub fn parts(&self) -> impl Iterator<Item = &PartState> {
+        self.0.iter().flatten()
+    }
+
+    pub fn parts_mut(&mut self) -> impl Iterator<Item = &mut PartState> {
+        self.0.iter_mut().flatten()
+    }
+
+    pub fn can_rewind(&self) -> bool {
+        self.parts().all(PartState::can_rewind)
+    }
+}
+
+/// A layer's state, lent to a block for some tokens of one sequence.
+///
+/// The block takes the parts that it needs, each at most once, and may hold them all together.
+/// By the end of the layer, every part must have grown by every token. A row cache or a row window
+/// may be taken again on a later visit to the same tokens. Any other part is for one visit only.
+///
+/// Each method panics if the layer has not declared such a part in its [`LayerShape`].
+pub(crate) struct SpanState<'a> {
+    /// The position of the first of the tokens.
+    pub first: usize,
+    parts: [Option<&'a mut PartState>; Part::COUNT],
+    /// Which parts the layer owns, whether or not they have been taken.
+    owned: [bool; Part::COUNT],
+    earlier: &'a [LayerState],
+}
+
+impl<'a> SpanState<'a> {
+    /// Lends `states[layer]`, for tokens from position `first` on.
+    pub(super) fn new(states: &'a mut [LayerState], layer: usize, first: usize) -> Self {
+        let (earlier, rest) = states.split_at_mut(layer);
+        let owned = rest[0].0.each_ref().map(Option::is_some);
+        Self { first, parts: rest[0].0.each_mut().map(Option::as_mut), owned, earlier }
+    }
+
+    /// Lends the parts of `other` too, as if they were the layer's.
+    pub(super) fn add(&mut self, other: &'a mut LayerState) {
+        for (number, part) in other.0.iter_mut().enumerate().filter(|(_, part)| part.is_some()) {
+            (self.parts[number], self.owned[number]) = (part.as_mut(), true);
         }
     }
 
-    pub fn commit(&mut self) {
-        match self {
-            Self::Recurrent(state) => state.commit(),
-            Self::KvCache(history) => history.commit(),
-            Self::Window(window) => window.commit(),
-        }
+    /// Whether each part has been taken.
+    pub(super) fn taken(&self) -> [bool; Part::COUNT] {
+        std::array::from_fn(|part| self.owned[part] && self.parts[part].is_none())
     }
 
-    pub fn roll_back(&mut self) {
-        match self {
-            Self::Recurrent(state) => state.roll_back(),
-            Self::KvCache(history) => history.roll_back(),
-            Self::Window(window) => window.roll_back(),
-        }
+    /// Takes a part of any kind.
+    pub fn take(&mut self, part: Part) -> &'a mut PartState {
+        self.parts[part as usize].take().expect("the layer owns the part, and takes it once")
     }
 
-    pub fn clear(&mut self) {
-        match self {
-            Self::Recurrent(state) => state.clear(),
-            Self::KvCache(history) => history.clear(),
-            Self::Window(window) => window.clear(),
-        }
+    pub fn recurrent(&mut self, part: Part) -> &'a mut KdaState {
+        let PartState::Recurrent(state) = self.take(part) else { other_kind(part) };
+        state
     }
+
+    pub fn kv_cache(&mut self, part: Part) -> &'a mut KvCache {
+        let PartState::KvCache(history) = self.take(part) else { other_kind(part) };
+        history
+    }
+
+    pub fn row_cache(&mut self, part: Part) -> &'a mut RowCache {
+        let PartState::RowCache(history) = self.take(part) else { other_kind(part) };
+        history
+    }
+
+    pub fn row_window(&mut self, part: Part) -> &'a mut RowWindow {
+        let PartState::RowWindow(window) = self.take(part) else { other_kind(part) };
+        window
+    }
+
+    /// Takes a row cache to read: the layer's own, or else the one that it
+    /// [borrows](LayerShape::borrow).
+    ///
+    /// The cache may hold later tokens of the batch already, so the token at position `t` must stop
+    /// at [`rows_within(t + 1)`](RowCache::rows_within).
+    pub fn read(&mut self, part: Part) -> &'a RowCache {
+        if self.owned[part as usize] {
+            return self.row_cache(part);
+        }
+        let source = self.earlier.iter().rev().find_map(|layer| layer.get(part));
+        let Some(PartState::RowCache(history)) = source else { other_kind(part) };
+        history
+    }
+}
+
+fn other_kind(part: Part) -> ! {
+    unreachable!("the layer has declared no {part:?} of this kind")
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use waste_io::AlignedBuf;
 
-use super::{Identity, Image, LayerState, Logits};
+use super::{Identity, Image, LayerState, Logits, PartState, SpanState};
 use crate::{Error, Result};
 
 /// An empty list with room for the tokens of a context.
@@ -44,7 +44,7 @@ pub(crate) struct Pause {
     pub tokens: Vec<u32>,
     /// The next layer to run. The states of those before it hold the tokens tentatively.
     pub layer: usize,
-    /// The tokens' rows of the residual stream, and then of each of its earlier blocks.
+    /// The tokens' rows of each buffer that lasts from layer to layer.
     pub rows: AlignedBuf,
 }
 
@@ -145,15 +145,15 @@ impl Session {
 
     /// Forgets every token, in order to run them again.
     pub(crate) fn restart(&mut self) {
-        self.states.iter_mut().for_each(LayerState::clear);
+        self.parts_mut().for_each(PartState::clear);
         self.tokens.clear();
         (self.has_logits, self.pause) = (false, None);
         self.snapshots.clear();
     }
 
-    /// Keeps only the first `len` tokens, and says whether it could. Recurrent state and sliding
-    /// windows cannot rewind, so a session with either is left as it is, unless it is no longer than
-    /// that or `len` is 0.
+    /// Keeps only the first `len` tokens, and says whether it could. Recurrent state, sliding
+    /// windows and unfinished blocks cannot rewind, so a session with any of them is left as it is,
+    /// unless it is no longer than that or `len` is 0.
     pub fn rewind(&mut self, len: usize) -> bool {
         if len == 0 {
             self.reset();
@@ -161,7 +161,7 @@ impl Session {
             if !self.states.iter().all(LayerState::can_rewind) {
                 return false;
             }
-            self.histories_mut().for_each(|history| history.truncate(len));
+            self.parts_mut().for_each(|history| history.truncate(len));
             self.tokens.truncate(len);
             self.has_logits = false;
         }
@@ -201,31 +201,43 @@ impl Session {
         self.snapshots.extract_if(.., |snapshot| snapshot.position <= self.tokens.len()).collect()
     }
 
-    /// Calls `work` on a layer's state with `rows`, whose first is at position `first`. It is cut
-    /// wherever a snapshot is due.
+    /// Every part of every layer's state, in the order of the stored formats.
+    pub(crate) fn parts(&self) -> impl Iterator<Item = &PartState> {
+        self.states.iter().flat_map(LayerState::parts)
+    }
+
+    pub(crate) fn parts_mut(&mut self) -> impl Iterator<Item = &mut PartState> {
+        self.states.iter_mut().flat_map(LayerState::parts_mut)
+    }
+
+    /// Calls `work` on a layer's state with `rows`, whose first is at position `first`. They are cut
+    /// wherever a snapshot is due, and the parts that `work` has taken are copied there.
     pub(crate) fn advance(
         &mut self,
         layer: usize,
-        first: usize,
+        mut first: usize,
         mut rows: Range<usize>,
-        work: &mut impl FnMut(Range<usize>, &mut LayerState),
+        work: &mut impl FnMut(Range<usize>, &mut SpanState),
     ) {
-        let (start, passed) = (rows.start, first + 1..=first + rows.len());
         for number in 0..self.snapshots.len() {
             let position = self.snapshots[number].position;
-            if passed.contains(&position) && !self.states[layer].can_rewind() {
-                let end = start + position - first;
-                work(std::mem::replace(&mut rows.start, end)..end, &mut self.states[layer]);
-                self.take_snapshot(number, layer);
+            let is_passed = (first + 1..=first + rows.len()).contains(&position);
+            if is_passed && !self.states[layer].can_rewind() {
+                let end = rows.start + position - first;
+                let state = &mut SpanState::new(&mut self.states, layer, first);
+                work(std::mem::replace(&mut rows.start, end)..end, state);
+                let taken = state.taken();
+                self.take_snapshot(number, layer, taken);
+                first = position;
             }
         }
         if !rows.is_empty() {
-            work(rows, &mut self.states[layer]);
+            work(rows, &mut SpanState::new(&mut self.states, layer, first));
         }
     }
 
     pub(crate) fn commit(&mut self, tokens: &[u32], logits: Logits) {
-        self.states.iter_mut().for_each(LayerState::commit);
+        self.parts_mut().for_each(PartState::commit);
         self.tokens.extend_from_slice(tokens);
         self.has_logits = logits != Logits::None;
         std::mem::swap(&mut self.logits, &mut self.next_logits);

@@ -49,7 +49,12 @@ pub struct MlaInputs<'a> {
 impl Mla {
     /// An empty KV cache with room for `context` positions, unless the system refuses the memory.
     pub fn kv_cache(&self, context: usize) -> Option<KvCache> {
-        KvCache::new(KvShape { planes: 1, transposed: 0, width: self.position_floats() }, context)
+        KvCache::new(self.kv_shape(), context)
+    }
+
+    /// The layout of its cache.
+    pub fn kv_shape(&self) -> KvShape {
+        KvShape { planes: 1, transposed: 0, width: self.position_floats() }
     }
 
     /// Another name for [`kv_cache`](Self::kv_cache).

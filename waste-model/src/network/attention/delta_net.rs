@@ -7,13 +7,13 @@ use waste_kernels::Engine;
 use super::{DraftOutcome, span};
 use crate::compute::{Arena, Context, Phase, ScratchSizes};
 use crate::network::batch::Batch;
-use crate::state::LayerState;
+use crate::state::Part;
 use crate::weights::trunk::{TrunkLoader, Weight};
 use crate::{Error, Result};
 
 /// Gated DeltaNet, bound to its weights.
 pub(crate) struct DeltaNet {
-    pub(super) core: waste_attn::DeltaNet,
+    core: waste_attn::DeltaNet,
     shape: DeltaNetShape,
     projections: Projections,
     widths: [usize; 4],
@@ -102,9 +102,7 @@ impl DeltaNet {
         let projected = [&*first, second, third, fourth];
         batch.record(&projected);
         batch.for_states(layer, |rows, state| {
-            let LayerState::Recurrent(state) = state else {
-                unreachable!("this layer made the state")
-            };
+            let state = state.recurrent(Part::Attention);
             let own = std::array::from_fn(|part| &projected[part][span(&rows, self.widths[part])]);
             let heads = &mut heads[span(&rows, self.shape.value_heads * self.shape.value_dim)];
             self.core.forward(cx.engine, state, self.inputs(own), scratch, heads);

@@ -7,7 +7,7 @@ use crate::Result;
 use crate::compute::{Arena, Context, Phase, ScratchSizes};
 use crate::network::batch::Batch;
 use crate::network::norm::RmsNorm;
-use crate::state::LayerState;
+use crate::state::{LayerShape, Part, PartShape, PartState};
 use crate::weights::trunk::{TrunkLoader, Weight};
 
 /// Grouped-query attention, bound to its weights.
@@ -37,6 +37,13 @@ pub(super) fn reserve(gqa: &spec::Gqa, sizes: &mut ScratchSizes) {
     sizes.worker(core(gqa).worker_floats(), 0);
 }
 
+pub(super) fn state(gqa: &spec::Gqa, shape: &mut LayerShape) {
+    let kv = core(gqa).kv_shape();
+    let cache =
+        gqa.window.map_or(PartShape::KvCache(kv), |window| PartShape::Window { kv, window });
+    shape.own(Part::Attention, cache);
+}
+
 impl Gqa {
     pub(super) fn bind(gqa: &spec::Gqa, epsilon: f32, loader: &mut TrunkLoader) -> Result<Self> {
         let qkv = [&gqa.q, &gqa.k, &gqa.v].map(|tensor| loader.matrix(tensor));
@@ -62,14 +69,6 @@ impl Gqa {
             out: loader.matrix(&gqa.out),
             out_bias: gqa.out_bias.as_ref().map(|bias| loader.vector(bias)).transpose()?,
         })
-    }
-
-    /// An empty state for `context` positions, unless the system refuses the memory.
-    pub(super) fn state(&self, context: usize) -> Option<LayerState> {
-        match self.window {
-            Some(window) => self.core.window_cache(window, context).map(LayerState::Window),
-            None => self.core.kv_cache(context).map(LayerState::KvCache),
-        }
     }
 
     pub(super) fn forward(
@@ -104,16 +103,16 @@ impl Gqa {
         batch.for_states(layer, |rows, state| {
             let (heads, kv) = (span(&rows, width), span(&rows, to_k.rows()));
             let (q, k, v) = (&mut q[heads], &mut k[kv.clone()], &v[kv]);
-            let end = match state {
-                LayerState::KvCache(history) => {
+            let end = match state.take(Part::Attention) {
+                PartState::KvCache(history) => {
                     self.core.forward(cx.engine, history, q, k, v);
                     history.positions()
                 }
-                LayerState::Window(window) => {
+                PartState::Window(window) => {
                     self.core.forward_window(cx.engine, window, q, k, v);
                     window.positions()
                 }
-                LayerState::Recurrent(_) => unreachable!("this layer made the state"),
+                _ => unreachable!("the layer has declared one of these"),
             };
             let first = end - rows.len();
             let keys_seen = |position: usize| (position + 1).min(self.window.unwrap_or(end));

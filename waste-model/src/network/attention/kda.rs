@@ -8,12 +8,12 @@ use super::{DraftOutcome, span};
 use crate::Result;
 use crate::compute::{Arena, Context, Phase, ScratchSizes};
 use crate::network::batch::Batch;
-use crate::state::LayerState;
+use crate::state::Part;
 use crate::weights::trunk::{TrunkLoader, Weight};
 
 /// Kimi Delta Attention, bound to its weights.
 pub(crate) struct Kda {
-    pub(super) core: waste_attn::Kda,
+    core: waste_attn::Kda,
     shape: KdaShape,
     qkv: [Weight; 3],
     decay: [Weight; 2],
@@ -95,9 +95,7 @@ impl Kda {
         batch.record(&[q, k, v, decay, beta]);
         let KdaShape { heads, head_dim, .. } = self.shape;
         batch.for_states(layer, |rows, state| {
-            let LayerState::Recurrent(state) = state else {
-                unreachable!("this layer made the state")
-            };
+            let state = state.recurrent(Part::Attention);
             let all = || span(&rows, heads * head_dim);
             let qkv = [&q[all()], &k[all()], &v[all()]];
             let inputs = KdaInputs { qkv, decay: &decay[all()], beta: &beta[span(&rows, heads)] };

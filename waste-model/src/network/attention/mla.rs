@@ -7,12 +7,12 @@ use crate::Result;
 use crate::compute::{Arena, Context, Phase, ScratchSizes};
 use crate::network::batch::Batch;
 use crate::network::norm::RmsNorm;
-use crate::state::LayerState;
+use crate::state::{LayerShape, Part, PartShape};
 use crate::weights::trunk::{TrunkLoader, Weight};
 
 /// Multi-head latent attention, bound to its weights.
 pub(crate) struct Mla {
-    pub(super) core: waste_attn::Mla,
+    core: waste_attn::Mla,
     /// The first factor of the query projection and its norm, if that has two.
     q_a: Option<(Weight, RmsNorm)>,
     q: Weight,
@@ -46,6 +46,10 @@ pub(super) fn reserve(mla: &spec::Mla, sizes: &mut ScratchSizes) {
     let (core, q_rank) = (core(mla), mla.q_a.as_ref().map_or(0, |q_a| q_a.proj.rows()));
     sizes.arena(buffers(&core, q_rank, sizes.tokens));
     sizes.worker(core.worker_floats(), core.worker_operand_bytes());
+}
+
+pub(super) fn state(mla: &spec::Mla, shape: &mut LayerShape) {
+    shape.own(Part::Attention, PartShape::KvCache(core(mla).kv_shape()));
 }
 
 impl Mla {
@@ -97,9 +101,7 @@ impl Mla {
 
         let (projection, width) = (cx.trunk.matrix(&self.keys_and_values), core.position_floats());
         batch.for_states(layer, |rows, state| {
-            let LayerState::KvCache(history) = state else {
-                unreachable!("this layer made the state")
-            };
+            let history = state.kv_cache(Part::Attention);
             let (q, latents) =
                 (&mut q[span(&rows, self.q.rows())], &mut latents[span(&rows, width)]);
             if let Some(rope) = &self.rope {

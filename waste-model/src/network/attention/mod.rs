@@ -8,13 +8,14 @@ mod mla;
 
 use std::ops::Range;
 
-use waste_attn::{KvCache, Rope, WindowCache, Yarn};
+use waste_attn::{KdaState, Rope, Yarn};
 use waste_format::model as spec;
 use waste_kernels::Engine;
 
 use super::batch::Batch;
-use crate::compute::{Arena, Context, MAX_DECODE_TOKENS, ScratchSizes};
-use crate::state::LayerState;
+use super::carried::{CarriedWidths, Choice};
+use crate::compute::{Arena, Context, ScratchSizes};
+use crate::state::{LayerShape, Part, PartShape};
 use crate::weights::trunk::TrunkLoader;
 use crate::{Error, Result};
 
@@ -27,14 +28,11 @@ pub(crate) enum AttentionKind<'a> {
     Gqa(&'a spec::Gqa),
 }
 
-/// The size of one layer's state, in floats.
-pub(crate) struct StateSize {
-    /// The whole state of a session with a full context.
-    pub session: u64,
-    /// What each position adds to the KV cache.
-    pub position: u64,
-    /// The part that cannot be rewound, so that a checkpoint has to copy it.
-    pub recurrent: u64,
+/// The scratch memory that attention works in.
+pub(crate) struct AttentionScratch<'a> {
+    pub arena: &'a mut Arena,
+    /// What the last indexer has chosen, which a layer may use or replace.
+    pub choice: &'a mut Choice,
 }
 
 /// How many tokens of a draft were run, and how many of those stand.
@@ -78,31 +76,24 @@ impl<'a> AttentionKind<'a> {
         }
     }
 
-    /// The size of its state in a session of `context` positions.
-    pub fn state_size(self, context: usize) -> StateSize {
-        let kv_cache = |position: usize| StateSize {
-            session: KvCache::floats(position, context) as u64,
-            position: position as u64,
-            recurrent: 0,
-        };
-        // A session holds two copies of a recurrent state, of which one is tentative.
-        let recurrent = |both: usize| StateSize {
-            session: both as u64,
-            position: 0,
-            recurrent: both as u64 / 2,
-        };
+    /// Declares the parts of its state.
+    pub fn state(self, shape: &mut LayerShape) {
+        // The cores count both copies of a recurrent state.
+        let recurrent = |both: usize| PartShape::Recurrent { floats: both / 2 };
         match self {
-            Self::Kda(kda) => recurrent(kda::shape(kda).state_floats()),
-            Self::DeltaNet(net) => recurrent(delta_net::shape(net).state_floats()),
-            Self::Mla(mla) => kv_cache(mla::core(mla).position_floats()),
-            Self::Gqa(gqa) => match (gqa::core(gqa).position_floats(), gqa.window) {
-                (position, None) => kv_cache(position),
-                (position, Some(window)) => StateSize {
-                    session: WindowCache::floats(position, window, context) as u64,
-                    position: 0,
-                    recurrent: (position * window.min(context)) as u64,
-                },
-            },
+            Self::Kda(kda) => shape.own(Part::Attention, recurrent(kda::shape(kda).state_floats())),
+            Self::DeltaNet(net) => {
+                shape.own(Part::Attention, recurrent(delta_net::shape(net).state_floats()));
+            }
+            Self::Mla(mla) => mla::state(mla, shape),
+            Self::Gqa(gqa) => gqa::state(gqa, shape),
+        }
+    }
+
+    /// Declares what it leaves for later layers in each token's [`Choice`].
+    pub fn carry(self, _widths: &mut CarriedWidths) {
+        match self {
+            Self::Kda(_) | Self::DeltaNet(_) | Self::Mla(_) | Self::Gqa(_) => {}
         }
     }
 
@@ -136,41 +127,19 @@ pub(crate) enum Attention {
 }
 
 impl Attention {
-    /// Takes the tokens of a draft that do not stand out of `state`.
-    pub fn rewind_draft(
+    /// Rolls a recurrent `state` back, and advances it by the tokens of a draft that stand.
+    pub fn replay(
         &self,
         engine: &mut Engine,
-        state: &mut LayerState,
+        state: &mut KdaState,
         replay_log: &mut &[f32],
         outcome: DraftOutcome,
         arena: &mut Arena,
     ) {
-        match (self, state) {
-            (Self::Kda(kda), LayerState::Recurrent(state)) => {
-                kda.replay(engine, state, replay_log, outcome, arena);
-            }
-            (Self::DeltaNet(net), LayerState::Recurrent(state)) => {
-                net.replay(engine, state, replay_log, outcome, arena);
-            }
-            (Self::Mla(_) | Self::Gqa(_), LayerState::KvCache(history)) => {
-                history.commit();
-                history.truncate(history.positions() - (outcome.run - outcome.kept));
-            }
-            (Self::Gqa(_), LayerState::Window(window)) => {
-                const { assert!(MAX_DECODE_TOKENS <= WindowCache::SLACK) };
-                window.commit_all_but(outcome.run - outcome.kept);
-            }
-            _ => unreachable!("this layer made the state"),
-        }
-    }
-
-    /// An empty state for `context` positions, unless the system refuses the memory.
-    pub fn state(&self, context: usize) -> Option<LayerState> {
         match self {
-            Self::Kda(kda) => kda.core.state().map(LayerState::Recurrent),
-            Self::DeltaNet(net) => net.core.state().map(LayerState::Recurrent),
-            Self::Mla(mla) => mla.core.kv_cache(context).map(LayerState::KvCache),
-            Self::Gqa(gqa) => gqa.state(context),
+            Self::Kda(kda) => kda.replay(engine, state, replay_log, outcome, arena),
+            Self::DeltaNet(net) => net.replay(engine, state, replay_log, outcome, arena),
+            _ => unreachable!("only these have a recurrent state"),
         }
     }
 
@@ -180,14 +149,14 @@ impl Attention {
         batch: &mut Batch,
         layer: usize,
         x: &[f32],
-        arena: &mut Arena,
+        scratch: AttentionScratch,
         out: &mut [f32],
     ) {
         match self {
-            Self::Kda(kda) => kda.forward(cx, batch, layer, x, arena, out),
-            Self::DeltaNet(net) => net.forward(cx, batch, layer, x, arena, out),
-            Self::Mla(mla) => mla.forward(cx, batch, layer, x, arena, out),
-            Self::Gqa(gqa) => gqa.forward(cx, batch, layer, x, arena, out),
+            Self::Kda(kda) => kda.forward(cx, batch, layer, x, scratch.arena, out),
+            Self::DeltaNet(net) => net.forward(cx, batch, layer, x, scratch.arena, out),
+            Self::Mla(mla) => mla.forward(cx, batch, layer, x, scratch.arena, out),
+            Self::Gqa(gqa) => gqa.forward(cx, batch, layer, x, scratch.arena, out),
         }
     }
 }

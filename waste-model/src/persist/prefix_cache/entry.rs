@@ -44,7 +44,7 @@ impl EntryHeader {
     /// The size of its content, for the model of `session`.
     pub fn bytes(&self, session: &Session) -> usize {
         match self.kind {
-            EntryKind::Rows => self.hashes.len() * session.row_bytes(),
+            EntryKind::Rows => session.row_bytes(self.positions()),
             kind => session.state_bytes(self.positions().end, kind == EntryKind::StateAndLogits),
         }
     }

@@ -10,7 +10,7 @@ use waste_format::model::{self as spec, Attention};
 use super::{check_room, numbers};
 use crate::Model;
 use crate::persist::invalid;
-use crate::state::{LayerState, Session};
+use crate::state::{LayerState, Part, PartState, Session};
 
 pub(super) const MAGIC: u32 = 0x5341_4457;
 
@@ -19,12 +19,20 @@ pub(super) fn load(
     session: &mut Session,
     file: &mut BufReader<File>,
 ) -> io::Result<()> {
+    // The file has nothing for any further part, such as an indexer's keys.
+    if session.parts().count() > session.states.len() {
+        return Err(other_engine());
+    }
     read(model, None, file)?;
     session.reset();
     let positions =
         read(model, Some(&mut session.states), file).inspect_err(|_| session.reset())?;
     session.adopt(&vec![Session::UNKNOWN_TOKEN; positions]);
     Ok(())
+}
+
+fn other_engine() -> io::Error {
+    invalid("it is the C engine's, whose state for this model cannot be read")
 }
 
 /// The header's ten dimensions, where the model has layers that settle them.
@@ -39,7 +47,7 @@ fn shape(model: &spec::Model) -> io::Result<[Option<usize>; 10]> {
             }
             Attention::Mla(mla) => shape[5..9]
                 .copy_from_slice(&[mla.heads, mla.nope_dim, mla.rope_dim, mla.v_dim].map(Some)),
-            _ => return Err(invalid("it is the C engine's, which cannot run this model")),
+            _ => return Err(other_engine()),
         }
     }
     Ok(shape)
@@ -74,20 +82,20 @@ fn read(
     }
     check_room(positions, model.plan().ctx)?;
     for (number, layer) in spec.layers.iter().enumerate() {
-        let mut state = states.as_mut().map(|states| &mut states[number]);
+        let mut state = states.as_mut().and_then(|states| states[number].get_mut(Part::Attention));
         if let Attention::Kda(kda) = &layer.attention {
             let stored = floats(
                 file,
                 kda.heads * kda.head_dim * (kda.head_dim + 3 * (kda.conv_kernel - 1)),
             )?;
-            if let Some(LayerState::Recurrent(state)) = state {
+            if let Some(PartState::Recurrent(state)) = state {
                 rearrange(kda, &stored, state.committed_mut());
             }
         } else if let Attention::Mla(mla) = &layer.attention {
             (numbers(file)? == [positions as u32]).then_some(()).ok_or_else(other)?;
             for _ in 0..positions {
                 let row = floats(file, mla.kv_rank + mla.rope_dim)?;
-                if let Some(LayerState::KvCache(history)) = &mut state {
+                if let Some(PartState::KvCache(history)) = &mut state {
                     history.push(&row);
                 }
             }

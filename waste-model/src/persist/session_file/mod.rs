@@ -259,7 +259,7 @@ impl Header {
     fn content_bytes(&self, model: &Model, session: &Session) -> u64 {
         let positions: usize = self.images.iter().map(|image| image[1] as usize).sum();
         let state = if self.seen > 0 { session.state_bytes(self.seen, self.has_logits) } else { 0 };
-        (4 * positions * model.manifest().model().hidden + self.seen * session.row_bytes() + state)
+        (4 * positions * model.manifest().model().hidden + session.row_bytes(0..self.seen) + state)
             as u64
     }
 

@@ -3,6 +3,8 @@
 //! This serves `waste-convert`, and is no part of the stable API.
 #![doc(hidden)]
 
+mod boundary;
+
 use std::path::{Path, PathBuf};
 
 use waste_cache::ExpertCache;
@@ -10,17 +12,18 @@ use waste_format::{Manifest, TRUNK_FILE, VECTOR, model as spec};
 use waste_io::{Access, DirectFile};
 use waste_kernels::{Activation, Backend, Engine};
 
+use self::boundary::Boundary;
 use super::architecture::Architecture;
 use super::batch::{Batch, BatchSpan};
 use super::check_finite;
 use super::embedding::Embedding;
 use super::layer::Layer;
 pub use super::moe::Routed;
-use super::residual::ResidualKind;
 use super::scratch::Scratch;
 use crate::compute::{Arithmetic, Context, Profiler};
 use crate::options::CheckPolicy;
-use crate::state::LayerState;
+use crate::state::texts::{self, Texts};
+use crate::state::{LayerShape, LayerState};
 use crate::weights::banks::Banks;
 use crate::weights::formats::ExpertViewer;
 use crate::weights::trunk::{Trunk, TrunkLoader};
@@ -31,9 +34,13 @@ pub const BATCH_TOKENS: usize = 1024;
 /// The experts held at once.
 const SLOTS: usize = 16;
 
-/// The floats that one token carries into `layer`: the residual stream and its earlier blocks.
+/// The floats that one token carries into `layer`.
+///
+/// # Panics
+///
+/// If [`Probe::open`] would refuse the model.
 pub fn stream_floats(model: &spec::Model, layer: usize) -> usize {
-    (1 + ResidualKind::of(model).blocks_before(layer)) * model.hidden
+    Boundary::before(model, layer).floats()
 }
 
 /// What the model's experts apply between their matrices.
@@ -45,6 +52,35 @@ pub fn activation(model: &spec::Model) -> Activation {
     super::mlp::activation(model).expect("a probe has been opened for the model")
 }
 
+/// A batch of texts that each start from an empty state, as it enters a layer.
+#[derive(Clone, Copy)]
+pub struct Input<'a> {
+    /// The length of each text.
+    pub windows: &'a [usize],
+    /// Their tokens, one text after another.
+    pub ids: &'a [u32],
+    /// It has [`stream_floats`] for each token.
+    pub stream: &'a [f32],
+}
+
+impl Input<'_> {
+    /// A span for each text.
+    fn spans(&self) -> Vec<BatchSpan> {
+        let mut tokens = 0;
+        let span = |(segment, &length): (usize, &usize)| {
+            tokens += length;
+            BatchSpan { segment, tokens: 0..length, rows: tokens - length..tokens }
+        };
+        let spans = self.windows.iter().enumerate().map(span).collect();
+        assert_eq!(tokens, self.ids.len());
+        spans
+    }
+}
+
+fn no_memory(layer: usize) -> Error {
+    Error::OutOfMemory { what: format!("running layer {layer}") }
+}
+
 /// One layer, with the threads and the memory to run it.
 pub struct Probe<'a> {
     manifest: &'a Manifest,
@@ -52,7 +88,9 @@ pub struct Probe<'a> {
     number: usize,
     layer: Layer,
     trunk: Trunk,
-    state: LayerState,
+    /// The part of the state that each text has for itself, and the part that they share.
+    own_state: LayerShape,
+    shared_state: LayerState,
     cache: ExpertCache<Banks>,
     engine: Engine,
     scratch: Scratch,
@@ -88,13 +126,15 @@ impl<'a> Probe<'a> {
         let (experts, record_bytes) = (model.moe().experts, layout.record_bytes());
         let shape = waste_cache::Shape { layers: number + 1, experts, record_bytes, slots: SLOTS };
 
-        let sizes = Scratch::sizes(architecture, BATCH_TOKENS);
-        let refused = || Error::OutOfMemory { what: format!("running layer {number}") };
+        let sizes = Scratch::sizes(architecture, BATCH_TOKENS, BATCH_TOKENS);
+        let [shared_state, own_state] = texts::divide(&architecture.states[number]);
+        let refused = || no_memory(number);
         Ok(Self {
             manifest,
             dir: dir.to_owned(),
             number,
-            state: layer.attention.state(BATCH_TOKENS).ok_or_else(refused)?,
+            own_state,
+            shared_state: LayerState::new(&shared_state, BATCH_TOKENS).ok_or_else(refused)?,
             layer,
             trunk: loader.read(&mut ())?,
             cache: banks.into_cache(shape, waste_cache::Options::default().lookahead(0))?,
@@ -117,20 +157,16 @@ impl<'a> Probe<'a> {
     }
 
     /// Runs as far as the routed experts, and adds what they would be given to `routed`.
-    ///
-    /// `windows` are the lengths of texts that each start from an empty state. `stream` has
-    /// [`stream_floats`] for each of their tokens, one block after another.
-    pub fn preview(
-        &mut self,
-        windows: &[usize],
-        stream: &[f32],
-        routed: &mut Routed,
-    ) -> Result<()> {
-        let (spans, tokens) = self.load(windows, stream);
-        let Self { engine, profiler, trunk, state, scratch, .. } = self;
+    pub fn preview(&mut self, input: Input, routed: &mut Routed) -> Result<()> {
+        let (spans, tokens, seen) = (input.spans(), input.ids.len(), routed.inputs.len());
+        let Self { engine, profiler, trunk, own_state, shared_state, scratch, .. } = self;
+        let entry = Boundary::before(self.manifest.model(), self.number);
+        let texts = Texts::new(input.ids, input.windows, [&entry.shared, own_state], shared_state);
+        let mut texts = texts.ok_or_else(|| no_memory(self.number))?;
+        entry.load(input.stream, &spans, scratch, &mut texts);
+
         let cx = &mut Context::new(engine, profiler, trunk.with(&[]), Arithmetic::Prefill, tokens);
-        let batch = &mut Batch { segments: &mut [], spans: &spans, fresh_state: Some(state) };
-        let seen = routed.inputs.len();
+        let batch = &mut Batch { segments: &mut [], spans: &spans, texts: Some(&mut texts) };
         self.layer.preview(cx, batch, scratch, routed);
         check_finite(&self.dir, &routed.inputs[seen..], self.number)
     }
@@ -139,38 +175,25 @@ impl<'a> Probe<'a> {
     /// names of trunk matrices with the rows that they multiply.
     pub fn advance(
         &mut self,
-        windows: &[usize],
-        stream: &[f32],
+        input: Input,
         mut watch: impl FnMut(&[&str], &[f32]),
     ) -> Result<Vec<f32>> {
-        let (spans, tokens) = self.load(windows, stream);
-        let Self { engine, profiler, trunk, state, scratch, cache, .. } = self;
+        let (spans, tokens, model) = (input.spans(), input.ids.len(), self.manifest.model());
+        let Self { engine, profiler, trunk, own_state, shared_state, scratch, cache, .. } = self;
+        let entry = Boundary::before(model, self.number);
+        let texts = Texts::new(input.ids, input.windows, [&entry.shared, own_state], shared_state);
+        let mut texts = texts.ok_or_else(|| no_memory(self.number))?;
+        entry.load(input.stream, &spans, scratch, &mut texts);
+
         let cx = &mut Context::new(engine, profiler, trunk.with(&[]), Arithmetic::Prefill, tokens);
         cx.hook = Some(&mut watch);
-        let batch = &mut Batch { segments: &mut [], spans: &spans, fresh_state: Some(state) };
+        let batch = &mut Batch { segments: &mut [], spans: &spans, texts: Some(&mut texts) };
         cache.advance(tokens);
         self.layer.forward(None, cx, batch, cache, scratch, &mut ())?;
 
-        let model = self.manifest.model();
-        let mut next = vec![0.0; tokens * stream_floats(model, self.number + 1)];
-        for (out, block) in next.chunks_mut(tokens * model.hidden).zip(scratch.streams()) {
-            out.copy_from_slice(&block[..out.len()]);
-        }
-        check_finite(&self.dir, &next, self.number).map(|()| next)
-    }
-
-    /// Puts `stream` into the scratch memory. Returns a span for each window, and their tokens.
-    fn load(&mut self, windows: &[usize], stream: &[f32]) -> (Vec<BatchSpan>, usize) {
-        let (model, mut tokens) = (self.manifest.model(), 0);
-        let span = |(segment, &length): (usize, &usize)| {
-            tokens += length;
-            BatchSpan { segment, tokens: 0..length, rows: tokens - length..tokens }
-        };
-        let spans = windows.iter().enumerate().map(span).collect();
-        assert_eq!(stream.len(), tokens * stream_floats(model, self.number));
-        for (floats, block) in stream.chunks(tokens * model.hidden).zip(self.scratch.streams()) {
-            block[..floats.len()].copy_from_slice(floats);
-        }
-        (spans, tokens)
+        let exit = Boundary::before(model, self.number + 1);
+        let next = exit.store(&spans, scratch, &texts);
+        check_finite(&self.dir, &next[..tokens * exit.residual_floats()], self.number)?;
+        Ok(next)
     }
 }

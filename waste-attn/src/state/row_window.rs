@@ -1,0 +1,163 @@
+//! The rows of the last few positions.
+
+use std::ops::Range;
+
+use super::pages::Pages;
+
+/// A row for each of the last `window` positions of a sequence: a sliding window, the tokens of an
+/// unfinished block, or the earlier inputs of a convolution. It cannot go back to an earlier length.
+///
+/// New tokens read what came before them from here, and each other from the caller's own buffer.
+/// They are [added](Self::extend) afterwards.
+///
+/// The rows lie in a ring that is a little longer than the window. A few tentative tokens therefore
+/// overwrite nothing that the committed ones need. Before more of them would, the ring is copied.
+#[derive(Debug)]
+pub struct RowWindow {
+    /// Each position is in the slot that is its remainder by the number of slots.
+    ring: Pages,
+    /// The ring as of the last commit, if `has_backup`.
+    backup: Pages,
+    has_backup: bool,
+    width: usize,
+    window: usize,
+    slots: usize,
+    len: usize,
+    committed: usize,
+}
+
+impl RowWindow {
+    /// The most tentative positions that [`commit_all_but`](Self::commit_all_but) can forget.
+    pub const SLACK: usize = 16;
+
+    /// An empty window over a sequence of at most `context` positions, or `None` if the system
+    /// refuses the memory.
+    ///
+    /// # Panics
+    ///
+    /// If `width` is 0.
+    pub fn new(width: usize, window: usize, context: usize) -> Option<Self> {
+        assert!(width > 0, "a row has a width");
+        let slots = Self::slots(window, context);
+        let zeros = || Pages::zeros(width.checked_mul(slots)?);
+        let (ring, backup, has_backup) = (zeros()?, zeros()?, false);
+        Some(Self { ring, backup, has_backup, width, window, slots, len: 0, committed: 0 })
+    }
+
+    fn slots(window: usize, context: usize) -> usize {
+        window.saturating_add(Self::SLACK).min(context).max(1)
+    }
+
+    /// The most floats that a window takes.
+    pub fn floats(width: usize, window: usize, context: usize) -> usize {
+        let slots = Self::slots(window, context);
+        let copies = if slots < context { 2 } else { 1 };
+        copies * width * slots
+    }
+
+    /// Copies the window, or returns `None` if the system refuses the memory.
+    pub fn try_clone(&self) -> Option<Self> {
+        let zeros = || Pages::zeros(self.ring.len());
+        let mut copy = Self { ring: zeros()?, backup: zeros()?, ..*self };
+        copy.ring.copy_from_slice(&self.ring);
+        if self.has_backup {
+            copy.backup.copy_from_slice(&self.backup);
+        }
+        Some(copy)
+    }
+
+    /// The floats of one row.
+    pub fn width(&self) -> usize {
+        self.width
+    }
+
+    /// The length of the sequence, tentative tokens included.
+    pub fn positions(&self) -> usize {
+        self.len
+    }
+
+    /// The positions that it holds of a sequence of `len`.
+    #[inline]
+    pub fn held(&self, len: usize) -> Range<usize> {
+        len.saturating_sub(self.window)..len
+    }
+
+    /// The row of a position that is [held](Self::held) of the sequence so far.
+    #[inline]
+    pub fn row(&self, position: usize) -> &[f32] {
+        assert!(self.held(self.len).contains(&position), "the position is in the window");
+        &self.ring[position % self.slots * self.width..][..self.width]
+    }
+
+    /// The rows that are held as of the last commit, oldest first.
+    pub fn committed(&self) -> impl Iterator<Item = &[f32]> {
+        let ring = if self.has_backup { &self.backup } else { &self.ring };
+        let row = |position| &ring[position % self.slots * self.width..][..self.width];
+        self.held(self.committed).map(row)
+    }
+
+    /// Adds a tentative position for each of `rows`, which lie one after another.
+    pub fn extend(&mut self, rows: &[f32]) {
+        let width = self.width;
+        assert!(rows.len().is_multiple_of(width), "whole rows");
+        self.extend_with(rows.len() / width, |number, row| {
+            row.copy_from_slice(&rows[number * width..][..width]);
+        });
+    }
+
+    /// Adds `count` tentative positions. `fill` is given the number of a new row, from 0, and writes
+    /// that row. It is called only for those that stay in the ring.
+    pub fn extend_with(&mut self, count: usize, mut fill: impl FnMut(usize, &mut [f32])) {
+        let (first, end, needed) = (self.len, self.len + count, self.held(self.committed));
+        if !needed.is_empty() && end > needed.start + self.slots && !self.has_backup {
+            self.backup.copy_from_slice(&self.ring);
+            self.has_backup = true;
+        }
+        for position in first.max(end.saturating_sub(self.slots))..end {
+            fill(position - first, self.slot_mut(position));
+        }
+        self.len = end;
+    }
+
+    fn slot_mut(&mut self, position: usize) -> &mut [f32] {
+        &mut self.ring[position % self.slots * self.width..][..self.width]
+    }
+
+    /// Makes it the window of a committed sequence of `len`. `fill` gives each position that is
+    /// [held](Self::held), oldest first. If that fails, the window is left empty.
+    pub fn restore<E>(
+        &mut self,
+        len: usize,
+        mut fill: impl FnMut(&mut [f32]) -> Result<(), E>,
+    ) -> Result<(), E> {
+        self.clear();
+        self.held(len).try_for_each(|position| fill(self.slot_mut(position)))?;
+        (self.len, self.committed) = (len, len);
+        Ok(())
+    }
+
+    /// Keeps the positions added so far.
+    pub fn commit(&mut self) {
+        self.commit_all_but(0);
+    }
+
+    /// Forgets the last `count` tentative positions, at most [`SLACK`](Self::SLACK), and keeps the rest.
+    pub fn commit_all_but(&mut self, count: usize) {
+        assert!(count <= Self::SLACK.min(self.len - self.committed));
+        self.len -= count;
+        (self.committed, self.has_backup) = (self.len, false);
+    }
+
+    /// Forgets the positions added since the last commit.
+    pub fn roll_back(&mut self) {
+        if std::mem::take(&mut self.has_backup) {
+            std::mem::swap(&mut self.ring, &mut self.backup);
+        }
+        self.len = self.committed;
+    }
+
+    /// Forgets every position.
+    pub fn clear(&mut self) {
+        (self.len, self.committed, self.has_backup) = (0, 0, false);
+    }
+}

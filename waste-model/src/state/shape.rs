@@ -1,0 +1,119 @@
+//! The parts of a layer's state, as data. The plan's sizes and every session follow from these.
+
+use waste_attn::{KvCache, KvShape, RowWindow, WindowCache};
+
+/// Names one part of a layer's state. Stored files have a layer's parts in this order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Part {
+    /// What the attention keeps of the tokens themselves: a recurrent state, a KV cache or a window.
+    Attention,
+    /// The entries of compressed attention.
+    Entries,
+    /// The projections of the last tokens, from which the next entry will be made.
+    UnfinishedEntry,
+    /// The keys that an indexer scores.
+    IndexKeys,
+    /// The projections of the last tokens, from which the next of those keys will be made.
+    UnfinishedKey,
+    /// The earlier inputs of the convolution that follows an n-gram table.
+    NgramInputs,
+}
+
+impl Part {
+    pub const ALL: [Self; 6] = [
+        Self::Attention,
+        Self::Entries,
+        Self::UnfinishedEntry,
+        Self::IndexKeys,
+        Self::UnfinishedKey,
+        Self::NgramInputs,
+    ];
+    pub const COUNT: usize = Self::ALL.len();
+}
+
+/// The kind and the size of one part.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum PartShape {
+    /// A [`KdaState`](waste_attn::KdaState), each of whose two copies has this many floats.
+    Recurrent { floats: usize },
+    /// A [`KvCache`].
+    KvCache(KvShape),
+    /// A [`WindowCache`] of this many positions.
+    Window { kv: KvShape, window: usize },
+    /// A [`RowCache`](waste_attn::RowCache), with a row of `width` floats for every `stride` positions.
+    RowCache { width: usize, stride: usize },
+    /// A [`RowWindow`], with a row of `width` floats for each of the last `window` positions.
+    RowWindow { width: usize, window: usize },
+}
+
+/// The size of one part, in floats.
+pub(crate) struct StateSize {
+    /// All of it, in a session with a full context.
+    pub session: u64,
+    /// What each position adds to it, on average and rounded up.
+    pub position: u64,
+    /// The most that cannot be rewound, so that a checkpoint has to copy it.
+    pub recurrent: u64,
+}
+
+impl PartShape {
+    /// Its size in a session of `context` positions.
+    pub fn size(self, context: usize) -> StateSize {
+        // Every history is counted in the same steps, so that one figure scales them all.
+        let history = |position: usize| StateSize {
+            session: KvCache::floats(position, context) as u64,
+            position: position as u64,
+            recurrent: 0,
+        };
+        let fixed = |session: usize, recurrent: usize| StateSize {
+            session: session as u64,
+            position: 0,
+            recurrent: recurrent as u64,
+        };
+        match self {
+            Self::Recurrent { floats } => fixed(2 * floats, floats),
+            Self::KvCache(kv) => history(kv.position_floats()),
+            Self::RowCache { width, stride } => history(width.div_ceil(stride)),
+            Self::Window { kv, window } => {
+                let width = kv.position_floats();
+                fixed(WindowCache::floats(width, window, context), width * window.min(context))
+            }
+            Self::RowWindow { width, window } => {
+                fixed(RowWindow::floats(width, window, context), width * window.min(context))
+            }
+        }
+    }
+}
+
+/// The state of one layer. Each of the layer's blocks adds what it needs.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct LayerShape {
+    parts: [Option<PartShape>; Part::COUNT],
+    borrowed: [bool; Part::COUNT],
+}
+
+impl LayerShape {
+    /// Gives the layer a part of its own.
+    pub fn own(&mut self, part: Part, shape: PartShape) {
+        let earlier = self.parts[part as usize].replace(shape);
+        assert!(earlier.is_none(), "only one block has a layer's {part:?}");
+    }
+
+    /// Says that the layer reads this [`PartShape::RowCache`] of the last earlier layer that owns one.
+    pub fn borrow(&mut self, part: Part) {
+        self.borrowed[part as usize] = true;
+    }
+
+    pub fn get(&self, part: Part) -> Option<PartShape> {
+        self.parts[part as usize]
+    }
+
+    pub fn borrows(&self, part: Part) -> bool {
+        self.borrowed[part as usize]
+    }
+
+    /// The parts that it owns.
+    pub fn parts(&self) -> impl Iterator<Item = PartShape> {
+        self.parts.iter().flatten().copied()
+    }
+}
