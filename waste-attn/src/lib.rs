@@ -12,6 +12,7 @@
 
 mod attention;
 mod rope;
+mod sparse;
 mod state;
 
 pub use attention::delta_net::{DeltaNet, DeltaNetInputs, DeltaNetShape, DeltaNetWeights};

@@ -28,7 +28,7 @@
 //! | `threads` | The team of compute threads |
 //! | `formats` | Views of stored weights, and the list of what a new weight format touches |
 //! | `backends` | The kernels for each instruction set, behind capability tokens |
-//! | `ops` | Float operations: norms, activations, the rotation, small products and the delta rule |
+//! | `ops` | Float operations: norms, activations, the rotation, small and gathered products, and the delta rule |
 //! | `products` | One thread's product of stored weights and tokens |
 //! | `engine` | Products on all threads |
 //! | [`encode`] | Encoders, which turn floats into stored weights |
@@ -52,5 +52,5 @@ pub use engine::{Engine, Limits, Sizes, Worker};
 pub use formats::Matrix;
 pub use formats::codebooks::Codebooks;
 pub use memory::{Floats, Grid, GridMut};
-pub use ops::{Activation, DeltaRuleInputs};
+pub use ops::{Activation, DeltaRuleInputs, Gathered};
 pub use products::{Form, Method, Operand, Tile, Tokens};

@@ -6,4 +6,4 @@ pub(crate) mod gqa;
 pub(crate) mod kda;
 mod linear;
 pub(crate) mod mla;
-mod span;
+pub(crate) mod span;

@@ -2,9 +2,11 @@
 //! and compiled for every instruction set.
 
 mod delta_rule;
+mod gathered;
 mod matmul;
 pub(crate) mod rotation;
 mod vector;
 
 pub use delta_rule::DeltaRuleInputs;
+pub use gathered::Gathered;
 pub use vector::Activation;

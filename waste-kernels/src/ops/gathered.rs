@@ -1,0 +1,376 @@
+//! Products with rows that lie anywhere in memory, for sparse attention and its indexer.
+//!
+//! The rows are read where they are. While one list of them is multiplied, the next is prefetched a
+//! few cache lines at a time, since the hardware cannot guess where it lies. A result depends only
+//! on its own query and rows, never on the others of a call.
+
+use std::ops::Range;
+
+use crate::backends::isa::Simd;
+use crate::backends::{Backend, dispatch};
+use crate::memory::{Grid, GridMut, prefetch};
+
+/// How many rows, or queries, have their sums in registers together.
+const HEIGHT: usize = 6;
+/// How many steps of a product lie between two rounds of prefetches.
+const STEPS: usize = 16;
+
+/// Some rows to multiply now, and the rows to prefetch meanwhile.
+#[derive(Clone, Copy, Debug)]
+pub struct Gathered<'a> {
+    rows: &'a [&'a [f32]],
+    next: &'a [&'a [f32]],
+}
+
+impl<'a> Gathered<'a> {
+    /// The products take `rows`, and prefetch all of `next`.
+    #[inline]
+    pub fn new(rows: &'a [&'a [f32]], next: &'a [&'a [f32]]) -> Self {
+        Self { rows, next }
+    }
+
+    fn assert_width(self, width: usize) {
+        assert!(self.rows.iter().all(|row| row.len() >= width), "a row is too short");
+    }
+}
+
+/// A cursor that spreads the prefetches of some rows over a product.
+struct Prefetcher<'a> {
+    row: &'a [f32],
+    rest: &'a [&'a [f32]],
+    lines_per_round: usize,
+}
+
+impl<'a> Prefetcher<'a> {
+    #[inline(always)]
+    fn new(rows: &'a [&'a [f32]], rounds: usize) -> Self {
+        let lines = rows.len() * rows.first().map_or(0, |row| row.len().div_ceil(16));
+        Self { row: &[], rest: rows, lines_per_round: lines.div_ceil(rounds.max(1)) }
+    }
+
+    #[inline(always)]
+    fn round(&mut self) {
+        for _ in 0..self.lines_per_round {
+            if self.row.is_empty() {
+                let Some(row) = self.rest.split_off_first() else { return };
+                self.row = row;
+            }
+            prefetch(self.row, 0);
+            self.row = &self.row[self.row.len().min(16)..];
+        }
+    }
+}
+
+impl Backend {
+    /// Writes `scale · queries` to `panels` for [`score_rows`](Self::score_rows). A panel has 16
+    /// queries side by side, channel after channel, and the last is filled up with zeros.
+    pub fn pack_queries(self, queries: Grid, scale: f32, panels: &mut [f32]) {
+        let width = queries.cols();
+        assert_eq!(panels.len(), queries.rows().next_multiple_of(16) * width);
+        dispatch!(self, |isa| {
+            for (panel, out) in panels.as_chunks_mut().0.chunks_mut(width).enumerate() {
+                pack_panel(isa, queries, panel * 16, scale, out);
+            }
+        });
+    }
+
+    /// Multiplies the first `width` floats of each row by every packed query. `scores` gets a row
+    /// for each row, with a float for each lane of the panels.
+    pub fn score_rows(self, panels: &[f32], width: usize, rows: Gathered, scores: &mut [f32]) {
+        rows.assert_width(width);
+        assert!(panels.len().is_multiple_of(16 * width));
+        assert_eq!(scores.len(), rows.rows.len() * (panels.len() / width));
+        let (panels, scores) = (panels.as_chunks().0, scores.as_chunks_mut().0);
+        dispatch!(self, |isa| score_rows(isa, panels, width, rows, scores));
+    }
+
+    /// `out[query] += Σ weights[row][query] · row[columns]`. Each element adds its terms in order.
+    pub fn add_weighted_rows(
+        self,
+        weights: Grid,
+        rows: Gathered,
+        columns: Range<usize>,
+        mut out: GridMut,
+    ) {
+        rows.assert_width(columns.end);
+        assert_eq!((weights.rows(), columns.len()), (rows.rows.len(), out.cols()));
+        assert!(out.rows() <= weights.cols());
+        dispatch!(self, |isa| add_weighted_rows(isa, weights, rows, columns.start, &mut out));
+    }
+
+    /// `out[row] = Σ weights[lane] · relu(scores[row][lane])`, for what
+    /// [`score_rows`](Self::score_rows) gave.
+    pub fn sum_positive_scores(self, scores: &[f32], weights: &[f32], out: &mut [f32]) {
+        assert!(weights.len().is_multiple_of(16) && scores.len() == out.len() * weights.len());
+        let (scores, weights) = (scores.as_chunks::<16>().0, weights.as_chunks::<16>().0);
+        dispatch!(self, |isa| {
+            for (out, scores) in out.iter_mut().zip(scores.chunks_exact(weights.len())) {
+                let mut sum = isa.splat(0.0);
+                for (&(mut scores), weights) in scores.iter().zip(weights) {
+                    for score in &mut scores {
+                        *score = relu(*score);
+                    }
+                    sum = isa.mul_add(isa.load(&scores), isa.load(weights), sum);
+                }
+                *out = isa.sum(sum);
+            }
+        });
+    }
+
+    /// `out[row] = Σ weights[query] · relu(query · row)`, for queries too few to fill a panel. They
+    /// come in fours, and their width is a multiple of 16.
+    pub fn sum_positive_dots(
+        self,
+        queries: Grid,
+        weights: &[f32],
+        rows: Gathered,
+        out: &mut [f32],
+    ) {
+        rows.assert_width(queries.cols());
+        assert!(queries.rows().is_multiple_of(4) && queries.cols().is_multiple_of(16));
+        assert_eq!((weights.len(), out.len()), (queries.rows(), rows.rows.len()));
+        out.fill(0.0);
+        dispatch!(self, |isa| {
+            let mut ahead = Prefetcher::new(rows.next, out.len() * weights.len() / 4);
+            for (four, weights) in weights.as_chunks::<4>().0.iter().enumerate() {
+                let queries = queries.slice_rows(4 * four..4 * four + 4);
+                for (out, row) in out.iter_mut().zip(rows.rows) {
+                    ahead.round();
+                    let dots = four_dots(isa, queries, row);
+                    for i in 0..4 {
+                        *out += weights[i] * relu(dots[i]);
+                    }
+                }
+            }
+        });
+    }
+}
+
+#[inline(always)]
+fn relu(x: f32) -> f32 {
+    if x < 0.0 { 0.0 } else { x }
+}
+
+#[inline(always)]
+fn four_dots<S: Simd>(s: S, queries: Grid, row: &[f32]) -> [f32; 4] {
+    let row = row[..queries.cols()].as_chunks::<16>().0;
+    let mut vectors = [row; 4];
+    for i in 0..4 {
+        vectors[i] = &queries.row(i).as_chunks().0[..row.len()];
+    }
+    let mut sums = [s.splat(0.0); 4];
+    for at in 0..row.len() {
+        let key = s.load(&row[at]);
+        for i in 0..4 {
+            sums[i] = s.mul_add(s.load(&vectors[i][at]), key, sums[i]);
+        }
+    }
+    [s.sum(sums[0]), s.sum(sums[1]), s.sum(sums[2]), s.sum(sums[3])]
+}
+
+/// Transposes the 16 queries from `first` on.
+#[inline(always)]
+fn pack_panel<S: Simd>(s: S, queries: Grid, first: usize, scale: f32, out: &mut [[f32; 16]]) {
+    let count = (queries.rows() - first).min(16);
+    let (squares, rest) = out.as_chunks_mut::<16>();
+    for (square, out) in squares.iter_mut().enumerate() {
+        let mut vectors = [s.splat(0.0); 16];
+        for lane in 0..count {
+            let channels = &queries.row(first + lane).as_chunks().0[square];
+            vectors[lane] = s.mul(s.load(channels), s.splat(scale));
+        }
+        // Each round moves one bit of an element's column into its row.
+        for _ in 0..4 {
+            let before = vectors;
+            for i in 0..8 {
+                [vectors[i], vectors[i + 8]] = s.unzip(before[2 * i], before[2 * i + 1]);
+            }
+        }
+        for i in 0..16 {
+            out[i] = s.store(vectors[i]);
+        }
+    }
+    for (out, channel) in rest.iter_mut().zip(squares.len() * 16..) {
+        *out = [0.0; 16];
+        for lane in 0..count {
+            out[lane] = queries.row(first + lane)[channel] * scale;
+        }
+    }
+}
+
+#[inline(always)]
+fn score_rows<S: Simd>(
+    s: S,
+    panels: &[[f32; 16]],
+    width: usize,
+    rows: Gathered,
+    scores: &mut [[f32; 16]],
+) {
+    let count = panels.len() / width;
+    let passes = if S::WIDE { count.div_ceil(4) } else { count };
+    let rounds = rows.rows.len().div_ceil(HEIGHT) * passes * (width / STEPS);
+    let ahead = &mut Prefetcher::new(rows.next, rounds);
+    for (rows, scores) in rows.rows.chunks(HEIGHT).zip(scores.chunks_mut(HEIGHT * count)) {
+        // A short last block repeats its first row, and those scores are not stored.
+        let mut block = [rows[0]; HEIGHT];
+        for (slot, row) in block.iter_mut().zip(rows) {
+            *slot = row;
+        }
+        let mut panel = 0;
+        while panel < count {
+            let (panels, out) = (&panels[panel * width..], &mut scores[panel..]);
+            panel += match count - panel {
+                4.. if S::WIDE => score_block::<S, 4>(s, panels, width, block, ahead, out, count),
+                2.. if S::WIDE => score_block::<S, 2>(s, panels, width, block, ahead, out, count),
+                _ => score_block::<S, 1>(s, panels, width, block, ahead, out, count),
+            };
+        }
+    }
+}
+
+/// Multiplies `rows` by `N` panels, and returns `N`. The rows of `out` are `pitch` vectors apart.
+#[inline(always)]
+fn score_block<S: Simd, const N: usize>(
+    s: S,
+    panels: &[[f32; 16]],
+    width: usize,
+    rows: [&[f32]; HEIGHT],
+    ahead: &mut Prefetcher,
+    out: &mut [[f32; 16]],
+    pitch: usize,
+) -> usize {
+    let panels = &panels[..N * width];
+    let mut sums = [[s.splat(0.0); N]; HEIGHT];
+    for first in (0..width).step_by(STEPS) {
+        ahead.round();
+        for channel in first..width.min(first + STEPS) {
+            let mut queries = [s.splat(0.0); N];
+            for n in 0..N {
+                // SAFETY: `panels` has `N · width` vectors.
+                queries[n] = s.load(unsafe { panels.get_unchecked(n * width + channel) });
+            }
+            for m in 0..HEIGHT {
+                // SAFETY: `Backend::score_rows` checked that every row has `width` floats.
+                let key = s.splat(unsafe { *rows[m].get_unchecked(channel) });
+                for n in 0..N {
+                    sums[m][n] = s.mul_add(key, queries[n], sums[m][n]);
+                }
+            }
+        }
+    }
+    for m in 0..HEIGHT {
+        if let Some(out) = out.get_mut(m * pitch..m * pitch + N) {
+            for n in 0..N {
+                out[n] = s.store(sums[m][n]);
+            }
+        }
+    }
+    N
+}
+
+/// The factors of [`Backend::add_weighted_rows`].
+struct WeightedRows<'a> {
+    weights: Grid<'a>,
+    rows: &'a [&'a [f32]],
+    /// The column of the rows that goes to the first column of the output.
+    offset: usize,
+    ahead: Prefetcher<'a>,
+}
+
+#[inline(always)]
+fn add_weighted_rows<S: Simd>(
+    s: S,
+    weights: Grid,
+    rows: Gathered,
+    offset: usize,
+    out: &mut GridMut,
+) {
+    let strips = out.cols() / if S::WIDE { 64 } else { 16 };
+    let rounds = strips * out.rows().div_ceil(HEIGHT) * rows.rows.len().div_ceil(STEPS);
+    let ahead = Prefetcher::new(rows.next, rounds);
+    let (terms, mut column) = (&mut WeightedRows { weights, rows: rows.rows, offset, ahead }, 0);
+    while S::WIDE && column + 64 <= out.cols() {
+        add_strip::<S, 4>(s, terms, out, column);
+        column += 64;
+    }
+    while column + 16 <= out.cols() {
+        add_strip::<S, 1>(s, terms, out, column);
+        column += 16;
+    }
+    if column < out.cols() {
+        for query in 0..out.rows() {
+            for (i, row) in rows.rows.iter().enumerate() {
+                let weight = weights.row(i)[query];
+                for (out, value) in out.row(query)[column..].iter_mut().zip(&row[offset + column..])
+                {
+                    *out += weight * value;
+                }
+            }
+        }
+    }
+}
+
+#[inline(always)]
+fn add_strip<S: Simd, const N: usize>(
+    s: S,
+    terms: &mut WeightedRows,
+    out: &mut GridMut,
+    column: usize,
+) {
+    let mut query = 0;
+    while query < out.rows() {
+        query += match out.rows() - query {
+            // Two blocks of four hide the multiplier's latency, and a block of two does not.
+            4 | 5 | 8 => add_block::<S, 4, N>(s, terms, out, query, column),
+            HEIGHT.. => add_block::<S, HEIGHT, N>(s, terms, out, query, column),
+            _ => add_block::<S, 1, N>(s, terms, out, query, column),
+        };
+    }
+}
+
+/// Updates `M` queries by `N` vectors of `out`, and returns `M`.
+#[inline(always)]
+fn add_block<S: Simd, const M: usize, const N: usize>(
+    s: S,
+    terms: &mut WeightedRows,
+    out: &mut GridMut,
+    query: usize,
+    column: usize,
+) -> usize {
+    let (stride, first_value) = (terms.weights.stride, terms.offset + column);
+    let weights = &terms.weights.data[query..][..(terms.rows.len() - 1) * stride + M];
+    let mut sums = [[s.splat(0.0); N]; M];
+    for m in 0..M {
+        let from = out.row(query + m)[column..][..N * 16].as_chunks().0;
+        for n in 0..N {
+            sums[m][n] = s.load(&from[n]);
+        }
+    }
+    let mut at = 0;
+    for rows in terms.rows.chunks(STEPS) {
+        terms.ahead.round();
+        for row in rows {
+            let mut values = [s.splat(0.0); N];
+            for n in 0..N {
+                // SAFETY: these columns are in `out`, and `Backend::add_weighted_rows` checked that
+                // every row reaches to the last of them.
+                values[n] = s.load(unsafe { &*row.as_ptr().add(first_value + n * 16).cast() });
+            }
+            for m in 0..M {
+                // SAFETY: `weights` reaches to query `M - 1` of the last row.
+                let weight = s.splat(unsafe { *weights.get_unchecked(at + m) });
+                for n in 0..N {
+                    sums[m][n] = s.mul_add(weight, values[n], sums[m][n]);
+                }
+            }
+            at += stride;
+        }
+    }
+    for m in 0..M {
+        let to = out.row(query + m)[column..][..N * 16].as_chunks_mut().0;
+        for n in 0..N {
+            to[n] = s.store(sums[m][n]);
+        }
+    }
+    M
+}
