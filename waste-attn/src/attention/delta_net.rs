@@ -83,7 +83,7 @@ pub struct DeltaNetWeights {
 
 /// The projections of some tokens, each with a row for every token.
 ///
-/// `q`, `k` and `v` are given before their convolution. `z` is the output gate before its SiLU, `b`
+/// `q`, `k` and `v` are given before their convolution. `z` is the output gate before its activation, `b`
 /// the update strength before its sigmoid, and `a` the decay before its bias.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
@@ -160,6 +160,7 @@ pub struct DeltaNet {
     convolution: Convolution,
     /// The other weights.
     weights: DeltaNetWeights,
+    has_sigmoid_gate: bool,
 }
 
 impl DeltaNet {
@@ -171,7 +172,12 @@ impl DeltaNet {
         let channels = 2 * shape.all_keys() + shape.all_values();
         let convolution =
             Convolution::new(&std::mem::take(&mut weights.convolution), channels, shape.taps);
-        Self { shape, convolution, weights }
+        Self { shape, convolution, weights, has_sigmoid_gate: false }
+    }
+
+    /// Sets whether the outputs are gated by `σ(z)`, and not by `silu(z)`.
+    pub fn with_sigmoid_gate(self, has_sigmoid_gate: bool) -> Self {
+        Self { has_sigmoid_gate, ..self }
     }
 
     /// The state before the first token, unless the system refuses the memory.
@@ -262,7 +268,7 @@ impl Call<'_> {
         mut scratch: &mut [f32],
         mut out: GridMut,
     ) {
-        let (DeltaNet { shape, convolution, weights }, backend) = (self.layer, self.backend);
+        let (DeltaNet { shape, convolution, weights, .. }, backend) = (self.layer, self.backend);
         let (key_dim, d, [_, _, raw_v, z, b, a]) = (shape.key_dim, shape.value_dim, self.inputs);
         let (key_head, member) = (head / shape.group(), head % shape.group());
         let (matrix, window) = state.split_at_mut(key_dim * d);
@@ -287,8 +293,13 @@ impl Call<'_> {
             let inputs = DeltaRuleInputs { q, k, v, decay, beta: sigmoid(b) };
             backend.delta_rule_step(start.take(), matrix, inputs, recalled);
             backend.rms_norm(recalled, &weights.norm, weights.epsilon);
-            out.copy_from_slice(z);
-            backend.activate(Activation::Silu, out, recalled);
+            if self.layer.has_sigmoid_gate {
+                out.copy_from_slice(recalled);
+                backend.sigmoid_gate(out, z);
+            } else {
+                out.copy_from_slice(z);
+                backend.activate(Activation::Silu, out, recalled);
+            }
         }
     }
 }

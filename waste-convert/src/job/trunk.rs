@@ -4,6 +4,7 @@ use std::fs::{self, File};
 use std::io::{Seek, SeekFrom, Write};
 use std::path::PathBuf;
 
+use waste_format::model::Router;
 use waste_format::{Manifest, Storage, TRUNK_FILE, TrunkEntry};
 use waste_kernels::encode::BAND_ROWS;
 
@@ -71,6 +72,12 @@ impl TrunkFile {
     }
 }
 
+/// The router whose table of expert ids is `entry`, if that is one.
+fn hash_router<'a>(manifest: &'a Manifest, entry: &TrunkEntry) -> Option<&'a Router> {
+    let mut routers = manifest.model().moe_layers().map(|(_, moe)| &moe.router);
+    routers.find(|router| router.expert_ids.as_ref().is_some_and(|ids| ids.name == entry.name))
+}
+
 /// Writes the tensors with these ascending numbers, and then gives the file its final name. The
 /// tensors before the first of them are kept from an earlier run.
 pub(super) fn write(
@@ -87,8 +94,13 @@ pub(super) fn write(
     let mut journalled = cx.reporter.progress.done;
     for &number in numbers {
         let entry = &manifest.trunk()[number];
+        let (hash_router, mut ids) = (hash_router(manifest, entry), Vec::new());
         for row in chunk_starts(entry) {
             let weights = cx.next_weights()?;
+            if let Some(router) = hash_router {
+                ids.extend(weights.decode(0, weights.span.elements)?);
+                router.check_expert_ids(&ids).map_err(|fault| weights.field_error(fault))?;
+            }
             file.write(entry, row, &encode(cx, entry, &weights)?)?;
             cx.reporter.advance(weights.span.bytes())?;
         }

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use waste_format::ExpertFormat;
+use waste_format::{ExpertFormat, FieldError};
 use waste_kernels::Backend;
 
 use super::SourceFiles;
@@ -185,6 +185,11 @@ impl Weights {
     /// An error that names the file and the tensor.
     pub fn error(&self, reason: &str) -> Error {
         Error::checkpoint(&self.location, format!("{} {reason}", self.span.name))
+    }
+
+    /// The same for a fault that names the tensor already.
+    pub fn field_error(&self, fault: FieldError) -> Error {
+        Error::checkpoint(&self.location, fault.to_string())
     }
 
     /// Decodes `count` weights from number `first` on, and fails unless all are finite.

@@ -98,10 +98,15 @@ impl HyperConnection {
     }
 }
 
+/// The number of streams in a config with Sinkhorn hyper-connections.
+pub(super) fn sinkhorn_streams(text: &Fields) -> Result<usize> {
+    text.required_int("hc_mult", 2..=MAX_STREAMS)
+}
+
 impl SinkhornConnection {
     /// Reads the site whose tensors are `hc_{site}_*` under `at`.
     pub(crate) fn from_config(text: &Fields, at: &Scope, site: &str) -> Result<Self> {
-        let streams = text.required_int("hc_mult", 2..=MAX_STREAMS)?;
+        let streams = sinkhorn_streams(text)?;
         Ok(Self {
             weights: StreamWeights::from_config(text, at, site, streams * (streams + 2), 3)?,
             iterations: text.required_int("hc_sinkhorn_iters", 1..=1000)?,
@@ -119,7 +124,7 @@ impl StreamWeights {
         logits: usize,
         parts: usize,
     ) -> Result<Self> {
-        let width = text.required_int("hc_mult", 2..=MAX_STREAMS)? * text.dim("hidden_size")?;
+        let width = sinkhorn_streams(text)? * text.dim("hidden_size")?;
         Ok(Self {
             proj: at.bare(&format!("hc_{site}_fn"), &[logits, width], Role::Steering),
             scale: at.bare(&format!("hc_{site}_scale"), &[parts], Role::Scale),

@@ -55,16 +55,36 @@ impl Activation {
             Some(_) => Err(text.unsupported("hidden_act")),
         }
     }
+
+    /// SiLU, clamped at the config's `swiglu_limit`.
+    pub(crate) fn clamped_silu(text: &Fields) -> Result<Self> {
+        if Self::from_config(text)? != Self::Silu {
+            return Err(text.unsupported("hidden_act"));
+        }
+        Ok(Self::ClampedSilu {
+            limit: text.required("swiglu_limit", text.positive("swiglu_limit")?)?,
+        })
+    }
 }
 
 impl Mlp {
     /// The MLP whose tensors are `gate_proj`, `up_proj` and `down_proj` under `at`.
     pub(crate) fn new(at: &Scope, hidden: usize, inner: usize) -> Self {
+        Self::named(at, ["gate_proj", "up_proj", "down_proj"], hidden, inner)
+    }
+
+    /// The same with other names for the three.
+    pub(crate) fn named(
+        at: &Scope,
+        [gate, up, down]: [&str; 3],
+        hidden: usize,
+        inner: usize,
+    ) -> Self {
         Self {
             inner,
-            gate: at.matrix("gate_proj", inner, hidden),
-            up: at.matrix("up_proj", inner, hidden),
-            down: at.matrix("down_proj", hidden, inner),
+            gate: at.matrix(gate, inner, hidden),
+            up: at.matrix(up, inner, hidden),
+            down: at.matrix(down, hidden, inner),
         }
     }
 

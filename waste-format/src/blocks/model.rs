@@ -5,13 +5,14 @@ use wildmatch::WildMatch;
 
 use super::attention::Attention;
 use super::feed_forward::FeedForward;
-use super::hyper::{HyperConnection, StreamMerge};
+use super::hyper::{HyperConnection, SinkhornConnection, StreamMerge, sinkhorn_streams};
 use super::mlp::Activation;
 use super::moe::Moe;
 use super::ngram::Ngram;
 use super::residual::{Mixer, mixer_tensors};
 use super::tensor::{Scope, Tensor};
 use crate::families::released_names;
+use crate::files::fields::{Fields, Result};
 
 /// The scales with which other engines round the inputs of an FP8 matrix. Ours are not rounded so.
 const ACTIVATION_SCALES: &[&str] = &["*.input_scale", "*activation_scale"];
@@ -66,6 +67,8 @@ pub struct Model {
     /// for a text model. A container need not hold them.
     pub vision: Vec<Tensor>,
     pub(crate) config: Value,
+    /// The name of the module that holds the layers.
+    pub(crate) layers_module: &'static str,
     /// Patterns for the tensors of a checkpoint that change no result. `*` stands for any text.
     pub(crate) ignorable_tensors: Vec<String>,
     /// Parts of tensor names, each with what some checkpoints have in its place.
@@ -120,7 +123,7 @@ impl Model {
 
     /// The scope of the tensors of the layer `number`.
     pub(crate) fn layer_scope(&self, number: usize) -> Scope {
-        Scope(self.tensor_prefix.clone()).child("model.layers").child(number)
+        Scope(self.tensor_prefix.clone()).child(self.layers_module).child(number)
     }
 
     /// The text model's trunk tensors, in the order of the forward pass.
@@ -132,6 +135,13 @@ impl Model {
         all.push(&self.final_norm);
         all.extend(&self.head);
         all
+    }
+
+    /// The lowest format version that may hold it. Earlier readers know neither indexers nor
+    /// hyper-connections, and the C engine would run such a model without them.
+    pub(crate) fn least_format_version(&self) -> usize {
+        let is_sparse = |layer: &Layer| layer.attention.is_sparse();
+        if self.streams > 1 || self.layers.iter().any(is_sparse) { 3 } else { 0 }
     }
 
     /// The mixture-of-experts layers with their numbers.
@@ -167,6 +177,24 @@ impl Layer {
             feed_forward_norm: at.norm("post_attention_layernorm", hidden),
             feed_forward,
         }
+    }
+
+    /// Adds the Sinkhorn hyper-connections whose tensors are under `at`, and returns the number of streams.
+    pub(crate) fn add_sinkhorn_connections(
+        &mut self,
+        text: &Fields,
+        at: &Scope,
+        has_late_pre: bool,
+    ) -> Result<usize> {
+        let site = |name| {
+            let site = SinkhornConnection {
+                has_late_pre,
+                ..SinkhornConnection::from_config(text, at, name)?
+            };
+            Ok(Some(HyperConnection::Sinkhorn(site.into())))
+        };
+        (self.attention_hyper, self.feed_forward_hyper) = (site("attn")?, site("ffn")?);
+        sinkhorn_streams(text)
     }
 
     /// Its trunk tensors.

@@ -68,6 +68,26 @@ impl Rope {
         Ok(Self { dim, theta, interleaved: false, yarn })
     }
 
+    /// An interleaved RoPE, scaled as the object `rope` says. Its YaRN leaves the channels' magnitude alone,
+    /// unless that object gives a factor.
+    pub(super) fn interleaved(
+        text: &Fields,
+        rope: Option<&Fields>,
+        dim: usize,
+        theta: f32,
+    ) -> Result<Self> {
+        let yarn = match rope.map(|rope| (rope, kind(rope))) {
+            None | Some((_, Ok(Some("default")))) => None,
+            Some((rope, Ok(None))) if is_plain(rope) => None,
+            Some((rope, Ok(Some("yarn")))) if theta > 1.0 => {
+                let magnitude = rope.positive("attention_factor")?.unwrap_or(1.0);
+                Some(Yarn { magnitude, ..Yarn::from_config(text, rope)? })
+            }
+            Some((rope, _)) => return Err(rope.unsupported(rope.either("rope_type", "type"))),
+        };
+        Ok(Self { dim, theta, interleaved: true, yarn })
+    }
+
     /// The context that YaRN has stretched the model to.
     pub(crate) fn stretched_context(&self) -> Option<usize> {
         let context = |yarn: Yarn| f64::from(yarn.factor) * yarn.original_context as f64;
@@ -109,7 +129,7 @@ impl Yarn {
 
 /// The object in which a config describes its RoPE. As in transformers, `rope_scaling` outranks
 /// `rope_parameters`, unless it says nothing.
-fn parameters<'a>(text: &Fields<'a>) -> Result<Option<Fields<'a>>> {
+pub(super) fn parameters<'a>(text: &Fields<'a>) -> Result<Option<Fields<'a>>> {
     let [scaling, parameters] = PARAMETERS.map(|key| text.object(key));
     let (scaling, parameters) = (scaling?, parameters?);
     let Some(scaling) = scaling.filter(|rope| !matches!(kind(rope), Ok(None | Some("default"))))
@@ -131,15 +151,16 @@ fn kind<'a>(rope: &Fields<'a>) -> Result<Option<&'a str>> {
     rope.text(rope.either("rope_type", "type"))
 }
 
+/// Whether an object that names no kind has only the keys of a plain RoPE.
+fn is_plain(rope: &Fields) -> bool {
+    rope.map().keys().all(|key| PLAIN_KEYS.contains(&key.as_str()))
+}
+
 /// Refuses a config that scales the frequencies in any way.
 pub(crate) fn require_unscaled(fields: &Fields) -> Result<()> {
     for key in PARAMETERS {
         let Some(rope) = fields.object(key)? else { continue };
-        let is_plain = match kind(&rope)? {
-            Some(kind) => kind == "default",
-            None => rope.map().keys().all(|key| PLAIN_KEYS.contains(&key.as_str())),
-        };
-        if !is_plain {
+        if !kind(&rope)?.map_or_else(|| is_plain(&rope), |kind| kind == "default") {
             return Err(fields.unsupported(key));
         }
     }

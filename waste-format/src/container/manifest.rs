@@ -210,7 +210,8 @@ impl Manifest {
     pub fn format_version(&self) -> usize {
         let trunk = self.trunk.iter().map(|entry| entry.storage.version());
         let tables = self.tables.iter().map(|_| TABLES_VERSION);
-        trunk.chain(tables).fold(self.layout.format().encoding().version(), usize::max)
+        let others = [self.layout.format().encoding().version(), self.model.least_format_version()];
+        trunk.chain(tables).chain(others).fold(0, usize::max)
     }
 
     /// The model.

@@ -2,6 +2,7 @@
 
 use serde_json::{Map, Value};
 
+use super::OUTRANKING_WRAPPERS;
 use crate::FieldError;
 use crate::blocks::mlp::Activation;
 use crate::blocks::model::Model;
@@ -35,7 +36,7 @@ pub(super) struct Config<'a> {
     /// The keys of the text model, which the blocks take as `text`.
     pub text: Fields<'a>,
     /// The keys around those, in the config of a multimodal model.
-    wrapper: Option<Fields<'a>>,
+    pub(super) wrapper: Option<Fields<'a>>,
 }
 
 impl<'a> Config<'a> {
@@ -48,8 +49,15 @@ impl<'a> Config<'a> {
         })
     }
 
-    /// The keys that name the family: the text model's, unless only its wrapper has a `model_type`.
+    /// The keys that name the family: the text model's, unless only its wrapper has a `model_type`, or
+    /// has one that outranks the text model's.
     pub fn naming_keys(&self) -> &Fields<'a> {
+        let outranks = |name: &Value| OUTRANKING_WRAPPERS.iter().any(|outer| name == outer);
+        if let Some(wrapper) = &self.wrapper
+            && wrapper.get("model_type").is_some_and(outranks)
+        {
+            return wrapper;
+        }
         let is_named = |fields: &&Fields| fields.get("model_type").is_some();
         [&self.text].into_iter().chain(&self.wrapper).find(is_named).unwrap_or(&self.text)
     }
@@ -61,13 +69,13 @@ impl<'a> Config<'a> {
 
     /// The list under `key` that names a kind for each layer, if there is one. Any kind but the `known`
     /// ones is refused, and entries beyond the last layer are left out.
-    pub fn layer_kinds(&self, key: &str, known: &[&str]) -> Result<Option<Vec<&'a str>>> {
+    pub fn layer_kinds<'k>(&self, key: &str, known: &[&'k str]) -> Result<Option<Vec<&'k str>>> {
         let (Some(list), layers) = (self.text.array(key)?, self.layers()?) else { return Ok(None) };
         let Some(list) = list.get(..layers) else {
             return Err(self.text.invalid(key, format!("must list all {layers} layers")));
         };
         let kinds = list.iter().map(|kind| {
-            kind.as_str().filter(|kind| known.contains(kind)).ok_or_else(|| {
+            known.iter().copied().find(|known| kind == known).ok_or_else(|| {
                 FieldError::Unsupported { field: self.text.name(key), value: kind.to_string() }
             })
         });
@@ -135,6 +143,7 @@ impl<'a> Config<'a> {
             final_norm: root.norm("model.norm", hidden),
             head: (!tied).then(|| root.weight("lm_head", &[vocab, hidden], Role::Head)),
             vision: Vec::new(),
+            layers_module: "model.layers",
             config: flatten(text, outer),
             ignorable_tensors: BUFFERS.iter().map(|&pattern| pattern.into()).collect(),
             name_aliases: &[],

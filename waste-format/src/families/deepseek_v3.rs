@@ -32,7 +32,7 @@ pub(super) const GLM_LITE: Family =
 
 pub(super) const EXPERTS: &str = "n_routed_experts";
 
-fn fill_defaults(config: &mut Map<String, Value>) {
+pub(super) fn fill_defaults(config: &mut Map<String, Value>) {
     resolve_alias(config, "num_local_experts", EXPERTS);
     let defaults = json!({
         "vocab_size": 129_280, "hidden_size": 7168, "num_hidden_layers": 61,
@@ -111,8 +111,23 @@ pub(super) fn dense_layers(config: &Config) -> Result<Vec<bool>> {
     }
 }
 
+/// The feed-forward block of the layer at `at`, under transformers' names.
+pub(super) fn feed_forward(
+    text: &Fields,
+    at: &Scope,
+    hidden: usize,
+    is_dense: bool,
+) -> Result<FeedForward> {
+    if is_dense {
+        return FeedForward::dense(text, at, hidden);
+    }
+    let (at, parts) = (at.child("mlp"), ["gate_proj", "up_proj", "down_proj"]);
+    let naming = ExpertNaming::Separate { prefix: at.child("experts").0, parts };
+    Ok(FeedForward::Moe(moe(text, &at, naming)?.into()))
+}
+
 /// The mixture of experts at `at`, with its shared expert.
-pub(super) fn moe(text: &Fields, at: &Scope, naming: ExpertNaming) -> Result<Moe> {
+fn moe(text: &Fields, at: &Scope, naming: ExpertNaming) -> Result<Moe> {
     text.require("scoring_func", "sigmoid")?;
     text.require("topk_method", "noaux_tc")?;
     let keys = MoeSizes {

@@ -7,9 +7,7 @@ use super::config::{fill, resolve_alias};
 use super::deepseek_v3::{self, EXPERTS};
 use super::{Config, Family};
 use crate::blocks::attention::{Attention, Gqa};
-use crate::blocks::feed_forward::FeedForward;
 use crate::blocks::model::{Layer, Model};
-use crate::blocks::moe::ExpertNaming;
 use crate::files::fields::Result;
 
 pub(super) const FAMILY: Family = Family {
@@ -37,7 +35,7 @@ fn describe(config: &Config, model: &mut Model) -> Result<()> {
     let (text, hidden) = (&config.text, model.hidden);
     for (number, is_dense) in deepseek_v3::dense_layers(config)?.into_iter().enumerate() {
         let at = model.layer_scope(number);
-        let (attention, mlp) = (at.child("self_attn"), at.child("mlp"));
+        let attention = at.child("self_attn");
         let mut gqa = Gqa::from_config(text, &attention, hidden)?;
         if text.flag("attention_bias", false)? {
             gqa.add_qkv_biases();
@@ -45,13 +43,7 @@ fn describe(config: &Config, model: &mut Model) -> Result<()> {
         if text.flag("use_qk_norm", false)? {
             gqa.add_head_norms(&attention);
         }
-        let feed_forward = if is_dense {
-            FeedForward::dense(text, &at, hidden)?
-        } else {
-            let parts = ["gate_proj", "up_proj", "down_proj"];
-            let naming = ExpertNaming::Separate { prefix: mlp.child("experts").0, parts };
-            FeedForward::Moe(deepseek_v3::moe(text, &mlp, naming)?.into())
-        };
+        let feed_forward = deepseek_v3::feed_forward(text, &at, hidden, is_dense)?;
         model.layers.push(Layer::new(&at, hidden, Attention::Gqa(gqa.into()), feed_forward));
     }
     Ok(())

@@ -25,7 +25,7 @@ pub(super) const FAMILY: Family = Family {
     shrink,
 };
 
-fn describe(config: &Config, model: &mut Model) -> Result<()> {
+pub(super) fn describe(config: &Config, model: &mut Model) -> Result<()> {
     let (text, hidden, layers) = (&config.text, model.hidden, config.layers()?);
     rope::require_unscaled(text)?;
     let linear = text.required("linear_attn_config", text.object("linear_attn_config")?)?;
@@ -79,7 +79,7 @@ fn describe(config: &Config, model: &mut Model) -> Result<()> {
     c_engine::respell(text, &mut model.config)
 }
 
-fn shrink(config: &mut Map<String, Value>, size: SliceSize) {
+pub(super) fn shrink(config: &mut Map<String, Value>, size: SliceSize) {
     config.retain(|key, _| {
         !matches!(key.as_str(), "first_k_dense_replace" | "moe_layer_freq")
             && !key.ends_with("_group")

@@ -6,16 +6,25 @@
 mod c_engine;
 mod config;
 mod deepseek_v3;
+mod deepseek_v32;
+mod deepseek_v4;
+mod deepseek_v41;
 mod glm4_moe;
+mod glm5_next;
+mod glm_moe_dsa;
 mod gpt_oss;
 mod granite;
 mod kimi;
+mod kimi_k31;
 mod minimax_m2;
 mod quantization;
 mod qwen3_5_moe;
 mod qwen3_moe;
 mod qwen3_next;
+mod qwen4_exp;
 mod saved_names;
+mod slices;
+mod unknown_keys;
 
 use serde_json::{Map, Value};
 
@@ -31,15 +40,25 @@ use crate::files::fields::{Fields, Result};
 const FAMILIES: &[Family] = &[
     deepseek_v3::FAMILY,
     deepseek_v3::GLM_LITE,
+    deepseek_v32::FAMILY,
+    deepseek_v4::FAMILY,
+    deepseek_v41::FAMILY,
     glm4_moe::FAMILY,
+    glm5_next::FAMILY,
+    glm_moe_dsa::FAMILY,
     gpt_oss::FAMILY,
     granite::FAMILY,
     kimi::FAMILY,
+    kimi_k31::FAMILY,
     minimax_m2::FAMILY,
     qwen3_5_moe::FAMILY,
     qwen3_moe::FAMILY,
     qwen3_next::FAMILY,
+    qwen4_exp::FAMILY,
 ];
+
+/// The `model_type`s of wrappers whose text model goes by the name of an older family.
+const OUTRANKING_WRAPPERS: &[&str] = &[kimi_k31::MODEL_TYPE];
 
 /// All that is particular to one family.
 struct Family {
@@ -56,7 +75,7 @@ struct Family {
     /// the family defines in its own way.
     describe: fn(&Config, &mut Model) -> Result<()>,
     /// Edits the family's own keys of a config, so that every layer has experts and the model has
-    /// the given size. `num_hidden_layers` is already set.
+    /// the given size. `num_hidden_layers` and `vocab_size` are set afterwards.
     shrink: fn(&mut Map<String, Value>, SliceSize),
 }
 
@@ -107,10 +126,10 @@ impl Model {
         config.retain(|key, _| {
             !matches!(key.as_str(), "_outer" | "vision_config") && !key.ends_with("_token_id")
         });
+        (family.shrink)(&mut config, size);
         config["num_hidden_layers"] = size.layers.into();
         config["vocab_size"] = size.vocab.into();
         crate::blocks::ngram::shrink(&mut config, size);
-        (family.shrink)(&mut config, size);
         describe(&config.into(), "", None)
     }
 }

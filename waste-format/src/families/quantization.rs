@@ -30,6 +30,8 @@ enum Scheme {
 #[derive(Default)]
 struct Quantization {
     scheme: Scheme,
+    /// The scheme of the routed experts, which DeepSeek V4 keeps narrower than its other projections.
+    experts: Scheme,
     /// Patterns for the modules that are not quantized, with a dot before and after their names.
     exempt: Vec<WildMatch>,
 }
@@ -57,7 +59,14 @@ impl Quantization {
         let lists = ["modules_to_not_convert", "ignore", "ignored_layers"].into_iter();
         let entries = lists.filter_map(|key| fields.get(key)?.as_array()).flatten();
         let exempt = entries.filter_map(Value::as_str).flat_map(module_patterns);
-        Ok(Self { scheme, exempt: exempt.map(|pattern| WildMatch::new(&pattern)).collect() })
+        let is_fp4 =
+            [fields.get("expert_dtype"), config.get("expert_dtype")].contains(&Some(&"fp4".into()));
+        let experts = if is_fp4 { Scheme::Mxfp4 } else { scheme };
+        Ok(Self {
+            scheme,
+            experts,
+            exempt: exempt.map(|pattern| WildMatch::new(&pattern)).collect(),
+        })
     }
 
     fn applies_to(&self, tensor: &Tensor) -> bool {
@@ -151,7 +160,7 @@ impl Model {
 
     /// The narrowest format that keeps the release's routed experts exactly, going by its config.
     pub fn released_experts(&self) -> ExpertFormat {
-        match self.quantization().scheme {
+        match self.quantization().experts {
             Scheme::Unquantized => ExpertFormat::Bf16,
             Scheme::Mxfp4 => ExpertFormat::Mxfp4,
             Scheme::Fp8(_) | Scheme::Int4(_) => ExpertFormat::F32,
@@ -184,7 +193,7 @@ impl Model {
         let matrices = Part::ALL.map(|part| {
             let (rows, cols) = part.shape(moe.width, moe.inner);
             let count = self.moe_layers().count() * moe.experts;
-            quantization.scheme.matrix_bytes(rows, cols).saturating_mul(count as u64)
+            quantization.experts.matrix_bytes(rows, cols).saturating_mul(count as u64)
         });
         trunk.chain(matrices).fold(0, u64::saturating_add)
     }

@@ -28,6 +28,12 @@ fn fill_defaults(config: &mut Map<String, Value>) {
 }
 
 fn describe(config: &Config, model: &mut Model) -> Result<()> {
+    qwen3_next::refuse_sigmoid_gate(&config.text)?;
+    add_layers(config, model, true)
+}
+
+/// Describes all that Qwen3.8-Flash-Next has too.
+pub(super) fn add_layers(config: &Config, model: &mut Model, renormalize: bool) -> Result<()> {
     // A checkpoint may have `model.language_model.` for `model.`, whether or not its config is wrapped.
     // `saved_names` finds either.
     config.unwrap_text_model(model)?;
@@ -35,7 +41,7 @@ fn describe(config: &Config, model: &mut Model) -> Result<()> {
     qwen3_next::add_layers(config, model, DeltaNetLayout::Separate, |_, at| {
         let at = at.child("mlp");
         let mut moe = qwen3_next::moe(&config.text, &at)?;
-        moe.router.renormalize = true;
+        moe.router.renormalize = renormalize;
         let [gate_up, down] =
             ["gate_up", "down"].map(|part| format!("{}experts.{part}_proj", at.0));
         moe.naming = ExpertNaming::Fused { gate_up, down };

@@ -23,9 +23,9 @@ pub(super) const FAMILY: Family = Family {
 };
 
 /// The key that lists each layer's kind of attention, and the two kinds.
-const LAYER_TYPES: &str = "layer_types";
+pub(super) const LAYER_TYPES: &str = "layer_types";
 const LINEAR: &str = "linear_attention";
-const FULL: &str = "full_attention";
+pub(super) const FULL: &str = "full_attention";
 /// Without that list, GQA is in the last of every so many layers.
 const INTERVAL: &str = "full_attention_interval";
 const DEFAULT_INTERVAL: usize = 4;
@@ -54,6 +54,7 @@ pub(super) fn fill_shared_defaults(config: &mut Map<String, Value>) {
 
 fn describe(config: &Config, model: &mut Model) -> Result<()> {
     let (text, hidden) = (&config.text, model.hidden);
+    refuse_sigmoid_gate(text)?;
     let has_experts = qwen3_moe::layers_with_experts(config)?;
     add_layers(config, model, DeltaNetLayout::ByKeyHead, |number, at| {
         if has_experts[number] {
@@ -62,6 +63,14 @@ fn describe(config: &Config, model: &mut Model) -> Result<()> {
             FeedForward::dense(text, at, hidden)
         }
     })
+}
+
+/// In this family and in Qwen3.5, transformers gates Gated DeltaNet by SiLU whatever the config says.
+pub(super) fn refuse_sigmoid_gate(text: &Fields) -> Result<()> {
+    match text.text("output_gate_type")? {
+        Some("sigmoid") => Err(text.unsupported("output_gate_type")),
+        _ => Ok(()),
+    }
 }
 
 /// Describes all that Qwen3.5 has too. `feed_forward` is given each layer's number and scope.

@@ -30,7 +30,10 @@ pub(super) fn write(
         for row in 0..entry.rows {
             let std = if row + muted < entry.rows { std } else { 0.0 };
             let scales = &mut scales[row * scale_bytes..][..scale_bytes];
-            fill_row(random, entry, Distribution { mean, std }, &mut values, scales);
+            match tensor.role {
+                Role::ExpertIds => fill_expert_ids(random, model.moe().experts, &mut values),
+                _ => fill_row(random, entry, Distribution { mean, std }, &mut values, scales),
+            }
             file.append(&values)?;
         }
         file.append(&scales)?;
@@ -89,6 +92,16 @@ fn distribution(model: &Model, tensor: &Tensor, is_output: bool) -> Distribution
 fn is_plain_norm(model: &Model, tensor: &Tensor) -> bool {
     let mut attention = model.layers.iter().map(|layer| &layer.attention);
     attention.any(|kind| matches!(kind, Attention::DeltaNet(net) if net.out_norm == *tensor))
+}
+
+/// Fills one token's row of a hash router's table with different experts, one from each of as many runs.
+fn fill_expert_ids(random: &mut Random, experts: usize, row: &mut [u8]) {
+    let ids = row.as_chunks_mut().0;
+    let (run, first) = (experts / ids.len(), random.bits() as usize % experts);
+    for (number, id) in ids.iter_mut().enumerate() {
+        let expert = (first + number * run + random.bits() as usize % run) % experts;
+        *id = (expert as f32).to_le_bytes();
+    }
 }
 
 /// Fills one row of a trunk tensor. Quantized rows have mean 0.

@@ -13,7 +13,7 @@ use waste_format::model::{ExpertSource, Moe, TensorSource};
 use waste_format::{ExpertFormat, Model, Part, Role, Tensor, decode_text};
 
 use super::encodings::stacked::Spread;
-use super::encodings::{DeclaredBlock, ENCODINGS, Encoding, Recognized};
+use super::encodings::{DeclaredBlock, ENCODINGS, Encoding, Recognized, integers};
 use super::shard_header::{Shard, StoredTensor};
 use super::{
     INDEX_FILE, Index, MissingShards, Prefetch, SINGLE_FILE, Shards, SourceFiles, Span,
@@ -121,12 +121,17 @@ impl<'a> Checkpoint<'a> {
     /// Binds the whole of a trunk tensor.
     pub fn bind(&self, tensor: &Tensor) -> Result<Span> {
         let source = self.source_of(&tensor.name);
-        let found = self.find(source.as_ref().map_or(&tensor.name, |source| &source.name))?;
+        let name = source.as_ref().map_or(&tensor.name, |source| &source.name);
+        let found = match tensor.role {
+            Role::ExpertIds => self.find_among(&[integers::ENCODING], name)?,
+            _ => self.find(name)?,
+        };
         let (part, parts) = source.map_or((0, 1), |source| (source.part, source.parts));
         let mut shape = tensor.shape.clone();
         shape[0] *= parts;
         let fits = match tensor.role {
             Role::DecayLog => found.span.elements >= parts * tensor.elements(),
+            Role::ExpertIds => found.shape == shape,
             role if role.is_matrix() && role != Role::Vision => found.shape == shape,
             _ => found.span.elements == parts * tensor.elements(),
         };
@@ -214,9 +219,14 @@ impl<'a> Checkpoint<'a> {
 
     /// Finds a tensor in whichever encoding it is stored.
     fn find(&self, name: &str) -> Result<Found<'_>> {
+        self.find_among(ENCODINGS, name)
+    }
+
+    fn find_among(&self, encodings: &'static [Encoding], name: &str) -> Result<Found<'_>> {
         // If no encoding fits, the error tells of the one that found the most tensors.
         let (mut reason, mut most) = (None, 0);
-        for (encoding, names) in candidates(name) {
+        for encoding in encodings {
+            let names = (encoding.stored_names)(name);
             let entries: Vec<_> =
                 names.iter().map_while(|name| self.tensors.get(&**name)).collect();
             let stored: Vec<_> = entries.iter().map_while(|entry| entry.stored.as_ref()).collect();

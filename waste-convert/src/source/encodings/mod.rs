@@ -9,6 +9,7 @@ mod f16;
 mod f32;
 mod fp8;
 mod int4;
+pub(super) mod integers;
 mod mxfp4;
 mod scales;
 pub(super) mod stacked;
@@ -20,7 +21,7 @@ use waste_format::ExpertFormat;
 
 use super::shard_header::StoredTensor;
 
-/// Every encoding that is supported. A tensor has the first one that recognizes it.
+/// Every encoding of weights that is supported. A tensor has the first one that recognizes it.
 pub(super) const ENCODINGS: &[Encoding] = &[
     bf16::ENCODING,
     f16::ENCODING,

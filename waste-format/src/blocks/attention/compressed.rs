@@ -2,8 +2,12 @@
 
 use super::indexer::IndexQueries;
 use crate::blocks::norm::NormedProjection;
-use crate::blocks::rope::Rope;
-use crate::blocks::tensor::Tensor;
+use crate::blocks::rope::{self, Rope};
+use crate::blocks::tensor::{Role, Scope, Tensor};
+use crate::files::fields::{Fields, MAX_DIM, Result};
+
+/// The most positions that an entry or a pooled key may stand for.
+pub(crate) const MAX_RATIO: usize = 4096;
 
 /// Compressed attention. Each position and each entry is one vector of `head_dim`, which is both key
 /// and value for all heads. Scores are divided by `√head_dim`, and each head's output is rotated back
@@ -134,6 +138,42 @@ pub struct Candidates {
 }
 
 impl Compressed {
+    /// Reads the block from a config, without entries. Its tensors are named under `at`. A layer that
+    /// is to have entries has another RoPE.
+    pub(crate) fn from_config(
+        text: &Fields,
+        at: &Scope,
+        hidden: usize,
+        has_entries: bool,
+    ) -> Result<Self> {
+        text.require("num_key_value_heads", 1)?;
+        let (heads, head_dim) = (text.dim("num_attention_heads")?, text.dim("head_dim")?);
+        let (q_rank, groups) = (text.dim("q_lora_rank")?, text.dim("o_groups")?);
+        if !heads.is_multiple_of(groups) {
+            return Err(text.invalid("o_groups", format!("must divide the {heads} heads")));
+        }
+        let out_width = groups * text.dim("o_lora_rank")?;
+        let normed = |proj, norm, rank| NormedProjection {
+            proj: at.matrix(proj, rank, hidden),
+            norm: at.norm(norm, rank),
+        };
+        Ok(Self {
+            heads,
+            head_dim,
+            window: text.dim("sliding_window")?,
+            rope: read_rope(text, head_dim, has_entries)?,
+            q_a: normed("wq_a", "q_norm", q_rank),
+            q: at.matrix("wq_b", heads * head_dim, q_rank),
+            has_query_norm: false,
+            kv: normed("wkv", "kv_norm", head_dim),
+            sinks: at.bare("attn_sink", &[heads], Role::Bias),
+            groups,
+            out_a: at.matrix("wo_a", out_width, heads / groups * head_dim),
+            out: at.matrix("wo_b", hidden, out_width),
+            entries: None,
+        })
+    }
+
     pub(super) fn tensors(&self) -> Vec<&Tensor> {
         let mut all = vec![&self.q_a.proj, &self.q_a.norm, &self.q, &self.kv.proj, &self.kv.norm];
         all.extend(self.entries.iter().flat_map(Entries::tensors));
@@ -161,7 +201,58 @@ impl Entries {
 }
 
 impl Compressor {
+    /// The compressor of blocks of `ratio` whose tensors are under `at`, without a position bias.
+    pub(crate) fn new(
+        at: &Scope,
+        hidden: usize,
+        width: usize,
+        ratio: usize,
+        overlaps: bool,
+    ) -> Self {
+        let rows = if overlaps { 2 * width } else { width };
+        Self {
+            width,
+            overlaps,
+            kv: at.matrix("wkv", rows, hidden),
+            gate: (ratio > 1).then(|| at.weight("wgate", &[rows, hidden], Role::Steering)),
+            position_bias: None,
+            norm: at.norm("norm", width),
+        }
+    }
+
     fn tensors(&self) -> impl Iterator<Item = &Tensor> {
         [&self.kv].into_iter().chain(&self.gate).chain(&self.position_bias).chain([&self.norm])
+    }
+}
+
+/// Layers with entries have a base of their own, and they alone are stretched by YaRN.
+fn read_rope(text: &Fields, head_dim: usize, has_entries: bool) -> Result<Rope> {
+    const SHARE: &str = "partial_rotary_factor";
+    text.positive(SHARE)?;
+    let (key, dim) = match text.get(SHARE).and_then(|share| share.as_f64()) {
+        Some(share) => (SHARE, (head_dim as f64 * share) as usize),
+        None => {
+            let key = "qk_rope_head_dim";
+            (key, text.int(key, 1..=MAX_DIM)?.unwrap_or(head_dim / 8))
+        }
+    };
+    if !(2..=head_dim).contains(&dim) || !dim.is_multiple_of(2) {
+        let reason = format!("selects {dim} of {head_dim} channels, which cannot rotate in pairs");
+        return Err(text.invalid(key, reason));
+    }
+    let theta = |holder: &Fields, key| holder.required(key, holder.positive(key)?);
+    let parameters = rope::parameters(text)?;
+    // transformers saves an object for each of the two kinds of layer.
+    let kind = if has_entries { "compress" } else { "main" };
+    match parameters.as_ref().map(|all| all.object(kind)).transpose()?.flatten() {
+        Some(own) => Rope::interleaved(text, Some(&own), dim, theta(&own, "rope_theta")?),
+        None if has_entries => {
+            Rope::interleaved(text, parameters.as_ref(), dim, theta(text, "compress_rope_theta")?)
+        }
+        None => {
+            let holder = parameters.as_ref().filter(|_| text.get("rope_theta").is_none());
+            let theta = holder.unwrap_or(text).positive("rope_theta")?.unwrap_or(10_000.0);
+            Rope::interleaved(text, None, dim, theta)
+        }
     }
 }

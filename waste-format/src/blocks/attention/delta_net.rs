@@ -17,6 +17,8 @@ pub struct DeltaNet {
     pub value_dim: usize,
     /// The number of taps of the short convolution.
     pub conv_kernel: usize,
+    /// Whether the output is gated by `σ(z)`, and not by `silu(z)`.
+    pub has_sigmoid_gate: bool,
     /// How the rows of `projections` are arranged.
     pub layout: DeltaNetLayout,
     /// The projections of the input, as `layout` lists them. Each has `hidden` columns.
@@ -65,11 +67,14 @@ impl DeltaNet {
         let value_dim = text.dim("linear_value_head_dim")?;
         let conv_kernel = text.required_int("linear_conv_kernel_dim", 1..=64)?;
         // `hidden_act` is also the activation that follows the convolution.
-        for key in ["output_gate_type", "hidden_act"] {
-            if !matches!(text.text(key)?, None | Some("silu" | "swish")) {
-                return Err(text.unsupported(key));
-            }
+        if !matches!(text.text("hidden_act")?, None | Some("silu" | "swish")) {
+            return Err(text.unsupported("hidden_act"));
         }
+        let has_sigmoid_gate = match text.text("output_gate_type")? {
+            None | Some("silu" | "swish") => false,
+            Some("sigmoid") => true,
+            Some(_) => return Err(text.unsupported("output_gate_type")),
+        };
         let values = value_heads * value_dim;
         let channels = 2 * key_heads * key_dim + values;
         let projections: &[_] = match layout {
@@ -85,6 +90,7 @@ impl DeltaNet {
             value_heads,
             value_dim,
             conv_kernel,
+            has_sigmoid_gate,
             layout,
             projections: projections.iter().map(projection).collect(),
             conv: at.weight("conv1d", &[channels, 1, conv_kernel], Role::Convolution),

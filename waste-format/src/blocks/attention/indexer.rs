@@ -1,7 +1,9 @@
 //! The indexer of sparse attention, which chooses the positions that all heads of a layer attend to.
 
+use super::MAX_RATIO;
 use crate::blocks::rope::Rope;
 use crate::blocks::tensor::{Role, Scope, Tensor};
+use crate::files::fields::{Fields, Result};
 
 /// Cuts the positions into blocks of `block`, and chooses the `top_k` complete blocks with the largest
 /// scores. A token attends to their positions, and to those after the last complete block. Of equal
@@ -98,6 +100,21 @@ impl Indexer {
     /// The most positions that a token attends to.
     pub fn most_positions(&self) -> usize {
         (self.top_k + 1) * self.block - 1
+    }
+
+    /// Reads `block` and `top_k` from the keys for a block's size and for the budget in positions.
+    pub(crate) fn pooled_sizes(
+        text: &Fields,
+        block_key: &str,
+        budget_key: &str,
+    ) -> Result<(usize, usize)> {
+        let (block, budget) = (text.required_int(block_key, 1..=MAX_RATIO)?, text.dim(budget_key)?);
+        if !budget.is_multiple_of(block) {
+            return Err(
+                text.invalid(budget_key, format!("must be whole blocks of {block} positions"))
+            );
+        }
+        Ok((block, budget / block))
     }
 
     pub(super) fn tensors(&self) -> Vec<&Tensor> {

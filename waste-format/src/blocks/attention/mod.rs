@@ -7,6 +7,7 @@ mod indexer;
 mod kda;
 mod mla;
 
+pub(crate) use self::compressed::MAX_RATIO;
 pub use self::compressed::{
     Candidates, Compressed, Compressor, Entries, EntryChoice, EntrySource, IndexKeys,
 };
@@ -45,6 +46,16 @@ impl Attention {
             Self::Gqa(gqa) => gqa.tensors(),
             Self::DeltaNet(net) => net.tensors(),
             Self::Compressed(compressed) => compressed.tensors(),
+        }
+    }
+
+    /// Whether it attends to chosen or compressed positions.
+    pub(crate) fn is_sparse(&self) -> bool {
+        match self {
+            Self::Kda(_) | Self::DeltaNet(_) => false,
+            Self::Mla(mla) => mla.indexer.is_some(),
+            Self::Gqa(gqa) => gqa.indexer.is_some(),
+            Self::Compressed(_) => true,
         }
     }
 

@@ -70,7 +70,8 @@ impl DeltaNet {
             other => return Err(Error::unsupported("layout of Gated DeltaNet", &other)),
         };
         Ok(Self {
-            core: waste_attn::DeltaNet::new(shape(net), weights),
+            core: waste_attn::DeltaNet::new(shape(net), weights)
+                .with_sigmoid_gate(net.has_sigmoid_gate),
             shape: shape(net),
             projections,
             widths: widths(net),
