@@ -2,7 +2,8 @@
 //!
 //! One consumer, the forward pass, requests a layer's experts and takes them as they arrive, in
 //! batches called waves. Reader threads fetch the misses from a [`Source`]. When they are idle they
-//! prefetch guesses, which are the experts that the next layer is predicted to choose.
+//! prefetch guesses, which are the experts that the next layer is predicted to choose, and the
+//! experts that have been announced as certain.
 //!
 //! ```
 //! use waste_cache::{Demand, ExpertCache, Kind, Options, Shape, Source};

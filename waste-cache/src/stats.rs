@@ -14,7 +14,8 @@ pub struct Stats {
     pub hits: u64,
     /// Experts that needed a read.
     pub misses: u64,
-    /// Misses whose read had started before the request, as a guess or by read-ahead.
+    /// Misses whose read had started before the request, as a guess, by read-ahead or by an
+    /// announcement.
     pub prefetched: u64,
     /// Bytes of all reads that succeeded: misses, wrong guesses and warming.
     pub bytes_read: u64,
@@ -37,6 +38,12 @@ impl Stats {
     /// The share of hits; `None` before any request.
     pub fn hit_rate(&self) -> Option<f64> {
         share(self.hits, self.hits + self.misses)
+    }
+
+    /// The share of guesses that the router then chose, whether or not they needed a read; `None`
+    /// before any.
+    pub fn lookahead_accuracy(&self) -> Option<f64> {
+        share(self.guesses_made_right, self.guesses_made)
     }
 
     /// The share of guessed reads that were used; `None` before any.

@@ -28,7 +28,7 @@
 //! | `threads` | The team of compute threads |
 //! | `formats` | Views of stored weights, and the list of what a new weight format touches |
 //! | `backends` | The kernels for each instruction set, behind capability tokens |
-//! | `ops` | Float operations: norms, activations, the rotation, small and gathered products, and the delta rule |
+//! | `ops` | Float operations: norms, activations, the rotation, small and gathered products, the delta rule and hyper-connections |
 //! | `products` | One thread's product of stored weights and tokens |
 //! | `engine` | Products on all threads |
 //! | [`encode`] | Encoders, which turn floats into stored weights |

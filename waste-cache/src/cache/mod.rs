@@ -149,13 +149,28 @@ impl<S: Source> ExpertCache<S> {
         self.shared.unlock_and_wake(state);
     }
 
+    /// Announces that the coming requests, in the order of their layers, are certain to want these
+    /// `(layer, expert)` pairs. Pairs may repeat, and come in any order.
+    ///
+    /// Experts that are in the cache are kept until their layer is requested. The others are read,
+    /// the earliest layer first, whenever no miss is waiting and a request of this `kind` could
+    /// spare a slot. They are not guesses, and so are read even if lookahead is off.
+    ///
+    /// A later announcement replaces this one.
+    pub fn announce(&mut self, experts: impl IntoIterator<Item = (usize, u32)>, kind: Kind) {
+        self.close();
+        let mut state = self.shared.state.lock();
+        state.announce(experts.into_iter(), kind);
+        self.shared.unlock_and_wake(state);
+    }
+
     /// Waits until no read is running or can start, so that [`Self::stats`] stands still. A read
     /// that times out meanwhile is given up.
     pub fn settle(&mut self) {
         self.close();
         let (shared, mut silent_steps) = (&*self.shared, 0);
         let mut state = shared.state.lock();
-        while state.is_reading() || state.can_prefetch() {
+        while state.is_reading() || state.has_queued() {
             wait(shared, &mut state, &mut self.pool, self.timeout, &mut silent_steps);
         }
     }

@@ -60,8 +60,13 @@ impl Consumer {
         Self { cache, disk, readers, max_pinned_misses }
     }
 
-    /// Guesses at a layer, reads it ahead, or does neither.
+    /// Guesses at a layer, reads it ahead, or does neither. Sometimes it makes an announcement first.
     pub fn prefetch(&mut self, layer: usize) {
+        if pick(&[true, false, false]) {
+            let of_layer = |layer| some_experts().into_iter().map(move |expert| (layer, expert));
+            let experts = Vec::from_iter(LAYERS.into_iter().flat_map(of_layer));
+            self.cache.announce(experts, pick(&[Kind::Decode, Kind::Bulk]));
+        }
         match pick(&[0, 0, 1, 2]) {
             0 => self.cache.predict(layer, &some_experts()),
             1 => self.cache.read_ahead(layer),

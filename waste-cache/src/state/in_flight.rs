@@ -46,6 +46,13 @@ impl<E> State<E> {
             self.withdraw(id);
             return Some(job);
         }
+        if let Some((id, key)) = self.claim_for_announced() {
+            let job = self.begin_read(id, key, false);
+            let slot = &mut self.slots[id];
+            (slot.prefetched, slot.announced) = (Some(PrefetchKind::ReadAhead), true);
+            self.withdraw(id);
+            return Some(job);
+        }
         let (id, key, prefetched) = self.claim_for_prefetch()?;
         let job = self.begin_read(id, key, false);
         self.slots[id].prefetched = Some(prefetched);

@@ -3,6 +3,7 @@
 //! A read gets its slot only when a reader is free to start it. A queued read has therefore
 //! evicted nothing, and withdrawing it costs nothing.
 
+mod announced;
 mod in_flight;
 mod lookahead;
 mod prefetch;
@@ -12,6 +13,7 @@ mod usage;
 
 use waste_io::AlignedBuf;
 
+use self::announced::Announced;
 use self::in_flight::InFlight;
 pub(crate) use self::in_flight::{Job, TIMEOUT_STEPS};
 use self::lookahead::Lookahead;
@@ -21,7 +23,7 @@ use self::request::Request;
 pub use self::request::{Demand, Kind};
 pub(crate) use self::slots::Phase;
 use self::slots::Slots;
-use self::usage::{ExpertUsage, Usage};
+use self::usage::{ExpertUsage, Key, Usage};
 use crate::sync::Instant;
 use crate::{Options, Shape, Stats};
 
@@ -38,6 +40,7 @@ pub(crate) struct State<E> {
     shape: Shape,
     request: Request<E>,
     prefetch: Prefetch,
+    announced: Announced,
     lookahead: Lookahead,
     in_flight: Vec<InFlight>,
     /// For each layer, how many of its experts are in a slot or being read into one.
@@ -63,6 +66,7 @@ impl<E> State<E> {
             shape,
             request: Request::new(shape.experts),
             prefetch: Prefetch::new(shape.experts),
+            announced: Announced::new(shape.layers * shape.experts),
             lookahead: Lookahead::new(),
             in_flight: Vec::with_capacity(readers.max(1)),
             present: vec![0; shape.layers],
@@ -87,7 +91,7 @@ impl<E> State<E> {
 
     /// Whether a reader may find something to start.
     pub fn has_queued(&mut self) -> bool {
-        !self.request.misses.is_empty() || self.can_prefetch()
+        !self.request.misses.is_empty() || self.next_announced().is_some() || self.can_prefetch()
     }
 
     pub fn has_idle_time(&self) -> bool {
@@ -116,7 +120,8 @@ impl Shape {
         // Each expert of a layer may have an entry in the request's lists of misses and of
         // arrivals, in the wave, and among the guesses.
         const PER_REQUESTED: usize = 32 + size_of::<(usize, u32, AlignedBuf)>();
-        let per_layer = self.experts.saturating_mul(size_of::<ExpertUsage>()).saturating_add(16);
+        const PER_EXPERT: usize = size_of::<ExpertUsage>() + size_of::<Key>();
+        let per_layer = self.experts.saturating_mul(PER_EXPERT).saturating_add(16);
         [(self.layers, per_layer), (self.slots, Slots::BYTES_EACH), (self.experts, PER_REQUESTED)]
             .into_iter()
             .map(|(count, each)| (count as u64).saturating_mul(each as u64))

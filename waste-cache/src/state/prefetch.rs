@@ -11,7 +11,7 @@ use crate::options::MAX_LOOKAHEAD;
 
 /// Read-ahead evicts experts below this multiple of their layer's average heat. It is short of 1
 /// so that rounding does not make equals cold.
-const COLD: f64 = 0.99;
+pub(super) const COLD: f64 = 0.99;
 
 /// One expert of a prediction.
 struct Guess {
@@ -181,7 +181,7 @@ impl<E> State<E> {
         Some((id, key, if rank.is_some() { PrefetchKind::Guess } else { PrefetchKind::ReadAhead }))
     }
 
-    /// Withdraws the queued prefetch of an expert that the open request has started to read.
+    /// Withdraws the queued prefetch of an expert whose read has started for another reason.
     pub(super) fn withdraw(&mut self, id: u32) {
         let (key, queued) = (self.slots[id].key, self.prefetch.queue.len());
         if self.usage.layer_and_expert(key).0 == self.prefetch.layer {

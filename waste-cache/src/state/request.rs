@@ -80,11 +80,13 @@ impl<E> State<E> {
             *(if hit { &mut self.stats.hits } else { &mut self.stats.misses }) += 1;
         }
         self.end_prefetch(Some(Opened { layer, clock: start }));
+        self.end_announced(layer);
     }
 
     /// Opens a request that changes neither the usage counts nor the hits and misses.
     pub fn open_uncounted(&mut self, keys: impl Iterator<Item = Key>) {
         self.end_prefetch(None);
+        self.end_announced(usize::MAX);
         self.request.kind = Kind::Decode;
         for (index, key) in (0..).zip(keys) {
             self.pin_or_queue(index, key);
@@ -122,7 +124,8 @@ impl<E> State<E> {
             if self.request.kind == Kind::Bulk && self.request.fresh >= self.bulk_slots {
                 return None;
             }
-            self.slots.take_victim(&self.usage).or_else(|| self.take_reserved())
+            let victim = self.slots.take_victim(&self.usage);
+            victim.or_else(|| self.take_reserved()).or_else(|| self.take_announced())
         })
     }
 

@@ -37,6 +37,8 @@ pub(crate) struct Slot {
     pub pin: Option<u32>,
     /// Whether it is kept for the next request, which is expected to want it.
     pub reserved: bool,
+    /// Whether it is kept for a later request, which is certain to want it.
+    pub announced: bool,
     /// Whether it was read or prefetched for the open request, and so counts as a miss.
     pub fresh: bool,
     /// Why it was prefetched, until a request takes it or the prefetch ends.
@@ -50,7 +52,7 @@ pub(crate) struct Slot {
 
 impl Slot {
     fn is_idle(&self) -> bool {
-        self.phase == Phase::Ready && self.pin.is_none() && !self.reserved
+        self.phase == Phase::Ready && self.pin.is_none() && !self.reserved && !self.announced
     }
 }
 
@@ -102,7 +104,7 @@ impl Slots {
     pub fn reset(&mut self, id: u32, key: Key, phase: Phase) {
         let slot = &mut self[id];
         (slot.key, slot.phase, slot.pin, slot.prefetched) = (key, phase, None, None);
-        (slot.reserved, slot.fresh, slot.spare) = (false, false, false);
+        (slot.reserved, slot.announced, slot.fresh, slot.spare) = (false, false, false, false);
     }
 
     /// Makes a slot evictable, unless something still holds it.

@@ -23,6 +23,8 @@ pub(crate) struct ExpertUsage {
     pub count: u32,
     /// The slot that holds or is receiving it. It sits here so that a hit touches one entry.
     pub slot: Option<u32>,
+    /// Whether it has been announced for a request that is still to come.
+    pub announced: bool,
 }
 
 /// The usage of every expert, which decides what is evicted.

@@ -18,6 +18,7 @@ fn queued_wrong_guesses_cost_nothing_and_right_ones_are_promoted() {
     let stats = cache.stats();
     assert_eq!((stats.hits, stats.misses, stats.prefetched), (0, 3, 1));
     assert_eq!((stats.guesses_made, stats.guesses_made_right), (3, 2));
+    assert_eq!(stats.lookahead_accuracy(), Some(2.0 / 3.0));
     assert_eq!((stats.guesses_issued, stats.lookahead_precision()), (1, Some(1.0)));
 }
 

@@ -1,5 +1,6 @@
 //! The cache against a scripted disk.
 
+mod announcements;
 mod faults;
 mod hotlist;
 mod lookahead;

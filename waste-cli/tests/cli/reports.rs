@@ -134,7 +134,7 @@ fn bench_generates_what_it_is_asked_even_if_every_token_ends_a_text() {
         keys(&bench),
         "tokens tok_per_s experts_hit experts_missed bytes_read direct_io kernels threads \
          prompt_tokens prefill_tok_per_s decode_tok_per_s decode_bytes_per_token \
-         lookahead_precision peak_rss_bytes"
+         lookahead_precision lookahead_accuracy peak_rss_bytes"
     );
     let shown = ["tokens", "prompt_tokens", "direct_io", "kernels", "threads"].map(|k| &bench[k]);
     assert_eq!(serde_json::to_string(&shown).unwrap(), r#"[5,90,false,"portable",1]"#);
@@ -150,8 +150,12 @@ fn a_profile_holds_every_phase_against_a_limit() {
     );
     for part in ["prefill", "decode"] {
         let phases = &report[part]["phases"];
-        assert_eq!(keys(phases), "embedding trunk attention routing experts waiting head other");
+        assert_eq!(
+            keys(phases),
+            "embedding trunk attention hyper routing experts waiting head other"
+        );
         assert!(phases["experts"]["share"].is_number() && phases["waiting"]["share"].is_null());
+        assert!(phases["experts"]["bytes_per_token"].as_u64() > Some(0));
     }
     let text = sandbox.waste(&["bench", "m", "-n", "1", "--profile"]).succeeds();
     assert_eq!(text.matches("of disk").count(), 1, "no token was decoded: {text}");

@@ -53,22 +53,16 @@ pub struct Groups {
 }
 
 impl Router {
-    /// Checks the values of [`expert_ids`](Self::expert_ids): each row must name different experts,
-    /// all of which exist.
+    /// Checks the values of [`expert_ids`](Self::expert_ids): each must name an expert. A row may
+    /// name one twice, which then counts twice.
     pub fn check_expert_ids(&self, values: &[f32]) -> std::result::Result<(), FieldError> {
         let Some(table) = &self.expert_ids else { return Ok(()) };
         let experts = self.weight.rows();
-        let mut last_token = vec![usize::MAX; experts];
-        for (token, row) in values.chunks(table.cols()).enumerate() {
-            for &id in row {
-                let fault = if id.fract() != 0.0 || !(0.0..experts as f32).contains(&id) {
-                    format!(", but the experts are 0 to {}", experts - 1)
-                } else if std::mem::replace(&mut last_token[id as usize], token) == token {
-                    " twice".to_owned()
-                } else {
-                    continue;
-                };
-                let reason = format!("sends token {token} to expert {id}{fault}");
+        for (place, &id) in values.iter().enumerate() {
+            if id.fract() != 0.0 || !(0.0..experts as f32).contains(&id) {
+                let (token, last) = (place / table.cols(), experts - 1);
+                let reason =
+                    format!("sends token {token} to expert {id}, but the experts are 0 to {last}");
                 return Err(FieldError::invalid(&table.name, reason));
             }
         }

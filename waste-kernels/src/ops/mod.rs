@@ -5,6 +5,7 @@ mod delta_rule;
 mod gathered;
 mod matmul;
 pub(crate) mod rotation;
+mod streams;
 mod vector;
 
 pub use delta_rule::DeltaRuleInputs;

@@ -2,7 +2,7 @@
 
 use crate::backends::isa::Simd;
 use crate::backends::{Backend, dispatch};
-use crate::math::{exp, sigmoid, silu, tanh};
+use crate::math::{exp, sigmoid, silu, softplus, tanh};
 
 /// How an MLP joins its gate `g` and its up projection `p`.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -21,6 +21,11 @@ pub enum Activation {
     ClampedSwiglu {
         /// α, the gain inside the sigmoid.
         alpha: f32,
+        /// λ, which is positive.
+        limit: f32,
+    },
+    /// `silu(min(g, λ)) · clamp(p, −λ, λ)`
+    ClampedSilu {
         /// λ, which is positive.
         limit: f32,
     },
@@ -64,6 +69,33 @@ impl Backend {
         dispatch!(self, |_isa| {
             for (x, weight) in x.iter_mut().zip(weight) {
                 *x = *x * factor * weight;
+            }
+        });
+    }
+
+    /// `x = σ(x)`
+    pub fn sigmoid(self, x: &mut [f32]) {
+        dispatch!(self, |_isa| {
+            for x in x {
+                *x = sigmoid(*x);
+            }
+        });
+    }
+
+    /// `x = silu(factor · x)`
+    pub fn scaled_silu(self, x: &mut [f32], factor: f32) {
+        dispatch!(self, |_isa| {
+            for x in x {
+                *x = silu(factor * *x);
+            }
+        });
+    }
+
+    /// `x = √ln(1 + eˣ)`
+    pub fn sqrt_softplus(self, x: &mut [f32]) {
+        dispatch!(self, |_isa| {
+            for x in x {
+                *x = softplus(*x).sqrt();
             }
         });
     }
@@ -131,8 +163,12 @@ impl Backend {
             Activation::ClampedSwiglu { alpha, limit } => {
                 for (g, &p) in gate.iter_mut().zip(up) {
                     let gate = at_most(*g, limit);
-                    let up = -at_most(-at_most(p, limit), limit);
-                    *g = gate * sigmoid(alpha * gate) * (up + 1.0);
+                    *g = gate * sigmoid(alpha * gate) * (clamped(p, limit) + 1.0);
+                }
+            }
+            Activation::ClampedSilu { limit } => {
+                for (g, &p) in gate.iter_mut().zip(up) {
+                    *g = silu(at_most(*g, limit)) * clamped(p, limit);
                 }
             }
         });
@@ -143,6 +179,11 @@ impl Backend {
 #[inline(always)]
 fn at_most(x: f32, limit: f32) -> f32 {
     if x > limit { limit } else { x }
+}
+
+#[inline(always)]
+fn clamped(x: f32, limit: f32) -> f32 {
+    -at_most(-at_most(x, limit), limit)
 }
 
 #[inline(always)]

@@ -47,13 +47,24 @@ impl<'a> Context<'a> {
 
     /// Multiplies every row of `x` by each weight.
     pub fn project<const N: usize>(&mut self, x: &[f32], products: [(&Weight, &mut [f32]); N]) {
-        if let Some(hook) = &mut self.hook {
-            hook(&products.each_ref().map(|(weight, _)| &*weight.name), x);
-        }
-        self.multiply(Phase::Trunk, self.method(), x, products);
+        self.project_as(Phase::Trunk, self.method(), x, products);
     }
 
     /// As [`project`](Self::project), with a method of the caller's choice and charged to `phase`.
+    pub fn project_as<const N: usize>(
+        &mut self,
+        phase: Phase,
+        method: Method,
+        x: &[f32],
+        products: [(&Weight, &mut [f32]); N],
+    ) {
+        if let Some(hook) = &mut self.hook {
+            hook(&products.each_ref().map(|(weight, _)| &*weight.name), x);
+        }
+        self.multiply(phase, method, x, products);
+    }
+
+    /// As [`project_as`](Self::project_as), for weights that calibration does not watch.
     pub fn multiply<const N: usize>(
         &mut self,
         phase: Phase,

@@ -24,6 +24,8 @@ pub enum Phase {
     Head,
     /// Norms, residuals and the rest.
     Other,
+    /// Hyper-connections, with their products and their part in lookahead.
+    Hyper,
 }
 
 impl Phase {
@@ -32,6 +34,7 @@ impl Phase {
         Self::Embedding,
         Self::Trunk,
         Self::Attention,
+        Self::Hyper,
         Self::Routing,
         Self::Experts,
         Self::Waiting,
@@ -45,6 +48,7 @@ impl Phase {
             Self::Embedding => "embedding",
             Self::Trunk => "trunk",
             Self::Attention => "attention",
+            Self::Hyper => "hyper",
             Self::Routing => "routing",
             Self::Experts => "experts",
             Self::Waiting => "waiting",

@@ -1,4 +1,4 @@
-//! One layer: attention, then a feed-forward block, each added to the residual stream.
+//! One layer: attention, then a feed-forward block, each joined to the residual.
 
 use waste_cache::ExpertCache;
 
@@ -7,7 +7,7 @@ use super::attention::{Attention, AttentionScratch};
 use super::batch::Batch;
 use super::feed_forward::FeedForward;
 use super::moe::Routed;
-use super::residual::{BlockInput, ResidualStream};
+use super::residual::{Residual, Site};
 use super::scratch::Scratch;
 use crate::compute::Context;
 use crate::weights::banks::Banks;
@@ -18,13 +18,9 @@ use crate::{Observer, Result};
 /// A layer, bound to its weights.
 pub(crate) struct Layer {
     pub(super) number: usize,
-    /// The residual blocks before this layer, and whether it starts another.
-    pub(super) blocks: usize,
-    starts_block: bool,
-    residual_multiplier: f32,
-    attention_input: BlockInput,
+    pub(super) hidden: usize,
+    pub(super) residual: Residual,
     pub attention: Attention,
-    pub(super) feed_forward_input: BlockInput,
     pub(super) feed_forward: FeedForward,
 }
 
@@ -36,22 +32,17 @@ impl Layer {
         loader: &mut TrunkLoader,
         viewer: impl FnOnce() -> ExpertViewer,
     ) -> Result<Self> {
-        let Architecture { model, residual, .. } = architecture;
-        let (layer, kinds) = (&model.layers[number], &architecture.layers[number]);
-        let input = |mixer, norm| BlockInput::bind(model, mixer, norm, loader);
+        let (model, kinds) = (architecture.model, &architecture.layers[number]);
         Ok(Self {
             number,
-            blocks: residual.blocks_before(number),
-            starts_block: residual.starts_block(number),
-            residual_multiplier: model.residual_multiplier,
-            attention_input: input(&layer.attention_mixer, &layer.attention_norm)?,
-            feed_forward_input: input(&layer.feed_forward_mixer, &layer.feed_forward_norm)?,
+            hidden: model.hidden,
+            residual: Residual::bind(model, number, loader)?,
             attention: kinds.attention.bind(model, loader)?,
             feed_forward: kinds.feed_forward.bind(architecture, number, loader, viewer)?,
         })
     }
 
-    /// `x += attention(norm(x))`, then `x += feed_forward(norm(x))`.
+    /// `x += attention(norm(x))`, then `x += feed_forward(norm(x))`, or their like over streams.
     ///
     /// `next` is the following layer, whose experts the disk may start on.
     pub fn forward(
@@ -63,6 +54,7 @@ impl Layer {
         s: &mut Scratch,
         observer: &mut dyn Observer,
     ) -> Result<()> {
+        self.enter(cx, s);
         self.look_ahead(cx, cache, s);
         let size = self.attend(cx, batch, s);
         match &self.feed_forward {
@@ -70,7 +62,8 @@ impl Layer {
                 mlp.forward(cx, &s.input[..size], &mut s.arena, &mut s.output[..size]);
             }
             FeedForward::Moe(moe) => {
-                let mut reads = moe.request(cx, &s.input[..size], cache, &mut s.arena, &mut s.moe);
+                let mut reads =
+                    moe.request(cx, batch, &s.input[..size], cache, &mut s.arena, &mut s.moe);
                 if batch.has_sessions() {
                     s.moe.report(self.number, batch, observer);
                 }
@@ -80,7 +73,7 @@ impl Layer {
                 result.map_err(|error| cache.source().explain(error))?;
             }
         }
-        cx.add(&mut s.x[..size], self.residual_multiplier, &s.output[..size]);
+        self.residual.write(Site::FeedForward, cx, s);
         Ok(())
     }
 
@@ -92,31 +85,29 @@ impl Layer {
         s: &mut Scratch,
         routed: &mut Routed,
     ) {
+        self.enter(cx, s);
         let size = self.attend(cx, batch, s);
         if let FeedForward::Moe(moe) = &self.feed_forward {
-            moe.preview(cx, &s.input[..size], &mut s.arena, &mut s.moe, routed);
+            moe.preview(cx, batch, &s.input[..size], &mut s.arena, &mut s.moe, routed);
         }
     }
 
-    /// The first half of the layer. It leaves the second half's input in `s`, and returns its length.
-    fn attend(&self, cx: &mut Context, batch: &mut Batch, s: &mut Scratch) -> usize {
-        let size = cx.tokens * self.attention_input.width();
-        let (input, output) = (&mut s.input[..size], &mut s.output[..size]);
-        self.attention_input.read(
-            cx,
-            ResidualStream { x: &s.x, blocks: &s.blocks[..self.blocks] },
-            input,
-        );
-        if self.starts_block {
-            std::mem::swap(&mut s.x, &mut s.blocks[self.blocks]);
-            s.x[..size].fill(0.0);
+    /// Does all that comes before attention, and leaves attention's input in `s`.
+    fn enter(&self, cx: &mut Context, s: &mut Scratch) {
+        if self.number == 0 {
+            self.residual.start(cx, s);
         }
+        self.residual.read(Site::Attention, cx, s);
+    }
+
+    /// Runs attention. It leaves the feed-forward block's input in `s`, and returns its length.
+    fn attend(&self, cx: &mut Context, batch: &mut Batch, s: &mut Scratch) -> usize {
+        let size = cx.tokens * self.hidden;
+        let (input, output) = (&s.input[..size], &mut s.output[..size]);
         let scratch = AttentionScratch { arena: &mut s.arena, choice: &mut s.carried.choice };
         self.attention.forward(cx, batch, self.number, input, scratch, output);
-        cx.add(&mut s.x[..size], self.residual_multiplier, output);
-
-        let blocks = &s.blocks[..self.blocks + usize::from(self.starts_block)];
-        self.feed_forward_input.read(cx, ResidualStream { x: &s.x, blocks }, input);
+        self.residual.write(Site::Attention, cx, s);
+        self.residual.read(Site::FeedForward, cx, s);
         size
     }
 }

@@ -2,20 +2,39 @@
 //!
 //! Each step changes the residual stream only a little, so a router that is shown the stream early
 //! names most of the experts that it later picks. A guess changes when an expert is read, never
-//! which experts run.
+//! which experts run. The experts of a hash router need no guess, since the tokens decide them.
 
 use waste_cache::ExpertCache;
 
+use super::batch::Batch;
 use super::feed_forward::FeedForward;
 use super::layer::Layer;
-use super::moe::{ExpertReads, Moe};
-use super::residual::ResidualStream;
+use super::moe::{ExpertReads, Moe, request_kind};
+use super::residual::Distance;
 use super::scratch::Scratch;
 use crate::compute::{Context, MAX_DECODE_TOKENS};
 use crate::weights::banks::Banks;
 
 /// With this many choices for each expert, a batch leaves out so few that all are read ahead.
 const DENSE_CHOICES: usize = 4;
+
+/// Starts reading the experts that hash routers in `layers` will give to the tokens of `batch`.
+pub(super) fn announce_hashed(
+    layers: &[Layer],
+    batch: &Batch,
+    top_k: usize,
+    cache: &mut ExpertCache<Banks>,
+) {
+    let tables = layers.iter().filter_map(|layer| Some((layer.number, layer.moe()?.table()?)));
+    let mut tables = tables.peekable();
+    if tables.peek().is_some() {
+        let experts = tables.flat_map(|(layer, table)| {
+            let rows = batch.histories().flat_map(move |token| table.experts(token.id(), top_k));
+            rows.map(move |&expert| (layer, expert))
+        });
+        cache.announce(experts, request_kind(batch.tokens()));
+    }
+}
 
 impl Layer {
     /// Starts reading the experts that this layer is likely to choose, while its attention runs.
@@ -26,11 +45,13 @@ impl Layer {
         s: &mut Scratch,
     ) {
         s.moe.forget_guesses();
-        let Some(moe) = self.moe().filter(|_| cache.wants_prediction(self.number)) else { return };
+        let Some(moe) = self.guessed_moe().filter(|_| cache.wants_prediction(self.number)) else {
+            return;
+        };
         let (experts, top_k) = (moe.experts(), s.moe.top_k);
         if cx.tokens <= MAX_DECODE_TOKENS {
             let count = cache.lookahead().min(cx.tokens * top_k);
-            cache.predict(self.number, self.guess(moe, cx, count, s));
+            cache.predict(self.number, self.guess(moe, Distance::Near, cx, count, s));
         } else if cx.tokens * top_k >= DENSE_CHOICES * experts {
             cache.read_ahead(self.number);
         }
@@ -47,9 +68,9 @@ impl Layer {
     ) {
         let wanted =
             cx.tokens <= MAX_DECODE_TOKENS && previous.reads.wants_early_prediction(self.number);
-        if let Some(moe) = self.moe().filter(|_| wanted) {
+        if let Some(moe) = self.guessed_moe().filter(|_| wanted) {
             let count = previous.lookahead.min((cx.tokens * s.moe.top_k).div_ceil(2));
-            previous.reads.predict(self.number, self.guess(moe, cx, count, s));
+            previous.reads.predict(self.number, self.guess(moe, Distance::Far, cx, count, s));
         }
     }
 
@@ -60,20 +81,21 @@ impl Layer {
         }
     }
 
+    /// The layer's experts, unless a hash router chooses them.
+    fn guessed_moe(&self) -> Option<&Moe> {
+        self.moe().filter(|moe| moe.table().is_none())
+    }
+
     fn guess<'s>(
         &self,
         moe: &Moe,
+        distance: Distance,
         cx: &mut Context,
         count: usize,
         s: &'s mut Scratch,
     ) -> &'s [u32] {
-        // No block is writing its output at either moment, so that buffer is free.
-        let input = &mut s.output[..cx.tokens * self.feed_forward_input.width()];
-        self.feed_forward_input.read(
-            cx,
-            ResidualStream { x: &s.x, blocks: &s.blocks[..self.blocks] },
-            input,
-        );
+        self.residual.guess(distance, cx, s);
+        let input = &s.output[..cx.tokens * self.hidden];
         moe.guess(cx, input, count, &mut s.arena, &mut s.moe)
     }
 }

@@ -25,6 +25,7 @@ pub(crate) fn activation(model: &spec::Model) -> Result<Activation> {
         spec::Activation::ClampedSwiglu { alpha, limit } => {
             Ok(Activation::ClampedSwiglu { alpha, limit })
         }
+        spec::Activation::ClampedSilu { limit } => Ok(Activation::ClampedSilu { limit }),
         other => Err(Error::unsupported("activation", &other)),
     }
 }

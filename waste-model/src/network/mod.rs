@@ -33,7 +33,7 @@ pub(crate) use self::attention::DraftOutcome;
 use self::batch::{Batch, BatchSpan, next_batch};
 use self::embedding::Embedding;
 use self::layer::Layer;
-use self::residual::{BlockInput, ResidualStream};
+use self::residual::HeadInput;
 use self::scratch::HEAD_ROWS;
 pub(crate) use self::scratch::Scratch;
 use crate::compute::{Arithmetic, Context, MAX_DECODE_TOKENS, Phase, Profiler};
@@ -65,7 +65,7 @@ pub(crate) struct Network {
     embedding: Embedding,
     layers: Vec<Layer>,
     states: Vec<LayerShape>,
-    head_input: BlockInput,
+    head_input: HeadInput,
     head: Weight,
     logit_multiplier: f32,
 }
@@ -101,7 +101,7 @@ impl Network {
             },
             layers,
             states: architecture.states.clone(),
-            head_input: BlockInput::bind(model, &model.output_mixer, &model.final_norm, &loader)?,
+            head_input: HeadInput::bind(model, &mut loader)?,
             head,
             logit_multiplier: model.logit_multiplier,
             trunk: loader.read(observer)?,
@@ -155,6 +155,9 @@ impl Network {
             let size = tokens * self.head.cols();
             if first == 0 {
                 cache.advance(tokens);
+            }
+            lookahead::announce_hashed(&self.layers[first..], &batch, scratch.moe.top_k, cache);
+            if first == 0 {
                 let ids =
                     batch.rows().map(|(segment, token)| batch.segments[segment].tokens[token]);
                 let cx = &mut Context::new(engine, profiler, resident, arithmetic, tokens);
@@ -180,7 +183,7 @@ impl Network {
                     observer,
                 )?;
                 trunk_stream.release();
-                check_finite(&self.dir, &scratch.x[..size], number)?;
+                check_finite(&self.dir, scratch.residual(tokens, self.head.cols()), number)?;
                 done += tokens;
             }
             let cx = &mut Context::new(engine, profiler, resident, arithmetic, tokens);
@@ -223,23 +226,20 @@ impl Network {
         observer: &mut dyn Observer,
     ) -> Result<()> {
         let (backend, width, vocab) = (cx.engine.backend(), self.head.cols(), self.head.rows());
-        let stream = ResidualStream { x: &s.x, blocks: &s.blocks };
         let mut rows = batch.rows().enumerate().peekable();
         while rows.peek().is_some() {
-            let (mut places, mut count) = ([(0, 0); HEAD_ROWS], 0);
+            let (mut picked, mut places, mut count) = ([0; HEAD_ROWS], [(0, 0); HEAD_ROWS], 0);
             let wanted = |(_, (segment, token)): &(usize, (usize, usize))| {
                 batch.segments[*segment].wanted().contains(token)
             };
             for (row, place) in rows.by_ref().filter(wanted).take(HEAD_ROWS) {
-                self.head_input.read_row(
-                    backend,
-                    stream,
-                    row,
-                    &mut s.input[count * width..][..width],
-                );
-                places[count] = place;
+                (picked[count], places[count]) = (row, place);
                 count += 1;
             }
+            if count == 0 {
+                break;
+            }
+            self.head_input.read(cx, method, &picked[..count], s);
             let [logits] = s.arena.take([count * vocab]);
             cx.multiply(Phase::Head, method, &s.input[..count * width], [(&self.head, logits)]);
             backend.scale(logits, self.logit_multiplier);

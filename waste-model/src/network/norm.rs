@@ -29,6 +29,13 @@ impl RmsNorm {
         backend.rms_norm(x, &self.weight, self.epsilon);
     }
 
+    /// Normalises each part of `len` values on its own, with its slice of the weight.
+    pub fn apply_in_parts(&self, backend: Backend, x: &mut [f32], len: usize) {
+        for (part, weight) in x.chunks_mut(len).zip(self.weight.chunks(len)) {
+            backend.rms_norm(part, weight, self.epsilon);
+        }
+    }
+
     /// Normalises each run of `x` that is as wide as the norm, such as a head, on its own.
     pub fn apply_to_heads(&self, cx: &mut Context, x: &mut [f32]) {
         let backend = cx.engine.backend();

@@ -1,7 +1,7 @@
 //! Choosing and weighing a token's experts.
 
 use waste_format::model as spec;
-use waste_kernels::{Backend, math::sigmoid};
+use waste_kernels::Backend;
 
 use crate::weights::trunk::TrunkLoader;
 use crate::{Error, Result};
@@ -13,6 +13,7 @@ pub(crate) enum RouterKind {
     Softmax,
     /// The logits themselves compete, and a softmax over the chosen ones weighs them.
     TopKSoftmax,
+    SqrtSoftplus,
 }
 
 impl RouterKind {
@@ -21,6 +22,7 @@ impl RouterKind {
             spec::RouterKind::Sigmoid => Ok(Self::Sigmoid),
             spec::RouterKind::Softmax => Ok(Self::Softmax),
             spec::RouterKind::TopKSoftmax => Ok(Self::TopKSoftmax),
+            spec::RouterKind::SqrtSoftplus => Ok(Self::SqrtSoftplus),
             other => Err(Error::unsupported("router", &other)),
         }
     }
@@ -31,6 +33,28 @@ impl RouterKind {
 struct Groups {
     count: usize,
     keep: usize,
+}
+
+/// The experts of each token id, which a hash router takes whatever their scores.
+pub(super) struct ExpertTable {
+    experts: Vec<u32>,
+    row_len: usize,
+}
+
+impl ExpertTable {
+    /// Reads and checks the table of `router`, if it has one.
+    pub fn bind(router: &spec::Router, loader: &TrunkLoader) -> Result<Option<Self>> {
+        let Some(table) = &router.expert_ids else { return Ok(None) };
+        let values = loader.vector(table)?;
+        router.check_expert_ids(&values).map_err(|error| error.in_file(loader.path()))?;
+        let experts = values.into_iter().map(|expert| expert as u32).collect();
+        Ok(Some(Self { experts, row_len: table.cols() }))
+    }
+
+    /// The first `top_k` experts of a token. One that is named twice counts twice.
+    pub fn experts(&self, id: u32, top_k: usize) -> &[u32] {
+        &self.experts[id as usize * self.row_len..][..top_k]
+    }
 }
 
 /// How router logits become a choice of experts.
@@ -69,14 +93,8 @@ impl Router {
             backend.add_scaled(logits, 1.0, bias);
         }
         match self.kind {
-            RouterKind::Sigmoid => backend.vectorize(
-                #[inline(always)]
-                || {
-                    for logit in logits.iter_mut() {
-                        *logit = sigmoid(*logit);
-                    }
-                },
-            ),
+            RouterKind::Sigmoid => backend.sigmoid(logits),
+            RouterKind::SqrtSoftplus => backend.sqrt_softplus(logits),
             RouterKind::Softmax => backend.softmax(logits),
             RouterKind::TopKSoftmax => {}
         }
@@ -98,7 +116,7 @@ impl Router {
         }
         match self.kind {
             RouterKind::TopKSoftmax => backend.softmax(weights),
-            RouterKind::Sigmoid | RouterKind::Softmax => {}
+            RouterKind::Sigmoid | RouterKind::Softmax | RouterKind::SqrtSoftplus => {}
         }
         let total = if self.renormalize { weights.iter().sum::<f32>() + 1e-20 } else { 1.0 };
         weights.iter_mut().for_each(|weight| *weight = *weight / total * self.scale);
@@ -152,6 +170,7 @@ mod tests {
         let total: f64 = logits.iter().map(|&l| f64::from(l).exp()).sum();
         let score = |e: usize| match router.kind {
             RouterKind::Softmax => f64::from(logits[e]).exp() / total,
+            RouterKind::SqrtSoftplus => f64::from(logits[e]).exp().ln_1p().sqrt(),
             _ => 1.0 / (1.0 + f64::from(-logits[e]).exp()),
         };
         let biased = |e: usize| score(e) + f64::from(router.bias.as_ref().unwrap()[e]);
@@ -178,11 +197,11 @@ mod tests {
 
         #[test]
         fn grouped_routing_matches_a_plain_reference(
-            logits in vec(-4f32..4.0, 24), bias in vec(-0.5f32..0.5, 24), softmax: bool,
+            logits in vec(-4f32..4.0, 24), bias in vec(-0.5f32..0.5, 24), kind in 0..3usize,
             renormalize: bool, count in prop::sample::select(vec![3, 4, 6]), keep in 1..3usize,
             k in 1..=4usize,
         ) {
-            let kind = if softmax { RouterKind::Softmax } else { RouterKind::Sigmoid };
+            let kind = [RouterKind::Softmax, RouterKind::Sigmoid, RouterKind::SqrtSoftplus][kind];
             let groups = Some(Groups { count, keep });
             let router =
                 Router { kind, logit_bias: None, bias: Some(bias), groups, renormalize, scale: 2.5 };

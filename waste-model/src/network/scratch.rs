@@ -6,6 +6,7 @@ use super::architecture::Architecture;
 use super::carried::{Buffer, Carried};
 use super::embedding::Embedding;
 use super::moe::MoeScratch;
+use super::residual::HyperScratch;
 use crate::compute::{Arena, ScratchSizes, is_granted};
 
 /// Positions whose logits are held at once.
@@ -13,7 +14,7 @@ pub(crate) const HEAD_ROWS: usize = 32;
 
 /// Buffers for the largest batch. Pages that no batch has reached take no memory.
 pub(crate) struct Scratch {
-    /// The residual stream.
+    /// The residual stream. With hyper-connections it only holds the embeddings.
     pub x: Floats,
     /// The earlier blocks of the stream, with attention residuals.
     pub blocks: Vec<Floats>,
@@ -24,6 +25,7 @@ pub(crate) struct Scratch {
     pub output: Floats,
     pub arena: Arena,
     pub moe: MoeScratch,
+    pub hyper: HyperScratch,
 }
 
 impl Scratch {
@@ -31,6 +33,7 @@ impl Scratch {
     pub fn sizes(architecture: &Architecture, tokens: usize, context: usize) -> ScratchSizes {
         let Architecture { manifest, model, .. } = architecture;
         let mut sizes = ScratchSizes { tokens, context, ..ScratchSizes::default() };
+        architecture.residual.reserve(model, &mut sizes);
         for layer in &architecture.layers {
             layer.attention.reserve(&mut sizes);
             layer.feed_forward.reserve(architecture, &mut sizes);
@@ -57,7 +60,8 @@ impl Scratch {
         let streams = tokens * (architecture.lasting_floats() + 2 * model.hidden);
         let lists = tokens * 128;
         let moe = MoeScratch::bytes(model.moe(), &*architecture.expert_format, tokens);
-        4 * (streams + sizes.arena) + lists + moe + sizes.engine.memory(threads)
+        let hyper = HyperScratch::bytes(model, tokens);
+        4 * (streams + sizes.arena) + lists + moe + hyper + sizes.engine.memory(threads)
     }
 
     /// Allocates the buffers, unless the system refuses the memory.
@@ -71,6 +75,7 @@ impl Scratch {
             input: stream()?,
             output: stream()?,
             arena: Arena(Floats::try_zeros(sizes.arena)?),
+            hyper: HyperScratch::new(model, sizes.tokens)?,
             moe: is_granted(MoeScratch::bytes(model.moe(), format, sizes.tokens))
                 .then(|| MoeScratch::new(model.moe(), format, sizes.tokens))?,
         })

@@ -93,7 +93,7 @@ impl Options {
     }
 
     /// Runs only a token's best experts, which reads less and gives worse answers. The default, 0, is
-    /// as many as the model was trained with.
+    /// as many as the model was trained with. A hash router runs the first experts of the token's row.
     pub fn experts_per_token(self, experts_per_token: usize) -> Self {
         Self { experts_per_token, ..self }
     }

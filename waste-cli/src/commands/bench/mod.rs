@@ -155,6 +155,7 @@ fn to_json(model: &Model, measurement: &Measurement) -> Value {
         "decode_tok_per_s": rounded(reply.decode.rate(), 4),
         "decode_bytes_per_token": measurement.decode_bytes_per_token(),
         "lookahead_precision": rounded(whole.lookahead_precision().unwrap_or(0.0), 4),
+        "lookahead_accuracy": rounded(whole.lookahead_accuracy().unwrap_or(0.0), 4),
         "peak_rss_bytes": measurement.peak_resident,
     })
 }
@@ -176,6 +177,7 @@ fn print(model: &Model, measurement: &Measurement) -> Result<()> {
             "read per token",
             format!("{} in decode", format_size(measurement.decode_bytes_per_token())),
         ),
+        ("lookahead right", percent(whole.lookahead_accuracy())),
         ("lookahead used", percent(whole.lookahead_precision())),
         (
             "peak memory",

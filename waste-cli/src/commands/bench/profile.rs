@@ -20,6 +20,8 @@ struct PhaseTime {
     phase: Phase,
     /// Milliseconds for each token.
     time: f64,
+    /// The bytes of weights and state that it took from memory for each token.
+    bytes: u64,
     /// The limit that bounds the phase, and the share of that limit which it reached.
     share: Option<(Limit, f64)>,
 }
@@ -29,7 +31,8 @@ impl Part<'_> {
         Phase::ALL.iter().map(|&phase| {
             let work = self.profile.get(phase);
             let time = work.time.as_secs_f64() * 1e3 / self.tokens as f64;
-            PhaseTime { phase, time, share: limits.share(phase, work) }
+            let bytes = work.bytes / self.tokens as u64;
+            PhaseTime { phase, time, bytes, share: limits.share(phase, work) }
         })
     }
 
@@ -48,11 +51,15 @@ pub fn add_json(report: &mut Value, limits: &Limits, parts: &[Part]) {
         "f32_gflop_per_s": rounded(2.0 * limits.float / 1e9, 0),
     });
     for part in parts.iter().filter(|part| part.tokens > 0) {
-        let phase = |PhaseTime { phase, time, share }| {
+        let phase = |PhaseTime { phase, time, bytes, share }| {
             let (limit, share) =
                 share.map(|(limit, share)| (limit.name(), rounded(share, 3))).unzip();
-            let fields =
-                json!({ "ms_per_token": rounded(time, 4), "limit": limit, "share": share });
+            let fields = json!({
+                "ms_per_token": rounded(time, 4),
+                "bytes_per_token": bytes,
+                "limit": limit,
+                "share": share,
+            });
             (phase.name().to_owned(), fields)
         };
         let phases: Map<_, _> = part.phases(limits).map(phase).collect();
@@ -70,19 +77,20 @@ pub fn print(limits: &Limits, parts: &[Part]) -> Result<()> {
         2.0 * limits.float / 1e9,
     ))?;
     for part in parts.iter().filter(|part| part.tokens > 0) {
-        output::line(format_args!("\n{:10} {:>10}  share of the limit", part.name, "ms/token"))?;
-        for PhaseTime { phase, time, share } in part.phases(limits) {
+        output::line(format_args!("\n{:10}   ms/token   MB/token  share of the limit", part.name))?;
+        for PhaseTime { phase, time, bytes, share } in part.phases(limits) {
             let share = share
                 .map(|(limit, share)| format!("  {:>6} of {}", percent(Some(share)), limit.name()));
             output::line(format_args!(
-                "{:10} {time:10.3}{}",
+                "{:10} {time:10.3} {:10.2}{}",
                 phase.name(),
+                bytes as f64 / 1e6,
                 share.unwrap_or_default()
             ))?;
         }
         let time = part.profile.time().as_secs_f64() * 1e3 / part.tokens as f64;
         let share = percent(Some(part.disk_share(limits)));
-        output::line(format_args!("{:10} {time:10.3}  {share:>6} of disk", "all"))?;
+        output::line(format_args!("{:10} {time:10.3} {:10}  {share:>6} of disk", "all", ""))?;
     }
     Ok(())
 }

@@ -26,7 +26,7 @@ impl Times {
                 / passes as f64
         };
         Self {
-            matrices: sum(&[Phase::Trunk, Phase::Routing, Phase::Head]),
+            matrices: sum(&[Phase::Trunk, Phase::Hyper, Phase::Routing, Phase::Head]),
             experts: sum(&[Phase::Experts]),
             rest: sum(&[Phase::Embedding, Phase::Attention, Phase::Other]),
             waiting: sum(&[Phase::Waiting]),

@@ -29,17 +29,19 @@ impl Assignments {
         }
     }
 
-    /// Groups `chosen`, which has `top_k` experts for each token.
+    /// Groups `chosen`, which has `top_k` experts for each token. If a token names an expert twice,
+    /// the expert runs once, and both choices take its output.
     pub fn group(&mut self, chosen: &[u32], top_k: usize) {
         let counts = &mut self.first_token;
         counts.fill(0);
         self.demands.clear();
-        for (rank, &expert) in self.ranks.iter_mut().zip(chosen) {
-            *rank = counts[expert as usize];
-            counts[expert as usize] += 1;
-            if *rank == 0 {
+        for (choice, &expert) in chosen.iter().enumerate() {
+            let count = &mut counts[expert as usize];
+            if *count == 0 {
                 self.demands.push(Demand { expert, tokens: 0 });
             }
+            *count += u32::from(!chosen[choice - choice % top_k..choice].contains(&expert));
+            self.ranks[choice] = *count - 1;
         }
         self.demands.iter_mut().for_each(|demand| demand.tokens = counts[demand.expert as usize]);
         // Long jobs first keep the threads busy while the short ones are still being read.

@@ -18,7 +18,7 @@ use super::architecture::Architecture;
 use super::batch::Batch;
 use super::mlp::Mlp;
 use super::norm::RmsNorm;
-use super::router::{Router, RouterKind, best};
+use super::router::{ExpertTable, Router, RouterKind, best};
 use crate::compute::{Arena, Context, MAX_DECODE_TOKENS, Phase, ScratchSizes};
 use crate::weights::banks::Banks;
 use crate::weights::formats::{ExpertFormat, ExpertViewer};
@@ -44,6 +44,8 @@ pub(crate) struct Moe {
     width: usize,
     logits: Weight,
     router: Router,
+    /// With hash routing, the experts of each token id.
+    table: Option<ExpertTable>,
     shared: Option<Mlp>,
     /// The vector whose product with a token, through a sigmoid, weighs the shared expert.
     shared_gate: Option<Vec<f32>>,
@@ -109,6 +111,11 @@ fn buffers(width: usize, top_k: usize, tokens: usize) -> [usize; 2] {
     [tokens * width, tokens * top_k * width]
 }
 
+/// How the cache treats the reads for a batch of `tokens`.
+pub(super) fn request_kind(tokens: usize) -> Kind {
+    if tokens <= MAX_DECODE_TOKENS { Kind::Decode } else { Kind::Bulk }
+}
+
 impl Moe {
     pub fn reserve(moe: &spec::Moe, format: &dyn ExpertFormat, sizes: &mut ScratchSizes) {
         let (tokens, hidden) = (sizes.tokens, moe.router.weight.cols());
@@ -133,6 +140,7 @@ impl Moe {
             width: moe.width,
             logits: loader.matrix(&moe.router.weight),
             router: Router::bind(router, &moe.router, loader)?,
+            table: ExpertTable::bind(&moe.router, loader)?,
             shared: moe.shared.as_ref().map(|shared| Mlp::bind(shared, activation, loader)),
             shared_gate: moe.shared_gate.as_ref().map(|gate| loader.vector(gate)).transpose()?,
             latent: match &moe.latent {
@@ -155,17 +163,16 @@ impl Moe {
     pub fn request<'c>(
         &self,
         cx: &mut Context,
+        batch: &Batch,
         x: &[f32],
         cache: &'c mut ExpertCache<Banks>,
         arena: &mut Arena,
         s: &mut MoeScratch,
     ) -> ExpertReads<'c> {
-        self.route(cx, x, arena, s);
+        self.route(cx, batch, x, arena, s);
         // Waves free their slots as a whole, so large ones would leave the readers without any.
-        let (kind, wave) = match cx.tokens {
-            ..=MAX_DECODE_TOKENS => (Kind::Decode, cache.shape().slots / 2),
-            _ => (Kind::Bulk, cache.shape().slots / 4),
-        };
+        let kind = request_kind(cx.tokens);
+        let wave = cache.shape().slots / if kind == Kind::Decode { 2 } else { 4 };
         let lookahead = cache.lookahead();
         ExpertReads {
             reads: cache.request(self.layer, &s.assignments.demands, kind),
@@ -230,12 +237,13 @@ impl Moe {
     pub fn preview(
         &self,
         cx: &mut Context,
+        batch: &Batch,
         x: &[f32],
         arena: &mut Arena,
         s: &mut MoeScratch,
         routed: &mut Routed,
     ) {
-        self.route(cx, x, arena, s);
+        self.route(cx, batch, x, arena, s);
         if let Some(biases) = self.experts.biases(cx).filter(|_| routed.biases.is_empty()) {
             routed.biases = biases.all_gate_up();
         }
@@ -248,15 +256,30 @@ impl Moe {
         routed.inputs.extend(if self.latent.is_some() { narrow } else { x });
     }
 
-    fn route(&self, cx: &mut Context, x: &[f32], arena: &mut Arena, s: &mut MoeScratch) {
+    fn route(
+        &self,
+        cx: &mut Context,
+        batch: &Batch,
+        x: &[f32],
+        arena: &mut Arena,
+        s: &mut MoeScratch,
+    ) {
         let (backend, experts) = (cx.engine.backend(), self.logits.rows());
         let [logits] = arena.take([cx.tokens * experts]);
         // A near tie decides which weights run at all, so this product is never rounded.
         cx.multiply(Phase::Routing, Method::Exact, x, [(&self.logits, logits)]);
+        if let Some(table) = &self.table {
+            for (token, chosen) in batch.histories().zip(s.chosen.chunks_mut(s.top_k)) {
+                chosen.copy_from_slice(table.experts(token.id(), s.top_k));
+            }
+        }
         let routes = s.chosen.chunks_mut(s.top_k).zip(s.weights.chunks_mut(s.top_k));
         cx.engine.for_each(logits.chunks_mut(experts).zip(routes), |worker, (scores, route)| {
             let (chosen, weights) = route;
-            best(self.router.rate(backend, scores, &mut worker.floats), chosen);
+            let ratings = self.router.rate(backend, scores, &mut worker.floats);
+            if self.table.is_none() {
+                best(ratings, chosen);
+            }
             self.router.weigh(backend, scores, chosen, weights);
         });
         s.assignments.group(&s.chosen[..cx.tokens * s.top_k], s.top_k);
@@ -265,6 +288,11 @@ impl Moe {
 
     pub fn experts(&self) -> usize {
         self.logits.rows()
+    }
+
+    /// The table of a hash router, whose choices need no guess.
+    pub(super) fn table(&self) -> Option<&ExpertTable> {
+        self.table.as_ref()
     }
 
     /// The `count` experts that the router rates highest for any token of `x`.

@@ -74,6 +74,11 @@ impl<'a> TrunkLoader<'a> {
         }
     }
 
+    /// The file that it reads.
+    pub fn path(&self) -> &std::path::Path {
+        self.file.path()
+    }
+
     /// The model whose trunk this loads.
     pub fn model(&self) -> &waste_format::Model {
         self.manifest.model()
