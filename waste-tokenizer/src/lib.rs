@@ -7,7 +7,7 @@
 //! | `tokenizer.model` or `tiktoken.model` | Kimi's tiktoken ranks |
 //! | `specials.json`, else `tokenizer_config.json` | the names of their control tokens |
 //! | `tokenizer.json` | a byte-level BPE in the Hugging Face format, such as Granite's |
-//! | `chat.json`, else `chat_template.jinja`, else `tokenizer_config.json` | the chat format |
+//! | `chat.json`, else `chat_template.jinja`, else `tokenizer_config.json` | the chat format, unless one is built in for the vocabulary |
 //!
 //! Text is encoded in one of two [modes](Mode). Only markup can become a control token, and a
 //! [`Chat`] keeps what the format writes apart from what users write. For tools and reasoning,

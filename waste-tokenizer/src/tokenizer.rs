@@ -5,7 +5,7 @@ use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 
 use crate::chat::request::{ReplyConstraints, Request};
-use crate::chat::{Chat, ChatFormat, Prompt};
+use crate::chat::{Chat, ChatFormat, Prompt, built_in};
 use crate::dialects::{self, Dialect, ModelText, ReplyParser};
 use crate::text::load::{Files, LoadedVocabulary};
 use crate::text::{Encoder, Mode};
@@ -39,7 +39,8 @@ impl Tokenizer {
     pub fn open(dir: impl AsRef<Path>) -> Result<Self> {
         let files = Files::find(dir.as_ref())?;
         let config = files.read_config()?;
-        let LoadedVocabulary { encoder, bos, eos, min_rows } = files.read_vocabulary(&config)?;
+        let LoadedVocabulary { encoder, bos, eos, min_rows } =
+            files.read_vocabulary(&config, built_in::template)?;
         let chat = ChatFormat::read(&files, &config, &encoder, eos)?;
         let model = ModelText { encoder: &encoder, format: chat.as_ref() };
         let dialect = dialects::detect(model);
@@ -77,6 +78,7 @@ impl Tokenizer {
     /// has supplied one, [`chat`](Self::chat) then fails with an [`Error::Io`] that names it, so
     /// that callers do not take the model for one without a chat format.
     pub fn report_missing_chat_format(&mut self, path: PathBuf) {
+        self.chat.take_if(|format| format.is_built_in());
         self.chat.get_or_insert(ChatFormat::Missing { path });
     }
 

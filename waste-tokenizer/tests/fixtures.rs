@@ -1,5 +1,7 @@
 //! The real Kimi and Granite vocabularies against the ids of their makers' tokenizers.
 
+#[path = "fixtures/built_in.rs"]
+mod built_in;
 #[path = "fixtures/dialects.rs"]
 mod dialects;
 #[path = "offline/odd_histories.rs"]

@@ -307,3 +307,22 @@ fn granite_is_held_to_a_call_however_it_opens_one_and_may_still_answer_with_a_li
         ],
     );
 }
+
+#[test]
+fn dsml_allows_an_empty_line_only_in_a_call_without_arguments() {
+    let json = request(json!({"tool_choice": "required"}));
+    for is_special in [true, false] {
+        let model = Model::new(DIALECTS[10], is_special);
+        let request = model.request(&json, "</think>");
+        let start = model.compile(&request).unwrap().0;
+        let calls = |name: &str, gap: &str| {
+            let call = format!("<｜DSML｜ invoke name=\"{name}\">{gap}</｜DSML｜ invoke>");
+            let reply = format!("\n\n<｜DSML｜ calls>\n{call}\n</｜DSML｜ calls>");
+            model.follow(&request, &start, &reply).map(|reply| reply.calls)
+        };
+        for gap in ["\n", "\n\n"] {
+            assert_eq!(calls("now", gap), Some(vec![("now".into(), "{}".into())]));
+            assert_eq!(calls("tide", gap), None);
+        }
+    }
+}

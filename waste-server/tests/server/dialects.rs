@@ -80,7 +80,14 @@ pub fn all_dialects() -> impl Iterator<Item = (&'static str, Steered)> {
     let linear =
         format!("<|im_end|> <|im_system|> <|im_user|> <|im_assistant|> <|im_middle|> {KIMI_CALLS}");
     let harmony = "<|call|> <|return|> <|start|> <|channel|> <|message|> <|constrain|> <|end|>";
+    let deepseek = |newer: &str| {
+        let turns = "<｜end▁of▁sentence｜> <｜begin▁of▁sentence｜> <｜User｜> <｜Assistant｜>";
+        steered(&format!("{turns} <think> </think> ｜DSML｜ {newer}"), None)
+    };
     let others = [
+        ("DeepSeek V3.2", deepseek("")),
+        ("DeepSeek V4", deepseek("<｜latest_reminder｜>")),
+        ("DeepSeek V4.1", deepseek("<｜latest_reminder｜> <｜System｜>")),
         ("Kimi K3", steered("<|end_of_msg|> <|open|> <|close|> <|sep|>", None)),
         ("Kimi-Linear", steered(&linear, None)),
         ("Granite", steered("<|stop|> <|go|> <|to|> <|tool_call|>", Some(GRANITE))),

@@ -20,6 +20,7 @@ struct File {
     assistant: Option<Affixes>,
     #[serde(alias = "Open", alias = "OPEN")]
     open: Option<String>,
+    efforts: Option<Vec<String>>,
 }
 
 /// The markup around a message. The file has it as a list of two strings.
@@ -43,12 +44,15 @@ pub(crate) struct ChatJson {
     assistant: Affixes,
     /// The generation prompt, which opens the model's turn.
     open: String,
+    /// The efforts at which the model thinks, if they are not those of its dialect.
+    efforts: Vec<Effort>,
 }
 
 impl ChatJson {
     /// Makes a format whose generation prompt is the assistant's prefix.
     pub fn new(system: Affixes, user: Affixes, assistant: Affixes) -> Self {
-        Self { open: assistant.prefix.clone(), system: Some(system), user, assistant }
+        let open = assistant.prefix.clone();
+        Self { system: Some(system), user, assistant, open, efforts: Vec::new() }
     }
 
     pub fn to_json(&self) -> Value {
@@ -63,7 +67,7 @@ impl ChatJson {
 
     /// Reads the file, or returns `None` if it describes no turn.
     pub fn read(path: &Path, encoder: &Encoder, controls_are_named: bool) -> Result<Option<Self>> {
-        let File { system, user, assistant, open } = read_json(path)?;
+        let File { system, user, assistant, open, efforts } = read_json(path)?;
         let user = user.unwrap_or_default();
         let assistant = assistant
             .unwrap_or(Affixes { prefix: open.clone().unwrap_or_default(), suffix: String::new() });
@@ -71,7 +75,12 @@ impl ChatJson {
         if user.prefix.is_empty() && open.is_empty() {
             return Ok(None);
         }
-        let format = Self { system, user, assistant, open };
+        let level = |word: &String| {
+            let unknown = || Error::unsupported(path, format!("{word:?} in `efforts`"));
+            word.parse().ok().filter(|effort: &Effort| effort.thinks()).ok_or_else(unknown)
+        };
+        let efforts = efforts.iter().flatten().map(level).collect::<Result<_>>()?;
+        let format = Self { system, user, assistant, open, efforts };
         match format.unknown_marker(encoder) {
             None => Ok(Some(format)),
             Some(marker) if controls_are_named => {
@@ -111,6 +120,10 @@ impl ChatJson {
 }
 
 impl Renderer for ChatJson {
+    fn efforts(&self) -> &[Effort] {
+        &self.efforts
+    }
+
     fn render(&self, _: &Encoder, turns: &Turns<'_>) -> Result<Vec<Segment>> {
         if let Some(name) = turns.options.variables.keys().next() {
             return Err(Error::Conversation(format!("chat.json has no variable {name:?}")));

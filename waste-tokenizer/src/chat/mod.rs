@@ -1,8 +1,10 @@
 //! Renders conversations into prompts by a model's chat format, which is a [`chat_json`] file or a
-//! [`jinja`] template. [`request`] reads conversations from OpenAI's JSON, and [`adapter`] puts
-//! them into the shape that a template needs. [`repair`] mends those that a format refuses.
+//! [`jinja`] template. [`built_in`] has templates for models that are released without one.
+//! [`request`] reads conversations from OpenAI's JSON, and [`adapter`] puts them into the shape that a
+//! template needs. [`repair`] mends those that a format refuses.
 
 mod adapter;
+pub(crate) mod built_in;
 mod chat_json;
 mod effort;
 mod jinja;
@@ -34,6 +36,11 @@ trait Renderer: Send + Sync {
     fn source(&self) -> Option<&str> {
         None
     }
+
+    /// Returns the efforts that the format lists for a dialect which writes its prompts itself.
+    fn efforts(&self) -> &[Effort] {
+        &[]
+    }
 }
 
 /// The messages that a [`Renderer`] is to render.
@@ -53,6 +60,8 @@ pub(crate) enum ChatFormat {
 
 pub(crate) struct UsableFormat {
     renderer: Box<dyn Renderer>,
+    /// Whether it stands in for a file that the model lacks.
+    is_built_in: bool,
     /// The segments and ids that end one of the model's turns.
     closing: Prompt,
     stop_ids: Vec<u32>,
@@ -69,12 +78,19 @@ impl ChatFormat {
         eos: Option<u32>,
     ) -> Result<Option<Self>> {
         let usable = read_renderer(files, config, encoder).and_then(|renderer| {
-            renderer.map(|renderer| UsableFormat::new(renderer, encoder, eos)).transpose()
+            let is_built_in = renderer.is_none();
+            let renderer = renderer.map(Ok).or_else(|| built_in_renderer(config, encoder));
+            let format = renderer.map(|renderer| UsableFormat::new(renderer?, encoder, eos));
+            Ok(format.transpose()?.map(|format| UsableFormat { is_built_in, ..format }))
         });
         match usable {
             Err(Error::Unsupported { path, what }) => Ok(Some(Self::Unusable { path, what })),
             other => Ok(other?.map(Self::Usable)),
         }
+    }
+
+    pub fn is_built_in(&self) -> bool {
+        matches!(self, Self::Usable(format) if format.is_built_in)
     }
 
     pub fn bind<'a>(&'a self, encoder: &'a Encoder) -> Result<Chat<'a>> {
@@ -108,6 +124,12 @@ fn read_renderer(
     Ok(Some(Box::new(Template::new(path, &source, config, encoder)?)))
 }
 
+fn built_in_renderer(config: &Config, encoder: &Encoder) -> Option<Result<Box<dyn Renderer>>> {
+    let source = built_in::template(&|name| encoder.controls.id(name).is_some())?;
+    let template = Template::new(built_in::NAME.as_ref(), source, config, encoder);
+    Some(template.map(|template| Box::new(template) as _))
+}
+
 impl UsableFormat {
     fn new(renderer: Box<dyn Renderer>, encoder: &Encoder, eos: Option<u32>) -> Result<Self> {
         let options = &probe_options().generation_prompt(false);
@@ -119,7 +141,8 @@ impl UsableFormat {
         let mut stop_ids: Vec<_> = first.into_iter().chain(eos).collect();
         stop_ids.dedup();
         let stop_text = Some(closing.text()).filter(|text| first.is_none() && !text.is_empty());
-        Ok(Self { renderer, closing, stop_ids, stop_text, demands: OnceLock::new() })
+        let demands = OnceLock::new();
+        Ok(Self { renderer, is_built_in: false, closing, stop_ids, stop_text, demands })
     }
 }
 
@@ -200,6 +223,11 @@ impl<'a> Chat<'a> {
     /// The text of the Jinja template, if the format is one.
     pub(crate) fn template(&self) -> Option<&'a str> {
         self.format.renderer.source()
+    }
+
+    /// The efforts that a `chat.json` lists.
+    pub(crate) fn efforts(&self) -> &'a [Effort] {
+        self.format.renderer.efforts()
     }
 
     fn prompt(&self, turns: &Turns<'_>) -> Result<Prompt> {

@@ -9,7 +9,8 @@
 //! ```
 //!
 //! That is V4's spelling. V3.2 names the section `function_calls`. V4.1 names it `calls`, and puts a
-//! space before the name of every element.
+//! space before the name of every element. DeepSeek's encoders differ in whether a call without
+//! arguments has an empty line.
 
 use super::deepseek::STOPS;
 use super::marked::{Body, Calls, Syntax, Tags, ValueOpen};
@@ -34,6 +35,7 @@ macro_rules! spelling {
                 value_close: concat!("</｜DSML｜", $space, "parameter>"),
                 end: "",
                 gap: "\n",
+                pads_empty: true,
             }),
         }
     };

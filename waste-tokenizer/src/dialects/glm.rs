@@ -21,6 +21,7 @@ pub(super) fn syntax(template: &str) -> Option<Syntax> {
         value_close: "</arg_value>",
         end: "",
         gap,
+        pads_empty: false,
     };
     let calls = Calls {
         lead: ANY_LEAD,

@@ -26,6 +26,7 @@ const CALLS: Calls = Calls {
         value_close: "</parameter>",
         end: "",
         gap: "\n",
+        pads_empty: false,
     }),
 };
 

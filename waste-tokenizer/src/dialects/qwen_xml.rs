@@ -20,6 +20,7 @@ const TAGS: Tags = Tags {
     value_close: "</parameter>",
     end: "</function>",
     gap: "\n",
+    pads_empty: false,
 };
 
 const CALLS: Calls = Calls {

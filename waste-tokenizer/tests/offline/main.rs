@@ -1,6 +1,7 @@
 //! Tests on small vocabularies that they build themselves.
 
 mod adapter;
+mod built_in;
 mod chat_json;
 mod damage;
 mod dialects;

@@ -155,15 +155,28 @@ impl Folder {
         Self::tiktoken().with("specials.json", specials.collect::<Value>().to_string())
     }
 
-    /// A `tokenizer.json` that adds `markers`, and a template. As in Qwen's, markers without bars
-    /// are not called special.
+    /// A `tokenizer.json` that adds `markers`, and a template.
     pub fn with_template(template: &str, markers: &[impl AsRef<str>]) -> Self {
+        Self::with_markers(markers).with("chat_template.jinja", template)
+    }
+
+    /// The vocabulary of a version of DeepSeek, which is `V3.2`, `V4` or `V4.1`, and no template.
+    pub fn deepseek(version: &str) -> Self {
+        let markers = "<｜begin▁of▁sentence｜> <｜end▁of▁sentence｜> <｜User｜> <｜Assistant｜> <think> \
+            </think> ｜DSML｜ <｜latest_reminder｜> <｜System｜>";
+        let newer = ["V4.1", "V4", "V3.2"].iter().position(|&name| name == version).unwrap();
+        let markers: Vec<_> = markers.split(' ').collect();
+        Self::with_markers(&markers[..markers.len() - newer])
+    }
+
+    /// A `tokenizer.json` that adds `markers`. As in Qwen's, those without bars are not called special.
+    fn with_markers(markers: &[impl AsRef<str>]) -> Self {
         let mut json = tokenizer_json();
         let added = (tokens().len()..).zip(markers.iter().map(AsRef::as_ref)).map(|(id, name)| {
             json!({"id": id, "content": name, "special": name.contains(['|', '~', '[']), "normalized": false})
         });
         json["added_tokens"] = added.collect();
-        Self::empty().with("tokenizer.json", json.to_string()).with("chat_template.jinja", template)
+        Self::empty().with("tokenizer.json", json.to_string())
     }
 
     pub fn with(self, name: &str, contents: impl AsRef<[u8]>) -> Self {

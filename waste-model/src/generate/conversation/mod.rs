@@ -77,7 +77,7 @@ impl<'m> Conversation<'m> {
     /// A conversation in which the model thinks before each answer, and keeps its earlier thoughts.
     /// Thoughts are delivered as [`ReplyDelta::reasoning`], and stop texts do not apply to them.
     /// `effort` is the word of an [`Effort`], of which a template gets the nearest that it has. Kimi K3
-    /// takes only `low`, `high` and `max`.
+    /// takes only `low`, `high` and `max`, and K3.1 also `medium`.
     ///
     /// # Errors
     ///

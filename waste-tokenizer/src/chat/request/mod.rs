@@ -32,7 +32,7 @@ use crate::{Error, Result};
 /// | `continue_final_message` | Whether the reply [goes on with](Self::continued) the last message, which is the model's |
 /// | `thinking` | Whether the model thinks first; by default, as its chat format has it |
 /// | `reasoning_effort` | An [`Effort`](crate::Effort), of which the model gets the nearest that it has |
-/// | `thinking_effort` | The same, but Kimi K3 takes only `low`, `high` and `max` here |
+/// | `thinking_effort` | The same, but Kimi K3 takes only `low`, `high` and `max` here, and K3.1 also `medium` |
 /// | `chat_template_kwargs` | Variables for a Jinja template. Its `enable_thinking` or `thinking` is the switch of any model |
 /// | `tool_choice`, `response_format`, `response_schema` | Kimi K3's prompt announces them. The [grammar](crate::Tokenizer::reply_grammar) enforces them, and `parallel_tool_calls`, for any model |
 /// | `documents`, `controls` | For a Jinja template |

@@ -64,7 +64,8 @@ impl Dialect for KimiK3 {
         request: &Request,
         conversation: &Conversation,
     ) -> Result<Prompt> {
-        Prompt::encode(render::render(conversation, request)?, model.encoder)
+        let efforts = model.chat().map_or(&[][..], |chat| chat.efforts());
+        Prompt::encode(render::render(conversation, request, efforts)?, model.encoder)
     }
 
     fn parser(&self, _: ModelText, request: &Request) -> Box<dyn DialectParser> {

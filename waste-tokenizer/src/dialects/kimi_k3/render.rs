@@ -26,24 +26,34 @@ const INVOKED: &str = "The system is invoked with";
 const RAW_JSON: &str = "Your response must be raw JSON data without markdown code blocks (```json) \
     or any additional formatting.";
 
-/// Returns the model's word for the effort that the request asks for.
-fn effort(request: &Request) -> Result<Option<&'static str>> {
-    const EFFORTS: [Effort; 3] = [Effort::Low, Effort::High, Effort::Max];
+/// Returns the model's word for the effort that the request asks for. `listed` are the efforts in its
+/// `chat.json`, since K3.1 has one more than K3.
+fn effort(request: &Request, listed: &[Effort]) -> Result<Option<&'static str>> {
+    let efforts = match listed {
+        [] => &[Effort::Low, Effort::High, Effort::Max],
+        listed => listed,
+    };
+    let words: Vec<_> = efforts.iter().map(|effort| effort.as_str()).collect();
     let own = &request.json["thinking_effort"];
-    if !own.is_null() && !EFFORTS.iter().any(|effort| own == effort.as_str()) {
-        return invalid_field("thinking_effort", "must be low, high or max");
+    if !own.is_null() && !words.iter().any(|word| own == word) {
+        let choices = words.join(" or ").replacen(" or ", ", ", words.len().saturating_sub(2));
+        return invalid_field("thinking_effort", format!("must be {choices}"));
     }
     let effort = request.effort()?.filter(|effort| effort.thinks());
-    Ok(effort.and_then(|effort| effort.nearest(&EFFORTS)).map(Effort::as_str))
+    Ok(effort.and_then(|effort| effort.nearest(efforts)).map(Effort::as_str))
 }
 
-pub(super) fn render(conversation: &Conversation, request: &Request) -> Result<Vec<Segment>> {
+pub(super) fn render(
+    conversation: &Conversation,
+    request: &Request,
+    efforts: &[Effort],
+) -> Result<Vec<Segment>> {
     let (json, thinking) = (request.json, request.allows_thinking());
     let mut out = Writer { segments: Vec::new(), request, images: 0 };
     if let Some(tools) = conversation.tools {
         out.system_message("tool-declare", &format!("{TOOLS}{}", fenced(tools)));
     }
-    if thinking && let Some(effort) = effort(request)? {
+    if thinking && let Some(effort) = effort(request, efforts)? {
         out.system_message("thinking-effort", &format!("{EFFORT} `thinking_effort={effort}`."));
     }
     let turns = &conversation.turns;

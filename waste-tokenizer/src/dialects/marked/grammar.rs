@@ -77,8 +77,13 @@ fn after_open(calls: &Calls, grammar: &mut GrammarBuilder, tool: &Tool) -> Resul
             };
             let name = grammar.around(&spaced(tags.name[0]), tool.name, tags.name[1]);
             let arguments = tagged_arguments(tags, tool, grammar)?;
-            let tail = grammar.markup(&(spaced(tags.end) + &spaced(calls.close)));
-            Ok(format!("{name} {arguments} {tail}"))
+            let tail = spaced(tags.end) + &spaced(calls.close);
+            let mut rest = format!("{arguments} {}", grammar.markup(&tail));
+            let required = tool.parameters.json["required"].as_array();
+            if tags.pads_empty && required.is_none_or(Vec::is_empty) {
+                rest = format!("({rest} | {})", grammar.markup(&spaced(&tail)));
+            }
+            Ok(format!("{name} {rest}"))
         }
     }
 }

@@ -96,6 +96,8 @@ pub(super) struct Tags {
     pub end: &'static str,
     /// The white space between elements.
     pub gap: &'static str,
+    /// Whether a call without arguments may have the gap twice.
+    pub pads_empty: bool,
 }
 
 /// What comes between a key and its value.

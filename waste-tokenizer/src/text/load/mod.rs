@@ -29,6 +29,9 @@ pub(crate) struct LoadedVocabulary {
     pub min_rows: usize,
 }
 
+/// Returns the built-in chat template for a vocabulary, given whether it has an added token of each name.
+type BuiltInTemplate = fn(&dyn Fn(&str) -> bool) -> Option<&'static str>;
+
 enum Vocabulary {
     Ranks(PathBuf),
     Json(PathBuf),
@@ -87,9 +90,15 @@ impl Files {
         self.config.as_deref().map_or_else(|| Ok(Config::default()), read_json)
     }
 
-    pub fn read_vocabulary(&self, config: &Config) -> Result<LoadedVocabulary> {
+    pub fn read_vocabulary(
+        &self,
+        config: &Config,
+        built_in_template: BuiltInTemplate,
+    ) -> Result<LoadedVocabulary> {
         match &self.vocabulary {
-            Vocabulary::Json(path) => tokenizer_json::read(path, config, &self.chat_text(config)),
+            Vocabulary::Json(path) => {
+                tokenizer_json::read(path, config, &self.chat_text(config), built_in_template)
+            }
             Vocabulary::Ranks(path) => match (&self.specials, &self.config) {
                 (Some(specials), _) => {
                     tiktoken::read(path, tiktoken::read_specials(specials)?, specials)

@@ -13,7 +13,7 @@ use serde_json::Value;
 
 use self::added::ListedToken;
 use self::tables::{Entries, Pairs, Spelling};
-use super::{Config, LoadedVocabulary, read_json};
+use super::{BuiltInTemplate, Config, LoadedVocabulary, read_json};
 use crate::text::added::{AddedToken, AddedTokens};
 use crate::text::bpe::{Bpe, Merges};
 use crate::text::controls::Controls;
@@ -55,7 +55,12 @@ struct Model {
 }
 
 /// `chat_text` is the source of the model's chat formats.
-pub(super) fn read(path: &Path, config: &Config, chat_text: &str) -> Result<LoadedVocabulary> {
+pub(super) fn read(
+    path: &Path,
+    config: &Config,
+    chat_text: &str,
+    built_in_template: BuiltInTemplate,
+) -> Result<LoadedVocabulary> {
     let unsupported = |what: String| Error::unsupported(path, what);
     let damaged = |reason: String| Error::damaged(path, reason);
     let file: File<Model> = read_json(path).map_err(|error| {
@@ -69,7 +74,10 @@ pub(super) fn read(path: &Path, config: &Config, chat_text: &str) -> Result<Load
     let normalizer = steps::normalizer(&file.normalizer).map_err(unsupported)?;
     let pre_tokenizers = steps::pre_tokenizers(&file.pre_tokenizer).map_err(unsupported)?;
 
-    let added = added::resolve(file.added_tokens, config, chat_text).map_err(damaged)?;
+    let mut added = added::resolve(file.added_tokens, config).map_err(damaged)?;
+    let built_in = built_in_template(&|name| added.iter().any(|token| token.name == name));
+    let chat_text = [chat_text, built_in.unwrap_or_default()].concat();
+    added::promote_chat_markers(&mut added, &chat_text).map_err(damaged)?;
     let controls = added.iter().filter(|token| token.is_control);
     let controls: Vec<_> = controls.map(|token| (token.id, token.name.clone())).collect();
     let controls = Controls::new(&controls).map_err(damaged)?;

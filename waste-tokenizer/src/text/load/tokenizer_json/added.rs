@@ -21,11 +21,10 @@ pub(super) struct ListedToken {
 }
 
 /// Returns the added tokens by ascending id. Where both files describe one, `config` prevails, as
-/// it does in `transformers`. `chat_text` is the source of the model's chat formats.
+/// it does in `transformers`.
 pub(super) fn resolve(
     listed: Vec<ListedToken>,
     config: &Config,
-    chat_text: &str,
 ) -> Result<Vec<AddedToken>, String> {
     let mut entries = config.token_entries().clone();
     for ListedToken { id, entry } in listed {
@@ -61,7 +60,6 @@ pub(super) fn resolve(
             rstrip: entry.rstrip.unwrap_or(false),
         });
     }
-    promote_chat_markers(&mut tokens, chat_text)?;
     Ok(tokens)
 }
 
@@ -72,7 +70,10 @@ fn is_between_bars(name: &str) -> bool {
 
 /// Makes a control token of each marker that the chat format spells, and of the other half of each
 /// pair of tags, which perhaps only the model writes.
-fn promote_chat_markers(tokens: &mut [AddedToken], chat_text: &str) -> Result<(), String> {
+pub(super) fn promote_chat_markers(
+    tokens: &mut [AddedToken],
+    chat_text: &str,
+) -> Result<(), String> {
     // A word, or a run of blanks or signs, may stand in a template by chance.
     let is_marker = |name: &str| {
         name.starts_with(|first: char| !first.is_alphanumeric() && !first.is_whitespace())
