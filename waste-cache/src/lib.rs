@@ -34,6 +34,8 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 //!
+//! A [`RowReader`] does the same for small scattered rows of tables that stay on disk.
+//!
 //! In the source, `cache/` has the handles and the threads, and `state/` has every decision as plain
 //! data. `sync/` lets the tests in `interleavings/` run both under a model checker.
 
@@ -43,6 +45,7 @@ mod hotlist;
 #[cfg(test)]
 mod interleavings;
 mod options;
+mod rows;
 mod state;
 mod stats;
 mod sync;
@@ -51,5 +54,6 @@ pub use cache::{ExpertCache, Reads, Source, Wave};
 pub use error::{Fault, ReadError, SetupError};
 pub use hotlist::{HotEntry, Hotlist, HotlistError};
 pub use options::{Options, Policy, Shape};
+pub use rows::{RowError, RowFault, RowId, RowReader, RowShape, RowSource, Rows};
 pub use state::{Demand, Kind};
 pub use stats::Stats;

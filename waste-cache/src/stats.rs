@@ -32,6 +32,10 @@ pub struct Stats {
     pub guesses_issued: u64,
     /// How many of the guesses that were read were then chosen by the router.
     pub guesses_right: u64,
+    /// Rows of tables that were already in their cache. Each distinct row of a request counts once.
+    pub row_hits: u64,
+    /// Rows of tables that needed a read.
+    pub row_misses: u64,
 }
 
 impl Stats {
@@ -44,6 +48,11 @@ impl Stats {
     /// before any.
     pub fn lookahead_accuracy(&self) -> Option<f64> {
         share(self.guesses_made_right, self.guesses_made)
+    }
+
+    /// The share of hits among rows; `None` before any request for rows.
+    pub fn row_hit_rate(&self) -> Option<f64> {
+        share(self.row_hits, self.row_hits + self.row_misses)
     }
 
     /// The share of guessed reads that were used; `None` before any.
@@ -65,6 +74,8 @@ impl Stats {
             guesses_made_right: self.guesses_made_right.saturating_sub(earlier.guesses_made_right),
             guesses_issued: self.guesses_issued.saturating_sub(earlier.guesses_issued),
             guesses_right: self.guesses_right.saturating_sub(earlier.guesses_right),
+            row_hits: self.row_hits.saturating_sub(earlier.row_hits),
+            row_misses: self.row_misses.saturating_sub(earlier.row_misses),
         }
     }
 }

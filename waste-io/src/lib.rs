@@ -27,6 +27,7 @@ pub use reads::benchmark::{DiskLimit, measure_disk};
 pub use reads::drives::Drives;
 pub use reads::file::DirectFile;
 pub use reads::pool::{Jobs, ReaderPool, default_readers};
+pub use reads::queue::{Arrival, ReadQueue, SmallRead};
 pub use reads::ring::Ring;
 pub use reads::stamp::FileStamp;
 pub use reads::window::Window;

@@ -7,4 +7,5 @@ mod lookahead;
 mod model;
 mod policy;
 mod requests;
+mod rows;
 mod support;

@@ -204,6 +204,22 @@ impl DirectFile {
     }
 }
 
+/// What a read that the kernel does in the background needs.
+#[cfg(all(target_os = "linux", any(target_arch = "x86_64", target_arch = "aarch64")))]
+impl DirectFile {
+    pub(crate) fn descriptor(&self) -> std::os::fd::RawFd {
+        std::os::fd::AsRawFd::as_raw_fd(&self.file)
+    }
+
+    /// Accounts for a read through the [descriptor](Self::descriptor).
+    pub(crate) fn note_read(&self, offset: u64, len: usize) {
+        if let Some((_, file)) = self.fallback.get() {
+            sys::drop_cached(file, offset, len);
+        }
+        self.bytes_read.fetch_add(len as u64, Ordering::Relaxed);
+    }
+}
+
 #[cfg(all(test, target_os = "linux"))]
 mod tests {
     use super::*;

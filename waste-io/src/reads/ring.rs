@@ -4,13 +4,11 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 use std::{fmt, io, mem};
 
+use super::TIMEOUT_STEPS;
 use crate::{AlignedBuf, DirectFile, Drives, Error, Jobs, ReaderPool, Window, default_readers};
 
 /// How many bytes one thread reads at a time.
 const CHUNK_BYTES: usize = 4 << 20;
-/// The timeout is waited out in this many steps. Counting steps instead of reading a clock means
-/// that a process which was suspended does not wake to find its reads overdue.
-const TIMEOUT_STEPS: u32 = 4;
 
 /// A double buffer that streams the [`Window`]s of a file in a cycle. While one window is in use,
 /// the ring's own threads read the next. Once built, it allocates only to report a failure.

@@ -1,6 +1,7 @@
 //! Operations on plain floats. Each is written once, as a method of [`Backend`](crate::Backend),
 //! and compiled for every instruction set.
 
+mod convolution;
 mod delta_rule;
 mod gathered;
 mod matmul;
