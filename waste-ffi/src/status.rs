@@ -87,7 +87,9 @@ fn status(error: &Error) -> waste_status {
             WASTE_E_UNSUPPORTED
         }
         Error::Io(io::Error::Affinity { .. } | io::Error::CpuList { .. }) => WASTE_E_ARG,
-        Error::Io(_) | Error::Hotlist(_) | Error::Expert { .. } => WASTE_E_IO,
+        Error::Io(_) | Error::Hotlist(_) | Error::Expert { .. } | Error::TableRow { .. } => {
+            WASTE_E_IO
+        }
         Error::State { .. } | Error::Image { .. } | Error::Overwritten { .. } => WASTE_E_IO,
         Error::Tokenizer(
             Text::NoTokenizer { .. } | Text::NoChatFormat | Text::Unsupported { .. },

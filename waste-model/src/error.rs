@@ -93,6 +93,17 @@ pub enum Error {
         /// What went wrong.
         reason: String,
     },
+    /// A row of an n-gram table could not be read, or is damaged.
+    #[error("{}: row {row}: {reason}", path.display())]
+    #[non_exhaustive]
+    TableRow {
+        /// The table's file.
+        path: PathBuf,
+        /// The number of the row.
+        row: u64,
+        /// What went wrong.
+        reason: String,
+    },
     /// A trunk tensor holds a NaN or an infinity.
     #[error("{}: {tensor} holds a value that is not finite", path.display())]
     #[non_exhaustive]

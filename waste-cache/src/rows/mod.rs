@@ -105,11 +105,6 @@ impl<S: RowSource> RowReader<S> {
         })
     }
 
-    /// The source that it was given.
-    pub fn source(&self) -> &S {
-        &self.source
-    }
-
     /// The file of each table.
     pub fn files(&self) -> &[DirectFile] {
         self.queue.files()

@@ -89,6 +89,11 @@ fn to_json(plan: &Plan, manifest: &Manifest, download: Option<u64>, has_budget: 
     if plan.vision_bytes > 0 {
         object["vision_bytes"] = plan.vision_bytes.into();
     }
+    if plan.row_reader_bytes > 0 {
+        object["table_bytes"] = manifest.table_bytes().into();
+        object["row_reader_bytes"] = plan.row_reader_bytes.into();
+        object["row_cache_bytes"] = plan.row_cache_bytes.into();
+    }
     if has_budget {
         object["budget_bytes"] = plan.budget_bytes.into();
         object["expert_cache_bytes"] = plan.expert_cache_bytes.map_or(json!(-1), Value::from);
@@ -137,6 +142,10 @@ fn print(plan: &Plan, manifest: &Manifest, download: Option<u64>, has_budget: bo
         let place = if plan.decoding_bytes > 0 { "of the scratch" } else { "more, when used" };
         rows.push(("images", format!("{} {place}", format_size_up(plan.vision_bytes))));
     }
+    if plan.row_reader_bytes > 0 {
+        let [disk, reader] = [manifest.table_bytes(), plan.row_reader_bytes].map(format_size);
+        rows.push(("n-gram tables", format!("{disk} on disk, read with {reader} of the scratch")));
+    }
     if plan.usable_ram_bytes > 0 {
         rows.push(("usable RAM", format_size(plan.usable_ram_bytes)));
     }
@@ -155,6 +164,9 @@ fn print(plan: &Plan, manifest: &Manifest, download: Option<u64>, has_budget: bo
             ("expert cache", format!("{}, {share} of the experts", format_size(cache))),
             ("prefill batch", format!("{} tokens", plan.batch_tokens)),
         ]);
+        if plan.row_cache_bytes > 0 {
+            rows.push(("row cache", format_size(plan.row_cache_bytes)));
+        }
         if plan.streamed_bytes > 0 {
             rows.push(("streamed trunk", format!("{} a token", format_size(plan.streamed_bytes))));
         }

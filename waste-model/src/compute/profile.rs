@@ -26,6 +26,8 @@ pub enum Phase {
     Other,
     /// Hyper-connections, with their products and their part in lookahead.
     Hyper,
+    /// Requesting rows of n-gram tables, and waiting for them to arrive from disk.
+    Rows,
 }
 
 impl Phase {
@@ -38,6 +40,7 @@ impl Phase {
         Self::Routing,
         Self::Experts,
         Self::Waiting,
+        Self::Rows,
         Self::Head,
         Self::Other,
     ];
@@ -52,6 +55,7 @@ impl Phase {
             Self::Routing => "routing",
             Self::Experts => "experts",
             Self::Waiting => "waiting",
+            Self::Rows => "rows",
             Self::Head => "head",
             Self::Other => "other",
         }

@@ -70,10 +70,12 @@ struct Snapshot {
 }
 
 impl Snapshot {
-    fn of(Runtime { cache, trunk_stream, profiler, .. }: &Runtime) -> Self {
-        let direct_io = cache.source().all_files().all(|file| file.is_direct());
+    fn of(runtime: &Runtime) -> Self {
+        let Runtime { cache, trunk_stream, scratch, profiler, .. } = runtime;
+        let direct_io = runtime.files().all(|file| file.is_direct());
         let mut stats = cache.stats();
         stats.bytes_read += trunk_stream.bytes_read();
+        scratch.tables.iter().for_each(|tables| tables.add_stats(&mut stats));
         Self { stats, profile: profiler.profile.clone(), direct_io }
     }
 }
@@ -95,7 +97,7 @@ impl Model {
     }
 
     fn warn_of_fallback(&self, runtime: &Runtime) {
-        let mut files = runtime.cache.source().all_files();
+        let mut files = runtime.files();
         if let Some((file, cause)) = files.find_map(|file| Some((file, file.fallback()?))) {
             self.fallback.call_once(|| {
                 let path = file.path().display();
@@ -171,13 +173,13 @@ impl Model {
         self.plan.threads
     }
 
-    /// Whether every expert is read past the page cache.
+    /// Whether every expert, and every row of an n-gram table, is read past the page cache.
     pub fn direct_io(&self) -> bool {
         self.snapshot().direct_io
     }
 
     /// The expert cache's totals since the model was opened. The bytes read include those of a
-    /// streamed trunk.
+    /// streamed trunk and of n-gram tables.
     pub fn stats(&self) -> Stats {
         self.snapshot().stats
     }

@@ -17,6 +17,7 @@ use crate::images::{self, ImageEncoder};
 use crate::network::{Architecture, Network, Runtime, Scratch};
 use crate::observer::{Progress, Stage};
 use crate::weights::banks::Banks;
+use crate::weights::tables::TableReader;
 use crate::weights::trunk::{Splits, StreamedLayer, TrunkStream};
 use crate::{Error, Observer, Options, Plan, Result};
 
@@ -51,7 +52,9 @@ impl Model {
         let banks = Banks::open(&container, options)?;
         let trunk_stream = TrunkStream::start(trunk()?, &streamed, banks.drives.clone(), options)?;
         let cache = start_cache(banks, &architecture, slots, options)?;
-        let (engine, scratch) = start_compute(&architecture, &plan, tower.as_ref(), options)?;
+        let (engine, mut scratch) = start_compute(&architecture, &plan, tower.as_ref(), options)?;
+        let row_cache = plan.row_cache_bytes as usize;
+        scratch.tables = TableReader::open(&container, plan.batch_tokens, row_cache, options)?;
         let mut runtime = Runtime {
             engine,
             cache,

@@ -12,6 +12,7 @@ use super::attention::AttentionKind;
 use super::carried::CarriedWidths;
 use super::feed_forward::FeedForwardKind;
 use super::mlp;
+use super::ngram::NgramKind;
 use super::residual::ResidualKind;
 use crate::Result;
 use crate::state::LayerShape;
@@ -31,8 +32,9 @@ pub(crate) struct Architecture<'a> {
     pub expert_format: Box<dyn ExpertFormat>,
 }
 
-/// The two blocks of one layer.
+/// The blocks of one layer.
 pub(crate) struct LayerKinds<'a> {
+    pub ngram: Option<NgramKind<'a>>,
     pub attention: AttentionKind<'a>,
     pub feed_forward: FeedForwardKind<'a>,
 }
@@ -41,6 +43,9 @@ pub(crate) struct LayerKinds<'a> {
 pub(super) fn state_shape(layer: &spec::Layer) -> Result<LayerShape> {
     let mut shape = LayerShape::default();
     AttentionKind::of(&layer.attention)?.state(&mut shape);
+    if let Some(ngram) = NgramKind::of(layer)? {
+        ngram.state(&mut shape);
+    }
     Ok(shape)
 }
 
@@ -53,7 +58,11 @@ impl<'a> Architecture<'a> {
         }
         let layers = model.layers.iter().map(|layer| {
             let attention = AttentionKind::of(&layer.attention)?;
-            Ok(LayerKinds { attention, feed_forward: FeedForwardKind::of(&layer.feed_forward)? })
+            Ok(LayerKinds {
+                ngram: NgramKind::of(layer)?,
+                attention,
+                feed_forward: FeedForwardKind::of(&layer.feed_forward)?,
+            })
         });
         Ok(Self {
             manifest,

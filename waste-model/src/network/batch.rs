@@ -42,14 +42,14 @@ pub(crate) struct TokenHistory<'a> {
     new: &'a [u32],
 }
 
-impl TokenHistory<'_> {
+impl<'a> TokenHistory<'a> {
     /// The token's own id.
     pub fn id(&self) -> u32 {
         self.new[self.new.len() - 1]
     }
 
     /// The ids from the token's own back to the start of the sequence.
-    pub fn backwards(&self) -> impl Iterator<Item = u32> {
+    pub fn backwards(self) -> impl Iterator<Item = u32> + use<'a> {
         self.committed.iter().chain(self.new).rev().copied()
     }
 }

@@ -7,6 +7,7 @@ use super::attention::{Attention, AttentionScratch};
 use super::batch::Batch;
 use super::feed_forward::FeedForward;
 use super::moe::Routed;
+use super::ngram::Ngram;
 use super::residual::{Residual, Site};
 use super::scratch::Scratch;
 use crate::compute::Context;
@@ -20,6 +21,7 @@ pub(crate) struct Layer {
     pub(super) number: usize,
     pub(super) hidden: usize,
     pub(super) residual: Residual,
+    ngram: Option<Ngram>,
     pub attention: Attention,
     pub(super) feed_forward: FeedForward,
 }
@@ -37,6 +39,7 @@ impl Layer {
             number,
             hidden: model.hidden,
             residual: Residual::bind(model, number, loader)?,
+            ngram: kinds.ngram.map(|ngram| ngram.bind(loader)).transpose()?,
             attention: kinds.attention.bind(model, loader)?,
             feed_forward: kinds.feed_forward.bind(architecture, number, loader, viewer)?,
         })
@@ -54,7 +57,7 @@ impl Layer {
         s: &mut Scratch,
         observer: &mut dyn Observer,
     ) -> Result<()> {
-        self.enter(cx, s);
+        self.enter(cx, batch, s)?;
         self.look_ahead(cx, cache, s);
         let size = self.attend(cx, batch, s);
         match &self.feed_forward {
@@ -84,20 +87,25 @@ impl Layer {
         batch: &mut Batch,
         s: &mut Scratch,
         routed: &mut Routed,
-    ) {
-        self.enter(cx, s);
+    ) -> Result<()> {
+        self.enter(cx, batch, s)?;
         let size = self.attend(cx, batch, s);
         if let FeedForward::Moe(moe) = &self.feed_forward {
             moe.preview(cx, batch, &s.input[..size], &mut s.arena, &mut s.moe, routed);
         }
+        Ok(())
     }
 
     /// Does all that comes before attention, and leaves attention's input in `s`.
-    fn enter(&self, cx: &mut Context, s: &mut Scratch) {
+    fn enter(&self, cx: &mut Context, batch: &mut Batch, s: &mut Scratch) -> Result<()> {
         if self.number == 0 {
             self.residual.start(cx, s);
         }
+        if let Some(ngram) = &self.ngram {
+            ngram.forward(cx, batch, self.number, s)?;
+        }
         self.residual.read(Site::Attention, cx, s);
+        Ok(())
     }
 
     /// Runs attention. It leaves the feed-forward block's input in `s`, and returns its length.

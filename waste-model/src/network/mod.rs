@@ -13,6 +13,7 @@ mod layer;
 mod lookahead;
 mod mlp;
 mod moe;
+mod ngram;
 mod norm;
 mod pause;
 pub mod probe;
@@ -56,6 +57,14 @@ pub(crate) struct Runtime {
     pub precision: Precision,
     /// The most tokens that the scratch memory holds.
     pub batch_tokens: usize,
+}
+
+impl Runtime {
+    /// The open banks and n-gram tables.
+    pub fn files(&self) -> impl Iterator<Item = &DirectFile> {
+        let tables = self.scratch.tables.iter().flat_map(|tables| tables.files());
+        self.cache.source().all_files().chain(tables)
+    }
 }
 
 /// The layers of a model with their weights.
@@ -153,6 +162,7 @@ impl Network {
             let tokens = batch.tokens();
             let resident = self.trunk.with(&[]);
             let size = tokens * self.head.cols();
+            ngram::request(&batch, first, scratch, profiler);
             if first == 0 {
                 cache.advance(tokens);
             }

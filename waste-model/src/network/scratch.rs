@@ -8,6 +8,7 @@ use super::embedding::Embedding;
 use super::moe::MoeScratch;
 use super::residual::HyperScratch;
 use crate::compute::{Arena, ScratchSizes, is_granted};
+use crate::weights::tables::TableReader;
 
 /// Positions whose logits are held at once.
 pub(crate) const HEAD_ROWS: usize = 32;
@@ -26,6 +27,8 @@ pub(crate) struct Scratch {
     pub arena: Arena,
     pub moe: MoeScratch,
     pub hyper: HyperScratch,
+    /// The batch's rows of n-gram tables. Whoever opens the tables puts their reader here.
+    pub tables: Option<TableReader>,
 }
 
 impl Scratch {
@@ -35,6 +38,7 @@ impl Scratch {
         let mut sizes = ScratchSizes { tokens, context, ..ScratchSizes::default() };
         architecture.residual.reserve(model, &mut sizes);
         for layer in &architecture.layers {
+            layer.ngram.inspect(|ngram| ngram.reserve(&mut sizes));
             layer.attention.reserve(&mut sizes);
             layer.feed_forward.reserve(architecture, &mut sizes);
         }
@@ -78,6 +82,7 @@ impl Scratch {
             hyper: HyperScratch::new(model, sizes.tokens)?,
             moe: is_granted(MoeScratch::bytes(model.moe(), format, sizes.tokens))
                 .then(|| MoeScratch::new(model.moe(), format, sizes.tokens))?,
+            tables: None,
         })
     }
 

@@ -1,5 +1,6 @@
 //! Dividing a RAM budget between the trunk, the state, scratch memory and the expert cache.
 
+mod rows;
 mod shares;
 
 use std::path::Path;
@@ -91,6 +92,11 @@ pub struct Plan {
     pub vision_bytes: u64,
     /// The memory for decoding one image file, which grows with the budget.
     pub decoding_bytes: u64,
+    /// The reader of n-gram tables with its smallest cache, or 0 without tables. It is part of
+    /// [`scratch_bytes`](Self::scratch_bytes).
+    pub row_reader_bytes: u64,
+    /// The cache of their rows, which grows with the budget.
+    pub row_cache_bytes: u64,
     may_stream: bool,
     /// Which of the [`Splits`] of the trunk is in force.
     pub(crate) kept_matrices: usize,
@@ -139,7 +145,11 @@ impl Plan {
         let largest =
             ctx.min(if options.chunk > 0 { options.chunk } else { DEFAULT_LARGEST_BATCH });
         let smallest = largest.min(LEAST_BATCH);
-        let batch_bytes = |tokens| Scratch::bytes(architecture, tokens, ctx, threads) as u64;
+        let batch_bytes = |tokens| {
+            Scratch::bytes(architecture, tokens, ctx, threads) as u64
+                + rows::reader_bytes(manifest, tokens)
+        };
+        let [least_row_cache, most_row_cache] = rows::cache_bytes(manifest);
         let vision_bytes = tower.map_or(0, |tower| {
             images::tower_bytes(tower, manifest, ctx, threads) + LEAST_DECODING_BYTES
         });
@@ -147,6 +157,7 @@ impl Plan {
         let scratch_bytes = sum([
             with_vision * vision_bytes,
             batch_bytes(smallest),
+            least_row_cache,
             tokenizer_bytes,
             overhead(architecture, options),
             options.reserved,
@@ -171,6 +182,7 @@ impl Plan {
             },
             cache: all_experts - min_expert_cache,
             decoding: with_vision * (MOST_DECODING_BYTES - LEAST_DECODING_BYTES),
+            rows: most_row_cache - least_row_cache,
             working_set: working_set_bytes,
         };
         let everything = floor_bytes.saturating_add(demand.bytes());
@@ -220,6 +232,8 @@ impl Plan {
             position_bytes: states.iter().map(|size| 4 * size.position).sum(),
             vision_bytes,
             decoding_bytes: with_vision * LEAST_DECODING_BYTES + shares.decoding,
+            row_reader_bytes: rows::reader_bytes(manifest, smallest) + least_row_cache,
+            row_cache_bytes: least_row_cache + shares.rows,
             may_stream,
             kept_matrices: split.kept,
         })

@@ -3,10 +3,11 @@
 use crate::weights::trunk::{Split, Splits};
 
 /// While the trunk is resident, larger batches may take a fifth of the spare memory, drafts an eighth,
-/// and decoding images a sixteenth.
+/// decoding images a sixteenth, and rows of n-gram tables a hundredth.
 const BATCH_SHARE: u64 = 5;
 const DRAFT_SHARE: u64 = 8;
 const DECODING_SHARE: u64 = 16;
+const ROW_SHARE: u64 = 100;
 /// Batches and drafts together may always take a twentieth of the bytes that a token reads. Taking that
 /// from the cache or the trunk slows a token very little.
 const READ_SHARE: u64 = 20;
@@ -46,6 +47,8 @@ pub(super) struct MemoryDemand<'a> {
     /// The bytes of the experts that the smallest cache does not hold.
     pub cache: u64,
     pub decoding: u64,
+    /// The bytes by which the cache of rows could grow.
+    pub rows: u64,
     /// The bytes of the experts that a token uses.
     pub working_set: u64,
 }
@@ -56,17 +59,27 @@ pub(super) struct Allocation {
     pub draft_tokens: usize,
     pub cache: u64,
     pub decoding: u64,
+    pub rows: u64,
 }
 
 impl MemoryDemand<'_> {
     pub fn bytes(&self) -> u64 {
-        super::sum([self.cache, self.batch.full_cost(), self.draft.full_cost(), self.decoding])
+        super::sum([
+            self.cache,
+            self.batch.full_cost(),
+            self.draft.full_cost(),
+            self.decoding,
+            self.rows,
+        ])
     }
 
     /// Divides `spare` when the whole trunk is resident. Each use gets its share, and more if the others
     /// have no need of it.
     pub fn resident(&self, mut spare: u64) -> Allocation {
-        let unused = spare.saturating_sub(self.bytes() - self.decoding);
+        let others = self.bytes() - self.rows;
+        let rows = self.rows.min((spare / ROW_SHARE).max(spare.saturating_sub(others)));
+        spare -= rows;
+        let unused = spare.saturating_sub(others - self.decoding);
         let decoding = self.decoding.min((spare / DECODING_SHARE).max(unused));
         spare -= decoding;
         let (whole, unused) = (spare, spare.saturating_sub(self.cache));
@@ -77,7 +90,7 @@ impl MemoryDemand<'_> {
         let batch_tokens =
             self.batch.allocate(if self.batch_first { whole } else { limit }, &mut spare);
         let draft_tokens = self.draft.allocate(draft_limit.max(unused), &mut spare);
-        Allocation { batch_tokens, draft_tokens, cache: spare.min(self.cache), decoding }
+        Allocation { batch_tokens, draft_tokens, cache: spare.min(self.cache), decoding, rows }
     }
 
     /// Divides `spare` when the trunk does not fit. The trunk goes before the cache, since each of its
@@ -92,6 +105,6 @@ impl MemoryDemand<'_> {
         let batch_tokens = early.unwrap_or_else(|| self.batch.allocate(left, &mut spare));
         let split = splits.within(least + spare);
         let cache = (least + spare - split.memory).min(self.cache);
-        (Allocation { batch_tokens, draft_tokens, cache, decoding: 0 }, split)
+        (Allocation { batch_tokens, draft_tokens, cache, decoding: 0, rows: 0 }, split)
     }
 }

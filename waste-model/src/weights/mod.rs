@@ -6,4 +6,5 @@
 pub(crate) mod banks;
 pub(crate) mod formats;
 pub(crate) mod integrity;
+pub(crate) mod tables;
 pub(crate) mod trunk;

@@ -141,7 +141,7 @@ impl Measurement {
 
 fn to_json(model: &Model, measurement: &Measurement) -> Value {
     let Measurement { reply, whole, .. } = measurement;
-    json!({
+    let mut report = json!({
         "tokens": reply.tokens.len(),
         "tok_per_s": rounded(measurement.overall_rate(), 4),
         "experts_hit": whole.hits,
@@ -157,7 +157,12 @@ fn to_json(model: &Model, measurement: &Measurement) -> Value {
         "lookahead_precision": rounded(whole.lookahead_precision().unwrap_or(0.0), 4),
         "lookahead_accuracy": rounded(whole.lookahead_accuracy().unwrap_or(0.0), 4),
         "peak_rss_bytes": measurement.peak_resident,
-    })
+    });
+    if whole.row_hit_rate().is_some() {
+        report["rows_hit"] = whole.row_hits.into();
+        report["rows_missed"] = whole.row_misses.into();
+    }
+    report
 }
 
 fn print(model: &Model, measurement: &Measurement) -> Result<()> {
@@ -166,7 +171,7 @@ fn print(model: &Model, measurement: &Measurement) -> Result<()> {
     let access = if model.direct_io() { "direct I/O" } else { "page cache" };
     let (rate, decode_rate) = (percent(whole.hit_rate()), percent(decode.hit_rate()));
     let budget = format_size(model.plan().budget_bytes);
-    output::table(&[
+    let mut rows = vec![
         ("kernels", format!("{}, {} threads", model.backend().name(), model.threads())),
         ("prefill", speed(reply.prefill.tokens, reply.prefill.rate())),
         ("decode", speed(reply.decode.tokens, reply.decode.rate())),
@@ -183,5 +188,14 @@ fn print(model: &Model, measurement: &Measurement) -> Result<()> {
             "peak memory",
             format!("{} of a budget of {budget}", format_size(measurement.peak_resident)),
         ),
-    ])
+    ];
+    if whole.row_hit_rate().is_some() {
+        let [rate, decode_rate] = [whole, decode].map(|stats| percent(stats.row_hit_rate()));
+        let read = whole.row_misses;
+        rows.push((
+            "n-gram rows",
+            format!("{read} read; hit rate {rate}, {decode_rate} in decode"),
+        ));
+    }
+    output::table(&rows)
 }

@@ -15,17 +15,18 @@ use waste_kernels::{Activation, Backend, Engine};
 use self::boundary::Boundary;
 use super::architecture::Architecture;
 use super::batch::{Batch, BatchSpan};
-use super::check_finite;
 use super::embedding::Embedding;
 use super::layer::Layer;
 pub use super::moe::Routed;
 use super::scratch::Scratch;
+use super::{check_finite, ngram};
 use crate::compute::{Arithmetic, Context, Profiler};
 use crate::options::CheckPolicy;
 use crate::state::texts::{self, Texts};
 use crate::state::{LayerShape, LayerState};
 use crate::weights::banks::Banks;
 use crate::weights::formats::ExpertViewer;
+use crate::weights::tables::TableReader;
 use crate::weights::trunk::{Trunk, TrunkLoader};
 use crate::{Error, Result};
 
@@ -129,6 +130,8 @@ impl<'a> Probe<'a> {
         let sizes = Scratch::sizes(architecture, BATCH_TOKENS, BATCH_TOKENS);
         let [shared_state, own_state] = texts::divide(&architecture.states[number]);
         let refused = || no_memory(number);
+        let mut scratch = Scratch::new(architecture, &sizes).ok_or_else(refused)?;
+        scratch.tables = TableReader::single(dir, manifest, number, BATCH_TOKENS)?;
         Ok(Self {
             manifest,
             dir: dir.to_owned(),
@@ -140,7 +143,7 @@ impl<'a> Probe<'a> {
             cache: banks.into_cache(shape, waste_cache::Options::default().lookahead(0))?,
             engine: Engine::new(Backend::best(), threads, sizes.engine, |_| {})
                 .map_err(|cause| waste_io::Error::Spawn { cause })?,
-            scratch: Scratch::new(architecture, &sizes).ok_or_else(refused)?,
+            scratch,
             profiler: Profiler::new(),
         })
     }
@@ -167,7 +170,8 @@ impl<'a> Probe<'a> {
 
         let cx = &mut Context::new(engine, profiler, trunk.with(&[]), Arithmetic::Prefill, tokens);
         let batch = &mut Batch { segments: &mut [], spans: &spans, texts: Some(&mut texts) };
-        self.layer.preview(cx, batch, scratch, routed);
+        ngram::request(batch, self.number, scratch, cx.profiler);
+        self.layer.preview(cx, batch, scratch, routed)?;
         check_finite(&self.dir, &routed.inputs[seen..], self.number)
     }
 
@@ -188,6 +192,7 @@ impl<'a> Probe<'a> {
         let cx = &mut Context::new(engine, profiler, trunk.with(&[]), Arithmetic::Prefill, tokens);
         cx.hook = Some(&mut watch);
         let batch = &mut Batch { segments: &mut [], spans: &spans, texts: Some(&mut texts) };
+        ngram::request(batch, self.number, scratch, cx.profiler);
         cache.advance(tokens);
         self.layer.forward(None, cx, batch, cache, scratch, &mut ())?;
 
