@@ -4,6 +4,7 @@ mod atomic;
 mod checksums;
 mod config;
 mod damage;
+mod families;
 mod records;
 mod rope;
 mod samples;
