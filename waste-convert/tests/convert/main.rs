@@ -23,6 +23,7 @@ mod earlier;
 mod encodings;
 mod fit;
 mod folder;
+mod hash_routing;
 mod hub;
 mod layouts;
 mod mock;

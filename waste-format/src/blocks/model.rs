@@ -11,7 +11,7 @@ use super::moe::Moe;
 use super::ngram::Ngram;
 use super::residual::{Mixer, mixer_tensors};
 use super::tensor::{Scope, Tensor};
-use crate::families::released_names;
+use crate::families::{Renaming, released_names};
 use crate::files::fields::{Fields, Result};
 
 /// The scales with which other engines round the inputs of an FP8 matrix. Ours are not rounded so.
@@ -73,6 +73,8 @@ pub struct Model {
     pub(crate) ignorable_tensors: Vec<String>,
     /// Parts of tensor names, each with what some checkpoints have in its place.
     pub(crate) name_aliases: &'static [(&'static str, &'static str)],
+    /// The family's own ways in which transformers renames tensors when it saves them.
+    pub(crate) saved_namings: &'static [Renaming],
 }
 
 /// One layer.

@@ -147,6 +147,7 @@ impl<'a> Config<'a> {
             config: flatten(text, outer),
             ignorable_tensors: BUFFERS.iter().map(|&pattern| pattern.into()).collect(),
             name_aliases: &[],
+            saved_namings: &[],
         })
     }
 

@@ -5,7 +5,7 @@ use serde_json::{Map, Value, json};
 
 use super::config::{fill, resolve_alias};
 use super::deepseek_v3::EXPERTS;
-use super::{Config, Family, SliceSize, slices};
+use super::{Config, Family, Renaming, SliceSize, slices};
 use crate::blocks::attention::{
     Attention, Compressed, Compressor, Entries, EntryChoice, EntrySource, IndexKeys, IndexQueries,
     MAX_RATIO,
@@ -41,6 +41,43 @@ const MLP_TYPES: &str = "mlp_layer_types";
 /// The draft heads, the vision tower, and the routers' biases for image tokens.
 const IGNORABLE: [&str; 5] = ["mtp.*", "vision.*", "aligner.*", "image_*", "*.gate.bias_vl"];
 
+/// How transformers saves the tensors: by default, and under the names of its own modules.
+const SAVED_NAMINGS: &[Renaming] = &[
+    &[
+        ("^embed.", "^embed_tokens."),
+        ("^hc_head_", "^hc_head.hc_"),
+        (".attn.kv_norm.", ".attn.norm."),
+        ("^", "model."),
+    ],
+    &[
+        ("^head.", "lm_head."),
+        ("^", "model."),
+        (".attn_norm.", ".input_layernorm."),
+        (".ffn_norm.", ".post_attention_layernorm."),
+        (".hc_attn_", ".attn_hc."),
+        (".hc_ffn_", ".ffn_hc."),
+        (".attn.", ".self_attn."),
+        (".ffn.", ".mlp."),
+        (".compressor.norm.", ".compressor.kv_norm."),
+        (".indexer.compressor.", ".indexer."),
+        (".indexer.", ".compressor.indexer."),
+        (".weights_proj.", ".scorer.weights_proj."),
+        (".wq_a.", ".q_a_proj."),
+        (".wq_b.", ".q_b_proj."),
+        (".q_norm.", ".q_a_norm."),
+        (".wkv.", ".kv_proj."),
+        (".wgate.", ".gate_proj."),
+        (".wo_a.", ".o_a_proj."),
+        (".wo_b.", ".o_b_proj."),
+        (".ape", ".position_bias"),
+        (".attn_sink", ".sinks"),
+        (".gate.bias", ".gate.e_score_correction_bias"),
+        (".w1.", ".gate_proj."),
+        (".w3.", ".up_proj."),
+        (".w2.", ".down_proj."),
+    ],
+];
+
 fn fill_defaults(config: &mut Map<String, Value>) {
     resolve_alias(config, "num_local_experts", EXPERTS);
     resolve_alias(config, "intermediate_size", "moe_intermediate_size");
@@ -61,6 +98,7 @@ fn describe(config: &Config, model: &mut Model) -> Result<()> {
     // These are DeepSeek V4.1's, whose layers are not this family's.
     text.refuse(&["kv_source_layer_ids", "index_source_layer_ids", "engram_layer_ids"])?;
     start(config, model)?;
+    model.saved_namings = SAVED_NAMINGS;
     for (number, (kind, is_hashed)) in kinds(config)?.into_iter().zip(hashed(config)?).enumerate() {
         let at = model.layer_scope(number);
         let attn = at.child("attn");

@@ -30,7 +30,7 @@ use serde_json::{Map, Value};
 
 use self::config::Config;
 pub use self::saved_names::TensorSource;
-pub(crate) use self::saved_names::released_names;
+pub(crate) use self::saved_names::{Renaming, released_names};
 use crate::FieldError;
 use crate::blocks::model::Model;
 use crate::blocks::rope::Rope;

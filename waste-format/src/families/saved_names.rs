@@ -29,6 +29,9 @@ const RENAMED: &[(&str, &str)] = &[
 /// Tensors that transformers joins in this order, and the name of the result.
 const JOINED: (&[&str], &str) = (&[".q_conv1d.", ".k_conv1d.", ".v_conv1d."], ".conv1d.");
 
+/// Parts of names, each with what replaces it. All apply in turn, and `^` stands for the start of a name.
+pub(crate) type Renaming = &'static [(&'static str, &'static str)];
+
 /// Where a checkpoint may keep one of a model's tensors.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -55,7 +58,12 @@ impl Model {
         let joined = pieces.iter().enumerate().find_map(|(part, piece)| {
             Some(TensorSource { name: replace(piece, whole)?, parts: pieces.len(), part })
         });
-        let names = [name.to_owned(), self.alternative_name(name)].into_iter().chain(renamed);
+        let saved = self.saved_namings.iter().map(|rules| {
+            let saved = rules.iter().fold(format!("^{name}"), |name, (a, b)| name.replace(a, b));
+            saved.trim_start_matches('^').to_owned()
+        });
+        let names = [name.to_owned(), self.alternative_name(name)].into_iter();
+        let names = names.chain(renamed).chain(saved);
         let mut sources: Vec<_> = names.map(TensorSource::whole).chain(joined).collect();
         sources.dedup();
         let prefixed = PREFIXES.iter().flat_map(|(ours, theirs)| {

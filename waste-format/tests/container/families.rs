@@ -301,6 +301,24 @@ fn draft_heads_and_vision_towers_are_ignored_and_an_indexer_never_is() {
     }
 }
 
+#[test]
+fn deepseek_v4_is_found_under_the_names_that_transformers_saves() {
+    let model = with("deepseek_v4", json!({})).unwrap();
+    for (ours, theirs) in [
+        ("embed.weight", "model.embed_tokens.weight"),
+        ("head.weight", "lm_head.weight"),
+        ("hc_head_fn", "model.hc_head.hc_fn"),
+        ("layers.3.attn.kv_norm.weight", "model.layers.3.attn.norm.weight"),
+        ("layers.3.ffn.gate.bias", "model.layers.3.mlp.gate.e_score_correction_bias"),
+        (
+            "layers.3.attn.indexer.compressor.norm.weight",
+            "model.layers.3.self_attn.compressor.indexer.kv_norm.weight",
+        ),
+    ] {
+        assert!(model.tensor_sources(ours).any(|source| source.name == theirs), "{theirs}");
+    }
+}
+
 /// The C engine would run some of these as an older family, and reads only version 0.
 #[test]
 fn their_containers_are_of_version_3_and_keep_their_meaning() {
@@ -369,11 +387,10 @@ fn experts_may_be_released_narrower_than_the_trunk() {
 }
 
 #[test]
-fn a_hash_router_takes_only_different_experts_that_exist() {
+fn a_hash_router_takes_only_experts_that_exist() {
     let model = with("deepseek_v4", json!({ "num_experts_per_tok": 2 })).unwrap();
     let check = |last: f32| model.moe().router.check_expert_ids(&[0.0, 255.0, 255.0, last]);
-    check(0.0).unwrap();
-    assert_refused(check(255.0), "`layers.0.ffn.gate.tid2eid` sends token 1 to expert 255 twice");
+    check(0.0).and(check(255.0)).unwrap();
     for id in [256.0, -1.0, 0.5, f32::NAN] {
         assert_refused(check(id), "the experts are 0 to 255");
     }
