@@ -8,7 +8,8 @@
 //! commit, so a pass that fails halfway loses nothing.
 //!
 //! In the source, `attention/` has a module for each kind of attention, `rope` has rotary position
-//! embeddings, and `state/` has what a layer remembers between calls.
+//! embeddings, `sparse/` has the indexer and attention over chosen rows, and `state/`
+//! has what a layer remembers between calls.
 
 mod attention;
 mod rope;
@@ -19,7 +20,10 @@ pub use attention::delta_net::{DeltaNet, DeltaNetInputs, DeltaNetShape, DeltaNet
 pub use attention::gqa::Gqa;
 pub use attention::kda::{Kda, KdaInputs, KdaShape, KdaWeights};
 pub use attention::mla::{Mla, MlaInputs};
+pub use attention::sparse_gqa::{SparseGqa, SparseGqaInputs};
 pub use rope::{Rope, Yarn};
+pub use sparse::blocks::{Chosen, Sparsity};
+pub use sparse::indexer::{Indexer, IndexerState, KeyPooling};
 pub use state::{KdaState, KvCache, KvShape, RowCache, RowWindow, WindowCache};
 
 /// Another name for [`KvCache`].

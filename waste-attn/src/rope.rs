@@ -2,7 +2,7 @@
 
 use std::f64::consts::TAU;
 
-use waste_kernels::Engine;
+use waste_kernels::{Backend, Engine};
 
 /// How many tokens one thread rotates at a time.
 const TOKENS: usize = 16;
@@ -99,6 +99,21 @@ impl Rope {
     /// The number of channels that are rotated.
     pub(crate) fn dim(&self) -> usize {
         2 * self.frequencies.len()
+    }
+
+    /// Rotates the heads of the one token at `position`, in place and on this thread.
+    pub(crate) fn rotate_token(&self, backend: Backend, position: usize, heads: Heads) {
+        for first_pair in (0..self.frequencies.len()).step_by(PAIRS) {
+            let turns = self.turns(position, first_pair);
+            backend.vectorize(
+                #[inline(always)]
+                || {
+                    for head in heads.floats.chunks_mut(heads.width) {
+                        self.turn(&turns, first_pair, &mut head[heads.first_channel..]);
+                    }
+                },
+            );
+        }
     }
 
     /// Rotates the queries and keys of the tokens from position `first` on, in place.

@@ -1,5 +1,8 @@
 //! Each attention against its equations in f64, with the tokens cut into calls at random.
 
+#[path = "definitions/sparse.rs"]
+mod sparse;
+
 use proptest::prelude::*;
 use proptest::sample::select;
 use proptest::test_runner::RngSeed;

@@ -20,13 +20,13 @@ const PITCH: usize = SPAN + 16;
 /// stored transposed, so that consecutive positions fill the vector lanes.
 #[derive(Clone, Debug)]
 pub struct Gqa {
-    heads: usize,
-    kv_heads: usize,
-    head_dim: usize,
+    pub(super) heads: usize,
+    pub(super) kv_heads: usize,
+    pub(super) head_dim: usize,
     rope: Rope,
-    scale: f32,
+    pub(super) scale: f32,
     /// The attention sink of each head, if there are any.
-    sinks: Vec<f32>,
+    pub(super) sinks: Vec<f32>,
 }
 
 /// The keys and values that queries see.
@@ -146,7 +146,7 @@ impl Gqa {
     }
 
     /// Rotates the queries and keys of the tokens from position `past` on.
-    fn rotate(&self, engine: &mut Engine, past: usize, q: &mut [f32], k: &mut [f32]) {
+    pub(super) fn rotate(&self, engine: &mut Engine, past: usize, q: &mut [f32], k: &mut [f32]) {
         let heads = |floats, count| Heads { floats, count, width: self.head_dim, first_channel: 0 };
         self.rope.rotate(engine, past, heads(q, self.heads), heads(k, self.kv_heads));
     }

@@ -7,3 +7,4 @@ pub(crate) mod kda;
 mod linear;
 pub(crate) mod mla;
 pub(crate) mod span;
+pub(crate) mod sparse_gqa;

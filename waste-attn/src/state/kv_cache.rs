@@ -162,6 +162,13 @@ impl KvCache {
         Grid::new(&self.plane(plane)[..self.len * self.width], self.width)
     }
 
+    /// One position of a plane that is not transposed.
+    #[inline]
+    pub(crate) fn row(&self, plane: usize, position: usize) -> &[f32] {
+        assert!(position < self.len);
+        &self.plane(plane)[position * self.width..][..self.width]
+    }
+
     /// The block of a transposed plane that starts at position `first`.
     pub(crate) fn block(&self, plane: usize, first: usize) -> Grid<'_> {
         Grid::new(&self.plane(plane)[first * self.width..][..BLOCK * self.width], BLOCK)

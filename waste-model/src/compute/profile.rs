@@ -28,6 +28,8 @@ pub enum Phase {
     Hyper,
     /// Requesting rows of n-gram tables, and waiting for them to arrive from disk.
     Rows,
+    /// The indexers of sparse attention, without their projections.
+    Indexer,
 }
 
 impl Phase {
@@ -37,6 +39,7 @@ impl Phase {
         Self::Trunk,
         Self::Attention,
         Self::Hyper,
+        Self::Indexer,
         Self::Routing,
         Self::Experts,
         Self::Waiting,
@@ -52,6 +55,7 @@ impl Phase {
             Self::Trunk => "trunk",
             Self::Attention => "attention",
             Self::Hyper => "hyper",
+            Self::Indexer => "indexer",
             Self::Routing => "routing",
             Self::Experts => "experts",
             Self::Waiting => "waiting",

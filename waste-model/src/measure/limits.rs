@@ -49,7 +49,7 @@ impl Limits {
     /// `None` for a phase that multiplies nothing.
     pub fn share(&self, phase: Phase, work: Work) -> Option<(Limit, f64)> {
         let (multipliers, rate) = match (self.precision, phase) {
-            (Precision::Exact, _) | (_, Phase::Attention | Phase::Routing) => {
+            (Precision::Exact, _) | (_, Phase::Attention | Phase::Indexer | Phase::Routing) => {
                 (Limit::Float, self.float)
             }
             _ => (Limit::Int8, self.int8),

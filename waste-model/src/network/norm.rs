@@ -9,7 +9,7 @@ use crate::weights::trunk::TrunkLoader;
 
 /// `weight ⊙ x / √(mean(x²) + epsilon)`
 pub(crate) struct RmsNorm {
-    weight: Vec<f32>,
+    pub weight: Vec<f32>,
     pub epsilon: f32,
 }
 

@@ -1,5 +1,6 @@
 //! Multi-head latent attention, with the key and value projections absorbed.
 
+mod sparse;
 mod tile;
 
 use waste_kernels::{Engine, Form, Grid, GridMut, Matrix, Method};
@@ -140,9 +141,7 @@ impl Mla {
         out: &mut [f32],
     ) {
         let MlaInputs { q, latents, projection, method } = inputs;
-        let past = cache.positions();
-        let plane = cache.grow(latents.len() / self.position_floats());
-        plane[past * self.position_floats()..][..latents.len()].copy_from_slice(latents);
+        let past = self.store(cache, latents);
         let q = q.chunks(TOKENS * self.heads * (self.own_dim + self.shared_dim));
         let out = out.chunks_mut(TOKENS * self.heads * self.value_dim);
         for (first, (q, out)) in (past..).step_by(TOKENS).zip(q.zip(out)) {
@@ -158,8 +157,22 @@ impl Mla {
                 partials,
                 totals,
             );
-            self.project(engine, projection, method, totals, out);
+            let means = Grid::new(totals, self.heads * partial_floats(self.rank));
+            self.project(engine, projection, method, means, out);
         }
+    }
+
+    /// Adds the tokens to `cache`, and returns the position of the first.
+    fn store(&self, cache: &mut KvCache, latents: &[f32]) -> usize {
+        let past = cache.positions();
+        let plane = cache.grow(latents.len() / self.position_floats());
+        plane[past * self.position_floats()..][..latents.len()].copy_from_slice(latents);
+        past
+    }
+
+    /// The factor of every score.
+    fn scale(&self) -> f32 {
+        ((self.own_dim + self.shared_dim) as f32).sqrt().recip()
     }
 
     /// `q̂ = (Wkᵀ · own) ‖ shared` for each head.
@@ -204,7 +217,7 @@ impl Mla {
         let queries = Grid::new(absorbed, self.position_floats());
         let (first, spans) =
             (keys.rows() - queries.rows() / self.heads, keys.rows().div_ceil(SPAN));
-        let scale = ((self.own_dim + self.shared_dim) as f32).sqrt().recip();
+        let scale = self.scale();
         // Wide tiles multiply fastest, so they are cut only as far as the threads need.
         let tiles = queries
             .rows()
@@ -249,18 +262,18 @@ impl Mla {
         }
     }
 
-    /// `out = Wv · mean` for each head.
+    /// `out = Wv · mean` for each head. A row of `means` has an equal part for each head, which
+    /// starts with its mean.
     fn project(
         &self,
         engine: &mut Engine,
         projection: Matrix,
         method: Method,
-        means: &[f32],
+        means: Grid,
         out: &mut [f32],
     ) {
-        let (backend, width) = (engine.backend(), partial_floats(self.rank));
-        let (means, form) =
-            (Grid::new(means, self.heads * width), Form::new(backend, method, &projection));
+        let (backend, width) = (engine.backend(), means.cols() / self.heads);
+        let form = Form::new(backend, method, &projection);
         let heads = GridMut::new(out, self.heads * self.value_dim).split_cols(self.value_dim);
         engine.for_each(heads.enumerate(), |worker, (head, (_, out))| {
             for token in 0..means.rows() {

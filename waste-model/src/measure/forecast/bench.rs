@@ -28,7 +28,13 @@ impl Times {
         Self {
             matrices: sum(&[Phase::Trunk, Phase::Hyper, Phase::Routing, Phase::Head]),
             experts: sum(&[Phase::Experts]),
-            rest: sum(&[Phase::Embedding, Phase::Rows, Phase::Attention, Phase::Other]),
+            rest: sum(&[
+                Phase::Embedding,
+                Phase::Rows,
+                Phase::Attention,
+                Phase::Indexer,
+                Phase::Other,
+            ]),
             waiting: sum(&[Phase::Waiting]),
         }
     }

@@ -1,20 +1,20 @@
 //! Grouped-query attention.
 
+use waste_attn::{SparseGqa, SparseGqaInputs};
 use waste_format::model as spec;
 
-use super::{rope, span};
-use crate::Result;
-use crate::compute::{Arena, Context, Phase, ScratchSizes};
+use super::indexer::{self, Indexer, IndexerInputs};
+use super::{AttentionScratch, rope, span};
+use crate::compute::{Context, Phase, ScratchSizes};
 use crate::network::batch::Batch;
 use crate::network::norm::RmsNorm;
 use crate::state::{LayerShape, Part, PartShape, PartState};
 use crate::weights::trunk::{TrunkLoader, Weight};
+use crate::{Error, Result};
 
 /// Grouped-query attention, bound to its weights.
 pub(crate) struct Gqa {
-    core: waste_attn::Gqa,
-    /// The most positions that a token sees, if there is a limit.
-    window: Option<usize>,
+    core: Core,
     qkv: [Weight; 3],
     qkv_bias: Option<[Vec<f32>; 3]>,
     /// The norms of the queries and of the keys.
@@ -25,6 +25,19 @@ pub(crate) struct Gqa {
     out_bias: Option<Vec<f32>>,
 }
 
+/// What lies between the projections.
+enum Core {
+    /// `window` is the most positions that a token sees, if there is a limit.
+    Dense {
+        core: waste_attn::Gqa,
+        window: Option<usize>,
+    },
+    Sparse {
+        core: SparseGqa,
+        indexer: Box<Indexer>,
+    },
+}
+
 pub(super) fn core(gqa: &spec::Gqa) -> waste_attn::Gqa {
     waste_attn::Gqa::new(gqa.heads, gqa.kv_heads, gqa.head_dim, gqa.rope_theta, gqa.scale)
         .with_rope(rope(&gqa.rope))
@@ -33,15 +46,27 @@ pub(super) fn core(gqa: &spec::Gqa) -> waste_attn::Gqa {
 pub(super) fn reserve(gqa: &spec::Gqa, sizes: &mut ScratchSizes) {
     let ungated = if gqa.has_output_gate { gqa.out.cols() } else { 0 };
     let widths = [gqa.q.rows(), gqa.k.rows(), gqa.v.rows(), ungated];
-    sizes.arena(widths.map(|width| sizes.tokens * width));
-    sizes.worker(core(gqa).worker_floats(), 0);
+    let [q, k, v, ungated] = widths.map(|width| sizes.tokens * width);
+    let (scratch, worker_floats) = match &gqa.indexer {
+        Some(indexer) => {
+            let (core, floats) = (SparseGqa::new(core(gqa)), indexer::reserve(indexer, sizes));
+            (core.scratch_floats(sizes.tokens).max(floats), core.worker_floats())
+        }
+        None => (0, core(gqa).worker_floats()),
+    };
+    sizes.arena([q, k, v, ungated, scratch]);
+    sizes.worker(worker_floats, 0);
 }
 
 pub(super) fn state(gqa: &spec::Gqa, shape: &mut LayerShape) {
     let kv = core(gqa).kv_shape();
-    let cache =
-        gqa.window.map_or(PartShape::KvCache(kv), |window| PartShape::Window { kv, window });
+    let cache = match (&gqa.indexer, gqa.window) {
+        (Some(_), _) => PartShape::KvCache(SparseGqa::new(core(gqa)).kv_shape()),
+        (None, Some(window)) => PartShape::Window { kv, window },
+        (None, None) => PartShape::KvCache(kv),
+    };
     shape.own(Part::Attention, cache);
+    gqa.indexer.iter().for_each(|indexer| indexer::state(indexer, shape));
 }
 
 impl Gqa {
@@ -56,12 +81,21 @@ impl Gqa {
             Some(weights) => Some([norm(&weights.q)?, norm(&weights.k)?]),
             None => None,
         };
+        let core = match &gqa.sinks {
+            Some(sinks) => core(gqa).with_sinks(loader.vector(sinks)?),
+            None => core(gqa),
+        };
         Ok(Self {
-            core: match &gqa.sinks {
-                Some(sinks) => core(gqa).with_sinks(loader.vector(sinks)?),
-                None => core(gqa),
+            core: match (&gqa.indexer, gqa.window) {
+                (None, window) => Core::Dense { core, window },
+                (Some(indexer), None) => Core::Sparse {
+                    core: SparseGqa::new(core),
+                    indexer: Indexer::bind(indexer, loader)?.into(),
+                },
+                (Some(indexer), Some(_)) => {
+                    return Err(Error::unsupported("indexer in a sliding window", &indexer.kind));
+                }
             },
-            window: gqa.window,
             qkv,
             qkv_bias,
             qk_norm,
@@ -77,12 +111,19 @@ impl Gqa {
         batch: &mut Batch,
         layer: usize,
         x: &[f32],
-        arena: &mut Arena,
+        AttentionScratch { arena, choice }: AttentionScratch,
         out: &mut [f32],
     ) {
         let ([to_q, to_k, to_v], width) = (&self.qkv, self.out.cols());
         let widths = [to_q.rows(), to_k.rows(), to_v.rows(), to_q.rows() - width];
-        let [projected, k, v, ungated] = arena.take(widths.map(|width| cx.tokens * width));
+        let [q, k, v, ungated] = widths.map(|width| cx.tokens * width);
+        let scratch = match &self.core {
+            Core::Dense { .. } => 0,
+            Core::Sparse { core, indexer } => {
+                core.scratch_floats(cx.tokens).max(indexer.scratch_floats(cx.tokens))
+            }
+        };
+        let [projected, k, v, ungated, scratch] = arena.take([q, k, v, ungated, scratch]);
         cx.project(x, [(to_q, projected), (to_k, k), (to_v, v)]);
         for (rows, bias) in [&mut *projected, k, v].into_iter().zip(self.qkv_bias.iter().flatten())
         {
@@ -100,25 +141,38 @@ impl Gqa {
             q_norm.apply_to_heads(cx, q);
             k_norm.apply_to_heads(cx, k);
         }
+        if let Core::Sparse { indexer, .. } = &self.core {
+            indexer.choose(cx, batch, layer, IndexerInputs { x, q_latent: &[] }, scratch, choice);
+        }
         batch.for_states(layer, |rows, state| {
             let (heads, kv) = (span(&rows, width), span(&rows, to_k.rows()));
             let (q, k, v) = (&mut q[heads], &mut k[kv.clone()], &v[kv]);
-            let end = match state.take(Part::Attention) {
-                PartState::KvCache(history) => {
-                    self.core.forward(cx.engine, history, q, k, v);
-                    history.positions()
+            let (first, end) = (state.first, state.first + rows.len());
+            let (pairs, read) = match &self.core {
+                Core::Dense { core, window } => {
+                    match state.take(Part::Attention) {
+                        PartState::KvCache(history) => core.forward(cx.engine, history, q, k, v),
+                        PartState::Window(ring) => core.forward_window(cx.engine, ring, q, k, v),
+                        _ => unreachable!("the layer has declared one of these"),
+                    }
+                    let keys_seen = |position: usize| (position + 1).min(window.unwrap_or(end));
+                    ((first..end).map(keys_seen).sum(), keys_seen(first) + rows.len() - 1)
                 }
-                PartState::Window(window) => {
-                    self.core.forward_window(cx.engine, window, q, k, v);
-                    window.positions()
+                Core::Sparse { core, indexer } => {
+                    let (history, inputs) =
+                        (state.kv_cache(Part::Attention), SparseGqaInputs { q, k, v });
+                    core.forward(
+                        cx.engine,
+                        history,
+                        inputs,
+                        indexer.chosen(choice, &rows),
+                        scratch,
+                    );
+                    indexer.pairs_and_positions(rows.len(), end)
                 }
-                _ => unreachable!("the layer has declared one of these"),
             };
-            let first = end - rows.len();
-            let keys_seen = |position: usize| (position + 1).min(self.window.unwrap_or(end));
-            let bytes = 4 * self.core.position_floats() * (keys_seen(first) + rows.len() - 1);
-            let multiply_adds = 2 * width * (first..end).map(keys_seen).sum::<usize>();
-            cx.profiler.count(Phase::Attention, bytes, multiply_adds);
+            let bytes = 4 * (to_k.rows() + to_v.rows()) * read;
+            cx.profiler.count(Phase::Attention, bytes, 2 * width * pairs);
         });
         cx.profiler.lap(Phase::Attention);
         if let Some((projected, d)) = gates {

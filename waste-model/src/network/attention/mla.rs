@@ -2,9 +2,10 @@
 
 use waste_format::model as spec;
 
-use super::{pairs, rope, span};
+use super::indexer::{self, Indexer, IndexerInputs};
+use super::{AttentionScratch, pairs, rope, span};
 use crate::Result;
-use crate::compute::{Arena, Context, Phase, ScratchSizes};
+use crate::compute::{Context, Phase, ScratchSizes};
 use crate::network::batch::Batch;
 use crate::network::norm::RmsNorm;
 use crate::state::{LayerShape, Part, PartShape};
@@ -23,6 +24,7 @@ pub(crate) struct Mla {
     keys_and_values: Weight,
     gate: Option<Weight>,
     out: Weight,
+    indexer: Option<Indexer>,
 }
 
 pub(super) fn core(mla: &spec::Mla) -> waste_attn::Mla {
@@ -35,21 +37,35 @@ pub(super) fn core(mla: &spec::Mla) -> waste_attn::Mla {
     }
 }
 
-fn buffers(core: &waste_attn::Mla, q_rank: usize, tokens: usize) -> [usize; 6] {
+/// If there is an indexer, it borrows `indexer_floats` of the last buffer before the attention does.
+fn buffers(
+    core: &waste_attn::Mla,
+    q_rank: usize,
+    tokens: usize,
+    indexer_floats: Option<usize>,
+) -> [usize; 6] {
     let (q, values) = (core.heads * (core.own_dim + core.shared_dim), core.heads * core.value_dim);
     let [q_low, q, latents, values] =
         [q_rank, q, core.position_floats(), values].map(|w| tokens * w);
-    [q_low, q, latents, values, values, core.scratch_floats(tokens)]
+    let scratch = match indexer_floats {
+        Some(floats) => floats.max(core.sparse_scratch_floats(tokens)),
+        None => core.scratch_floats(tokens),
+    };
+    [q_low, q, latents, values, values, scratch]
 }
 
 pub(super) fn reserve(mla: &spec::Mla, sizes: &mut ScratchSizes) {
     let (core, q_rank) = (core(mla), mla.q_a.as_ref().map_or(0, |q_a| q_a.proj.rows()));
-    sizes.arena(buffers(&core, q_rank, sizes.tokens));
-    sizes.worker(core.worker_floats(), core.worker_operand_bytes());
+    let indexer_floats = mla.indexer.as_ref().map(|indexer| indexer::reserve(indexer, sizes));
+    sizes.arena(buffers(&core, q_rank, sizes.tokens, indexer_floats));
+    let floats =
+        if mla.indexer.is_some() { core.sparse_worker_floats() } else { core.worker_floats() };
+    sizes.worker(floats, core.worker_operand_bytes());
 }
 
 pub(super) fn state(mla: &spec::Mla, shape: &mut LayerShape) {
     shape.own(Part::Attention, PartShape::KvCache(core(mla).kv_shape()));
+    mla.indexer.iter().for_each(|indexer| indexer::state(indexer, shape));
 }
 
 impl Mla {
@@ -71,6 +87,7 @@ impl Mla {
             keys_and_values: loader.matrix(&mla.kv_b),
             gate: mla.gate.as_ref().map(|tensor| loader.matrix(tensor)),
             out: loader.matrix(&mla.out),
+            indexer: mla.indexer.as_ref().map(|own| Indexer::bind(own, loader)).transpose()?,
         })
     }
 
@@ -80,12 +97,13 @@ impl Mla {
         batch: &mut Batch,
         layer: usize,
         x: &[f32],
-        arena: &mut Arena,
+        AttentionScratch { arena, choice }: AttentionScratch,
         out: &mut [f32],
     ) {
         let (core, q_rank) = (&self.core, self.q_a.as_ref().map_or(0, |(q_a, _)| q_a.rows()));
+        let indexer_floats = self.indexer.as_ref().map(|indexer| indexer.scratch_floats(cx.tokens));
         let [q_low, q, latents, values, gate, scratch] =
-            arena.take(buffers(core, q_rank, cx.tokens));
+            arena.take(buffers(core, q_rank, cx.tokens, indexer_floats));
         if let Some((q_a, norm)) = &self.q_a {
             cx.project(x, [(q_a, q_low), (&self.latent, latents)]);
             norm.apply_to_rows(cx, q_low);
@@ -97,6 +115,9 @@ impl Mla {
         if self.score_factor != 1.0 {
             let backend = cx.engine.backend();
             cx.engine.for_rows(q, self.q.rows(), |_, q| backend.scale(q, self.score_factor));
+        }
+        if let Some(indexer) = &self.indexer {
+            indexer.choose(cx, batch, layer, IndexerInputs { x, q_latent: q_low }, scratch, choice);
         }
 
         let (projection, width) = (cx.trunk.matrix(&self.keys_and_values), core.position_floats());
@@ -110,13 +131,16 @@ impl Mla {
             let values = &mut values[span(&rows, self.out.cols())];
             let method = cx.arithmetic.method(rows.len());
             let inputs = waste_attn::MlaInputs { q, latents, projection, method };
-            core.attend(cx.engine, history, inputs, scratch, values);
-            let scores = core.heads * pairs(rows.len(), history.positions());
-            cx.profiler.count(
-                Phase::Attention,
-                4 * width * history.positions(),
-                scores * (width + core.rank),
-            );
+            let (pairs, read) = if let Some(indexer) = &self.indexer {
+                let chosen = indexer.chosen(choice, &rows);
+                core.attend_sparse(cx.engine, history, inputs, chosen, scratch, values);
+                indexer.pairs_and_positions(rows.len(), history.positions())
+            } else {
+                core.attend(cx.engine, history, inputs, scratch, values);
+                (pairs(rows.len(), history.positions()), history.positions())
+            };
+            let multiply_adds = core.heads * pairs * (width + core.rank);
+            cx.profiler.count(Phase::Attention, 4 * width * read, multiply_adds);
             cx.profiler.count_product(Phase::Attention, &projection, rows.len());
         });
         cx.profiler.lap(Phase::Attention);

@@ -3,6 +3,7 @@
 
 mod delta_net;
 mod gqa;
+mod indexer;
 mod kda;
 mod mla;
 
@@ -91,9 +92,12 @@ impl<'a> AttentionKind<'a> {
     }
 
     /// Declares what it leaves for later layers in each token's [`Choice`].
-    pub fn carry(self, _widths: &mut CarriedWidths) {
+    pub fn carry(self, widths: &mut CarriedWidths) {
         match self {
-            Self::Kda(_) | Self::DeltaNet(_) | Self::Mla(_) | Self::Gqa(_) => {}
+            Self::Kda(_) | Self::DeltaNet(_) => {}
+            Self::Mla(spec::Mla { indexer, .. }) | Self::Gqa(spec::Gqa { indexer, .. }) => {
+                indexer.iter().for_each(|indexer| indexer::carry(indexer, widths));
+            }
         }
     }
 
@@ -155,8 +159,8 @@ impl Attention {
         match self {
             Self::Kda(kda) => kda.forward(cx, batch, layer, x, scratch.arena, out),
             Self::DeltaNet(net) => net.forward(cx, batch, layer, x, scratch.arena, out),
-            Self::Mla(mla) => mla.forward(cx, batch, layer, x, scratch.arena, out),
-            Self::Gqa(gqa) => gqa.forward(cx, batch, layer, x, scratch.arena, out),
+            Self::Mla(mla) => mla.forward(cx, batch, layer, x, scratch, out),
+            Self::Gqa(gqa) => gqa.forward(cx, batch, layer, x, scratch, out),
         }
     }
 }

@@ -3,11 +3,13 @@
 //! Threads share out the keys to score them, and the tokens to select. Both go in rounds of a fixed
 //! number of scores, so the scratch memory grows with neither the batch nor the context.
 
+mod top_k;
+
 use std::ops::Range;
 
 use waste_kernels::{Backend, Engine, Gathered, Grid, GridMut};
 
-use super::top_k::TopK;
+use self::top_k::TopK;
 
 /// The most tokens that pass over the keys together.
 const TOKENS: usize = 32;
@@ -374,3 +376,6 @@ struct Scoring<'a> {
     eligible: Eligible<'a>,
     places: Range<usize>,
 }
+
+#[cfg(test)]
+mod tests;
