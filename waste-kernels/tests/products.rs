@@ -264,3 +264,31 @@ fn matrices_of_different_formats_share_one_call() {
         assert_eq!(out, x.chunks(100 * 256).flat_map(alone).collect::<Vec<_>>());
     }
 }
+
+#[test]
+fn a_block_diagonal_product_multiplies_each_input_by_its_own_rows() {
+    const BLOCKS: usize = 3;
+    let (backend, mut random) = (Backend::best(), Random::new(10));
+    for format in FORMATS {
+        let height = if matches!(format, Format::Rvq { .. }) { 64 } else { 40 };
+        let stored = Stored::random(format, BLOCKS * height, 160, &mut random);
+        let matrix = stored.matrix();
+        let x = random.floats(3 * BLOCKS * matrix.cols());
+        for method in METHODS {
+            let all = product(backend, 1, method, matrix, &x);
+            let own_rows =
+                |(input, y): (usize, &[f32])| y[input % BLOCKS * height..][..height].to_vec();
+            let expected: Vec<f32> =
+                all.chunks(matrix.rows()).enumerate().flat_map(own_rows).collect();
+            // The operand has room for some of the tokens, for some of the blocks, and for everything.
+            for room in [2, 7, 9] {
+                let mut sizes = Sizes::default();
+                sizes.operand_bytes = room * Form::new(backend, method, &matrix).bytes();
+                let mut engine = Engine::new(backend, 2, sizes, |_| {}).unwrap();
+                let mut out = vec![0.0; expected.len()];
+                engine.block_diagonal_matmul(method, matrix, BLOCKS, &x, &mut out);
+                assert_eq!(out, expected, "{format:?} {method:?} with room for {room}");
+            }
+        }
+    }
+}

@@ -1,12 +1,13 @@
 //! The engine, which runs kernels on all compute threads and owns their scratch memory.
 
+mod block_diagonal;
 mod limits;
 
 pub use self::limits::Limits;
 use crate::backends::Backend;
 use crate::formats::{BLOCK, Matrix};
 use crate::memory::{Floats, Grid, GridMut};
-use crate::products::{Form, Method, Operand, PrepareTask, Tile, prepare};
+use crate::products::{Form, Method, Operand, PrepareTask, Tile, Tokens, prepare};
 use crate::threads::Team;
 
 /// The most tokens that one pass over a matrix serves. More would not stay in the cache.
@@ -125,7 +126,8 @@ impl Engine {
 
     /// Prepares every row of `x` for each of `targets`, in its form.
     pub fn prepare<const N: usize>(&mut self, x: Grid, targets: [(Form, &mut Operand); N]) {
-        prepare_in_parallel(self.backend, &mut self.team, &mut self.workers, x, targets);
+        let (team, workers) = (&mut self.team, &mut self.workers);
+        prepare_in_parallel(self.backend, team, workers, x.rows(), |row| x.row(row), targets);
     }
 
     /// For each pair, writes the matrix times every token of `x` to the slice, token by token.
@@ -149,44 +151,47 @@ impl Engine {
             if products[..product].iter().any(|(earlier, ..)| *earlier == form) {
                 continue;
             }
-            let passes = x.rows().div_ceil(self.operand.capacity(&form).min(TOKENS_PER_PASS));
-            let per_pass = x.rows().div_ceil(passes.max(1)).max(1);
+            let per_pass = self.tokens_per_pass(&form, x.rows());
             for first in (0..x.rows()).step_by(per_pass) {
                 let tokens = first..x.rows().min(first + per_pass);
                 let (team, workers) = (&mut self.team, &mut self.workers);
-                let targets = [(form, &mut self.operand)];
-                prepare_in_parallel(backend, team, workers, x.slice_rows(tokens.clone()), targets);
+                let (row, targets) = (|row| x.row(first + row), [(form, &mut self.operand)]);
+                prepare_in_parallel(backend, team, workers, tokens.len(), row, targets);
                 let sharing = products.iter().filter(|(other, ..)| *other == form);
                 let rows = sharing.map(|(_, matrix, _)| matrix.rows()).sum();
+                let operand = self.operand.all();
                 let grids = products.iter_mut().filter(|(other, ..)| *other == form).map(|p| {
                     let (_, matrix, out) = p;
                     let out = &mut out[tokens.start * matrix.rows()..tokens.end * matrix.rows()];
-                    (*matrix, GridMut::new(out, matrix.rows()))
+                    Product { matrix: *matrix, x: operand, out: GridMut::new(out, matrix.rows()) }
                 });
-                let tasks = RowChunks::new(grids, rows, workers.len());
-                let operand = self.operand.all();
-                team.for_each(workers, tasks, |worker, (matrix, out)| {
-                    backend.multiply(&matrix, operand, out, &mut worker.tile);
-                });
+                multiply_in_parallel(backend, team, workers, grids, rows);
             }
         }
     }
+
+    /// Divides `tokens` evenly into as few passes over a matrix as the operand allows.
+    fn tokens_per_pass(&self, form: &Form, tokens: usize) -> usize {
+        let passes = tokens.div_ceil(self.operand.capacity(form).min(TOKENS_PER_PASS));
+        tokens.div_ceil(passes.max(1)).max(1)
+    }
 }
 
-/// Prepares every row of `x` for each target, on all threads if there is enough work.
-fn prepare_in_parallel<const N: usize>(
+/// Prepares the first `rows` results of `row` for each target, on all threads if there is enough work.
+fn prepare_in_parallel<'x, const N: usize>(
     backend: Backend,
     team: &mut Team,
     workers: &mut [Worker],
-    x: Grid,
+    rows: usize,
+    row: impl Fn(usize) -> &'x [f32] + Sync,
     targets: [(Form, &mut Operand); N],
 ) {
-    let floats: usize = targets.iter().map(|(form, _)| form.bytes() / 4 * x.rows()).sum();
+    let floats: usize = targets.iter().map(|(form, _)| form.bytes() / 4 * rows).sum();
     let tasks = targets.into_iter().flat_map(|(form, operand)| {
-        operand.prepare_tasks(&form, 0..x.rows(), 2).map(move |task| (form, task))
+        operand.prepare_tasks(&form, 0..rows, 2).map(move |task| (form, task))
     });
     let work = |(form, task): (Form, PrepareTask)| {
-        prepare(backend, &form, &x.row(task.token)[task.cols], task.out);
+        prepare(backend, &form, &row(task.token)[task.cols], task.out);
     };
     if floats <= MIN_PARALLEL_FLOATS {
         tasks.for_each(work);
@@ -195,33 +200,49 @@ fn prepare_in_parallel<const N: usize>(
     }
 }
 
+/// A matrix, the tokens that it multiplies, and the place of the results.
+struct Product<'a> {
+    matrix: Matrix<'a>,
+    x: Tokens<'a>,
+    out: GridMut<'a>,
+}
+
+/// Runs some products, whose matrices have `rows` rows in all, as one job.
+fn multiply_in_parallel<'a>(
+    backend: Backend,
+    team: &mut Team,
+    workers: &mut [Worker],
+    products: impl Iterator<Item = Product<'a>> + Send,
+    rows: usize,
+) {
+    let tasks = RowChunks { products, current: None, rows_left: rows, threads: workers.len() };
+    team.for_each(workers, tasks, |worker, Product { matrix, x, out }| {
+        backend.multiply(&matrix, x, out, &mut worker.tile);
+    });
+}
+
 /// Hands out the rows of some products in chunks that shrink towards the end. Long chunks suit the
 /// memory bus, and short last ones let the threads finish together.
 struct RowChunks<'a, I> {
     products: I,
-    current: Option<(Matrix<'a>, GridMut<'a>)>,
+    current: Option<Product<'a>>,
     rows_left: usize,
     threads: usize,
 }
 
-impl<I> RowChunks<'_, I> {
-    fn new(products: I, rows: usize, threads: usize) -> Self {
-        Self { products, current: None, rows_left: rows, threads }
-    }
-}
-
-impl<'a, I: Iterator<Item = (Matrix<'a>, GridMut<'a>)>> Iterator for RowChunks<'a, I> {
-    type Item = (Matrix<'a>, GridMut<'a>);
+impl<'a, I: Iterator<Item = Product<'a>>> Iterator for RowChunks<'a, I> {
+    type Item = Product<'a>;
 
     fn next(&mut self) -> Option<Self::Item> {
-        let (matrix, out) = self.current.take().or_else(|| self.products.next())?;
+        let Product { matrix, x, out } = self.current.take().or_else(|| self.products.next())?;
         let share = (self.rows_left / (2 * self.threads)).max(1).next_multiple_of(BLOCK);
         self.rows_left -= share.min(matrix.rows());
         if share >= matrix.rows() {
-            return Some((matrix, out));
+            return Some(Product { matrix, x, out });
         }
         let (head, tail) = out.split_at_col(share);
-        self.current = Some((matrix.slice_rows(share..matrix.rows()), tail));
-        Some((matrix.slice_rows(0..share), head))
+        self.current =
+            Some(Product { matrix: matrix.slice_rows(share..matrix.rows()), x, out: tail });
+        Some(Product { matrix: matrix.slice_rows(0..share), x, out: head })
     }
 }

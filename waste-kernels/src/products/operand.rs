@@ -141,6 +141,8 @@ pub(crate) struct PrepareTask<'a> {
 pub struct Tokens<'a> {
     operand: &'a Operand,
     picked: Option<&'a [u32]>,
+    /// How many of the selected tokens are left out at the start.
+    skipped: usize,
 }
 
 impl Operand {
@@ -189,16 +191,21 @@ impl Operand {
 
     /// Selects every token, in order.
     pub fn all(&self) -> Tokens<'_> {
-        Tokens { operand: self, picked: None }
+        Tokens { operand: self, picked: None, skipped: 0 }
     }
 
     /// Selects the tokens with these numbers, in this order.
     pub fn pick<'a>(&'a self, tokens: &'a [u32]) -> Tokens<'a> {
-        Tokens { operand: self, picked: Some(tokens) }
+        Tokens { operand: self, picked: Some(tokens), skipped: 0 }
     }
 }
 
 impl<'a> Tokens<'a> {
+    /// Leaves out the first `count` tokens.
+    pub(crate) fn skip(self, count: usize) -> Self {
+        Self { skipped: self.skipped + count, ..self }
+    }
+
     #[inline(always)]
     pub(crate) fn shape(&self) -> (OperandKind, usize) {
         (self.operand.kind, self.operand.cols)
@@ -213,6 +220,7 @@ impl<'a> Tokens<'a> {
     /// The whole buffer of one token. Floats are padded with zeros to fill it.
     #[inline(always)]
     pub(crate) fn floats(&self, token: usize) -> &'a [f32] {
+        let token = self.skipped + token;
         let token = self.picked.map_or(token, |picked| picked[token] as usize);
         &self.operand.data[token * self.operand.stride..][..self.operand.stride]
     }

@@ -50,6 +50,19 @@ impl<'a> Context<'a> {
         self.project_as(Phase::Trunk, self.method(), x, products);
     }
 
+    /// Cuts every row of `x` into `groups` equal runs, and multiplies each by its own run of the
+    /// weight's rows. Calibration sees the runs as rows, so all groups share their statistics.
+    pub fn project_groups(&mut self, x: &[f32], weight: &Weight, groups: usize, out: &mut [f32]) {
+        if let Some(hook) = &mut self.hook {
+            hook(&[&weight.name], x);
+        }
+        self.profiler.lap(Phase::Other);
+        let matrix = self.trunk.matrix(weight);
+        self.profiler.count_product(Phase::Trunk, &matrix, self.tokens);
+        self.engine.block_diagonal_matmul(self.method(), matrix, groups, x, out);
+        self.profiler.lap(Phase::Trunk);
+    }
+
     /// As [`project`](Self::project), with a method of the caller's choice and charged to `phase`.
     pub fn project_as<const N: usize>(
         &mut self,
