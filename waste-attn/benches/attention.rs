@@ -2,6 +2,9 @@
 //! The sparse kinds have the sizes of GLM-5.3-Flash and Qwen3.8-Flash-Next.
 #![allow(missing_docs)]
 
+#[path = "attention/compressed.rs"]
+mod compressed;
+
 use criterion::{Criterion, Throughput, criterion_group, criterion_main};
 use waste_attn::{
     DeltaNet, DeltaNetInputs, DeltaNetShape, DeltaNetWeights, Gqa, Indexer, Kda, KdaInputs,
@@ -160,5 +163,5 @@ fn sparse_attention(criterion: &mut Criterion) {
     }
 }
 
-criterion_group!(benches, attention, sparse_attention);
+criterion_group!(benches, attention, sparse_attention, compressed::compressed_attention);
 criterion_main!(benches);

@@ -1,4 +1,4 @@
-//! KDA, Gated DeltaNet, MLA and grouped-query attention, with their state.
+//! KDA, Gated DeltaNet, MLA, grouped-query and compressed attention, with their state.
 //!
 //! Each takes the projections of one sequence's new tokens, token by token in flat slices, and
 //! runs on the threads of an [`Engine`](waste_kernels::Engine). A token's result is the same, to
@@ -16,6 +16,7 @@ mod rope;
 mod sparse;
 mod state;
 
+pub use attention::compressed::{Compressed, CompressedInputs, Compressor, CompressorShape};
 pub use attention::delta_net::{DeltaNet, DeltaNetInputs, DeltaNetShape, DeltaNetWeights};
 pub use attention::gqa::Gqa;
 pub use attention::kda::{Kda, KdaInputs, KdaShape, KdaWeights};
@@ -24,6 +25,7 @@ pub use attention::sparse_gqa::{SparseGqa, SparseGqaInputs};
 pub use rope::{Rope, Yarn};
 pub use sparse::blocks::{Chosen, Sparsity};
 pub use sparse::indexer::{Indexer, IndexerState, KeyPooling};
+pub use sparse::search::SearchInputs;
 pub use state::{KdaState, KvCache, KvShape, RowCache, RowWindow, WindowCache};
 
 /// Another name for [`KvCache`].

@@ -103,8 +103,25 @@ impl Rope {
 
     /// Rotates the heads of the one token at `position`, in place and on this thread.
     pub(crate) fn rotate_token(&self, backend: Backend, position: usize, heads: Heads) {
+        self.turn_heads(backend, heads, |first_pair| self.turns(position, first_pair));
+    }
+
+    /// As [`rotate_token`](Self::rotate_token), by the opposite angles.
+    pub(crate) fn rotate_token_back(&self, backend: Backend, position: usize, heads: Heads) {
+        self.turn_heads(backend, heads, |first_pair| {
+            let [sines, cosines] = self.turns(position, first_pair);
+            [sines.map(|sine| -sine), cosines]
+        });
+    }
+
+    fn turn_heads(
+        &self,
+        backend: Backend,
+        heads: Heads,
+        turns: impl Fn(usize) -> [[f32; PAIRS]; 2],
+    ) {
         for first_pair in (0..self.frequencies.len()).step_by(PAIRS) {
-            let turns = self.turns(position, first_pair);
+            let turns = turns(first_pair);
             backend.vectorize(
                 #[inline(always)]
                 || {

@@ -1,5 +1,7 @@
 //! Each attention against its equations in f64, with the tokens cut into calls at random.
 
+#[path = "definitions/compressed.rs"]
+mod compressed;
 #[path = "definitions/sparse.rs"]
 mod sparse;
 

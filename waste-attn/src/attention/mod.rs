@@ -1,6 +1,7 @@
 //! One module for each kind of attention. [`span`] has the blockwise softmax that GQA and MLA share,
 //! and [`linear`] has what KDA and Gated DeltaNet share.
 
+pub(crate) mod compressed;
 pub(crate) mod delta_net;
 pub(crate) mod gqa;
 pub(crate) mod kda;

@@ -46,6 +46,14 @@ pub struct Chosen<'a> {
     choices: Choices<'a>,
 }
 
+impl<'a> Chosen<'a> {
+    /// The blocks of one token, in ascending order.
+    #[inline]
+    pub(crate) fn blocks(self, token: usize) -> &'a [u32] {
+        self.choices.of(token)
+    }
+}
+
 /// The chosen rows of a KV cache that has a plane of rows for each group of heads.
 pub(crate) struct ChosenRows<'a> {
     pub cache: &'a KvCache,

@@ -5,7 +5,7 @@ use waste_kernels::{Backend, Engine};
 
 use super::blocks::Sparsity;
 use super::pool::{PoolTerm, softmax_pool};
-use super::search::{Candidates, Search, SearchInputs};
+use super::search::{CandidateBlocks, Candidates, Search, SearchInputs};
 use crate::rope::{Heads, Rope};
 use crate::state::{RowCache, RowWindow};
 
@@ -65,6 +65,23 @@ impl Indexer {
     #[must_use]
     pub fn with_pooling(self, pooling: KeyPooling) -> Self {
         Self { pooling: Some(pooling), ..self }
+    }
+
+    /// Also cuts the keys into `blocks`, rates each by its best score, and keeps the best as candidates
+    /// for later indexers. The block of the newest key is always kept.
+    #[must_use]
+    pub fn keeping_candidates(mut self, blocks: Sparsity) -> Self {
+        self.search.candidates =
+            Candidates::Make(CandidateBlocks { size: blocks.block, count: blocks.top_k });
+        self
+    }
+
+    /// Chooses only inside the `blocks` that an earlier indexer has [kept](Self::keeping_candidates).
+    #[must_use]
+    pub fn within_candidates(mut self, blocks: Sparsity) -> Self {
+        self.search.candidates =
+            Candidates::Use(CandidateBlocks { size: blocks.block, count: blocks.top_k });
+        self
     }
 
     /// The floats that each worker of the engine needs.
@@ -152,6 +169,20 @@ impl Indexer {
         let keys = keys.rows(0..keys.rows_within(keys.positions()));
         let inputs = SearchInputs { first, queries, weights, keys };
         self.search.choose(engine, inputs, scratch, chosen, &mut []);
+    }
+
+    /// As [`choose`](Self::choose), for queries and keys that the caller has made and rotated.
+    /// `candidates` has each token's blocks, in rows of their [`Sparsity::choice_width`], if the indexer
+    /// keeps them or chooses within them.
+    pub fn search(
+        &self,
+        engine: &mut Engine,
+        inputs: SearchInputs,
+        scratch: &mut [f32],
+        chosen: &mut [u32],
+        candidates: &mut [u32],
+    ) {
+        self.search.choose(engine, inputs, scratch, chosen, candidates);
     }
 
     /// `term` gives the raw key and the gates of each place in the block.

@@ -84,12 +84,12 @@ pub(crate) struct Search {
 }
 
 /// What some consecutive tokens of one sequence search with.
-#[derive(Clone, Copy)]
-pub(crate) struct SearchInputs<'a> {
+#[derive(Clone, Copy, Debug)]
+pub struct SearchInputs<'a> {
     /// The position of the first token.
     pub first: usize,
     /// By token and then head. Like `weights`, it is read only for the tokens that
-    /// [need scores](Search::needs_scores).
+    /// [score keys](crate::Indexer::keys_scored).
     pub queries: &'a [f32],
     /// The weight of each token's heads. Without them each is 1.
     pub weights: Option<&'a [f32]>,

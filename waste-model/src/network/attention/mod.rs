@@ -1,6 +1,7 @@
 //! The kinds of attention. Each module applies the projections, and `waste-attn` does what lies
 //! between them.
 
+mod compressed;
 mod delta_net;
 mod gqa;
 mod indexer;
@@ -27,6 +28,7 @@ pub(crate) enum AttentionKind<'a> {
     DeltaNet(&'a spec::DeltaNet),
     Mla(&'a spec::Mla),
     Gqa(&'a spec::Gqa),
+    Compressed(&'a spec::Compressed),
 }
 
 /// The scratch memory that attention works in.
@@ -64,6 +66,7 @@ impl<'a> AttentionKind<'a> {
             spec::Attention::DeltaNet(net) => Ok(Self::DeltaNet(net)),
             spec::Attention::Mla(mla) => Ok(Self::Mla(mla)),
             spec::Attention::Gqa(gqa) => Ok(Self::Gqa(gqa)),
+            spec::Attention::Compressed(attention) => Ok(Self::Compressed(attention)),
             other => Err(Error::unsupported("attention", other)),
         }
     }
@@ -74,6 +77,7 @@ impl<'a> AttentionKind<'a> {
             Self::DeltaNet(net) => delta_net::reserve(net, sizes),
             Self::Mla(mla) => mla::reserve(mla, sizes),
             Self::Gqa(gqa) => gqa::reserve(gqa, sizes),
+            Self::Compressed(attention) => compressed::reserve(attention, sizes),
         }
     }
 
@@ -88,6 +92,7 @@ impl<'a> AttentionKind<'a> {
             }
             Self::Mla(mla) => mla::state(mla, shape),
             Self::Gqa(gqa) => gqa::state(gqa, shape),
+            Self::Compressed(attention) => compressed::state(attention, shape),
         }
     }
 
@@ -98,6 +103,7 @@ impl<'a> AttentionKind<'a> {
             Self::Mla(spec::Mla { indexer, .. }) | Self::Gqa(spec::Gqa { indexer, .. }) => {
                 indexer.iter().for_each(|indexer| indexer::carry(indexer, widths));
             }
+            Self::Compressed(attention) => compressed::carry(attention, widths),
         }
     }
 
@@ -106,7 +112,7 @@ impl<'a> AttentionKind<'a> {
         match self {
             Self::Kda(kda) => kda::inputs(kda::shape(kda)).iter().sum(),
             Self::DeltaNet(net) => delta_net::widths(net).iter().sum(),
-            Self::Mla(_) | Self::Gqa(_) => 0,
+            Self::Mla(_) | Self::Gqa(_) | Self::Compressed(_) => 0,
         }
     }
 
@@ -118,6 +124,9 @@ impl<'a> AttentionKind<'a> {
             }
             Self::Mla(mla) => Attention::Mla(mla::Mla::bind(mla, loader)?.into()),
             Self::Gqa(gqa) => Attention::Gqa(gqa::Gqa::bind(gqa, model.eps, loader)?.into()),
+            Self::Compressed(attention) => Attention::Compressed(
+                compressed::Compressed::bind(attention, model.eps, loader)?.into(),
+            ),
         })
     }
 }
@@ -128,6 +137,7 @@ pub(crate) enum Attention {
     DeltaNet(Box<delta_net::DeltaNet>),
     Mla(Box<mla::Mla>),
     Gqa(Box<gqa::Gqa>),
+    Compressed(Box<compressed::Compressed>),
 }
 
 impl Attention {
@@ -161,6 +171,7 @@ impl Attention {
             Self::DeltaNet(net) => net.forward(cx, batch, layer, x, scratch.arena, out),
             Self::Mla(mla) => mla.forward(cx, batch, layer, x, scratch, out),
             Self::Gqa(gqa) => gqa.forward(cx, batch, layer, x, scratch, out),
+            Self::Compressed(attention) => attention.forward(cx, batch, layer, x, scratch, out),
         }
     }
 }
