@@ -18,13 +18,13 @@ static MANIFESTS: LazyLock<[Value; 6]> = LazyLock::new(|| {
 });
 
 /// Edits one of the valid documents. Returns `None` if the result is no longer JSON.
-fn edited(mut input: Input, valid: &[Value]) -> Option<Value> {
+pub(crate) fn edited(mut input: Input, valid: &[Value]) -> Option<Value> {
     let valid = input.pick(valid);
     parse_json(&input.edit(valid), Path::new("input")).ok()
 }
 
 /// Computes every size that follows from a manifest, where an overflow would panic.
-fn plan(manifest: &Manifest) {
+pub(crate) fn plan(manifest: &Manifest) {
     manifest.disk_bytes();
     manifest.params_active();
     if let Ok(plan) = Plan::for_manifest(manifest, &options()) {

@@ -16,6 +16,7 @@ mod requests;
 mod responses_requests;
 mod schemas;
 mod state;
+mod tables;
 mod text;
 mod tool_requests;
 
@@ -23,4 +24,5 @@ pub use containers::{codebooks, config, container, manifest, record, safetensors
 pub use images::psd;
 pub use requests::request;
 pub use state::{hotlist, session};
+pub use tables::table;
 pub use text::{gbnf, reply, tokenizer};

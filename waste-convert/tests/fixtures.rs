@@ -6,7 +6,7 @@ use std::fs;
 use std::ops::ControlFlow;
 use std::path::PathBuf;
 
-use support::{expert_error, options, relative_error, run, tensor};
+use support::{expert_error, options, relative_error, run, table_rows, tensor};
 use tempfile::TempDir;
 use waste_convert::{Experts, TrunkBits, verify};
 use waste_format::{Container, Storage, read_json};
@@ -59,6 +59,36 @@ fn conversions_match_the_c_engines_with_less_error() {
             [&ours, &theirs].map(|c| fs::read(c.dir().join("tokenizer.model")).unwrap());
         assert_eq!(mine, other);
     }
+}
+
+#[test]
+fn n_gram_tables_keep_their_rows_their_constants_and_their_token_map() {
+    let (root, out) = (folder("WASTE_FIXTURES").join("families"), TempDir::new().unwrap());
+    let convert = |family: &str, lossless: bool| {
+        let source = root.join(family).join("checkpoint");
+        let dir = out.path().join(format!("{family}-{lossless}"));
+        let options = options(|o| (o.experts, o.lossless) = (Experts::Native, lossless));
+        let container = run(&source, &dir, &options).unwrap();
+        let verdict = verify(&dir, Some(&source), |_, _| ControlFlow::Continue(())).unwrap();
+        assert!(verdict.damage.is_empty(), "{verdict:?}");
+        (container, verdict.comparison.unwrap().tables.worst)
+    };
+    let (deepseek, error) = convert("deepseek_v41", false);
+    let text = fs::read_to_string(root.join("deepseek_v41/engram-token-map.txt")).unwrap();
+    let map: Vec<u32> = text.split_whitespace().map(|class| class.parse().unwrap()).collect();
+    assert_eq!((deepseek.tables().len(), error), (2, 0.0));
+    for table in deepseek.tables() {
+        assert_eq!((table.hash().token_map(), table.entry().format.name()), (&map[..], "FP8"));
+        assert!(table_rows(table).iter().all(|value| value.abs() < 6.0));
+    }
+
+    let [(exact, error), (rounded, _)] = [true, false].map(|is| convert("qwen4_exp", is));
+    let multipliers = [391_109_677_180_341, 4_445_311_483_001_895, 16_942_886_943_366_549];
+    let constants: [&[u64]; 3] = [&multipliers, &[61, 67, 71, 73], &[0, 61, 128, 199]];
+    assert_eq!((exact.tables()[0].hash().constants(), error), (constants, 0.0));
+    assert!(
+        relative_error(&table_rows(&exact.tables()[0]), &table_rows(&rounded.tables()[0])) < 0.006
+    );
 }
 
 /// Real weights have dead rows and outliers that random ones lack. Layer 5 has the largest.

@@ -37,6 +37,7 @@ mod side_files;
 mod store;
 #[path = "../support/mod.rs"]
 mod support;
+mod tables;
 mod trellis;
 mod unbound;
 mod verify;

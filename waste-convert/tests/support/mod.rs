@@ -8,7 +8,9 @@ use std::path::Path;
 
 use half::{bf16, f16};
 use waste_convert::{Error, Options, Source, convert};
-use waste_format::{Container, ExpertFormat, ExpertRecord, Part, Storage, Tensor, TrunkEntry};
+use waste_format::{
+    Container, ExpertFormat, ExpertRecord, Part, Storage, Table, TableFormat, Tensor, TrunkEntry,
+};
 
 pub fn options(change: impl FnOnce(&mut Options)) -> Options {
     let mut options = Options::default();
@@ -115,6 +117,30 @@ pub fn experts(container: &Container, layer: usize) -> Vec<Vec<f32>> {
         }
     }
     matrices
+}
+
+/// Every row of an n-gram table.
+pub fn table_rows(table: &Table) -> Vec<f32> {
+    let (entry, file) = (table.entry(), fs::read(table.path()).unwrap());
+    let (width, size) = (entry.width, entry.row_bytes());
+    let rows = file.chunks(4096).flat_map(|page| page[..4092].chunks_exact(size));
+    let value = |row: &[u8], col: usize| match entry.format {
+        TableFormat::Q8 => {
+            f32::from(row[col] as i8) * bf16::from_le_bytes(pair(&row[width..], 0)).to_f32()
+        }
+        TableFormat::Fp8 => {
+            let (exponent, fraction) = (i32::from(row[col] >> 3 & 15), f32::from(row[col] & 7));
+            let size = (fraction / 8.0 + exponent.min(1) as f32) * 2f32.powi(exponent.max(1) - 7);
+            let scale = 2f32.powi(i32::from(row[width + col / 32]) - 127);
+            if row[col] < 128 { size * scale } else { -size * scale }
+        }
+        TableFormat::Bf16 => bf16::from_le_bytes(pair(row, col)).to_f32(),
+        TableFormat::F32 => f32::from_le_bytes(row.as_chunks().0[col]),
+        other => panic!("no decoder for {other:?}"),
+    };
+    rows.take(entry.rows as usize)
+        .flat_map(|row| (0..width).map(move |col| value(row, col)))
+        .collect()
 }
 
 /// The mean relative error of the experts' matrices in `layers`.

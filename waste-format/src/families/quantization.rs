@@ -7,7 +7,7 @@ use serde_json::Value;
 use wildmatch::WildMatch;
 
 use crate::files::fields::{Fields, MAX_DIM, Result};
-use crate::{ExpertFormat, Model, Part, Role, Tensor};
+use crate::{ExpertFormat, Model, Part, Role, TableFormat, Tensor};
 
 const KEY: &str = "quantization_config";
 /// A block with a side of this length spans any matrix.
@@ -195,6 +195,9 @@ impl Model {
             let count = self.moe_layers().count() * moe.experts;
             quantization.experts.matrix_bytes(rows, cols).saturating_mul(count as u64)
         });
-        trunk.chain(matrices).fold(0, u64::saturating_add)
+        let tables = self.ngram_layers().map(|(_, ngram)| {
+            ngram.rows * TableFormat::released(ngram).row_bytes(ngram.width) as u64
+        });
+        trunk.chain(matrices).chain(tables).fold(0, u64::saturating_add)
     }
 }

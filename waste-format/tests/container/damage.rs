@@ -85,7 +85,7 @@ fn a_faulty_field_is_named() {
         "off": 1u64 << 40, "scale_off": 1u64 << 41,
     });
     for (path, value, words) in [
-        ("format_version", json!(3), "`format_version` is 3"),
+        ("format_version", json!(4), "`format_version` is 4"),
         ("format_version", json!(null), "`format_version` is missing"),
         ("tensor_prefix", json!("x."), "x.model.embed_tokens.weight]` is missing"),
         ("config/dsa_config", json!({ "topk": 8 }), "config.dsa_config"),

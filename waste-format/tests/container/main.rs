@@ -9,6 +9,7 @@ mod records;
 mod rope;
 mod samples;
 mod synth;
+mod tables;
 mod widths;
 
 use std::fmt::Display;
