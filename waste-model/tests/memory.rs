@@ -1,6 +1,9 @@
 //! The budget as a ceiling on this whole process, which therefore runs only one test. It has no
 //! harness, since that allocates when a test has run for a minute.
 
+#[path = "support/sparse_families.rs"]
+mod sparse_families;
+
 use stats_alloc::{INSTRUMENTED_SYSTEM, Region, StatsAlloc};
 use waste_model::format::synth::{self, Shape};
 use waste_model::format::{ExpertFormat, Settings, Storage, Trellis};
@@ -32,6 +35,23 @@ fn main() {
             run(&model, budget, emulator);
         }
     }
+    sparse_families::NAMES.into_iter().for_each(decode);
+}
+
+/// No pass allocates, through whole blocks and past the budget of every indexer.
+fn decode(family: &str) {
+    let dir = tempfile::tempdir().unwrap();
+    synth::write(&dir, &sparse_families::config(family), &Settings::default(), 1).unwrap();
+    let model = Model::open(&dir, &Options::default().context(100).threads(2)).unwrap();
+    let (ids, mut session) = (Vec::from_iter(3..63), model.session().unwrap());
+    model.eval(&mut session, &ids[..20], &mut ()).unwrap();
+
+    let region = Region::new(ALLOCATOR);
+    for call in ids[20..30].chunks(1).chain([&ids[30..]]) {
+        model.eval(&mut session, call, &mut ()).unwrap();
+    }
+    let change = region.change();
+    assert_eq!((change.allocations, change.reallocations), (0, 0), "{family}");
 }
 
 fn container(settings: Settings) -> tempfile::TempDir {

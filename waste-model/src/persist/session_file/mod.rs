@@ -73,6 +73,10 @@ impl Header {
         source.read_exact(cast_slice_mut(&mut tokens))?;
         source.read_exact(cast_slice_mut(&mut images))?;
         source.take(note as u64).read_to_end(&mut text)?;
+        let vocab = model.manifest().model().vocab;
+        if tokens.iter().any(|&id| id as usize >= vocab && id != Session::UNKNOWN_TOKEN) {
+            return Err(invalid("it holds a token that the model lacks, so it is damaged"));
+        }
         let follow = |end: usize, &[start, positions, ..]: &[u32; 5]| {
             (start as usize >= end && positions > 0).then(|| start as usize + positions as usize)
         };

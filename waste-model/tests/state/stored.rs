@@ -1,0 +1,110 @@
+//! Session files and the prefix cache.
+
+use std::fs;
+use std::path::PathBuf;
+
+use waste_model::{Error, Logits, Model, Prefixes, Session};
+
+use super::{Case, MIDDLE, exact, others};
+
+/// The bytes of a session file before its tokens, and those of the empty note that follows them.
+const START_BYTES: usize = 64;
+const NOTE_BYTES: usize = "null".len();
+
+impl Case {
+    fn save(&self, session: &Session) -> PathBuf {
+        let path = self.dir.path().join("saved.session");
+        self.model.save_session(session, &[], &path, &mut ()).unwrap();
+        path
+    }
+
+    /// Saves `session`, and loads the file into one that has held other tokens.
+    pub(super) fn through_file(&self, session: &Session) -> Session {
+        let mut loaded = self.model.session().unwrap();
+        self.model.eval(&mut loaded, &others(2), &mut ()).unwrap();
+        self.model.load_session(&mut loaded, self.save(session), &mut ()).unwrap();
+        loaded
+    }
+
+    pub(super) fn a_file_fits_any_context_and_the_plan(&self) {
+        let mut early = self.model.session().unwrap();
+        self.model.eval(&mut early, &self.ids[..3], &mut ()).unwrap();
+        self.assert_holds(&mut self.through_file(&early), 3);
+
+        let path = self.save(&self.middle);
+        let short = Model::open(&self.dir, &exact().context(MIDDLE + 4)).unwrap();
+        let mut session = short.session().unwrap();
+        short.load_session(&mut session, &path, &mut ()).unwrap();
+        let logits = short.eval(&mut session, &self.ids[MIDDLE..MIDDLE + 4], &mut ()).unwrap();
+        assert!(logits == self.logits(MIDDLE + 4));
+
+        // After whole blocks, and with every window full, the plan's figures are exact.
+        let (mut session, plan) = (self.middle(), self.model.plan());
+        self.model.eval(&mut session, &self.ids[MIDDLE..24], &mut ()).unwrap();
+        let rest = START_BYTES + 4 * 24 + NOTE_BYTES + 4 * self.logits(1).len() + 4;
+        let floats = self.save(&session).metadata().unwrap().len() - rest as u64;
+        assert_eq!(floats, 24 * plan.position_bytes + plan.recurrent_bytes);
+        assert!(plan.session_bytes(24) > floats && plan.session_bytes(70) == plan.state_bytes);
+    }
+
+    pub(super) fn a_damaged_file_is_an_error(&self) {
+        let (path, mut session) = (self.save(&self.middle), self.middle());
+        let sound = fs::read(&path).unwrap();
+        let body = &sound[..sound.len() - 4];
+        let seal = |body: Vec<u8>| [&body[..], &crc32fast::hash(&body).to_le_bytes()].concat();
+        let set =
+            |at: usize, word: u32| [&body[..at], &word.to_le_bytes(), &body[at + 4..]].concat();
+        let (seen, last_token) = (START_BYTES - 16, START_BYTES + 4 * (MIDDLE - 1));
+        let mut load = |bytes: Vec<u8>| {
+            fs::write(&path, bytes).unwrap();
+            self.model.load_session(&mut session, &path, &mut ()).map(|_| session.try_clone())
+        };
+        for damaged in [
+            sound[..sound.len() / 2].to_vec(),
+            [&set(body.len() / 2, 7), &sound[body.len()..]].concat(),
+            seal(set(seen, MIDDLE as u32 - 1)),
+            seal(set(last_token, 270)),
+        ] {
+            assert!(matches!(load(damaged), Err(Error::Session { .. })));
+        }
+
+        // Only a file with a fitting checksum gets this far. Its results mean nothing.
+        let floats = START_BYTES + 4 * MIDDLE + NOTE_BYTES;
+        let fill = |value: f32| {
+            [&body[..floats], &value.to_le_bytes().repeat((body.len() - floats) / 4)].concat()
+        };
+        for body in [fill(f32::NAN), fill(f32::MAX), set(last_token, Session::UNKNOWN_TOKEN)] {
+            let outcome = load(seal(body))
+                .and_then(|session| self.model.eval(&mut session?, &others(4), &mut ()).map(drop));
+            assert!(matches!(outcome, Ok(()) | Err(Error::NotFinite { .. })), "{outcome:?}");
+        }
+    }
+
+    pub(super) fn a_prompt_goes_on_from_each_checkpoint(&self) {
+        let (model, folder) = (&self.model, self.dir.path().join("prefixes"));
+        let open = || Prefixes::open(model, &folder, 1 << 30, &mut ()).unwrap();
+        let key = |prefixes: &Prefixes, tokens: &[u32]| {
+            let mut key = prefixes.key();
+            key.extend(tokens);
+            key
+        };
+        // Two saves give two entries of rows, which meet in the middle of a block.
+        let (mut prefixes, mut session) = (open(), model.session().unwrap());
+        [3, 16, 17, 38].into_iter().for_each(|position| session.checkpoint_at(position).unwrap());
+        for call in [0..13, 13..41] {
+            model.eval(&mut session, &self.ids[call.clone()], &mut ()).unwrap();
+            let key = key(&prefixes, &self.ids[..call.end]);
+            assert!(prefixes.save(&mut session, &key, Logits::Last));
+        }
+        self.assert_holds(&mut session, 41);
+
+        drop(prefixes);
+        let mut prefixes = open();
+        for (common, checkpoint) in [(7, 3), (14, 13), (16, 16), (30, 17), (39, 38), (41, 41)] {
+            let key = key(&prefixes, &[&self.ids[..common], &[260]].concat());
+            let reused = if model.plan().recurrent_bytes == 0 { common } else { checkpoint };
+            assert_eq!(prefixes.restore(&mut session, &key).unwrap(), reused);
+            self.assert_holds(&mut session, reused);
+        }
+    }
+}
