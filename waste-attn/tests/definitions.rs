@@ -14,6 +14,9 @@ use waste_attn::{
 };
 use waste_kernels::{Backend, Engine, Matrix, Method, Sizes};
 
+#[path = "definitions/rows.rs"]
+mod rows;
+
 /// Tokens that reach the third span of keys.
 const LONG: usize = 1000;
 

@@ -10,7 +10,7 @@ mod stored;
 use std::ops::ControlFlow;
 
 use tempfile::TempDir;
-use waste_model::format::{Settings, Storage, synth};
+use waste_model::format::{ExpertFormat, Settings, Storage, Trellis, synth};
 use waste_model::{
     Drafter, Error, Logits, Model, Observer, Options, Precision, Progress, Segment, Session,
 };
@@ -61,6 +61,7 @@ impl Case {
     fn new(family: &str) -> Self {
         let dir = tempfile::tempdir().unwrap();
         let settings = Settings::default().with_trunk(Storage::Q4G).with_small_tensor(512);
+        let settings = settings.with_experts(ExpertFormat::Trellis(Trellis::T3));
         synth::write(&dir, &sparse_families::config(family), &settings, 1).unwrap();
         let model = Model::open(&dir, &exact()).unwrap();
         let mut ids: Vec<u32> = (0..TOKENS as u32).map(|i| (i * i * 7 + i * 13) % 256).collect();
