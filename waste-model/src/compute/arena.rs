@@ -7,8 +7,6 @@ use waste_kernels::{Floats, Sizes};
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct ScratchSizes {
     pub tokens: usize,
-    /// The most positions of a sequence.
-    pub context: usize,
     /// The floats of the [`Arena`].
     pub arena: usize,
     pub engine: Sizes,

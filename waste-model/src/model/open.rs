@@ -176,7 +176,7 @@ fn start_compute(
             tracing::warn!("a compute thread is not bound: {error}");
         }
     };
-    let mut sizes = Scratch::sizes(architecture, plan.batch_tokens, plan.ctx);
+    let mut sizes = Scratch::sizes(architecture, plan.batch_tokens);
     if let Some(tower) = tower.map(waste_vision::Config::engine_sizes) {
         sizes.worker(tower.worker_floats, tower.worker_operand_bytes);
         sizes.engine.operand_bytes = sizes.engine.operand_bytes.max(tower.operand_bytes);

@@ -125,13 +125,31 @@ impl<'a> Batch<'a, '_> {
     /// [`SpanState::first`] is the position of the first row that it gets.
     pub fn for_states(&mut self, layer: usize, mut work: impl FnMut(Range<usize>, &mut SpanState)) {
         for span in self.spans {
-            if let Some(texts) = &mut self.texts {
-                texts.lend(span.segment, |state| work(span.rows.clone(), state));
-            } else {
-                let first = self.position(span.segment, span.tokens.start);
-                let session = &mut self.segments[span.segment].session;
-                session.advance(layer, first, span.rows.clone(), &mut work);
+            let first = self.position(span.segment, span.tokens.start);
+            match &mut self.texts {
+                Some(texts) => work(span.rows.clone(), &mut texts.lend(span.segment)),
+                None => {
+                    let session = &mut self.segments[span.segment].session;
+                    session.advance(layer, first, span.rows.clone(), &mut work);
+                }
             }
+        }
+    }
+
+    /// As [`for_states`](Self::for_states), for `work` that takes only parts which can rewind. No
+    /// span is cut, so its arithmetic may depend on a span's length, and a snapshot changes no bit.
+    pub fn for_histories(
+        &mut self,
+        layer: usize,
+        mut work: impl FnMut(Range<usize>, &mut SpanState),
+    ) {
+        for span in self.spans {
+            let first = self.position(span.segment, span.tokens.start);
+            let mut state = match &mut self.texts {
+                Some(texts) => texts.lend(span.segment),
+                None => self.segments[span.segment].session.lend(layer, first),
+            };
+            work(span.rows.clone(), &mut state);
         }
     }
 }

@@ -32,10 +32,10 @@ pub(crate) struct Scratch {
 }
 
 impl Scratch {
-    /// What the blocks of a model need for a batch of `tokens`, in sequences of up to `context`.
-    pub fn sizes(architecture: &Architecture, tokens: usize, context: usize) -> ScratchSizes {
+    /// What the blocks of a model need for a batch of `tokens`.
+    pub fn sizes(architecture: &Architecture, tokens: usize) -> ScratchSizes {
         let Architecture { manifest, model, .. } = architecture;
-        let mut sizes = ScratchSizes { tokens, context, ..ScratchSizes::default() };
+        let mut sizes = ScratchSizes { tokens, ..ScratchSizes::default() };
         architecture.residual.reserve(model, &mut sizes);
         for layer in &architecture.layers {
             layer.ngram.inspect(|ngram| ngram.reserve(&mut sizes));
@@ -54,13 +54,8 @@ impl Scratch {
     }
 
     /// The memory of the buffers for a batch of `tokens`, and of an engine with so many threads.
-    pub fn bytes(
-        architecture: &Architecture,
-        tokens: usize,
-        context: usize,
-        threads: usize,
-    ) -> usize {
-        let (model, sizes) = (architecture.model, Self::sizes(architecture, tokens, context));
+    pub fn bytes(architecture: &Architecture, tokens: usize, threads: usize) -> usize {
+        let (model, sizes) = (architecture.model, Self::sizes(architecture, tokens));
         let streams = tokens * (architecture.lasting_floats() + 2 * model.hidden);
         let lists = tokens * 128;
         let moe = MoeScratch::bytes(model.moe(), &*architecture.expert_format, tokens);

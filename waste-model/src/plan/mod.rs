@@ -146,7 +146,7 @@ impl Plan {
             ctx.min(if options.chunk > 0 { options.chunk } else { DEFAULT_LARGEST_BATCH });
         let smallest = largest.min(LEAST_BATCH);
         let batch_bytes = |tokens| {
-            Scratch::bytes(architecture, tokens, ctx, threads) as u64
+            Scratch::bytes(architecture, tokens, threads) as u64
                 + rows::reader_bytes(manifest, tokens)
         };
         let [least_row_cache, most_row_cache] = rows::cache_bytes(manifest);

@@ -210,6 +210,11 @@ impl Session {
         self.states.iter_mut().flat_map(LayerState::parts_mut)
     }
 
+    /// A layer's state, for tokens from position `first` on.
+    pub(crate) fn lend(&mut self, layer: usize, first: usize) -> SpanState<'_> {
+        SpanState::new(&mut self.states, layer, first)
+    }
+
     /// Calls `work` on a layer's state with `rows`, whose first is at position `first`. They are cut
     /// wherever a snapshot is due, and the parts that `work` has taken are copied there.
     pub(crate) fn advance(
@@ -224,7 +229,7 @@ impl Session {
             let is_passed = (first + 1..=first + rows.len()).contains(&position);
             if is_passed && !self.states[layer].can_rewind() {
                 let end = rows.start + position - first;
-                let state = &mut SpanState::new(&mut self.states, layer, first);
+                let state = &mut self.lend(layer, first);
                 work(std::mem::replace(&mut rows.start, end)..end, state);
                 let taken = state.taken();
                 self.take_snapshot(number, layer, taken);
@@ -232,7 +237,7 @@ impl Session {
             }
         }
         if !rows.is_empty() {
-            work(rows, &mut SpanState::new(&mut self.states, layer, first));
+            work(rows, &mut self.lend(layer, first));
         }
     }
 

@@ -40,11 +40,11 @@ impl<'a> Texts<'a> {
         Some(Self { ids, states: lengths.iter().map(states).collect::<Option<_>>()?, shared })
     }
 
-    /// Calls `work` with the state of one text.
-    pub fn lend(&mut self, text: usize, work: impl FnOnce(&mut SpanState)) {
+    /// The state of one text. Its shared part is empty.
+    pub fn lend(&mut self, text: usize) -> SpanState<'_> {
         self.shared.parts_mut().for_each(PartState::clear);
         let mut state = SpanState::new(&mut self.states[text], 1, 0);
         state.add(self.shared);
-        work(&mut state);
+        state
     }
 }

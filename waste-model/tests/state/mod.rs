@@ -12,7 +12,7 @@ use std::ops::ControlFlow;
 use tempfile::TempDir;
 use waste_model::format::{ExpertFormat, Settings, Storage, Trellis, synth};
 use waste_model::{
-    Drafter, Error, Logits, Model, Observer, Options, Precision, Progress, Segment, Session,
+    Drafter, Error, Model, Observer, Options, Precision, Progress, Segment, Session,
 };
 
 use crate::support::{Record, record};

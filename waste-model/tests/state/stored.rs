@@ -62,7 +62,7 @@ impl Case {
         for damaged in [
             sound[..sound.len() / 2].to_vec(),
             [&set(body.len() / 2, 7), &sound[body.len()..]].concat(),
-            seal(set(seen, MIDDLE as u32 - 1)),
+            seal(set(seen, MIDDLE as u32 - 2)),
             seal(set(last_token, 270)),
         ] {
             assert!(matches!(load(damaged), Err(Error::Session { .. })));

@@ -21,7 +21,7 @@ fn merge<const N: usize>(parts: [&Value; N]) -> Value {
 pub fn config(family: &str) -> Value {
     let sizes = json!({
         "hidden_size": 32, "vocab_size": 270, "num_attention_heads": 2, "moe_intermediate_size": 32,
-        "eos_token_id": 1,
+        "eos_token_id": 1, "rms_norm_eps": 1e-6,
     });
     let moe = json!({
         "n_routed_experts": 4, "n_shared_experts": 1, "num_experts_per_tok": 2,
@@ -44,7 +44,7 @@ pub fn config(family: &str) -> Value {
     let nested = |text: Value| json!({ "model_type": family, "text_config": text });
     match family {
         "deepseek_v32" => {
-            let own = json!({ "model_type": family, "num_hidden_layers": 2 });
+            let own = json!({ "model_type": family, "num_hidden_layers": 3 });
             merge([&sizes, &moe, &mla, &indexer, &own])
         }
         "glm_moe_dsa" => {
@@ -71,12 +71,15 @@ pub fn config(family: &str) -> Value {
         }
         "glm5_next" => {
             let own = json!({
-                "model_type": "glm5_next_text", "num_hidden_layers": 2, "mhc": true,
-                "layer_types": ["linear_attention", "deepseek_sparse_attention"],
+                "model_type": "glm5_next_text", "num_hidden_layers": 4, "mhc": true,
+                "layer_types": [
+                    "linear_attention", "deepseek_sparse_attention", "linear_attention",
+                    "deepseek_sparse_attention",
+                ],
                 "mla_use_nope": true, "qk_rope_head_dim": 0, "index_kpool": 4,
                 "index_kpool_compress": true, "index_kpool_always_select_tail": true,
                 "linear_attn_config": {
-                    "kda_layers": [0], "full_attn_layers": [1], "num_heads": 2, "head_dim": 16,
+                    "kda_layers": [0, 2], "full_attn_layers": [1, 3], "num_heads": 2, "head_dim": 16,
                     "short_conv_kernel_size": 4, "gate_lower_bound": -5.0,
                 },
             });
@@ -101,8 +104,8 @@ pub fn config(family: &str) -> Value {
         }
         "deepseek_v4" => {
             let own = json!({
-                "model_type": family, "num_hidden_layers": 3, "num_hash_layers": 1,
-                "compress_ratios": [0, 4, 8], "compress_rate_hca": 8,
+                "model_type": family, "num_hidden_layers": 4, "num_hash_layers": 1,
+                "compress_ratios": [0, 4, 8, 4], "compress_rate_hca": 8,
             });
             merge([&sizes, &moe, &hyper, &compressed, &own])
         }

@@ -121,7 +121,7 @@ impl Mla {
         }
 
         let (projection, width) = (cx.trunk.matrix(&self.keys_and_values), core.position_floats());
-        batch.for_states(layer, |rows, state| {
+        batch.for_histories(layer, |rows, state| {
             let history = state.kv_cache(Part::Attention);
             let (q, latents) =
                 (&mut q[span(&rows, self.q.rows())], &mut latents[span(&rows, width)]);

@@ -127,7 +127,7 @@ impl<'a> Probe<'a> {
         let (experts, record_bytes) = (model.moe().experts, layout.record_bytes());
         let shape = waste_cache::Shape { layers: number + 1, experts, record_bytes, slots: SLOTS };
 
-        let sizes = Scratch::sizes(architecture, BATCH_TOKENS, BATCH_TOKENS);
+        let sizes = Scratch::sizes(architecture, BATCH_TOKENS);
         let [shared_state, own_state] = texts::divide(&architecture.states[number]);
         let refused = || no_memory(number);
         let mut scratch = Scratch::new(architecture, &sizes).ok_or_else(refused)?;
