@@ -1,5 +1,6 @@
 //! Where weights lie and how work is shared out must not change a result.
 
+mod ngram;
 mod support;
 
 use std::path::Path;
