@@ -132,7 +132,7 @@ fn run(
     };
     let checkpoint = Checkpoint::open(files, &model, missing, &mut reporter)?;
     let plan = Plan::new(files, &model, checkpoint, out, options, &mut reporter)?;
-    let gather = move |files: &SourceFiles| side_files::gather(files, model.config());
+    let gather = move |files: &SourceFiles| side_files::gather(files, &model);
     let mut side_files = Prefetch::one(files, gather, &mut reporter)?;
     // Checking or repairing a container that was made without sampling defaults adds none.
     let stored = Manifest::load(out).ok().filter(|_| !options.replace);

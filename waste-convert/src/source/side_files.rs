@@ -4,7 +4,7 @@ mod check;
 mod token_map;
 
 use serde_json::{Map, Value, json};
-use waste_format::GenerationConfig;
+use waste_format::{GenerationConfig, Model};
 use waste_model::tokenizer::default_chat_json;
 
 pub(crate) use self::check::{check, open_tokenizer};
@@ -34,9 +34,8 @@ const GENERATION: &str = GenerationConfig::FILE_NAME;
 /// The name and the content of each side file.
 pub(crate) type SideFiles = Vec<(&'static str, Vec<u8>)>;
 
-/// Builds the side files from those of the release. `config` is the model's, as a manifest stores
-/// it.
-pub(crate) fn gather(files: &SourceFiles, config: &Value) -> Result<SideFiles> {
+/// Builds the side files from those of the release.
+pub(crate) fn gather(files: &SourceFiles, model: &Model) -> Result<SideFiles> {
     let mut found = SideFiles::new();
     let pretty = |value: Value| format!("{value:#}\n").into_bytes();
     let settings_text = files.read(TOKENIZER_CONFIG)?;
@@ -66,8 +65,12 @@ pub(crate) fn gather(files: &SourceFiles, config: &Value) -> Result<SideFiles> {
         let specials = specials(&settings)
             .map_err(|reason| Error::checkpoint(files.locate(TOKENIZER_CONFIG), reason))?;
         let names: Vec<_> = specials.iter().map(|&(_, name)| name).collect();
-        let chat = default_chat_json(&names).filter(|_| needs_chat_json);
-        found.extend(chat.map(|chat| (CHAT_FILE, pretty(chat))));
+        if let Some(mut chat) = default_chat_json(&names).filter(|_| needs_chat_json) {
+            if !model.reasoning_efforts.is_empty() {
+                chat["efforts"] = model.reasoning_efforts.into();
+            }
+            found.push((CHAT_FILE, pretty(chat)));
+        }
         if !specials.is_empty() {
             let list = specials.iter().map(|(id, text)| json!({ "id": id, "text": text }));
             found.push((SPECIALS, pretty(list.collect())));
@@ -80,6 +83,7 @@ pub(crate) fn gather(files: &SourceFiles, config: &Value) -> Result<SideFiles> {
     found.extend(template.map(|text| (TEMPLATE, text)));
     found.extend(files.read(GENERATION)?.map(|text| (GENERATION, text)));
 
+    let config = model.config();
     let outer = config.get("_outer").unwrap_or(config);
     if let Some(tower) = outer["vision_config"].as_object() {
         let preprocessor = files.read_json(PREPROCESSOR)?.unwrap_or_default();

@@ -141,7 +141,7 @@ pub(super) fn with_source(
         sources.push(source);
     }
     if !sources.is_empty() {
-        let side_files = side_files::gather(&files, model.config())?;
+        let side_files = side_files::gather(&files, model)?;
         let token_map = side_files::token_map(model, &side_files, &files)?;
         for (table, source) in container.tables().iter().zip(sources) {
             if source.hash(&files, model, token_map.clone())? != *table.hash() {

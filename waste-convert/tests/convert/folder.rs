@@ -7,6 +7,7 @@ use tempfile::TempDir;
 use waste_convert::{Experts, HubId, Source, Store, TrunkBits, estimate};
 use waste_format::synth::Shape;
 use waste_format::{Container, Part, Storage, read_json};
+use waste_model::tokenizer::{Request, Tokenizer};
 
 use crate::release::Release;
 use crate::support::{expert_error, experts, options, relative_error, run, tensor};
@@ -242,6 +243,31 @@ fn side_files_follow_the_kind_of_tokenizer() {
     write("chat_template.jinja", "{{ message.tool_calls }}");
     let files = snapshot(run(&source, out.path().join("calls"), &lossless).unwrap().dir());
     assert!(files.contains_key("chat_template.jinja") && !files.contains_key("chat.json"));
+}
+
+#[test]
+fn kimi_k31_is_given_its_medium_effort() {
+    let mut config = Shape::Tiny.config();
+    (config["model_type"], config["num_experts"]) = ("kimi_k31".into(), 4.into());
+    config["q_lora_rank"] = 32.into();
+    config["dsa_config"] = json!({
+        "dsa_layers": config["linear_attn_config"]["full_attn_layers"],
+        "index_num_heads": 2, "index_head_dim": 32, "index_topk": 8,
+    });
+    let (source, out) =
+        (Release::new(config, Dtype::BF16, Dtype::U8).write(1), TempDir::new().unwrap());
+    let mut settings = json!({});
+    for (id, name) in (258..).zip(["end_of_msg", "open", "close", "sep"]) {
+        settings["added_tokens_decoder"][id.to_string()] =
+            json!({ "content": format!("<|{name}|>") });
+    }
+    fs::write(source.path().join("tokenizer_config.json"), settings.to_string()).unwrap();
+    fs::write(source.path().join("tiktoken.model"), crate::ranks()).unwrap();
+    run(&source, &out, &options(|o| o.lossless = true)).unwrap();
+    let request =
+        json!({"messages": [{"role": "user", "content": "Hi"}], "reasoning_effort": "medium"});
+    let prompt = Tokenizer::open(&out).unwrap().render(&Request::new(&request)).unwrap();
+    assert!(prompt.text().contains("`thinking_effort=medium`"), "{}", prompt.text());
 }
 
 #[test]

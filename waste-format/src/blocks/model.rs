@@ -51,6 +51,9 @@ pub struct Model {
     pub eos_ids: Vec<u32>,
     /// The longest context the model is made for, if the config says.
     pub max_context: Option<usize>,
+    /// The reasoning efforts of a model that has other ones than its chat dialect implies. Otherwise
+    /// it is empty.
+    pub reasoning_efforts: &'static [&'static str],
     /// `[vocab, hidden]`.
     pub embedding: Tensor,
     /// The layers in order. At least one is a mixture of experts.

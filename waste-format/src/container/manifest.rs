@@ -11,6 +11,7 @@ use crate::container::checksums::{
 };
 use crate::container::table::TABLES_VERSION;
 use crate::container::widths::distinct_layouts;
+use crate::families::refuse_later_container;
 use crate::files::fields::Fields;
 use crate::{
     Codebooks, Error, ExpertFormat, FieldError, MANIFEST_FILE, Model, Part, RecordLayout, Role,
@@ -109,7 +110,11 @@ impl Manifest {
         if prefix.is_some_and(|prefix| prefix.len() > 128) {
             return Err(top.invalid("tensor_prefix", "is longer than 128 bytes"));
         }
-        let model = Model::from_manifest(top.required("config", top.get("config"))?, prefix)?;
+        let config = top.required("config", top.get("config"))?;
+        if version == 0 {
+            refuse_later_container(config)?;
+        }
+        let model = Model::from_manifest(config, prefix)?;
         let quant = top.required("expert_quant", top.object("expert_quant")?)?;
         let mut layout = RecordLayout::new(&model, ExpertFormat::parse(&quant, version)?)?;
         let layers = top.required("layers", top.object("layers")?)?;

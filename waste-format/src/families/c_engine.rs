@@ -3,6 +3,7 @@
 
 use serde_json::Value;
 
+use crate::FieldError;
 use crate::blocks::moe::ExpertNaming;
 use crate::blocks::tensor::Scope;
 use crate::files::fields::{Fields, Result};
@@ -20,6 +21,23 @@ pub(super) const EXPERTS: [&str; 2] = ["num_experts", "n_routed_experts"];
 pub(super) const TOP_K: [&str; 2] = ["num_experts_per_token", "num_experts_per_tok"];
 pub(super) const SHARED: [&str; 2] = ["num_shared_experts", "n_shared_experts"];
 pub(super) const RENORMALIZE: [&str; 2] = ["moe_renormalize", "norm_topk_prob"];
+
+/// The families that the C engine learned after 0.6.8. It still calls their containers version 0, but
+/// renames their tensors, renumbers their layers and has its own way to store n-gram tables.
+const LATER_FAMILIES: [&str; 3] = ["deepseek_v41", "glm5_next", "qwen4_exp"];
+
+/// Refuses the `config` of a manifest of version 0 if only a later C engine can have written it.
+pub(crate) fn refuse_later_container(config: &Value) -> Result<()> {
+    let Some(name) = config["model_type"].as_str() else { return Ok(()) };
+    if !LATER_FAMILIES.contains(&name.strip_suffix("_text").unwrap_or(name)) {
+        return Ok(());
+    }
+    let reason = format!(
+        "is 0 for a {name} model, so a C engine later than 0.6.8 wrote this container in a layout of \
+         its own; convert the release with `waste convert`"
+    );
+    Err(FieldError::invalid("format_version", reason))
+}
 
 pub(super) fn spelling(text: &Fields, [key, alias]: [&'static str; 2]) -> &'static str {
     text.either(key, alias)

@@ -136,6 +136,7 @@ impl<'a> Config<'a> {
             bos_id: ids("bos_token_id")?.first().copied(),
             eos_ids: ids("eos_token_id")?,
             max_context: text.int(context, 1..=i32::MAX as usize)?,
+            reasoning_efforts: &[],
             embedding: root.weight("model.embed_tokens", &[vocab, hidden], Role::Embedding),
             layers: Vec::new(),
             output_mixer: None,

@@ -60,6 +60,7 @@ fn describe(config: &Config, model: &mut Model) -> Result<()> {
         mla.indexer = Some(Indexer { block: 1, top_k, kind });
     }
     model.arch = "kimi-k31".into();
+    model.reasoning_efforts = &["low", "medium", "high", "max"];
     Ok(())
 }
 

@@ -28,6 +28,7 @@ mod unknown_keys;
 
 use serde_json::{Map, Value};
 
+pub(crate) use self::c_engine::refuse_later_container;
 use self::config::Config;
 pub use self::saved_names::TensorSource;
 pub(crate) use self::saved_names::{Renaming, released_names};

@@ -88,6 +88,7 @@ fn a_faulty_field_is_named() {
         ("format_version", json!(4), "`format_version` is 4"),
         ("format_version", json!(null), "`format_version` is missing"),
         ("tensor_prefix", json!("x."), "x.model.embed_tokens.weight]` is missing"),
+        ("config/model_type", json!("glm5_next_text"), "a C engine later than 0.6.8"),
         ("config/dsa_config", json!({ "topk": 8 }), "config.dsa_config"),
         ("config/vocab_size", json!(321), "calls for [321, 128]"),
         ("expert_quant/fmt", json!("BF16"), "expert_quant.fmt"),

@@ -96,6 +96,18 @@ fn each_dialect_reuses_a_reply_that_comes_back_respelled_and_without_thoughts() 
 }
 
 #[test]
+fn deepseek_thinks_and_calls_without_a_template_and_its_next_turn_reuses_both() {
+    for (name, model) in all_dialects().filter(|(name, _)| name.starts_with("DeepSeek V")) {
+        let server = start(&model);
+        let mut request = with(model.request(&[question()]), json!({"reasoning_effort": "low"}));
+        let wasted =
+            wasted_tokens(server.client, 2, |_| chat_step(server.client, &mut request, false));
+        let thought = request["messages"][1]["reasoning_content"].as_str().unwrap();
+        assert!(thought.starts_with("aa") && wasted == 0.0, "{name}: {thought}, {wasted}");
+    }
+}
+
+#[test]
 fn a_note_about_the_tool_to_call_costs_nothing_before_it() {
     let (_, model) = all_dialects().find(|(name, _)| *name == "Kimi K3").unwrap();
     let floor = waste_server::Server::plan(&model.dir, &exact(), &Settings::default()).unwrap();
