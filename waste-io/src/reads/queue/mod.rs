@@ -34,8 +34,6 @@ pub struct SmallRead {
 
 /// A read with the buffer that it fills.
 struct Job {
-    /// The number of the buffer, which is below the depth of the queue.
-    slot: usize,
     buffer: AlignedBuf,
     read: SmallRead,
     /// The queue's round when the read was pushed.
@@ -96,8 +94,8 @@ impl ReadQueue {
     pub fn new(files: Vec<DirectFile>, depth: usize, most_bytes: usize) -> Result<Self, Error> {
         assert!(depth > 0, "a queue holds at least one read");
         let (files, stride): (Arc<[_]>, _) = (files.into(), most_bytes.next_multiple_of(ALIGN));
-        let buffers = AlignedBuf::zeroed(depth * stride)?.split(stride).enumerate();
-        let job = |(slot, buffer)| Job { slot, buffer, read: SmallRead::default(), round: 0 };
+        let buffers = AlignedBuf::zeroed(depth * stride)?.split(stride);
+        let job = |buffer| Job { buffer, read: SmallRead::default(), round: 0 };
         let idle = buffers.map(job).collect();
         Ok(Self { driver: driver(&files, depth)?, files, idle, round: 0 })
     }

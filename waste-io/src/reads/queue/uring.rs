@@ -20,6 +20,7 @@ pub(super) struct Uring {
     files: Arc<[DirectFile]>,
     /// The reads that the kernel has been given, by their slots. Nothing touches their buffers.
     in_flight: Vec<Option<Job>>,
+    free_slots: Vec<usize>,
 }
 
 impl Uring {
@@ -30,6 +31,7 @@ impl Uring {
             ring,
             files,
             in_flight: (0..depth).map(|_| None).collect(),
+            free_slots: (0..depth).collect(),
         })
     }
 
@@ -38,8 +40,9 @@ impl Uring {
         let mut started = None;
         loop {
             if let Some(entry) = self.ring.completion().next() {
-                let job = self.in_flight[entry.user_data() as usize].take();
-                let job = job.expect("each read ends once");
+                let slot = entry.user_data() as usize;
+                let job = self.in_flight[slot].take().expect("each read ends once");
+                self.free_slots.push(slot);
                 let is_whole = usize::try_from(entry.result()) == Ok(job.read.len);
                 return Some((job, is_whole));
             }
@@ -59,7 +62,8 @@ fn is_refusal(error: io::Error) -> bool {
 
 impl Driver for Uring {
     fn push(&mut self, job: Job) {
-        let (SmallRead { file, offset, len, .. }, slot) = (job.read, job.slot);
+        let SmallRead { file, offset, len, .. } = job.read;
+        let slot = self.free_slots.pop().expect("there is a slot for each buffer");
         let buffer = &mut self.in_flight[slot].insert(job).buffer[..len];
         // An offset of all ones would mean the file's own position. Any read that the kernel
         // refuses or cuts short is done again in `finish`, which says what is wrong.
