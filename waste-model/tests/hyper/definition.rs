@@ -35,8 +35,9 @@ impl Checkpoint {
             state = state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
             (state >> 56) as u8
         };
-        let mut tensors =
-            Vec::from_iter(model.tensors().iter().map(|t| (t.name.clone(), t.shape.clone(), t.role)));
+        let mut tensors = Vec::from_iter(
+            model.tensors().iter().map(|t| (t.name.clone(), t.shape.clone(), t.role)),
+        );
         for layer in &model.layers {
             let FeedForward::Moe(moe) = &layer.feed_forward else { continue };
             for (expert, part) in (0..moe.experts).flat_map(|e| Part::ALL.map(|part| (e, part))) {
@@ -116,7 +117,10 @@ impl Checkpoint {
                         last_pre = pre;
                         let stream = |j: usize| {
                             let column = Vector::from_iter(c.iter().map(|row| row[j]));
-                            sum(&[2.0 * sigmoid(logits[n + j]), 1.0], &[y.clone(), sum(&column, &x)])
+                            sum(
+                                &[2.0 * sigmoid(logits[n + j]), 1.0],
+                                &[y.clone(), sum(&column, &x)],
+                            )
                         };
                         (0..n).map(stream).collect()
                     }
@@ -163,7 +167,8 @@ impl Checkpoint {
     }
 
     fn block(&self, block: &FeedForward, id: usize, u: &[f64]) -> Vector {
-        let named = |mlp: &Mlp| self.mlp([&mlp.gate, &mlp.up, &mlp.down].map(|t| t.name.clone()), u);
+        let named =
+            |mlp: &Mlp| self.mlp([&mlp.gate, &mlp.up, &mlp.down].map(|t| t.name.clone()), u);
         let moe = match block {
             FeedForward::Dense(mlp) => return named(mlp),
             FeedForward::Moe(moe) => moe,
@@ -198,7 +203,8 @@ impl Checkpoint {
             Activation::ClampedSilu { limit } => f64::from(limit),
             _ => f64::INFINITY,
         };
-        let neuron = |(g, p): (f64, f64)| g.min(limit) * sigmoid(g.min(limit)) * p.clamp(-limit, limit);
+        let neuron =
+            |(g, p): (f64, f64)| g.min(limit) * sigmoid(g.min(limit)) * p.clamp(-limit, limit);
         let inner = self.times(&gate, u).into_iter().zip(self.times(&up, u)).map(neuron);
         self.times(&down, &Vec::from_iter(inner))
     }

@@ -68,26 +68,44 @@ fn options() -> Options {
     Options::default().context(64).precision(Precision::Exact)
 }
 
-#[test]
-fn every_form_gives_the_logits_of_its_equations_whatever_the_threads_and_the_batch() {
-    for family in ["deepseek_v4", "deepseek_v41", "glm5_next", "qwen4_exp"] {
-        let checkpoint = Checkpoint::new(&config(family));
-        let logits = ids().into_iter().flat_map(|id| checkpoint.logits(id));
-        let expected = Vec::from_iter(logits.map(|logit| logit as f32));
-        let dir = checkpoint.convert_without_loss();
-        for backend in [Backend::best(), Backend::portable()] {
-            let [alone, together] = [(1, 1), (64, 3)].map(|(chunk, threads)| {
-                let options = options().backend(backend).chunk(chunk).threads(threads);
-                let model = Model::open(&dir, &options).unwrap();
-                let logits = record(&model, &mut model.session().unwrap(), &ids()).logits;
-                assert!(model.profile().get(Phase::Hyper).bytes > 0);
-                logits
-            });
-            let error = distance(&alone, &expected);
-            assert!(error < 1e-4, "{family} on {}: off by {error}", backend.name());
-            assert!(alone == together, "{family} on {}", backend.name());
-        }
+/// Holds `family` to its equations, and to the same bits whatever the threads and the batch.
+fn check(family: &str) {
+    let checkpoint = Checkpoint::new(&config(family));
+    let logits = ids().into_iter().flat_map(|id| checkpoint.logits(id));
+    let expected = Vec::from_iter(logits.map(|logit| logit as f32));
+    let dir = checkpoint.convert_without_loss();
+    for backend in [Backend::best(), Backend::portable()] {
+        let [alone, together] = [(1, 1), (64, 3)].map(|(chunk, threads)| {
+            let options = options().backend(backend).chunk(chunk).threads(threads);
+            let model = Model::open(&dir, &options).unwrap();
+            let logits = record(&model, &mut model.session().unwrap(), &ids()).logits;
+            assert!(model.profile().get(Phase::Hyper).bytes > 0);
+            logits
+        });
+        let error = distance(&alone, &expected);
+        assert!(error < 1e-4, "{family} on {}: off by {error}", backend.name());
+        assert!(alone == together, "{family} on {}", backend.name());
     }
+}
+
+#[test]
+fn the_sinkhorn_form_with_a_weighted_head_and_a_hash_router_follows_its_equations() {
+    check("deepseek_v4");
+}
+
+#[test]
+fn the_sinkhorn_form_with_a_late_pre_follows_its_equations() {
+    check("deepseek_v41");
+}
+
+#[test]
+fn the_sinkhorn_form_with_a_mean_follows_its_equations() {
+    check("glm5_next");
+}
+
+#[test]
+fn the_gated_form_follows_its_equations() {
+    check("qwen4_exp");
 }
 
 /// A random container in which both layers have a hash router.
