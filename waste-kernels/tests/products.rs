@@ -122,6 +122,21 @@ fn long_rows_and_tall_matrices_are_summed_whole() {
 }
 
 #[test]
+fn few_long_rows_are_shared_among_threads_without_changing_a_bit() {
+    let mut random = Random::new(12);
+    for format in FORMATS {
+        for (rows, cols, tokens) in [(24, 8300, 1), (70, 2100, 2), (22, 520, 50)] {
+            let stored = Stored::random(format, rows, cols, &mut random);
+            let (m, x) = (stored.matrix(), random.floats(tokens * stored.matrix().cols()));
+            for method in METHODS {
+                let [one, many] = [1, 5].map(|n| product(Backend::best(), n, method, m, &x));
+                assert!(one == many, "{format:?} {method:?} with {rows} rows");
+            }
+        }
+    }
+}
+
+#[test]
 fn no_width_of_a_released_model_leaves_the_integer_kernels() {
     let mut random = Random::new(10);
     for cols in [512, 576, 768, 1408, 1536, 2880, 7168, 10_944, 18_432] {

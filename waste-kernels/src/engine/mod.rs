@@ -15,6 +15,11 @@ const TOKENS_PER_PASS: usize = 512;
 /// The amount of work, in floats, below which a second thread costs more than it saves.
 const MIN_PARALLEL_FLOATS: usize = 8192;
 
+/// The fewest multiply-adds in a part of a block of rows.
+const MIN_PART_WORK: usize = 1 << 16;
+/// The fewest tokens that are worth another expansion of the same weights.
+const MIN_PART_TOKENS: usize = 24;
+
 /// The sizes of an [`Engine`]'s buffers.
 #[derive(Clone, Copy, Debug, Default)]
 #[non_exhaustive]
@@ -207,6 +212,26 @@ struct Product<'a> {
     out: GridMut<'a>,
 }
 
+impl Product<'_> {
+    /// Cuts it into about `parts`, as far as that pays: by tokens if it has many, and else by rows.
+    fn split(self, parts: usize) -> impl Iterator<Item = Self> + Send {
+        let Self { matrix, x, out } = self;
+        let (tokens, rows) = (out.rows(), matrix.rows());
+        let parts = parts.min(tokens * rows * matrix.cols() / MIN_PART_WORK).max(1);
+        let runs = parts.min(tokens / MIN_PART_TOKENS).max(1);
+        // A tile costs as much with a few rows as with a whole block.
+        let step = if x.is_for_tiles() { BLOCK } else { matrix.row_step() };
+        let height = rows.div_ceil(parts / runs).next_multiple_of(step);
+        out.split_rows(tokens.div_ceil(runs)).flat_map(move |(token, out)| {
+            out.split_cols(height).map(move |(row, out)| Self {
+                matrix: matrix.slice_rows(row..row + out.cols()),
+                x: x.skip(token),
+                out,
+            })
+        })
+    }
+}
+
 /// Runs some products, whose matrices have `rows` rows in all, as one job.
 fn multiply_in_parallel<'a>(
     backend: Backend,
@@ -216,9 +241,14 @@ fn multiply_in_parallel<'a>(
     rows: usize,
 ) {
     let tasks = RowChunks { products, current: None, rows_left: rows, threads: workers.len() };
-    team.for_each(workers, tasks, |worker, Product { matrix, x, out }| {
+    let work = |worker: &mut Worker, Product { matrix, x, out }| {
         backend.multiply(&matrix, x, out, &mut worker.tile);
-    });
+    };
+    // Routers and hyper-connections have long rows, but may have fewer blocks than there are threads.
+    match workers.len().div_ceil(rows.div_ceil(BLOCK)) {
+        1 => team.for_each(workers, tasks, work),
+        parts => team.for_each(workers, tasks.flat_map(|task| task.split(parts)), work),
+    }
 }
 
 /// Hands out the rows of some products in chunks that shrink towards the end. Long chunks suit the

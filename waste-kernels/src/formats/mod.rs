@@ -106,6 +106,14 @@ impl<'a> Matrix<'a> {
         }
     }
 
+    /// A number of rows that the kernels take together, and at whose multiples it can be cut.
+    pub(crate) fn row_step(&self) -> usize {
+        match self.data {
+            Weights::Rvq(_) => BLOCK,
+            Weights::F32(_) | Weights::Bf16(_) | Weights::Grouped(_) | Weights::Trellis(_) => 4,
+        }
+    }
+
     /// Keeps only these rows. An RVQ matrix can be cut only before a multiple of 64.
     pub fn slice_rows(self, rows: Range<usize>) -> Self {
         assert!(rows.end <= self.rows);

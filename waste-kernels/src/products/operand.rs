@@ -206,6 +206,10 @@ impl<'a> Tokens<'a> {
         Self { skipped: self.skipped + count, ..self }
     }
 
+    pub(crate) fn is_for_tiles(&self) -> bool {
+        self.operand.kind == OperandKind::Groups
+    }
+
     #[inline(always)]
     pub(crate) fn shape(&self) -> (OperandKind, usize) {
         (self.operand.kind, self.operand.cols)

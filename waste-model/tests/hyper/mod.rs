@@ -8,7 +8,7 @@ use std::time::Instant;
 
 use serde_json::{Value, json};
 use tempfile::TempDir;
-use waste_model::format::{Settings, TRUNK_FILE, synth};
+use waste_model::format::{MANIFEST_FILE, Settings, TRUNK_FILE, read_json, synth};
 use waste_model::{Backend, Model, Observer, Options, Phase, Precision, Progress};
 
 use self::definition::Checkpoint;
@@ -151,6 +151,14 @@ fn a_table_that_names_no_expert_is_refused_at_load() {
     let model = Model::open(&dir, &options()).unwrap();
     let start = model.manifest().find("layers.1.ffn.gate.tid2eid").unwrap().values.start as usize;
     drop(model);
+    // Checksums would find the change first.
+    let manifest_path = dir.path().join(MANIFEST_FILE);
+    let mut manifest = read_json(&manifest_path).unwrap();
+    manifest.as_object_mut().unwrap().remove("checksums");
+    for entry in manifest["trunk"].as_array_mut().unwrap() {
+        entry.as_object_mut().unwrap().remove("crc32");
+    }
+    fs::write(manifest_path, manifest.to_string()).unwrap();
     for expert in [5.0f32, -1.0, 0.5] {
         let mut trunk = fs::read(&path).unwrap();
         trunk[start + 4 * 7..][..4].copy_from_slice(&expert.to_le_bytes());
