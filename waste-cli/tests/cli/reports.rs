@@ -152,7 +152,7 @@ fn a_profile_holds_every_phase_against_a_limit() {
         let phases = &report[part]["phases"];
         assert_eq!(
             keys(phases),
-            "embedding trunk attention hyper routing experts waiting head other"
+            "embedding trunk attention hyper indexer routing experts waiting rows head other"
         );
         assert!(phases["experts"]["share"].is_number() && phases["waiting"]["share"].is_null());
         assert!(phases["experts"]["bytes_per_token"].as_u64() > Some(0));
