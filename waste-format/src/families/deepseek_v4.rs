@@ -286,10 +286,11 @@ fn shrink(config: &mut Map<String, Value>, size: SliceSize) {
     config.shift_remove(MLP_TYPES);
     config.insert(HASH_LAYERS.into(), usize::from(has_hash).into());
     config.insert(EXPERTS.into(), size.experts.into());
-    // Layers without entries come first, and may be left out for the sake of both other kinds.
+    // Few layers lack entries, and they come first. One is kept if there is room for all three kinds.
     let kinds = slices::read_whole(config, kinds);
     let windows = kinds.iter().take_while(|&&kind| kind == WINDOW).count();
-    let skipped = if size.layers < 3 { windows.min(kinds.len() - size.layers) } else { 0 };
+    let skipped =
+        windows.saturating_sub(usize::from(size.layers > 2)).min(kinds.len() - size.layers);
     let first = skipped + slices::most_varied_run(&kinds[skipped..], size.layers);
     for key in [LAYER_TYPES, RATIOS] {
         if let Some(Value::Array(list)) = config.get_mut(key) {

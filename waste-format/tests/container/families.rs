@@ -1,13 +1,15 @@
 //! The families with indexers, compressed attention and hyper-connections: what their configs mean, what
 //! they refuse, and what their slices keep.
 
+use std::path::Path;
+
 use serde_json::{Value, json};
 use waste_format::model::{
     Activation, Attention, Compressed, EntryChoice, EntrySource, HyperConnection, Indexer,
     IndexerKind, StreamMerge,
 };
 use waste_format::synth::{self, Shape};
-use waste_format::{ExpertFormat, FieldError, Manifest, Model, Settings, Storage};
+use waste_format::{Container, ExpertFormat, FieldError, Manifest, Model, Settings, Storage};
 
 use crate::{assert_refused, set};
 
@@ -330,6 +332,16 @@ fn their_containers_are_of_version_3_and_keep_their_meaning() {
     }
 }
 
+/// The sample must never be rewritten.
+#[test]
+fn a_stored_container_with_an_indexer_and_a_hash_router_keeps_opening() {
+    let dir = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/samples/v3-sparse");
+    let container = Container::open(dir).unwrap();
+    let (manifest, model) = (container.manifest(), container.model());
+    assert_eq!((manifest.format_version(), &*kinds(model), model.streams), (3, "4+I#", 2));
+    assert_eq!(model.tensors().len(), manifest.trunk().len());
+}
+
 #[test]
 fn slices_keep_as_many_kinds_of_layer_as_they_have_room_for() {
     let shared = json!({ "index_topk_pattern": "FFFSSSFS" });
@@ -343,7 +355,7 @@ fn slices_keep_as_many_kinds_of_layer_as_they_have_room_for() {
         ("qwen4_exp", &json!({}), 2, "- In"),
         ("deepseek_v4", &json!({}), 2, "128+A# 4+I"),
         ("deepseek_v4", &flash, 2, "4+I# 128+A"),
-        ("deepseek_v4", &flash, 3, "W# 4+I 128+A"),
+        ("deepseek_v4", &flash, 4, "W# 4+I 128+A 4+I"),
         ("deepseek_v41", &json!({}), 2, "1+C 1cn"),
         ("deepseek_v41", &json!({}), 5, "W 2+In 2S 1+C 1c"),
         ("deepseek_v41", &json!({}), 8, "W Wn 2+I 2S 1+C 1Sn 1c 1S"),
