@@ -60,9 +60,9 @@ impl Case {
     fn entries_seen(self, position: usize) -> Vec<usize> {
         let complete = (position + 1) / self.ratio;
         match self.chooses {
-            true => {
-                (complete.saturating_sub(6)..complete).filter(|j| (j + position) % 3 > 0).collect()
-            }
+            true => (complete.saturating_sub(6)..complete)
+                .filter(|j| !(j + position).is_multiple_of(3))
+                .collect(),
             false => (0..complete).collect(),
         }
     }
