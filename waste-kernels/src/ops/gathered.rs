@@ -14,6 +14,8 @@ use crate::memory::{Grid, GridMut, prefetch};
 const HEIGHT: usize = 6;
 /// How many steps of a product lie between two rounds of prefetches.
 const STEPS: usize = 16;
+/// The most rows whose weighted sum stays in registers.
+const DEPTH: usize = 96;
 
 /// Some rows to multiply now, and the rows to prefetch meanwhile.
 #[derive(Clone, Copy, Debug)]
@@ -84,7 +86,7 @@ impl Backend {
         dispatch!(self, |isa| score_rows(isa, panels, width, rows, scores));
     }
 
-    /// `out[query] += Σ weights[row][query] · row[columns]`. Each element adds its terms in order.
+    /// `out[query] += Σ weights[row][query] · row[columns]`.
     pub fn add_weighted_rows(
         self,
         weights: Grid,
@@ -133,13 +135,13 @@ impl Backend {
         dispatch!(self, |isa| {
             let mut ahead = Prefetcher::new(rows.next, out.len() * weights.len() / 4);
             for (four, weights) in weights.as_chunks::<4>().0.iter().enumerate() {
-                let queries = queries.slice_rows(4 * four..4 * four + 4);
+                let mut vectors = [&[][..]; 4];
+                for i in 0..4 {
+                    vectors[i] = &queries.row(4 * four + i).as_chunks().0[..queries.cols() / 16];
+                }
                 for (out, row) in out.iter_mut().zip(rows.rows) {
                     ahead.round();
-                    let dots = four_dots(isa, queries, row);
-                    for i in 0..4 {
-                        *out += weights[i] * relu(dots[i]);
-                    }
+                    *out += four_positive_dots(isa, vectors, *weights, row);
                 }
             }
         });
@@ -151,21 +153,26 @@ fn relu(x: f32) -> f32 {
     if x < 0.0 { 0.0 } else { x }
 }
 
+/// `Σ weights[i] · relu(queries[i] · row)`
 #[inline(always)]
-fn four_dots<S: Simd>(s: S, queries: Grid, row: &[f32]) -> [f32; 4] {
-    let row = row[..queries.cols()].as_chunks::<16>().0;
-    let mut vectors = [row; 4];
-    for i in 0..4 {
-        vectors[i] = &queries.row(i).as_chunks().0[..row.len()];
-    }
-    let mut sums = [s.splat(0.0); 4];
+fn four_positive_dots<S: Simd>(
+    s: S,
+    queries: [&[[f32; 16]]; 4],
+    weights: [f32; 4],
+    row: &[f32],
+) -> f32 {
+    let row = &row.as_chunks::<16>().0[..queries[0].len()];
+    let (mut sums, mut total) = ([s.splat(0.0); 4], 0.0);
     for at in 0..row.len() {
         let key = s.load(&row[at]);
         for i in 0..4 {
-            sums[i] = s.mul_add(s.load(&vectors[i][at]), key, sums[i]);
+            sums[i] = s.mul_add(s.load(&queries[i][at]), key, sums[i]);
         }
     }
-    [s.sum(sums[0]), s.sum(sums[1]), s.sum(sums[2]), s.sum(sums[3])]
+    for i in 0..4 {
+        total += weights[i] * relu(s.sum(sums[i]));
+    }
+    total
 }
 
 /// Transposes the 16 queries from `first` on.
@@ -268,15 +275,6 @@ fn score_block<S: Simd, const N: usize>(
     N
 }
 
-/// The factors of [`Backend::add_weighted_rows`].
-struct WeightedRows<'a> {
-    weights: Grid<'a>,
-    rows: &'a [&'a [f32]],
-    /// The column of the rows that goes to the first column of the output.
-    offset: usize,
-    ahead: Prefetcher<'a>,
-}
-
 #[inline(always)]
 fn add_weighted_rows<S: Simd>(
     s: S,
@@ -286,91 +284,105 @@ fn add_weighted_rows<S: Simd>(
     out: &mut GridMut,
 ) {
     let strips = out.cols() / if S::WIDE { 64 } else { 16 };
-    let rounds = strips * out.rows().div_ceil(HEIGHT) * rows.rows.len().div_ceil(STEPS);
-    let ahead = Prefetcher::new(rows.next, rounds);
-    let (terms, mut column) = (&mut WeightedRows { weights, rows: rows.rows, offset, ahead }, 0);
-    while S::WIDE && column + 64 <= out.cols() {
-        add_strip::<S, 4>(s, terms, out, column);
-        column += 64;
-    }
-    while column + 16 <= out.cols() {
-        add_strip::<S, 1>(s, terms, out, column);
-        column += 16;
-    }
-    if column < out.cols() {
-        for query in 0..out.rows() {
-            for (i, row) in rows.rows.iter().enumerate() {
-                let weight = weights.row(i)[query];
-                for (out, value) in out.row(query)[column..].iter_mut().zip(&row[offset + column..])
-                {
-                    *out += weight * value;
-                }
-            }
+    let rounds = strips * out.rows().div_ceil(HEIGHT) * rows.rows.len().div_ceil(DEPTH);
+    let ahead = &mut Prefetcher::new(rows.next, rounds);
+    for (rows, first) in rows.rows.chunks(DEPTH).zip((0..).step_by(DEPTH)) {
+        let terms =
+            WeightedRows { weights: weights.slice_rows(first..first + rows.len()), rows, offset };
+        let column = if S::WIDE { add_strips::<S, 4>(s, terms, 0, ahead, out) } else { 0 };
+        let column = add_strips::<S, 1>(s, terms, column, ahead, out);
+        if column < out.cols() {
+            add_last_columns(terms, column, out);
         }
     }
 }
 
-#[inline(always)]
-fn add_strip<S: Simd, const N: usize>(
-    s: S,
-    terms: &mut WeightedRows,
-    out: &mut GridMut,
-    column: usize,
-) {
-    let mut query = 0;
-    while query < out.rows() {
-        query += match out.rows() - query {
-            // Two blocks of four hide the multiplier's latency, and a block of two does not.
-            4 | 5 | 8 => add_block::<S, 4, N>(s, terms, out, query, column),
-            HEIGHT.. => add_block::<S, HEIGHT, N>(s, terms, out, query, column),
-            _ => add_block::<S, 1, N>(s, terms, out, query, column),
-        };
-    }
+/// At most [`DEPTH`] rows, and their weights.
+#[derive(Clone, Copy)]
+struct WeightedRows<'a> {
+    weights: Grid<'a>,
+    rows: &'a [&'a [f32]],
+    /// The column of the rows that goes to the first column of the output.
+    offset: usize,
 }
 
-/// Updates `M` queries by `N` vectors of `out`, and returns `M`.
+/// Adds strips of `N` vectors from `column` on, and returns the first column that is left.
+#[inline(always)]
+fn add_strips<S: Simd, const N: usize>(
+    s: S,
+    terms: WeightedRows,
+    mut column: usize,
+    ahead: &mut Prefetcher,
+    out: &mut GridMut,
+) -> usize {
+    // Rows are often a power of two apart, so that a strip of them would share a few sets of the
+    // nearest cache. A copy stays there while all queries pass over it.
+    let mut strip = [[s.splat(0.0); N]; DEPTH];
+    let strip = &mut strip[..terms.rows.len()];
+    while column + N * 16 <= out.cols() {
+        for (copy, row) in strip.iter_mut().zip(terms.rows) {
+            for n in 0..N {
+                // SAFETY: these columns are in `out`, and `Backend::add_weighted_rows` checked that
+                // every row reaches to the last of those.
+                copy[n] =
+                    s.load(unsafe { &*row.as_ptr().add(terms.offset + column + n * 16).cast() });
+            }
+        }
+        let (mut query, mut out) = (0, out.reborrow().slice_cols(column..column + N * 16));
+        while query < out.rows() {
+            ahead.round();
+            query += match out.rows() - query {
+                // Two blocks of four hide the multiplier's latency, and a block of two does not.
+                4 | 5 | 8 => add_block::<S, 4, N>(s, terms.weights, strip, &mut out, query),
+                HEIGHT.. => add_block::<S, HEIGHT, N>(s, terms.weights, strip, &mut out, query),
+                _ => add_block::<S, 1, N>(s, terms.weights, strip, &mut out, query),
+            };
+        }
+        column += N * 16;
+    }
+    column
+}
+
+/// Updates `M` rows of `out` from `query` on, and returns `M`.
 #[inline(always)]
 fn add_block<S: Simd, const M: usize, const N: usize>(
     s: S,
-    terms: &mut WeightedRows,
+    weights: Grid,
+    strip: &[[S::V; N]],
     out: &mut GridMut,
     query: usize,
-    column: usize,
 ) -> usize {
-    let (stride, first_value) = (terms.weights.stride, terms.offset + column);
-    let weights = &terms.weights.data[query..][..(terms.rows.len() - 1) * stride + M];
+    let stride = weights.stride;
+    let weights = &weights.data[query..][..(strip.len() - 1) * stride + M];
+    // The sums start at zero, so that the products need not wait for `out` to be loaded.
     let mut sums = [[s.splat(0.0); N]; M];
-    for m in 0..M {
-        let from = out.row(query + m)[column..][..N * 16].as_chunks().0;
-        for n in 0..N {
-            sums[m][n] = s.load(&from[n]);
-        }
-    }
-    let mut at = 0;
-    for rows in terms.rows.chunks(STEPS) {
-        terms.ahead.round();
-        for row in rows {
-            let mut values = [s.splat(0.0); N];
+    for (i, values) in strip.iter().enumerate() {
+        for m in 0..M {
+            // SAFETY: `weights` reaches to query `M - 1` of the last row.
+            let weight = s.splat(unsafe { *weights.get_unchecked(i * stride + m) });
             for n in 0..N {
-                // SAFETY: these columns are in `out`, and `Backend::add_weighted_rows` checked that
-                // every row reaches to the last of them.
-                values[n] = s.load(unsafe { &*row.as_ptr().add(first_value + n * 16).cast() });
+                sums[m][n] = s.mul_add(weight, values[n], sums[m][n]);
             }
-            for m in 0..M {
-                // SAFETY: `weights` reaches to query `M - 1` of the last row.
-                let weight = s.splat(unsafe { *weights.get_unchecked(at + m) });
-                for n in 0..N {
-                    sums[m][n] = s.mul_add(weight, values[n], sums[m][n]);
-                }
-            }
-            at += stride;
         }
     }
     for m in 0..M {
-        let to = out.row(query + m)[column..][..N * 16].as_chunks_mut().0;
+        let totals = out.row(query + m)[..N * 16].as_chunks_mut().0;
         for n in 0..N {
-            to[n] = s.store(sums[m][n]);
+            totals[n] = s.store(s.mul_add(s.load(&totals[n]), s.splat(1.0), sums[m][n]));
         }
     }
     M
+}
+
+/// Adds the columns from `column` on, which do not fill a vector.
+#[inline(always)]
+fn add_last_columns(terms: WeightedRows, column: usize, out: &mut GridMut) {
+    for query in 0..out.rows() {
+        for (i, row) in terms.rows.iter().enumerate() {
+            let (weight, values) = (terms.weights.row(i)[query], &row[terms.offset + column..]);
+            for (out, value) in out.row(query)[column..].iter_mut().zip(values) {
+                *out += weight * value;
+            }
+        }
+    }
 }
