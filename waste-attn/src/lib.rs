@@ -8,8 +8,8 @@
 //! commit, so a pass that fails halfway loses nothing.
 //!
 //! In the source, `attention/` has a module for each kind of attention, `rope` has rotary position
-//! embeddings, `sparse/` has the indexer and attention over chosen rows, and `state/`
-//! has what a layer remembers between calls.
+//! embeddings, `sparse/` has the indexer and attention over chosen rows, and `state/` has what
+//! a layer remembers between calls.
 
 mod attention;
 mod rope;

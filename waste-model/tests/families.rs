@@ -1,6 +1,7 @@
 //! What every family must have, on small models with random weights.
 
 mod hyper;
+mod sparse;
 mod state;
 mod support;
 

@@ -1,5 +1,5 @@
-//! One module for each kind of attention. [`span`] has the blockwise softmax that GQA and MLA share,
-//! and [`linear`] has what KDA and Gated DeltaNet share.
+//! One module for each kind of attention. [`span`] has the blockwise softmax that all softmax
+//! attention shares, and [`linear`] has what KDA and Gated DeltaNet share.
 
 pub(crate) mod compressed;
 pub(crate) mod delta_net;

@@ -4,7 +4,7 @@
 
 mod calibration;
 #[path = "../support/sparse_families.rs"]
-mod sparse_families;
+pub mod sparse_families;
 mod stored;
 
 use std::ops::ControlFlow;

@@ -9,6 +9,7 @@ mod temp_folder;
 use std::path::Path;
 use std::time::Duration;
 
+use waste_format::model::{Attention, IndexerKind, Layer, Tensor};
 use waste_format::{Bank, Container, Manifest, Role, synth};
 
 use self::bench::{BATCHES, Bench, Times};
@@ -179,6 +180,13 @@ fn context_limit(manifest: &Manifest) -> usize {
     manifest.model().max_context.unwrap_or(usize::MAX)
 }
 
+/// The projection that makes the queries of the indexer of a layer's MLA.
+fn indexer_queries(layer: &Layer) -> Option<&Tensor> {
+    let Attention::Mla(mla) = &layer.attention else { return None };
+    let IndexerKind::Latent(indexer) = &mla.indexer.as_ref()?.kind else { return None };
+    Some(&indexer.queries.q)
+}
+
 /// The quantities that a model's times grow with.
 #[derive(Clone, Debug)]
 struct Size {
@@ -195,6 +203,8 @@ impl Size {
         let model = manifest.model();
         let bytes = |tensor| manifest.entry(tensor).bytes() as f64;
         let records: usize = manifest.banks().iter().map(Bank::record_bytes).sum();
+        // A forecast is for so few positions that indexers choose them all, and make no queries.
+        let idle = Vec::from_iter(model.layers.iter().filter_map(indexer_queries));
         let in_layers = model.tensors().into_iter();
         Self {
             layers: model.layers.len() as f64,
@@ -202,7 +212,7 @@ impl Size {
             experts: model.moe().experts as f64,
             mean_record: records as f64 / manifest.banks().len() as f64,
             layer_bytes: in_layers
-                .filter(|t| matches!(t.role, Role::Matrix | Role::Router))
+                .filter(|t| matches!(t.role, Role::Matrix | Role::Router) && !idle.contains(t))
                 .map(bytes)
                 .sum(),
             head_bytes: bytes(model.head.as_ref().unwrap_or(&model.embedding)),
