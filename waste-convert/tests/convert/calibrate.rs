@@ -42,7 +42,7 @@ fn source_with(config: &Value, change: impl FnOnce(&mut Release)) -> TempDir {
     with_tokenizer(release.write(2), config)
 }
 
-fn with_tokenizer(source: TempDir, config: &Value) -> TempDir {
+pub fn with_tokenizer(source: TempDir, config: &Value) -> TempDir {
     let random = TempDir::new().unwrap();
     synth::write(random.path(), config, &Shape::Tiny.settings(), 1).unwrap();
     fs::copy(random.path().join("tokenizer.model"), source.path().join("tiktoken.model")).unwrap();
@@ -53,7 +53,7 @@ fn text(numbers: std::ops::Range<u32>) -> String {
     numbers.map(|n| format!("{} ", n * n)).collect()
 }
 
-fn calibrated(mut options: Options) -> Options {
+pub fn calibrated(mut options: Options) -> Options {
     options.calibration = Some(text(1000..1150));
     options
 }

@@ -13,6 +13,7 @@ use waste_format::{Model, Part};
 
 use crate::support::mxfp4;
 
+#[derive(Clone)]
 pub struct Release {
     pub config: Value,
     pub tensors: BTreeMap<String, (Dtype, Vec<usize>, Vec<u8>)>,

@@ -3,6 +3,7 @@
 use std::fs;
 use std::ops::ControlFlow;
 use std::path::Path;
+use std::sync::LazyLock;
 
 use safetensors::Dtype;
 use serde_json::{Value, json};
@@ -12,6 +13,7 @@ use waste_convert::{
 };
 use waste_format::{Container, PAGE, Table, TableFormat, TableSealer, read_json};
 
+use crate::calibrate::{calibrated, with_tokenizer};
 use crate::hub::{fetch, through};
 use crate::mock::{Behaviour, Hub};
 use crate::release::Release;
@@ -39,19 +41,19 @@ fn part(number: usize) -> String {
     format!("{PLE}.ngram_embedding.shard_{number}.weight")
 }
 
-/// A Qwen of two layers, and the values of the table in its second: 1,920 rows of 64, in 12 parts.
-pub fn ple(dtype: Dtype, change: impl FnOnce(&mut Value)) -> (Release, Vec<f32>) {
+/// A Qwen of two layers, and the values of the table in its second: 1,920 rows in 12 parts.
+fn ple(dtype: Dtype, width: usize) -> (Release, Vec<f32>) {
     let mut config = sample_config("v3-q8");
     config["num_hidden_layers"] = 2.into();
     config["layer_types"] = ["linear_attention"; 2].into();
     config["ple_layer_ids"] = [2].into();
-    config["ple_embed_dim"] = 256.into();
+    config["ple_embed_dim"] = (4 * width).into();
     config["ngram_vocab_size_base"] = 450.into();
     config["make_ngram_vocab_size_divisible_by"] = 128.into();
     config["split_ngram_parts"] = 12.into();
-    change(&mut config);
+    config["vocab_size"] = 270.into();
     let mut release = Release::new(config, Dtype::BF16, Dtype::BF16);
-    (0..12).for_each(|number| release.add(&part(number), &[160, 64], dtype));
+    (0..12).for_each(|number| release.add(&part(number), &[160, width], dtype));
     set_integers(&mut release, "layer_multipliers", &MULTIPLIERS);
     set_integers(&mut release, "ngram_heads_vocab_sizes", &[457, 461, 463, 467]);
     set_integers(&mut release, "ngram_heads_offsets", &[0, 457, 918, 1381]);
@@ -60,7 +62,8 @@ pub fn ple(dtype: Dtype, change: impl FnOnce(&mut Value)) -> (Release, Vec<f32>)
 }
 
 fn plain_ple() -> Release {
-    ple(Dtype::BF16, |_| {}).0
+    static RELEASE: LazyLock<Release> = LazyLock::new(|| ple(Dtype::BF16, 16).0);
+    RELEASE.clone()
 }
 
 /// A DeepSeek whose table has 168 rows of 64 in FP8, and whose three tokens are of two classes.
@@ -105,7 +108,7 @@ fn is_in_table(progress: &Progress) -> bool {
 #[test]
 fn parts_are_joined_in_numeric_order_exactly_or_within_half_a_step() {
     for (dtype, exact) in [(Dtype::BF16, TableFormat::Bf16), (Dtype::F16, TableFormat::F32)] {
-        let (release, values) = ple(dtype, |_| {});
+        let (release, values) = ple(dtype, 16);
         let source = release.write(3);
         let (_out, container) = converted(&source, &lossless());
         let table = &container.tables()[0];
@@ -114,7 +117,7 @@ fn parts_are_joined_in_numeric_order_exactly_or_within_half_a_step() {
 
         let (_out, container) = converted(&source, &native());
         assert_eq!(container.tables()[0].entry().format, TableFormat::Q8);
-        for (stored, exact) in table_rows(&container.tables()[0]).chunks(64).zip(values.chunks(64))
+        for (stored, exact) in table_rows(&container.tables()[0]).chunks(16).zip(values.chunks(16))
         {
             let step = exact.iter().fold(0.0, |peak: f32, value| peak.max(value.abs())) / 127.0;
             assert!(stored.iter().zip(exact).all(|(a, b)| (a - b).abs() <= 0.505 * step));
@@ -127,10 +130,10 @@ fn a_table_in_one_tensor_may_have_rows_of_any_finite_size() {
     let mut release = plain_ple();
     release.tensors.retain(|name, _| !name.contains("shard_"));
     let sizes = [0.0, 1e-44, -1e-30, 1.0, -3e38];
-    let values = Vec::from_iter((0..1920 * 64).map(|i| sizes[i / 64 % 5]));
+    let values = Vec::from_iter((0..1920 * 16).map(|i| sizes[i / 16 % 5]));
     let bytes = values.iter().copied().flat_map(f32::to_le_bytes).collect();
     let name = format!("{PLE}.ngram_embedding.weight");
-    release.tensors.insert(name, (Dtype::F32, vec![1920, 64], bytes));
+    release.tensors.insert(name, (Dtype::F32, vec![1920, 16], bytes));
     let (_out, container) = converted(&release.write(1), &native());
     let stored = table_rows(&container.tables()[0]);
     assert!(stored.iter().zip(values).all(|(a, b)| (a - b).abs() <= b.abs() / 200.0 + 1e-38));
@@ -187,8 +190,8 @@ fn a_table_at_odds_with_the_config_is_refused_before_anything_is_written() {
     type Change = fn(&mut Release);
     let cases: [(Change, &str); 6] = [
         (|r| drop(r.tensors.remove(&part(10))), "has no tensor model.layers.1.ple"),
-        (|r| r.add(&part(3), &[159, 64], Dtype::BF16), "1919 rows, but the config calls for 1920"),
-        (|r| r.add(&part(3), &[320, 32], Dtype::BF16), "has shape [320, 32]"),
+        (|r| r.add(&part(3), &[159, 16], Dtype::BF16), "1919 rows, but the config calls for 1920"),
+        (|r| r.add(&part(3), &[320, 8], Dtype::BF16), "has shape [320, 8]"),
         (|r| r.add(&format!("{PLE}.layer_multipliers"), &[3], Dtype::F32), "must be I64"),
         (|r| set_integers(r, "layer_multipliers", &[3, -5, 7]), "the multiplier -5"),
         (|r| set_integers(r, "ngram_heads_offsets", &[0, 1, 2, 1454]), "in a table of 1920"),
@@ -204,7 +207,7 @@ fn a_table_at_odds_with_the_config_is_refused_before_anything_is_written() {
 
 #[test]
 fn a_stopped_or_killed_run_resumes_inside_the_table_and_gives_the_same_bytes() {
-    let source = plain_ple().write(2);
+    let source = ple(Dtype::BF16, 64).0.write(2);
     let [out, killed, cut] = [(); 3].map(|()| TempDir::new().unwrap());
     let (mut reports, mut options) = (Vec::new(), native());
     let whole = TempDir::new().unwrap();
@@ -294,6 +297,73 @@ fn a_table_goes_with_its_layer_from_the_hub_or_from_shards_that_are_then_deleted
 }
 
 #[test]
+fn calibration_reads_the_rows_of_the_table() {
+    let mut release = plain_ple();
+    let options = calibrated(Options::default());
+    let convert = |release: &Release| {
+        let source = with_tokenizer(release.write(1), &release.config);
+        snapshot(converted(&source, &options).0.path())
+    };
+    let before = convert(&release);
+    let parts = release.tensors.iter_mut().filter(|(name, _)| name.contains("shard_"));
+    parts.for_each(|(_, (.., bytes))| *bytes = [0x20, 0x41].repeat(bytes.len() / 2));
+    let after = convert(&release);
+    let is_same = |name: &str| before[name] == after[name];
+    assert!(is_same("experts-L0.bin") && !is_same("experts-L1.bin"));
+}
+
+/// The source and the partial table are sparse files of 142 GB, which other systems may fill.
+#[cfg(unix)]
+#[test]
+fn a_table_resumes_at_a_row_past_32_bits() {
+    use std::os::unix::fs::FileExt;
+
+    let mut release = engram();
+    release.config["engram_head_dim"] = 32.into();
+    release.config["engram_vocab_size"] = (1 << 30).into();
+    release.config["engram_num_embeddings"].take();
+    let release = Release::new(release.config, Dtype::BF16, Dtype::BF16);
+    let (source, out) = (with_tokens(&release, ["a", "b", "A"]), TempDir::new().unwrap());
+    let manifest = estimate(&Source::resolve(&source).unwrap(), &native()).unwrap().manifest;
+    let (entry, rows) = (&manifest.tables()[0], manifest.tables()[0].rows);
+    assert!(rows > 1 << 32);
+
+    let [values, scales] = ["weight", "scale"].map(|end| format!("{ENGRAM}.{end}"));
+    let header = json!({
+        &values: {"dtype": "F8_E4M3", "shape": [rows, 32], "data_offsets": [0, 32 * rows]},
+        &scales: {"dtype": "F8_E8M0", "shape": [rows, 1], "data_offsets": [32 * rows, 33 * rows]},
+    });
+    let header = header.to_string();
+    let (shard, start) =
+        (fs::File::create(source.path().join("big")).unwrap(), 8 + header.len() as u64);
+    shard.write_all_at(&[&(start - 8).to_le_bytes(), header.as_bytes()].concat(), 0).unwrap();
+    // The last row is 32 times 1.5, with a scale of 2.
+    shard.write_all_at(&[0x3C; 32], start + 32 * (rows - 1)).unwrap();
+    shard.write_all_at(&[128], start + 33 * rows - 1).unwrap();
+    let path = source.path().join("model.safetensors.index.json");
+    let mut index = read_json(&path).unwrap();
+    [values, scales].iter().for_each(|name| index["weight_map"][name] = "big".into());
+    fs::write(path, index.to_string()).unwrap();
+
+    let mut options = native();
+    options.min_free = 1 << 60;
+    assert!(matches!(run(&source, &out, &options), Err(Error::NoSpace { .. })));
+    let kept = entry.pages() - 3;
+    let partial = fs::File::create(out.path().join("ngrams-L0.bin.part")).unwrap();
+    partial.set_len(entry.page_offset(kept)).unwrap();
+    let mut record = [kept.to_le_bytes(), [0; 8]].concat();
+    record.extend(crc32fast::hash(&record).to_le_bytes());
+    fs::write(out.path().join("ngrams-L0.bin.progress"), record).unwrap();
+
+    let container = run(&source, &out, &native()).unwrap();
+    let (table, mut page, mut last) = (&container.tables()[0], [0; PAGE], [0.0; 32]);
+    let file = fs::File::open(table.path()).unwrap();
+    file.read_exact_at(&mut page, entry.page_offset(entry.page_of(rows - 1))).unwrap();
+    entry.format.decode(table.row(&page, rows - 1).unwrap(), &mut last);
+    assert_eq!(last, [3.0; 32]);
+}
+
+#[test]
 fn verifying_finds_every_kind_of_damage_and_converting_again_mends_it() {
     let mut release = plain_ple();
     let source = release.write(2);
@@ -301,7 +371,7 @@ fn verifying_finds_every_kind_of_damage_and_converting_again_mends_it() {
     let sound = verdict(&out, Some(&source));
     let error = sound.comparison.unwrap().tables;
     assert!(sound.damage.is_empty() && error.matrices == 1 && (0.002..0.01).contains(&error.mean));
-    (0..12).for_each(|number| release.add(&part(number), &[160, 64], Dtype::BF16));
+    (0..12).for_each(|number| release.add(&part(number), &[160, 16], Dtype::BF16));
     let other = verdict(&out, Some(&release.write(2)));
     assert!(other.damage[0].reason.contains("the n-gram table of layer 1 is not the source's"));
 
@@ -323,11 +393,11 @@ fn verifying_finds_every_kind_of_damage_and_converting_again_mends_it() {
         assert!(damage[0].reason.contains(words), "{damage:?}");
     }
     let last = run_until(&source, out.path(), &native(), |_| false);
-    assert!(last.total - last.resumed == 1920 * 128 && snapshot(&out) == whole);
+    assert!(last.total - last.resumed == 1920 * 32 && snapshot(&out) == whole);
 }
 
 /// Gives a row of the second page another scale, and that page the checksum to match.
 fn reseal(file: &mut [u8], table: &Table, scale: [u8; 2]) {
-    file[PAGE + 64..][..2].copy_from_slice(&scale);
+    file[PAGE + 16..][..2].copy_from_slice(&scale);
     TableSealer::default().seal(table.entry(), &mut file[..2 * PAGE]);
 }
