@@ -249,7 +249,7 @@ fn a_file_that_is_cut_swapped_or_changed_at_its_end_does_not_open() {
         fs::write(&path, bytes).unwrap();
         assert_refused(Container::open(&dir), words);
         assert_refused(Container::seal(&dir), words);
-        assert_eq!(container.manifest().damaged_files(&dir, go_on).unwrap(), [path.clone()]);
+        assert_eq!(container.manifest().damaged_files(&dir, go_on).unwrap(), [&*path]);
     }
 
     // The table alone is enough to make it another model.
