@@ -3,6 +3,7 @@
 //! This holds the families with several parts of state, or with buffers that pass between layers.
 
 mod calibration;
+mod samples;
 #[path = "../support/sparse_families.rs"]
 pub mod sparse_families;
 mod stored;
