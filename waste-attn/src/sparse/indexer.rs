@@ -41,7 +41,8 @@ pub struct Indexer {
 pub struct IndexerState<'a> {
     /// The key of each complete block.
     pub keys: &'a mut RowCache,
-    /// If keys are pooled, the raw key and then any gates of each of the last `block − 1` positions.
+    /// If a block has several positions, the raw key and then any gates of each of the last
+    /// `block − 1`.
     pub unfinished: Option<&'a mut RowWindow>,
 }
 

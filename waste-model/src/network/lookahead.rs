@@ -58,8 +58,7 @@ impl Layer {
     }
 
     /// If the disk has time to spare, starts on this layer's experts while those of the previous layer
-    /// run. The stream still lacks their outputs,
-    /// so only the likelier half of the choice is guessed.
+    /// run. The stream still lacks their outputs, so only the likelier half of the choice is guessed.
     pub(super) fn look_far_ahead(
         &self,
         cx: &mut Context,

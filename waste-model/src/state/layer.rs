@@ -86,6 +86,10 @@ impl<'a> SpanState<'a> {
         std::array::from_fn(|part| self.owned[part] && self.parts[part].is_none())
     }
 
+    pub fn owns(&self, part: Part) -> bool {
+        self.owned[part as usize]
+    }
+
     /// Takes a part of any kind.
     pub fn take(&mut self, part: Part) -> &'a mut PartState {
         self.parts[part as usize].take().expect("the layer owns the part, and takes it once")
@@ -117,7 +121,7 @@ impl<'a> SpanState<'a> {
     /// The cache may hold later tokens of the batch already, so the token at position `t` must stop
     /// at [`rows_within(t + 1)`](RowCache::rows_within).
     pub fn read(&mut self, part: Part) -> &'a RowCache {
-        if self.owned[part as usize] {
+        if self.owns(part) {
             return self.row_cache(part);
         }
         let source = self.earlier.iter().rev().find_map(|layer| layer.get(part));

@@ -93,8 +93,12 @@ pub(crate) struct LayerShape {
 }
 
 impl LayerShape {
-    /// Gives the layer a part of its own.
+    /// Gives the layer a part of its own. A window of no positions is left out, so that a session
+    /// can rewind whenever the plan counts nothing that a checkpoint has to copy.
     pub fn own(&mut self, part: Part, shape: PartShape) {
+        if matches!(shape, PartShape::RowWindow { window: 0, .. }) {
+            return;
+        }
         let earlier = self.parts[part as usize].replace(shape);
         assert!(earlier.is_none(), "only one block has a layer's {part:?}");
     }

@@ -16,7 +16,7 @@ use waste_model::{
     Drafter, Error, Model, Observer, Options, Precision, Progress, Segment, Session,
 };
 
-use crate::support::{Record, record};
+use crate::support::{Record, distance, record};
 
 /// The length of the text.
 const TOKENS: usize = 52;
@@ -59,11 +59,11 @@ impl Observer for CancelAfter {
 }
 
 impl Case {
-    fn new(family: &str) -> Self {
+    fn new(config: &serde_json::Value) -> Self {
         let dir = tempfile::tempdir().unwrap();
         let settings = Settings::default().with_trunk(Storage::Q4G).with_small_tensor(512);
         let settings = settings.with_experts(ExpertFormat::Trellis(Trellis::T3));
-        synth::write(&dir, &sparse_families::config(family), &settings, 1).unwrap();
+        synth::write(&dir, config, &settings, 1).unwrap();
         let model = Model::open(&dir, &exact()).unwrap();
         let mut ids: Vec<u32> = (0..TOKENS as u32).map(|i| (i * i * 7 + i * 13) % 256).collect();
         // An end of text cuts some n-grams short.
@@ -203,11 +203,20 @@ impl Case {
             [0..21, 21..22, 22..27].map(|call| record(model, &mut session, &self.ids[call]))
         });
         assert!(a == b);
+
+        // The fast kernels round the trunk's inputs, which changes the choices of some tokens.
+        let found = a.iter().flat_map(|call| call.logits.chunks(self.logits(1).len()));
+        let is_close = |&(found, len): &(&[f32], usize)| {
+            let exact = self.logits(len);
+            distance(found, exact) < 0.05 * distance(exact, &vec![0.0; exact.len()])
+        };
+        let close = found.zip(1..).filter(is_close).count();
+        assert!(close > 27 / 3, "only {close} tokens are close to the exact results");
     }
 }
 
 fn check(family: &str) {
-    let case = Case::new(family);
+    let case = Case::new(&sparse_families::config(family));
     case.calls_of_any_length_share_passes();
     case.a_clone_is_on_its_own();
     case.a_session_rewinds_if_the_plan_says_so();
@@ -219,6 +228,19 @@ fn check(family: &str) {
     case.a_damaged_file_is_an_error();
     case.a_prompt_goes_on_from_each_checkpoint();
     case.calibration_sees_what_a_pass_does();
+}
+
+/// The server and the prefix cache take the plan's word for whether a session can rewind.
+#[test]
+fn blocks_and_convolutions_of_one_position_leave_a_session_free_to_rewind() {
+    let mut config = sparse_families::config("qwen4_exp");
+    let text = &mut config["text_config"];
+    text["layer_types"] = ["full_attention"; 3].into();
+    (text["indexer_compress_ratio"], text["ple_conv_kernel_size"]) = (1.into(), 1.into());
+    let case = Case::new(&config);
+    assert_eq!(case.model.plan().recurrent_bytes, 0);
+    case.a_session_rewinds_if_the_plan_says_so();
+    case.a_prompt_goes_on_from_each_checkpoint();
 }
 
 macro_rules! families {

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use waste_attn::{IndexerState, KeyPooling, Sparsity};
+use waste_attn::{IndexerState, KeyPooling, RowCache, Sparsity};
 use waste_format::model as spec;
 
 use super::{rope, span};
@@ -24,7 +24,6 @@ struct Shape {
     gate_dim: usize,
     /// The width of a token's fused projection, if it has one.
     fused_dim: usize,
-    is_pooled: bool,
 }
 
 impl Shape {
@@ -33,13 +32,12 @@ impl Shape {
         match &indexer.kind {
             spec::IndexerKind::Latent(own) => {
                 let spec::IndexQueries { heads, head_dim, .. } = own.queries;
-                let is_pooled = own.pooling.is_some();
-                let gate_dim = if is_pooled { head_dim } else { 0 };
-                Some(Self { heads, head_dim, sparsity, gate_dim, fused_dim: 0, is_pooled })
+                let gate_dim = if own.pooling.is_some() { head_dim } else { 0 };
+                Some(Self { heads, head_dim, sparsity, gate_dim, fused_dim: 0 })
             }
             spec::IndexerKind::Fused(own) => {
                 let (heads, head_dim, fused_dim) = (own.heads, own.head_dim, own.qk.rows());
-                Some(Self { heads, head_dim, sparsity, gate_dim: 0, fused_dim, is_pooled: true })
+                Some(Self { heads, head_dim, sparsity, gate_dim: 0, fused_dim })
             }
             _ => None,
         }
@@ -71,16 +69,35 @@ pub(super) fn reserve(indexer: &spec::Indexer, sizes: &mut ScratchSizes) -> usiz
 }
 
 pub(super) fn state(indexer: &spec::Indexer, layer: &mut LayerShape) {
-    let Some(Shape { head_dim, gate_dim, is_pooled, .. }) = Shape::of(indexer) else { return };
+    let Some(Shape { head_dim, gate_dim, .. }) = Shape::of(indexer) else { return };
     layer.own(Part::IndexKeys, PartShape::RowCache { width: head_dim, stride: indexer.block });
-    if is_pooled {
-        let (width, window) = (head_dim + gate_dim, indexer.block - 1);
-        layer.own(Part::UnfinishedKey, PartShape::RowWindow { width, window });
-    }
+    let (width, window) = (head_dim + gate_dim, indexer.block - 1);
+    layer.own(Part::UnfinishedKey, PartShape::RowWindow { width, window });
 }
 
 pub(super) fn carry(indexer: &spec::Indexer, widths: &mut CarriedWidths) {
     widths.chosen = widths.chosen.max(sparsity(indexer).choice_width());
+}
+
+/// Whether `core` needs the queries of `batch`. Early tokens choose every key without any, but
+/// calibration has to see the input of every matrix, however short its texts are.
+pub(super) fn needs_queries(cx: &Context, batch: &Batch, core: &waste_attn::Indexer) -> bool {
+    let mut ends = batch.spans.iter().map(|span| batch.position(span.segment, span.tokens.end));
+    cx.hook.is_some() || ends.any(|end| core.keys_scored(end - 1) > 0)
+}
+
+/// Counts the work of searching `keys` with so many `heads`, for the tokens at `positions`.
+pub(super) fn count_search(
+    cx: &mut Context,
+    core: &waste_attn::Indexer,
+    heads: usize,
+    keys: &RowCache,
+    positions: Range<usize>,
+) {
+    let held = keys.rows_within(positions.end);
+    let scores: usize = positions.map(|position| core.keys_scored(position)).sum();
+    let bytes = 4 * keys.width() * held.min(scores);
+    cx.profiler.count(Phase::Indexer, bytes, scores * heads * keys.width());
 }
 
 /// An indexer, bound to its weights.
@@ -182,18 +199,18 @@ impl Indexer {
         let [search, q, k, gates, fused, weights] = shape
             .buffers(cx.tokens)
             .map(|len| scratch.split_off_mut(..len).expect("in `scratch_floats`"));
-        let mut ends = batch.spans.iter().map(|span| batch.position(span.segment, span.tokens.end));
-        // Calibration has to see the input of every matrix, however short its texts are.
-        let needs_queries = cx.hook.is_some() || ends.any(|end| core.keys_scored(end - 1) > 0);
+        let needs_queries = needs_queries(cx, batch, core);
         scorer.project(cx, inputs, needs_queries, Projected { q, k, gates, fused, weights });
         let weights = matches!(projections, Projections::Latent(_)).then_some(&*weights);
 
-        let Shape { heads, head_dim, gate_dim, is_pooled, .. } = *shape;
+        let Shape { heads, head_dim, gate_dim, .. } = *shape;
         batch.for_states(layer, |rows, state| {
             let positions = state.first..state.first + rows.len();
             let mut state = IndexerState {
                 keys: state.row_cache(Part::IndexKeys),
-                unfinished: is_pooled.then(|| state.row_window(Part::UnfinishedKey)),
+                unfinished: state
+                    .owns(Part::UnfinishedKey)
+                    .then(|| state.row_window(Part::UnfinishedKey)),
             };
             let (k, gates) = (&k[span(&rows, head_dim)], &mut gates[span(&rows, gate_dim)]);
             core.add_keys(cx.engine, &mut state, k, gates);
@@ -201,10 +218,7 @@ impl Indexer {
             let weights = weights.map(|weights| &weights[span(&rows, heads)]);
             let chosen = &mut choice.chosen[span(&rows, width)];
             core.choose(cx.engine, state.keys, q, weights, search, chosen);
-
-            let bytes = 4 * head_dim * core.keys_scored(positions.end - 1);
-            let scores: usize = positions.map(|position| core.keys_scored(position)).sum();
-            cx.profiler.count(Phase::Indexer, bytes, scores * heads * head_dim);
+            count_search(cx, core, heads, state.keys, positions);
         });
         cx.profiler.lap(Phase::Indexer);
     }

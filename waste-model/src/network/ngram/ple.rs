@@ -84,25 +84,28 @@ impl Ple {
         });
         batch.for_states(layer, |rows, state| {
             let floats = rows.start * width..rows.end * width;
-            let (earlier, inputs) = (state.row_window(Part::NgramInputs), &keys[floats.clone()]);
-            self.convolve(cx.engine, earlier, inputs, &mut streams[floats]);
-            earlier.extend(inputs);
+            let inputs = &keys[floats.clone()];
+            let earlier =
+                state.owns(Part::NgramInputs).then(|| state.row_window(Part::NgramInputs));
+            self.convolve(cx.engine, earlier.as_deref(), inputs, &mut streams[floats]);
+            earlier.into_iter().for_each(|earlier| earlier.extend(inputs));
         });
     }
 
     /// `streams += silu(conv(inputs))`, for the tokens of one sequence that follow the `earlier` ones.
+    /// A convolution of one tap keeps none.
     fn convolve(
         &self,
         engine: &mut Engine,
-        earlier: &RowWindow,
+        earlier: Option<&RowWindow>,
         inputs: &[f32],
         streams: &mut [f32],
     ) {
         let (backend, width, hidden) = (engine.backend(), self.key.rows(), self.value.rows());
-        let first = earlier.positions();
+        let first = earlier.map_or(0, RowWindow::positions);
         let input = |position: usize| match position.checked_sub(first) {
             Some(token) => &inputs[token * width..][..width],
-            None => earlier.row(position),
+            None => earlier.expect("the position is an earlier one").row(position),
         };
         engine.for_each(streams.chunks_mut(hidden).enumerate(), |worker, (row, x)| {
             let (token, channel) = (row * hidden / width, row * hidden % width);

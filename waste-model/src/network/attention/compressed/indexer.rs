@@ -6,6 +6,7 @@ use waste_attn::{Indexer, RowCache, SearchInputs, Sparsity};
 use waste_format::model as spec;
 
 use crate::compute::{Context, Phase};
+use crate::network::attention::indexer::{count_search, needs_queries};
 use crate::network::attention::span;
 use crate::network::batch::Batch;
 use crate::network::carried::{CarriedWidths, Choice};
@@ -109,9 +110,7 @@ impl EntryIndexer {
     ) -> ProjectedIndexer<'a> {
         let (queries, rest) = buffer.split_at_mut(cx.tokens * self.queries.rows());
         let weights = &mut rest[..cx.tokens * self.weights.rows()];
-        // Early tokens see every entry and need no query. Calibration needs the inputs regardless.
-        let mut ends = batch.spans.iter().map(|span| batch.position(span.segment, span.tokens.end));
-        if cx.hook.is_some() || ends.any(|end| self.core.keys_scored(end - 1) > 0) {
+        if needs_queries(cx, batch, &self.core) {
             cx.project(latents, [(&self.queries, queries)]);
             cx.project(x, [(&self.weights, weights)]);
         }
@@ -137,15 +136,12 @@ impl ProjectedIndexer<'_> {
         }
         // The scores' common factor changes no choice, and is left out.
         let weights = Some(&self.weights[span(rows, heads)]);
-        let keys = keys.rows(0..keys.rows_within(end));
-        let inputs = SearchInputs { first, queries, weights, keys };
+        let seen = keys.rows(0..keys.rows_within(end));
+        let inputs = SearchInputs { first, queries, weights, keys: seen };
         let chosen = &mut choice.chosen[span(rows, choice.chosen_width)];
         let candidates = &mut choice.candidates[span(rows, shape.candidates_width())];
         core.search(cx.engine, inputs, scratch, chosen, candidates);
-
-        let scores: usize = (first..end).map(|position| core.keys_scored(position)).sum();
-        let bytes = 4 * keys.len().min(scores * head_dim);
-        cx.profiler.count(Phase::Indexer, bytes, scores * heads * head_dim);
+        count_search(cx, core, heads, keys, first..end);
         cx.profiler.lap(Phase::Indexer);
     }
 }

@@ -75,9 +75,8 @@ pub(super) fn state(entries: &spec::Entries, layer: &mut LayerShape) {
     let mut compressed = |compressor, rows: Part, unfinished: Part| {
         let shape = shape(compressor, stride);
         layer.own(rows, PartShape::RowCache { width: shape.width, stride });
-        if let window @ 1.. = shape.reach() - 1 {
-            layer.own(unfinished, PartShape::RowWindow { width: 2 * shape.input_width(), window });
-        }
+        let (width, window) = (2 * shape.input_width(), shape.reach() - 1);
+        layer.own(unfinished, PartShape::RowWindow { width, window });
     };
     compressed(compressor, Part::Entries, Part::UnfinishedEntry);
     match keys.as_deref() {
