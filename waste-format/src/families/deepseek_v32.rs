@@ -22,6 +22,7 @@ pub(super) const FAMILY: Family = Family {
 
 /// The names of sparse attention in `layer_types`: in the releases, and as transformers saves it.
 pub(super) const SPARSE: [&str; 2] = ["deepseek_sparse_attention", "indexed_attention"];
+const KEY_NORM: &str = "index_k_norm_type";
 
 pub(super) fn fill_defaults(config: &mut Map<String, Value>) {
     resolve_alias(config, "num_experts", EXPERTS);
@@ -82,6 +83,11 @@ pub(super) fn indexer(
     let Some(q_a) = &mla.q_a else {
         return Err(text.invalid("q_lora_rank", "must be above 0, since the indexer needs it"));
     };
+    // Only other engines read these keys: positions that are always chosen, and another norm.
+    sizes.refuse(&["index_init_tokens", "index_local_tokens"])?;
+    if sizes.text(KEY_NORM)?.is_some_and(|norm| !matches!(norm, "layer" | "layernorm")) {
+        return Err(sizes.unsupported(KEY_NORM));
+    }
     let at = at.child("self_attn.indexer");
     let (heads, head_dim) = (sizes.dim(heads_key)?, sizes.dim("index_head_dim")?);
     Ok(LatentIndexer::new(&at, IndexQueries::new(&at, &q_a.proj, heads, head_dim)))

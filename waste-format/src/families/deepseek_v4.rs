@@ -145,6 +145,9 @@ pub(super) fn push_layer(
     moe: Moe,
     has_late_pre: bool,
 ) -> Result<()> {
+    // SGLang tells V4 from V4.1 by these keys.
+    text.require("q_head_norm", attention.has_query_norm)?;
+    text.require("hc_pre_from_prev_sublayer", has_late_pre)?;
     let attention = Attention::Compressed(attention.into());
     let mut layer = Layer {
         attention_norm: at.norm("attn_norm", model.hidden),

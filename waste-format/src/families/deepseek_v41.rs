@@ -39,7 +39,7 @@ const KEYS: &str = "num_attention_heads num_key_value_heads head_dim qk_rope_hea
     hc_eps moe_intermediate_size n_routed_experts n_shared_experts num_experts_per_tok scoring_func \
     topk_method norm_topk_prob routed_scaling_factor swiglu_limit expert_dtype engram_layer_ids \
     engram_num_embeddings engram_max_ngram_size engram_vocab_size engram_n_heads engram_head_dim \
-    engram_pad_token_id engram_compressed_vocab_size";
+    engram_pad_token_id engram_compressed_vocab_size q_head_norm hc_pre_from_prev_sublayer";
 const ROPE_KEYS: &str =
     "type rope_type rope_theta factor beta_fast beta_slow original_max_position_embeddings";
 

@@ -45,7 +45,6 @@ fn describe(config: &Config, model: &mut Model) -> Result<()> {
     text.require("use_grouped_topk", true)?;
     let dsa = text.required(DSA, text.object(DSA)?)?;
     dsa.require("index_rope_dim", 0)?;
-    dsa.require("index_k_norm_type", "layernorm")?;
     dsa.require("index_topk_freq", 1)?;
 
     kimi::describe(config, model)?;

@@ -221,6 +221,9 @@ fn what_is_not_implemented_or_makes_no_model_is_refused_by_name() {
         ("deepseek_v32", "index_head_dim", json!(32)),
         ("deepseek_v32", "q_lora_rank", json!(null)),
         ("deepseek_v32", "rope_interleave", json!(false)),
+        ("deepseek_v32", "index_init_tokens", json!(16)),
+        ("glm_moe_dsa", "index_local_tokens", json!(1024)),
+        ("glm5_next", "index_k_norm_type", json!("rms")),
         ("glm_moe_dsa", "indexer_rope_interleave", json!(false)),
         ("glm_moe_dsa", "index_topk_pattern", json!("SFFFFFFF")),
         ("glm_moe_dsa", "index_topk_pattern", json!("FS")),
@@ -247,6 +250,10 @@ fn what_is_not_implemented_or_makes_no_model_is_refused_by_name() {
         (v4, "compress_ratios", json!(vec![1; 8])),
         (v4, "rope_scaling/type", json!("linear")),
         (v4, "engram_layer_ids", json!([1])),
+        (v4, "q_head_norm", json!(false)),
+        (v4, "hc_pre_from_prev_sublayer", json!(true)),
+        (v41, "q_head_norm", json!(true)),
+        (v41, "hc_pre_from_prev_sublayer", json!(false)),
         (v41, "compress_ratios", json!(vec![4; 8])),
         (v41, "kv_source_layer_ids", json!([2])),
         (v41, "kv_source_layer_ids", json!([0, 2, 4])),
@@ -280,8 +287,14 @@ fn keys_that_change_no_logit_are_taken() {
         "auto_map": {}, "attention_dropout": 0.1, "temperature": 0.6, "image_token_id": 9,
         "dspark_block_size": 5, "_name_or_path": "x", "not_set": null,
     });
-    for family in ["deepseek_v41", "kimi_k31"] {
-        let [plain, more] = [json!({}), harmless.clone()].map(|keys| with(family, keys).unwrap());
+    for (family, keys) in [
+        ("deepseek_v41", harmless.clone()),
+        ("kimi_k31", harmless),
+        ("deepseek_v32", json!({ "index_k_norm_type": "layer", "index_init_tokens": 0 })),
+        ("deepseek_v4", json!({ "q_head_norm": true, "hc_pre_from_prev_sublayer": false })),
+        ("deepseek_v41", json!({ "q_head_norm": false, "hc_pre_from_prev_sublayer": true })),
+    ] {
+        let [plain, more] = [json!({}), keys].map(|keys| with(family, keys).unwrap());
         assert!(plain.layers == more.layers, "{family}");
     }
 }
