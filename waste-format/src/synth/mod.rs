@@ -53,6 +53,7 @@ pub fn write_manifest(
 /// Like [`write_manifest`], but of each n-gram table it writes only the pages that these `texts` of
 /// token ids read. The others are holes, which fail their checks and on most file systems take no
 /// space, so a test can afford a table of any size.
+#[doc(hidden)]
 pub fn write_sparse(
     dir: impl AsRef<Path>,
     manifest: Manifest,
