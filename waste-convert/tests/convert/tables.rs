@@ -11,7 +11,7 @@ use tempfile::TempDir;
 use waste_convert::{
     Error, Options, Progress, Reclaim, Source, Stage, Verdict, convert, estimate, verify,
 };
-use waste_format::{Container, PAGE, Table, TableFormat, TableSealer, read_json};
+use waste_format::{Container, Model, PAGE, Table, TableFormat, TableSealer, read_json};
 
 use crate::calibrate::{calibrated, with_tokenizer};
 use crate::hub::{fetch, through};
@@ -79,6 +79,35 @@ fn engram() -> Release {
     release
 }
 
+/// The Qwen with its table in FP8 under one scale, and the table's values.
+fn fp8_ple() -> (Release, Vec<f32>) {
+    let (mut release, codes) = (plain_ple(), [(0x38, 1.0), (0xC4, -3.0), (0x7E, 448.0), (0, 0.0)]);
+    release.config["quantization_config"] = json!({
+        "quant_method": "fp8", "weight_block_size": [128, 128], "modules_to_not_convert": ["model"],
+        "modules_to_convert": ["ple.ple_embedding.ngram_embedding"],
+    });
+    let code = |index: usize| codes[index * index / 7 % 4];
+    for number in 0..12 {
+        let bytes = (0..160 * 16).map(|i| code(number * 160 * 16 + i).0).collect();
+        release.tensors.insert(part(number), (Dtype::F8_E4M3, vec![160, 16], bytes));
+    }
+    let quarter = (Dtype::BF16, vec![1], vec![0x80, 0x3E]);
+    release.tensors.insert(format!("{PLE}.ngram_embedding.weight_scale"), quarter);
+    (release, (0..1920 * 16).map(|i| code(i).1 / 4.0).collect())
+}
+
+/// The DeepSeek with its table in MXFP4, and the table's values.
+fn mxfp4_engram() -> (Release, Vec<f32>) {
+    let mut release = engram();
+    release.config["quantization_config"] =
+        json!({ "quant_method": "fp8", "engram_embed_quant": "mxfp4" });
+    let codes = (0..168 * 32).map(|i| [0xA1, 0x07, 0x4D][i % 3]).collect();
+    release.tensors.insert(format!("{ENGRAM}.weight"), (Dtype::I8, vec![168, 32], codes));
+    let values = [0.5, -1.0, 6.0, 0.0, -3.0, 2.0];
+    let value = |i: usize| values[i % 6] * 2_f32.powi((i / 32 % 11) as i32 - 12);
+    (release, (0..168 * 64).map(value).collect())
+}
+
 fn with_tokens(release: &Release, [first, second, third]: [&str; 3]) -> TempDir {
     let (source, vocab) = (release.write(2), json!({ first: 0, second: 1, third: 2 }));
     let tokenizer =
@@ -137,6 +166,29 @@ fn a_table_in_one_tensor_may_have_rows_of_any_finite_size() {
     let (_out, container) = converted(&release.write(1), &native());
     let stored = table_rows(&container.tables()[0]);
     assert!(stored.iter().zip(values).all(|(a, b)| (a - b).abs() <= b.abs() / 200.0 + 1e-38));
+}
+
+#[test]
+fn a_table_in_a_narrower_release_is_decoded_and_predicted() {
+    let ((qwen, qwen_values), (deepseek, deepseek_values)) = (fp8_ple(), mxfp4_engram());
+    let sources = [qwen.write(3), with_tokens(&deepseek, ["a", "b", "A"])];
+    for (source, values) in sources.iter().zip([qwen_values, deepseek_values]) {
+        for (options, format) in [(lossless(), TableFormat::F32), (native(), TableFormat::Q8)] {
+            let (out, container) = converted(source, &options);
+            let (table, sound) = (&container.tables()[0], verdict(&out, Some(source)));
+            assert!(format == TableFormat::Q8 || table_rows(table) == values);
+            assert!(sound.damage.is_empty() && sound.comparison.unwrap().tables.worst < 0.01);
+            let predicted = estimate(&Source::resolve(source).unwrap(), &options).unwrap().manifest;
+            assert_eq!([predicted.tables()[0].format, table.entry().format], [format; 2]);
+        }
+    }
+    let download = |release: &Release| Model::from_config(&release.config).unwrap().source_bytes();
+    for (mut release, saved) in [(qwen, 1920 * 16 - 4), (deepseek, 168 * 32)] {
+        let narrow = download(&release);
+        let keys = release.config["quantization_config"].as_object_mut().unwrap();
+        keys.retain(|key, _| !matches!(key.as_str(), "modules_to_convert" | "engram_embed_quant"));
+        assert_eq!(download(&release) - narrow, saved);
+    }
 }
 
 #[test]

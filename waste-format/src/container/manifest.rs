@@ -158,7 +158,7 @@ impl Manifest {
         }
         let (layout, narrower) = distinct_layouts(&model, layout, &banks)?;
         let tables = model.ngram_layers().map(|(layer, ngram)| {
-            TableEntry::new(&model, layer, ngram, TableFormat::released(ngram).narrowed())
+            TableEntry::new(&model, layer, ngram, model.released_table(ngram).narrowed())
         });
         Ok(Self {
             tables: tables.collect(),

@@ -1,8 +1,8 @@
 //! The layout of a container, from a config and conversion settings alone.
 
 use crate::{
-    Bank, ExpertFormat, FieldError, Manifest, Model, RecordLayout, Role, Storage, TableFormat,
-    Tensor, TrunkEntry, Vq,
+    Bank, ExpertFormat, FieldError, Manifest, Model, RecordLayout, Role, Storage, Tensor,
+    TrunkEntry, Vq,
 };
 
 /// An 8-bit trunk below this size is the default.
@@ -100,8 +100,7 @@ impl Manifest {
         if !settings.exact_tables {
             return Ok(manifest);
         }
-        let released: Vec<_> =
-            model.ngram_layers().map(|(_, n)| TableFormat::released(n)).collect();
+        let released: Vec<_> = model.ngram_layers().map(|(_, n)| model.released_table(n)).collect();
         Ok(manifest.with_table_formats(|table| released[table]))
     }
 

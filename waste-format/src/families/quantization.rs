@@ -7,6 +7,7 @@ use serde_json::Value;
 use wildmatch::WildMatch;
 
 use crate::files::fields::{Fields, MAX_DIM, Result};
+use crate::model::Ngram;
 use crate::{ExpertFormat, Model, Part, Role, TableFormat, Tensor};
 
 const KEY: &str = "quantization_config";
@@ -32,6 +33,8 @@ struct Quantization {
     scheme: Scheme,
     /// The scheme of the routed experts, which DeepSeek V4 keeps narrower than its other projections.
     experts: Scheme,
+    /// The scheme of the n-gram tables, if they are not as in their family's first release.
+    tables: Option<Scheme>,
     /// Patterns for the modules that are not quantized, with a dot before and after their names.
     exempt: Vec<WildMatch>,
 }
@@ -65,6 +68,7 @@ impl Quantization {
         Ok(Self {
             scheme,
             experts,
+            tables: table_scheme(&fields),
             exempt: exempt.map(|pattern| WildMatch::new(&pattern)).collect(),
         })
     }
@@ -87,6 +91,16 @@ impl Scheme {
         };
         bytes as u64
     }
+}
+
+/// The scheme that a config gives its n-gram tables, if it names one.
+fn table_scheme(fields: &Fields) -> Option<Scheme> {
+    if fields.get("engram_embed_quant").is_some_and(|name| name == "mxfp4") {
+        return Some(Scheme::Mxfp4);
+    }
+    let mut modules =
+        fields.get("modules_to_convert")?.as_array()?.iter().filter_map(Value::as_str);
+    modules.any(|name| name.ends_with("ngram_embedding")).then_some(Scheme::Fp8([WHOLE; 2]))
 }
 
 /// The scheme of a config that the compressed-tensors library wrote.
@@ -167,6 +181,11 @@ impl Model {
         }
     }
 
+    /// The narrowest format that keeps the release's table of `ngram` exactly, going by its config.
+    pub(crate) fn released_table(&self, ngram: &Ngram) -> TableFormat {
+        self.quantization().tables.map_or(TableFormat::usual(ngram), |_| TableFormat::F32)
+    }
+
     /// The rows and the columns of the blocks that share a scale, if the release is in FP8.
     pub fn released_fp8_block(&self) -> Option<[usize; 2]> {
         match self.quantization().scheme {
@@ -195,8 +214,9 @@ impl Model {
             let count = self.moe_layers().count() * moe.experts;
             quantization.experts.matrix_bytes(rows, cols).saturating_mul(count as u64)
         });
-        let tables = self.ngram_layers().map(|(_, ngram)| {
-            ngram.rows * TableFormat::released(ngram).row_bytes(ngram.width) as u64
+        let tables = self.ngram_layers().map(|(_, ngram)| match quantization.tables {
+            Some(scheme) => scheme.matrix_bytes(ngram.rows as usize, ngram.width),
+            None => ngram.rows * TableFormat::usual(ngram).row_bytes(ngram.width) as u64,
         });
         trunk.chain(matrices).chain(tables).fold(0, u64::saturating_add)
     }

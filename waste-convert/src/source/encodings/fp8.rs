@@ -22,6 +22,18 @@ pub(super) const DEEPSEEK: Encoding = Encoding { stored_names: deepseek_names, .
 pub(super) const COMPRESSED_TENSORS: Encoding =
     Encoding { stored_names: |name| vec![name.to_owned(), format!("{name}_scale")], ..SCALE_INV };
 
+/// `X.shard_N.weight` and `X.weight_scale`: a part of an n-gram table, and the scale of all its parts.
+pub(super) const TABLE_PART: Encoding = Encoding {
+    stored_names: |name| {
+        let table = name.rsplit_once(".shard_").map(|(table, _)| format!("{table}.weight"));
+        vec![name.to_owned(), format!("{}_scale", table.as_deref().unwrap_or(name))]
+    },
+    recognize: |stored, block| {
+        recognize(stored, block).filter(|_| stored[1].shape.iter().all(|&side| side == 1))
+    },
+    ..SCALE_INV
+};
+
 /// The value of each byte: a sign, four bits of exponent and three of fraction.
 const VALUES: [f32; 256] = {
     let (mut values, mut code) = ([f32::NAN; 256], 0);

@@ -33,6 +33,7 @@ pub(super) const ENCODINGS: &[Encoding] = &[
     mxfp4::DEEPSEEK,
     fp8::DEEPSEEK,
     fp8::COMPRESSED_TENSORS,
+    fp8::TABLE_PART,
 ];
 
 /// The rows and the columns of the blocks that share a scale, if the config gives them.

@@ -25,8 +25,8 @@ pub enum TableFormat {
 impl TableFormat {
     pub(super) const ALL: [Self; 4] = [Self::Q8, Self::Fp8, Self::Bf16, Self::F32];
 
-    /// The format in which releases have a table of this kind.
-    pub(crate) fn released(ngram: &Ngram) -> Self {
+    /// The format in which a release has a table of this kind, unless its config names another.
+    pub(crate) fn usual(ngram: &Ngram) -> Self {
         match ngram.kind {
             NgramKind::Engram(_) if Self::Fp8.holds(ngram.width) => Self::Fp8,
             _ => Self::Bf16,
