@@ -3,8 +3,8 @@
 use waste_model::format::{Settings, synth};
 use waste_model::{Model, Phase};
 
+use super::{ids, options};
 use crate::state::sparse_families;
-use crate::{ids, options};
 
 #[test]
 fn only_the_indexer_works_more_as_the_context_grows() {

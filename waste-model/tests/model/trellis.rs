@@ -1,10 +1,8 @@
 //! Trellis codes keep the promises of every format: no choice of placement changes a bit.
 
-mod support;
-
 use std::ops::ControlFlow;
 
-use support::{distance, record};
+use crate::support::{distance, record};
 use tempfile::TempDir;
 use waste_model::format::synth::{self, Shape};
 use waste_model::format::{self, ExpertFormat, Manifest, Role, Storage, Tensor, Trellis};

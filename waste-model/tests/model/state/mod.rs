@@ -4,7 +4,7 @@
 
 mod calibration;
 mod samples;
-#[path = "../support/sparse_families.rs"]
+#[path = "../../support/sparse_families.rs"]
 pub mod sparse_families;
 mod stored;
 

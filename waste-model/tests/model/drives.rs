@@ -1,11 +1,9 @@
 //! A trunk that streams, and mirrors: other places for the same bits.
 
-mod support;
-
 use std::fs;
 use std::path::Path;
 
-use support::{distance, record};
+use crate::support::{distance, record};
 use tempfile::{TempDir, tempdir};
 use waste_model::format::Manifest;
 use waste_model::format::synth::{self, Shape};

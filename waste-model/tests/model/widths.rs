@@ -1,11 +1,9 @@
 //! Containers whose layers have experts of different widths.
 
-mod support;
-
 use std::fs;
 use std::ops::ControlFlow;
 
-use support::{distance, record};
+use crate::support::{distance, record};
 use tempfile::{TempDir, tempdir};
 use waste_model::format::synth::{self, Shape};
 use waste_model::format::{self, Manifest, Trellis};

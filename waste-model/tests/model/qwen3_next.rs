@@ -1,12 +1,10 @@
 //! Qwen3-Next and Qwen3.5 on random weights: their recurrent state, their defaults and what they
 //! refuse.
 
-mod support;
-
 use std::ops::ControlFlow;
 
+use crate::support::{distance, record};
 use serde_json::{Value, json};
-use support::{distance, record};
 use tempfile::{TempDir, tempdir};
 use waste_model::format::model::Attention;
 use waste_model::format::{self, Manifest, Settings, synth};

@@ -1,11 +1,10 @@
 //! Where weights lie and how work is shared out must not change a result.
 
 mod ngram;
-mod support;
 
 use std::path::Path;
 
-use support::{distance, record};
+use crate::support::{distance, record};
 use tempfile::TempDir;
 use waste_model::format::Manifest;
 use waste_model::format::synth::{self, Shape};

@@ -9,7 +9,7 @@ use waste_model::format::{self, Container, Manifest, Settings, Table, synth};
 use waste_model::{Error, Model, Observer, Options, Plan, Progress, Segment};
 
 use super::ids;
-use super::support::record;
+use crate::support::record;
 
 /// Three layers, of which the first and the last have a table with 8 columns of about this size.
 fn manifest(column_rows: u64) -> Manifest {

@@ -1,13 +1,11 @@
 //! Qwen3 MoE on random weights: its defaults, its options and what it refuses.
 
-mod support;
-
 use std::fs;
 use std::ops::ControlFlow;
 use std::path::Path;
 
+use crate::support::{Record, distance, record};
 use serde_json::{Value, json};
-use support::{Record, distance, record};
 use waste_model::format::model::{Attention, Gqa};
 use waste_model::format::{self, FieldError, Manifest, Settings, Storage, synth};
 use waste_model::{Model, Options, Precision};

@@ -2,13 +2,11 @@
 
 mod hyper;
 mod sparse;
-mod state;
-mod support;
 
 use std::ops::ControlFlow;
 
+use crate::support::{distance, record};
 use serde_json::{Value, json};
-use support::{distance, record};
 use tempfile::TempDir;
 use waste_model::format::{self, Settings, Storage, synth};
 use waste_model::{Generation, Generator, Logits, Model, Options, Precision, Sampling, Segment};

@@ -1,0 +1,24 @@
+//! Tests of whole models with random weights. They are one program, since each program takes seconds
+//! to build.
+
+mod checksums;
+mod drafts;
+mod drives;
+mod failures;
+mod families;
+mod generation;
+mod images;
+mod integrity;
+mod placement;
+mod prefixes;
+mod qwen3_moe;
+mod qwen3_next;
+mod sessions;
+mod state;
+#[path = "../support/mod.rs"]
+mod support;
+mod thinking;
+mod tool_calls;
+mod trellis;
+mod widths;
+mod windows;
