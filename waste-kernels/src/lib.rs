@@ -24,7 +24,7 @@
 //! | Module | What it holds |
 //! |---|---|
 //! | [`math`] | Scalar functions such as `exp`, written so that loops over them vectorise |
-//! | `memory` | Aligned buffers, two-dimensional views and prefetch hints |
+//! | `memory` | Aligned buffers, pages that grow, two-dimensional views and prefetch hints |
 //! | `threads` | The team of compute threads |
 //! | `formats` | Views of stored weights, and the list of what a new weight format touches |
 //! | `backends` | The kernels for each instruction set, behind capability tokens |
@@ -51,6 +51,7 @@ pub use backends::Backend;
 pub use engine::{Engine, Limits, Sizes, Worker};
 pub use formats::Matrix;
 pub use formats::codebooks::Codebooks;
-pub use memory::{Floats, Grid, GridMut};
+pub use formats::kv::KvBits;
+pub use memory::{Floats, Grid, GridMut, PagedBytes};
 pub use ops::{Activation, DeltaRuleInputs, Gathered};
 pub use products::{Form, Method, Operand, Tile, Tokens};

@@ -63,7 +63,7 @@ pub use plan::Plan;
 pub use state::{Image, Logits, Segment, Session};
 pub use waste_cache::{HotlistError, Policy as CachePolicy, Stats};
 pub use waste_io::CpuList;
-pub use waste_kernels::Backend;
+pub use waste_kernels::{Backend, KvBits};
 pub use waste_sample::{Distribution, Sampler, Sampling, SamplingError};
 pub use {waste_format as format, waste_io as io, waste_tokenizer as tokenizer};
 

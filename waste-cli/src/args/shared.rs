@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 use clap::{Args, ValueEnum};
 use serde_json::{Map, Value};
-use waste_model::{CachePolicy, Error, Options};
+use waste_model::{CachePolicy, Error, KvBits, Options};
 
 use super::sampling::{GrammarFlags, REPLY, SamplingFlags};
 use crate::environment::{self, MAX_THREADS};
@@ -109,6 +109,9 @@ pub struct Engine {
     /// Positions for prompt and output together [default: 4096]
     #[arg(long, value_name = "N", value_parser = positive, help_heading = ENGINE)]
     pub ctx: Option<usize>,
+    /// Bits for each number in the attention caches: 32, 16 or 8 [default: 16; 32 at exact precision]
+    #[arg(long, value_name = "BITS", value_parser = kv_bits, help_heading = ENGINE)]
+    pub kv_bits: Option<KvBits>,
     /// Compute threads; 0 is one per core, or per CPU of --cpus
     #[arg(long, value_name = "N", default_value_t = 0, value_parser = threads, help_heading = ENGINE)]
     pub threads: usize,
@@ -168,6 +171,7 @@ impl Engine {
             options = options.cpus(list.parse().context("--cpus")?);
         }
         options = self.mirror.iter().fold(options, Options::mirror);
+        options = self.kv_bits.into_iter().fold(options, Options::kv_bits);
         if let Some(patches) = self.max_patches {
             options = options.max_patches(patches);
         }
@@ -222,6 +226,10 @@ impl From<Policy> for CachePolicy {
 
 pub fn positive(text: &str) -> Result<usize, &'static str> {
     text.parse().ok().filter(|&number| number > 0).ok_or("expected a whole number above 0")
+}
+
+fn kv_bits(text: &str) -> Result<KvBits, &'static str> {
+    text.parse().ok().and_then(KvBits::from_bits).ok_or("expected 32, 16 or 8")
 }
 
 pub fn threads(text: &str) -> Result<usize, String> {

@@ -52,8 +52,8 @@ fn uses(command: &str, arg: &Arg) -> bool {
         ("session" | "stop" | "raw" | "learn", _) => converses,
         ("grammar" | "grammar_file" | "ignore_eos", _) => converses,
         ("budget" | "ctx" | "threads" | "cpus" | "chunk", _) => runs || describes,
-        ("stream_trunk" | "experts_per_token", _) => runs || describes,
-        ("precision" | "no_direct_io" | "verify" | "no_verify", _) => runs || command == "plan",
+        ("stream_trunk" | "experts_per_token" | "kv_bits" | "precision", _) => runs || describes,
+        ("no_direct_io" | "verify" | "no_verify", _) => runs || command == "plan",
         ("no_drafts", _) => converses || describes || matches!(command, "eval" | "serve"),
         (_, Some(REPLY)) => converses || matches!(command, "bench" | "serve"),
         (_, Some(ENGINE)) => runs,
@@ -100,7 +100,7 @@ impl Invocation<'_> {
                 Some(format!("in `waste {name}`"))
             }
             ("run" | "eval", "max_patches") => without("image"),
-            ("plan", "precision" | "no_direct_io" | "verify" | "no_verify") => without("measure"),
+            ("plan", "no_direct_io" | "verify" | "no_verify") => without("measure"),
             ("serve", "json") => without("plan"),
             ("serve", "state_limit") => without("state_dir"),
             ("serve", "allow_local_images" | "max_patches") => without("vision"),

@@ -32,6 +32,18 @@ pub(crate) trait Simd: Copy {
     fn mul_add(self, a: Self::V, b: Self::V, c: Self::V) -> Self::V;
     fn sum(self, value: Self::V) -> f32;
 
+    /// Widens 16 `f16` values.
+    #[inline(always)]
+    fn load_halves(self, from: &[u8; 32]) -> Self::V {
+        self.load(&bytemuck::cast::<_, [half::f16; 16]>(*from).map(half::f16::to_f32))
+    }
+
+    /// Widens 16 `i8` values.
+    #[inline(always)]
+    fn load_signed_bytes(self, from: &[u8; 16]) -> Self::V {
+        self.load(&from.map(|byte| f32::from(byte as i8)))
+    }
+
     /// Loads a vector from two halves that lie apart in memory.
     #[inline(always)]
     fn join(self, low: &[f32; 8], high: &[f32; 8]) -> Self::V {

@@ -21,6 +21,7 @@
 
 pub(crate) mod codebooks;
 mod grouped;
+pub(crate) mod kv;
 mod rvq;
 pub(crate) mod trellis;
 

@@ -4,6 +4,7 @@
 mod convolution;
 mod delta_rule;
 mod gathered;
+mod kv_rows;
 mod matmul;
 pub(crate) mod rotation;
 mod streams;

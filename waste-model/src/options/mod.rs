@@ -8,7 +8,7 @@ use std::time::Duration;
 use waste_cache::Policy;
 use waste_format::model as spec;
 use waste_io::{Access, CpuList};
-use waste_kernels::Backend;
+use waste_kernels::{Backend, KvBits};
 
 use crate::{Error, Result};
 
@@ -34,9 +34,9 @@ pub(crate) enum CheckPolicy {
 
 /// How a model is opened.
 ///
-/// Only [`precision`](Self::precision), [`backend`](Self::backend) and [`chunk`](Self::chunk) can
-/// change a logit, and only by rounding. The others leave every bit as it is, except that
-/// [`max_patches`](Self::max_patches) changes what is seen of an image, and
+/// Only [`precision`](Self::precision), [`kv_bits`](Self::kv_bits), [`backend`](Self::backend) and
+/// [`chunk`](Self::chunk) can change a logit, and only by rounding. The others leave every bit as
+/// it is, except that [`max_patches`](Self::max_patches) changes what is seen of an image, and
 /// [`experts_per_token`](Self::experts_per_token) what is used of the model.
 #[derive(Clone, Debug, Default)]
 #[must_use]
@@ -49,6 +49,7 @@ pub struct Options {
     pub(crate) cpus: Option<CpuList>,
     pub(crate) backend: Option<Backend>,
     pub(crate) precision: Precision,
+    kv_bits: Option<KvBits>,
     pub(crate) chunk: usize,
     pub(crate) buffered: bool,
     pub(crate) verify: bool,
@@ -139,6 +140,12 @@ impl Options {
         Self { precision, ..self }
     }
 
+    /// The width of every attention cache. By default it is 16 bits at fast precision and 32 at exact,
+    /// whatever the budget. Recurrent states are always `f32`.
+    pub fn kv_bits(self, bits: KvBits) -> Self {
+        Self { kv_bits: Some(bits), ..self }
+    }
+
     /// The most positions in one batch. The default, 0, is as many as the budget allows.
     pub fn chunk(self, positions: usize) -> Self {
         Self { chunk: positions, ..self }
@@ -217,6 +224,13 @@ impl Options {
     /// container.
     pub fn hotlist(self, path: impl Into<PathBuf>) -> Self {
         Self { hotlist: Some(path.into()), ..self }
+    }
+
+    pub(crate) fn chosen_kv_bits(&self) -> KvBits {
+        self.kv_bits.unwrap_or(match self.precision {
+            Precision::Fast => KvBits::F16,
+            Precision::Exact => KvBits::F32,
+        })
     }
 
     pub(crate) fn timeout(&self) -> Duration {

@@ -15,7 +15,7 @@ use crate::compute::MAX_DECODE_TOKENS;
 use crate::network::{Architecture, Scratch};
 use crate::state::LayerShape;
 use crate::weights::trunk::{self, Splits};
-use crate::{Error, Options, Result, Sampler, images};
+use crate::{Error, KvBits, Options, Result, Sampler, images};
 
 const DEFAULT_CONTEXT: usize = 4096;
 /// Positions are exact in an `f32` up to here.
@@ -38,6 +38,8 @@ const PROCESS_BYTES: u64 = 20 << 20;
 pub struct Plan {
     /// The positions that a session holds.
     pub ctx: usize,
+    /// The width of its attention caches.
+    pub kv_bits: KvBits,
     /// The weights that every token needs. An embedding table that is not also the head is left out,
     /// and stays on disk.
     pub trunk_bytes: u64,
@@ -207,6 +209,7 @@ impl Plan {
             is_enough.then(|| min_expert_cache + shares.cache / record_bytes * record_bytes);
         Ok(Self {
             ctx,
+            kv_bits: options.chosen_kv_bits(),
             trunk_bytes,
             state_bytes,
             scratch_bytes,

@@ -107,6 +107,25 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
+    fn load_halves(self, from: &[u8; 32]) -> Self::V {
+        let [low, high]: [__m128i; 2] = cast(*from);
+        // SAFETY: `self` proves the features.
+        unsafe { [_mm256_cvtph_ps(low), _mm256_cvtph_ps(high)] }
+    }
+
+    #[inline(always)]
+    fn load_signed_bytes(self, from: &[u8; 16]) -> Self::V {
+        let [low, high]: [i64; 2] = cast(*from);
+        // SAFETY: `self` proves the features.
+        unsafe {
+            [
+                _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(low))),
+                _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(high))),
+            ]
+        }
+    }
+
+    #[inline(always)]
     fn store(self, value: Self::V) -> [f32; 16] {
         cast(value)
     }

@@ -58,6 +58,18 @@ impl Simd for Avx512 {
     }
 
     #[inline(always)]
+    fn load_halves(self, from: &[u8; 32]) -> __m512 {
+        // SAFETY: `self` proves the features.
+        unsafe { _mm512_cvtph_ps(cast(*from)) }
+    }
+
+    #[inline(always)]
+    fn load_signed_bytes(self, from: &[u8; 16]) -> __m512 {
+        // SAFETY: `self` proves the features.
+        unsafe { _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(cast(*from))) }
+    }
+
+    #[inline(always)]
     fn store(self, value: __m512) -> [f32; 16] {
         cast(value)
     }

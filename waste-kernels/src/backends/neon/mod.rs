@@ -156,6 +156,28 @@ impl Simd for Neon {
     }
 
     #[inline(always)]
+    fn load_halves(self, from: &[u8; 32]) -> Self::V {
+        let [a, b, c, d]: [uint16x4_t; 4] = cast(*from);
+        // SAFETY: `self` proves the features.
+        unsafe { [widen(a), widen(b), widen(c), widen(d)] }
+    }
+
+    #[inline(always)]
+    fn load_signed_bytes(self, from: &[u8; 16]) -> Self::V {
+        let [low, high]: [int8x8_t; 2] = cast(*from);
+        // SAFETY: `self` proves the features.
+        unsafe {
+            let (low, high) = (vmovl_s8(low), vmovl_s8(high));
+            [
+                vcvtq_f32_s32(vmovl_s16(vget_low_s16(low))),
+                vcvtq_f32_s32(vmovl_high_s16(low)),
+                vcvtq_f32_s32(vmovl_s16(vget_low_s16(high))),
+                vcvtq_f32_s32(vmovl_high_s16(high)),
+            ]
+        }
+    }
+
+    #[inline(always)]
     fn store(self, value: Self::V) -> [f32; 16] {
         cast(value)
     }
