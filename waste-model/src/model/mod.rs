@@ -84,7 +84,9 @@ impl Model {
     /// An empty session, or [`Error::OutOfMemory`]. The budget covers one; see [`Plan::state_bytes`].
     pub fn session(&self) -> Result<Session> {
         let (context, vocab) = (self.plan.ctx, self.container.model().vocab);
-        Session::new(self.identity.clone(), self.network.states(context), context, vocab)
+        let bits = crate::KvBits::F32;
+        let states = self.network.states(context, bits);
+        Session::new(self.identity.clone(), states, context, bits, vocab)
     }
 
     /// Keeps the calling thread on the compute threads' CPUs while the result lives.

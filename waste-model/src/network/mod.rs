@@ -27,7 +27,7 @@ use waste_attn::{RowWindow, WindowCache};
 use waste_cache::ExpertCache;
 use waste_format::Container;
 use waste_io::DirectFile;
-use waste_kernels::{Engine, Method};
+use waste_kernels::{Engine, KvBits, Method};
 
 pub(crate) use self::architecture::Architecture;
 pub(crate) use self::attention::DraftOutcome;
@@ -117,8 +117,8 @@ impl Network {
         })
     }
 
-    pub fn states(&self, context: usize) -> Option<Vec<LayerState>> {
-        self.states.iter().map(|shape| LayerState::new(shape, context)).collect()
+    pub fn states(&self, context: usize, bits: KvBits) -> Option<Vec<LayerState>> {
+        self.states.iter().map(|shape| LayerState::new(shape, context, bits)).collect()
     }
 
     /// Runs every token of `segments`, and leaves the results in their sessions uncommitted. A pass

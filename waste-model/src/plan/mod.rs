@@ -13,7 +13,6 @@ use waste_tokenizer::Tokenizer;
 use self::shares::{MemoryDemand, TokenCount};
 use crate::compute::MAX_DECODE_TOKENS;
 use crate::network::{Architecture, Scratch};
-use crate::state::LayerShape;
 use crate::weights::trunk::{self, Splits};
 use crate::{Error, KvBits, Options, Result, Sampler, images};
 
@@ -136,13 +135,12 @@ impl Plan {
         let all_experts = records(model.moe_layers().count() * moe.experts);
 
         let (trunk_bytes, splits) = (trunk::trunk_bytes(manifest), Splits::of(manifest));
-        let parts = architecture.states.iter().flat_map(LayerShape::parts);
-        let states: Vec<_> = parts.map(|part| part.size(ctx)).collect();
+        let (kv_bits, layers) = (options.chosen_kv_bits(), architecture.states.iter());
+        let states: Vec<_> = layers.flat_map(|layer| layer.sizes(ctx, kv_bits)).collect();
         let state_bytes = states
             .iter()
             .map(|size| size.session)
-            .fold((ctx + 2 * model.vocab) as u64, u64::saturating_add)
-            .saturating_mul(4);
+            .fold(4 * (ctx + 2 * model.vocab) as u64, u64::saturating_add);
 
         let largest =
             ctx.min(if options.chunk > 0 { options.chunk } else { DEFAULT_LARGEST_BATCH });
@@ -209,7 +207,7 @@ impl Plan {
             is_enough.then(|| min_expert_cache + shares.cache / record_bytes * record_bytes);
         Ok(Self {
             ctx,
-            kv_bits: options.chosen_kv_bits(),
+            kv_bits,
             trunk_bytes,
             state_bytes,
             scratch_bytes,
@@ -230,9 +228,9 @@ impl Plan {
             threads,
             spare_bytes: ceiling.saturating_sub(floor_bytes),
             surplus_bytes: ceiling.saturating_sub(everything),
-            recurrent_bytes: states.iter().map(|size| 4 * size.recurrent).sum(),
+            recurrent_bytes: states.iter().map(|size| size.recurrent).sum(),
             paused_token_bytes: 4 * architecture.lasting_floats() as u64,
-            position_bytes: states.iter().map(|size| 4 * size.position).sum(),
+            position_bytes: states.iter().map(|size| size.position).sum(),
             vision_bytes,
             decoding_bytes: with_vision * LEAST_DECODING_BYTES + shares.decoding,
             row_reader_bytes: rows::reader_bytes(manifest, smallest) + least_row_cache,

@@ -9,6 +9,7 @@ use std::io::{Read, Result, Write};
 use std::ops::Range;
 
 use bytemuck::{cast_slice, cast_slice_mut};
+use waste_kernels::KvBits;
 
 use super::{LayerState, Part, PartState, Session, StateSnapshot};
 
@@ -55,13 +56,13 @@ impl PartState {
 }
 
 impl Session {
-    /// The size of the rows of these positions.
-    pub(crate) fn row_bytes(&self, positions: Range<usize>) -> usize {
+    /// The size of the rows of these positions, if they are stored at the width `bits`.
+    pub(crate) fn row_bytes(&self, positions: Range<usize>, _bits: KvBits) -> usize {
         4 * self.parts().map(|part| part.row_floats(positions.clone())).sum::<usize>()
     }
 
     /// The size of the state after `len` positions.
-    pub(crate) fn state_bytes(&self, len: usize, with_logits: bool) -> usize {
+    pub(crate) fn state_bytes(&self, len: usize, with_logits: bool, _bits: KvBits) -> usize {
         let floats: usize = self.parts().map(|part| part.checkpoint_floats(len)).sum();
         4 * (floats + if with_logits { self.logits.len() } else { 0 })
     }
@@ -69,7 +70,7 @@ impl Session {
     pub(crate) fn write_rows(&self, positions: Range<usize>, out: &mut dyn Write) -> Result<()> {
         let mut row = Vec::new();
         for position in positions {
-            row.resize(self.row_bytes(position..position + 1) / 4, 0.0);
+            row.resize(self.row_bytes(position..position + 1, self.kv_bits()) / 4, 0.0);
             let mut rest = &mut row[..];
             for part in self.parts() {
                 let own = rest.split_off_mut(..part.row_floats(position..position + 1));
@@ -91,11 +92,12 @@ impl Session {
         &mut self,
         positions: Range<usize>,
         wanted: Range<usize>,
+        bits: KvBits,
         source: &mut dyn Read,
     ) -> Result<()> {
         let mut row = Vec::new();
         for position in positions {
-            row.resize(self.row_bytes(position..position + 1) / 4, 0.0);
+            row.resize(self.row_bytes(position..position + 1, bits) / 4, 0.0);
             source.read_exact(cast_slice_mut(&mut row))?;
             let mut rest = &row[..];
             for part in self.parts_mut().filter(|_| wanted.contains(&position)) {
@@ -135,6 +137,7 @@ impl Session {
         &mut self,
         len: usize,
         with_logits: bool,
+        _bits: KvBits,
         source: &mut dyn Read,
     ) -> Result<()> {
         let mut fill = |floats: &mut [f32]| source.read_exact(cast_slice_mut(floats));

@@ -1,6 +1,7 @@
 //! The state that a session holds for one layer, and how a block gets at it.
 
 use waste_attn::{KdaState, KvCache, RowCache, RowWindow};
+use waste_kernels::KvBits;
 
 use super::{LayerShape, Part, PartState};
 
@@ -10,7 +11,7 @@ pub(crate) struct LayerState([Option<PartState>; Part::COUNT]);
 
 impl LayerState {
     /// An empty state for `context` positions, unless the system refuses the memory.
-    pub fn new(shape: &LayerShape, context: usize) -> Option<Self> {
+    pub fn new(shape: &LayerShape, context: usize, _bits: KvBits) -> Option<Self> {
         Self::try_from_fn(|part| shape.get(part).map(|shape| PartState::new(shape, context)))
     }
 

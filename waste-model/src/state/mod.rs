@@ -5,6 +5,7 @@ mod identity;
 mod image;
 mod layer;
 mod part;
+mod pause;
 mod segment;
 mod session;
 mod shape;

@@ -51,6 +51,14 @@ impl PartState {
         }
     }
 
+    /// Makes room for this many positions in all, unless the system refuses the memory.
+    pub fn try_reserve(&mut self, _positions: usize) -> Option<()> {
+        Some(())
+    }
+
+    /// Gives back the memory that lies past the last position, tentative or not.
+    pub fn shrink_to_fit(&mut self) {}
+
     pub fn commit(&mut self) {
         match self {
             Self::Recurrent(state) => state.commit(),

@@ -5,6 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use waste_io::AlignedBuf;
+use waste_kernels::KvBits;
 
 use super::{Identity, Image, LayerState, Logits, PartState, SpanState};
 use crate::{Error, Result};
@@ -27,6 +28,7 @@ pub struct Session {
     pub(crate) states: Vec<LayerState>,
     pub(super) tokens: Vec<u32>,
     pub(crate) context: usize,
+    kv_bits: KvBits,
     pub(super) logits: Vec<f32>,
     /// Filled by a pass, and swapped in if that pass succeeds.
     pub(crate) next_logits: Vec<f32>,
@@ -62,6 +64,7 @@ impl Session {
         model: Arc<Identity>,
         states: Option<Vec<LayerState>>,
         context: usize,
+        kv_bits: KvBits,
         vocab: usize,
     ) -> Result<Self> {
         let zeros = || bytemuck::try_zeroed_vec(vocab).ok();
@@ -73,6 +76,7 @@ impl Session {
                 states,
                 tokens,
                 context,
+                kv_bits,
                 logits,
                 next_logits,
                 has_logits,
@@ -87,7 +91,8 @@ impl Session {
     /// A copy that continues on its own, or [`Error::OutOfMemory`].
     pub fn try_clone(&self) -> Result<Self> {
         let states = self.states.iter().map(LayerState::try_clone).collect();
-        let mut copy = Self::new(self.model.clone(), states, self.context, self.logits.len())?;
+        let mut copy =
+            Self::new(self.model.clone(), states, self.context, self.kv_bits, self.logits.len())?;
         copy.tokens.extend_from_slice(&self.tokens);
         copy.logits.copy_from_slice(&self.logits);
         (copy.has_logits, copy.images) = (self.has_logits, self.images.clone());
@@ -97,6 +102,11 @@ impl Session {
     /// Every token so far.
     pub fn tokens(&self) -> &[u32] {
         &self.tokens
+    }
+
+    /// The width of its attention caches.
+    pub(crate) fn kv_bits(&self) -> KvBits {
+        self.kv_bits
     }
 
     /// How many more tokens fit.
@@ -184,7 +194,7 @@ impl Session {
     pub fn checkpoint_at(&mut self, position: usize) -> Result<()> {
         let reached = self.tokens.len() + self.paused().map_or(0, |(tokens, _)| tokens.len());
         let place = self.snapshots.binary_search_by_key(&position, |snapshot| snapshot.position);
-        let bytes = self.state_bytes(position.min(self.context), false);
+        let bytes = self.state_bytes(position.min(self.context), false, self.kv_bits);
         if let (Err(place), 1.., true) = (place, bytes, position > reached) {
             self.snapshots
                 .insert(place, StateSnapshot { position, state: AlignedBuf::zeroed(bytes)? });

@@ -46,7 +46,7 @@ pub(crate) enum PartShape {
     RowWindow { width: usize, window: usize },
 }
 
-/// The size of one part, in floats.
+/// The size of one part, in bytes.
 pub(crate) struct StateSize {
     /// All of it, in a session with a full context.
     pub session: u64,
@@ -58,17 +58,17 @@ pub(crate) struct StateSize {
 
 impl PartShape {
     /// Its size in a session of `context` positions.
-    pub fn size(self, context: usize) -> StateSize {
+    pub fn size(self, context: usize, _bits: waste_kernels::KvBits) -> StateSize {
         // Every history is counted in the same steps, so that one figure scales them all.
         let history = |position: usize| StateSize {
-            session: KvCache::floats(position, context) as u64,
-            position: position as u64,
+            session: 4 * KvCache::floats(position, context) as u64,
+            position: 4 * position as u64,
             recurrent: 0,
         };
         let fixed = |session: usize, recurrent: usize| StateSize {
-            session: session as u64,
+            session: 4 * session as u64,
             position: 0,
-            recurrent: recurrent as u64,
+            recurrent: 4 * recurrent as u64,
         };
         match self {
             Self::Recurrent { floats } => fixed(2 * floats, floats),
@@ -116,8 +116,12 @@ impl LayerShape {
         self.borrowed[part as usize]
     }
 
-    /// The parts that it owns.
-    pub fn parts(&self) -> impl Iterator<Item = PartShape> {
-        self.parts.iter().flatten().copied()
+    /// The size of each part that it owns, in a session of `context` positions and the width `bits`.
+    pub fn sizes(
+        &self,
+        context: usize,
+        bits: waste_kernels::KvBits,
+    ) -> impl Iterator<Item = StateSize> {
+        self.parts.iter().flatten().map(move |shape| shape.size(context, bits))
     }
 }

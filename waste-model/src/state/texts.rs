@@ -1,6 +1,11 @@
 //! The state of calibration, which runs one layer over many short texts and has no sessions.
 
+use waste_kernels::KvBits;
+
 use super::{LayerShape, LayerState, Part, PartShape, PartState, SpanState};
+
+/// Calibration rounds no row, so that the bytes of a conversion do not depend on a default width.
+pub(crate) const BITS: KvBits = KvBits::F32;
 
 /// The state of one layer for each text of a batch.
 pub(crate) struct Texts<'a> {
@@ -36,7 +41,8 @@ impl<'a> Texts<'a> {
         [borrowed, own]: [&LayerShape; 2],
         shared: &'a mut LayerState,
     ) -> Option<Self> {
-        let states = |&len| Some([LayerState::new(borrowed, len)?, LayerState::new(own, len)?]);
+        let states =
+            |&len| Some([LayerState::new(borrowed, len, BITS)?, LayerState::new(own, len, BITS)?]);
         Some(Self { ids, states: lengths.iter().map(states).collect::<Option<_>>()?, shared })
     }
 

@@ -137,7 +137,8 @@ impl<'a> Probe<'a> {
             dir: dir.to_owned(),
             number,
             own_state,
-            shared_state: LayerState::new(&shared_state, BATCH_TOKENS).ok_or_else(refused)?,
+            shared_state: LayerState::new(&shared_state, BATCH_TOKENS, texts::BITS)
+                .ok_or_else(refused)?,
             layer,
             trunk: loader.read(&mut ())?,
             cache: banks.into_cache(shape, waste_cache::Options::default().lookahead(0))?,

@@ -44,8 +44,12 @@ impl EntryHeader {
     /// The size of its content, for the model of `session`.
     pub fn bytes(&self, session: &Session) -> usize {
         match self.kind {
-            EntryKind::Rows => session.row_bytes(self.positions()),
-            kind => session.state_bytes(self.positions().end, kind == EntryKind::StateAndLogits),
+            EntryKind::Rows => session.row_bytes(self.positions(), session.kv_bits()),
+            kind => session.state_bytes(
+                self.positions().end,
+                kind == EntryKind::StateAndLogits,
+                session.kv_bits(),
+            ),
         }
     }
 

@@ -181,10 +181,13 @@ impl Prefixes {
     fn read(&self, index: usize, wanted: Range<usize>, session: &mut Session) -> bool {
         let entry = &self.store.entries[index];
         let content = |source: &mut dyn Read| match entry.header.kind {
-            EntryKind::Rows => session.read_rows(entry.header.positions(), wanted, source),
+            EntryKind::Rows => {
+                session.read_rows(entry.header.positions(), wanted, crate::KvBits::F32, source)
+            }
             kind => session.read_state(
                 entry.header.positions().end,
                 kind == EntryKind::StateAndLogits,
+                crate::KvBits::F32,
                 source,
             ),
         };

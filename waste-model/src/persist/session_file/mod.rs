@@ -16,7 +16,7 @@ use waste_io::AlignedBuf;
 use self::save::Destination;
 use super::{Checked, invalid};
 use crate::state::{ImageEmbeddings, Session};
-use crate::{Error, Image, Model, Observer, Result};
+use crate::{Error, Image, KvBits, Model, Observer, Result};
 
 pub(super) const MAGIC: [u8; 8] = *b"WASTESES";
 const VERSION: u32 = 1;
@@ -262,9 +262,14 @@ fn read(
 impl Header {
     fn content_bytes(&self, model: &Model, session: &Session) -> u64 {
         let positions: usize = self.images.iter().map(|image| image[1] as usize).sum();
-        let state = if self.seen > 0 { session.state_bytes(self.seen, self.has_logits) } else { 0 };
-        (4 * positions * model.manifest().model().hidden + session.row_bytes(0..self.seen) + state)
-            as u64
+        let state = if self.seen > 0 {
+            session.state_bytes(self.seen, self.has_logits, KvBits::F32)
+        } else {
+            0
+        };
+        (4 * positions * model.manifest().model().hidden
+            + session.row_bytes(0..self.seen, KvBits::F32)
+            + state) as u64
     }
 
     fn fill(&self, model: &Model, session: &mut Session, source: &mut dyn Read) -> io::Result<()> {
@@ -279,9 +284,9 @@ impl Header {
                 Image(Arc::new(ImageEmbeddings { model, placeholder, size, positions, rows })),
             ));
         }
-        session.read_rows(0..self.seen, 0..self.seen, source)?;
+        session.read_rows(0..self.seen, 0..self.seen, KvBits::F32, source)?;
         if self.seen > 0 {
-            session.read_state(self.seen, self.has_logits, source)?;
+            session.read_state(self.seen, self.has_logits, KvBits::F32, source)?;
         }
         session.adopt(&self.tokens[..self.seen]);
         Ok(())
