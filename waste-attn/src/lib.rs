@@ -18,7 +18,7 @@ mod state;
 
 pub use attention::compressed::{Compressed, CompressedInputs, Compressor, CompressorShape};
 pub use attention::delta_net::{DeltaNet, DeltaNetInputs, DeltaNetShape, DeltaNetWeights};
-pub use attention::gqa::Gqa;
+pub use attention::gqa::{Gqa, GqaInputs};
 pub use attention::kda::{Kda, KdaInputs, KdaShape, KdaWeights};
 pub use attention::mla::{Mla, MlaInputs};
 pub use attention::sparse_gqa::{SparseGqa, SparseGqaInputs};

@@ -53,5 +53,5 @@ pub use formats::Matrix;
 pub use formats::codebooks::Codebooks;
 pub use formats::kv::KvBits;
 pub use memory::{Floats, Grid, GridMut, PagedBytes};
-pub use ops::{Activation, DeltaRuleInputs, Gathered};
+pub use ops::{Activation, DeltaRuleInputs, Gathered, KvBlock};
 pub use products::{Form, Method, Operand, Tile, Tokens};

@@ -1,8 +1,10 @@
 //! One module for each kind of attention. [`span`] has the blockwise softmax that all softmax
-//! attention shares, and [`linear`] has what KDA and Gated DeltaNet share.
+//! attention shares, [`dense`] has what GQA and MLA share, and [`linear`] has what KDA and Gated
+//! DeltaNet share.
 
 pub(crate) mod compressed;
 pub(crate) mod delta_net;
+pub(crate) mod dense;
 pub(crate) mod gqa;
 pub(crate) mod kda;
 mod linear;

@@ -35,7 +35,7 @@ impl SparseGqa {
 
     /// The layout of its cache.
     pub fn kv_shape(&self) -> KvShape {
-        KvShape { planes: self.0.kv_heads, transposed: 0, width: 2 * self.0.head_dim }
+        KvShape::new(self.0.kv_heads, 2 * self.0.head_dim)
     }
 
     /// The floats that each worker of the engine needs.
@@ -78,13 +78,11 @@ impl SparseGqa {
 
     fn store(&self, engine: &mut Engine, cache: &mut KvCache, k: &[f32], v: &[f32]) {
         let (d, kv_width) = (self.0.head_dim, self.0.kv_heads * self.0.head_dim);
-        let (past, plane) = (cache.positions(), cache.plane_floats());
-        let planes = cache.grow(k.len() / kv_width).chunks_mut(plane);
-        engine.for_each(planes.enumerate(), |_, (head, plane)| {
-            let tokens = k.chunks(kv_width).zip(v.chunks(kv_width));
-            for (row, (k, v)) in plane[past * 2 * d..].chunks_mut(2 * d).zip(tokens) {
-                row[..d].copy_from_slice(&k[head * d..][..d]);
-                row[d..].copy_from_slice(&v[head * d..][..d]);
+        let (backend, bits) = (engine.backend(), cache.shape().bits);
+        let added = cache.grow(k.len() / kv_width);
+        cache.fill(engine, added, |token, head, row| {
+            for (row, heads) in row.chunks_mut(bits.row_bytes(d)).zip([k, v]) {
+                backend.narrow_row(bits, &heads[token * kv_width + head * d..][..d], row);
             }
         });
     }

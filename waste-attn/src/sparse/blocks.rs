@@ -77,6 +77,6 @@ impl RowLists for ChosenRows<'_> {
             Some(&chosen) => chosen as usize,
             None => (self.first + token + 1) / block,
         };
-        self.cache.row(group, number * block + index % block)
+        bytemuck::cast_slice(self.cache.row(group, number * block + index % block))
     }
 }

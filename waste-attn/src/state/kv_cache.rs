@@ -1,69 +1,109 @@
 //! The KV cache: what softmax attention remembers of each position.
 
-use waste_kernels::Grid;
+use std::ops::Range;
 
-use super::pages::Pages;
+use waste_kernels::{Backend, Engine, KvBits, PagedBytes};
 
-/// How many positions form a block of a transposed plane.
+/// How many positions form a block.
 pub(crate) const BLOCK: usize = 64;
 
 /// How a [`KvCache`] lays out one position. Each kind of attention gives its own.
 #[derive(Clone, Copy, Debug)]
 pub struct KvShape {
-    /// The number of vectors, such as a key and a value for each head.
+    /// The number of rows, such as a key and a value for each head.
     pub(crate) planes: usize,
-    /// How many of the planes, from the first, are transposed.
-    pub(crate) transposed: usize,
-    /// The floats in each vector.
+    /// The numbers in each row.
     pub(crate) width: usize,
+    pub(crate) bits: KvBits,
 }
 
 impl KvShape {
-    /// The floats of one position, in all planes together.
+    pub(crate) fn new(planes: usize, width: usize) -> Self {
+        Self { planes, width, bits: KvBits::F32 }
+    }
+
+    /// Stores each number in `bits`. The default is [`KvBits::F32`].
+    #[must_use]
+    pub fn bits(self, bits: KvBits) -> Self {
+        Self { bits, ..self }
+    }
+
+    /// The numbers of one position, in all planes together.
     pub fn position_floats(self) -> usize {
         self.planes * self.width
     }
+
+    /// The bytes of one position, in a cache and in its stored form alike.
+    pub fn position_bytes(self) -> usize {
+        self.planes * self.row_bytes()
+    }
+
+    #[inline]
+    pub(crate) fn row_bytes(self) -> usize {
+        self.bits.row_bytes(self.width)
+    }
 }
 
-/// The KV cache of one layer and one sequence. It holds a vector for each position in each of its
-/// planes, and its memory becomes resident only as it fills.
+/// The KV cache of one layer and one sequence. It holds a row for each position in each of its
+/// planes, and takes memory only as it fills.
 ///
-/// A plane holds either a row for each position, or transposed blocks: a row for each channel,
-/// with a block's positions side by side.
+/// The memory is filled from the front, in blocks of 64 positions. A block has the rows of its first
+/// plane, then those of the second, and so on.
 #[derive(Debug)]
 pub struct KvCache {
-    floats: Pages,
-    planes: usize,
-    /// How many of the planes, from the first, are transposed.
-    transposed: usize,
-    width: usize,
+    bytes: PagedBytes,
+    shape: KvShape,
+    /// It rounds and widens rows, which every back end does alike.
+    backend: Backend,
     context: usize,
     len: usize,
     committed: usize,
 }
 
 impl KvCache {
-    /// An empty cache for `context` positions, or `None` if the system refuses the memory.
+    /// An empty cache for `context` positions, or `None` if the system refuses the addresses.
     pub fn new(shape: KvShape, context: usize) -> Option<Self> {
-        let KvShape { planes, transposed, width } = shape;
-        let floats = Pages::zeros(Self::floats(planes * width, context))?;
-        Some(Self { floats, planes, transposed, width, context, len: 0, committed: 0 })
+        let limit = context.checked_next_multiple_of(BLOCK)?.checked_mul(shape.position_bytes())?;
+        let bytes = PagedBytes::with_limit(limit)?;
+        Some(Self { bytes, shape, backend: Backend::best(), context, len: 0, committed: 0 })
     }
 
-    /// Copies the cache, or returns `None` if the system refuses the memory. Only the positions in
-    /// use become resident.
+    /// Copies the cache, or returns `None` if the system refuses the memory. The copy takes memory
+    /// only for the positions in use.
     pub fn try_clone(&self) -> Option<Self> {
-        let mut copy = Self { floats: Pages::zeros(self.floats.len())?, ..*self };
-        let used = Self::floats(self.width, self.len);
-        for plane in (0..self.planes).map(|plane| plane * self.plane_floats()) {
-            copy.floats[plane..][..used].copy_from_slice(&self.floats[plane..][..used]);
-        }
+        let bytes = PagedBytes::with_limit(Self::bytes(self.shape, self.context))?;
+        let mut copy = Self { bytes, ..*self };
+        copy.try_reserve(self.len)?;
+        copy.copy_from(self);
         Some(copy)
     }
 
-    /// The floats that a cache takes for this many positions of `width` floats each.
+    /// The bytes that a cache takes for this many positions.
+    pub fn bytes(shape: KvShape, positions: usize) -> usize {
+        shape.position_bytes() * positions.next_multiple_of(BLOCK)
+    }
+
+    /// The numbers that a cache has room for, if it holds this many positions of `width` each.
     pub fn floats(width: usize, positions: usize) -> usize {
         width * positions.next_multiple_of(BLOCK)
+    }
+
+    /// Makes room for this many `positions` in all, as far as the context goes, or returns `None` if
+    /// the system refuses the memory. A cache also grows without this, but then panics at a refusal.
+    #[must_use]
+    pub fn try_reserve(&mut self, positions: usize) -> Option<()> {
+        self.bytes.try_grow(Self::bytes(self.shape, positions.min(self.context)))
+    }
+
+    /// Gives the memory past the last position, tentative or not, back to the system.
+    pub fn shrink_to_fit(&mut self) {
+        self.bytes.shrink(Self::bytes(self.shape, self.len));
+    }
+
+    /// How it lays out a position.
+    #[inline]
+    pub fn shape(&self) -> KvShape {
+        self.shape
     }
 
     /// The number of positions, tentative ones included.
@@ -71,44 +111,71 @@ impl KvCache {
         self.len
     }
 
-    /// The floats of one position, in all planes together.
+    /// The numbers of one position, in all planes together.
     pub fn position_floats(&self) -> usize {
-        self.planes * self.width
+        self.shape.position_floats()
+    }
+
+    /// The bytes of one position's stored form.
+    pub fn position_bytes(&self) -> usize {
+        self.shape.position_bytes()
     }
 
     /// Copies one position to `out`, which has [`position_floats`](Self::position_floats): for
     /// MLA the latent and the shared key, and for GQA every head's key and then every head's value.
     pub fn read(&self, position: usize, out: &mut [f32]) {
-        assert!(position < self.len && out.len() == self.position_floats());
-        for (plane, out) in out.chunks_mut(self.width).enumerate() {
-            let (first, step) = self.place(plane, position);
-            let values = self.floats[first..].iter().step_by(step);
-            out.iter_mut().zip(values).for_each(|(out, value)| *out = *value);
+        assert_eq!(out.len(), self.position_floats());
+        for (plane, out) in out.chunks_mut(self.shape.width).enumerate() {
+            self.backend.widen_row(self.shape.bits, self.row(plane, position), out);
+        }
+    }
+
+    /// Copies one position's *stored form* to `out`: its rows in the order of [`read`](Self::read),
+    /// each as [`Backend::narrow_row`] makes it.
+    pub fn read_stored(&self, position: usize, out: &mut [u8]) {
+        assert_eq!(out.len(), self.position_bytes());
+        for (plane, out) in out.chunks_mut(self.shape.row_bytes()).enumerate() {
+            out.copy_from_slice(self.row(plane, position));
         }
     }
 
     /// Adds a tentative position, in the layout that [`read`](Self::read) gives.
     pub fn push(&mut self, values: &[f32]) {
-        self.write(self.len, values);
-        self.len += 1;
+        let position = self.grow(1).start;
+        self.write(position, values);
+    }
+
+    /// Adds a tentative position, as [`read_stored`](Self::read_stored) gave it for a cache of the
+    /// width `from`.
+    pub fn push_stored(&mut self, stored: &[u8], from: KvBits) {
+        let position = self.grow(1).start;
+        self.write_stored(position, stored, from);
     }
 
     /// Overwrites one position, in the layout that [`read`](Self::read) gives.
     pub(crate) fn write(&mut self, position: usize, values: &[f32]) {
-        assert!(position < self.context && values.len() == self.position_floats());
-        for (plane, values) in values.chunks(self.width).enumerate() {
-            let (first, step) = self.place(plane, position);
-            let slots = self.floats[first..].iter_mut().step_by(step);
-            slots.zip(values).for_each(|(slot, value)| *slot = *value);
+        assert_eq!(values.len(), self.position_floats());
+        let (backend, bits) = (self.backend, self.shape.bits);
+        for (plane, values) in values.chunks(self.shape.width).enumerate() {
+            backend.narrow_row(bits, values, self.row_mut(plane, position));
         }
     }
 
-    /// Where a position's first channel lies, and how far apart its channels are.
-    fn place(&self, plane: usize, position: usize) -> (usize, usize) {
-        let start = plane * self.plane_floats();
-        match plane < self.transposed {
-            true => (start + position / BLOCK * BLOCK * self.width + position % BLOCK, BLOCK),
-            false => (start + position * self.width, 1),
+    /// Overwrites one position with a stored form of the width `from`.
+    pub(crate) fn write_stored(&mut self, position: usize, stored: &[u8], from: KvBits) {
+        let source = self.shape.bits(from);
+        assert_eq!(stored.len(), source.position_bytes());
+        let rows = stored.chunks(source.row_bytes());
+        if from == self.shape.bits {
+            for (plane, row) in rows.enumerate() {
+                self.row_mut(plane, position).copy_from_slice(row);
+            }
+        } else {
+            let mut values = vec![0.0; self.position_floats()];
+            for (row, values) in rows.zip(values.chunks_mut(source.width)) {
+                self.backend.widen_row(from, row, values);
+            }
+            self.write(position, &values);
         }
     }
 
@@ -133,44 +200,73 @@ impl KvCache {
         self.truncate(0);
     }
 
-    /// The positions that each plane has room for.
+    /// The positions that its blocks have room for, once it is full.
+    #[inline]
     pub(crate) fn slots(&self) -> usize {
         self.context.next_multiple_of(BLOCK)
     }
 
-    pub(crate) fn plane_floats(&self) -> usize {
-        Self::floats(self.width, self.context)
+    /// Adds `count` tentative positions, and returns them for the caller to [`fill`](Self::fill).
+    pub(crate) fn grow(&mut self, count: usize) -> Range<usize> {
+        let added = self.len..self.len + count;
+        assert!(added.end <= self.context, "the positions fit the context");
+        self.try_reserve(added.end).expect("the system has memory for the KV cache");
+        self.len = added.end;
+        added
     }
 
-    /// Adds tentative positions, and returns all planes, one after another, for the caller to fill
-    /// them in.
-    pub(crate) fn grow(&mut self, positions: usize) -> &mut [f32] {
-        self.len += positions;
-        self.planes_mut()
+    /// Takes the positions of `other`, which has the same shape.
+    pub(crate) fn copy_from(&mut self, other: &Self) {
+        let used = Self::bytes(self.shape, other.len);
+        self.len = 0;
+        self.grow(other.len);
+        self.bytes[..used].copy_from_slice(&other.bytes[..used]);
     }
 
-    /// All planes, one after another.
-    pub(crate) fn planes_mut(&mut self) -> &mut [f32] {
-        &mut self.floats
+    /// Has `write` make each row of `positions`, on all threads. It is given the position's number
+    /// among those, the plane, and the row.
+    pub(crate) fn fill(
+        &mut self,
+        engine: &mut Engine,
+        positions: Range<usize>,
+        write: impl Fn(usize, usize, &mut [u8]) + Sync,
+    ) {
+        assert!(positions.end <= self.len);
+        let (shape, start) = (self.shape, positions.start / BLOCK * BLOCK);
+        let bytes = &mut self.bytes[Self::bytes(shape, start)..Self::bytes(shape, positions.end)];
+        engine.for_each(bytes.chunks_mut(Self::bytes(shape, BLOCK)).enumerate(), |_, block| {
+            let (first, block) = (start + block.0 * BLOCK, block.1);
+            for (plane, rows) in block.chunks_mut(BLOCK * shape.row_bytes()).enumerate() {
+                let rows = rows.chunks_mut(shape.row_bytes()).zip(first..positions.end);
+                for (row, position) in rows.skip(positions.start.saturating_sub(first)) {
+                    write(position - positions.start, plane, row);
+                }
+            }
+        });
     }
 
-    fn plane(&self, plane: usize) -> &[f32] {
-        &self.floats[plane * self.plane_floats()..][..self.plane_floats()]
-    }
-
-    pub(crate) fn rows(&self, plane: usize) -> Grid<'_> {
-        Grid::new(&self.plane(plane)[..self.len * self.width], self.width)
-    }
-
-    /// One position of a plane that is not transposed.
+    /// One stored row.
     #[inline]
-    pub(crate) fn row(&self, plane: usize, position: usize) -> &[f32] {
-        assert!(position < self.len);
-        &self.plane(plane)[position * self.width..][..self.width]
+    pub(crate) fn row(&self, plane: usize, position: usize) -> &[u8] {
+        self.rows(plane, position..position + 1)
     }
 
-    /// The block of a transposed plane that starts at position `first`.
-    pub(crate) fn block(&self, plane: usize, first: usize) -> Grid<'_> {
-        Grid::new(&self.plane(plane)[first * self.width..][..BLOCK * self.width], BLOCK)
+    /// The stored rows of one plane, one after another, for some `positions` of one block.
+    #[inline]
+    pub(crate) fn rows(&self, plane: usize, positions: Range<usize>) -> &[u8] {
+        &self.bytes[self.place(plane, positions)]
+    }
+
+    fn row_mut(&mut self, plane: usize, position: usize) -> &mut [u8] {
+        let place = self.place(plane, position..position + 1);
+        &mut self.bytes[place]
+    }
+
+    #[inline]
+    fn place(&self, plane: usize, positions: Range<usize>) -> Range<usize> {
+        let (block, within) = (positions.start / BLOCK, positions.start % BLOCK);
+        assert!(plane < self.shape.planes && positions.end <= self.len.min((block + 1) * BLOCK));
+        let row = (block * self.shape.planes + plane) * BLOCK + within;
+        row * self.shape.row_bytes()..(row + positions.len()) * self.shape.row_bytes()
     }
 }

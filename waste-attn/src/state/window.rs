@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use waste_kernels::KvBits;
+
 use super::{BLOCK, KvCache, KvShape};
 
 /// The KV cache of one layer and one sequence, where a token sees only the last few positions.
@@ -35,24 +37,48 @@ impl WindowCache {
         assert!(window > 0, "a token sees itself");
         let slots = Self::slots(window, context);
         let (mut ring, backup) = (KvCache::new(shape, slots)?, KvCache::new(shape, slots)?);
+        ring.try_reserve(slots)?;
         ring.grow(slots);
-        Some(Self { ring, backup, window, context, len: 0, committed: 0 })
+        Self { ring, backup, window, context, len: 0, committed: 0 }.with_room_for_backup()
+    }
+
+    fn with_room_for_backup(mut self) -> Option<Self> {
+        let slots = self.ring.slots();
+        if slots < self.context {
+            self.backup.try_reserve(slots)?;
+        }
+        Some(self)
     }
 
     fn slots(window: usize, context: usize) -> usize {
         window.saturating_add(Self::SLACK).min(context).next_multiple_of(BLOCK)
     }
 
-    /// The most floats that a cache takes, if each position has `width`.
-    pub fn floats(width: usize, window: usize, context: usize) -> usize {
+    /// The slots of the ring and, if it can ever be overwritten, of its backup.
+    fn all_slots(window: usize, context: usize) -> usize {
         let slots = Self::slots(window, context);
-        let copies = if slots < context { 2 } else { 1 };
-        copies * KvCache::floats(width, slots)
+        if slots < context { 2 * slots } else { slots }
+    }
+
+    /// The most bytes that a cache takes.
+    pub fn bytes(shape: KvShape, window: usize, context: usize) -> usize {
+        KvCache::bytes(shape, Self::all_slots(window, context))
+    }
+
+    /// The most numbers that a cache has room for, if each position has `width`.
+    pub fn floats(width: usize, window: usize, context: usize) -> usize {
+        KvCache::floats(width, Self::all_slots(window, context))
     }
 
     /// Copies the cache, or returns `None` if the system refuses the memory.
     pub fn try_clone(&self) -> Option<Self> {
-        Some(Self { ring: self.ring.try_clone()?, backup: self.backup.try_clone()?, ..*self })
+        Self { ring: self.ring.try_clone()?, backup: self.backup.try_clone()?, ..*self }
+            .with_room_for_backup()
+    }
+
+    /// How it lays out a position.
+    pub fn shape(&self) -> KvShape {
+        self.ring.shape()
     }
 
     /// The length of the sequence, tentative tokens included.
@@ -60,9 +86,14 @@ impl WindowCache {
         self.len
     }
 
-    /// The floats of one position.
+    /// The numbers of one position.
     pub fn position_floats(&self) -> usize {
         self.ring.position_floats()
+    }
+
+    /// The bytes of one position's stored form.
+    pub fn position_bytes(&self) -> usize {
+        self.ring.position_bytes()
     }
 
     /// The positions that it holds of a sequence of `len`.
@@ -73,10 +104,18 @@ impl WindowCache {
     /// Copies one position to `out`, as [`KvCache::read`] does. It must be [held](Self::held) of the
     /// committed sequence or of the tentative one.
     pub fn read(&self, position: usize, out: &mut [f32]) {
+        self.ring_with(position).read(position % self.ring.slots(), out);
+    }
+
+    /// Like [`read`](Self::read), in the form of [`KvCache::read_stored`].
+    pub fn read_stored(&self, position: usize, out: &mut [u8]) {
+        self.ring_with(position).read_stored(position % self.ring.slots(), out);
+    }
+
+    fn ring_with(&self, position: usize) -> &KvCache {
         let is_committed = self.held(self.committed).contains(&position);
         assert!(is_committed || self.held(self.len).contains(&position));
-        let ring = if is_committed && self.has_backup() { &self.backup } else { &self.ring };
-        ring.read(position % ring.slots(), out);
+        if is_committed && self.has_backup() { &self.backup } else { &self.ring }
     }
 
     /// Makes it the cache of a committed sequence of `len`. `fill` gives each position that is
@@ -86,13 +125,32 @@ impl WindowCache {
         len: usize,
         mut fill: impl FnMut(&mut [f32]) -> Result<(), E>,
     ) -> Result<(), E> {
+        let mut values = vec![0.0; self.position_floats()];
+        self.restore_slots(len, |ring, slot| fill(&mut values).map(|()| ring.write(slot, &values)))
+    }
+
+    /// Like [`restore`](Self::restore), from the stored forms of a cache of the width `from`.
+    pub fn restore_stored<E>(
+        &mut self,
+        len: usize,
+        from: KvBits,
+        mut fill: impl FnMut(&mut [u8]) -> Result<(), E>,
+    ) -> Result<(), E> {
+        let mut stored = vec![0; self.shape().bits(from).position_bytes()];
+        self.restore_slots(len, |ring, slot| {
+            fill(&mut stored).map(|()| ring.write_stored(slot, &stored, from))
+        })
+    }
+
+    fn restore_slots<E>(
+        &mut self,
+        len: usize,
+        mut write: impl FnMut(&mut KvCache, usize) -> Result<(), E>,
+    ) -> Result<(), E> {
         assert!(len <= self.context);
         self.clear();
-        let mut values = vec![0.0; self.position_floats()];
-        for position in self.held(len) {
-            fill(&mut values)?;
-            self.ring.write(position % self.ring.slots(), &values);
-        }
+        let slots = self.ring.slots();
+        self.held(len).try_for_each(|position| write(&mut self.ring, position % slots))?;
         (self.len, self.committed) = (len, len);
         Ok(())
     }
@@ -137,7 +195,7 @@ impl WindowCache {
         let added = self.len..(self.len + wanted).min(self.held(self.len).start + slots);
         let overwrites = self.committed > 0 && added.end > self.held(self.committed).start + slots;
         if overwrites && !self.has_backup() {
-            self.backup.grow(slots).copy_from_slice(self.ring.planes_mut());
+            self.backup.copy_from(&self.ring);
         }
         self.len = added.end;
         (added, &mut self.ring)

@@ -32,6 +32,19 @@ pub(crate) trait Simd: Copy {
     fn mul_add(self, a: Self::V, b: Self::V, c: Self::V) -> Self::V;
     fn sum(self, value: Self::V) -> f32;
 
+    /// Sums each of four vectors. The order of the additions is the same for each, but need not be
+    /// that of [`Simd::sum`].
+    #[inline(always)]
+    fn sum_each(self, [a, b, c, d]: [Self::V; 4]) -> [f32; 4] {
+        [self.sum(a), self.sum(b), self.sum(c), self.sum(d)]
+    }
+
+    /// Widens one `f16` value into every lane.
+    #[inline(always)]
+    fn splat_half(self, half: [u8; 2]) -> Self::V {
+        self.splat(crate::math::widen(half))
+    }
+
     /// Widens 16 `f16` values.
     #[inline(always)]
     fn load_halves(self, from: &[u8; 32]) -> Self::V {

@@ -7,6 +7,7 @@ use half::slice::HalfFloatSliceExt;
 use crate::backends::isa::Simd;
 use crate::backends::{Backend, dispatch};
 use crate::formats::kv::{KV_GROUP, KvBits};
+use crate::math::widen;
 
 impl Backend {
     /// Rounds `values` into `row`, which has [`KvBits::row_bytes`]. Every back end gives the same
@@ -23,11 +24,16 @@ impl Backend {
     /// Widens a `row` that [`narrow_row`](Self::narrow_row) made. Every back end gives the same floats.
     pub fn widen_row(self, bits: KvBits, row: &[u8], values: &mut [f32]) {
         assert_eq!(row.len(), bits.row_bytes(values.len()));
-        match bits {
-            KvBits::F32 => cast_slice_mut(values).copy_from_slice(row),
-            KvBits::F16 => dispatch!(self, |isa| widen_halves(isa, row, values)),
-            KvBits::I8 => dispatch!(self, |isa| widen_bytes(isa, row, values)),
-        }
+        dispatch!(self, |isa| widen_row(isa, bits, row, values));
+    }
+}
+
+#[inline(always)]
+pub(super) fn widen_row<S: Simd>(s: S, bits: KvBits, row: &[u8], values: &mut [f32]) {
+    match bits {
+        KvBits::F32 => cast_slice_mut(values).copy_from_slice(row),
+        KvBits::F16 => widen_halves(s, row, values),
+        KvBits::I8 => widen_bytes(s, row, values),
     }
 }
 
@@ -86,13 +92,12 @@ fn widen_bytes<S: Simd>(s: S, row: &[u8], values: &mut [f32]) {
     let (codes, scales) = row.split_at(values.len());
     let groups = values.chunks_mut(KV_GROUP).zip(codes.chunks(KV_GROUP));
     for ((values, codes), &scale) in groups.zip(scales.as_chunks().0) {
-        let scale = f16::from_le_bytes(scale).to_f32();
         let ((vectors, rest), (codes, last)) = (values.as_chunks_mut(), codes.as_chunks());
         for (vector, codes) in vectors.iter_mut().zip(codes) {
-            *vector = s.store(s.mul(s.load_signed_bytes(codes), s.splat(scale)));
+            *vector = s.store(s.mul(s.load_signed_bytes(codes), s.splat_half(scale)));
         }
         for (value, &code) in rest.iter_mut().zip(last) {
-            *value = f32::from(code as i8) * scale;
+            *value = f32::from(code as i8) * widen(scale);
         }
     }
 }

@@ -4,6 +4,7 @@
 mod convolution;
 mod delta_rule;
 mod gathered;
+mod kv_block;
 mod kv_rows;
 mod matmul;
 pub(crate) mod rotation;
@@ -12,4 +13,5 @@ mod vector;
 
 pub use delta_rule::DeltaRuleInputs;
 pub use gathered::Gathered;
+pub use kv_block::KvBlock;
 pub use vector::Activation;

@@ -1,12 +1,10 @@
 //! Multi-head latent attention, with the key and value projections absorbed.
 
 mod sparse;
-mod tile;
 
 use waste_kernels::{Engine, Form, Grid, GridMut, Matrix, Method};
 
-use self::tile::{LANES, QUERIES};
-use crate::attention::span::{self, SPAN, partial_floats};
+use crate::attention::dense::{DenseAttention, Keys};
 use crate::rope::{Heads, Rope};
 use crate::state::{KvCache, KvShape};
 
@@ -55,7 +53,7 @@ impl Mla {
 
     /// The layout of its cache.
     pub fn kv_shape(&self) -> KvShape {
-        KvShape { planes: 1, transposed: 0, width: self.position_floats() }
+        KvShape::new(1, self.position_floats())
     }
 
     /// Another name for [`kv_cache`](Self::kv_cache).
@@ -71,7 +69,7 @@ impl Mla {
 
     /// The floats that each worker of the engine needs.
     pub fn worker_floats(&self) -> usize {
-        tile::scratch_floats(self.position_floats()).max(ROWS * self.rank)
+        self.dense().worker_floats().max(ROWS * self.rank)
     }
 
     /// The operand bytes that each worker of the engine needs.
@@ -81,15 +79,14 @@ impl Mla {
 
     /// The scratch floats that [`attend`](Self::attend) needs for this many tokens.
     pub fn scratch_floats(&self, tokens: usize) -> usize {
-        self.scratch(tokens.min(TOKENS)).iter().sum()
+        self.dense().scratch_floats() + tokens.min(TOKENS) * self.heads * self.position_floats()
     }
 
-    /// The lengths of the three scratch buffers: each query's total, the partials of the spans in
-    /// progress, and the absorbed queries.
-    fn scratch(&self, tokens: usize) -> [usize; 3] {
-        let partial = partial_floats(self.rank);
-        [tokens * partial, TOKENS * partial, tokens * self.position_floats()]
-            .map(|n| n * self.heads)
+    /// All heads share each position's row, which is their key, and whose latent is their value.
+    fn dense(&self) -> DenseAttention<'static> {
+        let (heads, width, value_dim) = (self.heads, self.position_floats(), self.rank);
+        let scale = self.scale();
+        DenseAttention { heads, groups: 1, width, value_plane: 0, value_dim, scale, sinks: &[] }
     }
 
     /// Calls [`attend`](Self::attend) with inputs that are given by position.
@@ -141,33 +138,27 @@ impl Mla {
         out: &mut [f32],
     ) {
         let MlaInputs { q, latents, projection, method } = inputs;
-        let past = self.store(cache, latents);
+        let past = self.store(engine, cache, latents);
+        let (dense, width) = (self.dense(), self.heads * self.position_floats());
+        let (scratch, absorbed) = scratch.split_at_mut(dense.scratch_floats());
         let q = q.chunks(TOKENS * self.heads * (self.own_dim + self.shared_dim));
         let out = out.chunks_mut(TOKENS * self.heads * self.value_dim);
         for (first, (q, out)) in (past..).step_by(TOKENS).zip(q.zip(out)) {
-            let (tokens, mut floats) = (out.len() / self.heads / self.value_dim, &mut *scratch);
-            let [totals, partials, absorbed] = self
-                .scratch(tokens)
-                .map(|len| floats.split_off_mut(..len).expect("counted by `scratch_floats`"));
+            let absorbed = &mut absorbed[..out.len() / (self.heads * self.value_dim) * width];
             self.absorb(engine, projection, q, absorbed);
-            self.attend_to_latents(
-                engine,
-                cache.rows(0).slice_rows(0..first + tokens),
-                absorbed,
-                partials,
-                totals,
-            );
-            let means = Grid::new(totals, self.heads * partial_floats(self.rank));
-            self.project(engine, projection, method, means, out);
+            dense.attend(engine, Keys::all(cache), first, absorbed, scratch);
+            self.project(engine, projection, method, Grid::new(absorbed, width), out);
         }
     }
 
     /// Adds the tokens to `cache`, and returns the position of the first.
-    fn store(&self, cache: &mut KvCache, latents: &[f32]) -> usize {
-        let past = cache.positions();
-        let plane = cache.grow(latents.len() / self.position_floats());
-        plane[past * self.position_floats()..][..latents.len()].copy_from_slice(latents);
-        past
+    fn store(&self, engine: &mut Engine, cache: &mut KvCache, latents: &[f32]) -> usize {
+        let (backend, bits, width) = (engine.backend(), cache.shape().bits, self.position_floats());
+        let added = cache.grow(latents.len() / width);
+        cache.fill(engine, added.clone(), |token, _, row| {
+            backend.narrow_row(bits, &latents[token * width..][..width], row);
+        });
+        added.start
     }
 
     /// The factor of every score.
@@ -199,67 +190,6 @@ impl Mla {
                 backend.add_product(q.slice_cols(rows), Grid::new(weights, self.rank), own);
             }
         });
-    }
-
-    /// Writes each query's weighted mean of the latents to `totals`. The last of the `keys` belong
-    /// to the queries' own tokens.
-    ///
-    /// Threads share out spans as well as queries, so one token with a long context keeps them busy.
-    fn attend_to_latents(
-        &self,
-        engine: &mut Engine,
-        keys: Grid,
-        absorbed: &[f32],
-        partials: &mut [f32],
-        totals: &mut [f32],
-    ) {
-        let (backend, size) = (engine.backend(), partial_floats(self.rank));
-        let queries = Grid::new(absorbed, self.position_floats());
-        let (first, spans) =
-            (keys.rows() - queries.rows() / self.heads, keys.rows().div_ceil(SPAN));
-        let scale = self.scale();
-        // Wide tiles multiply fastest, so they are cut only as far as the threads need.
-        let tiles = queries
-            .rows()
-            .div_ceil(QUERIES)
-            .max(engine.threads().div_ceil((keys.rows() / SPAN).max(1)));
-        let count = queries.rows().div_ceil(tiles).next_multiple_of(LANES);
-
-        let (at_once, floats) = (partials.len() / totals.len(), totals.len());
-        for round in (0..spans).step_by(at_once) {
-            let partials = &mut partials[..at_once.min(spans - round) * floats];
-            let tasks = partials.chunks_mut(floats).zip(round..).flat_map(|(partials, span)| {
-                partials
-                    .chunks_mut(count * size)
-                    .zip((0..).step_by(count))
-                    .map(move |tile| (span, tile))
-            });
-            engine.for_each(tasks, |worker, (span, (out, query))| {
-                let keys = keys.slice_rows(span * SPAN..keys.rows().min((span + 1) * SPAN));
-                let tile = tile::Tile {
-                    queries: queries.slice_rows(query..query + out.len() / size),
-                    keys,
-                    values: keys.slice_cols(0..self.rank),
-                    scale,
-                };
-                let seen = |lane: usize| {
-                    (first + (query + lane) / self.heads + 1).saturating_sub(span * SPAN)
-                };
-                tile.attend(backend, seen, &mut worker.floats, out);
-            });
-            engine.for_rows(totals, size, |query, total| {
-                for (partials, span) in partials.chunks(floats).zip(round..) {
-                    let partial = &partials[query * size..][..size];
-                    match span {
-                        0 => total.copy_from_slice(partial),
-                        _ => span::merge(backend, total, partial),
-                    }
-                }
-                if round + at_once >= spans {
-                    span::finish(backend, total, self.rank);
-                }
-            });
-        }
     }
 
     /// `out = Wv · mean` for each head. A row of `means` has an equal part for each head, which

@@ -41,7 +41,7 @@ impl Mla {
         out: &mut [f32],
     ) {
         let MlaInputs { q, latents, projection, method } = inputs;
-        let past = self.store(cache, latents);
+        let past = self.store(engine, cache, latents);
         let q = q.chunks(TOKENS * self.heads * (self.own_dim + self.shared_dim));
         let out = out.chunks_mut(TOKENS * self.heads * self.value_dim);
         for (skipped, (q, out)) in (0..).step_by(TOKENS).zip(q.zip(out)) {

@@ -154,6 +154,26 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
+    fn sum_each(self, [a, b, c, d]: [Self::V; 4]) -> [f32; 4] {
+        // SAFETY: `self` proves the features.
+        unsafe {
+            let (a, b) = (_mm256_add_ps(a[0], a[1]), _mm256_add_ps(b[0], b[1]));
+            let (c, d) = (_mm256_add_ps(c[0], c[1]), _mm256_add_ps(d[0], d[1]));
+            let ab = _mm256_add_ps(_mm256_unpacklo_ps(a, b), _mm256_unpackhi_ps(a, b));
+            let cd = _mm256_add_ps(_mm256_unpacklo_ps(c, d), _mm256_unpackhi_ps(c, d));
+            let all =
+                _mm256_add_ps(_mm256_shuffle_ps::<0x44>(ab, cd), _mm256_shuffle_ps::<0xee>(ab, cd));
+            cast(_mm_add_ps(_mm256_castps256_ps128(all), _mm256_extractf128_ps::<1>(all)))
+        }
+    }
+
+    #[inline(always)]
+    fn splat_half(self, half: [u8; 2]) -> Self::V {
+        // SAFETY: `self` proves the features.
+        unsafe { [_mm256_cvtph_ps(_mm_set1_epi16(i16::from_le_bytes(half))); 2] }
+    }
+
+    #[inline(always)]
     fn unzip(self, a: Self::V, b: Self::V) -> [Self::V; 2] {
         let (mut even, mut odd) = (a, b);
         for (i, [low, high]) in [a, b].into_iter().enumerate() {

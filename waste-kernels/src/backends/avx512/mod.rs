@@ -93,6 +93,25 @@ impl Simd for Avx512 {
     }
 
     #[inline(always)]
+    fn sum_each(self, [a, b, c, d]: [__m512; 4]) -> [f32; 4] {
+        // SAFETY: `self` proves the features.
+        unsafe {
+            let ab = _mm512_add_ps(_mm512_unpacklo_ps(a, b), _mm512_unpackhi_ps(a, b));
+            let cd = _mm512_add_ps(_mm512_unpacklo_ps(c, d), _mm512_unpackhi_ps(c, d));
+            let all =
+                _mm512_add_ps(_mm512_shuffle_ps::<0x44>(ab, cd), _mm512_shuffle_ps::<0xee>(ab, cd));
+            let half = _mm256_add_ps(_mm512_castps512_ps256(all), _mm512_extractf32x8_ps::<1>(all));
+            cast(_mm_add_ps(_mm256_castps256_ps128(half), _mm256_extractf128_ps::<1>(half)))
+        }
+    }
+
+    #[inline(always)]
+    fn splat_half(self, half: [u8; 2]) -> __m512 {
+        // SAFETY: `self` proves the features.
+        unsafe { _mm512_cvtph_ps(_mm256_set1_epi16(i16::from_le_bytes(half))) }
+    }
+
+    #[inline(always)]
     fn join(self, low: &[f32; 8], high: &[f32; 8]) -> __m512 {
         // SAFETY: `self` proves the features.
         unsafe { _mm512_insertf32x8::<1>(_mm512_castps256_ps512(cast(*low)), cast(*high)) }

@@ -207,6 +207,24 @@ impl Simd for Neon {
     }
 
     #[inline(always)]
+    fn sum_each(self, vectors: [Self::V; 4]) -> [f32; 4] {
+        // SAFETY: `self` proves the features.
+        unsafe {
+            let mut sums = vectors[0];
+            for (sum, [a, b, c, d]) in sums.iter_mut().zip(vectors) {
+                *sum = vaddq_f32(vaddq_f32(a, c), vaddq_f32(b, d));
+            }
+            cast(vpaddq_f32(vpaddq_f32(sums[0], sums[1]), vpaddq_f32(sums[2], sums[3])))
+        }
+    }
+
+    #[inline(always)]
+    fn splat_half(self, half: [u8; 2]) -> Self::V {
+        // SAFETY: `self` proves the features.
+        unsafe { [widen(vdup_n_u16(u16::from_le_bytes(half))); 4] }
+    }
+
+    #[inline(always)]
     fn unzip(self, a: Self::V, b: Self::V) -> [Self::V; 2] {
         let pairs: [[float32x4_t; 2]; 4] = cast([a, b]);
         let (mut even, mut odd) = (a, b);

@@ -1,6 +1,6 @@
 //! Grouped-query attention.
 
-use waste_attn::{SparseGqa, SparseGqaInputs};
+use waste_attn::{GqaInputs, SparseGqa, SparseGqaInputs};
 use waste_format::model as spec;
 
 use super::indexer::{self, Indexer, IndexerInputs};
@@ -52,7 +52,7 @@ pub(super) fn reserve(gqa: &spec::Gqa, sizes: &mut ScratchSizes) {
             let (core, floats) = (SparseGqa::new(core(gqa)), indexer::reserve(indexer, sizes));
             (core.scratch_floats(sizes.tokens).max(floats), core.worker_floats())
         }
-        None => (0, core(gqa).worker_floats()),
+        None => (core(gqa).scratch_floats(), core(gqa).worker_floats()),
     };
     sizes.arena([q, k, v, ungated, scratch]);
     sizes.worker(worker_floats, 0);
@@ -118,7 +118,7 @@ impl Gqa {
         let widths = [to_q.rows(), to_k.rows(), to_v.rows(), to_q.rows() - width];
         let [q, k, v, ungated] = widths.map(|width| cx.tokens * width);
         let scratch = match &self.core {
-            Core::Dense { .. } => 0,
+            Core::Dense { core, .. } => core.scratch_floats(),
             Core::Sparse { core, indexer } => {
                 core.scratch_floats(cx.tokens).max(indexer.scratch_floats(cx.tokens))
             }
@@ -148,15 +148,22 @@ impl Gqa {
             let (heads, kv) = (span(&rows, width), span(&rows, to_k.rows()));
             let (q, k, v) = (&mut q[heads], &mut k[kv.clone()], &v[kv]);
             let (first, end) = (state.first, state.first + rows.len());
-            let (pairs, read) = match &self.core {
+            let (shape, (pairs, read)) = match &self.core {
                 Core::Dense { core, window } => {
-                    match state.take(Part::Attention) {
-                        PartState::KvCache(history) => core.forward(cx.engine, history, q, k, v),
-                        PartState::Window(ring) => core.forward_window(cx.engine, ring, q, k, v),
+                    let inputs = GqaInputs { q, k, v };
+                    let shape = match state.take(Part::Attention) {
+                        PartState::KvCache(history) => {
+                            core.attend(cx.engine, history, inputs, scratch);
+                            history.shape()
+                        }
+                        PartState::Window(ring) => {
+                            core.attend_window(cx.engine, ring, inputs, scratch);
+                            ring.shape()
+                        }
                         _ => unreachable!("the layer has declared one of these"),
-                    }
+                    };
                     let keys_seen = |position: usize| (position + 1).min(window.unwrap_or(end));
-                    ((first..end).map(keys_seen).sum(), keys_seen(first) + rows.len() - 1)
+                    (shape, ((first..end).map(keys_seen).sum(), keys_seen(first) + rows.len() - 1))
                 }
                 Core::Sparse { core, indexer } => {
                     let (history, inputs) =
@@ -168,10 +175,10 @@ impl Gqa {
                         indexer.chosen(choice, &rows),
                         scratch,
                     );
-                    indexer.pairs_and_positions(rows.len(), end)
+                    (history.shape(), indexer.pairs_and_positions(rows.len(), end))
                 }
             };
-            let bytes = 4 * (to_k.rows() + to_v.rows()) * read;
+            let bytes = shape.position_bytes() * read;
             cx.profiler.count(Phase::Attention, bytes, 2 * width * pairs);
         });
         cx.profiler.lap(Phase::Attention);

@@ -140,7 +140,7 @@ impl Mla {
                 (pairs(rows.len(), history.positions()), history.positions())
             };
             let multiply_adds = core.heads * pairs * (width + core.rank);
-            cx.profiler.count(Phase::Attention, 4 * width * read, multiply_adds);
+            cx.profiler.count(Phase::Attention, history.position_bytes() * read, multiply_adds);
             cx.profiler.count_product(Phase::Attention, &projection, rows.len());
         });
         cx.profiler.lap(Phase::Attention);
