@@ -1,19 +1,19 @@
 //! One layer of each attention on one thread, at the sizes of Kimi-Linear, Qwen3-Next and Granite.
-//! The sparse kinds have the sizes of GLM-5.3-Flash and Qwen3.8-Flash-Next.
 #![allow(missing_docs)]
 
 #[path = "attention/compressed.rs"]
 mod compressed;
+#[path = "attention/sparse.rs"]
+mod sparse;
 
 use criterion::{Criterion, Throughput, criterion_group, criterion_main};
 use waste_attn::{
-    DeltaNet, DeltaNetInputs, DeltaNetShape, DeltaNetWeights, Gqa, Indexer, Kda, KdaInputs,
-    KdaShape, KdaWeights, KvCache, Mla, MlaInputs, RowCache, SparseGqa, SparseGqaInputs, Sparsity,
+    DeltaNet, DeltaNetInputs, DeltaNetShape, DeltaNetWeights, Gqa, Kda, KdaInputs, KdaShape,
+    KdaWeights, Mla, MlaInputs,
 };
 use waste_kernels::{Backend, Engine, Matrix, Method, Sizes};
 
 const CONTEXT: usize = 2048;
-const SPARSE_CONTEXT: usize = 16_384;
 
 fn wave(len: usize) -> Vec<f32> {
     (0..len).map(|i| (i as f32 * 0.37).sin() * 0.1).collect()
@@ -104,64 +104,5 @@ fn noise(len: usize) -> Vec<f32> {
     (0..len as u64).map(|i| (hash(i) >> 40) as f32 / (1 << 24) as f32 - 0.5).collect()
 }
 
-fn sparse_attention(criterion: &mut Criterion) {
-    const TOKENS: usize = 96;
-    let (sparsity, context) = (Sparsity::new(4, 512), SPARSE_CONTEXT + TOKENS);
-    let indexers = [32, 4].map(|heads| (heads, Indexer::new(heads, 128, sparsity)));
-    let mla = Mla { heads: 64, rank: 512, own_dim: 256, shared_dim: 0, value_dim: 256 };
-    let gqa = SparseGqa::new(Gqa::new(24, 2, 256, 1e7, 0.0625));
-
-    let mut sizes = Sizes::default();
-    (sizes.worker_floats, sizes.worker_operand_bytes) =
-        (mla.sparse_worker_floats(), mla.worker_operand_bytes());
-    let engine = &mut Engine::new(Backend::best(), 1, sizes, |_| {}).unwrap();
-    let (x, mut out, mut k) = (noise(context * 1024), wave(TOKENS * 16_384), wave(TOKENS * 512));
-    let (codes, scales) = (vec![0x97; 32_768 * 256], vec![0x20; 32_768 * 8]);
-    let projection = Matrix::grouped([32_768, 512], 4, 128, &codes, &scales);
-    let mut scratch = vec![0.0; mla.sparse_scratch_floats(TOKENS)];
-    let [mut latents, mut cache] = [mla.kv_shape(), gqa.kv_shape()].map(|shape| {
-        let mut cache = KvCache::new(shape, context).unwrap();
-        x.chunks(shape.position_floats()).take(SPARSE_CONTEXT).for_each(|row| cache.push(row));
-        cache.commit();
-        cache
-    });
-
-    let mut group = criterion.benchmark_group(Backend::best().name());
-    for tokens in [1, TOKENS] {
-        let mut keys = RowCache::new(128, 4, context).unwrap();
-        let rows = keys.grow(SPARSE_CONTEXT + tokens).1;
-        rows.copy_from_slice(&x[x.len() - rows.len()..]);
-        let mut chosen = vec![0; tokens * sparsity.choice_width()];
-        group.throughput(Throughput::Elements(tokens as u64));
-        for (heads, indexer) in &indexers {
-            let mut q = noise(tokens * heads * 128);
-            let mut choose =
-                || indexer.choose(engine, &keys, &mut q, None, &mut scratch, &mut chosen);
-            // The rows below need a choice, even if a filter skips this one.
-            choose();
-            group
-                .bench_function(format!("indexer_{heads}_heads/{tokens}"), |b| b.iter(&mut choose));
-        }
-        let (chosen, out) = (sparsity.chosen(&chosen), &mut out[..tokens * 16_384]);
-        group.bench_function(format!("sparse_mla/{tokens}"), |b| {
-            let (q, method) =
-                (&x[..out.len()], if tokens > 1 { Method::Tile } else { Method::Vector });
-            let inputs = MlaInputs { q, latents: &x[..tokens * 512], projection, method };
-            b.iter(|| {
-                mla.attend_sparse(engine, &mut latents, inputs, chosen, &mut scratch, out);
-                latents.roll_back();
-            });
-        });
-        group.bench_function(format!("sparse_gqa/{tokens}"), |b| {
-            b.iter(|| {
-                let (q, k) = (&mut out[..tokens * 6144], &mut k[..tokens * 512]);
-                let inputs = SparseGqaInputs { q, v: &x[..k.len()], k };
-                gqa.forward(engine, &mut cache, inputs, chosen, &mut scratch);
-                cache.roll_back();
-            });
-        });
-    }
-}
-
-criterion_group!(benches, attention, sparse_attention, compressed::compressed_attention);
+criterion_group!(benches, attention, sparse::sparse_attention, compressed::compressed_attention);
 criterion_main!(benches);

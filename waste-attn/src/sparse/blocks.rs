@@ -1,5 +1,7 @@
 //! Which positions a token attends to, once an indexer has chosen blocks for it.
 
+use waste_kernels::KvBits;
+
 use super::gather::RowLists;
 use super::search::Choices;
 use crate::state::KvCache;
@@ -70,8 +72,12 @@ impl RowLists for ChosenRows<'_> {
         choices.of(self.skipped + token).len() * block + (self.first + token + 1) % block
     }
 
+    fn bits(&self) -> KvBits {
+        KvBits::F32
+    }
+
     #[inline]
-    fn row(&self, token: usize, group: usize, index: usize) -> &[f32] {
+    fn row(&self, token: usize, group: usize, index: usize) -> &[u8] {
         let Chosen { block, choices } = self.chosen;
         let number = match choices.of(self.skipped + token).get(index / block) {
             Some(&chosen) => chosen as usize,

@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use waste_kernels::{Backend, Engine, Gathered, Grid, GridMut, math::exp};
+use waste_kernels::{Backend, Engine, Gathered, Grid, GridMut, KvBits, math::exp};
 
 use crate::attention::span::{self, partial_floats};
 
@@ -25,8 +25,11 @@ pub(crate) trait RowLists: Sync {
     /// How many rows `token` attends to. The tokens of a call count from 0.
     fn len(&self, token: usize) -> usize;
 
-    /// Row `index` of the list of `token`, for the heads of `group`.
-    fn row(&self, token: usize, group: usize, index: usize) -> &[f32];
+    /// How all of the rows are stored.
+    fn bits(&self) -> KvBits;
+
+    /// Row `index` of the list of `token`, for the heads of `group`, as it is stored.
+    fn row(&self, token: usize, group: usize, index: usize) -> &[u8];
 }
 
 /// Attention in which each group of heads shares its rows.
@@ -220,7 +223,8 @@ impl GatheredAttention {
         let Span { heads, panels, rows: indices, list_end } = span;
         let (lanes, size) = (panels.len() / self.key_dim, self.partial());
         let mut softmax = RunningSoftmax { tops: [f32::MIN; QUERIES], sums: [0.0; QUERIES] };
-        let mut rows: [&[f32]; 2 * TILE] = [&[]; 2 * TILE];
+        let mut rows: [&[u8]; 2 * TILE] = [&[]; 2 * TILE];
+        let (bits, width) = (lists.bits(), self.key_dim.max(self.values.end));
         out.fill(0.0);
         for first in indices.clone().step_by(TILE) {
             let listed = (list_end - first).min(2 * TILE);
@@ -231,7 +235,12 @@ impl GatheredAttention {
             // Each of the two products prefetches half of the next tile.
             let (early, late) = next.split_at(next.len() / 2);
             let scores = &mut scores[..now.len() * lanes];
-            backend.score_rows(panels, self.key_dim, Gathered::new(now, early), scores);
+            backend.score_rows(
+                panels,
+                self.key_dim,
+                Gathered::new(bits, width, now, early),
+                scores,
+            );
             let shares = backend.vectorize(
                 #[inline(always)]
                 || softmax.weigh(scores.as_chunks_mut().0, lanes / LANES),
@@ -241,7 +250,7 @@ impl GatheredAttention {
                     backend.scale(partial, share);
                 }
             }
-            let (weights, rows) = (Grid::new(scores, lanes), Gathered::new(now, late));
+            let (weights, rows) = (Grid::new(scores, lanes), Gathered::new(bits, width, now, late));
             let sums = GridMut::new(out, size).slice_cols(0..self.values.len());
             backend.add_weighted_rows(weights, rows, self.values.clone(), sums);
         }

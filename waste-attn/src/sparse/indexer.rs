@@ -9,6 +9,9 @@ use super::search::{CandidateBlocks, Candidates, Search, SearchInputs};
 use crate::rope::{Heads, Rope};
 use crate::state::{RowCache, RowWindow};
 
+/// How many keys one thread makes at a time.
+const KEYS: usize = 32;
+
 /// How the raw keys of a block's tokens become its key.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -42,7 +45,7 @@ pub struct IndexerState<'a> {
     /// The key of each complete block.
     pub keys: &'a mut RowCache,
     /// If a block has several positions, the raw key and then any gates of each of the last
-    /// `block − 1`.
+    /// `block − 1`, as `f32`.
     pub unfinished: Option<&'a mut RowWindow>,
 }
 
@@ -132,11 +135,15 @@ impl Indexer {
                 PoolTerm { values, gates }
             }
         };
-        let (blocks, keys) = state.keys.grow(tokens);
-        engine.for_rows(keys, d, |row, key| {
-            let start = (blocks.start + row) * block;
-            self.pool(backend, |place| term(start + place), key);
-            self.rotate(backend, start, key);
+        let (bits, size) = (state.keys.bits(), state.keys.row_bytes());
+        let runs = state.keys.grow(tokens).chunks_mut(KEYS * size).enumerate();
+        engine.for_each(runs, |worker, (run, keys)| {
+            for (stored, number) in keys.chunks_mut(size).zip(first / block + run * KEYS..) {
+                let (start, key) = (number * block, &mut worker.floats[..d]);
+                self.pool(backend, |place| term(start + place), key);
+                self.rotate(backend, start, key);
+                backend.narrow_row(bits, key, stored);
+            }
         });
         if let Some(unfinished) = &mut state.unfinished {
             unfinished.extend_with(tokens, |token, row| {
@@ -167,7 +174,6 @@ impl Indexer {
                 self.rotate(backend, position, queries)
             });
         }
-        let keys = keys.rows(0..keys.rows_within(keys.positions()));
         let inputs = SearchInputs { first, queries, weights, keys };
         self.search.choose(engine, inputs, scratch, chosen, &mut []);
     }

@@ -1,14 +1,15 @@
 //! The recurrent state of Kimi Delta Attention and of Gated DeltaNet.
 
-use super::pages::Pages;
+use bytemuck::{cast_slice, cast_slice_mut};
+use waste_kernels::PagedBytes;
 
 /// All that a KDA or Gated DeltaNet layer remembers. Its size does not depend on the number of tokens.
 ///
 /// The recurrence cannot be undone, so tentative tokens write to a second copy.
 #[derive(Debug)]
 pub struct KdaState {
-    committed: Pages,
-    tentative: Pages,
+    committed: PagedBytes,
+    tentative: PagedBytes,
     changed: bool,
 }
 
@@ -23,13 +24,18 @@ pub(crate) struct Update<'a> {
 impl KdaState {
     /// A state of `len` zeros, unless the system refuses the memory.
     pub fn zeros(len: usize) -> Option<Self> {
-        Some(Self { committed: Pages::zeros(len)?, tentative: Pages::zeros(len)?, changed: false })
+        let zeros = || PagedBytes::zeros(len.checked_mul(4)?);
+        Some(Self { committed: zeros()?, tentative: zeros()?, changed: false })
     }
 
     /// Marks the state as changed. The caller must then write the whole tentative copy.
     pub(crate) fn start_update(&mut self) -> Update<'_> {
         let in_place = std::mem::replace(&mut self.changed, true);
-        Update { committed: &self.committed, tentative: &mut self.tentative, in_place }
+        Update {
+            committed: cast_slice(&self.committed),
+            tentative: cast_slice_mut(&mut self.tentative),
+            in_place,
+        }
     }
 
     /// Keeps the tokens added so far.
@@ -46,14 +52,14 @@ impl KdaState {
 
     /// Forgets every token.
     pub fn clear(&mut self) {
-        self.committed.fill(0.0);
+        self.committed.fill(0);
         self.changed = false;
     }
 
     /// Copies the state, or returns `None` if the system refuses the memory. A tentative copy that
     /// is not in use does not become resident.
     pub fn try_clone(&self) -> Option<Self> {
-        let zeros = || Pages::zeros(self.committed.len());
+        let zeros = || PagedBytes::zeros(self.committed.len());
         let mut copy = Self { committed: zeros()?, tentative: zeros()?, changed: self.changed };
         copy.committed.copy_from_slice(&self.committed);
         if self.changed {
@@ -66,17 +72,17 @@ impl KdaState {
     /// inputs of the convolutions of queries, keys and values, each oldest first.
     /// [`DeltaNet::state`](crate::DeltaNet::state) gives the other layout.
     pub fn committed(&self) -> &[f32] {
-        &self.committed
+        cast_slice(&self.committed)
     }
 
     /// Forgets the tentative tokens, and gives the [committed](Self::committed) state to overwrite.
     pub fn committed_mut(&mut self) -> &mut [f32] {
         self.roll_back();
-        &mut self.committed
+        cast_slice_mut(&mut self.committed)
     }
 
     /// The state after every token so far, laid out as the [committed](Self::committed) one.
     pub fn latest(&self) -> &[f32] {
-        if self.changed { &self.tentative } else { &self.committed }
+        cast_slice(if self.changed { &self.tentative } else { &self.committed })
     }
 }

@@ -5,6 +5,7 @@ mod kv_cache;
 mod pages;
 mod row_cache;
 mod row_window;
+mod stored;
 mod window;
 
 pub use kda::KdaState;

@@ -2,7 +2,10 @@
 
 use std::ops::Range;
 
-use super::pages::Pages;
+use bytemuck::{cast_slice, cast_slice_mut};
+use waste_kernels::{Backend, KvBits, PagedBytes};
+
+use super::stored::convert_row;
 
 /// A row for each of the last `window` positions of a sequence: a sliding window, the tokens of an
 /// unfinished block, or the earlier inputs of a convolution. It cannot go back to an earlier length.
@@ -15,10 +18,11 @@ use super::pages::Pages;
 #[derive(Debug)]
 pub struct RowWindow {
     /// Each position is in the slot that is its remainder by the number of slots.
-    ring: Pages,
+    ring: PagedBytes,
     /// The ring as of the last commit, if `has_backup`.
-    backup: Pages,
+    backup: PagedBytes,
     has_backup: bool,
+    bits: KvBits,
     width: usize,
     window: usize,
     slots: usize,
@@ -36,28 +40,28 @@ impl RowWindow {
     /// # Panics
     ///
     /// If `width` is 0.
-    pub fn new(width: usize, window: usize, context: usize) -> Option<Self> {
+    pub fn new(width: usize, window: usize, context: usize, bits: KvBits) -> Option<Self> {
         assert!(width > 0, "a row has a width");
         let slots = Self::slots(window, context);
-        let zeros = || Pages::zeros(width.checked_mul(slots)?);
+        let zeros = || PagedBytes::zeros(bits.row_bytes(width).checked_mul(slots)?);
         let (ring, backup, has_backup) = (zeros()?, zeros()?, false);
-        Some(Self { ring, backup, has_backup, width, window, slots, len: 0, committed: 0 })
+        Some(Self { ring, backup, has_backup, bits, width, window, slots, len: 0, committed: 0 })
     }
 
     fn slots(window: usize, context: usize) -> usize {
         window.saturating_add(Self::SLACK).min(context).max(1)
     }
 
-    /// The most floats that a window takes.
-    pub fn floats(width: usize, window: usize, context: usize) -> usize {
+    /// The most bytes that a window takes.
+    pub fn bytes(width: usize, window: usize, context: usize, bits: KvBits) -> usize {
         let slots = Self::slots(window, context);
         let copies = if slots < context { 2 } else { 1 };
-        copies * width * slots
+        copies * bits.row_bytes(width) * slots
     }
 
     /// Copies the window, or returns `None` if the system refuses the memory.
     pub fn try_clone(&self) -> Option<Self> {
-        let zeros = || Pages::zeros(self.ring.len());
+        let zeros = || PagedBytes::zeros(self.ring.len());
         let mut copy = Self { ring: zeros()?, backup: zeros()?, ..*self };
         copy.ring.copy_from_slice(&self.ring);
         if self.has_backup {
@@ -66,9 +70,20 @@ impl RowWindow {
         Some(copy)
     }
 
-    /// The floats of one row.
+    /// The channels of one row.
     pub fn width(&self) -> usize {
         self.width
+    }
+
+    /// How its rows are stored.
+    pub fn bits(&self) -> KvBits {
+        self.bits
+    }
+
+    /// The bytes of one stored row.
+    #[inline]
+    pub fn row_bytes(&self) -> usize {
+        self.bits.row_bytes(self.width)
     }
 
     /// The length of the sequence, tentative tokens included.
@@ -83,55 +98,90 @@ impl RowWindow {
     }
 
     /// The row of a position that is [held](Self::held) of the sequence so far.
+    ///
+    /// # Panics
+    ///
+    /// If its rows are narrower than `f32`.
     #[inline]
     pub fn row(&self, position: usize) -> &[f32] {
-        assert!(self.held(self.len).contains(&position), "the position is in the window");
-        &self.ring[position % self.slots * self.width..][..self.width]
+        assert_eq!(self.bits, KvBits::F32);
+        cast_slice(self.stored(position))
     }
 
-    /// The rows that are held as of the last commit, oldest first.
-    pub fn committed(&self) -> impl Iterator<Item = &[f32]> {
+    /// As [`row`](Self::row), as it is stored.
+    #[inline]
+    pub(crate) fn stored(&self, position: usize) -> &[u8] {
+        assert!(self.held(self.len).contains(&position), "the position is in the window");
+        &self.ring[self.slot(position)]
+    }
+
+    /// Copies one row to `out`, which has [`row_bytes`](Self::row_bytes). Its position must be
+    /// [held](Self::held) of the committed sequence or of the tentative one.
+    pub fn read_stored(&self, position: usize, out: &mut [u8]) {
         let ring = if self.has_backup { &self.backup } else { &self.ring };
-        let row = |position| &ring[position % self.slots * self.width..][..self.width];
-        self.held(self.committed).map(row)
+        match self.held(self.committed).contains(&position) {
+            true => out.copy_from_slice(&ring[self.slot(position)]),
+            false => out.copy_from_slice(self.stored(position)),
+        }
     }
 
     /// Adds a tentative position for each of `rows`, which lie one after another.
     pub fn extend(&mut self, rows: &[f32]) {
-        let width = self.width;
+        let (backend, bits, width) = (Backend::best(), self.bits, self.width);
         assert!(rows.len().is_multiple_of(width), "whole rows");
-        self.extend_with(rows.len() / width, |number, row| {
-            row.copy_from_slice(&rows[number * width..][..width]);
+        self.extend_stored(rows.len() / width, |number, row| {
+            backend.narrow_row(bits, &rows[number * width..][..width], row);
         });
     }
 
     /// Adds `count` tentative positions. `fill` is given the number of a new row, from 0, and writes
     /// that row. It is called only for those that stay in the ring.
+    ///
+    /// # Panics
+    ///
+    /// If its rows are narrower than `f32`.
     pub fn extend_with(&mut self, count: usize, mut fill: impl FnMut(usize, &mut [f32])) {
+        assert_eq!(self.bits, KvBits::F32);
+        self.extend_stored(count, |number, row| fill(number, cast_slice_mut(row)));
+    }
+
+    /// As [`extend_with`](Self::extend_with), where `fill` writes each row as it is stored.
+    pub(crate) fn extend_stored(&mut self, count: usize, mut fill: impl FnMut(usize, &mut [u8])) {
         let (first, end, needed) = (self.len, self.len + count, self.held(self.committed));
         if !needed.is_empty() && end > needed.start + self.slots && !self.has_backup {
             self.backup.copy_from_slice(&self.ring);
             self.has_backup = true;
         }
         for position in first.max(end.saturating_sub(self.slots))..end {
-            fill(position - first, self.slot_mut(position));
+            let slot = self.slot(position);
+            fill(position - first, &mut self.ring[slot]);
         }
         self.len = end;
     }
 
-    fn slot_mut(&mut self, position: usize) -> &mut [f32] {
-        &mut self.ring[position % self.slots * self.width..][..self.width]
+    /// Where a position lies in the ring.
+    #[inline]
+    fn slot(&self, position: usize) -> Range<usize> {
+        let start = position % self.slots * self.row_bytes();
+        start..start + self.row_bytes()
     }
 
     /// Makes it the window of a committed sequence of `len`. `fill` gives each position that is
-    /// [held](Self::held), oldest first. If that fails, the window is left empty.
-    pub fn restore<E>(
+    /// [held](Self::held), oldest first, stored at the width `from`. If that fails, the window is left
+    /// empty.
+    pub fn restore_stored<E>(
         &mut self,
         len: usize,
-        mut fill: impl FnMut(&mut [f32]) -> Result<(), E>,
+        from: KvBits,
+        mut fill: impl FnMut(&mut [u8]) -> Result<(), E>,
     ) -> Result<(), E> {
         self.clear();
-        self.held(len).try_for_each(|position| fill(self.slot_mut(position)))?;
+        let mut row = vec![0; from.row_bytes(self.width)];
+        for position in self.held(len) {
+            fill(&mut row)?;
+            let slot = self.slot(position);
+            convert_row(self.width, (from, &row), (self.bits, &mut self.ring[slot]));
+        }
         (self.len, self.committed) = (len, len);
         Ok(())
     }

@@ -3,8 +3,9 @@
 use waste_attn::{
     Compressed, CompressedInputs, Compressor, CompressorShape, Rope, RowCache, RowWindow, Sparsity,
 };
-use waste_kernels::Backend;
+use waste_kernels::{Backend, KvBits};
 
+use super::rows::rounded;
 use super::{attend, check, dot, engine, noise, wide};
 
 const HEADS: usize = 3;
@@ -25,6 +26,8 @@ struct Case {
     start: usize,
     tokens: usize,
     step: usize,
+    /// The widths that are checked besides 32 bits.
+    narrow: &'static [KvBits],
 }
 
 struct Data {
@@ -35,6 +38,12 @@ struct Data {
     bias: Vec<f32>,
     norm: Vec<f32>,
     sinks: Vec<f32>,
+}
+
+/// The rotated rows of the tokens, and the entries from [`Case::first_entry`] on.
+struct Rows {
+    tokens: Vec<f32>,
+    entries: Vec<f32>,
 }
 
 /// Turns the last channels in neighbouring pairs. Angles are rounded to f32, as in training.
@@ -91,19 +100,32 @@ impl Case {
         turned(pooled.iter().zip(wide(&data.norm)).map(|(x, w)| x * w).collect(), (j * r) as f32)
     }
 
-    fn definition(self, data: &Data) -> Vec<f64> {
-        let (first_entry, end) =
-            ((self.start / self.ratio).saturating_sub(6), self.start + self.tokens);
-        let entries: Vec<_> =
-            (first_entry..end / self.ratio).map(|j| self.entry(data, j)).collect();
+    /// The first entry that any token sees.
+    fn first_entry(self) -> usize {
+        (self.start / self.ratio).saturating_sub(6)
+    }
+
+    fn exact_rows(self, data: &Data) -> Rows {
+        let tokens = data.kv.chunks(WIDTH).zip(self.start..);
+        let tokens = tokens.flat_map(|(kv, t)| turned(wide(kv), t as f32));
+        let entries = self.first_entry()..(self.start + self.tokens) / self.ratio;
+        let entries = entries.flat_map(|j| self.entry(data, j));
+        Rows {
+            tokens: tokens.map(|x| x as f32).collect(),
+            entries: entries.map(|x| x as f32).collect(),
+        }
+    }
+
+    fn definition(self, data: &Data, stored: &Rows) -> Vec<f64> {
+        let entry = |j: usize| wide(&stored.entries[(j - self.first_entry()) * WIDTH..][..WIDTH]);
         let row = |t: usize| match t.checked_sub(self.start) {
-            Some(token) => turned(wide(&data.kv[token * WIDTH..][..WIDTH]), t as f32),
+            Some(token) => wide(&stored.tokens[token * WIDTH..][..WIDTH]),
             None => vec![0.0; WIDTH],
         };
         let mut out = Vec::new();
         for (t, q) in (self.start..).zip(data.q.chunks(HEADS * WIDTH)) {
             let mut rows: Vec<_> = ((t + 1).saturating_sub(self.window)..=t).map(row).collect();
-            rows.extend(self.entries_seen(t).iter().map(|j| entries[j - first_entry].clone()));
+            rows.extend(self.entries_seen(t).into_iter().map(entry));
             rows.push(vec![0.0; WIDTH]);
             for (q, &sink) in q.chunks(WIDTH).zip(&data.sinks) {
                 let q = turned(if self.chooses { unit_rms(wide(q)) } else { wide(q) }, t as f32);
@@ -124,7 +146,8 @@ impl Case {
         row.into_iter().map(|number| number as u32).collect()
     }
 
-    fn run(self, backend: Backend, data: &Data, step: usize) -> Vec<f32> {
+    /// Gives the outputs, and the rows as they were before they were stored.
+    fn run(self, backend: Backend, bits: KvBits, data: &Data, step: usize) -> (Vec<f32>, Rows) {
         let Self { ratio, start, tokens, .. } = self;
         let core =
             Compressed::new(HEADS, WIDTH, self.window, Rope::new(ROTATED, 1e4).interleaved());
@@ -135,15 +158,16 @@ impl Case {
         let compressor = Compressor::new(shape, data.norm.clone(), EPSILON);
         let compressor = compressor.with_position_bias(data.bias.clone());
 
-        let zeros = |width, window| {
-            let mut rows = RowWindow::new(width, window, start + tokens).unwrap();
-            rows.restore(start, |_| Ok::<_, ()>(())).unwrap();
+        let zeros = |width, window, bits| {
+            let mut rows = RowWindow::new(width, window, start + tokens, bits).unwrap();
+            rows.restore_stored(start, bits, |_| Ok::<_, ()>(())).unwrap();
             rows
         };
-        let mut window = zeros(WIDTH, self.window - 1);
-        let mut unfinished = zeros(2 * shape.input_width(), shape.reach() - 1);
-        let mut entries = RowCache::new(WIDTH, ratio, start + tokens).unwrap();
-        entries.grow(start);
+        let mut window = zeros(WIDTH, self.window - 1, bits);
+        let mut unfinished = zeros(2 * shape.input_width(), shape.reach() - 1, KvBits::F32);
+        let mut entries = RowCache::new(WIDTH, ratio, start + tokens, bits).unwrap();
+        entries.extend(start, &vec![0.0; start / ratio * WIDTH]);
+        let mut made = vec![0.0; (start / ratio - self.first_entry()) * WIDTH];
 
         let engine = &mut engine(backend, core.worker_floats(), 0);
         let mut scratch = vec![f32::NAN; core.scratch_floats(tokens)];
@@ -151,7 +175,8 @@ impl Case {
         for first in (0..tokens).step_by(step) {
             let end = tokens.min(first + step);
             let floats = |width: usize| first * width..end * width;
-            let (added, rows) = entries.grow(end - first);
+            let added = entries.next_rows(end - first);
+            let rows = &mut vec![0.0; added.len() * WIDTH];
             let values = &data.values[floats(shape.input_width())];
             if shape.reach() == 1 {
                 compressor.compress_singles(engine, values, rows);
@@ -160,6 +185,8 @@ impl Case {
                 compressor.compress(engine, &mut unfinished, values, gates, rows);
             }
             core.rotate(engine, rows, 1, WIDTH, |row| (added.start + row) * ratio);
+            entries.extend(end - first, rows);
+            made.append(rows);
             let positions = (start + first..start + end).filter(|_| self.chooses);
             let chosen: Vec<u32> = positions.flat_map(|position| self.choice(position)).collect();
             let inputs = CompressedInputs {
@@ -170,7 +197,7 @@ impl Case {
             };
             core.attend(engine, &mut window, inputs, &mut scratch);
         }
-        q
+        (q, Rows { tokens: kv, entries: made })
     }
 
     fn check(self) {
@@ -184,15 +211,31 @@ impl Case {
             norm: noise(WIDTH, seed),
             sinks: noise(HEADS, seed),
         };
-        let expected = self.definition(&data);
+        let exact = self.definition(&data, &self.exact_rows(&data));
         for backend in Backend::available() {
-            check(&expected, self.step, |step| self.run(backend, &data, step));
+            check(&exact, self.step, |step| self.run(backend, KvBits::F32, &data, step).0);
+            for &bits in self.narrow {
+                // The last bit of a row may decide how it rounds, so these are the back end's own rows.
+                let Rows { tokens, entries } = self.run(backend, KvBits::F32, &data, self.tokens).1;
+                let [tokens, entries] = [tokens, entries].map(|rows| rounded(bits, &rows, WIDTH));
+                let expected = self.definition(&data, &Rows { tokens, entries });
+                check(&expected, self.step, |step| self.run(backend, bits, &data, step).0);
+            }
         }
     }
 }
 
-const PLAIN: Case =
-    Case { ratio: 2, overlaps: false, window: 5, chooses: false, start: 0, tokens: 40, step: 1 };
+const PLAIN: Case = Case {
+    ratio: 2,
+    overlaps: false,
+    window: 5,
+    chooses: false,
+    start: 0,
+    tokens: 40,
+    step: 1,
+    narrow: &[],
+};
+const NARROW: &[KvBits] = &[KvBits::F16, KvBits::I8];
 
 #[test]
 fn blocks_of_128_are_pooled_across_calls_that_end_inside_them() {
@@ -204,7 +247,7 @@ fn blocks_of_128_are_pooled_across_calls_that_end_inside_them() {
 #[test]
 fn overlapping_blocks_take_the_first_half_of_the_block_before() {
     for (step, chooses) in [(1, true), (3, false), (7, true)] {
-        Case { ratio: 4, overlaps: true, chooses, step, ..PLAIN }.check();
+        Case { ratio: 4, overlaps: true, chooses, step, narrow: NARROW, ..PLAIN }.check();
     }
 }
 
@@ -212,6 +255,11 @@ fn overlapping_blocks_take_the_first_half_of_the_block_before() {
 fn entries_of_one_or_two_positions_may_overlap_the_window() {
     Case { ratio: 1, window: 30, tokens: 210, step: 97, ..PLAIN }.check();
     Case { window: 1, chooses: true, step: 3, ..PLAIN }.check();
+}
+
+#[test]
+fn a_long_call_sees_its_own_rows_as_rounded() {
+    Case { ratio: 4, chooses: true, tokens: 100, step: 33, narrow: &[KvBits::I8], ..PLAIN }.check();
 }
 
 #[test]

@@ -4,8 +4,9 @@ use waste_attn::{
     Gqa, Indexer, IndexerState, KeyPooling, KvCache, Mla, MlaInputs, Rope, RowCache, RowWindow,
     SparseGqa, SparseGqaInputs, Sparsity,
 };
-use waste_kernels::{Backend, Engine, Matrix, Method, Sizes};
+use waste_kernels::{Backend, Engine, KvBits, Matrix, Method, Sizes};
 
+use super::rows::{WIDTHS, rounded};
 use super::{attend, check, dot, engine, noise, rotated, wide};
 
 /// A choice for each of some tokens, and the positions that each then sees.
@@ -195,29 +196,31 @@ fn the_indexer_pools_rotates_and_chooses_the_best_blocks() {
             Vec::from_iter(blocks.map(|(j, (raw, gates))| {
                 turn(&pooled(pooling.as_ref(), raw, gates, d), j * block)
             }));
-        let mut expected = Vec::new();
-        for token in 0..tokens {
+        let best_blocks = |keys: &[f32], token: usize| {
             let own = token * heads..(token + 1) * heads;
             let queries =
                 Vec::from_iter(own.map(|h| (turn(&q[h * d..][..d], token), f64::from(weights[h]))));
             let score = |key| queries.iter().map(|(q, w)| w * dot(q, key).max(0.0)).sum::<f64>();
-            let scores = Vec::from_iter(keys[..(token + 1) / block].iter().map(|key| score(key)));
+            let seen = wide(&keys[..(token + 1) / block * d]);
+            let scores = Vec::from_iter(seen.chunks(d).map(score));
             let mut best = Vec::from_iter(0..scores.len() as u32);
             best.sort_by(|&a, &b| scores[b as usize].partial_cmp(&scores[a as usize]).unwrap());
             best.truncate(top_k);
             best.sort_unstable();
-            expected.push(best);
-        }
+            best
+        };
 
         let sparsity = Sparsity::new(block, top_k);
         let indexer = Indexer::new(heads, d, sparsity).with_rope(Rope::new(turned, 1e4));
         let indexer = pooling.iter().cloned().fold(indexer, Indexer::with_pooling);
         let engine = &mut engine(Backend::best(), indexer.worker_floats(), 0);
         let scratch = &mut vec![f32::NAN; indexer.scratch_floats(tokens)];
-        check(&keys.concat(), 2, |step| {
-            let keys = &mut RowCache::new(d, block, tokens).unwrap();
-            let mut window = RowWindow::new(d + gate_dim, block - 1, tokens).filter(|_| block > 1);
-            let mut state = IndexerState { keys, unfinished: window.as_mut() };
+        let mut run = |bits: KvBits, step: usize| {
+            let keys = &mut RowCache::new(d, block, tokens, bits).unwrap();
+            let window = RowWindow::new(d + gate_dim, block - 1, tokens, KvBits::F32);
+            let mut window = window.filter(|_| block > 1);
+            let (mut state, mut choices) =
+                (IndexerState { keys, unfinished: window.as_mut() }, vec![]);
             for first in (0..tokens).step_by(step) {
                 let count = step.min(tokens - first);
                 let own = |x: &[f32], width: usize| x[first * width..][..count * width].to_vec();
@@ -225,13 +228,19 @@ fn the_indexer_pools_rotates_and_chooses_the_best_blocks() {
                 let mut chosen = vec![0; count * sparsity.choice_width()];
                 let (mut q, weights) = (own(&q, heads * d), own(&weights, heads));
                 indexer.choose(engine, state.keys, &mut q, Some(&weights), scratch, &mut chosen);
-                for (row, expected) in
-                    chosen.chunks(sparsity.choice_width()).zip(&expected[first..])
-                {
-                    assert_eq!(&row[1..][..row[0] as usize], expected);
-                }
+                choices.append(&mut chosen);
             }
-            state.keys.rows(0..tokens / block).to_vec()
-        });
+            let mut keys = vec![0.0; tokens / block * d];
+            state.keys.read(0, &mut keys);
+            for (token, row) in choices.chunks(sparsity.choice_width()).enumerate() {
+                assert_eq!(row[1..][..row[0] as usize], best_blocks(&keys, token));
+            }
+            keys
+        };
+        check(&keys.concat(), 2, |step| run(KvBits::F32, step));
+        let exact = run(KvBits::F32, tokens);
+        for &bits in &WIDTHS[1..] {
+            check(&wide(&rounded(bits, &exact, d)), 2, |step| run(bits, step));
+        }
     }
 }

@@ -61,6 +61,10 @@ pub(crate) use dispatch;
 impl Backend {
     /// Every back end that this CPU can run, fastest first.
     pub fn available() -> Vec<Self> {
+        Self::detected().collect()
+    }
+
+    fn detected() -> impl Iterator<Item = Self> {
         let tokens = [
             #[cfg(target_arch = "x86_64")]
             Avx512::detect().map(Token::Avx512),
@@ -76,12 +80,12 @@ impl Backend {
             Neon::detect(Level::Plain).map(Token::Neon),
             Some(Token::Portable(Portable)),
         ];
-        tokens.into_iter().flatten().map(Self).collect()
+        tokens.into_iter().flatten().map(Self)
     }
 
-    /// The fastest back end that this CPU can run.
+    /// The fastest back end that this CPU can run. Finding it allocates nothing.
     pub fn best() -> Self {
-        Self::available()[0]
+        Self::detected().next().expect("the portable one runs anywhere")
     }
 
     /// The plain Rust kernels, which every other back end is tested against.

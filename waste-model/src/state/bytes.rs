@@ -47,7 +47,7 @@ impl PartState {
             // A block may take a window only to read it, before or after it adds the tokens.
             Self::RowWindow(window) if window.positions() == len => {
                 for (position, row) in window.held(len).zip(out.chunks_mut(window.width())) {
-                    row.copy_from_slice(window.row(position));
+                    window.read_stored(position, cast_slice_mut(row));
                 }
             }
             Self::RowWindow(_) | Self::KvCache(_) | Self::RowCache(_) => {}
@@ -77,7 +77,7 @@ impl Session {
                 match (part, own.expect("a row has room for each history")) {
                     (PartState::KvCache(history), own) => history.read(position, own),
                     (PartState::RowCache(history), own @ [_, ..]) => {
-                        own.copy_from_slice(history.row(history.rows_within(position)));
+                        history.read(history.rows_within(position), own);
                     }
                     _ => {}
                 }
@@ -104,7 +104,7 @@ impl Session {
                 let own = rest.split_off(..part.row_floats(position..position + 1));
                 match (part, own.expect("a row has room for each history")) {
                     (PartState::KvCache(history), own) => history.push(own),
-                    (PartState::RowCache(history), own) => history.grow(1).1.copy_from_slice(own),
+                    (PartState::RowCache(history), own) => history.extend(1, own),
                     _ => {}
                 }
             }
@@ -124,7 +124,11 @@ impl Session {
                     }
                 }
                 PartState::RowWindow(window) => {
-                    window.committed().try_for_each(|row| out.write_all(cast_slice(row)))?;
+                    let mut row = vec![0; window.row_bytes()];
+                    for position in window.held(self.tokens.len()) {
+                        window.read_stored(position, &mut row);
+                        out.write_all(&row)?;
+                    }
                 }
                 PartState::KvCache(_) | PartState::RowCache(_) => {}
             }
@@ -145,7 +149,9 @@ impl Session {
             match part {
                 PartState::Recurrent(state) => fill(state.committed_mut())?,
                 PartState::Window(window) => window.restore(len, &mut fill)?,
-                PartState::RowWindow(window) => window.restore(len, &mut fill)?,
+                PartState::RowWindow(window) => {
+                    window.restore_stored(len, window.bits(), |row| fill(cast_slice_mut(row)))?;
+                }
                 PartState::KvCache(_) | PartState::RowCache(_) => {}
             }
         }

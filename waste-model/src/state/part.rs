@@ -1,6 +1,7 @@
 //! One part of a layer's state, whatever its kind.
 
 use waste_attn::{KdaState, KvCache, RowCache, RowWindow, WindowCache};
+use waste_kernels::KvBits;
 
 use super::PartShape;
 
@@ -29,10 +30,10 @@ impl PartState {
                 Self::Window(WindowCache::new(kv, window, context)?)
             }
             PartShape::RowCache { width, stride } => {
-                Self::RowCache(RowCache::new(width, stride, context)?)
+                Self::RowCache(RowCache::new(width, stride, context, KvBits::F32)?)
             }
             PartShape::RowWindow { width, window } => {
-                Self::RowWindow(RowWindow::new(width, window, context)?)
+                Self::RowWindow(RowWindow::new(width, window, context, KvBits::F32)?)
             }
         })
     }

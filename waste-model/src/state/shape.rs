@@ -1,6 +1,7 @@
 //! The parts of a layer's state, as data. The plan's sizes and every session follow from these.
 
 use waste_attn::{KvCache, KvShape, RowWindow, WindowCache};
+use waste_kernels::KvBits;
 
 /// Names one part of a layer's state. Stored files have a layer's parts in this order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -78,9 +79,10 @@ impl PartShape {
                 let width = kv.position_floats();
                 fixed(WindowCache::floats(width, window, context), width * window.min(context))
             }
-            Self::RowWindow { width, window } => {
-                fixed(RowWindow::floats(width, window, context), width * window.min(context))
-            }
+            Self::RowWindow { width, window } => fixed(
+                RowWindow::bytes(width, window, context, KvBits::F32) / 4,
+                width * window.min(context),
+            ),
         }
     }
 }

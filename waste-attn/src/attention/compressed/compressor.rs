@@ -70,7 +70,7 @@ impl Compressor {
     /// Writes a row to `out` for each block that some new tokens complete, and adds the tokens to
     /// `unfinished`. The bias is added to `gates` in place.
     ///
-    /// A row of `unfinished` is a token's values and then its gates. It must hold one position fewer
+    /// A row of `unfinished` is a token's values and then its gates, as `f32`. It must hold one position fewer
     /// than the [`reach`](CompressorShape::reach), or more.
     pub fn compress(
         &self,

@@ -2,7 +2,7 @@
 
 mod compressor;
 
-use waste_kernels::{Engine, Grid};
+use waste_kernels::{Engine, Grid, KvBits};
 
 pub use self::compressor::{Compressor, CompressorShape};
 use crate::rope::{Heads, Rope};
@@ -67,7 +67,14 @@ impl Compressed {
 
     /// The scratch floats that [`attend`](Self::attend) needs for this many tokens.
     pub fn scratch_floats(&self, tokens: usize) -> usize {
-        self.attention.scratch_floats() + tokens.min(TOKENS) * self.token_floats()
+        self.scratch(tokens).iter().sum()
+    }
+
+    /// The lengths of the scratch buffers: that of the gathered attention, the outputs of a run, and
+    /// the tokens' own rows as the window stores them.
+    fn scratch(&self, tokens: usize) -> [usize; 3] {
+        let outputs = tokens.min(TOKENS) * self.token_floats();
+        [self.attention.scratch_floats(), outputs, tokens * self.attention.key_dim]
     }
 
     fn token_floats(&self) -> usize {
@@ -96,13 +103,13 @@ impl Compressed {
     }
 
     /// Attends, and adds the tokens to `window`. That must hold one position fewer than a token sees,
-    /// or more.
+    /// or more, and store its rows as the entries do.
     pub fn attend(
         &self,
         engine: &mut Engine,
         window: &mut RowWindow,
         inputs: CompressedInputs,
-        scratch: &mut [f32],
+        mut scratch: &mut [f32],
     ) {
         let CompressedInputs { q, kv, entries, chosen } = inputs;
         let (backend, first) = (engine.backend(), window.positions());
@@ -110,7 +117,17 @@ impl Compressed {
         assert_eq!(q.len(), kv.len() * self.attention.heads);
         self.rotate(engine, kv, 1, width, |token| first + token);
 
-        let (scratch, outputs) = scratch.split_at_mut(self.attention.scratch_floats());
+        let (bits, size, tokens) = (window.bits(), window.row_bytes(), kv.len() / width);
+        assert!(entries.is_none_or(|entries| entries.bits() == bits), "all rows have one width");
+        let [scratch, outputs, new] = self
+            .scratch(tokens)
+            .map(|len| scratch.split_off_mut(..len).expect("counted by `scratch_floats`"));
+        // The tokens see each other as later calls will.
+        let new = &mut bytemuck::cast_slice_mut::<f32, u8>(new)[..tokens * size];
+        for (row, stored) in kv.chunks(width).zip(new.chunks_mut(size)) {
+            backend.narrow_row(bits, row, stored);
+        }
+
         // Every thread gets as many tokens of a run as the others.
         let run = TOKENS - TOKENS % engine.threads().min(TOKENS);
         for (q, skipped) in q.chunks_mut(run * token_floats).zip((0..).step_by(run)) {
@@ -123,7 +140,6 @@ impl Compressed {
                 }
                 self.rope.rotate_token(backend, position(token), self.ends(q, width));
             });
-            let new = Grid::new(kv, width);
             let seen =
                 SeenRows { window: self.window, past: window, new, skipped, entries, chosen };
             let outputs = &mut outputs[..q.len()];
@@ -134,7 +150,8 @@ impl Compressed {
                 self.rope.rotate_token_back(backend, position(token), self.ends(out, width));
             });
         }
-        window.extend(kv);
+        window
+            .extend_stored(tokens, |token, row| row.copy_from_slice(&new[token * size..][..size]));
     }
 }
 
@@ -143,8 +160,8 @@ struct SeenRows<'a> {
     window: usize,
     /// The rows from before the call.
     past: &'a RowWindow,
-    /// The rows of the call's own tokens.
-    new: Grid<'a>,
+    /// The rows of the call's own tokens, stored as those are.
+    new: &'a [u8],
     /// How many tokens of the call come before the run.
     skipped: usize,
     entries: Option<&'a RowCache>,
@@ -167,18 +184,22 @@ impl RowLists for SeenRows<'_> {
         self.window.min(self.end(token)) + entries
     }
 
+    fn bits(&self) -> KvBits {
+        self.past.bits()
+    }
+
     #[inline]
-    fn row(&self, token: usize, _group: usize, index: usize) -> &[f32] {
+    fn row(&self, token: usize, _group: usize, index: usize) -> &[u8] {
         let end = self.end(token);
         let position = end.saturating_sub(self.window) + index;
         if let (Some(place), Some(entries)) = (position.checked_sub(end), self.entries) {
             let chosen =
                 self.chosen.map(|chosen| chosen.blocks(self.skipped + token)[place] as usize);
-            return entries.row(chosen.unwrap_or(place));
+            return entries.stored(chosen.unwrap_or(place));
         }
         match position.checked_sub(self.past.positions()) {
-            Some(token) => self.new.row(token),
-            None => self.past.row(position),
+            Some(token) => &self.new[token * self.past.row_bytes()..][..self.past.row_bytes()],
+            None => self.past.stored(position),
         }
     }
 }

@@ -7,9 +7,10 @@ mod top_k;
 
 use std::ops::Range;
 
-use waste_kernels::{Backend, Engine, Gathered, Grid, GridMut};
+use waste_kernels::{Backend, Engine, Gathered, Grid, GridMut, KvBits};
 
 use self::top_k::TopK;
+use crate::state::RowCache;
 
 /// The most tokens that pass over the keys together.
 const TOKENS: usize = 32;
@@ -17,6 +18,10 @@ const TOKENS: usize = 32;
 const ROUND: usize = 4096;
 /// How many keys are multiplied at a time.
 const TILE: usize = 48;
+/// The most keys of one task, which stay in the cache while its tokens take turns.
+const TASK: usize = 8 * TILE;
+/// The fewest tokens for which a task widens narrow keys once, and not as each token reads them.
+const SHARING_TOKENS: usize = 8;
 /// The most heads for which dot products beat a panel with spare lanes.
 const FEW_HEADS: usize = 8;
 
@@ -93,8 +98,8 @@ pub struct SearchInputs<'a> {
     pub queries: &'a [f32],
     /// The weight of each token's heads. Without them each is 1.
     pub weights: Option<&'a [f32]>,
-    /// Every key that the last token sees, one after another.
-    pub keys: &'a [f32],
+    /// The keys, which include all that the last token sees.
+    pub keys: &'a RowCache,
 }
 
 /// The keys that one token may choose from, numbered without gaps.
@@ -137,7 +142,7 @@ impl Search {
 
     /// The floats that each worker of the engine needs.
     pub fn worker_floats(&self) -> usize {
-        TILE * self.lanes()
+        TILE * self.lanes() + TASK * self.head_dim
     }
 
     /// The scratch floats that [`choose`](Self::choose) needs for this many tokens.
@@ -186,6 +191,7 @@ impl Search {
         chosen: &mut [u32],
         blocks: &mut [u32],
     ) {
+        assert_eq!(inputs.keys.width(), self.head_dim);
         let width = Choices::width(self.top);
         let block_width = match self.candidates {
             Candidates::None => 0,
@@ -244,8 +250,10 @@ impl Search {
         engine.for_rows(packed, self.query_floats(), |token, packed| {
             self.pack(backend, inputs, token, packed);
         });
-        let (packed, keys) =
-            (Grid::new(packed, self.query_floats()), Grid::new(inputs.keys, self.head_dim));
+        let (packed, cache) = (Grid::new(packed, self.query_floats()), inputs.keys);
+        let widens_once = cache.bits() != KvBits::F32
+            && tokens >= SHARING_TOKENS
+            && !matches!(self.candidates, Candidates::Use(_));
         let block_width = blocks.len() / tokens;
         let eligible = |token| {
             self.eligible(inputs.first + token, &blocks[token * block_width..][..block_width])
@@ -258,16 +266,22 @@ impl Search {
         for start in (0..longest.max(1)).step_by(round) {
             let len = round.min(longest - start).max(1);
             let scores = &mut scores[..tokens * len];
-            // The keys of a task stay in the cache while its tokens take turns.
-            let per_task = len.div_ceil(8 * engine.threads()).next_multiple_of(TILE).min(8 * TILE);
+            let per_task = len.div_ceil(8 * engine.threads()).next_multiple_of(TILE).min(TASK);
             let tasks = GridMut::new(scores, len).split_cols(per_task);
             engine.for_each(tasks, |worker, (offset, mut scores)| {
+                let (products, widened) = worker.floats.split_at_mut(TILE * self.lanes());
+                let (first, mut keys) = (start + offset, Keys::Stored(cache));
+                if widens_once {
+                    let widened = &mut widened[..scores.cols() * self.head_dim];
+                    cache.read(first, widened);
+                    keys = Keys::Widened { first, rows: Grid::new(widened, self.head_dim) };
+                }
                 for token in 0..tokens {
-                    let (eligible, first) = (eligible(token), start + offset);
+                    let eligible = eligible(token);
                     let places = first..eligible.len.min(first + scores.cols());
                     let task = Scoring { query: packed.row(token), keys, eligible, places };
                     let is_cold = token == 0 || eligible.blocks.is_some();
-                    self.score(backend, task, is_cold, &mut worker.floats, scores.row(token));
+                    self.score(backend, task, is_cold, products, scores.row(token));
                 }
             });
             let tasks = selections.chunks_mut(self.selection_floats()).zip(scores.chunks_mut(len));
@@ -327,14 +341,15 @@ impl Search {
         let Scoring { query, keys, eligible, places } = task;
         let (panels, weights) = query.split_at(self.lanes() * self.head_dim);
         let weights = &weights[..self.lanes()];
-        let mut rows: [&[f32]; 2 * TILE] = [&[]; 2 * TILE];
+        let mut rows: [&[u8]; 2 * TILE] = [&[]; 2 * TILE];
         for (first, out) in places.clone().step_by(TILE).zip(out.chunks_mut(TILE)) {
             let listed = (places.end - first).min(if is_cold { 2 * TILE } else { TILE });
             for (row, place) in rows[..listed].iter_mut().zip(first..) {
                 *row = keys.row(eligible.key(place));
             }
             let (now, next) = rows[..listed].split_at(listed.min(TILE));
-            let (out, rows) = (&mut out[..now.len()], Gathered::new(now, next));
+            let (out, rows) =
+                (&mut out[..now.len()], Gathered::new(keys.bits(), self.head_dim, now, next));
             if self.uses_dots() {
                 backend.sum_positive_dots(Grid::new(panels, self.head_dim), weights, rows, out);
             } else {
@@ -369,10 +384,38 @@ impl Search {
     }
 }
 
+/// Where a task reads its keys.
+#[derive(Clone, Copy)]
+enum Keys<'a> {
+    Stored(&'a RowCache),
+    /// The task's own copy of the keys from `first` on.
+    Widened {
+        first: usize,
+        rows: Grid<'a>,
+    },
+}
+
+impl<'a> Keys<'a> {
+    fn bits(self) -> KvBits {
+        match self {
+            Self::Stored(cache) => cache.bits(),
+            Self::Widened { .. } => KvBits::F32,
+        }
+    }
+
+    #[inline]
+    fn row(self, key: usize) -> &'a [u8] {
+        match self {
+            Self::Stored(cache) => cache.stored(key),
+            Self::Widened { first, rows } => bytemuck::cast_slice(rows.row(key - first)),
+        }
+    }
+}
+
 /// One token's packed query, and some of the keys that it scores.
 struct Scoring<'a> {
     query: &'a [f32],
-    keys: Grid<'a>,
+    keys: Keys<'a>,
     eligible: Eligible<'a>,
     places: Range<usize>,
 }

@@ -12,6 +12,17 @@ fn whole_numbers(len: usize, seed: &mut u64) -> Vec<f32> {
     (0..len).map(|_| next()).collect()
 }
 
+const WIDTHS: [KvBits; 3] = [KvBits::F32, KvBits::F16, KvBits::I8];
+
+/// The keys of so many positions. As multiples of 127 they round to whole numbers at every width.
+fn keys(search: &Search, positions: usize, bits: KvBits, seed: &mut u64) -> RowCache {
+    let mut rows = whole_numbers(positions / search.stride * search.head_dim, seed);
+    rows.iter_mut().for_each(|value| *value *= 127.0);
+    let mut keys = RowCache::new(search.head_dim, search.stride, positions, bits).unwrap();
+    keys.extend(positions, &rows);
+    keys
+}
+
 /// The `k` best of some numbered scores, in ascending order.
 fn best(mut scores: Vec<(usize, f32)>, k: usize) -> Vec<u32> {
     scores.sort_by(|a, b| b.1.partial_cmp(&a.1).unwrap());
@@ -29,8 +40,9 @@ fn scores(search: &Search, inputs: SearchInputs, token: usize) -> Vec<(usize, f3
         };
         (token * heads..(token + 1) * heads).map(term).sum()
     };
-    let seen = (inputs.first + token + 1) / search.stride;
-    inputs.keys.chunks(d).take(seen).map(score).enumerate().collect()
+    let mut seen = vec![0.0; (inputs.first + token + 1) / search.stride * d];
+    inputs.keys.read(0, &mut seen);
+    seen.chunks(d).map(score).enumerate().collect()
 }
 
 fn choose(
@@ -56,7 +68,7 @@ fn it_chooses_what_a_stable_sort_does() {
     for (heads, head_dim, top, stride, first, tokens) in [
         (1, 3, 1, 1, 0, 40),
         (3, 16, 7, 4, 0, 90),
-        (8, 32, 16, 2, 200, 3),
+        (8, 48, 16, 2, 200, 3),
         (20, 17, 50, 1, 45, 10),
         (64, 32, 9, 1, 110, 2),
         // These take several rounds, and in the first not every token reaches the second.
@@ -64,16 +76,26 @@ fn it_chooses_what_a_stable_sort_does() {
         (1, 2, 2048, 1, 8 * ROUND + 70, 1),
     ] {
         let search = Search { heads, head_dim, top, stride, candidates: Candidates::None };
-        let [queries, weights, keys] =
-            [tokens * heads * head_dim, tokens * heads, (first + tokens) / stride * head_dim]
-                .map(|len| whole_numbers(len, seed));
+        let [queries, weights] =
+            [tokens * heads * head_dim, tokens * heads].map(|len| whole_numbers(len, seed));
         let weights = (heads != 3).then_some(&weights[..]);
-        let inputs = SearchInputs { first, queries: &queries, weights, keys: &keys };
-        let expected = Vec::from_iter((0..tokens).map(|t| best(scores(&search, inputs, t), top)));
-        for (backend, threads) in Backend::available().into_iter().zip([3, 1].into_iter().cycle()) {
-            let chosen = choose(backend, threads, &search, inputs, &mut []);
-            for (token, expected) in expected.iter().enumerate() {
-                assert_eq!(Choices::new(&chosen, top).of(token), expected, "{search:?}, {token}");
+        // The long cases are there for the selection, which no width changes.
+        for &bits in if first < ROUND / 2 { &WIDTHS[..] } else { &WIDTHS[1..2] } {
+            let keys = keys(&search, first + tokens, bits, seed);
+            let inputs = SearchInputs { first, queries: &queries, weights, keys: &keys };
+            let expected =
+                Vec::from_iter((0..tokens).map(|t| best(scores(&search, inputs, t), top)));
+            for (backend, threads) in
+                Backend::available().into_iter().zip([3, 1].into_iter().cycle())
+            {
+                let chosen = choose(backend, threads, &search, inputs, &mut []);
+                for (token, expected) in expected.iter().enumerate() {
+                    assert_eq!(
+                        Choices::new(&chosen, top).of(token),
+                        expected,
+                        "{search:?}, {token}"
+                    );
+                }
             }
         }
     }
@@ -82,15 +104,15 @@ fn it_chooses_what_a_stable_sort_does() {
 #[test]
 fn a_later_search_stays_inside_the_candidate_blocks() {
     let seed = &mut 2;
-    for (top, size, count, first, tokens) in
-        [(6, 4, 4, 0, 70), (9, 3, 2, 0, 30), (40, 7, 30, 2 * ROUND + 5, 8)]
+    for ((top, size, count, first, tokens), bits) in
+        [(6, 4, 4, 0, 70), (9, 3, 2, 0, 30), (40, 7, 30, 2 * ROUND + 5, 8)].into_iter().zip(WIDTHS)
     {
         let sizes = CandidateBlocks { size, count };
         let make =
             Search { heads: 2, head_dim: 4, top, stride: 2, candidates: Candidates::Make(sizes) };
         let later = Search { candidates: Candidates::Use(sizes), ..make };
-        let [queries, later_queries, keys] =
-            [tokens * 8, tokens * 8, (first + tokens) / 2 * 4].map(|len| whole_numbers(len, seed));
+        let [queries, later_queries] = [tokens * 8; 2].map(|len| whole_numbers(len, seed));
+        let keys = keys(&make, first + tokens, bits, seed);
         let inputs = SearchInputs { first, queries: &queries, weights: None, keys: &keys };
         let later_inputs = SearchInputs { queries: &later_queries, ..inputs };
         let blocks = &mut vec![u32::MAX; tokens * Choices::width(count)];
@@ -115,7 +137,11 @@ fn a_later_search_stays_inside_the_candidate_blocks() {
 #[test]
 fn scores_that_are_not_numbers_still_give_a_choice() {
     let search = Search { heads: 1, head_dim: 1, top: 3, stride: 1, candidates: Candidates::None };
-    let keys = [f32::NAN, -f32::NAN, f32::from_bits(u32::MAX), f32::INFINITY, 1.0].repeat(20);
+    let mut keys = RowCache::new(1, 1, 100, KvBits::F32).unwrap();
+    keys.extend(
+        100,
+        &[f32::NAN, -f32::NAN, f32::from_bits(u32::MAX), f32::INFINITY, 1.0].repeat(20),
+    );
     let inputs = SearchInputs { first: 99, queries: &[1.0], weights: Some(&[-1.0]), keys: &keys };
     let chosen = choose(Backend::best(), 1, &search, inputs, &mut []);
     assert!(matches!(Choices::new(&chosen, 3).of(0), [a, b, c] if a < b && b < c && *c < 100));

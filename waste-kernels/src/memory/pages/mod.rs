@@ -37,6 +37,13 @@ impl PagedBytes {
         Some(Self { start: system::reserve(reserved)?, len: 0, committed: 0, reserved })
     }
 
+    /// Exactly `len` zeros, unless the system refuses the memory.
+    pub fn zeros(len: usize) -> Option<Self> {
+        let mut bytes = Self::with_limit(len)?;
+        bytes.try_grow(len)?;
+        Some(bytes)
+    }
+
     /// Makes it at least `len` bytes long, or returns `None` if the system refuses the memory.
     ///
     /// # Panics

@@ -96,7 +96,7 @@ pub(super) fn count_search(
 ) {
     let held = keys.rows_within(positions.end);
     let scores: usize = positions.map(|position| core.keys_scored(position)).sum();
-    let bytes = 4 * keys.width() * held.min(scores);
+    let bytes = keys.row_bytes() * held.min(scores);
     cx.profiler.count(Phase::Indexer, bytes, scores * heads * keys.width());
 }
 

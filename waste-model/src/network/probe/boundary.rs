@@ -84,8 +84,8 @@ impl Boundary {
             let stored = next(width);
             for (span, [borrowed, _]) in spans.iter().zip(&mut texts.states) {
                 if let Some(PartState::RowCache(cache)) = borrowed.get_mut(part) {
-                    let (_, rows) = cache.grow(span.rows.len());
-                    rows.copy_from_slice(&stored[span.rows.start * width..][..rows.len()]);
+                    let floats = cache.rows_within(span.rows.len()) * width;
+                    cache.extend(span.rows.len(), &stored[span.rows.start * width..][..floats]);
                 }
             }
         }
@@ -100,11 +100,14 @@ impl Boundary {
         }
         for (part, width) in self.caches() {
             for (span, [borrowed, own]) in spans.iter().zip(&texts.states) {
-                let end = stream.len() + span.rows.len() * width;
+                let start = stream.len();
+                stream.resize(start + span.rows.len() * width, 0.0);
                 if let Some(PartState::RowCache(cache)) = own.get(part).or(borrowed.get(part)) {
-                    stream.extend_from_slice(cache.rows(0..cache.rows_within(span.rows.len())));
+                    cache.read(
+                        0,
+                        &mut stream[start..][..cache.rows_within(span.rows.len()) * width],
+                    );
                 }
-                stream.resize(end, 0.0);
             }
         }
         stream

@@ -136,8 +136,7 @@ impl ProjectedIndexer<'_> {
         }
         // The scores' common factor changes no choice, and is left out.
         let weights = Some(&self.weights[span(rows, heads)]);
-        let seen = keys.rows(0..keys.rows_within(end));
-        let inputs = SearchInputs { first, queries, weights, keys: seen };
+        let inputs = SearchInputs { first, queries, weights, keys };
         let chosen = &mut choice.chosen[span(rows, choice.chosen_width)];
         let candidates = &mut choice.candidates[span(rows, shape.candidates_width())];
         core.search(cx.engine, inputs, scratch, chosen, candidates);

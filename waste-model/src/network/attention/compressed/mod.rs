@@ -50,6 +50,8 @@ struct Layout {
     top: Option<usize>,
     /// The floats of a token's projections for the compressors.
     source_floats: usize,
+    /// The floats of a new entry and its key, before they are stored.
+    block_floats: usize,
     indexer: Option<IndexerShape>,
 }
 
@@ -71,6 +73,7 @@ impl Layout {
                 _ => None,
             }),
             source_floats: entries.map_or(0, source::token_floats),
+            block_floats: entries.map_or(0, source::block_floats),
             indexer: entries.and_then(IndexerShape::of),
         }
     }
@@ -83,11 +86,12 @@ impl Layout {
             [self.q_rank, self.heads * self.head_dim, self.head_dim, self.source_floats, shared];
         let [q_low, q, kv, projections, shared] = widths.map(|width| tokens * width);
         let search = self.indexer.map_or(0, |shape| shape.core().scratch_floats(tokens));
-        [q_low, q, kv, projections, shared, core.scratch_floats(tokens).max(search)]
+        let blocks = self.ratio.map_or(0, |ratio| tokens.div_ceil(ratio)) * self.block_floats;
+        [q_low, q, kv, projections, shared, core.scratch_floats(tokens).max(search).max(blocks)]
     }
 
     /// Counts the work of attending, for so many tokens from position `first` on.
-    fn count(&self, cx: &mut Context, first: usize, tokens: usize) {
+    fn count(&self, cx: &mut Context, first: usize, tokens: usize, row_bytes: usize) {
         let complete = |positions: usize| self.ratio.map_or(0, |ratio| positions / ratio);
         let (mut window_rows, mut entries) = (0, 0);
         for positions in first + 1..=first + tokens {
@@ -96,7 +100,7 @@ impl Layout {
         }
         let read = first.min(self.window - 1) + tokens + entries.min(complete(first + tokens));
         let multiply_adds = 2 * self.heads * self.head_dim * (window_rows + entries);
-        cx.profiler.count(Phase::Attention, 4 * self.head_dim * read, multiply_adds);
+        cx.profiler.count(Phase::Attention, row_bytes * read, multiply_adds);
     }
 }
 
@@ -168,7 +172,7 @@ impl Compressed {
 
         batch.for_states(layer, |rows, state| {
             let (entries, keys) = match &mut source {
-                Some(source) => source.extend(cx, core, &rows, state),
+                Some(source) => source.extend(cx, core, &rows, state, scratch),
                 None => (
                     layout.ratio.map(|_| state.read(Part::Entries)),
                     layout.indexer.map(|_| state.read(Part::IndexKeys)),
@@ -189,8 +193,9 @@ impl Compressed {
                 entries,
                 chosen,
             };
-            core.attend(cx.engine, state.row_window(Part::Attention), inputs, scratch);
-            layout.count(cx, state.first, rows.len());
+            let window = state.row_window(Part::Attention);
+            core.attend(cx.engine, window, inputs, scratch);
+            layout.count(cx, state.first, rows.len(), window.row_bytes());
         });
         cx.profiler.lap(Phase::Attention);
 

@@ -63,6 +63,16 @@ pub(super) fn token_floats(entries: &spec::Entries) -> usize {
     }
 }
 
+/// The floats that [`ProjectedSource::extend`] needs for each block that its tokens complete.
+pub(super) fn block_floats(entries: &spec::Entries) -> usize {
+    let spec::EntrySource::Own { compressor, keys } = &entries.source else { return 0 };
+    match keys.as_deref() {
+        Some(spec::IndexKeys::Compressed(keys)) => compressor.width + keys.width,
+        Some(spec::IndexKeys::Projected(keys)) => compressor.width + keys.proj.rows(),
+        _ => compressor.width,
+    }
+}
+
 pub(super) fn state(entries: &spec::Entries, layer: &mut LayerShape) {
     let spec::EntrySource::Own { compressor, keys } = &entries.source else {
         layer.borrow(Part::Entries);
@@ -138,22 +148,25 @@ impl EntrySource {
 
 impl ProjectedSource<'_> {
     /// Adds the tokens in `rows` of the batch to a sequence's entries and keys, and returns those.
+    /// `scratch` has [`block_floats`] for each block that they complete.
     pub fn extend<'s>(
         &mut self,
         cx: &mut Context,
         core: &waste_attn::Compressed,
         rows: &Range<usize>,
         state: &mut SpanState<'s>,
+        scratch: &mut [f32],
     ) -> (Option<&'s RowCache>, Option<&'s RowCache>) {
         let entries = state.row_cache(Part::Entries);
         let (width, stride) = (entries.width(), entries.stride());
-        let (added, new_entries) = entries.grow(rows.len());
+        let added = entries.next_rows(rows.len());
+        let (new_entries, scratch) = scratch.split_at_mut(added.len() * width);
         let position = |row: usize| (added.start + row) * stride;
         self.source.entries.compress(cx, &mut self.for_entries, rows, state, new_entries);
 
         let keys = self.source.keys.as_ref().map(|source| {
             let keys = state.row_cache(Part::IndexKeys);
-            let (width, (_, new_keys)) = (keys.width(), keys.grow(rows.len()));
+            let (width, new_keys) = (keys.width(), &mut scratch[..added.len() * keys.width()]);
             match source {
                 KeySource::Compressed(compressor) => {
                     compressor.compress(cx, &mut self.for_keys, rows, state, new_keys);
@@ -166,9 +179,11 @@ impl ProjectedSource<'_> {
                 }
             }
             core.rotate(cx.engine, new_keys, 1, width, position);
+            keys.extend(rows.len(), new_keys);
             &*keys
         });
         core.rotate(cx.engine, new_entries, 1, width, position);
+        entries.extend(rows.len(), new_entries);
         (Some(entries), keys)
     }
 }

@@ -1,67 +1,25 @@
 //! Products with rows that lie anywhere in memory, for sparse attention and its indexer.
 //!
-//! The rows are read where they are. While one list of them is multiplied, the next is prefetched a
-//! few cache lines at a time, since the hardware cannot guess where it lies. A result depends only
-//! on its own query and rows, never on the others of a call.
+//! The rows are read where they are, at the width of their cache, and are widened a vector at a time.
+//! While one list of them is multiplied, the next is prefetched a few cache lines at a time, since the
+//! hardware cannot guess where it lies. A result depends only on its own query and rows, never on the
+//! others of a call.
+
+mod rows;
 
 use std::ops::Range;
 
+pub use self::rows::Gathered;
+use self::rows::{Prefetcher, for_width};
 use crate::backends::isa::Simd;
 use crate::backends::{Backend, dispatch};
-use crate::memory::{Grid, GridMut, prefetch};
+use crate::formats::kv::KvBits;
+use crate::memory::{Grid, GridMut};
 
 /// How many rows, or queries, have their sums in registers together.
 const HEIGHT: usize = 6;
-/// How many steps of a product lie between two rounds of prefetches.
-const STEPS: usize = 16;
 /// The most rows whose weighted sum stays in registers.
 const DEPTH: usize = 96;
-
-/// Some rows to multiply now, and the rows to prefetch meanwhile.
-#[derive(Clone, Copy, Debug)]
-pub struct Gathered<'a> {
-    rows: &'a [&'a [f32]],
-    next: &'a [&'a [f32]],
-}
-
-impl<'a> Gathered<'a> {
-    /// The products take `rows`, and prefetch all of `next`.
-    #[inline]
-    pub fn new(rows: &'a [&'a [f32]], next: &'a [&'a [f32]]) -> Self {
-        Self { rows, next }
-    }
-
-    fn assert_width(self, width: usize) {
-        assert!(self.rows.iter().all(|row| row.len() >= width), "a row is too short");
-    }
-}
-
-/// A cursor that spreads the prefetches of some rows over a product.
-struct Prefetcher<'a> {
-    row: &'a [f32],
-    rest: &'a [&'a [f32]],
-    lines_per_round: usize,
-}
-
-impl<'a> Prefetcher<'a> {
-    #[inline(always)]
-    fn new(rows: &'a [&'a [f32]], rounds: usize) -> Self {
-        let lines = rows.len() * rows.first().map_or(0, |row| row.len().div_ceil(16));
-        Self { row: &[], rest: rows, lines_per_round: lines.div_ceil(rounds.max(1)) }
-    }
-
-    #[inline(always)]
-    fn round(&mut self) {
-        for _ in 0..self.lines_per_round {
-            if self.row.is_empty() {
-                let Some(row) = self.rest.split_off_first() else { return };
-                self.row = row;
-            }
-            prefetch(self.row, 0);
-            self.row = &self.row[self.row.len().min(16)..];
-        }
-    }
-}
 
 impl Backend {
     /// Writes `scale · queries` to `panels` for [`score_rows`](Self::score_rows). A panel has 16
@@ -76,10 +34,10 @@ impl Backend {
         });
     }
 
-    /// Multiplies the first `width` floats of each row by every packed query. `scores` gets a row
+    /// Multiplies the first `width` channels of each row by every packed query. `scores` gets a row
     /// for each row, with a float for each lane of the panels.
     pub fn score_rows(self, panels: &[f32], width: usize, rows: Gathered, scores: &mut [f32]) {
-        rows.assert_width(width);
+        assert!(width <= rows.width);
         assert!(panels.len().is_multiple_of(16 * width));
         assert_eq!(scores.len(), rows.rows.len() * (panels.len() / width));
         let (panels, scores) = (panels.as_chunks().0, scores.as_chunks_mut().0);
@@ -94,7 +52,7 @@ impl Backend {
         columns: Range<usize>,
         mut out: GridMut,
     ) {
-        rows.assert_width(columns.end);
+        assert!(columns.end <= rows.width);
         assert_eq!((weights.rows(), columns.len()), (rows.rows.len(), out.cols()));
         assert!(out.rows() <= weights.cols());
         dispatch!(self, |isa| add_weighted_rows(isa, weights, rows, columns.start, &mut out));
@@ -128,7 +86,7 @@ impl Backend {
         rows: Gathered,
         out: &mut [f32],
     ) {
-        rows.assert_width(queries.cols());
+        assert!(queries.cols() <= rows.width);
         assert!(queries.rows().is_multiple_of(4) && queries.cols().is_multiple_of(16));
         assert_eq!((weights.len(), out.len()), (queries.rows(), rows.rows.len()));
         out.fill(0.0);
@@ -139,10 +97,12 @@ impl Backend {
                 for i in 0..4 {
                     vectors[i] = &queries.row(4 * four + i).as_chunks().0[..queries.cols() / 16];
                 }
-                for (out, row) in out.iter_mut().zip(rows.rows) {
-                    ahead.round();
-                    *out += four_positive_dots(isa, vectors, *weights, row);
-                }
+                for_width!(rows, {
+                    for (out, row) in out.iter_mut().zip(rows.rows) {
+                        ahead.round();
+                        *out += four_positive_dots(isa, vectors, *weights, rows, row);
+                    }
+                });
             }
         });
     }
@@ -153,18 +113,19 @@ fn relu(x: f32) -> f32 {
     if x < 0.0 { 0.0 } else { x }
 }
 
-/// `Σ weights[i] · relu(queries[i] · row)`
+/// `Σ weights[i] · relu(queries[i] · row)`, for one of `rows`.
 #[inline(always)]
 fn four_positive_dots<S: Simd>(
     s: S,
     queries: [&[[f32; 16]]; 4],
     weights: [f32; 4],
-    row: &[f32],
+    rows: Gathered,
+    row: &[u8],
 ) -> f32 {
-    let row = &row.as_chunks::<16>().0[..queries[0].len()];
     let (mut sums, mut total) = ([s.splat(0.0); 4], 0.0);
-    for at in 0..row.len() {
-        let key = s.load(&row[at]);
+    for at in 0..queries[0].len() {
+        // SAFETY: `Backend::sum_positive_dots` checked that the rows are as wide as the queries.
+        let key = unsafe { rows.vector(s, row, 16 * at) };
         for i in 0..4 {
             sums[i] = s.mul_add(s.load(&queries[i][at]), key, sums[i]);
         }
@@ -215,14 +176,15 @@ fn score_rows<S: Simd>(
 ) {
     let count = panels.len() / width;
     let passes = if S::WIDE { count.div_ceil(4) } else { count };
-    let rounds = rows.rows.len().div_ceil(HEIGHT) * passes * (width / STEPS);
+    let rounds = rows.rows.len().div_ceil(HEIGHT) * passes * (width / 16);
     let ahead = &mut Prefetcher::new(rows.next, rounds);
-    for (rows, scores) in rows.rows.chunks(HEIGHT).zip(scores.chunks_mut(HEIGHT * count)) {
+    for (some, scores) in rows.rows.chunks(HEIGHT).zip(scores.chunks_mut(HEIGHT * count)) {
         // A short last block repeats its first row, and those scores are not stored.
-        let mut block = [rows[0]; HEIGHT];
-        for (slot, row) in block.iter_mut().zip(rows) {
+        let mut block = [some[0]; HEIGHT];
+        for (slot, row) in block.iter_mut().zip(some) {
             *slot = row;
         }
+        let block = Gathered { rows: &block, ..rows };
         let mut panel = 0;
         while panel < count {
             let (panels, out) = (&panels[panel * width..], &mut scores[panel..]);
@@ -235,33 +197,68 @@ fn score_rows<S: Simd>(
     }
 }
 
-/// Multiplies `rows` by `N` panels, and returns `N`. The rows of `out` are `pitch` vectors apart.
+/// Sixteen channels of each row of a block, as floats.
+#[derive(Clone, Copy)]
+#[repr(align(64))]
+struct Widened([[f32; 16]; HEIGHT]);
+
+/// Multiplies [`HEIGHT`] rows by `N` panels, and returns `N`. The rows of `out` are `pitch` vectors
+/// apart.
 #[inline(always)]
 fn score_block<S: Simd, const N: usize>(
     s: S,
     panels: &[[f32; 16]],
     width: usize,
-    rows: [&[f32]; HEIGHT],
+    block: Gathered,
     ahead: &mut Prefetcher,
     out: &mut [[f32; 16]],
     pitch: usize,
 ) -> usize {
-    let panels = &panels[..N * width];
+    let (panels, rows, steps) = (&panels[..N * width], &block.rows[..HEIGHT], width / 16);
     let mut sums = [[s.splat(0.0); N]; HEIGHT];
-    for first in (0..width).step_by(STEPS) {
+    // Narrow rows are widened one step before they are multiplied, so that no product waits for that.
+    let mut widened = [Widened([[0.0; 16]; HEIGHT]); 2];
+    for next in 0..steps + 1 {
+        if block.bits != KvBits::F32 && next < steps {
+            for_width!(block, {
+                for m in 0..HEIGHT {
+                    // SAFETY: `Backend::score_rows` checked that the rows have `width` channels.
+                    widened[next % 2].0[m] =
+                        s.store(unsafe { block.vector(s, rows[m], 16 * next) });
+                }
+            });
+        }
+        let Some(step) = next.checked_sub(1) else { continue };
         ahead.round();
-        for channel in first..width.min(first + STEPS) {
+        let mut keys = [std::ptr::null::<f32>(); HEIGHT];
+        for m in 0..HEIGHT {
+            keys[m] = match block.bits {
+                KvBits::F32 => rows[m].as_ptr().wrapping_add(64 * step).cast(),
+                _ => widened[step % 2].0[m].as_ptr(),
+            };
+        }
+        for channel in 0..16 {
             let mut queries = [s.splat(0.0); N];
             for n in 0..N {
                 // SAFETY: `panels` has `N · width` vectors.
-                queries[n] = s.load(unsafe { panels.get_unchecked(n * width + channel) });
+                queries[n] =
+                    s.load(unsafe { panels.get_unchecked(n * width + 16 * step + channel) });
             }
             for m in 0..HEIGHT {
-                // SAFETY: `Backend::score_rows` checked that every row has `width` floats.
-                let key = s.splat(unsafe { *rows[m].get_unchecked(channel) });
+                // SAFETY: 16 floats start there, since the step lies within the row's `width`.
+                let key = s.splat(unsafe { keys[m].add(channel).read_unaligned() });
                 for n in 0..N {
                     sums[m][n] = s.mul_add(key, queries[n], sums[m][n]);
                 }
+            }
+        }
+    }
+    for channel in 16 * steps..width {
+        let keys: [f32; HEIGHT] = std::array::from_fn(|m| block.channel(rows[m], channel));
+        for m in 0..HEIGHT {
+            for n in 0..N {
+                let queries = s.load(&panels[n * width + channel]);
+                sums[m][n] = s.mul_add(s.splat(keys[m]), queries, sums[m][n]);
             }
         }
     }
@@ -286,11 +283,16 @@ fn add_weighted_rows<S: Simd>(
     let strips = out.cols() / if S::WIDE { 64 } else { 16 };
     let rounds = strips * out.rows().div_ceil(HEIGHT) * rows.rows.len().div_ceil(DEPTH);
     let ahead = &mut Prefetcher::new(rows.next, rounds);
-    for (rows, first) in rows.rows.chunks(DEPTH).zip((0..).step_by(DEPTH)) {
-        let terms =
-            WeightedRows { weights: weights.slice_rows(first..first + rows.len()), rows, offset };
-        let column = if S::WIDE { add_strips::<S, 4>(s, terms, 0, ahead, out) } else { 0 };
-        let column = add_strips::<S, 1>(s, terms, column, ahead, out);
+    for (some, first) in rows.rows.chunks(DEPTH).zip((0..).step_by(DEPTH)) {
+        let weights = weights.slice_rows(first..first + some.len());
+        let terms = WeightedRows { weights, list: Gathered { rows: some, ..rows }, offset };
+        let mut column = 0;
+        if rows.has_vectors_from(offset) {
+            if S::WIDE {
+                column = add_strips::<S, 4>(s, terms, column, ahead, out);
+            }
+            column = add_strips::<S, 1>(s, terms, column, ahead, out);
+        }
         if column < out.cols() {
             add_last_columns(terms, column, out);
         }
@@ -301,7 +303,7 @@ fn add_weighted_rows<S: Simd>(
 #[derive(Clone, Copy)]
 struct WeightedRows<'a> {
     weights: Grid<'a>,
-    rows: &'a [&'a [f32]],
+    list: Gathered<'a>,
     /// The column of the rows that goes to the first column of the output.
     offset: usize,
 }
@@ -316,18 +318,19 @@ fn add_strips<S: Simd, const N: usize>(
     out: &mut GridMut,
 ) -> usize {
     // Rows are often a power of two apart, so that a strip of them would share a few sets of the
-    // nearest cache. A copy stays there while all queries pass over it.
+    // nearest cache. A widened copy stays there while all queries pass over it.
     let mut strip = [[s.splat(0.0); N]; DEPTH];
-    let strip = &mut strip[..terms.rows.len()];
+    let (list, strip) = (terms.list, &mut strip[..terms.list.rows.len()]);
     while column + N * 16 <= out.cols() {
-        for (copy, row) in strip.iter_mut().zip(terms.rows) {
-            for n in 0..N {
-                // SAFETY: these columns are in `out`, and `Backend::add_weighted_rows` checked that
-                // every row reaches to the last of those.
-                copy[n] =
-                    s.load(unsafe { &*row.as_ptr().add(terms.offset + column + n * 16).cast() });
+        for_width!(list, {
+            for (copy, row) in strip.iter_mut().zip(list.rows) {
+                for n in 0..N {
+                    // SAFETY: these columns are in `out`, and `Backend::add_weighted_rows` checked
+                    // that the rows reach to the last of those.
+                    copy[n] = unsafe { list.vector(s, row, terms.offset + column + n * 16) };
+                }
             }
-        }
+        });
         let (mut query, mut out) = (0, out.reborrow().slice_cols(column..column + N * 16));
         while query < out.rows() {
             ahead.round();
@@ -374,14 +377,14 @@ fn add_block<S: Simd, const M: usize, const N: usize>(
     M
 }
 
-/// Adds the columns from `column` on, which do not fill a vector.
+/// Adds the columns from `column` on, which cannot be loaded as vectors.
 #[inline(always)]
 fn add_last_columns(terms: WeightedRows, column: usize, out: &mut GridMut) {
-    for query in 0..out.rows() {
-        for (i, row) in terms.rows.iter().enumerate() {
-            let (weight, values) = (terms.weights.row(i)[query], &row[terms.offset + column..]);
-            for (out, value) in out.row(query)[column..].iter_mut().zip(values) {
-                *out += weight * value;
+    for (i, row) in terms.list.rows.iter().enumerate() {
+        for column in column..out.cols() {
+            let value = terms.list.channel(row, terms.offset + column);
+            for (query, weight) in terms.weights.row(i)[..out.rows()].iter().enumerate() {
+                out.row(query)[column] += weight * value;
             }
         }
     }
