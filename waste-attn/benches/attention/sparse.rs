@@ -32,7 +32,7 @@ fn at_width(criterion: &mut Criterion, bits: KvBits) {
     let projection = Matrix::grouped([32_768, 512], 4, 128, &codes, &scales);
     let mut scratch = vec![0.0; mla.sparse_scratch_floats(TOKENS)];
     let [mut latents, mut cache] = [mla.kv_shape(), gqa.kv_shape()].map(|shape| {
-        let mut cache = KvCache::new(shape, context).unwrap();
+        let mut cache = KvCache::new(shape.bits(bits), context).unwrap();
         x.chunks(shape.position_floats()).take(CONTEXT).for_each(|row| cache.push(row));
         cache.commit();
         cache

@@ -64,7 +64,7 @@ impl SparseGqa {
     ) {
         let (SparseGqaInputs { q, k, v }, past) = (inputs, cache.positions());
         self.0.rotate(engine, past, q, k);
-        self.store(engine, cache, k, v);
+        self.store(cache, k, v, scratch);
         let gathered = self.gathered();
         let (scratch, queries) = scratch.split_at_mut(gathered.scratch_floats());
         let runs = q.chunks_mut(TOKENS * self.0.heads * self.0.head_dim);
@@ -76,14 +76,16 @@ impl SparseGqa {
         }
     }
 
-    fn store(&self, engine: &mut Engine, cache: &mut KvCache, k: &[f32], v: &[f32]) {
+    /// Adds the tokens to `cache`. A row is rounded whole, so each is first joined in `scratch`.
+    fn store(&self, cache: &mut KvCache, k: &[f32], v: &[f32], scratch: &mut [f32]) {
         let (d, kv_width) = (self.0.head_dim, self.0.kv_heads * self.0.head_dim);
-        let (backend, bits) = (engine.backend(), cache.shape().bits);
-        let added = cache.grow(k.len() / kv_width);
-        cache.fill(engine, added, |token, head, row| {
-            for (row, heads) in row.chunks_mut(bits.row_bytes(d)).zip([k, v]) {
-                backend.narrow_row(bits, &heads[token * kv_width + head * d..][..d], row);
+        let rows = &mut scratch[..2 * kv_width];
+        for (k, v) in k.chunks(kv_width).zip(v.chunks(kv_width)) {
+            for (row, (k, v)) in rows.chunks_mut(2 * d).zip(k.chunks(d).zip(v.chunks(d))) {
+                row[..d].copy_from_slice(k);
+                row[d..].copy_from_slice(v);
             }
-        });
+            cache.push(rows);
+        }
     }
 }

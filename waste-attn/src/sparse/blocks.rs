@@ -73,7 +73,7 @@ impl RowLists for ChosenRows<'_> {
     }
 
     fn bits(&self) -> KvBits {
-        KvBits::F32
+        self.cache.shape().bits
     }
 
     #[inline]
@@ -83,6 +83,6 @@ impl RowLists for ChosenRows<'_> {
             Some(&chosen) => chosen as usize,
             None => (self.first + token + 1) / block,
         };
-        bytemuck::cast_slice(self.cache.row(group, number * block + index % block))
+        self.cache.row(group, number * block + index % block)
     }
 }

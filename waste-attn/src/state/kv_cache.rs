@@ -4,6 +4,8 @@ use std::ops::Range;
 
 use waste_kernels::{Backend, Engine, KvBits, PagedBytes};
 
+use super::stored::convert_row;
+
 /// How many positions form a block.
 pub(crate) const BLOCK: usize = 64;
 
@@ -165,17 +167,9 @@ impl KvCache {
     pub(crate) fn write_stored(&mut self, position: usize, stored: &[u8], from: KvBits) {
         let source = self.shape.bits(from);
         assert_eq!(stored.len(), source.position_bytes());
-        let rows = stored.chunks(source.row_bytes());
-        if from == self.shape.bits {
-            for (plane, row) in rows.enumerate() {
-                self.row_mut(plane, position).copy_from_slice(row);
-            }
-        } else {
-            let mut values = vec![0.0; self.position_floats()];
-            for (row, values) in rows.zip(values.chunks_mut(source.width)) {
-                self.backend.widen_row(from, row, values);
-            }
-            self.write(position, &values);
+        let KvShape { width, bits, .. } = self.shape;
+        for (plane, row) in stored.chunks(source.row_bytes()).enumerate() {
+            convert_row(width, (from, row), (bits, self.row_mut(plane, position)));
         }
     }
 

@@ -2,7 +2,6 @@
 
 mod kda;
 mod kv_cache;
-mod pages;
 mod row_cache;
 mod row_window;
 mod stored;

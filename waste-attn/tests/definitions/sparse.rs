@@ -46,6 +46,12 @@ impl Lists {
     }
 }
 
+fn at_every_width<T: Copy>(
+    cases: impl IntoIterator<Item = T>,
+) -> impl Iterator<Item = (T, KvBits)> {
+    cases.into_iter().flat_map(|case| WIDTHS.map(|bits| (case, bits)))
+}
+
 /// One thread takes a call whole, and three take it in steps.
 fn engine_for(backend: Backend, step: usize, floats: usize, operand_bytes: usize) -> Engine {
     let mut sizes = Sizes::default();
@@ -56,12 +62,13 @@ fn engine_for(backend: Backend, step: usize, floats: usize, operand_bytes: usize
 #[test]
 fn sparse_mla_attends_to_the_chosen_positions_alone() {
     let seed = &mut 1;
-    for (heads, rank, shared_dim, block, top_k, past, tokens, step) in [
-        (3, 21, 2, 1, 5, 0, 30, 7),
-        (20, 80, 0, 4, 13, 90, 2, 1),
-        (70, 16, 4, 1, 50, 70, 1, 1),
-        (1, 5, 0, 4, 800, 4000, 2, 1),
-    ] {
+    let cases =
+        [(3, 21, 2, 1, 5, 0, 30, 7), (20, 80, 0, 4, 13, 90, 2, 1), (70, 16, 4, 1, 50, 70, 1, 1)];
+    // This one is there for the merging of many spans, which no width changes.
+    let long = ((1, 5, 0, 4, 800, 4000, 2, 1), KvBits::F32);
+    for ((heads, rank, shared_dim, block, top_k, past, tokens, step), bits) in
+        at_every_width(cases).chain([long])
+    {
         let (own_dim, value_dim) = (4, 3);
         let mla = Mla { heads, rank, own_dim, shared_dim, value_dim };
         let (key_dim, width, rows) = (own_dim + shared_dim, rank + shared_dim, own_dim + value_dim);
@@ -70,7 +77,8 @@ fn sparse_mla_attends_to_the_chosen_positions_alone() {
                 .map(|len| noise(len, seed));
         let lists = Lists::random(block, top_k, past, tokens, seed);
         lists.poison(&mut latents, width);
-        let (all_w, all_latents, mut expected) = (wide(&w), wide(&latents), vec![]);
+        let (all_w, all_latents, mut expected) =
+            (wide(&w), wide(&rounded(bits, &latents, width)), vec![]);
         for (i, query) in wide(&q).chunks(key_dim).enumerate() {
             let w = &all_w[i % heads * rows * rank..][..rows * rank];
             let pair = |&position: &usize| {
@@ -84,7 +92,7 @@ fn sparse_mla_attends_to_the_chosen_positions_alone() {
             expected.extend(attend(&scores, &values));
         }
         let (earlier, latents) = latents.split_at(past * width);
-        let mut cache = mla.kv_cache(past + tokens).unwrap();
+        let mut cache = KvCache::new(mla.kv_shape().bits(bits), past + tokens).unwrap();
         earlier.chunks(width).for_each(|latent| cache.push(latent));
         cache.commit();
         let projection = Matrix::f32(heads * rows, rank, &w);
@@ -117,43 +125,56 @@ fn sparse_mla_attends_to_the_chosen_positions_alone() {
 #[test]
 fn sparse_gqa_attends_to_the_chosen_positions_alone() {
     let seed = &mut 2;
-    for (kv_heads, group, d, block, top_k, tokens, step, has_sinks) in [
-        (2, 3, 22, 4, 3, 55, 7, true),
-        (2, 8, 16, 3, 2, 12, 1, false),
-        (1, 1, 2, 4, 50, 215, 1, false),
-    ] {
+    // At 8 bits, the values of the first two start inside a group of channels that share a scale.
+    let cases = [(2, 3, 22, 4, 3, 55, 7, true), (1, 2, 80, 3, 2, 12, 5, false)];
+    let others = [
+        ((2, 8, 16, 3, 2, 12, 1, false), KvBits::F32),
+        ((1, 1, 2, 4, 50, 215, 1, false), KvBits::F32),
+    ];
+    for ((kv_heads, group, d, block, top_k, tokens, step, has_sinks), bits) in
+        at_every_width(cases).chain(others)
+    {
         let (heads, kv_width) = (kv_heads * group, kv_heads * d);
         let [q, k, v] = [heads, kv_heads, kv_heads].map(|heads| noise(tokens * heads * d, seed));
         let (lists, sinks) = (Lists::random(block, top_k, 0, tokens, seed), noise(heads, seed));
-        let keys = Vec::from_iter(k.chunks(d).enumerate().map(|(i, k)| rotated(k, i / kv_heads)));
-        let mut expected = Vec::new();
-        for (i, query) in q.chunks(d).enumerate() {
-            let (head, query) = (i % heads, rotated(query, i / heads));
-            let seen = lists.positions[i / heads].iter().map(|s| s * kv_heads + head / group);
-            let pairs = seen.map(|s| (3.0 * dot(&keys[s], &query), wide(&v[s * d..][..d])));
-            let sink = has_sinks.then(|| (f64::from(sinks[head]), vec![0.0; d]));
-            let (scores, values): (Vec<_>, Vec<_>) = pairs.chain(sink).unzip();
-            expected.extend(attend(&scores, &values));
-        }
         let dense = Gqa::new(heads, kv_heads, d, 1e4, 3.0);
-        let gqa = SparseGqa::new(if has_sinks { dense.with_sinks(sinks) } else { dense });
-        check(&expected, step, |step| {
-            let engine = &mut engine_for(Backend::best(), step, gqa.worker_floats(), 0);
-            let cache = &mut KvCache::new(gqa.kv_shape(), tokens).unwrap();
+        let gqa = SparseGqa::new(if has_sinks { dense.with_sinks(sinks.clone()) } else { dense });
+        // Gives the outputs and the rotated keys.
+        let run = |backend: Backend, step: usize| {
+            let engine = &mut engine_for(backend, step, gqa.worker_floats(), 0);
+            let cache = &mut KvCache::new(gqa.kv_shape().bits(bits), tokens).unwrap();
             let scratch = &mut vec![f32::NAN; gqa.scratch_floats(tokens)];
             let (mut q, mut k) = (q.clone(), k.clone());
             let kv = k.chunks_mut(step * kv_width).zip(v.chunks(step * kv_width));
             for (call, (q, (k, v))) in q.chunks_mut(step * heads * d).zip(kv).enumerate() {
-                gqa.forward(
-                    engine,
-                    cache,
-                    SparseGqaInputs { q, k, v },
-                    lists.from(call * step),
-                    scratch,
-                );
+                let chosen = lists.from(call * step);
+                gqa.forward(engine, cache, SparseGqaInputs { q, k, v }, chosen, scratch);
             }
-            q
-        });
+            (q, k)
+        };
+        let keys = k.chunks(d).enumerate().flat_map(|(i, k)| rotated(k, i / kv_heads));
+        let keys = match bits {
+            KvBits::F32 => Vec::from_iter(keys.map(|x| x as f32)),
+            // The last bit of a key may decide how it rounds, so these are the engine's own keys.
+            _ => run(Backend::best(), tokens).1,
+        };
+        let rows =
+            Vec::from_iter(keys.chunks(d).zip(v.chunks(d)).flat_map(|(k, v)| [k, v].concat()));
+        let (rows, mut expected) = (wide(&rounded(bits, &rows, 2 * d)), Vec::new());
+        for (i, query) in q.chunks(d).enumerate() {
+            let (head, query) = (i % heads, rotated(query, i / heads));
+            let seen = lists.positions[i / heads].iter().map(|s| s * kv_heads + head / group);
+            let seen = seen.map(|s| rows[s * 2 * d..][..2 * d].split_at(d));
+            let pairs = seen.map(|(key, value)| (3.0 * dot(key, &query), value.to_vec()));
+            let sink = has_sinks.then(|| (f64::from(sinks[head]), vec![0.0; d]));
+            let (scores, values): (Vec<_>, Vec<_>) = pairs.chain(sink).unzip();
+            expected.extend(attend(&scores, &values));
+        }
+        let backends =
+            if bits == KvBits::F32 { vec![Backend::best()] } else { Backend::available() };
+        for backend in backends {
+            check(&expected, step, |step| run(backend, step).0);
+        }
     }
 }
 

@@ -1,9 +1,8 @@
 //! Lists of stored rows: loading their channels as floats, and prefetching them.
 
-use half::f16;
-
 use crate::backends::isa::Simd;
 use crate::formats::kv::{KV_GROUP, KvBits};
+use crate::math::widen;
 use crate::memory::prefetch;
 
 /// The bytes of a cache line.
@@ -68,9 +67,8 @@ impl<'a> Gathered<'a> {
                 KvBits::F32 => s.load(&row.add(4 * first).cast::<[f32; 16]>().read_unaligned()),
                 KvBits::F16 => s.load_halves(&*row.add(2 * first).cast()),
                 KvBits::I8 => {
-                    let scale = row.add(self.width + first / KV_GROUP * 2).cast::<u16>();
-                    let scale = s.load_halves(&bytemuck::cast([scale.read_unaligned(); 16]));
-                    s.mul(s.load_signed_bytes(&*row.add(first).cast()), scale)
+                    let scale = row.add(self.width + first / KV_GROUP * 2).cast();
+                    s.mul(s.load_signed_bytes(&*row.add(first).cast()), s.splat_half(*scale))
                 }
             }
         }
@@ -78,7 +76,7 @@ impl<'a> Gathered<'a> {
 
     /// Widens one channel of one of the rows.
     pub(super) fn channel(self, row: &[u8], channel: usize) -> f32 {
-        let half = |halves: &[u8], at: usize| f16::from_le_bytes(halves.as_chunks().0[at]).to_f32();
+        let half = |halves: &[u8], at: usize| widen(halves.as_chunks().0[at]);
         match self.bits {
             KvBits::F32 => f32::from_ne_bytes(row.as_chunks().0[channel]),
             KvBits::F16 => half(row, channel),
