@@ -34,7 +34,9 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 //!
-//! A [`RowReader`] does the same for small scattered rows of tables that stay on disk.
+//! A [`Lender`] lets any thread borrow the memory of the coldest slots.
+//!
+//! A [`RowReader`] reads and caches small scattered rows of tables that stay on disk.
 //!
 //! In the source, `cache/` has the handles and the threads, and `state/` has every decision as plain
 //! data. `sync/` lets the tests in `interleavings/` run both under a model checker.
@@ -50,7 +52,7 @@ mod state;
 mod stats;
 mod sync;
 
-pub use cache::{ExpertCache, Reads, Source, Wave};
+pub use cache::{ExpertCache, Lender, Loan, Reads, Source, Wave};
 pub use error::{Fault, ReadError, SetupError};
 pub use hotlist::{HotEntry, Hotlist, HotlistError};
 pub use options::{Options, Policy, Shape};

@@ -1,5 +1,6 @@
 //! The cache as its consumer sees it, and the reader threads behind it.
 
+mod loan;
 mod reader;
 mod reads;
 mod warm;
@@ -10,6 +11,7 @@ use std::time::Duration;
 
 use waste_io::{ALIGN, AlignedBuf};
 
+pub use self::loan::{Lender, Loan};
 pub use self::reader::Source;
 use self::reader::{Locked, Shared};
 pub use self::reads::{Reads, Wave};
@@ -43,10 +45,11 @@ impl<S: Source> ExpertCache<S> {
         let bytes = shape.record_bytes.next_multiple_of(ALIGN).saturating_mul(shape.slots);
         let memory = AlignedBuf::zeroed(bytes).map_err(SetupError::System)?;
         let lock_error = if options.lock { memory.lock().err() } else { None };
-        let state = State::new(shape, &options, memory);
+        let mut state = State::new(shape, &options, memory);
+        state.lending.locks = options.lock && lock_error.is_none();
         let readers = state.readers;
-        let (work, arrival) = (Condvar::new(), Condvar::new());
-        let shared = Arc::new(Shared { source, state: Mutex::new(state), work, arrival });
+        let (work, arrival, lent) = (Condvar::new(), Condvar::new(), Condvar::new());
+        let shared = Arc::new(Shared { source, state: Mutex::new(state), work, arrival, lent });
         let mut pool = ReaderPool::new(shared.clone());
         let started = (0..readers).try_for_each(|_| pool.spawn());
         // Built even after a failure, so that dropping it ends the threads that did start.
@@ -71,6 +74,11 @@ impl<S: Source> ExpertCache<S> {
     /// Its dimensions.
     pub fn shape(&self) -> Shape {
         self.shape
+    }
+
+    /// How many of its slots are not [lent](Self::lender).
+    pub fn slots(&self) -> usize {
+        self.shared.state.lock().own_slots()
     }
 
     /// Why the slots are not locked in RAM, if [`Options::lock`] asked for that.

@@ -34,6 +34,8 @@ pub(crate) struct Shared<S: Source> {
     pub work: Condvar,
     /// The consumer waits here.
     pub arrival: Condvar,
+    /// Borrowers wait here.
+    pub lent: Condvar,
 }
 
 impl<S: Source> Shared<S> {
@@ -41,9 +43,18 @@ impl<S: Source> Shared<S> {
     /// pays for one wake-up at most, and reads reach the disk in their order.
     pub fn unlock_and_wake(&self, mut state: Locked<'_, S>) {
         let queued = state.has_queued();
-        drop(state);
+        self.unlock(state);
         if queued {
             self.work.notify_one();
+        }
+    }
+
+    /// Unlocks, and wakes the borrowers if slots have been lent.
+    fn unlock(&self, mut state: Locked<'_, S>) {
+        let has_lent = std::mem::take(&mut state.lending.has_news);
+        drop(state);
+        if has_lent {
+            self.lent.notify_all();
         }
     }
 
@@ -78,7 +89,9 @@ impl<S: Source> waste_io::Jobs for Shared<S> {
         self.unlock_and_wake(state);
 
         let result = self.read(&mut job);
-        let in_time = self.state.lock().finish(job, result);
+        let mut state = self.state.lock();
+        let in_time = state.finish(job, result);
+        self.unlock(state);
         self.arrival.notify_one();
         if !in_time {
             // This thread has been replaced; its successor may be waiting for the slot.

@@ -11,13 +11,18 @@ use crate::{ExpertCache, Fault, HotEntry, Hotlist, Reads, Source};
 const TOP_HEAT: f64 = 4.0;
 
 impl<S: Source> ExpertCache<S> {
-    /// Lists the experts that are in the cache and that some token has chosen, hottest first.
+    /// Lists the experts that are in the cache and that some token has chosen, hottest first. For
+    /// each slot that is lent, it adds the hottest of the others.
     pub fn hotlist(&self) -> Hotlist {
         let state = self.shared.state.lock();
         let held = state.slots.iter().filter(|slot| slot.phase == Phase::Ready);
-        let entries = held.filter_map(|slot| {
-            let (layer, expert) = state.usage.layer_and_expert(slot.key);
-            let used = &state.usage.entries[slot.key as usize];
+        let absent = (0..).zip(&state.usage.entries).filter(|(_, used)| used.slot.is_none());
+        let mut absent: Vec<_> = absent.map(|(key, _)| key).collect();
+        absent.sort_unstable_by_key(|&key| Reverse(state.usage.priority(key)));
+        absent.truncate(self.shape.slots - state.own_slots());
+        let entries = held.map(|slot| slot.key).chain(absent).filter_map(|key| {
+            let (layer, expert) = state.usage.layer_and_expert(key);
+            let used = &state.usage.entries[key as usize];
             let last_seen = used.seen.try_into().unwrap_or(u32::MAX);
             let entry = HotEntry {
                 layer: layer as u16,

@@ -8,7 +8,7 @@ use super::disk::{
 use super::pick;
 use crate::state::Phase;
 use crate::sync::{Instant, sleep};
-use crate::{Demand, ExpertCache, Fault, Kind, Options, Policy, ReadError, Shape};
+use crate::{Demand, ExpertCache, Fault, Kind, Lender, Options, Policy, ReadError, Shape};
 
 /// A prime, so that every stride visits each expert once.
 const EXPERTS: u32 = 5;
@@ -20,10 +20,15 @@ pub const LAYERS: [usize; 2] = [0, 1];
 pub struct Behaviour {
     pub guesses: bool,
     pub gives_up: bool,
+    /// Whether it changes a loan of its own while it has slots pinned, as an observer might.
+    pub borrows: bool,
 }
 
 pub struct Consumer {
     pub cache: ExpertCache<Disk>,
+    pub lender: Lender,
+    /// Whether anyone borrows, so that the cache may be down to one slot.
+    pub is_lending: bool,
     disk: Disk,
     readers: usize,
     /// The most misses that can be pinned at once.
@@ -34,6 +39,11 @@ pub struct Consumer {
 pub fn some_experts() -> Vec<u32> {
     let (first, stride) = (pick(&[0, 1, 2, 3, 4]), pick(&[1, 2, 3, 4]));
     (0..pick(&[1, 2, 3, 4])).map(|n| (first + n * stride) % EXPERTS).collect()
+}
+
+/// A loan of none, some or more than all of the slots.
+pub fn some_bytes() -> u64 {
+    pick(&[0, 1, 2, 3, 9]) * RECORD_BYTES as u64
 }
 
 fn demands(experts: &[u32]) -> Vec<Demand> {
@@ -56,8 +66,9 @@ impl Consumer {
             .policy(pick(&[Policy::Frequency, Policy::Lru]))
             .timeout(TIMEOUT);
         let (disk, max_pinned_misses) = (Disk::new(health), options.max_pinned_misses(readers));
-        let cache = ExpertCache::new(disk.clone(), shape, options).unwrap();
-        Self { cache, disk, readers, max_pinned_misses }
+        let mut cache = ExpertCache::new(disk.clone(), shape, options).unwrap();
+        let lender = cache.lender(0, 1);
+        Self { cache, lender, is_lending: false, disk, readers, max_pinned_misses }
     }
 
     /// Guesses at a layer, reads it ahead, or does neither. Sometimes it makes an announcement first.
@@ -83,7 +94,9 @@ impl Consumer {
             remaining.remove(place.expect("an expert came twice, or was not requested"));
             remaining.len()
         };
-        let (slots, mut left) = (self.cache.shape().slots, experts.len());
+        self.is_lending |= behaviour.borrows;
+        let slots = if self.is_lending { 1 } else { self.cache.shape().slots };
+        let (mut left, mut loan) = (experts.len(), self.lender.borrow(0));
         self.cache.advance(pick(&[1, 16]));
         let kind = pick(&[Kind::Decode, Kind::Bulk]);
         let mut reads = self.cache.request(layer, &demands(&experts), kind);
@@ -93,7 +106,10 @@ impl Consumer {
                 reads.predict(pick(&LAYERS), &some_experts());
             }
             let max = pick(&[1, 2, usize::MAX]);
-            sometimes_check_readers(reads.cache);
+            // The pause would outlast the patience of a borrower on another thread.
+            if behaviour.borrows || !self.is_lending {
+                sometimes_check_readers(reads.cache);
+            }
             let start = Instant::now();
             let next = reads.next_wave(max);
             // Several reads may time out in a row, but the longest stall is never sat out.
@@ -103,6 +119,9 @@ impl Consumer {
                     assert!((1..=max).contains(&wave.len()));
                     // Readers run while the wave is held, as they do during its arithmetic.
                     sleep(Duration::ZERO);
+                    if behaviour.borrows {
+                        loan.resize(some_bytes());
+                    }
                     for (index, record) in wave.iter() {
                         assert_eq!(record, bytes((layer, experts[index])), "the wrong bytes");
                         left = mark_delivered(experts[index]);
@@ -121,6 +140,7 @@ impl Consumer {
         }
         drop(reads);
         self.audit();
+        drop(loan);
         sometimes_check_readers(&self.cache);
     }
 
@@ -139,6 +159,9 @@ impl Consumer {
         let count = |phase| state.slots.iter().filter(|slot| slot.phase == phase).count();
         assert_eq!(state.slots.free_count(), count(Phase::Free));
         assert_eq!(state.quarantined, count(Phase::Quarantined));
+        assert_eq!(state.own_slots() + count(Phase::Lent), self.cache.shape().slots);
+        let idle = count(Phase::Free) + count(Phase::Ready);
+        assert!(!state.owes_slots() || idle == 0, "a slot that is due was not lent");
         assert_eq!(state.is_reading(), count(Phase::Loading) > 0);
         assert_eq!(state.readers, self.readers, "a stuck reader was not replaced");
         let placed = state.usage.entries.iter().filter(|used| used.slot.is_some()).count();
@@ -152,7 +175,7 @@ impl Consumer {
                 Phase::Ready => {
                     assert_eq!(*slot.record, bytes(state.usage.layer_and_expert(slot.key)))
                 }
-                Phase::Free => assert_eq!(slot.record.len(), RECORD_BYTES),
+                Phase::Free | Phase::Lent => assert_eq!(slot.record.len(), RECORD_BYTES),
                 Phase::Loading | Phase::Quarantined => assert!(slot.record.is_empty()),
             }
         }

@@ -12,14 +12,14 @@ use std::ops::ControlFlow;
 
 use shuttle::rand::{Rng, thread_rng};
 
-use self::consumer::{Behaviour, Consumer, LAYERS, some_experts};
-use self::disk::Health;
+use self::consumer::{Behaviour, Consumer, LAYERS, some_bytes, some_experts};
+use self::disk::{Health, RECORD_BYTES};
 use crate::sync::explore;
 use crate::{HotEntry, Hotlist};
 
-const PLAIN: Behaviour = Behaviour { guesses: false, gives_up: false };
-const GUESSING: Behaviour = Behaviour { guesses: true, gives_up: false };
-const CANCELLING: Behaviour = Behaviour { guesses: true, gives_up: true };
+const PLAIN: Behaviour = Behaviour { guesses: false, gives_up: false, borrows: false };
+const GUESSING: Behaviour = Behaviour { guesses: true, ..PLAIN };
+const CANCELLING: Behaviour = Behaviour { gives_up: true, ..GUESSING };
 
 fn pick<T: Copy>(choices: &[T]) -> T {
     choices[thread_rng().gen_range(0..choices.len())]
@@ -79,6 +79,38 @@ fn settling_and_warming_end_whatever_the_disk_does() {
         consumer.request(0, CANCELLING);
         consumer.prefetch(pick(&LAYERS));
         consumer.settle();
+        consumer.recover();
+    });
+}
+
+#[test]
+fn a_consumer_that_borrows_never_waits_for_its_own_pins() {
+    const BORROWING: Behaviour = Behaviour { borrows: true, ..CANCELLING };
+    explore(|| work(pick(&[Health::HEALTHY, Health::DYING]), BORROWING).recover());
+}
+
+#[test]
+fn another_thread_gets_the_slots_that_it_borrows() {
+    explore(|| {
+        let is_healthy = pick(&[true, false]);
+        let mut consumer = Consumer::new(if is_healthy { Health::HEALTHY } else { Health::DYING });
+        let (lender, slots) = (consumer.lender.clone(), consumer.cache.shape().slots);
+        consumer.is_lending = true;
+        let borrower = shuttle::thread::spawn(move || {
+            let mut loan = lender.borrow(0);
+            for _ in 0..3 {
+                let before = loan.bytes();
+                loan.resize(some_bytes());
+                let left = slots.saturating_sub(loan.bytes() as usize / RECORD_BYTES).max(1);
+                let is_due = is_healthy && loan.bytes() > before;
+                assert!(lender.slots() >= left && (!is_due || lender.slots() == left));
+            }
+        });
+        for _ in 0..3 {
+            consumer.prefetch(pick(&LAYERS));
+            consumer.request(pick(&LAYERS), CANCELLING);
+        }
+        borrower.join().unwrap();
         consumer.recover();
     });
 }

@@ -89,6 +89,7 @@ impl<E> State<E> {
         if self.slots[id].phase == Phase::Quarantined {
             self.quarantined -= 1;
             self.slots.free(id);
+            self.lend_due();
             return false;
         }
         let requested = self.in_flight.iter().any(|read| read.slot == id && read.requested);
@@ -107,6 +108,7 @@ impl<E> State<E> {
                 None => self.slots.make_evictable(id, &self.usage),
             }
         }
+        self.lend_due();
         true
     }
 
@@ -115,7 +117,7 @@ impl<E> State<E> {
     /// current wait.
     pub fn count_silent_step(&mut self, silent_steps: u32, timeout: Duration) -> usize {
         if silent_steps >= TIMEOUT_STEPS
-            && self.quarantined == self.shape.slots
+            && self.quarantined == self.own_slots()
             && let Some((_, key)) = self.request.misses.pop_front()
         {
             self.fail(key, Fault::Stalled(timeout));

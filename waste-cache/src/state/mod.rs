@@ -5,6 +5,7 @@
 
 mod announced;
 mod in_flight;
+mod lending;
 mod lookahead;
 mod prefetch;
 mod request;
@@ -16,6 +17,7 @@ use waste_io::AlignedBuf;
 use self::announced::Announced;
 use self::in_flight::InFlight;
 pub(crate) use self::in_flight::{Job, TIMEOUT_STEPS};
+use self::lending::Lending;
 use self::lookahead::Lookahead;
 use self::prefetch::Prefetch;
 pub(crate) use self::request::Delivery;
@@ -37,6 +39,7 @@ pub(crate) struct State<E> {
     pub closing: bool,
     /// The number of slots whose reads have timed out and not yet returned.
     pub quarantined: usize,
+    pub lending: Lending,
     shape: Shape,
     request: Request<E>,
     prefetch: Prefetch,
@@ -47,8 +50,9 @@ pub(crate) struct State<E> {
     present: Vec<u32>,
     /// The most misses of a request that hold slots at once.
     max_pinned_misses: usize,
-    /// The most slots that a long prompt takes from cached experts, and reuses for its own reads.
-    bulk_slots: usize,
+    /// The slots that a long prompt has use for: enough for the reads in flight, the wave that is
+    /// being used, and the next wave.
+    most_bulk_slots: usize,
     created: Instant,
     busy_since: Instant,
 }
@@ -63,6 +67,7 @@ impl<E> State<E> {
             readers,
             closing: false,
             quarantined: 0,
+            lending: Lending::default(),
             shape,
             request: Request::new(shape.experts),
             prefetch: Prefetch::new(shape.experts),
@@ -71,9 +76,7 @@ impl<E> State<E> {
             in_flight: Vec::with_capacity(readers.max(1)),
             present: vec![0; shape.layers],
             max_pinned_misses: options.max_pinned_misses(readers),
-            // This is enough for the reads in flight, the wave that is being used, and the next
-            // wave.
-            bulk_slots: (readers + 16).min(shape.slots.div_ceil(2)),
+            most_bulk_slots: readers + 16,
             created: Instant::now(),
             busy_since: Instant::now(),
         }
@@ -100,6 +103,11 @@ impl<E> State<E> {
 
     pub fn is_reading(&self) -> bool {
         !self.in_flight.is_empty()
+    }
+
+    /// The most slots that a long prompt takes from cached experts, and reuses for its own reads.
+    fn bulk_slots(&self) -> usize {
+        self.most_bulk_slots.min(self.own_slots().div_ceil(2))
     }
 
     /// Forgets which expert a slot holds or is receiving.

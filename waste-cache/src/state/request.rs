@@ -9,6 +9,7 @@ use super::State;
 use super::prefetch::Opened;
 use super::slots::{Phase, PrefetchKind};
 use super::usage::Key;
+use crate::sync::{ThreadId, current_thread};
 use crate::{Fault, ReadError};
 
 /// How many times hotter than the victim a long prompt's expert must be to stay. The victim may
@@ -53,6 +54,8 @@ pub(super) struct Request<E> {
     pub failures: VecDeque<ReadError<E>>,
     /// How many pinned slots were read for this request.
     pub fresh: usize,
+    /// The thread that opened it.
+    pub thread: Option<ThreadId>,
 }
 
 impl<E> Request<E> {
@@ -63,6 +66,7 @@ impl<E> Request<E> {
             ready: VecDeque::with_capacity(experts),
             failures: VecDeque::new(),
             fresh: 0,
+            thread: None,
         }
     }
 }
@@ -70,7 +74,7 @@ impl<E> Request<E> {
 impl<E> State<E> {
     pub fn open(&mut self, layer: usize, demands: &[Demand], kind: Kind) {
         let start = self.usage.clock;
-        self.request.kind = kind;
+        (self.request.kind, self.request.thread) = (kind, Some(current_thread()));
         for (index, demand) in (0..).zip(demands) {
             let key = self.usage.key(layer, demand.expert);
             let repeated = self.usage.entries[key as usize].seen > start;
@@ -87,7 +91,7 @@ impl<E> State<E> {
     pub fn open_uncounted(&mut self, keys: impl Iterator<Item = Key>) {
         self.end_prefetch(None);
         self.end_announced(usize::MAX);
-        self.request.kind = Kind::Decode;
+        (self.request.kind, self.request.thread) = (Kind::Decode, Some(current_thread()));
         for (index, key) in (0..).zip(keys) {
             self.pin_or_queue(index, key);
         }
@@ -121,7 +125,7 @@ impl<E> State<E> {
             return None;
         }
         self.slots.take_unwanted().or_else(|| {
-            if self.request.kind == Kind::Bulk && self.request.fresh >= self.bulk_slots {
+            if self.request.kind == Kind::Bulk && self.request.fresh >= self.bulk_slots() {
                 return None;
             }
             let victim = self.slots.take_victim(&self.usage);
@@ -149,6 +153,7 @@ impl<E> State<E> {
             self.slots[delivery.slot].record = delivery.record;
             self.unpin(delivery.slot);
         }
+        self.lend_due();
     }
 
     /// Ends the request. Its reads in flight finish unpinned, and the others never start.
@@ -162,6 +167,7 @@ impl<E> State<E> {
             self.in_flight[read].requested = false;
             self.unpin(self.in_flight[read].slot);
         }
+        self.lend_due();
     }
 
     fn unpin(&mut self, id: u32) {
@@ -182,7 +188,7 @@ impl<E> State<E> {
     /// makes up for the slot by evicting the policy's victim, unless read-ahead has left it slots
     /// to spare.
     fn admits(&mut self, key: Key) -> bool {
-        let surplus = self.slots.spare_count() + self.request.fresh >= self.bulk_slots;
+        let surplus = self.slots.spare_count() + self.request.fresh >= self.bulk_slots();
         let (victim, usage) = (self.slots.victim(&self.usage), &self.usage);
         surplus && usage.relative_heat(key) > ADMISSION_RATIO
             || victim.is_none_or(|victim| usage.rate(key) > ADMISSION_RATIO * usage.rate(victim))

@@ -16,6 +16,8 @@ pub(crate) enum Phase {
     Ready,
     /// Its read has timed out but may still write to it.
     Quarantined,
+    /// Its pages have gone back to the system, for a loan.
+    Lent,
 }
 
 /// Why a record was read before anyone requested it.
@@ -86,6 +88,10 @@ impl Slots {
         self.slots.iter()
     }
 
+    pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut Slot> {
+        self.slots.iter_mut()
+    }
+
     pub fn free_count(&self) -> usize {
         self.free.len()
     }
@@ -99,6 +105,23 @@ impl Slots {
     pub fn free(&mut self, id: u32) {
         self.reset(id, 0, Phase::Free);
         self.free.push(id);
+    }
+
+    /// Has the free slots used from the lowest address up, and forgets those that have been lent.
+    pub fn sort_free(&mut self) {
+        self.free.retain(|&id| self.slots[id as usize].phase == Phase::Free);
+        self.free.sort_unstable_by_key(|&id| Reverse(id));
+    }
+
+    /// Copies an unpinned slot to the next free one, and returns that.
+    pub fn move_to_free(&mut self, id: u32) -> u32 {
+        let free = self.free.pop().expect("a slot is free");
+        let pair = self.slots.get_disjoint_mut([id as usize, free as usize]);
+        let [from, to] = pair.expect("a slot in use is not free");
+        to.record.copy_from_slice(&from.record);
+        (to.key, to.phase, to.prefetched) = (from.key, from.phase, from.prefetched);
+        (to.reserved, to.announced, to.spare) = (from.reserved, from.announced, from.spare);
+        free
     }
 
     pub fn reset(&mut self, id: u32, key: Key, phase: Phase) {
@@ -122,25 +145,30 @@ impl Slots {
         }
     }
 
-    /// Whether a slot is free or spare.
-    pub fn has_unwanted(&mut self) -> bool {
+    fn drop_stale_spares(&mut self) {
         while let Some(&id) = self.spares.front()
             && !(self[id].spare && self[id].is_idle())
         {
             self[id].in_spares = false;
             self.spares.pop_front();
         }
+    }
+
+    /// Whether a slot is free or spare.
+    pub fn has_unwanted(&mut self) -> bool {
+        self.drop_stale_spares();
         !self.free.is_empty() || !self.spares.is_empty()
     }
 
     /// Takes a free slot, or else a spare one.
     pub fn take_unwanted(&mut self) -> Option<u32> {
-        if !self.has_unwanted() {
-            return None;
-        }
-        self.free
-            .pop()
-            .or_else(|| self.spares.pop_front().inspect(|&id| self[id].in_spares = false))
+        self.drop_stale_spares();
+        self.free.pop().or_else(|| self.take_spare())
+    }
+
+    pub fn take_spare(&mut self) -> Option<u32> {
+        self.drop_stale_spares();
+        self.spares.pop_front().inspect(|&id| self[id].in_spares = false)
     }
 
     /// The expert that the policy would evict next, not counting spare slots.

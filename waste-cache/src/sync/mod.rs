@@ -6,6 +6,7 @@
 #[cfg(not(test))]
 pub(crate) use {
     parking_lot::{Condvar, Mutex, MutexGuard},
+    std::thread::{self, ThreadId},
     std::time::Instant,
     waste_io::ReaderPool,
 };
@@ -23,3 +24,9 @@ pub(crate) use self::{
     locks::{Condvar, Mutex, MutexGuard},
     pool::ReaderPool,
 };
+#[cfg(test)]
+pub(crate) use shuttle::thread::{self, ThreadId};
+
+pub(crate) fn current_thread() -> ThreadId {
+    thread::current().id()
+}

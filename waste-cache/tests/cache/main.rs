@@ -3,6 +3,7 @@
 mod announcements;
 mod faults;
 mod hotlist;
+mod loans;
 mod lookahead;
 mod model;
 mod policy;

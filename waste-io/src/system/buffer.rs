@@ -47,6 +47,47 @@ impl AlignedBuf {
         mapping.lock(self.start, self.len).map_err(|cause| Error::Lock { bytes: self.len, cause })
     }
 
+    /// Gives the pages of `buffers` back to the system, which also unlocks them. The buffers stay
+    /// usable, and then hold any bytes. A page that is larger than [`ALIGN`] goes only if it lies wholly
+    /// in buffers that follow each other, both here and in memory.
+    pub fn discard<'a>(buffers: impl IntoIterator<Item = &'a mut Self>) {
+        // SAFETY: every byte of a run is in a buffer that is borrowed mutably, or is padding.
+        Self::for_runs(buffers, |mapping, start, len| unsafe { mapping.discard(start, len) });
+    }
+
+    /// Lets buffers that were [discarded](Self::discard) have huge pages again, and with `lock` tries
+    /// to [lock](Self::lock) them.
+    pub fn reuse<'a>(buffers: impl IntoIterator<Item = &'a mut Self>, lock: bool) {
+        Self::for_runs(buffers, |mapping, start, len| {
+            mapping.allow_huge_pages(start, len);
+            if lock {
+                // A refusal costs only speed, as it does at first.
+                let _ = mapping.lock(start, len);
+            }
+        });
+    }
+
+    /// Calls `work` with each run of adjacent buffers. A run includes the padding up to the next
+    /// multiple of [`ALIGN`], in which no buffer can start.
+    fn for_runs<'a>(
+        buffers: impl IntoIterator<Item = &'a mut Self>,
+        work: impl Fn(&sys::Mapping, NonNull<u8>, usize),
+    ) {
+        let run_of = |buffer: &'a mut Self| {
+            let mapping = buffer.mapping.as_deref().filter(|_| buffer.len > 0)?;
+            Some((mapping, buffer.start, buffer.len.next_multiple_of(ALIGN)))
+        };
+        let mut runs = buffers.into_iter().filter_map(run_of).peekable();
+        while let Some((mapping, start, mut len)) = runs.next() {
+            while let Some((_, _, more)) = runs.next_if(|&(other, next, _)| {
+                ptr::eq(other, mapping) && next.addr().get() == start.addr().get() + len
+            }) {
+                len += more;
+            }
+            work(mapping, start, len);
+        }
+    }
+
     /// Cuts the buffer into as many whole pieces of `len` bytes as fit, each starting on the next
     /// multiple of [`ALIGN`]. The pieces can go to different threads, and the memory is freed with
     /// the last of them.

@@ -102,6 +102,53 @@ impl Mapping {
         // SAFETY: the range lies in this mapping, which is whole readable pages.
         Ok(unsafe { mm::mlock(start.as_ptr().cast(), len) }?)
     }
+
+    /// Frees the whole pages within a range.
+    ///
+    /// # Safety
+    ///
+    /// The range must lie in this mapping, and the caller must have the only access to it.
+    pub unsafe fn discard(&self, start: NonNull<u8>, len: usize) {
+        let page = rustix::param::page_size();
+        let head = start.addr().get().next_multiple_of(page) - start.addr().get();
+        let (start, len) = (start.as_ptr().wrapping_add(head).cast(), len.saturating_sub(head));
+        let len = len / page * page;
+        if len == 0 {
+            return;
+        }
+        // SAFETY: these are whole pages of the caller's, which stay readable and writable.
+        unsafe {
+            // Linux frees no page that is locked.
+            let _ = mm::munlock(start, len);
+            #[cfg(target_os = "linux")]
+            {
+                // Otherwise a neighbour's first write, or `khugepaged`, would fill the hole again.
+                let _ = mm::madvise(start, len, mm::Advice::LinuxNoHugepage);
+                let _ = mm::madvise(start, len, mm::Advice::LinuxDontNeed);
+            }
+            // On macOS, no advice frees pages at once. Mapping fresh ones over them does.
+            #[cfg(target_os = "macos")]
+            {
+                let access = ProtFlags::READ | ProtFlags::WRITE;
+                let _ = mm::mmap_anonymous(start, len, access, MapFlags::PRIVATE | MapFlags::FIXED);
+            }
+        }
+    }
+
+    /// Undoes what [`discard`](Self::discard) advised for the pages that a range touches.
+    #[cfg(target_os = "linux")]
+    pub fn allow_huge_pages(&self, start: NonNull<u8>, len: usize) {
+        let head = start.addr().get() % rustix::param::page_size();
+        if self.len >= HUGE_PAGE {
+            let start = start.as_ptr().wrapping_sub(head).cast();
+            // SAFETY: the advice changes no contents.
+            let _ = unsafe { mm::madvise(start, head + len, mm::Advice::LinuxHugepage) };
+        }
+    }
+
+    /// Only Linux has transparent huge pages.
+    #[cfg(target_os = "macos")]
+    pub fn allow_huge_pages(&self, _start: NonNull<u8>, _len: usize) {}
 }
 
 impl Drop for Mapping {

@@ -21,7 +21,8 @@ use windows_sys::Win32::Storage::FileSystem::{
 };
 use windows_sys::Win32::System::IO::{GetOverlappedResult, OVERLAPPED};
 use windows_sys::Win32::System::Memory::{
-    MEM_COMMIT, MEM_RELEASE, MEM_RESERVE, PAGE_READWRITE, VirtualAlloc, VirtualFree, VirtualLock,
+    MEM_COMMIT, MEM_RELEASE, MEM_RESERVE, MEM_RESET, PAGE_READWRITE, VirtualAlloc, VirtualFree,
+    VirtualLock, VirtualUnlock,
 };
 use windows_sys::Win32::System::Pipes::PeekNamedPipe;
 use windows_sys::Win32::System::ProcessStatus::{K32GetProcessMemoryInfo, PROCESS_MEMORY_COUNTERS};
@@ -203,6 +204,26 @@ impl Mapping {
             lock()
         })
     }
+
+    /// Frees the pages of a range. They stay committed, so that using them again cannot fail.
+    ///
+    /// # Safety
+    ///
+    /// The range must be whole pages of this mapping, and the caller must have the only access to it.
+    pub unsafe fn discard(&self, start: NonNull<u8>, len: usize) {
+        let start = start.as_ptr().cast();
+        // SAFETY: the caller has no more use for the contents, and the pages stay accessible.
+        unsafe {
+            VirtualUnlock(start, len);
+            // The pages are then dropped instead of being written to the page file.
+            VirtualAlloc(start, len, MEM_RESET, PAGE_READWRITE);
+            // Unlocking pages that are not locked takes them out of the working set.
+            VirtualUnlock(start, len);
+        }
+    }
+
+    /// Only Linux has transparent huge pages.
+    pub fn allow_huge_pages(&self, _start: NonNull<u8>, _len: usize) {}
 }
 
 impl Drop for Mapping {

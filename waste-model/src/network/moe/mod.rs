@@ -172,7 +172,7 @@ impl Moe {
         self.route(cx, batch, x, arena, s);
         // Waves free their slots as a whole, so large ones would leave the readers without any.
         let kind = request_kind(cx.tokens);
-        let wave = cache.shape().slots / if kind == Kind::Decode { 2 } else { 4 };
+        let wave = cache.slots() / if kind == Kind::Decode { 2 } else { 4 };
         let lookahead = cache.lookahead();
         ExpertReads {
             reads: cache.request(self.layer, &s.assignments.demands, kind),
