@@ -7,7 +7,9 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use waste_vision::Config;
 
-pub(crate) use self::tower::{TowerWeights, config, is_present, predicted_config, tower_bytes};
+pub(crate) use self::tower::{
+    TowerWeights, config, embedding_bytes, is_present, predicted_config, tower_bytes,
+};
 
 /// The vision tower of a model that was opened with room for images.
 pub(crate) struct ImageEncoder {

@@ -81,8 +81,13 @@ fn check(config: &Config, manifest: &Manifest) -> Result<(), String> {
     misfit.map_or(Ok(()), |(key, ..)| Err(format!("{key} does not fit the tower's weights")))
 }
 
+/// The embeddings of images that take this many positions.
+pub(crate) fn embedding_bytes(manifest: &Manifest, positions: usize) -> u64 {
+    4 * positions as u64 * manifest.model().hidden as u64
+}
+
 /// The memory for images: the tower's weights, the working memory for the largest image, and
-/// a context's worth of embeddings.
+/// the samples and embeddings of `context` positions.
 pub(crate) fn tower_bytes(
     config: &Config,
     manifest: &Manifest,
@@ -93,9 +98,10 @@ pub(crate) fn tower_bytes(
     let stored = model.vision.iter().filter_map(|tensor| manifest.find(&tensor.name));
     let patches = config.preparation.most_patches().min(4 * context);
     let kernel = Parts::of(manifest).patch.elements();
-    let floats = config.scratch_floats(patches) + kernel + context * model.hidden;
+    let floats = config.scratch_floats(patches) + kernel;
     let samples = 4 * context * 3 * config.preparation.patch.pow(2);
     stored.map(|entry| entry.bytes()).sum::<u64>()
+        + embedding_bytes(manifest, context)
         + (4 * floats + samples + config.engine_sizes().memory(threads)) as u64
 }
 

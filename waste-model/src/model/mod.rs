@@ -3,6 +3,7 @@
 mod exclusive;
 mod image_encoding;
 mod images;
+mod loans;
 mod open;
 mod pass;
 
@@ -12,7 +13,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use waste_cache::Stats;
+use waste_cache::{Lender, Stats};
 use waste_format::{Container, GenerationConfig, Manifest};
 use waste_io::{Access, AffinityGuard, CpuList};
 use waste_kernels::Backend;
@@ -20,10 +21,11 @@ use waste_tokenizer::Tokenizer;
 
 use self::exclusive::ExclusiveLock;
 pub use self::image_encoding::ImageEncoding;
+use self::loans::PlanInputs;
 use crate::images::ImageEncoder;
 use crate::network::{Network, Runtime};
 use crate::options::CheckPolicy;
-use crate::state::{Identity, Session};
+use crate::state::{Identity, Session, SessionLoan};
 use crate::weights::banks::hotlist;
 use crate::{Error, Plan, Profile, Result, Sampling};
 
@@ -40,6 +42,8 @@ pub struct Model {
     /// The ids that end a text. A grammar ends its text with the first.
     pub(crate) eos_ids: Vec<u32>,
     plan: Plan,
+    plan_inputs: PlanInputs,
+    lender: Lender,
     backend: Backend,
     cpus: Option<CpuList>,
     hotlist: PathBuf,
@@ -81,12 +85,14 @@ impl Snapshot {
 }
 
 impl Model {
-    /// An empty session, or [`Error::OutOfMemory`]. The budget covers one; see [`Plan::state_bytes`].
+    /// An empty session, or [`Error::OutOfMemory`]. The budget covers one of the whole context, or
+    /// any number that stay within [`Plan::lendable_bytes`] together.
     pub fn session(&self) -> Result<Session> {
         let (context, vocab) = (self.plan.ctx, self.container.model().vocab);
         let bits = crate::KvBits::F32;
         let states = self.network.states(context, bits);
-        Session::new(self.identity.clone(), states, context, bits, vocab)
+        let loan = SessionLoan::new(self.lender.clone(), self.plan.footprint());
+        Session::new(self.identity.clone(), states, context, bits, vocab, loan)
     }
 
     /// Keeps the calling thread on the compute threads' CPUs while the result lives.

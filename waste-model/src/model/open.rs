@@ -11,6 +11,7 @@ use waste_kernels::{Backend, Engine};
 use waste_tokenizer::Tokenizer;
 
 use super::exclusive::ExclusiveLock;
+use super::loans::PlanInputs;
 use super::{Model, Snapshot};
 use crate::compute::{Profiler, is_granted};
 use crate::images::{self, ImageEncoder};
@@ -51,7 +52,10 @@ impl Model {
         let trunk = || DirectFile::open(container.trunk_path(), access);
         let banks = Banks::open(&container, options)?;
         let trunk_stream = TrunkStream::start(trunk()?, &streamed, banks.drives.clone(), options)?;
-        let cache = start_cache(banks, &architecture, slots, options)?;
+        let mut cache = start_cache(banks, &architecture, slots, options)?;
+        let spare_cache = plan.expert_cache()? - plan.min_expert_cache;
+        let least_slots = (plan.min_expert_cache / plan.record_bytes) as usize;
+        let lender = cache.lender(plan.lendable_bytes - spare_cache, least_slots);
         let (engine, mut scratch) = start_compute(&architecture, &plan, tower.as_ref(), options)?;
         let row_cache = plan.row_cache_bytes as usize;
         scratch.tables = TableReader::open(&container, plan.batch_tokens, row_cache, options)?;
@@ -86,6 +90,8 @@ impl Model {
             generation_config,
             eos_ids,
             plan,
+            plan_inputs: PlanInputs { options: options.clone(), tokenizer_bytes, ram },
+            lender,
             backend: runtime.engine.backend(),
             cpus: options.cpus.clone(),
             hotlist,

@@ -55,6 +55,10 @@ impl Model {
         if self.shows_unchecked_damage(&runtime, &pass) {
             self.identity.note_damage();
         }
+        if pass.is_err() {
+            let sessions = segments.iter_mut().map(|segment| &mut *segment.session);
+            sessions.filter(|session| session.paused().is_none()).for_each(Session::abandon_pass);
+        }
         pass
     }
 

@@ -158,6 +158,11 @@ impl Network {
         spans.clear();
         profiler.restart();
         while next_batch(spans, segments, limit) {
+            // Memory is borrowed batch by batch, so that the first ones still have a large cache.
+            for span in spans.iter() {
+                let session = &mut *segments[span.segment].session;
+                session.make_room(session.tokens().len() + span.tokens.end)?;
+            }
             let mut batch = Batch { segments, spans, texts: None };
             let tokens = batch.tokens();
             let resident = self.trunk.with(&[]);

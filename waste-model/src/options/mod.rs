@@ -113,8 +113,11 @@ impl Options {
         Self { exclusive, ..self }
     }
 
-    /// The positions that a session holds, prompt and output together. The default, 0, is 4,096,
-    /// or the model's limit if that is lower.
+    /// The positions that a session holds, prompt and output together. Their memory is set aside.
+    ///
+    /// With the default, 0, the context grows: a session may reach the model's trained length, as far
+    /// as the budget allows, and borrows its memory from the expert cache as it needs it.
+    /// [`Plan::ctx`](crate::Plan::ctx) says how far that is.
     pub fn context(self, positions: usize) -> Self {
         Self { context: positions, ..self }
     }
@@ -146,7 +149,8 @@ impl Options {
         Self { kv_bits: Some(bits), ..self }
     }
 
-    /// The most positions in one batch. The default, 0, is as many as the budget allows.
+    /// The most positions in one batch. The default, 0, is as many as the budget allows. A batch of
+    /// more than 4,096 needs a [context](Self::context) that is given.
     pub fn chunk(self, positions: usize) -> Self {
         Self { chunk: positions, ..self }
     }

@@ -1,13 +1,13 @@
 //! The C engine's environment variables, as options.
 
-use waste_kernels::Backend;
+use waste_kernels::{Backend, KvBits};
 
 use crate::{Error, Options, Precision, Result};
 
 impl Options {
     /// Applies the `WASTE_*` variables that `docs/cli.md` lists, whose values `variable` gives.
     ///
-    /// Threads and CPUs that are set already stay. `WASTE_VERIFY` can only turn verifying on, and
+    /// Threads, CPUs and a width that are set already stay. `WASTE_VERIFY` can only turn verifying on, and
     /// `WASTE_DIRECT` can only turn direct reads off. A blank variable counts as unset.
     ///
     /// ```
@@ -57,6 +57,10 @@ impl Options {
             None | Some("fast") => {}
             Some("exact") => self.precision = Precision::Exact,
             Some(other) => return Err(wrong("WASTE_PRECISION", other, "fast or exact")),
+        }
+        if let Some(bits) = text("WASTE_KV_BITS").filter(|_| self.kv_bits.is_none()) {
+            let width = bits.parse().ok().and_then(KvBits::from_bits);
+            self.kv_bits = Some(width.ok_or_else(|| wrong("WASTE_KV_BITS", &bits, "32, 16 or 8"))?);
         }
         self = match text("WASTE_MLOCK").map(|text| text.to_ascii_lowercase()).as_deref() {
             None | Some("0" | "off") => self,

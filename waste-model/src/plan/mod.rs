@@ -1,24 +1,27 @@
 //! Dividing a RAM budget between the trunk, the state, scratch memory and the expert cache.
 
+mod advice;
+mod context;
 mod rows;
 mod shares;
+#[cfg(test)]
+mod tests;
 
 use std::path::Path;
 
-use waste_attn::KvCache;
-use waste_format::{Manifest, model as spec};
+use waste_format::Manifest;
 use waste_io::Ram;
 use waste_tokenizer::Tokenizer;
 
+pub use self::advice::ContextAdvice;
+use self::context::ContextLimits;
 use self::shares::{MemoryDemand, TokenCount};
 use crate::compute::MAX_DECODE_TOKENS;
 use crate::network::{Architecture, Scratch};
+use crate::state::Footprint;
 use crate::weights::trunk::{self, Splits};
 use crate::{Error, KvBits, Options, Result, Sampler, images};
 
-const DEFAULT_CONTEXT: usize = 4096;
-/// Positions are exact in an `f32` up to here.
-const MAX_CONTEXT: usize = 1 << 24;
 const MAX_THREADS: usize = 1024;
 /// The floor includes a batch of this many tokens.
 const LEAST_BATCH: usize = 64;
@@ -35,14 +38,20 @@ const PROCESS_BYTES: u64 = 20 << 20;
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Plan {
-    /// The positions that a session holds.
+    /// The most positions that a session holds: the context given, or else the longest that fits the
+    /// budget beside the smallest expert cache.
     pub ctx: usize,
+    /// Whether the context [grows](Options::context), so that its memory is the expert cache's until a
+    /// session needs it.
+    pub grows: bool,
+    /// The positions that the floors count: the context given, or else 4,096 or the model's limit.
+    pub floor_ctx: usize,
     /// The width of its attention caches.
     pub kv_bits: KvBits,
     /// The weights that every token needs. An embedding table that is not also the head is left out,
     /// and stays on disk.
     pub trunk_bytes: u64,
-    /// One session with a full context. Each further session adds as much to the budget.
+    /// One session of [`floor_ctx`](Self::floor_ctx) positions.
     pub state_bytes: u64,
     /// Working buffers for a small batch, codebooks, the tokenizer, the program itself and what
     /// the caller [reserves](Options::reserve).
@@ -67,8 +76,12 @@ pub struct Plan {
     pub usable_ram_bytes: u64,
     /// The budget given, or the one chosen.
     pub budget_bytes: u64,
-    /// The expert cache under that budget. `None` if the budget is below the floor.
+    /// The expert cache under that budget, beside one empty session. `None` if the budget is below the
+    /// floor.
     pub expert_cache_bytes: Option<u64>,
+    /// What all sessions, images and other [loans](crate::Model::borrow) may take together within that
+    /// budget. It includes all of the expert cache but its minimum.
+    pub lendable_bytes: u64,
     /// The most positions in one batch under that budget.
     pub batch_tokens: usize,
     /// The most positions in a pass that checks a [draft](Options::drafts); 1 if there are none.
@@ -79,7 +92,8 @@ pub struct Plan {
     pub threads: usize,
     /// What lies between the floor and the budget given, or the most that would be chosen.
     pub spare_bytes: u64,
-    /// The part of that which the model has no use for, even with every expert cached.
+    /// The part of that which the model has no use for, even with every expert cached and the
+    /// longest context.
     pub surplus_bytes: u64,
     /// The state that cannot rewind, which a [checkpoint](crate::Prefixes) has to copy. It is 0
     /// without recurrent layers, sliding windows and unfinished blocks.
@@ -99,6 +113,7 @@ pub struct Plan {
     /// The cache of their rows, which grows with the budget.
     pub row_cache_bytes: u64,
     may_stream: bool,
+    limits: ContextLimits,
     /// Which of the [`Splits`] of the trunk is in force.
     pub(crate) kept_matrices: usize,
 }
@@ -128,22 +143,18 @@ impl Plan {
     ) -> Result<Self> {
         let architecture = &Architecture::of(manifest)?;
         let (model, moe) = (manifest.model(), manifest.model().moe());
-        let (ctx, threads) = (context(model, options)?, threads(options)?);
+        let (limits, threads) = (ContextLimits::of(architecture, options)?, threads(options)?);
+        let (footprint, floor_ctx) = (limits.footprint, limits.footprint.planned);
         let top_k = options.top_k(model)?;
         let record_bytes = manifest.record_layout().record_bytes() as u64;
         let records = |count: usize| record_bytes.saturating_mul(count as u64);
         let all_experts = records(model.moe_layers().count() * moe.experts);
 
         let (trunk_bytes, splits) = (trunk::trunk_bytes(manifest), Splits::of(manifest));
-        let (kv_bits, layers) = (options.chosen_kv_bits(), architecture.states.iter());
-        let states: Vec<_> = layers.flat_map(|layer| layer.sizes(ctx, kv_bits)).collect();
-        let state_bytes = states
-            .iter()
-            .map(|size| size.session)
-            .fold(4 * (ctx + 2 * model.vocab) as u64, u64::saturating_add);
+        let state_bytes = footprint.bytes(floor_ctx);
 
         let largest =
-            ctx.min(if options.chunk > 0 { options.chunk } else { DEFAULT_LARGEST_BATCH });
+            floor_ctx.min(if options.chunk > 0 { options.chunk } else { DEFAULT_LARGEST_BATCH });
         let smallest = largest.min(LEAST_BATCH);
         let batch_bytes = |tokens| {
             Scratch::bytes(architecture, tokens, threads) as u64
@@ -151,7 +162,7 @@ impl Plan {
         };
         let [least_row_cache, most_row_cache] = rows::cache_bytes(manifest);
         let vision_bytes = tower.map_or(0, |tower| {
-            images::tower_bytes(tower, manifest, ctx, threads) + LEAST_DECODING_BYTES
+            images::tower_bytes(tower, manifest, floor_ctx, threads) + LEAST_DECODING_BYTES
         });
         let with_vision = u64::from(options.vision && tower.is_some());
         let scratch_bytes = sum([
@@ -172,7 +183,16 @@ impl Plan {
 
         let growth = |tokens| batch_bytes(tokens) - batch_bytes(smallest);
         let longest_draft = if options.no_drafts { 1 } else { smallest.min(MAX_DECODE_TOKENS) };
+        // With vision, every position may be an image's.
+        let embeddings = |positions| with_vision * images::embedding_bytes(manifest, positions);
+        let filled = |positions| footprint.bytes(positions).saturating_add(embeddings(positions));
         let demand = MemoryDemand {
+            context: TokenCount {
+                least: floor_ctx,
+                most: limits.longest,
+                cost: &|positions| filled(positions) - filled(floor_ctx),
+            },
+            narrowing_saves: limits.narrowing_saves,
             batch: TokenCount { least: smallest, most: largest, cost: &growth },
             batch_first: options.chunk > 0,
             draft: TokenCount {
@@ -185,7 +205,7 @@ impl Plan {
             rows: most_row_cache - least_row_cache,
             working_set: working_set_bytes,
         };
-        let everything = floor_bytes.saturating_add(demand.bytes());
+        let everything = sum([floor_bytes, demand.bytes(), demand.context.full_cost()]);
         let (ceiling, budget_bytes) = match options.budget {
             0 => {
                 let ceiling = automatic_limit(ram).unwrap_or(floor_bytes.saturating_add(useful));
@@ -203,11 +223,15 @@ impl Plan {
             }
         };
         let is_enough = budget_bytes >= floor(split.memory);
-        let expert_cache_bytes =
-            is_enough.then(|| min_expert_cache + shares.cache / record_bytes * record_bytes);
+        let lendable_bytes = filled(floor_ctx).saturating_add(shares.rest);
+        let idle = if footprint.grows { lendable_bytes - footprint.bytes(0) } else { shares.rest };
+        let expert_cache_bytes = is_enough
+            .then(|| min_expert_cache + idle.min(demand.cache) / record_bytes * record_bytes);
         Ok(Self {
-            ctx,
-            kv_bits,
+            ctx: demand.context.most_within(shares.rest),
+            grows: footprint.grows,
+            floor_ctx,
+            kv_bits: options.chosen_kv_bits(),
             trunk_bytes,
             state_bytes,
             scratch_bytes,
@@ -222,29 +246,34 @@ impl Plan {
             usable_ram_bytes: ram.usable.unwrap_or(0),
             budget_bytes,
             expert_cache_bytes,
+            lendable_bytes,
             batch_tokens: shares.batch_tokens,
             draft_tokens: shares.draft_tokens,
             experts_per_token: top_k,
             threads,
             spare_bytes: ceiling.saturating_sub(floor_bytes),
             surplus_bytes: ceiling.saturating_sub(everything),
-            recurrent_bytes: states.iter().map(|size| size.recurrent).sum(),
+            recurrent_bytes: footprint.recurrent,
             paused_token_bytes: 4 * architecture.lasting_floats() as u64,
-            position_bytes: states.iter().map(|size| size.position).sum(),
+            position_bytes: footprint.position,
             vision_bytes,
             decoding_bytes: with_vision * LEAST_DECODING_BYTES + shares.decoding,
             row_reader_bytes: rows::reader_bytes(manifest, smallest) + least_row_cache,
             row_cache_bytes: least_row_cache + shares.rows,
             may_stream,
+            limits,
             kept_matrices: split.kept,
         })
     }
 
-    /// The part of [`state_bytes`](Self::state_bytes) that is resident in a session which has held
-    /// at most this many positions.
+    /// The most that is resident in a session of this many positions, which is what it borrows. If the
+    /// context [grows](Self::grows) they may be any number, and otherwise they count up to the context.
     pub fn session_bytes(&self, positions: usize) -> u64 {
-        let rows = |positions| KvCache::floats(1, positions) as u64;
-        self.state_bytes - self.position_bytes * (rows(self.ctx) - rows(positions.min(self.ctx)))
+        self.limits.footprint.bytes(positions)
+    }
+
+    pub(crate) fn footprint(&self) -> Footprint {
+        self.limits.footprint
     }
 
     /// The floor that applies: the streaming one if the options allow that.
@@ -254,13 +283,13 @@ impl Plan {
 
     /// The bytes of the expert cache, or [`Error::Budget`] if the budget is below the floor.
     pub fn expert_cache(&self) -> Result<u64> {
-        let (budget, floor, context) = (self.budget_bytes, self.least_budget(), self.ctx);
+        let (budget, floor, context) = (self.budget_bytes, self.least_budget(), self.floor_ctx);
         self.expert_cache_bytes.ok_or(Error::Budget { budget, floor, context })
     }
 
     /// The slots of the expert cache, or why the plan cannot be carried out.
     pub(crate) fn admit(&self, options: &Options, ram: Ram) -> Result<usize> {
-        let (budget, floor, context) = (self.budget_bytes, self.least_budget(), self.ctx);
+        let (budget, floor, context) = (self.budget_bytes, self.least_budget(), self.floor_ctx);
         let cache = self.expert_cache()?;
         if let Some(available) = ram.available.filter(|&free| options.budget == 0 && free < floor) {
             return Err(Error::NotEnoughRam { available, floor, context });
@@ -315,18 +344,6 @@ fn overhead(architecture: &Architecture, options: &Options) -> u64 {
         + options.cache.stack_bytes(record_bytes)
 }
 
-fn context(model: &spec::Model, options: &Options) -> Result<usize> {
-    let limit = model.max_context.unwrap_or(MAX_CONTEXT).min(MAX_CONTEXT);
-    match options.context {
-        0 => Ok(DEFAULT_CONTEXT.min(limit)),
-        given if given <= limit => Ok(given),
-        given => Err(Error::Option {
-            name: "context",
-            reason: format!("{given} positions are more than this model's limit of {limit}"),
-        }),
-    }
-}
-
 fn threads(options: &Options) -> Result<usize> {
     match (options.threads, &options.cpus) {
         (0, Some(cpus)) => Ok(cpus.cpus().len()),
@@ -336,82 +353,5 @@ fn threads(options: &Options) -> Result<usize> {
             name: "threads",
             reason: format!("{given} is more than the limit of {MAX_THREADS}"),
         }),
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use waste_format::synth::Shape;
-
-    use super::*;
-
-    const GIB: u64 = 1 << 30;
-
-    fn ram(usable: u64, available: u64) -> Ram {
-        let mut ram = Ram::detect();
-        (ram.physical, ram.usable, ram.available) = (Some(64 * GIB), Some(usable), Some(available));
-        ram
-    }
-
-    fn plan(options: &Options, ram: Ram) -> Plan {
-        let model = spec::Model::from_config(&Shape::K3Slice.config()).unwrap();
-        let manifest = Manifest::predict(&model, &Shape::K3Slice.settings()).unwrap();
-        Plan::new(&manifest, 0, None, &options.clone().threads(2), ram).unwrap()
-    }
-
-    #[test]
-    fn the_automatic_budget_obeys_the_cap_and_what_is_free() {
-        let options = Options::default();
-        assert_eq!(plan(&options, ram(4 * GIB, 4 * GIB)).budget_bytes, 3 * GIB);
-        let crowded = plan(&options, ram(64 * GIB, 3 * GIB));
-        assert!((crowded.floor_bytes + 1..3 * GIB).contains(&crowded.budget_bytes));
-    }
-
-    #[test]
-    fn with_ram_to_spare_every_expert_is_cached_and_no_more_is_taken() {
-        let plan = plan(&Options::default(), ram(64 * GIB, 60 * GIB));
-        assert_eq!(plan.expert_cache_bytes, Some(4 * 128 * 12_406_784));
-        assert_eq!(plan.batch_tokens, DEFAULT_LARGEST_BATCH);
-        assert!(plan.budget_bytes < 10 * GIB);
-    }
-
-    #[test]
-    fn too_little_free_ram_is_refused_unless_a_budget_is_given() {
-        let (ram, options) = (ram(64 * GIB, GIB), Options::default());
-        let refusal = plan(&options, ram).admit(&options, ram);
-        assert!(matches!(refusal, Err(Error::NotEnoughRam { available: GIB, .. })));
-        let options = options.budget(3 * GIB);
-        assert!(plan(&options, ram).admit(&options, ram).unwrap() > 32);
-    }
-
-    #[test]
-    fn below_the_floor_ram_goes_to_the_trunk_before_the_cache() {
-        let (ram, options) = (ram(64 * GIB, 60 * GIB), Options::default().stream_trunk(true));
-        let Plan { streaming_floor_bytes: least, floor_bytes, min_expert_cache, .. } =
-            plan(&options, ram);
-        assert!(plan(&options.clone().budget(least - 1), ram).expert_cache().is_err());
-        for budget in (least..floor_bytes).step_by(20 << 20) {
-            let plan = plan(&options.clone().budget(budget), ram);
-            assert!(plan.streamed_bytes >= floor_bytes - budget);
-            assert!(plan.expert_cache().unwrap() < min_expert_cache + (64 << 20));
-        }
-        assert_eq!(plan(&options.budget(floor_bytes), ram).streamed_bytes, 0);
-    }
-
-    #[test]
-    fn the_automatic_budget_streams_a_trunk_that_does_not_fit() {
-        let (ram, options) = (ram(2 * GIB, 2 * GIB), Options::default());
-        let plan = plan(&options, ram);
-        assert!(plan.budget_bytes == 3 * GIB / 2 && plan.streamed_bytes > 0);
-        assert!(plan.admit(&options, ram).is_ok());
-    }
-
-    #[test]
-    fn the_floor_is_the_least_budget() {
-        let ram = ram(64 * GIB, 60 * GIB);
-        let floor = plan(&Options::default(), ram).floor_bytes;
-        let (at, below) = (Options::default().budget(floor), Options::default().budget(floor - 1));
-        assert_eq!(plan(&at, ram).admit(&at, ram).unwrap(), 32);
-        assert!(matches!(plan(&below, ram).admit(&below, ram), Err(Error::Budget { .. })));
     }
 }

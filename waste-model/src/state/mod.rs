@@ -1,16 +1,19 @@
 //! The state of one sequence of tokens. It is plain data, apart from the model's weights.
 
 mod bytes;
+mod footprint;
 mod identity;
 mod image;
 mod layer;
 mod part;
 mod pause;
+mod room;
 mod segment;
 mod session;
 mod shape;
 pub(crate) mod texts;
 
+pub(crate) use self::footprint::{Footprint, SessionLoan};
 pub(crate) use self::identity::Identity;
 pub use self::image::Image;
 pub(crate) use self::image::{ImageEmbeddings, PLACEHOLDER};

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use waste_io::AlignedBuf;
 use waste_kernels::KvBits;
 
-use super::{Identity, Image, LayerState, Logits, PartState, SpanState};
+use super::{Identity, Image, LayerState, Logits, PartState, SessionLoan, SpanState};
 use crate::{Error, Result};
 
 /// An empty list with room for the tokens of a context.
@@ -17,11 +17,14 @@ pub(crate) fn token_list(context: usize) -> Result<Vec<u32>> {
     Ok(tokens)
 }
 
-fn no_memory(context: usize) -> Error {
+pub(super) fn no_memory(context: usize) -> Error {
     Error::OutOfMemory { what: format!("a context of {context} positions") }
 }
 
 /// What a model remembers of one sequence of tokens.
+///
+/// It [borrows](crate::Model::borrow) its memory as it grows, and gives it back when it is reset,
+/// rewound or dropped.
 pub struct Session {
     /// Identifies the model that made it.
     pub(crate) model: Arc<Identity>,
@@ -39,6 +42,8 @@ pub struct Session {
     pub(super) snapshots: Vec<StateSnapshot>,
     /// The images in order, each with its first position. They stay so that the tokens can be run again.
     pub(crate) images: Vec<(usize, Image)>,
+    /// It is dropped last, so that the memory is free before the cache takes it.
+    pub(super) loan: SessionLoan,
 }
 
 /// A pass that has been set aside between two layers.
@@ -66,6 +71,7 @@ impl Session {
         context: usize,
         kv_bits: KvBits,
         vocab: usize,
+        loan: SessionLoan,
     ) -> Result<Self> {
         let zeros = || bytemuck::try_zeroed_vec(vocab).ok();
         let session = states.and_then(|states| {
@@ -83,19 +89,25 @@ impl Session {
                 pause,
                 snapshots,
                 images: Vec::new(),
+                loan,
             })
         });
-        session.ok_or_else(|| no_memory(context))
+        let mut session = session.ok_or_else(|| no_memory(context))?;
+        session.reserve(0).map(|()| session)
     }
 
     /// A copy that continues on its own, or [`Error::OutOfMemory`].
     pub fn try_clone(&self) -> Result<Self> {
+        let (loan, vocab) = (self.loan.duplicate(), self.logits.len());
         let states = self.states.iter().map(LayerState::try_clone).collect();
         let mut copy =
-            Self::new(self.model.clone(), states, self.context, self.kv_bits, self.logits.len())?;
+            Self::new(self.model.clone(), states, self.context, self.kv_bits, vocab, loan)?;
         copy.tokens.extend_from_slice(&self.tokens);
         copy.logits.copy_from_slice(&self.logits);
         (copy.has_logits, copy.images) = (self.has_logits, self.images.clone());
+        if self.pause.is_some() {
+            copy.abandon_pass();
+        }
         Ok(copy)
     }
 
@@ -129,7 +141,9 @@ impl Session {
         if !Arc::ptr_eq(&image.0.model, &self.model) {
             return Err(Error::ForeignSession);
         }
-        self.pause.take_if(|pause| position < self.tokens.len() + pause.tokens.len());
+        if self.paused().is_some_and(|(tokens, _)| position < self.tokens.len() + tokens.len()) {
+            self.abandon_pass();
+        }
         self.images.retain(|(start, other)| start + other.positions() <= position);
         self.images.push((position, image));
         Ok(())
@@ -159,6 +173,7 @@ impl Session {
         self.tokens.clear();
         (self.has_logits, self.pause) = (false, None);
         self.snapshots.clear();
+        self.give_back();
     }
 
     /// Keeps only the first `len` tokens, and says whether it could. Recurrent state, sliding
@@ -174,8 +189,11 @@ impl Session {
             self.parts_mut().for_each(|history| history.truncate(len));
             self.tokens.truncate(len);
             self.has_logits = false;
+            self.give_back();
         }
-        self.pause = None;
+        if self.pause.is_some() {
+            self.abandon_pass();
+        }
         self.detach(self.tokens.len());
         self.snapshots.retain(|snapshot| snapshot.position <= self.tokens.len());
         true
@@ -256,6 +274,7 @@ impl Session {
         self.tokens.extend_from_slice(tokens);
         self.has_logits = logits != Logits::None;
         std::mem::swap(&mut self.logits, &mut self.next_logits);
+        self.give_back_surplus();
     }
 }
 

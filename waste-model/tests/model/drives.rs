@@ -24,6 +24,7 @@ fn run(model: &Model) -> Vec<f32> {
 }
 
 fn at_floor(dir: &Path, options: Options) -> Options {
+    let options = options.context(4096);
     let least = Plan::for_container(dir, &options.clone().budget(1)).unwrap().least_budget();
     options.budget(least)
 }

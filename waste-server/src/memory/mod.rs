@@ -150,6 +150,7 @@ impl Budget {
     /// Divides the budget of `options` for a server of the container in `dir`.
     pub fn divide(dir: &Path, options: &Options, settings: &Settings) -> Result<Self> {
         let waste_model::format::Model { vocab, hidden, .. } = *Manifest::load(dir)?.model();
+        let options = &options.clone().context(Plan::for_container(dir, options)?.floor_ctx);
         let at_floor = options.clone().budget(1);
         let bare = Plan::for_container(dir, &at_floor.clone().reserve(0))?;
         let reserved_by_caller =
