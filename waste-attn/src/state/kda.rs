@@ -81,6 +81,11 @@ impl KdaState {
         cast_slice_mut(&mut self.committed)
     }
 
+    /// Gives the state after some tentative tokens, which the caller must write whole.
+    pub fn tentative_mut(&mut self) -> &mut [f32] {
+        self.start_update().tentative
+    }
+
     /// The state after every token so far, laid out as the [committed](Self::committed) one.
     pub fn latest(&self) -> &[f32] {
         cast_slice(if self.changed { &self.tentative } else { &self.committed })

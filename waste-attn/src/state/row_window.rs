@@ -186,6 +186,21 @@ impl RowWindow {
         Ok(())
     }
 
+    /// Adds `count` tentative positions. `fill` gives the stored form of each that is then
+    /// [held](Self::held), oldest first. If that fails, they must be rolled back.
+    pub fn restore_tentative<E>(
+        &mut self,
+        count: usize,
+        mut fill: impl FnMut(&mut [u8]) -> Result<(), E>,
+    ) -> Result<(), E> {
+        let first = self.len;
+        self.extend_stored(count, |_, _| {});
+        (self.held(self.len).start.max(first)..self.len).try_for_each(|position| {
+            let slot = self.slot(position);
+            fill(&mut self.ring[slot])
+        })
+    }
+
     /// Keeps the positions added so far.
     pub fn commit(&mut self) {
         self.commit_all_but(0);

@@ -155,6 +155,24 @@ impl WindowCache {
         Ok(())
     }
 
+    /// Adds `count` tentative positions. `fill` gives the stored form of each that is then
+    /// [held](Self::held), oldest first. If that fails, they must be rolled back.
+    pub fn restore_tentative<E>(
+        &mut self,
+        count: usize,
+        mut fill: impl FnMut(&mut [u8]) -> Result<(), E>,
+    ) -> Result<(), E> {
+        let (first, end) = (self.len, self.len + count);
+        while self.len < end {
+            self.grow(end - self.len);
+        }
+        let (mut stored, bits) = (vec![0; self.position_bytes()], self.shape().bits);
+        (self.held(end).start.max(first)..end).try_for_each(|position| {
+            let slot = position % self.ring.slots();
+            fill(&mut stored).map(|()| self.ring.write_stored(slot, &stored, bits))
+        })
+    }
+
     /// Keeps the positions added so far.
     pub fn commit(&mut self) {
         self.commit_all_but(0);

@@ -89,7 +89,7 @@ impl Model {
     /// any number that stay within [`Plan::lendable_bytes`] together.
     pub fn session(&self) -> Result<Session> {
         let (context, vocab) = (self.plan.ctx, self.container.model().vocab);
-        let bits = crate::KvBits::F32;
+        let bits = self.plan.kv_bits;
         let states = self.network.states(context, bits);
         let loan = SessionLoan::new(self.lender.clone(), self.plan.footprint());
         Session::new(self.identity.clone(), states, context, bits, vocab, loan)

@@ -17,6 +17,7 @@ use crate::compute::{Profiler, is_granted};
 use crate::images::{self, ImageEncoder};
 use crate::network::{Architecture, Network, Runtime, Scratch};
 use crate::observer::{Progress, Stage};
+use crate::state::Identity;
 use crate::weights::banks::Banks;
 use crate::weights::tables::TableReader;
 use crate::weights::trunk::{Splits, StreamedLayer, TrunkStream};
@@ -83,6 +84,7 @@ impl Model {
 
         let replay_floats = architecture.replay_floats();
         drop(architecture);
+        let identity = Identity::new(plan.batch_tokens, plan.paused_token_bytes as usize);
         let model = Self {
             container,
             replay_floats,
@@ -99,7 +101,7 @@ impl Model {
             access,
             fingerprint: Default::default(),
             image_encoder: tower.map(ImageEncoder::new),
-            identity: Arc::default(),
+            identity: identity.into(),
             check_policy,
             network,
             snapshot: Mutex::new(Snapshot::of(&runtime)),

@@ -72,11 +72,17 @@ impl Model {
     }
 
     /// Whether a pass that failed in a layer can be run again. It must have given no logits to the
-    /// observer, and must not be a draft, whose replay log is used up.
+    /// observer, and must not be a draft, whose replay log is used up. A pass that was resumed from a
+    /// file may also lack its images, which only the first layer needs.
     fn can_repeat(&self, segments: &[Segment]) -> bool {
         let tokens: usize = segments.iter().map(|segment| segment.tokens.len()).sum();
         let is_silent = |s: &Segment| s.logits != Logits::All || tokens <= self.plan.batch_tokens;
-        segments.iter().all(|segment| segment.replay_log.is_none() && is_silent(segment))
+        let placeholder = self.image_placeholder().ok();
+        let has_images = |Segment { session, tokens, .. }: &Segment| {
+            let mut ids = (session.tokens().len()..).zip(*tokens);
+            ids.all(|(at, &id)| Some(id) != placeholder || session.image_row(at, id).is_some())
+        };
+        segments.iter().all(|s| s.replay_log.is_none() && is_silent(s) && has_images(s))
     }
 
     /// Commits the `tokens` that stand of a draft of `count`, and the `logits` after them.

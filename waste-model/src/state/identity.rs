@@ -4,12 +4,19 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 /// What a model shares with its sessions and its prefix caches. They compare it by address, to know
 /// that they belong together.
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub(crate) struct Identity {
+    /// The most tokens of a pass that can be paused, and what each of them holds meanwhile.
+    pub batch_tokens: usize,
+    pub paused_token_bytes: usize,
     has_used_damaged_weights: AtomicBool,
 }
 
 impl Identity {
+    pub fn new(batch_tokens: usize, paused_token_bytes: usize) -> Self {
+        Self { batch_tokens, paused_token_bytes, has_used_damaged_weights: false.into() }
+    }
+
     /// Records that damage has shown in weights which were used without a check.
     pub fn note_damage(&self) {
         self.has_used_damaged_weights.store(true, Ordering::Relaxed);

@@ -10,9 +10,12 @@ use super::{LayerShape, Part, PartState};
 pub(crate) struct LayerState([Option<PartState>; Part::COUNT]);
 
 impl LayerState {
-    /// An empty state for `context` positions, unless the system refuses the memory.
-    pub fn new(shape: &LayerShape, context: usize, _bits: KvBits) -> Option<Self> {
-        Self::try_from_fn(|part| shape.get(part).map(|shape| PartState::new(shape, context)))
+    /// An empty state for a session of `context` positions and the width `bits`, unless
+    /// the system refuses the memory.
+    pub fn new(shape: &LayerShape, context: usize, bits: KvBits) -> Option<Self> {
+        Self::try_from_fn(|part| {
+            shape.get(part).map(|shape| PartState::new(shape, context, part.bits(bits)))
+        })
     }
 
     pub fn try_clone(&self) -> Option<Self> {
@@ -44,6 +47,17 @@ impl LayerState {
 
     pub fn parts_mut(&mut self) -> impl Iterator<Item = &mut PartState> {
         self.0.iter_mut().flatten()
+    }
+
+    /// Its parts, each with the width that it has in a session of `bits`.
+    pub fn parts_at(&self, bits: KvBits) -> impl Iterator<Item = (&PartState, KvBits)> {
+        let named = self.0.iter().zip(Part::ALL);
+        named.filter_map(move |(part, name)| Some((part.as_ref()?, name.bits(bits))))
+    }
+
+    pub fn parts_at_mut(&mut self, bits: KvBits) -> impl Iterator<Item = (&mut PartState, KvBits)> {
+        let named = self.0.iter_mut().zip(Part::ALL);
+        named.filter_map(move |(part, name)| Some((part.as_mut()?, name.bits(bits))))
     }
 
     pub fn can_rewind(&self) -> bool {

@@ -21,19 +21,19 @@ pub(crate) enum PartState {
 }
 
 impl PartState {
-    /// An empty part for `context` positions, unless the system refuses the memory.
-    pub fn new(shape: PartShape, context: usize) -> Option<Self> {
+    /// An empty part for `context` positions with rows of `bits`, unless the system refuses the memory.
+    pub fn new(shape: PartShape, context: usize, bits: KvBits) -> Option<Self> {
         Some(match shape {
             PartShape::Recurrent { floats } => Self::Recurrent(KdaState::zeros(floats)?),
-            PartShape::KvCache(kv) => Self::KvCache(KvCache::new(kv, context)?),
+            PartShape::KvCache(kv) => Self::KvCache(KvCache::new(kv.bits(bits), context)?),
             PartShape::Window { kv, window } => {
-                Self::Window(WindowCache::new(kv, window, context)?)
+                Self::Window(WindowCache::new(kv.bits(bits), window, context)?)
             }
             PartShape::RowCache { width, stride } => {
-                Self::RowCache(RowCache::new(width, stride, context, KvBits::F32)?)
+                Self::RowCache(RowCache::new(width, stride, context, bits)?)
             }
             PartShape::RowWindow { width, window } => {
-                Self::RowWindow(RowWindow::new(width, window, context, KvBits::F32)?)
+                Self::RowWindow(RowWindow::new(width, window, context, bits)?)
             }
         })
     }
@@ -53,12 +53,22 @@ impl PartState {
     }
 
     /// Makes room for this many positions in all, unless the system refuses the memory.
-    pub fn try_reserve(&mut self, _positions: usize) -> Option<()> {
-        Some(())
+    pub fn try_reserve(&mut self, positions: usize) -> Option<()> {
+        match self {
+            Self::KvCache(history) => history.try_reserve(positions),
+            Self::RowCache(history) => history.try_reserve(positions),
+            Self::Recurrent(_) | Self::Window(_) | Self::RowWindow(_) => Some(()),
+        }
     }
 
     /// Gives back the memory that lies past the last position, tentative or not.
-    pub fn shrink_to_fit(&mut self) {}
+    pub fn shrink_to_fit(&mut self) {
+        match self {
+            Self::KvCache(history) => history.shrink_to_fit(),
+            Self::RowCache(history) => history.shrink_to_fit(),
+            Self::Recurrent(_) | Self::Window(_) | Self::RowWindow(_) => {}
+        }
+    }
 
     pub fn commit(&mut self) {
         match self {

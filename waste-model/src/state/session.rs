@@ -31,7 +31,7 @@ pub struct Session {
     pub(crate) states: Vec<LayerState>,
     pub(super) tokens: Vec<u32>,
     pub(crate) context: usize,
-    kv_bits: KvBits,
+    pub(crate) kv_bits: KvBits,
     pub(super) logits: Vec<f32>,
     /// Filled by a pass, and swapped in if that pass succeeds.
     pub(crate) next_logits: Vec<f32>,

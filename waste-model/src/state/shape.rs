@@ -30,6 +30,15 @@ impl Part {
         Self::NgramInputs,
     ];
     pub const COUNT: usize = Self::ALL.len();
+
+    /// The width of its rows in a session of `bits`. Only what attention or an indexer reads as it is
+    /// stored is rounded, and a recurrent state has no rows.
+    pub fn bits(self, bits: KvBits) -> KvBits {
+        match self {
+            Self::Attention | Self::Entries | Self::IndexKeys => bits,
+            Self::UnfinishedEntry | Self::UnfinishedKey | Self::NgramInputs => KvBits::F32,
+        }
+    }
 }
 
 /// The kind and the size of one part.
@@ -41,9 +50,9 @@ pub(crate) enum PartShape {
     KvCache(KvShape),
     /// A [`WindowCache`] of this many positions.
     Window { kv: KvShape, window: usize },
-    /// A [`RowCache`](waste_attn::RowCache), with a row of `width` floats for every `stride` positions.
+    /// A [`RowCache`](waste_attn::RowCache), with a row of `width` numbers for every `stride` positions.
     RowCache { width: usize, stride: usize },
-    /// A [`RowWindow`], with a row of `width` floats for each of the last `window` positions.
+    /// A [`RowWindow`], with a row of `width` numbers for each of the last `window` positions.
     RowWindow { width: usize, window: usize },
 }
 
@@ -58,31 +67,34 @@ pub(crate) struct StateSize {
 }
 
 impl PartShape {
-    /// Its size in a session of `context` positions.
-    pub fn size(self, context: usize, _bits: waste_kernels::KvBits) -> StateSize {
+    /// Its size in a session of `context` positions, if its rows have the [width](Part::bits) `bits`.
+    pub fn size(self, context: usize, bits: KvBits) -> StateSize {
         // Every history is counted in the same steps, so that one figure scales them all.
         let history = |position: usize| StateSize {
-            session: 4 * KvCache::floats(position, context) as u64,
-            position: 4 * position as u64,
+            session: (position * KvCache::floats(1, context)) as u64,
+            position: position as u64,
             recurrent: 0,
         };
         let fixed = |session: usize, recurrent: usize| StateSize {
-            session: 4 * session as u64,
+            session: session as u64,
             position: 0,
-            recurrent: 4 * recurrent as u64,
+            recurrent: recurrent as u64,
         };
         match self {
-            Self::Recurrent { floats } => fixed(2 * floats, floats),
-            Self::KvCache(kv) => history(kv.position_floats()),
-            Self::RowCache { width, stride } => history(width.div_ceil(stride)),
+            Self::Recurrent { floats } => fixed(2 * 4 * floats, 4 * floats),
+            Self::KvCache(kv) => history(kv.bits(bits).position_bytes()),
+            Self::RowCache { width, stride } => history(bits.row_bytes(width).div_ceil(stride)),
             Self::Window { kv, window } => {
-                let width = kv.position_floats();
-                fixed(WindowCache::floats(width, window, context), width * window.min(context))
+                let kv = kv.bits(bits);
+                fixed(
+                    WindowCache::bytes(kv, window, context),
+                    kv.position_bytes() * window.min(context),
+                )
             }
-            Self::RowWindow { width, window } => fixed(
-                RowWindow::bytes(width, window, context, KvBits::F32) / 4,
-                width * window.min(context),
-            ),
+            Self::RowWindow { width, window } => {
+                let held = bits.row_bytes(width) * window.min(context);
+                fixed(RowWindow::bytes(width, window, context, bits), held)
+            }
         }
     }
 }
@@ -119,11 +131,9 @@ impl LayerShape {
     }
 
     /// The size of each part that it owns, in a session of `context` positions and the width `bits`.
-    pub fn sizes(
-        &self,
-        context: usize,
-        bits: waste_kernels::KvBits,
-    ) -> impl Iterator<Item = StateSize> {
-        self.parts.iter().flatten().map(move |shape| shape.size(context, bits))
+    pub fn sizes(&self, context: usize, bits: KvBits) -> impl Iterator<Item = StateSize> {
+        Part::ALL
+            .into_iter()
+            .filter_map(move |part| Some(self.get(part)?.size(context, part.bits(bits))))
     }
 }

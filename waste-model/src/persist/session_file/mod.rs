@@ -178,6 +178,9 @@ impl Model {
             has_logits,
             note,
         };
+        let widened =
+            (session.kv_bits() != KvBits::F32).then(|| self.widen(session)).transpose()?;
+        let session = widened.as_ref().unwrap_or(session);
         let content = |file: &mut dyn Write| {
             let mut out = Checked::new(file);
             header.write(&fingerprint, &mut out)?;
@@ -189,6 +192,24 @@ impl Model {
             out.seal()
         };
         destination.save(&content).map_err(|cause| failure(destination.path())(cause))
+    }
+
+    /// A copy of `session` at 32 bits, which is all that version 1 can hold.
+    fn widen(&self, session: &Session) -> Result<Session> {
+        let (len, bits, mut bytes) = (session.tokens().len(), session.kv_bits(), Vec::new());
+        let (mut wide, states) = (self.session()?, self.network.states(len.max(1), KvBits::F32));
+        wide.states = states.ok_or(Error::OutOfMemory { what: "saving a session".into() })?;
+        wide.kv_bits = KvBits::F32;
+        let mut copy = || {
+            session.write_rows(0..len, &mut bytes)?;
+            session.write_state(session.has_logits, &mut bytes)?;
+            let source = &mut &bytes[..];
+            wide.read_rows(0..len, 0..len, bits, source)?;
+            wide.read_state(len, session.has_logits, bits, source)
+        };
+        copy().expect("the bytes are in memory");
+        wide.adopt(session.tokens());
+        Ok(wide)
     }
 
     pub(crate) fn load_noted(

@@ -1,7 +1,7 @@
 //! Running layer by layer, with no sessions and only an array between the layers.
 
 use waste_model::probe::{Input, Probe, Routed, stream_floats};
-use waste_model::{Model, Observer, Route, Segment};
+use waste_model::{KvBits, Model, Observer, Route, Segment};
 
 use super::{Case, fast, others};
 
@@ -19,7 +19,7 @@ impl Observer for Routes {
 impl Case {
     pub(super) fn calibration_sees_what_a_pass_does(&self) {
         let texts = [others(7), others(1), self.ids[..27].to_vec()];
-        let model = Model::open(&self.dir, &fast()).unwrap();
+        let model = Model::open(&self.dir, &fast().kv_bits(KvBits::F32)).unwrap();
         let mut sessions = texts.each_ref().map(|_| model.session().unwrap());
         let segments = sessions.iter_mut().zip(&texts).map(|(own, ids)| Segment::new(own, ids));
         let mut expected = Routes(vec![Default::default(); self.layers()]);
