@@ -1,39 +1,76 @@
 //! One entry of the prefix cache, and its priority when room runs out.
 
 use std::cmp::Reverse;
-use std::io::{self, Write};
+use std::io::{self, Read, Write};
 use std::ops::Range;
 use std::sync::Arc;
 
 use waste_io::AlignedBuf;
 
 use super::folder::EntryFile;
-use super::key::PrefixHash;
-use crate::Session;
+use super::key::{PrefixHash, PrefixKey};
+use crate::{KvBits, Session};
 
-/// What an entry holds. The numbers are part of the stored format.
+/// What an entry holds. Within one sequence, the lesser kinds are evicted first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum EntryKind {
+    /// A pass that was paused between two layers. It is kept only on disk.
+    Pause,
+    /// The recurrent state between two batches of a prompt.
+    Interim,
     /// The recurrent state after one position.
-    State = 1,
+    State,
     /// The recurrent state and the logits after the last position of a prompt.
-    StateAndLogits = 2,
+    StateAndLogits,
     /// The KV cache of some positions.
-    Rows = 3,
+    Rows,
 }
 
 impl EntryKind {
-    pub const ALL: [Self; 3] = [Self::State, Self::StateAndLogits, Self::Rows];
+    pub fn is_state(self) -> bool {
+        matches!(self, Self::Interim | Self::State | Self::StateAndLogits)
+    }
+
+    /// Whether it belongs to one [`Prefill`].
+    pub fn is_progress(self) -> bool {
+        matches!(self, Self::Pause | Self::Interim)
+    }
+}
+
+/// The prompt whose progress an entry holds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Prefill {
+    /// The length and the hash of the whole prompt.
+    pub len: usize,
+    pub hash: PrefixHash,
+    /// The tokens of a paused pass, and the layers that they have been through. A state has none.
+    pub paused_tokens: usize,
+    pub paused_layers: usize,
+}
+
+impl Prefill {
+    pub fn of(key: &PrefixKey) -> Self {
+        let len = key.tokens().len();
+        Self { len, hash: key.digest(len), paused_tokens: 0, paused_layers: 0 }
+    }
+
+    pub fn is_start_of(&self, key: &PrefixKey) -> bool {
+        self.len <= key.tokens().len() && key.digest(self.len) == self.hash
+    }
 }
 
 /// Says what an entry holds, and for which prefix.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) struct EntryHeader {
     pub kind: EntryKind,
+    /// The width of the run that computed it, which is also that of its file.
+    pub bits: KvBits,
     /// The first position that it covers.
     pub start: usize,
-    /// The hash of the prefix up to each position. A state has just one, for its last position.
+    /// The hash of the prefix up to each position. Any kind but rows has just one, for its last position.
     pub hashes: Vec<PrefixHash>,
+    /// Only the [progress](EntryKind::is_progress) of a prompt has this.
+    pub prefill: Option<Box<Prefill>>,
 }
 
 impl EntryHeader {
@@ -41,22 +78,26 @@ impl EntryHeader {
         self.start..self.start + self.hashes.len()
     }
 
-    /// The size of its content, for the model of `session`.
+    /// The positions up to its end that have been through every layer.
+    pub fn computed(&self) -> usize {
+        self.positions().end - self.prefill.as_ref().map_or(0, |prefill| prefill.paused_tokens)
+    }
+
+    /// The size of its content, as `session` writes it.
     pub fn bytes(&self, session: &Session) -> usize {
+        let (positions, bits) = (self.positions(), session.kv_bits());
         match self.kind {
-            EntryKind::Rows => session.row_bytes(self.positions(), session.kv_bits()),
-            kind => session.state_bytes(
-                self.positions().end,
-                kind == EntryKind::StateAndLogits,
-                session.kv_bits(),
-            ),
+            EntryKind::Rows => session.row_bytes(positions, bits),
+            EntryKind::Pause => session.pause_bytes(),
+            kind => session.state_bytes(positions.end, kind == EntryKind::StateAndLogits, bits),
         }
     }
 
-    /// Writes its content, which `session` must hold.
+    /// Writes its content, which `session` must hold, at the session's width.
     pub fn write(&self, session: &Session, out: &mut dyn Write) -> io::Result<()> {
         match self.kind {
             EntryKind::Rows => session.write_rows(self.positions(), out),
+            EntryKind::Pause => session.write_pause(out),
             kind => session.write_state(kind == EntryKind::StateAndLogits, out),
         }
     }
@@ -78,6 +119,7 @@ pub(super) enum FileState {
 /// A part of a checkpoint, which is in RAM, on disk or both.
 pub(super) struct Entry {
     pub header: EntryHeader,
+    /// The content at the width of this run, which may be narrower than the file.
     pub memory: Option<Arc<AlignedBuf>>,
     pub file: Option<EntryFile>,
     pub file_state: FileState,
@@ -95,6 +137,25 @@ pub(super) enum Tier {
 }
 
 impl Entry {
+    /// Has `content` read the entry, and says whether that went well. It is told the width of what it
+    /// reads, which in RAM is the run's `own`.
+    pub fn read(
+        &self,
+        own: KvBits,
+        content: impl FnOnce(KvBits, &mut dyn Read) -> io::Result<()>,
+    ) -> bool {
+        match (&self.memory, &self.file) {
+            (Some(bytes), _) => content(own, &mut &bytes[..]).is_ok(),
+            (None, Some(file)) => {
+                let path = file.path.display();
+                let warn = |cause: &io::Error| tracing::warn!("{path}: {cause}; computing it anew");
+                let read = file.read(&self.header, |source| content(self.header.bits, source));
+                read.inspect_err(warn).is_ok()
+            }
+            (None, None) => false,
+        }
+    }
+
     /// The entry with the lowest priority is evicted first. That is the least recently used one. Within
     /// one sequence the states go first, from the earliest on. The rows then go from the last back,
     /// since rows are useless without those before them.

@@ -7,17 +7,24 @@ use std::time::{Duration, UNIX_EPOCH};
 
 use waste_format::{AtomicFile, remove_abandoned};
 
-use super::entry::{Entry, EntryHeader, EntryKind, FileState};
+use super::entry::{Entry, EntryHeader, EntryKind, FileState, Prefill};
 use super::{MAX_ROWS, key};
 use crate::error::io_cause;
 use crate::persist::{Checked, invalid, old_temporary_target};
-use crate::{Error, Result};
+use crate::{Error, KvBits, Result};
 
 const MAGIC: [u8; 8] = *b"WASTEPFX";
-const VERSION: u32 = 1;
+const VERSION: usize = 2;
+/// The kinds in the order of their stored numbers, from 1.
+const KINDS: [EntryKind; 5] = [
+    EntryKind::State,
+    EntryKind::StateAndLogits,
+    EntryKind::Rows,
+    EntryKind::Interim,
+    EntryKind::Pause,
+];
 const EXTENSION: &str = "prefix";
 const LOCK_FILE: &str = "prefixes.lock";
-const HEADER_BYTES: usize = 24;
 
 /// A folder that no other process is using.
 pub(super) struct Folder {
@@ -83,8 +90,10 @@ fn list(path: PathBuf) -> Option<Entry> {
     Some(Entry {
         header: header.unwrap_or(EntryHeader {
             kind: EntryKind::State,
+            bits: KvBits::F32,
             start: 0,
             hashes: Vec::new(),
+            prefill: None,
         }),
         memory: None,
         file: Some(EntryFile { path, bytes: metadata.len() }),
@@ -93,29 +102,56 @@ fn list(path: PathBuf) -> Option<Entry> {
     })
 }
 
-fn encode_header(EntryHeader { kind, start, hashes }: &EntryHeader) -> Vec<u8> {
-    let numbers = [VERSION, *kind as u32, *start as u32, hashes.len() as u32].map(u32::to_le_bytes);
-    [&MAGIC, numbers.as_flattened(), hashes.as_flattened()].concat()
+/// Whatever version 1 can express is written as version 1, which earlier releases read.
+fn encode_header(EntryHeader { kind, bits, start, hashes, prefill }: &EntryHeader) -> Vec<u8> {
+    let is_first_version = *bits == KvBits::F32 && !kind.is_progress();
+    let version = if is_first_version { 1 } else { VERSION };
+    let kind = 1 + KINDS.iter().position(|known| known == kind).expect("every kind is listed");
+    let mut numbers = vec![version, kind, *start, hashes.len()];
+    numbers.extend((!is_first_version).then_some(bits.bits() as usize));
+    numbers.extend(prefill.iter().flat_map(|p| [p.len, p.paused_tokens, p.paused_layers]));
+    let numbers = numbers.into_iter().flat_map(|number| (number as u32).to_le_bytes());
+    let hashes = prefill.iter().map(|prefill| &prefill.hash).chain(hashes).flatten();
+    MAGIC.into_iter().chain(numbers).chain(hashes.copied()).collect()
+}
+
+fn read_array<const N: usize>(source: &mut dyn Read) -> io::Result<[u8; N]> {
+    let mut bytes = [0; N];
+    source.read_exact(&mut bytes).map(|()| bytes)
+}
+
+fn read_number(source: &mut dyn Read) -> io::Result<usize> {
+    read_array(source).map(|bytes| u32::from_le_bytes(bytes) as usize)
 }
 
 fn read_header(source: &mut dyn Read) -> io::Result<EntryHeader> {
-    let (mut magic, mut numbers) = ([0; 8], [[0; 4]; 4]);
-    source.read_exact(&mut magic)?;
-    source.read_exact(numbers.as_flattened_mut())?;
-    let [version, kind, start, count] = numbers.map(u32::from_le_bytes);
-    let kind = EntryKind::ALL.into_iter().find(|known| *known as u32 == kind);
-    let most = if kind == Some(EntryKind::Rows) { MAX_ROWS } else { 1 };
-    let (Some(kind), MAGIC, VERSION, true) = (kind, magic, version, count as usize <= most) else {
-        return Err(invalid("not a checkpoint of this version"));
+    let unknown = || invalid("not a checkpoint of a known version");
+    let (MAGIC, version @ 1..=VERSION) = (read_array(source)?, read_number(source)?) else {
+        return Err(unknown());
     };
-    let mut hashes = vec![[0; 16]; count as usize];
+    let kind = *KINDS.get(read_number(source)?.wrapping_sub(1)).ok_or_else(unknown)?;
+    let (start, count) = (read_number(source)?, read_number(source)?);
+    let bits = match version {
+        1 => (!kind.is_progress()).then_some(KvBits::F32),
+        _ => KvBits::from_bits(read_number(source)? as u32),
+    };
+    let most = if kind == EntryKind::Rows { MAX_ROWS } else { 1 };
+    let bits = bits.filter(|_| count <= most).ok_or_else(unknown)?;
+    let mut read_prefill = || {
+        let len = read_number(source)?;
+        let (paused_tokens, paused_layers) = (read_number(source)?, read_number(source)?);
+        let prefill = Prefill { len, paused_tokens, paused_layers, hash: read_array(source)? };
+        (paused_tokens <= start + count).then(|| prefill.into()).ok_or_else(unknown)
+    };
+    let prefill = kind.is_progress().then(&mut read_prefill).transpose()?;
+    let mut hashes = vec![[0; 16]; count];
     source.read_exact(hashes.as_flattened_mut())?;
-    Ok(EntryHeader { kind, start: start as usize, hashes })
+    Ok(EntryHeader { kind, bits, start, hashes, prefill })
 }
 
 impl EntryFile {
     pub fn size(header: &EntryHeader, content: usize) -> u64 {
-        (HEADER_BYTES + size_of_val(&header.hashes[..]) + content + 4) as u64
+        (encode_header(header).len() + content + 4) as u64
     }
 
     pub fn write(

@@ -3,27 +3,31 @@
 //! A checkpoint is in two parts. *Rows* are the KV cache. They grow with the sequence, can be cut
 //! anywhere, and are shared by all sequences with a common start. The *state* of recurrent layers and
 //! sliding windows fits only the position where it was copied.
+//!
+//! Every entry has the width of the run that computed it. A run uses those of its own width, and
+//! wider ones, which it rounds.
 
 mod entry;
 mod folder;
 mod key;
 mod pending;
+mod progress;
 mod store;
 
+use std::cmp::Reverse;
 use std::fmt;
-use std::io::{self, Read};
 use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
-use self::entry::{Entry, EntryHeader, EntryKind, Tier};
+use self::entry::{Entry, EntryHeader, EntryKind, Prefill, Tier};
 use self::folder::Folder;
 pub use self::key::PrefixKey;
 pub use self::pending::PendingSave;
 use self::store::{Content, EntryStore};
 use crate::images::ImageEncoder;
 use crate::state::{Identity, StateSnapshot};
-use crate::{Error, Logits, Model, Observer, Plan, Precision, Result, Session};
+use crate::{Error, KvBits, Loan, Logits, Model, Observer, Plan, Precision, Result, Session};
 
 /// The most positions in one entry of rows.
 const MAX_ROWS: usize = 256;
@@ -33,7 +37,8 @@ const FRESH_STATES: usize = 3;
 /// The prefix cache. It keeps checkpoints of one model's sessions, so that
 /// no prefix of a prompt is computed twice.
 ///
-/// A restored session holds the very bits that were saved. The least recently used are evicted first.
+/// A restored session holds the very bits that were saved, or their rounding if they were saved at a
+/// greater [width](crate::Options::kv_bits). The least recently used are evicted first.
 ///
 /// ```
 /// use waste_model::{Logits, Model, Options, Prefixes, format::synth};
@@ -59,8 +64,12 @@ pub struct Prefixes {
     model: Arc<Identity>,
     seed: key::PrefixHash,
     tower: [u32; 4],
+    bits: KvBits,
     is_recurrent: bool,
     store: EntryStore,
+    /// What the list of entries may take without a loan, and the loan for the rest.
+    reserved_index: u64,
+    index_loan: Loan,
 }
 
 /// The entries that restore a prefix.
@@ -75,17 +84,26 @@ impl Prefixes {
     /// A cache in RAM alone. It holds nothing until it is given memory with [`set_memory`](Self::set_memory).
     pub fn new(model: &Model) -> Self {
         let (plan, mut store) = (model.plan(), EntryStore::default());
-        store.set_limit(Tier::Index, Self::index_bytes(plan));
+        store.set_limit(Tier::Index, index_size(plan.ctx));
         let is_recurrent = plan.recurrent_bytes > 0;
         let tower = model.image_encoder.as_ref().map_or([0; 4], ImageEncoder::settings);
-        Self { model: model.identity.clone(), seed: [0; 16], tower, is_recurrent, store }
+        Self {
+            model: model.identity.clone(),
+            seed: [0; 16],
+            tower,
+            bits: plan.kv_bits,
+            is_recurrent,
+            store,
+            reserved_index: Self::index_bytes(plan),
+            index_loan: model.borrow(0),
+        }
     }
 
     /// A cache that also keeps up to `limit` bytes in the folder `dir`, which it creates.
     ///
-    /// Checkpoints of other weights or another precision are never used. They count towards the
-    /// limit, and are evicted like any others. Other files are left alone. This call waits for a forward
-    /// pass that is under way.
+    /// Checkpoints of other weights, another precision or a narrower width are never used. They count
+    /// towards the limit, and are evicted like any others. Other files are left alone. This call waits
+    /// for a forward pass that is under way.
     ///
     /// # Errors
     ///
@@ -106,15 +124,24 @@ impl Prefixes {
         let mut store = EntryStore::default();
         (store.folder, store.entries) = (Some(folder), entries);
         store.set_limit(Tier::Disk, limit);
-        store.set_limit(Tier::Index, Self::index_bytes(model.plan()));
+        store.set_limit(Tier::Index, index_size(model.plan().ctx));
         store.take_pending().write(None);
-        Ok(Self { seed, store, ..Self::new(model) })
+        let mut prefixes = Self { seed, store, ..Self::new(model) };
+        prefixes.cover_index();
+        Ok(prefixes)
     }
 
-    /// The most RAM that the list of checkpoints takes, besides their [memory](Self::set_memory).
-    /// It has room for about 250,000 positions and two whole contexts.
+    /// The RAM to reserve for the list of checkpoints, besides their [memory](Self::set_memory).
+    ///
+    /// The list has room for about 250,000 positions and two whole contexts. If the context
+    /// [grows](Plan::grows), this counts its [floor](Plan::floor_ctx), and the list
+    /// [borrows](Model::borrow) any more that it comes to need.
     pub fn index_bytes(plan: &Plan) -> u64 {
-        (4 << 20) + 36 * plan.ctx as u64
+        index_size(plan.floor_ctx)
+    }
+
+    fn cover_index(&mut self) {
+        self.index_loan.resize(self.store.size(Tier::Index).saturating_sub(self.reserved_index));
     }
 
     /// Sets the RAM for checkpoints, and frees what is over.
@@ -165,6 +192,7 @@ impl Prefixes {
         loop {
             let restore_plan = self.restore_plan(key);
             session.reset();
+            session.make_room(restore_plan.len)?;
             let state = restore_plan.state.map(|index| (index, 0..0));
             let mut parts = restore_plan.rows.into_iter().chain(state);
             match parts.find(|(index, wanted)| !self.read(*index, wanted.clone(), session)) {
@@ -180,26 +208,11 @@ impl Prefixes {
 
     fn read(&self, index: usize, wanted: Range<usize>, session: &mut Session) -> bool {
         let entry = &self.store.entries[index];
-        let content = |source: &mut dyn Read| match entry.header.kind {
-            EntryKind::Rows => {
-                session.read_rows(entry.header.positions(), wanted, crate::KvBits::F32, source)
-            }
-            kind => session.read_state(
-                entry.header.positions().end,
-                kind == EntryKind::StateAndLogits,
-                crate::KvBits::F32,
-                source,
-            ),
-        };
-        match (&entry.memory, &entry.file) {
-            (Some(bytes), _) => content(&mut &bytes[..]).is_ok(),
-            (None, Some(file)) => {
-                let path = file.path.display();
-                let warn = |cause: &io::Error| tracing::warn!("{path}: {cause}; computing it anew");
-                file.read(&entry.header, content).inspect_err(warn).is_ok()
-            }
-            (None, None) => false,
-        }
+        let (kind, positions) = (entry.header.kind, entry.header.positions());
+        entry.read(self.bits, |bits, source| match kind {
+            EntryKind::Rows => session.read_rows(positions, wanted, bits, source),
+            _ => session.read_state(positions.end, kind == EntryKind::StateAndLogits, bits, source),
+        })
     }
 
     /// Saves `session` and its [checkpoints](Session::checkpoint_at), and says whether all of the
@@ -226,8 +239,9 @@ impl Prefixes {
         key: &PrefixKey,
         logits: Logits,
     ) -> PendingSave {
-        let is_partial = !self.insert(session, key, logits);
-        PendingSave { is_partial, ..self.store.take_pending() }
+        let with_logits = logits != Logits::None && session.logits().is_some();
+        let kind = if with_logits { EntryKind::StateAndLogits } else { EntryKind::State };
+        self.start(session, key, kind)
     }
 
     /// Takes back a save that this store started, and says what [`save`](Self::save) would have.
@@ -235,43 +249,71 @@ impl Prefixes {
         self.store.finish(pending)
     }
 
-    /// Adds the entries that the store lacks, and says whether all of the session found room.
-    fn insert(&mut self, session: &mut Session, key: &PrefixKey, logits: Logits) -> bool {
+    fn check(&self, session: &Session, key: &PrefixKey) {
         assert!(Arc::ptr_eq(&session.model, &self.model), "a session of the store's model");
         assert!(key.tokens().starts_with(session.tokens()), "the session's own key");
+    }
+
+    /// Starts a save in which the session's last state is of this `kind`.
+    fn start(&mut self, session: &mut Session, key: &PrefixKey, kind: EntryKind) -> PendingSave {
+        self.check(session, key);
         if !self.model.may_store_state() {
-            return false;
+            return PendingSave { is_partial: true, ..self.store.take_pending() };
         }
         let (len, snapshots) = (session.tokens().len(), session.take_snapshots());
-        let header = |kind, positions: Range<usize>| EntryHeader {
-            kind,
-            start: positions.start,
-            hashes: key.hashes[positions].to_vec(),
+        let is_progress = kind == EntryKind::Interim;
+        let is_asked_for = snapshots.iter().any(|snapshot| snapshot.position == len);
+        let kind = if is_asked_for { kind.max(EntryKind::State) } else { kind };
+        // What an earlier save is still writing may never reach the disk.
+        let is_settled =
+            !self.matches(key).any(|(index, ..)| self.store.entries[index].is_pending());
+        self.free_outdated(key, len, kind);
+        let is_whole = self.insert(session, key, snapshots, kind);
+        let pause = (is_progress && is_whole).then(|| self.insert_pause(session, key)).flatten();
+        let outdated = match is_settled {
+            true => self.outdated_files(key, len, kind, pause.as_ref()),
+            false => Vec::new(),
         };
+        self.cover_index();
+        PendingSave { is_partial: !is_whole, outdated, ..self.store.take_pending() }
+    }
+
+    fn header(&self, kind: EntryKind, key: &PrefixKey, positions: Range<usize>) -> EntryHeader {
+        let prefill = kind.is_progress().then(|| Prefill::of(key).into());
+        let (bits, start) = (self.bits, positions.start);
+        EntryHeader { kind, bits, start, hashes: key.hashes[positions].to_vec(), prefill }
+    }
+
+    /// Adds the entries that the store lacks, and says whether all of the session found room.
+    fn insert(
+        &mut self,
+        session: &Session,
+        key: &PrefixKey,
+        snapshots: Vec<StateSnapshot>,
+        kind: EntryKind,
+    ) -> bool {
+        let len = session.tokens().len();
         self.touch_prefix(key, len);
         self.promote(session, key);
         while let Some(start) =
             Some(self.covering_rows(key, len, |_| true).1).filter(|&reach| reach < len)
         {
-            let rows = header(EntryKind::Rows, start..len.min(start + MAX_ROWS));
+            let rows = self.header(EntryKind::Rows, key, start..len.min(start + MAX_ROWS));
             if !self.store.insert(rows, Content::Session(session)) {
                 return false;
             }
         }
         for StateSnapshot { position, state } in snapshots {
             if position < len && !self.has_state(key, position, EntryKind::State) {
-                self.store.insert(
-                    header(EntryKind::State, position - 1..position),
-                    Content::Snapshot(state.into()),
-                );
+                let header = self.header(EntryKind::State, key, position - 1..position);
+                self.store.insert(header, Content::Snapshot(state.into()));
             }
         }
-        let with_logits = logits != Logits::None && session.logits().is_some();
-        let kind = if with_logits { EntryKind::StateAndLogits } else { EntryKind::State };
-        if len == 0 || !(self.is_recurrent || with_logits) || self.has_state(key, len, kind) {
+        let has_content = self.is_recurrent || kind == EntryKind::StateAndLogits;
+        if len == 0 || !has_content || self.has_state(key, len, kind) {
             return true;
         }
-        self.store.insert(header(kind, len - 1..len), Content::Session(session))
+        self.store.insert(self.header(kind, key, len - 1..len), Content::Session(session))
     }
 
     /// Brings what `session` holds of the entries on disk into RAM, so that they are read only once.
@@ -283,6 +325,7 @@ impl Prefixes {
                 EntryKind::Rows => matching == entry.header.positions() && matching.end <= len,
                 EntryKind::State => matching.end == len,
                 EntryKind::StateAndLogits => matching.end == len && session.logits().is_some(),
+                EntryKind::Interim | EntryKind::Pause => false,
             };
             (is_held && entry.memory.is_none()).then(|| entry.header.clone())
         });
@@ -291,13 +334,18 @@ impl Prefixes {
         }
     }
 
-    /// The entries that match `key`, each with the positions for which it does.
+    /// The entries that match `key` and are wide enough, each with the positions for which it does.
     fn matches(&self, key: &PrefixKey) -> impl Iterator<Item = (usize, EntryKind, Range<usize>)> {
         self.store.entries.iter().enumerate().filter_map(|(index, entry)| {
-            let EntryHeader { kind, start, ref hashes } = entry.header;
+            let EntryHeader { kind, bits, start, ref hashes, .. } = entry.header;
             let count = key.matching(start, hashes);
-            (count > 0).then_some((index, kind, start..start + count))
+            (count > 0 && bits >= self.bits).then_some((index, kind, start..start + count))
         })
+    }
+
+    /// The width of an entry. Of two that serve, the narrower is nearer to what this run would compute.
+    fn width(&self, index: usize) -> KvBits {
+        self.store.entries[index].header.bits
     }
 
     /// The saved states of prefixes of `key` up to position `len`, each with its kind and position.
@@ -307,7 +355,7 @@ impl Prefixes {
         len: usize,
     ) -> impl Iterator<Item = (usize, EntryKind, usize)> {
         let all = self.matches(key).map(|(index, kind, positions)| (index, kind, positions.end));
-        all.filter(move |&(_, kind, end)| kind != EntryKind::Rows && end <= len)
+        all.filter(move |&(_, kind, end)| kind.is_state() && end <= len)
     }
 
     fn has_state(&self, key: &PrefixKey, len: usize, least: EntryKind) -> bool {
@@ -326,7 +374,7 @@ impl Prefixes {
             |index: usize, kind| kind == EntryKind::Rows && counts(&self.store.entries[index]);
         let mut all: Vec<_> =
             self.matches(key).filter(|&(index, kind, _)| is_wanted(index, kind)).collect();
-        all.sort_by_key(|(.., positions)| positions.start);
+        all.sort_by_key(|(index, _, positions)| (positions.start, self.width(*index)));
         let (mut rows, mut reach) = (Vec::new(), 0);
         for (index, _, positions) in all {
             if reach < len && positions.contains(&reach) {
@@ -347,7 +395,7 @@ impl Prefixes {
         let states = self.states(key, reach).filter(is_useful);
         let state = states
             .filter(|&(index, ..)| self.store.entries[index].is_readable())
-            .max_by_key(|&(.., end)| end);
+            .max_by_key(|&(index, _, end)| (end, Reverse(self.width(index))));
         let without = if self.is_recurrent { 0 } else { reach.min(whole.saturating_sub(1)) };
         let len = state.map_or(without, |(.., end)| end);
         RestorePlan {
@@ -360,13 +408,19 @@ impl Prefixes {
     /// Marks as just used what the next prompts of this sequence are likely to start from.
     fn touch_prefix(&mut self, key: &PrefixKey, len: usize) {
         let mut states: Vec<_> = self.states(key, len).collect();
-        states.sort_by_key(|&(.., end)| std::cmp::Reverse(end));
+        states.sort_by_key(|&(.., end)| Reverse(end));
         let last = |wanted, count| states.iter().filter(move |state| state.1 == wanted).take(count);
         let states = last(EntryKind::State, FRESH_STATES).chain(last(EntryKind::StateAndLogits, 1));
+        let states = states.chain(last(EntryKind::Interim, 1));
         let rows = self.covering_rows(key, len, |_| true).0.into_iter().map(|(index, _)| index);
         self.store.tick();
         rows.chain(states.map(|state| state.0)).for_each(|index| self.store.touch(index));
     }
+}
+
+/// The most that the list of entries takes beside a context of this many positions.
+fn index_size(context: usize) -> u64 {
+    (4 << 20) + 36 * context as u64
 }
 
 impl fmt::Debug for Prefixes {

@@ -23,6 +23,10 @@ pub struct PendingSave {
     /// Files that have been used since their time was last set, each with the time of that use.
     pub(super) used: Vec<(EntryFile, u64)>,
     pub(super) files: Vec<PendingFile>,
+    /// Files of a prompt's progress that are to go once all of `files` are written.
+    pub(super) outdated: Vec<EntryFile>,
+    /// Those of them that have gone.
+    pub(super) replaced: Vec<EntryFile>,
     /// Whether some part of the session has room neither in RAM nor on disk.
     pub(super) is_partial: bool,
 }
@@ -54,7 +58,10 @@ pub(super) enum Source {
 impl PendingSave {
     /// Whether there is nothing for [`write`](Self::write) to do.
     pub fn is_empty(&self) -> bool {
-        self.obsolete.is_empty() && self.used.is_empty() && self.files.is_empty()
+        self.obsolete.is_empty()
+            && self.used.is_empty()
+            && self.files.is_empty()
+            && self.outdated.is_empty()
     }
 
     /// Whether all of the session has found room, provided that the files can be written.
@@ -83,6 +90,10 @@ impl PendingSave {
                 Source::Session => header.write(session.expect("the session that was saved"), out),
             });
             *outcome = Some(written.inspect(|()| file.touch(*used)));
+        }
+        if self.files.iter().all(|file| matches!(file.outcome, Some(Ok(())))) {
+            self.outdated.iter().cloned().for_each(EntryFile::remove);
+            self.replaced.append(&mut self.outdated);
         }
     }
 }

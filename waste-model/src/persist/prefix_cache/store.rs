@@ -5,7 +5,7 @@ use std::time::UNIX_EPOCH;
 
 use waste_io::AlignedBuf;
 
-use super::entry::{Entry, EntryHeader, FileState, Tier, resident};
+use super::entry::{Entry, EntryHeader, EntryKind, FileState, Tier, resident};
 use super::folder::{EntryFile, Folder};
 use super::pending::{PendingFile, PendingSave, Source};
 use crate::Session;
@@ -77,6 +77,13 @@ impl EntryStore {
         self.pending.obsolete.extend(self.entries.swap_remove(index).file);
     }
 
+    /// Frees the RAM of the entries that `is_meant` accepts, unless a pending save needs it.
+    pub fn free_memory(&mut self, is_meant: impl Fn(&EntryHeader) -> bool) {
+        let freed = |entry: &&mut Entry| is_meant(&entry.header) && entry.can_evict(Tier::Memory);
+        self.entries.iter_mut().filter(freed).for_each(|entry| entry.memory = None);
+        self.entries.retain(|entry| !entry.is_gone());
+    }
+
     /// Takes the work on files that has built up.
     pub fn take_pending(&mut self) -> PendingSave {
         for entry in self.entries.iter_mut().filter(|entry| entry.file_state == FileState::Used) {
@@ -103,7 +110,9 @@ impl EntryStore {
             entry.file.take_if(|_| !is_written);
             is_whole &= !entry.is_gone() || matches!(source, Source::Snapshot(_));
         }
-        self.entries.retain(|entry| !entry.is_gone());
+        let is_replaced = |entry: &Entry| save.replaced.iter().any(|file| entry.is_at(file));
+        self.entries
+            .retain(|entry| !entry.is_gone() && (entry.is_pending() || !is_replaced(entry)));
         // What was pinned may have outlasted a lower limit.
         self.make_room(Tier::Memory, 0, None);
         is_whole
@@ -117,7 +126,10 @@ impl EntryStore {
         if !self.make_room(Tier::Index, entry.size(Tier::Index), Some(&entry)) {
             return false;
         }
-        self.fill(&mut entry, &content);
+        // A paused pass stays in RAM in its own session, for as long as the caller keeps that.
+        if entry.header.kind != EntryKind::Pause {
+            self.fill(&mut entry, &content);
+        }
         self.plan_file(&mut entry, content);
         let is_kept = !entry.is_gone();
         self.entries.extend(is_kept.then_some(entry));

@@ -3,6 +3,7 @@
 //! This holds the families with several parts of state, or with buffers that pass between layers.
 
 mod calibration;
+mod paused;
 mod samples;
 #[path = "../../support/sparse_families.rs"]
 pub mod sparse_families;
@@ -13,7 +14,7 @@ use std::ops::ControlFlow;
 use tempfile::TempDir;
 use waste_model::format::{ExpertFormat, Settings, Storage, Trellis, synth};
 use waste_model::{
-    Drafter, Error, Model, Observer, Options, Precision, Progress, Segment, Session,
+    Drafter, Error, KvBits, Model, Observer, Options, Precision, Progress, Segment, Session,
 };
 
 use crate::support::{Record, distance, record};
@@ -59,12 +60,12 @@ impl Observer for CancelAfter {
 }
 
 impl Case {
-    fn new(config: &serde_json::Value) -> Self {
+    fn new(config: &serde_json::Value, bits: KvBits) -> Self {
         let dir = tempfile::tempdir().unwrap();
         let settings = Settings::default().with_trunk(Storage::Q4G).with_small_tensor(512);
         let settings = settings.with_experts(ExpertFormat::Trellis(Trellis::T3));
         synth::write(&dir, config, &settings, 1).unwrap();
-        let model = Model::open(&dir, &exact()).unwrap();
+        let model = Model::open(&dir, &exact().kv_bits(bits)).unwrap();
         let mut ids: Vec<u32> = (0..TOKENS as u32).map(|i| (i * i * 7 + i * 13) % 256).collect();
         // An end of text cuts some n-grams short.
         ids[MIDDLE - 1] = 1;
@@ -216,18 +217,35 @@ impl Case {
 }
 
 fn check(family: &str) {
-    let case = Case::new(&sparse_families::config(family));
+    let case = Case::new(&sparse_families::config(family), KvBits::F32);
     case.calls_of_any_length_share_passes();
     case.a_clone_is_on_its_own();
     case.a_session_rewinds_if_the_plan_says_so();
     case.a_cancelled_call_leaves_no_trace();
     case.a_paused_pass_outlasts_other_passes();
+    case.a_stored_pause_goes_on_with_its_checkpoints();
     case.a_draft_can_go_wrong_anywhere();
     case.placement_changes_no_bit();
     case.a_file_fits_any_context_and_the_plan();
     case.a_damaged_file_is_an_error();
     case.a_prompt_goes_on_from_each_checkpoint();
     case.calibration_sees_what_a_pass_does();
+}
+
+/// Between them, these families have every part whose rows are rounded.
+#[test]
+fn narrow_caches_keep_their_bits_through_all_that_is_done_with_a_session() {
+    for (family, bits) in
+        [("glm5_next", KvBits::F16), ("qwen4_exp", KvBits::I8), ("deepseek_v41", KvBits::I8)]
+    {
+        let case = Case::new(&sparse_families::config(family), bits);
+        case.calls_of_any_length_share_passes();
+        case.a_clone_is_on_its_own();
+        case.a_cancelled_call_leaves_no_trace();
+        case.a_draft_can_go_wrong_anywhere();
+        case.a_prompt_goes_on_from_each_checkpoint();
+        case.a_stored_pause_goes_on_with_its_checkpoints();
+    }
 }
 
 /// The server and the prefix cache take the plan's word for whether a session can rewind.
@@ -237,7 +255,7 @@ fn blocks_and_convolutions_of_one_position_leave_a_session_free_to_rewind() {
     let text = &mut config["text_config"];
     text["layer_types"] = ["full_attention"; 3].into();
     (text["indexer_compress_ratio"], text["ple_conv_kernel_size"]) = (1.into(), 1.into());
-    let case = Case::new(&config);
+    let case = Case::new(&config, KvBits::F32);
     assert_eq!(case.model.plan().recurrent_bytes, 0);
     case.a_session_rewinds_if_the_plan_says_so();
     case.a_prompt_goes_on_from_each_checkpoint();

@@ -1,5 +1,8 @@
 //! Paused passes and checkpoints give the very bits of an undisturbed run.
 
+mod progress;
+mod widths;
+
 use std::fs;
 use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
@@ -7,8 +10,8 @@ use std::path::{Path, PathBuf};
 use tempfile::{TempDir, tempdir};
 use waste_model::format::synth::{self, Shape};
 use waste_model::{
-    Error, Logits, Model, Observer, Options, Precision, PrefixKey, Prefixes, Progress, Segment,
-    Session,
+    Error, KvBits, Logits, Model, Observer, Options, Precision, PrefixKey, Prefixes, Progress,
+    Segment, Session,
 };
 
 const SHAPES: [Shape; 3] = [Shape::Tiny, Shape::TinyLinear, Shape::TinyGranite];
