@@ -1,16 +1,20 @@
 //! The targets for session files, prefix checkpoints and hotlists.
 
 use std::fs;
+use std::ops::ControlFlow;
 use std::sync::LazyLock;
 
 use tempfile::TempDir;
 use waste_cache::Hotlist;
-use waste_model::{Logits, Model, Prefixes, Session};
+use waste_model::{Logits, Model, Observer, Prefixes, Progress, Segment, Session};
 
 use crate::edits::Input;
 use crate::models::{CONTAINERS, Files, IMAGE, folder, options, read, weights};
 
 const TOKENS: [u32; 4] = [1, 318, 318, 2];
+/// The tokens of a batch after those, and of the pass that is paused after that batch.
+const BATCH: [u32; 2] = [3, 4];
+const PAUSED: [u32; 3] = [5, 6, 7];
 
 static MODEL: LazyLock<(Model, TempDir)> = LazyLock::new(|| {
     let dir = weights(&CONTAINERS[0]);
@@ -24,6 +28,16 @@ fn session_with_prompt(model: &Model) -> Session {
     session.attach(1, image).unwrap();
     model.eval(&mut session, &TOKENS, &mut ()).unwrap();
     session
+}
+
+/// Stops a pass before its last layer.
+struct BeforeLastLayer;
+
+impl Observer for BeforeLastLayer {
+    fn progress(&mut self, Progress { done, total, .. }: Progress) -> ControlFlow<()> {
+        let is_last = total - done <= PAUSED.len() as u64;
+        if is_last { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+    }
 }
 
 /// A session file in the C engine's format, which holds one position with every float 0.
@@ -47,7 +61,14 @@ pub fn session(data: &[u8]) {
         let mut prefixes = Prefixes::open(model, &dir, 1 << 30, &mut ()).unwrap();
         let mut key = prefixes.key();
         key.extend(&TOKENS);
-        prefixes.save(&mut session_with_prompt(model), &key, Logits::Last);
+        let mut session = session_with_prompt(model);
+        prefixes.save(&mut session, &key, Logits::Last);
+        key.extend(&[&BATCH[..], &PAUSED].concat());
+        model.eval(&mut session, &BATCH, &mut ()).unwrap();
+        session.checkpoint_at(key.tokens().len() - 1).unwrap();
+        let segment = Segment::new(&mut session, &PAUSED).pausable(true);
+        model.forward(&mut [segment], &mut BeforeLastLayer).unwrap_err();
+        prefixes.start_progress_save(&mut session, &key).write(Some(&session));
         read(dir.path()).into_iter().filter(|(_, bytes)| !bytes.is_empty()).collect()
     });
     let (model, mut input, dir) = (&MODEL.0, Input(data), folder(&*VALID));
@@ -63,8 +84,15 @@ pub fn session(data: &[u8]) {
     if name.ends_with(".prefix") {
         let mut prefixes = Prefixes::open(model, &dir, 1 << 30, &mut ()).unwrap();
         let mut key = prefixes.key();
-        key.extend(&[&TOKENS[..], &[3]].concat());
-        assert_eq!(prefixes.restore(&mut session, &key).unwrap(), session.tokens().len());
+        key.extend(&[&TOKENS[..], &BATCH, &PAUSED].concat());
+        for key in [key.prefix(TOKENS.len() + 1), key] {
+            let len = prefixes.restore(&mut session, &key).unwrap();
+            assert_eq!(len, session.tokens().len());
+            session.checkpoint_at(key.tokens().len() - 1).unwrap();
+            prefixes.resume(&mut session, &key);
+            let rest = Segment::new(&mut session, &key.tokens()[len..]).pausable(true);
+            let _ = model.forward(&mut [rest], &mut ());
+        }
     } else {
         model.eval(&mut session, &[7], &mut ()).unwrap();
         if model.load_session(&mut session, &path, &mut ()).is_err() {

@@ -2,7 +2,7 @@
 
 use super::progress::restart;
 use super::*;
-use crate::support::distance;
+use crate::support::{distance, record};
 
 fn samples() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/samples")
@@ -63,5 +63,37 @@ fn checkpoints_of_version_1_are_rounded_for_a_narrower_run() {
         // The copies in RAM are narrow already.
         files(folder.path()).iter().for_each(|file| fs::remove_file(file).unwrap());
         assert!(run(&model, &mut prefixes, &tokens, &[]) == (5, logits.to_vec()));
+    }
+}
+
+/// Each sample has a checkpoint after 6 tokens, and the progress after 9. The one with two layers also
+/// has a pass over the next 5, which is paused between them.
+#[test]
+fn stored_checkpoints_of_version_2_still_open() {
+    const IDS: [u32; 19] = [3, 14, 15, 9, 2, 6, 5, 3, 5, 8, 9, 7, 9, 3, 2, 3, 8, 4, 6];
+    for (family, container, bits) in [
+        ("deepseek_v4", "../../../waste-format/tests/samples/v3-sparse", KvBits::I8),
+        ("qwen4_exp", "qwen4_exp/model", KvBits::F16),
+    ] {
+        let [model, wide] = [bits, KvBits::F32].map(|bits| at(samples().join(container), bits));
+        let [expected, unrounded] =
+            [&model, &wide].map(|model| record(model, &mut model.session().unwrap(), &IDS).logits);
+        // Another processor may round a few numbers the other way.
+        let limit = 5e-4 + distance(&expected, &unrounded);
+        let assert_goes_on = |session: &mut Session| {
+            let len = session.tokens().len();
+            let found = record(&model, session, &IDS[len..]).logits;
+            assert!(distance(&found, &expected[expected.len() / IDS.len() * len..]) < limit);
+        };
+        let folder = copy_of(&format!("{family}/prefixes-v2"));
+        let (_, mut session, _) = restart(&model, &folder, &IDS[..8]);
+        assert_eq!(session.tokens().len(), 6);
+        assert_goes_on(&mut session);
+
+        let (_, mut session, _) = restart(&model, &folder, &IDS);
+        let paused = (family == "qwen4_exp").then_some((&IDS[9..14], 1));
+        assert_eq!((session.tokens().len(), session.paused()), (9, paused));
+        assert!(one_layer(&model, vec![(&mut session, &IDS[9..14])]));
+        assert_goes_on(&mut session);
     }
 }
