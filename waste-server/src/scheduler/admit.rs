@@ -162,6 +162,7 @@ impl Scheduler<'_> {
         job.granted = claim.now.max(job.claim().now.min(free));
         self.jobs.push(job);
         self.make_room(0);
+        self.resume_newest();
         Ok(())
     }
 

@@ -30,15 +30,23 @@ pub(super) struct InterruptedWork {
     replies: VecDeque<([u8; 32], Vec<u32>)>,
 }
 
+/// How many tokens a session has computed. Those of a paused pass count in proportion to the layers that
+/// they have been through.
+pub(super) fn computed_tokens(session: &Session, layers: usize) -> usize {
+    let share = |(tokens, layer): (&[u32], usize)| {
+        (tokens.len() * layer).div_ceil(layers).min(tokens.len() - 1)
+    };
+    session.tokens().len() + session.paused().map_or(0, share)
+}
+
 impl ParkedSession {
-    /// How many tokens of `key` it has computed. Those of a paused pass count in proportion to the
-    /// layers that they have been through.
+    /// How many tokens of `key` it has [computed](computed_tokens).
     fn progress(&self, key: &PrefixKey, layers: usize, can_rewind: bool) -> usize {
         let (common, seen) = (self.key.common(key), self.session.tokens().len());
         let whole = key.tokens().len();
         match self.session.paused() {
-            Some((tokens, layer)) if seen + tokens.len() <= common => {
-                seen + (tokens.len() * layer).div_ceil(layers).min(tokens.len() - 1)
+            Some((tokens, _)) if seen + tokens.len() <= common => {
+                computed_tokens(&self.session, layers)
             }
             // Another request must not take what its own client is likely to come back for.
             Some(_) => 0,

@@ -167,7 +167,9 @@ impl<'a> Scheduler<'a> {
         let job = &mut self.jobs[index];
         let tokens = job.choice.reply().len();
         let is_save_due = before / SAVE_INTERVAL_TOKENS != tokens / SAVE_INTERVAL_TOKENS;
-        if (job.is_prefilling && (is_ready || job.last_pass > 0)) || is_save_due {
+        if job.is_prefilling && !is_ready && job.last_pass > 0 {
+            self.save_progress(index);
+        } else if (job.is_prefilling && is_ready) || is_save_due {
             let logits = if job.is_prefilling { Logits::Last } else { Logits::None };
             self.save(index, logits);
         }

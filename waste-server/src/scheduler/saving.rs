@@ -3,14 +3,17 @@
 //! A save copies the session into the prefix cache, and a writer thread takes it from there while
 //! the reply goes on. If there is no room for the copy, the writer borrows the session itself, and
 //! that one reply waits.
+//!
+//! A long prompt is saved after each batch. It may compute one more batch while that is written, and
+//! then waits, so a slow disk never falls further behind.
 
-use waste_model::{Logits, PrefixKey};
+use waste_model::{Logits, PendingSave, PrefixKey, Prefixes};
 
 use super::Scheduler;
-use super::interrupted::ParkedSession;
+use super::interrupted::{ParkedSession, computed_tokens};
 use super::job::Job;
 use super::submission::ReplyHandle;
-use super::writers::{LendableSession, Write};
+use super::writers::{LendableSession, Write, Writers};
 use crate::api::ReplyEvent;
 
 /// A job that has ended, and whose session waits for a writer.
@@ -22,6 +25,8 @@ pub(super) struct RetiredJob {
     positions: usize,
     /// The memory that the job was granted.
     granted: u64,
+    /// Whether it ended before all of its prompt was computed.
+    is_prefilling: bool,
     /// Whether the prefix cache took the whole session. It is `None` until the last save has begun.
     is_saved: Option<bool>,
 }
@@ -36,17 +41,50 @@ pub(super) struct PendingFinish {
 impl Scheduler<'_> {
     /// Saves the session of a job that keeps running.
     pub(super) fn save(&mut self, index: usize, logits: Logits) {
-        let job = &mut self.jobs[index];
-        let save = self.prefixes.start_save(&mut job.session, &job.choice.key, logits);
-        match save.is_empty() {
-            true => drop(self.prefixes.finish_save(save)),
-            false => self.writers.start(job.id, save, &job.session),
+        let Job { id, session, choice, .. } = &mut self.jobs[index];
+        let save = self.prefixes.start_save(session, &choice.key, logits);
+        write(&mut self.prefixes, &mut self.writers, *id, save, session);
+    }
+
+    /// Saves a job between two batches of its prompt, once its last save is on disk.
+    pub(super) fn save_progress(&mut self, index: usize) {
+        let job = &self.jobs[index];
+        if self.writers.is_writing_for(job.id) {
+            return self.writers.hold(job.id, &job.session);
+        } else if self.is_awaited(job) {
+            return self.save(index, Logits::None);
         }
+        let Job { id, session, choice, .. } = &mut self.jobs[index];
+        let save = self.prefixes.start_progress_save(session, &choice.key);
+        write(&mut self.prefixes, &mut self.writers, *id, save, session);
+    }
+
+    /// Whether a queued prompt branches off within a job's next batch. The job's state is then the last
+    /// that can serve it, and must outlast the next one.
+    fn is_awaited(&self, job: &Job) -> bool {
+        let seen = job.session.tokens().len();
+        let batch = seen..seen + job.chunk(self.shared.model.plan());
+        let mut keys = self.waiting.iter().filter_map(|waiting| waiting.key.as_ref());
+        keys.any(|key| batch.contains(&key.common(&job.choice.key)))
+    }
+
+    /// Gives the newest job the layers of its next batch that were saved when it was interrupted.
+    pub(super) fn resume_newest(&mut self) {
+        let Some(job) = self.jobs.last_mut() else { return };
+        if job.choice.reason.is_some() || job.session.paused().is_some() {
+            return;
+        }
+        self.prefixes.resume(&mut job.session, &job.choice.key);
+        let cached =
+            computed_tokens(&job.session, self.shared.layers()).min(job.choice.prompt_len());
+        self.shared.metrics.cached_tokens.add(cached.saturating_sub(job.cached));
+        job.cached = job.cached.max(cached);
     }
 
     /// Ends a job, and keeps what it has computed.
     pub(super) fn retire(&mut self, index: usize) {
-        let Job { id, choice, session, inherited_positions, granted, .. } = self.jobs.remove(index);
+        let Job { id, choice, session, inherited_positions, granted, is_prefilling, .. } =
+            self.jobs.remove(index);
         if choice.reason.is_none() {
             self.interrupted.remember(&choice.handle, &choice.key, choice.reply());
         }
@@ -58,6 +96,7 @@ impl Scheduler<'_> {
             key: choice.key,
             positions,
             granted,
+            is_prefilling,
             is_saved: None,
         });
         self.make_room(0);
@@ -67,12 +106,13 @@ impl Scheduler<'_> {
     /// session, this is called again when that write ends.
     fn release(&mut self, mut retired: RetiredJob) {
         if retired.is_saved.is_none() && !retired.session.is_lent() {
-            let save = self.prefixes.start_save(&mut retired.session, &retired.key, Logits::None);
-            retired.is_saved = Some(save.is_whole());
-            match save.is_empty() {
-                true => drop(self.prefixes.finish_save(save)),
-                false => self.writers.start(retired.id, save, &retired.session),
-            }
+            let RetiredJob { id, session, key, is_prefilling, is_saved, .. } = &mut retired;
+            let save = match is_prefilling {
+                true => self.prefixes.start_progress_save(session, key),
+                false => self.prefixes.start_save(session, key, Logits::None),
+            };
+            *is_saved = Some(save.is_whole());
+            write(&mut self.prefixes, &mut self.writers, *id, save, session);
         }
         if retired.session.is_lent() {
             self.retired.push(retired);
@@ -92,9 +132,13 @@ impl Scheduler<'_> {
     /// Handles a write that has ended.
     pub(super) fn finish_write(&mut self, mut write: Write) {
         let is_whole = self.prefixes.finish_save(std::mem::take(&mut write.save));
-        let is_lender = |retired: &RetiredJob| write.has_session() && retired.id == write.job;
-        let lender = self.retired.iter().position(is_lender);
+        let (id, was_held) = (write.job, self.writers.stop_holding(write.job));
+        let was_lent = was_held || write.has_session();
+        let lender = self.retired.iter().position(|retired| was_lent && retired.id == id);
         drop(write);
+        if let Some(index) = self.jobs.iter().position(|job| was_held && job.id == id) {
+            self.save_progress(index);
+        }
         if let Some(mut retired) = lender.map(|index| self.retired.remove(index)) {
             retired.is_saved = retired.is_saved.and(Some(is_whole));
             self.release(retired);
@@ -127,5 +171,19 @@ impl Scheduler<'_> {
     pub(super) fn must_wait_for_writes(&self, more: u64) -> bool {
         let writing = self.writing_bytes();
         writing > 0 && self.granted_bytes() + writing + more > self.capacity
+    }
+}
+
+/// Hands a job's save to the writers, unless it has nothing for them to do.
+fn write(
+    prefixes: &mut Prefixes,
+    writers: &mut Writers,
+    job: u64,
+    save: PendingSave,
+    session: &LendableSession,
+) {
+    match save.is_empty() {
+        true => drop(prefixes.finish_save(save)),
+        false => writers.start(job, save, session),
     }
 }

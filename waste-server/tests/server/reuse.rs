@@ -200,6 +200,41 @@ fn a_retry_goes_on_from_the_layer_where_its_client_left() {
 }
 
 #[test]
+fn the_layers_of_a_batch_outlast_a_shutdown_whether_or_not_the_client_has_left() {
+    let dir = container(Shape::Tiny);
+    let request = with(completion(&prose(2000, 1), 2), json!({"logprobs": 3}));
+    let start = |settings| Running::start(&dir, &exact().chunk(2000), settings);
+    let expected = start(Settings::default()).client.ask(TEXT, &request)["choices"].take();
+    for has_left in [false, true] {
+        let state = tempdir().unwrap();
+        let saving = || start(Settings::default().state_dir(state.path()));
+        let server = saving();
+        // A running reply makes the prompt pause, which shows that it has done a layer.
+        let rival = server.client.post(TEXT, &with(completion("x", 4000), json!({"stream": true})));
+        let mut first = Some(server.client.start(TEXT, request.to_string()));
+        wait_for(server.client, "pauses_total", |pauses| pauses > 0.0);
+        drop(rival);
+        if first.take_if(|_| has_left).is_some() {
+            wait_for(server.client, "replies_running", |running| running == 0.0);
+        }
+        drop((server, first));
+
+        let retry = saving().client.ask(TEXT, &request);
+        assert!(cached(&retry) >= 500, "{}", retry["usage"]);
+        assert_eq!(retry["choices"], expected);
+    }
+}
+
+#[test]
+fn a_prompt_that_waits_for_another_goes_on_from_the_batch_where_they_part() {
+    let dir = container(Shape::Tiny);
+    let server = Running::start(&dir, &exact().chunk(32), Settings::default());
+    let prompts = [prose(320, 1), prose(110, 1) + "?"];
+    let reply = server.client.ask(TEXT, &with(completion("", 1), json!({"prompt": prompts})));
+    assert_eq!(cached(&reply), 96);
+}
+
+#[test]
 fn a_retry_gets_the_tokens_that_were_generated_already() {
     let server = tiny(Settings::default());
     let client = server.client;
