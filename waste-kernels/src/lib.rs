@@ -29,6 +29,7 @@
 //! | `formats` | Views of stored weights, and the list of what a new weight format touches |
 //! | `backends` | The kernels for each instruction set, behind capability tokens |
 //! | `ops` | Float operations: norms, activations, the rotation, small and gathered products, the delta rule and hyper-connections |
+//! | `attention` | Attention for a tile of queries, as products of 16-bit integers |
 //! | `products` | One thread's product of stored weights and tokens |
 //! | `engine` | Products on all threads |
 //! | [`encode`] | Encoders, which turn floats into stored weights |
@@ -37,6 +38,7 @@
 // would lose the caller's instruction set.
 #![allow(clippy::needless_range_loop)]
 
+mod attention;
 mod backends;
 pub mod encode;
 mod engine;
@@ -47,6 +49,7 @@ mod ops;
 mod products;
 mod threads;
 
+pub use attention::{QueryTile, StoredBlock, TileShape};
 pub use backends::Backend;
 pub use engine::{Engine, Limits, Sizes, Worker};
 pub use formats::Matrix;

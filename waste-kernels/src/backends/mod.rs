@@ -13,6 +13,7 @@ pub(crate) mod isa;
 pub(crate) mod layouts;
 #[cfg(target_arch = "aarch64")]
 mod neon;
+pub(crate) mod pairs;
 mod portable;
 pub(crate) mod trellis;
 

@@ -3,6 +3,7 @@
 use std::hint::black_box;
 use std::time::Instant;
 
+use crate::attention::peak_int16_loop;
 use crate::backends::dispatch;
 use crate::backends::isa::{Isa, Simd};
 use crate::engine::Engine;
@@ -19,6 +20,8 @@ pub struct Limits {
     pub memory: f64,
     /// Int8 multiply-adds in a second.
     pub int8: f64,
+    /// Int16 multiply-adds in a second, if a [`QueryTile`](crate::QueryTile) uses those.
+    pub int16: Option<f64>,
     /// `f32` multiply-adds in a second.
     pub float: f64,
 }
@@ -30,10 +33,13 @@ impl Engine {
         const ROUNDS: usize = 50_000;
         let (backend, tasks) = (self.backend(), 32 * self.threads());
         let chunks = memory.chunks(memory.len().div_ceil(tasks).max(1));
+        let int16 =
+            self.best_rate(0..tasks, |_| dispatch!(backend, |isa| peak_int16_loop(isa, ROUNDS)));
         Limits {
             memory: self.best_rate(chunks, |chunk| dispatch!(backend, |_isa| read(chunk))),
             int8: self
                 .best_rate(0..tasks, |_| dispatch!(backend, |isa| isa.peak_int8_loop(ROUNDS))),
+            int16: (int16 > 0.0).then_some(int16),
             float: self
                 .best_rate(0..tasks, |_| dispatch!(backend, |isa| peak_float_loop(isa, ROUNDS))),
         }

@@ -125,7 +125,10 @@ impl<'a> GridMut<'a> {
     }
 
     /// Cuts the view into runs of at most `height` rows, each with its first row's number.
-    pub fn split_rows(self, height: usize) -> impl Iterator<Item = (usize, Self)> + Send {
+    pub fn split_rows(
+        self,
+        height: usize,
+    ) -> impl DoubleEndedIterator<Item = (usize, Self)> + Send {
         (0..self.rows).step_by(height).map(move |first| {
             let whole = &self;
             let start = whole.start.wrapping_add(first * whole.stride);

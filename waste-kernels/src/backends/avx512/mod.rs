@@ -1,6 +1,7 @@
 //! The kernels for AVX-512 with VBMI and VNNI, which Ice Lake, Zen 4 and later CPUs have.
 
 mod lanes;
+mod pairs;
 mod rvq;
 mod tile;
 mod trellis;

@@ -2,6 +2,7 @@
 
 mod lanes;
 mod pack;
+mod pairs;
 mod rvq;
 mod tile;
 mod trellis;

@@ -1,6 +1,7 @@
 //! Plain Rust kernels. They run anywhere, and define what the other back ends compute.
 
 pub(crate) mod lanes;
+mod pairs;
 pub(crate) mod table;
 pub(crate) mod tile;
 mod trellis;
