@@ -3,6 +3,8 @@
 
 #[path = "attention/compressed.rs"]
 mod compressed;
+#[path = "attention/prefill.rs"]
+mod prefill;
 #[path = "attention/sparse.rs"]
 mod sparse;
 
@@ -104,5 +106,11 @@ fn noise(len: usize) -> Vec<f32> {
     (0..len as u64).map(|i| (hash(i) >> 40) as f32 / (1 << 24) as f32 - 0.5).collect()
 }
 
-criterion_group!(benches, attention, sparse::sparse_attention, compressed::compressed_attention);
+criterion_group!(
+    benches,
+    attention,
+    prefill::long_prompts,
+    sparse::sparse_attention,
+    compressed::compressed_attention
+);
 criterion_main!(benches);

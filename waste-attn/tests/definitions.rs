@@ -2,6 +2,8 @@
 
 #[path = "definitions/compressed.rs"]
 mod compressed;
+#[path = "definitions/prefill.rs"]
+mod prefill;
 #[path = "definitions/sparse.rs"]
 mod sparse;
 

@@ -307,6 +307,6 @@ impl DenseAttention<'_> {
 }
 
 /// Those of `positions` that are among the `len` from `start` on.
-fn within(positions: Range<usize>, start: usize, len: usize) -> Range<usize> {
+pub(super) fn within(positions: Range<usize>, start: usize, len: usize) -> Range<usize> {
     positions.start.clamp(start, start + len)..positions.end.clamp(start, start + len)
 }

@@ -89,7 +89,7 @@ impl Gqa {
 
     /// The floats that each worker of the engine needs.
     pub fn worker_floats(&self) -> usize {
-        self.dense().worker_floats()
+        self.dense().worker_floats().max(self.dense().prefill_floats())
     }
 
     /// The scratch floats that [`attend`](Self::attend) needs, for any number of tokens.
@@ -111,11 +111,9 @@ impl Gqa {
         inputs: GqaInputs,
         scratch: &mut [f32],
     ) {
-        let (GqaInputs { q, k, v }, past) = (inputs, cache.positions());
-        let added = cache.grow(q.len() / (self.heads * self.head_dim));
-        self.rotate(engine, past, q, k);
-        self.store(engine, cache, added, k, v);
-        self.dense().attend(engine, Keys::all(cache), past, q, scratch);
+        self.advance(engine, cache, inputs, |engine, keys, first, q| {
+            self.dense().attend(engine, keys, first, q, scratch);
+        });
     }
 
     /// Like [`attend`](Self::attend), in a sliding window.
@@ -126,6 +124,49 @@ impl Gqa {
         inputs: GqaInputs,
         scratch: &mut [f32],
     ) {
+        self.advance_window(engine, cache, inputs, |engine, keys, first, q| {
+            self.dense().attend(engine, keys, first, q, scratch);
+        });
+    }
+
+    /// Like [`attend`](Self::attend), rounded as a [`QueryTile`](waste_kernels::QueryTile) rounds. It
+    /// is faster for a prompt, and slower for a few tokens.
+    pub fn prefill(&self, engine: &mut Engine, cache: &mut KvCache, inputs: GqaInputs) {
+        self.advance(engine, cache, inputs, |engine, keys, first, q| {
+            self.dense().prefill(engine, keys, first, q);
+        });
+    }
+
+    /// Like [`prefill`](Self::prefill), in a sliding window.
+    pub fn prefill_window(&self, engine: &mut Engine, cache: &mut WindowCache, inputs: GqaInputs) {
+        self.advance_window(engine, cache, inputs, |engine, keys, first, q| {
+            self.dense().prefill(engine, keys, first, q);
+        });
+    }
+
+    /// Rotates and stores the tokens, and calls `attend` with the first one's position and the queries.
+    fn advance(
+        &self,
+        engine: &mut Engine,
+        cache: &mut KvCache,
+        inputs: GqaInputs,
+        attend: impl FnOnce(&mut Engine, Keys, usize, &mut [f32]),
+    ) {
+        let (GqaInputs { q, k, v }, past) = (inputs, cache.positions());
+        let added = cache.grow(q.len() / (self.heads * self.head_dim));
+        self.rotate(engine, past, q, k);
+        self.store(engine, cache, added, k, v);
+        attend(engine, Keys::all(cache), past, q);
+    }
+
+    /// Like [`advance`](Self::advance), for as many tokens at a time as the ring has room for.
+    fn advance_window(
+        &self,
+        engine: &mut Engine,
+        cache: &mut WindowCache,
+        inputs: GqaInputs,
+        mut attend: impl FnMut(&mut Engine, Keys, usize, &mut [f32]),
+    ) {
         let (width, kv_width) = (self.heads * self.head_dim, self.kv_heads * self.head_dim);
         let (GqaInputs { q, k, v }, past, window) = (inputs, cache.positions(), cache.window());
         let end = past + q.len() / width;
@@ -134,8 +175,7 @@ impl Gqa {
             let (added, ring) = cache.grow(end - cache.positions());
             let rows = |width: usize| (added.start - past) * width..(added.end - past) * width;
             self.store(engine, ring, added.clone(), &k[rows(kv_width)], &v[rows(kv_width)]);
-            let keys = Keys { cache: ring, window };
-            self.dense().attend(engine, keys, added.start, &mut q[rows(width)], scratch);
+            attend(engine, Keys { cache: ring, window }, added.start, &mut q[rows(width)]);
         }
     }
 

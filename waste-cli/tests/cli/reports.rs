@@ -146,7 +146,7 @@ fn a_profile_holds_every_phase_against_a_limit() {
     let report = sandbox.waste(&["bench", "m", "-n", "3", "--profile", "--json"]).json();
     assert_eq!(
         keys(&report["limits"]),
-        "disk_gb_per_s memory_gb_per_s int8_gop_per_s f32_gflop_per_s"
+        "disk_gb_per_s memory_gb_per_s int8_gop_per_s f32_gflop_per_s int16_gop_per_s"
     );
     for part in ["prefill", "decode"] {
         let phases = &report[part]["phases"];

@@ -34,6 +34,12 @@ impl Arithmetic {
         }
     }
 
+    /// Whether dense attention takes the integer kernels for a segment of `tokens`, however they are
+    /// cut into batches. A reply that shares a pass with a prompt has too few queries for them.
+    pub fn attends_in_integers(self, tokens: usize) -> bool {
+        self == Self::Prefill && tokens > MAX_DECODE_TOKENS
+    }
+
     /// The method for a matrix that `tokens` tokens multiply.
     pub fn method(self, tokens: usize) -> Method {
         match self {

@@ -76,6 +76,8 @@ pub struct Work {
     pub bytes: u64,
     /// The multiply-adds that its equations call for.
     pub multiply_adds: u64,
+    /// How many of those are a prompt's attention, for the 16-bit integer kernels.
+    pub int16_multiply_adds: u64,
 }
 
 /// The work of every phase since a model was opened.
@@ -101,6 +103,7 @@ impl Profile {
                 time: now.time.saturating_sub(then.time),
                 bytes: now.bytes.wrapping_sub(then.bytes),
                 multiply_adds: now.multiply_adds.wrapping_sub(then.multiply_adds),
+                int16_multiply_adds: now.int16_multiply_adds.wrapping_sub(then.int16_multiply_adds),
             }
         }))
     }
@@ -132,6 +135,14 @@ impl Profiler {
         let work = &mut self.profile.0[phase as usize];
         work.bytes = work.bytes.wrapping_add(bytes as u64);
         work.multiply_adds = work.multiply_adds.wrapping_add(multiply_adds as u64);
+    }
+
+    pub fn count_attention(&mut self, bytes: usize, multiply_adds: usize, in_integers: bool) {
+        self.count(Phase::Attention, bytes, multiply_adds);
+        if in_integers {
+            let count = &mut self.profile.0[Phase::Attention as usize].int16_multiply_adds;
+            *count = count.wrapping_add(multiply_adds as u64);
+        }
     }
 
     pub fn count_product(&mut self, phase: Phase, matrix: &Matrix, tokens: usize) {

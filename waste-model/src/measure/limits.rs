@@ -16,6 +16,8 @@ pub struct Limits {
     pub memory: f64,
     /// Int8 multiply-adds a second.
     pub int8: f64,
+    /// Int16 multiply-adds a second, unless the kernels for a prompt's attention use floats instead.
+    pub int16: Option<f64>,
     /// `f32` multiply-adds a second.
     pub float: f64,
     precision: Precision,
@@ -31,6 +33,8 @@ pub enum Limit {
     Int8,
     /// [`Limits::float`].
     Float,
+    /// [`Limits::int16`].
+    Int16,
 }
 
 impl Limit {
@@ -40,6 +44,7 @@ impl Limit {
             Self::Memory => "memory",
             Self::Int8 => "int8",
             Self::Float => "f32",
+            Self::Int16 => "int16",
         }
     }
 }
@@ -54,8 +59,12 @@ impl Limits {
             }
             _ => (Limit::Int8, self.int8),
         };
-        let (reading, multiplying) =
-            (work.bytes as f64 / self.memory, work.multiply_adds as f64 / rate);
+        // A phase with two kinds of products is named after the kind that takes longer.
+        let narrow = work.int16_multiply_adds as f64 / self.int16.unwrap_or(rate);
+        let others = work.multiply_adds.saturating_sub(work.int16_multiply_adds) as f64 / rate;
+        let multipliers =
+            if self.int16.is_some() && narrow > others { Limit::Int16 } else { multipliers };
+        let (reading, multiplying) = (work.bytes as f64 / self.memory, narrow + others);
         let (limit, least) = if reading > multiplying {
             (Limit::Memory, reading)
         } else {
@@ -80,8 +89,32 @@ impl Model {
             disk,
             memory: cpu.memory,
             int8: cpu.int8,
+            int16: cpu.int16,
             float: cpu.float,
             precision: runtime.precision,
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_kind_of_product_is_held_against_its_own_limit() {
+        let share = |int16, int16_multiply_adds| {
+            let precision = Precision::Fast;
+            let limits =
+                Limits { disk: 1.0, memory: 1.0, int8: 40.0, int16, float: 10.0, precision };
+            let time = Duration::from_secs(16);
+            limits.share(
+                Phase::Attention,
+                Work { time, bytes: 1, multiply_adds: 80, int16_multiply_adds },
+            )
+        };
+        assert_eq!(share(Some(20.0), 0), Some((Limit::Float, 0.5)));
+        assert_eq!(share(Some(20.0), 40), Some((Limit::Float, 0.375)));
+        assert_eq!(share(Some(20.0), 80), Some((Limit::Int16, 0.25)));
+        assert_eq!(share(None, 80), Some((Limit::Float, 0.5)));
     }
 }

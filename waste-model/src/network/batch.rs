@@ -13,6 +13,13 @@ pub(crate) struct BatchSpan {
     pub tokens: Range<usize>,
     /// Their rows in the batch.
     pub rows: Range<usize>,
+    /// How many tokens the whole segment has.
+    pub segment_tokens: usize,
+}
+
+/// How many tokens the segment has that a batch's `row` belongs to.
+pub(crate) fn segment_tokens(spans: &[BatchSpan], row: usize) -> usize {
+    spans[spans.partition_point(|span| span.rows.end <= row)].segment_tokens
 }
 
 /// Moves `spans` on to the next `limit` tokens of `segments`. False when none are left.
@@ -27,6 +34,7 @@ pub(crate) fn next_batch(spans: &mut Vec<BatchSpan>, segments: &[Segment], limit
                 segment,
                 tokens: start..start + count,
                 rows: rows..rows + count,
+                segment_tokens: tokens.len(),
             });
         }
         (rows, start) = (rows + count, 0);

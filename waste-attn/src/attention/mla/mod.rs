@@ -69,7 +69,7 @@ impl Mla {
 
     /// The floats that each worker of the engine needs.
     pub fn worker_floats(&self) -> usize {
-        self.dense().worker_floats().max(ROWS * self.rank)
+        self.dense().worker_floats().max(self.dense().prefill_floats()).max(ROWS * self.rank)
     }
 
     /// The operand bytes that each worker of the engine needs.
@@ -137,16 +137,47 @@ impl Mla {
         scratch: &mut [f32],
         out: &mut [f32],
     ) {
+        let (scratch, absorbed) = scratch.split_at_mut(self.dense().scratch_floats());
+        self.advance(engine, cache, inputs, absorbed, out, |engine, keys, first, q| {
+            self.dense().attend(engine, keys, first, q, scratch);
+        });
+    }
+
+    /// Like [`attend`](Self::attend), rounded as a [`QueryTile`](waste_kernels::QueryTile) rounds. It
+    /// is faster for a prompt, and slower for a few tokens.
+    pub fn prefill(
+        &self,
+        engine: &mut Engine,
+        cache: &mut KvCache,
+        inputs: MlaInputs,
+        scratch: &mut [f32],
+        out: &mut [f32],
+    ) {
+        self.advance(engine, cache, inputs, scratch, out, |engine, keys, first, q| {
+            self.dense().prefill(engine, keys, first, q);
+        });
+    }
+
+    /// Stores the tokens. For a few of them at a time, it then calls `attend` with the first one's
+    /// position and their `absorbed` queries, and projects the results.
+    fn advance(
+        &self,
+        engine: &mut Engine,
+        cache: &mut KvCache,
+        inputs: MlaInputs,
+        absorbed: &mut [f32],
+        out: &mut [f32],
+        mut attend: impl FnMut(&mut Engine, Keys, usize, &mut [f32]),
+    ) {
         let MlaInputs { q, latents, projection, method } = inputs;
         let past = self.store(engine, cache, latents);
-        let (dense, width) = (self.dense(), self.heads * self.position_floats());
-        let (scratch, absorbed) = scratch.split_at_mut(dense.scratch_floats());
+        let width = self.heads * self.position_floats();
         let q = q.chunks(TOKENS * self.heads * (self.own_dim + self.shared_dim));
         let out = out.chunks_mut(TOKENS * self.heads * self.value_dim);
         for (first, (q, out)) in (past..).step_by(TOKENS).zip(q.zip(out)) {
             let absorbed = &mut absorbed[..out.len() / (self.heads * self.value_dim) * width];
             self.absorb(engine, projection, q, absorbed);
-            dense.attend(engine, Keys::all(cache), first, absorbed, scratch);
+            attend(engine, Keys::all(cache), first, absorbed);
             self.project(engine, projection, method, Grid::new(absorbed, width), out);
         }
     }

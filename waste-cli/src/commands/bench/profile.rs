@@ -49,6 +49,7 @@ pub fn add_json(report: &mut Value, limits: &Limits, parts: &[Part]) {
         "memory_gb_per_s": rounded(limits.memory / 1e9, 1),
         "int8_gop_per_s": rounded(2.0 * limits.int8 / 1e9, 0),
         "f32_gflop_per_s": rounded(2.0 * limits.float / 1e9, 0),
+        "int16_gop_per_s": limits.int16.map(|rate| rounded(2.0 * rate / 1e9, 0)),
     });
     for part in parts.iter().filter(|part| part.tokens > 0) {
         let phase = |PhaseTime { phase, time, bytes, share }| {
@@ -69,11 +70,13 @@ pub fn add_json(report: &mut Value, limits: &Limits, parts: &[Part]) {
 }
 
 pub fn print(limits: &Limits, parts: &[Part]) -> Result<()> {
+    let int16 = limits.int16.map(|rate| format!(", int16 {:.0} GOP/s", 2.0 * rate / 1e9));
     output::line(format_args!(
-        "\nlimits: disk {:.2} GB/s, memory {:.1} GB/s, int8 {:.0} GOP/s, f32 {:.0} GFLOP/s",
+        "\nlimits: disk {:.2} GB/s, memory {:.1} GB/s, int8 {:.0} GOP/s{}, f32 {:.0} GFLOP/s",
         limits.disk / 1e9,
         limits.memory / 1e9,
         2.0 * limits.int8 / 1e9,
+        int16.unwrap_or_default(),
         2.0 * limits.float / 1e9,
     ))?;
     for part in parts.iter().filter(|part| part.tokens > 0) {

@@ -6,7 +6,7 @@ use waste_format::model as spec;
 use super::indexer::{self, Indexer, IndexerInputs};
 use super::{AttentionScratch, rope, span};
 use crate::compute::{Context, Phase, ScratchSizes};
-use crate::network::batch::Batch;
+use crate::network::batch::{Batch, segment_tokens};
 use crate::network::norm::RmsNorm;
 use crate::state::{LayerShape, Part, PartShape, PartState};
 use crate::weights::trunk::{TrunkLoader, Weight};
@@ -144,7 +144,10 @@ impl Gqa {
         if let Core::Sparse { indexer, .. } = &self.core {
             indexer.choose(cx, batch, layer, IndexerInputs { x, q_latent: &[] }, scratch, choice);
         }
+        let spans = batch.spans;
         batch.for_states(layer, |rows, state| {
+            let in_integers = matches!(self.core, Core::Dense { .. })
+                && cx.arithmetic.attends_in_integers(segment_tokens(spans, rows.start));
             let (heads, kv) = (span(&rows, width), span(&rows, to_k.rows()));
             let (q, k, v) = (&mut q[heads], &mut k[kv.clone()], &v[kv]);
             let (first, end) = (state.first, state.first + rows.len());
@@ -153,11 +156,17 @@ impl Gqa {
                     let inputs = GqaInputs { q, k, v };
                     let shape = match state.take(Part::Attention) {
                         PartState::KvCache(history) => {
-                            core.attend(cx.engine, history, inputs, scratch);
+                            match in_integers {
+                                true => core.prefill(cx.engine, history, inputs),
+                                false => core.attend(cx.engine, history, inputs, scratch),
+                            }
                             history.shape()
                         }
                         PartState::Window(ring) => {
-                            core.attend_window(cx.engine, ring, inputs, scratch);
+                            match in_integers {
+                                true => core.prefill_window(cx.engine, ring, inputs),
+                                false => core.attend_window(cx.engine, ring, inputs, scratch),
+                            }
                             ring.shape()
                         }
                         _ => unreachable!("the layer has declared one of these"),
@@ -179,7 +188,7 @@ impl Gqa {
                 }
             };
             let bytes = shape.position_bytes() * read;
-            cx.profiler.count(Phase::Attention, bytes, 2 * width * pairs);
+            cx.profiler.count_attention(bytes, 2 * width * pairs, in_integers);
         });
         cx.profiler.lap(Phase::Attention);
         if let Some((projected, d)) = gates {

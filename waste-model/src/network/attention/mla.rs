@@ -6,7 +6,7 @@ use super::indexer::{self, Indexer, IndexerInputs};
 use super::{AttentionScratch, pairs, rope, span};
 use crate::Result;
 use crate::compute::{Context, Phase, ScratchSizes};
-use crate::network::batch::Batch;
+use crate::network::batch::{Batch, segment_tokens};
 use crate::network::norm::RmsNorm;
 use crate::state::{LayerShape, Part, PartShape};
 use crate::weights::trunk::{TrunkLoader, Weight};
@@ -121,7 +121,10 @@ impl Mla {
         }
 
         let (projection, width) = (cx.trunk.matrix(&self.keys_and_values), core.position_floats());
+        let spans = batch.spans;
         batch.for_histories(layer, |rows, state| {
+            let in_integers = self.indexer.is_none()
+                && cx.arithmetic.attends_in_integers(segment_tokens(spans, rows.start));
             let history = state.kv_cache(Part::Attention);
             let (q, latents) =
                 (&mut q[span(&rows, self.q.rows())], &mut latents[span(&rows, width)]);
@@ -136,11 +139,18 @@ impl Mla {
                 core.attend_sparse(cx.engine, history, inputs, chosen, scratch, values);
                 indexer.pairs_and_positions(rows.len(), history.positions())
             } else {
-                core.attend(cx.engine, history, inputs, scratch, values);
+                match in_integers {
+                    true => core.prefill(cx.engine, history, inputs, scratch, values),
+                    false => core.attend(cx.engine, history, inputs, scratch, values),
+                }
                 (pairs(rows.len(), history.positions()), history.positions())
             };
             let multiply_adds = core.heads * pairs * (width + core.rank);
-            cx.profiler.count(Phase::Attention, history.position_bytes() * read, multiply_adds);
+            cx.profiler.count_attention(
+                history.position_bytes() * read,
+                multiply_adds,
+                in_integers,
+            );
             cx.profiler.count_product(Phase::Attention, &projection, rows.len());
         });
         cx.profiler.lap(Phase::Attention);

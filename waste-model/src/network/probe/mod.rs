@@ -70,7 +70,12 @@ impl Input<'_> {
         let mut tokens = 0;
         let span = |(segment, &length): (usize, &usize)| {
             tokens += length;
-            BatchSpan { segment, tokens: 0..length, rows: tokens - length..tokens }
+            BatchSpan {
+                segment,
+                tokens: 0..length,
+                rows: tokens - length..tokens,
+                segment_tokens: length,
+            }
         };
         let spans = self.windows.iter().enumerate().map(span).collect();
         assert_eq!(tokens, self.ids.len());
