@@ -2,11 +2,15 @@
 
 use std::fs;
 use std::ops::ControlFlow;
+use std::path::Path;
 use std::sync::LazyLock;
 
 use tempfile::TempDir;
 use waste_cache::Hotlist;
-use waste_model::{Logits, Model, Observer, Prefixes, Progress, Segment, Session};
+use waste_model::{
+    Generation, Generator, Logits, Model, Observer, Prefixes, Progress, Segment, Session,
+    SessionFile, Stage, testing,
+};
 
 use crate::edits::Input;
 use crate::models::{CONTAINERS, Files, IMAGE, folder, options, read, weights};
@@ -18,7 +22,7 @@ const PAUSED: [u32; 3] = [5, 6, 7];
 
 static MODEL: LazyLock<(Model, TempDir)> = LazyLock::new(|| {
     let dir = weights(&CONTAINERS[0]);
-    (Model::open(&dir, &options()).unwrap(), dir)
+    (Model::open(&dir, &options().chunk(17)).unwrap(), dir)
 });
 
 /// A session that has evaluated [`TOKENS`], with an image among them.
@@ -30,21 +34,41 @@ fn session_with_prompt(model: &Model) -> Session {
     session
 }
 
-/// Stops a pass before its last layer.
-struct BeforeLastLayer;
-
-impl Observer for BeforeLastLayer {
-    fn progress(&mut self, Progress { done, total, .. }: Progress) -> ControlFlow<()> {
-        let is_last = total - done <= PAUSED.len() as u64;
-        if is_last { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
-    }
-}
-
 /// A session file in the C engine's format, which holds one position with every float 0.
 fn c_engine_session() -> Vec<u8> {
     let header = [0x5341_4457_u32, 1, 4, 128, 3, 32, 4, 4, 32, 16, 32, 2, 1, 0, 0, 0];
     let words = [&header[..], &vec![0; 3 * 3 * 32 * (32 + 9)], &[1], &[0; 80 + 128]].concat();
     words.into_iter().flat_map(u32::to_le_bytes).collect()
+}
+
+/// A session file of version 1 with the fingerprint of `ours`. It holds what the C engine's does.
+fn session_of_version_1(ours: &[u8]) -> Vec<u8> {
+    let numbers = [2_u32, 1, 0, 0, 4, 1, 2].map(u32::to_le_bytes).concat();
+    let floats = vec![0; 4 * (3 * 3 * 32 * (32 + 9) + 80)];
+    let mut file =
+        [&ours[..8], &[1, 0, 0, 0], &ours[12..44], &numbers, b"null", &floats, &[0; 4]].concat();
+    testing::correct_checksums(&mut file);
+    file
+}
+
+/// Stops a pass after so many layers.
+struct StopAfter(usize);
+
+impl Observer for StopAfter {
+    fn progress(&mut self, progress: Progress) -> ControlFlow<()> {
+        let left = self.0.checked_sub(usize::from(progress.stage == Stage::Forward));
+        self.0 = left.map_or(ControlFlow::Break(()), ControlFlow::Continue)?;
+        ControlFlow::Continue(())
+    }
+}
+
+/// Loads the file at `path`, and works on a prompt for so many layers. That work is saved there.
+fn work_on_prompt(model: &Model, path: &Path, layers: usize) -> waste_model::Result<()> {
+    let mut generator = Generator::new(model)?.resumable(Some(SessionFile::new(path)));
+    generator.load(path, &mut ())?;
+    let (generation, mut observer) = (Generation::new().max_tokens(1), StopAfter(layers));
+    generator.generate(&[5; 33], &generation, &mut observer, |_| ControlFlow::Continue(()))?;
+    generator.save_turn(&mut ())
 }
 
 /// A session file or a prefix checkpoint is refused and changes nothing, or evaluation can
@@ -58,6 +82,12 @@ pub fn session(data: &[u8]) {
         model
             .save_session(&session_with_prompt(model), &[3], dir.path().join("ours"), &mut ())
             .unwrap();
+        let [ours, old, unfinished] =
+            ["ours", "old", "unfinished"].map(|name| dir.path().join(name));
+        fs::write(&old, session_of_version_1(&fs::read(&ours).unwrap())).unwrap();
+        model.load_session(&mut model.session().unwrap(), old, &mut ()).unwrap();
+        fs::copy(ours, &unfinished).unwrap();
+        work_on_prompt(model, &unfinished, 6).unwrap_err();
         let mut prefixes = Prefixes::open(model, &dir, 1 << 30, &mut ()).unwrap();
         let mut key = prefixes.key();
         key.extend(&TOKENS);
@@ -67,16 +97,23 @@ pub fn session(data: &[u8]) {
         model.eval(&mut session, &BATCH, &mut ()).unwrap();
         session.checkpoint_at(key.tokens().len() - 1).unwrap();
         let segment = Segment::new(&mut session, &PAUSED).pausable(true);
-        model.forward(&mut [segment], &mut BeforeLastLayer).unwrap_err();
+        model.forward(&mut [segment], &mut StopAfter(3)).unwrap_err();
         prefixes.start_progress_save(&mut session, &key).write(Some(&session));
         read(dir.path()).into_iter().filter(|(_, bytes)| !bytes.is_empty()).collect()
     });
     let (model, mut input, dir) = (&MODEL.0, Input(data), folder(&*VALID));
     let (name, valid) = *input.pick(&Vec::from_iter(&*VALID));
-    let (path, mut bytes) = (dir.path().join(name), input.patch(valid));
-    // The checksum is corrected, so that the damage reaches the code behind that check.
-    if let Some((content, crc)) = bytes.split_last_chunk_mut().filter(|_| name != "c-engine") {
-        *crc = crc32fast::hash(content).to_le_bytes();
+    // Edits favour the start of what they are given, which may be a root or some part of the index.
+    let mut start = 0;
+    if valid.starts_with(b"WASTESES\x02") {
+        let index = u64::from_le_bytes(valid[4104..4112].try_into().unwrap()) as usize;
+        start = *input.pick(&[0, 4096, index, index + 200, index + 400]).min(&valid.len());
+    }
+    let (path, mut bytes) =
+        (dir.path().join(name), [&valid[..start], &input.patch(&valid[start..])].concat());
+    // The checksums are corrected, so that the damage reaches the code behind those checks.
+    if name != "c-engine" {
+        testing::correct_checksums(&mut bytes);
     }
     fs::write(&path, bytes).unwrap();
 
@@ -97,6 +134,8 @@ pub fn session(data: &[u8]) {
         model.eval(&mut session, &[7], &mut ()).unwrap();
         if model.load_session(&mut session, &path, &mut ()).is_err() {
             assert!(session.tokens() == [7] && session.logits().is_some());
+        } else if name == "unfinished" {
+            let _ = work_on_prompt(model, &path, 4);
         }
     }
     let _ = model.eval(&mut session, &[318], &mut ());

@@ -34,15 +34,27 @@ pub fn install() {
 /// Makes SIGTERM, and the closing of the terminal, stop work as Ctrl-C does, so that it can be saved.
 pub fn stop_before_termination() -> io::Result<()> {
     let signals = std::iter::once(consts::SIGTERM);
-    // Under `nohup` the output is no terminal, and SIGHUP has to stay ignored.
     #[cfg(unix)]
-    let signals =
-        signals.chain(io::IsTerminal::is_terminal(&io::stdout()).then_some(consts::SIGHUP));
+    let signals = signals.chain((!may_ignore_hangups()).then_some(consts::SIGHUP));
     for signal in signals {
         flag::register_conditional_default(signal, IS_IDLE.clone())?;
         flag::register(signal, IS_TERMINATED.clone())?;
     }
     Ok(())
+}
+
+/// Whether SIGHUP may be ignored, as it has to stay under `nohup`. Only Linux tells that without unsafe
+/// code. Elsewhere a terminal shows that it is not, since `nohup` takes both outputs away from one.
+#[cfg(unix)]
+fn may_ignore_hangups() -> bool {
+    use std::io::IsTerminal;
+
+    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let mask = status.lines().find_map(|line| line.strip_prefix("SigIgn:"));
+    match mask.and_then(|mask| u128::from_str_radix(mask.trim(), 16).ok()) {
+        Some(ignored) => ignored & (1 << (consts::SIGHUP - 1)) != 0,
+        None => !io::stdout().is_terminal() && !io::stderr().is_terminal(),
+    }
 }
 
 pub fn is_terminated() -> bool {

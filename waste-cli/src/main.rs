@@ -15,6 +15,7 @@ mod models;
 mod observer;
 mod output;
 mod progress;
+mod time_left;
 mod units;
 
 use std::process::ExitCode;

@@ -2,14 +2,19 @@
 
 use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use waste_model::io::{format_size, format_size_up};
-use waste_model::{Model, Observer, Options, Phase, Progress, Route, RouteLog, Stage};
+use waste_model::{Model, Observer, Options, Phase, Prefill, Progress, Route, RouteLog, Stage};
 
 use crate::output::notice;
 use crate::progress::{self, Unit};
+use crate::time_left::{Shape, TimeLeft};
 use crate::{environment, interrupt, units};
+
+/// Without a terminal, a prefill prints a line of progress at most this often.
+const LINE_INTERVAL: Duration = Duration::from_secs(30);
 
 /// Shows progress, passes Ctrl-C on to the engine, and writes the route dump.
 pub struct ProgressObserver {
@@ -17,6 +22,19 @@ pub struct ProgressObserver {
     /// The progress total of the largest decode step. Only a larger pass gets a progress bar.
     step_units: u64,
     routes: Option<RouteLog>,
+    shape: Option<Shape>,
+    /// The prompt that the next pass is for, if that has been announced.
+    prompt: Option<Prefill>,
+    pass: Option<Pass>,
+}
+
+/// A long forward pass, as of its last report.
+struct Pass {
+    left: TimeLeft,
+    done: u64,
+    reported: Instant,
+    /// When its last line was printed, or when it started.
+    printed: Instant,
 }
 
 impl ProgressObserver {
@@ -25,13 +43,14 @@ impl ProgressObserver {
             RouteLog::open(&path).with_context(|| format!("WASTE_DUMP_ROUTE: {}", path.display()))
         };
         let routes = environment::route_file().map(open).transpose()?;
-        Ok(Self { quiet, step_units: 0, routes })
+        Ok(Self { quiet, step_units: 0, routes, shape: None, prompt: None, pass: None })
     }
 
     pub fn open(&mut self, dir: &Path, options: &Options) -> Result<Model> {
         let model = self.run(|observer| Model::open_with(dir, options, observer))?;
         self.step_units =
             (model.manifest().model().layers.len() * model.plan().draft_tokens) as u64;
+        self.shape = Some(Shape::of(&model));
         self.announce(&model);
         Ok(model)
     }
@@ -59,11 +78,38 @@ impl ProgressObserver {
     pub fn run<T>(&mut self, work: impl FnOnce(&mut Self) -> waste_model::Result<T>) -> Result<T> {
         let result = interrupt::allow(|| work(self));
         progress::clear();
+        (self.prompt, self.pass) = (None, None);
         // A dump that cannot be written is no reason to lose a reply.
         if let Some(Err(error)) = self.routes.as_mut().map(RouteLog::flush) {
             notice(format_args!("warning: WASTE_DUMP_ROUTE: {error}"));
         }
         Ok(result?)
+    }
+
+    fn show_prefill(&mut self, shape: Shape, done: u64, total: u64) {
+        let now = Instant::now();
+        // A pass that has failed on one drive starts again on another.
+        self.pass.take_if(|pass| done < pass.done);
+        let pass = self.pass.get_or_insert_with(|| {
+            let left = match self.prompt.take() {
+                Some(Prefill { position, tokens, resumed, resumed_layers, .. }) => {
+                    TimeLeft::new(shape, position + resumed..position + tokens, resumed_layers)
+                }
+                None => TimeLeft::new(shape, 0..total as usize / shape.layers(), 0),
+            };
+            Pass { left, done, reported: now, printed: now }
+        });
+        if done > pass.done {
+            pass.left.add_layer(done - pass.done, now - pass.reported);
+            (pass.done, pass.reported) = (done, now);
+        }
+        if *progress::VISIBLE {
+            progress::show("prefill", Unit::Estimated(pass.left.estimate()), done, total);
+        } else if now - pass.printed >= LINE_INTERVAL {
+            let left = progress::time_left(pass.left.estimate());
+            notice(format_args!("prefill {}%{left}", 100 * done / total));
+            pass.printed = now;
+        }
     }
 }
 
@@ -72,6 +118,7 @@ impl Observer for ProgressObserver {
         match stage {
             _ if done == total => {
                 progress::clear();
+                (self.prompt, self.pass) = (None, None);
                 self.routes.iter_mut().for_each(RouteLog::end_pass);
             }
             _ if self.quiet => {}
@@ -79,10 +126,27 @@ impl Observer for ProgressObserver {
             Stage::Warming => progress::show("warming the cache", Unit::Steps, done, total),
             Stage::Measuring => progress::show("measuring", Unit::Steps, done, total),
             Stage::Image => progress::show("image", Unit::Steps, done, total),
-            _ if total > self.step_units => progress::show("prefill", Unit::Steps, done, total),
+            Stage::Forward if total > self.step_units => match self.shape {
+                Some(shape) => self.show_prefill(shape, done, total),
+                None => progress::show("prefill", Unit::Steps, done, total),
+            },
             _ => {}
         }
         interrupt::check()
+    }
+
+    fn prefill(&mut self, prompt: Prefill) {
+        let Prefill { tokens, resumed, resumed_layers, .. } = prompt;
+        if !self.quiet && resumed + resumed_layers > 0 {
+            let more = match resumed_layers {
+                0 => String::new(),
+                layers => format!(", and the next batch as far as layer {layers}"),
+            };
+            notice(format_args!(
+                "resuming the prompt: {resumed} of {tokens} tokens are done{more}"
+            ));
+        }
+        (self.prompt, self.pass) = (Some(prompt), None);
     }
 
     fn route(&mut self, route: &Route) {

@@ -2,8 +2,9 @@
 
 use std::io::{self, IsTerminal};
 use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
 
-use indicatif::{ProgressBar, ProgressStyle};
+use indicatif::{HumanDuration, ProgressBar, ProgressStyle};
 
 pub static VISIBLE: LazyLock<bool> = LazyLock::new(|| io::stderr().is_terminal());
 static BAR: Mutex<Option<ProgressBar>> = Mutex::new(None);
@@ -13,6 +14,8 @@ static BAR: Mutex<Option<ProgressBar>> = Mutex::new(None);
 pub enum Unit {
     Bytes,
     Steps,
+    /// Steps that differ in length, with the caller's own estimate of the time left.
+    Estimated(Option<Duration>),
 }
 
 /// Draws or moves the bar. Its rate leaves out the first `done`, which is the work of earlier runs.
@@ -28,6 +31,7 @@ pub fn show(label: &str, unit: Unit, done: u64, total: u64) {
         let template = match unit {
             Unit::Bytes => "{msg} [{wide_bar}] {bytes}/{total_bytes}, {bytes_per_sec}, {eta} left",
             Unit::Steps => "{msg} [{wide_bar}] {percent}%, {eta} left",
+            Unit::Estimated(_) => "{msg} [{wide_bar}] {percent}%{prefix}",
         };
         let style = ProgressStyle::with_template(template).expect("a valid template");
         let bar = ProgressBar::new(total).with_style(style.progress_chars("=> "));
@@ -37,6 +41,14 @@ pub fn show(label: &str, unit: Unit, done: u64, total: u64) {
     });
     bar.set_position(done);
     bar.set_message(label.to_owned());
+    if let Unit::Estimated(left) = unit {
+        bar.set_prefix(time_left(left));
+    }
+}
+
+/// The end of a line of progress.
+pub fn time_left(left: Option<Duration>) -> String {
+    left.map_or_else(String::new, |left| format!(", {} left", HumanDuration(left)))
 }
 
 /// Removes the bar, so that other output can use its line.

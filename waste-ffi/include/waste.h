@@ -342,7 +342,8 @@ waste_status waste_sampling_for_model(const struct waste_ctx *ctx, struct waste_
 // these settings off, as they are at first. A value out of range gives `WASTE_E_ARG`.
 waste_status waste_set_sampling(struct waste_ctx *ctx, const struct waste_sampling *sampling);
 
-// Writes the state to a file, which appears whole or not at all and which only its owner can read.
+// Writes the state to a file, which only its owner can read. If the file holds the start of this very
+// state, only what is new is written. A save that fails or is cut short leaves the one before it.
 // It replaces only a state file or an empty one.
 waste_status waste_state_save(struct waste_ctx *ctx, const char *path);
 

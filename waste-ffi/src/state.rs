@@ -5,7 +5,8 @@ use std::ffi::c_char;
 use crate::boundary::{self, guard, required};
 use crate::{waste_ctx, waste_status};
 
-/// Writes the state to a file, which appears whole or not at all and which only its owner can read.
+/// Writes the state to a file, which only its owner can read. If the file holds the start of this very
+/// state, only what is new is written. A save that fails or is cut short leaves the one before it.
 /// It replaces only a state file or an empty one.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn waste_state_save(

@@ -14,6 +14,12 @@ pub trait Observer {
         ControlFlow::Continue(())
     }
 
+    /// Called before a [`Generator`](crate::Generator) or a [`Conversation`](crate::Conversation) runs a
+    /// prompt. The progress that follows is that of the whole prompt, and starts past what is resumed.
+    fn prefill(&mut self, prefill: Prefill) {
+        let _ = prefill;
+    }
+
     /// The logits after each token of a segment that asks for [`Logits::All`](crate::Logits::All),
     /// in order. `position` counts from the start of the session.
     fn logits(&mut self, segment: usize, position: usize, logits: &[f32]) {
@@ -39,6 +45,26 @@ pub struct Progress {
     pub done: u64,
     /// The units in all.
     pub total: u64,
+}
+
+/// A prompt that is about to go through the model.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Prefill {
+    /// The position of its first token.
+    pub position: usize,
+    /// Its tokens, with any earlier ones that have not been through the model.
+    pub tokens: usize,
+    /// How many of those an earlier call or process has [computed](crate::Generator::resumable).
+    pub resumed: usize,
+    /// How many layers of the next batch it has computed too.
+    pub resumed_layers: usize,
+}
+
+impl Prefill {
+    pub(crate) fn new(position: usize, tokens: usize) -> Self {
+        Self { position, tokens, resumed: 0, resumed_layers: 0 }
+    }
 }
 
 /// A kind of long work.

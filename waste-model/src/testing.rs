@@ -24,6 +24,11 @@ pub fn vision_container_with_blocks(blocks: usize) -> TempDir {
     dir
 }
 
+/// Corrects the checksums of a session file or a prefix checkpoint that a test has edited.
+pub fn correct_checksums(file: &mut [u8]) {
+    crate::persist::session_file::layout::correct_checksums(file);
+}
+
 /// A grey TGA file with a pattern that depends on `salt`.
 pub fn bitmap([width, height]: [u16; 2], salt: usize) -> Vec<u8> {
     let head = [&[0, 0, 3][..], &[0; 9], &width.to_le_bytes(), &height.to_le_bytes(), &[8, 0]];

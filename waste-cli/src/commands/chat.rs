@@ -42,7 +42,7 @@ pub fn chat(flags: &Shared) -> Result<()> {
     })?;
     // This holds the text of `--file` until it has been sent with a message.
     let mut attached = file.map(|text| text.into_prompt(&model)).transpose()?;
-    let mut runner = ConversationRunner::new(&model, observer, flags)?;
+    let mut runner = ConversationRunner::new(&model, observer, flags)?.resumable();
     let show = |text: &str| {
         if !flags.json {
             return output::line(text);
@@ -135,7 +135,9 @@ fn turn(
             totals.decode += reply.decode;
             totals.generated += reply.tokens.len();
         }
-        Err(error) if is_cancelled(&error) => notice("stopped; that message is dropped"),
+        Err(error) if is_cancelled(&error) => {
+            notice("stopped; that message is dropped, and goes on from here if it is sent again")
+        }
         Err(error) => match error.downcast::<Error>()? {
             error @ Error::ContextFull { .. } => {
                 notice(format_args!("error: {error}; /reset empties it, and --ctx sets it"));

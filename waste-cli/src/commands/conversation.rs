@@ -10,7 +10,7 @@ use waste_model::io::{format_size, format_size_up};
 use waste_model::tokenizer::ChatOptions;
 use waste_model::{
     Conversation, Error, Finish, Generation, Grammars, Image, Model, Options, Reply, ReplyDelta,
-    Stats, Timing, tokenizer,
+    SessionFile, Stats, Timing, tokenizer,
 };
 
 use super::plan::cached_share;
@@ -115,6 +115,9 @@ impl<'a> ConversationRunner<'a> {
             grammars.gbnf(text)?;
             grammar = Some((text, grammars));
         }
+        if let Some(path) = &flags.session {
+            conversation = conversation.resumable(Some(SessionFile::new(path)));
+        }
         let saver = flags.session.as_deref().map(SessionSaver::new);
         let mut runner = Self { conversation, model, observer, flags, generation, grammar, saver };
         if let Some(path) = &flags.session {
@@ -133,6 +136,14 @@ impl<'a> ConversationRunner<'a> {
         runner.attach(&flags.image).map(|()| runner)
     }
 
+    /// Keeps the work on a message that is stopped, even without `--session`.
+    pub fn resumable(mut self) -> Self {
+        if self.saver.is_none() {
+            self.conversation = self.conversation.resumable(None);
+        }
+        self
+    }
+
     /// Saves the conversation to a file of the user's choice, and says so.
     pub fn save(&mut self, path: impl AsRef<Path>) -> Result<()> {
         let path = path.as_ref();
@@ -141,7 +152,7 @@ impl<'a> ConversationRunner<'a> {
         }
         let saved_to = match self.saver.as_mut().filter(|saver| saver.saves_to(path)) {
             Some(saver) => {
-                saver.save(&self.conversation)?;
+                saver.save(&mut self.conversation)?;
                 saver.path()
             }
             None => {
@@ -171,7 +182,7 @@ impl<'a> ConversationRunner<'a> {
 
     /// Saves to the file of `--session`, if there is one.
     fn autosave(&mut self) -> Result<()> {
-        self.saver.as_mut().map_or(Ok(()), |saver| saver.save(&self.conversation))
+        self.saver.as_mut().map_or(Ok(()), |saver| saver.save(&mut self.conversation))
     }
 
     /// Encodes images for the next message.
@@ -213,6 +224,7 @@ impl<'a> ConversationRunner<'a> {
         });
         // The turn is saved even if standard output has been closed.
         let saved = if reply.is_ok() { self.autosave() } else { Ok(()) };
+        self.saver.iter_mut().for_each(|saver| saver.follow(&self.conversation));
         reasoning.end();
         written?;
         if started {

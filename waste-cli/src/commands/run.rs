@@ -5,15 +5,20 @@ use waste_model::Finish;
 
 use super::conversation::{self, ConversationRunner};
 use crate::args::TextArgs;
-use crate::failure::EarlyExit;
+use crate::failure::{EarlyExit, is_cancelled};
 use crate::input::Text;
+use crate::output::notice;
 
 pub fn run(TextArgs { shared: flags, text }: &TextArgs) -> Result<()> {
     let prompt = Text::open_prompt(text.as_deref(), flags.file.as_deref())?;
     let (model, observer) = conversation::open(flags, |_, options| options)?;
     let prompt = prompt.into_prompt(&model)?;
     let mut runner = ConversationRunner::new(&model, observer, flags)?;
-    let reply = runner.turn(&prompt, if runner.conversation.is_raw() { &prompt } else { "" })?;
+    let reply = runner.turn(&prompt, if runner.conversation.is_raw() { &prompt } else { "" });
+    if reply.as_ref().is_err_and(is_cancelled) && flags.session.is_some() && !flags.quiet {
+        notice("stopped; the same command goes on from what has been saved");
+    }
+    let reply = reply?;
     runner.close()?;
     if reply.finish == Finish::Stopped { Err(EarlyExit::Interrupted.into()) } else { Ok(()) }
 }

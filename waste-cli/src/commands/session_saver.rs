@@ -1,26 +1,27 @@
 //! Saves a conversation to the `--session` file, which another process may write too.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use waste_model::{Conversation, SessionFile};
+use waste_model::Conversation;
 
 use crate::interrupt;
 use crate::output::notice;
 
 pub struct SessionSaver {
-    file: SessionFile,
+    /// Where the user has last been told that saves go.
+    path: PathBuf,
     /// Whether the last save failed.
     pub is_behind: bool,
 }
 
 impl SessionSaver {
     pub fn new(path: &Path) -> Self {
-        Self { file: SessionFile::new(path), is_behind: false }
+        Self { path: path.into(), is_behind: false }
     }
 
     pub fn path(&self) -> &Path {
-        self.file.path()
+        &self.path
     }
 
     /// Whether `path` names the file that this saves to.
@@ -30,15 +31,20 @@ impl SessionSaver {
     }
 
     /// Saves the conversation. If another process has written the file meanwhile, both are kept.
-    pub fn save(&mut self, conversation: &Conversation) -> Result<()> {
-        let before = self.path().to_owned();
+    pub fn save(&mut self, conversation: &mut Conversation) -> Result<()> {
         // The Ctrl-C that ended the reply must not also cancel the save, so there is no observer.
-        let result = interrupt::allow(|| conversation.save_shared(&mut self.file, &mut ()));
-        if self.path() != before {
-            let (taken, ours) = (before.display(), self.path().display());
-            notice(format_args!("warning: {taken} has been written by another; saving to {ours}"));
-        }
+        let result = interrupt::allow(|| conversation.save_turn(&mut ()));
+        self.follow(conversation);
         self.is_behind = result.is_err();
         Ok(result?)
+    }
+
+    /// Warns if the conversation has left the file to another process, as it may in a prefill too.
+    pub fn follow(&mut self, conversation: &Conversation) {
+        if let Some(file) = conversation.session_file().filter(|file| file.path() != self.path) {
+            let (taken, ours) = (self.path.display(), file.path().display());
+            notice(format_args!("warning: {taken} has been written by another; saving to {ours}"));
+            self.path = file.path().into();
+        }
     }
 }

@@ -12,6 +12,8 @@ mod interruptions;
 #[cfg(target_os = "linux")]
 mod linux;
 mod reports;
+#[cfg(target_os = "linux")]
+mod resuming;
 mod saving;
 mod serving;
 #[cfg(target_os = "linux")]

@@ -138,6 +138,7 @@ impl ImageEncoding<'_> {
             size: self.picture.size(),
             positions: self.picture.positions(),
             rows: std::mem::take(&mut self.rows),
+            digest: Default::default(),
         }))))
     }
 }

@@ -4,7 +4,7 @@ use waste_cache::Loan;
 use waste_io::Ram;
 
 use super::Model;
-use crate::{ContextAdvice, Options, Plan};
+use crate::{ContextAdvice, Options, Plan, Session};
 
 /// What a model's plan was made from, besides its manifest and its vision tower.
 pub(super) struct PlanInputs {
@@ -22,6 +22,14 @@ impl Model {
     /// budget. Any thread may call this, also during a pass and from an [`Observer`](crate::Observer).
     pub fn borrow(&self, bytes: u64) -> Loan {
         self.lender.borrow(bytes)
+    }
+
+    /// Whether a loan of `bytes` would be within the budget, even once `session` has grown to `end`
+    /// positions.
+    pub(crate) fn can_lend(&self, bytes: u64, session: &Session, end: usize) -> bool {
+        let [now, then] = [session.tokens().len(), end].map(|len| self.plan.session_bytes(len));
+        let growth = if self.plan.grows { then.saturating_sub(now) } else { 0 };
+        self.borrowed_bytes() + growth + bytes <= self.plan.lendable_bytes
     }
 
     /// What sessions, images and other [loans](Self::borrow) have taken now.

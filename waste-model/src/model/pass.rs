@@ -106,7 +106,6 @@ impl Model {
 
     /// Refuses a segment that cannot be run.
     fn check_segment(&self, Segment { session, tokens, .. }: &Segment) -> Result<()> {
-        let vocab = self.container.model().vocab;
         self.check_own(session)?;
         if tokens.is_empty() {
             Err(Error::EmptyPrompt)
@@ -116,10 +115,14 @@ impl Model {
                 room: session.room(),
                 context: self.plan.ctx,
             })
-        } else if let Some(&id) = tokens.iter().find(|&&id| id as usize >= vocab) {
-            Err(Error::UnknownToken { id, vocab })
         } else {
-            Ok(())
+            self.check_ids(tokens)
         }
+    }
+
+    pub(crate) fn check_ids(&self, tokens: &[u32]) -> Result<()> {
+        let vocab = self.container.model().vocab;
+        let unknown = tokens.iter().find(|&&id| id as usize >= vocab);
+        unknown.map_or(Ok(()), |&id| Err(Error::UnknownToken { id, vocab }))
     }
 }

@@ -147,8 +147,9 @@ impl Network {
             Precision::Fast if is_draft => Arithmetic::Draft,
             _ => Arithmetic::new(*precision, tokens),
         };
+        let whole = total.max(segments[0].prompt_tokens);
         let (head_method, arithmetic) =
-            (choose(wanted).method(wanted), choose(total.min(*batch_tokens)));
+            (choose(wanted).method(wanted), choose(whole.min(*batch_tokens)));
         // Every batch reads its experts anew, so none should be much smaller than the others.
         let limit = total.div_ceil(total.div_ceil(*batch_tokens));
         let can_pause = total <= *batch_tokens && segments.iter().all(|segment| segment.pausable);

@@ -1,11 +1,11 @@
 //! An encoded image, as a session holds it.
 
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use waste_io::AlignedBuf;
 
-use super::Identity;
+use super::{Digest, Identity};
 
 /// The token whose positions an image takes, unless the vision settings name another.
 pub(crate) const PLACEHOLDER: &str = "<|media_pad|>";
@@ -21,6 +21,8 @@ pub(crate) struct ImageEmbeddings {
     pub size: [usize; 2],
     pub positions: usize,
     pub rows: AlignedBuf,
+    /// The digest of the rows, once a save or a load has needed it.
+    pub digest: OnceLock<Digest>,
 }
 
 impl Image {

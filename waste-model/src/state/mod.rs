@@ -1,6 +1,7 @@
 //! The state of one sequence of tokens. It is plain data, apart from the model's weights.
 
 mod bytes;
+mod digest;
 mod footprint;
 mod identity;
 mod image;
@@ -13,6 +14,7 @@ mod session;
 mod shape;
 pub(crate) mod texts;
 
+pub(crate) use self::digest::{Digest, ImagePlace, RunDigests, digest_of};
 pub(crate) use self::footprint::{Footprint, SessionLoan};
 pub(crate) use self::identity::Identity;
 pub use self::image::Image;

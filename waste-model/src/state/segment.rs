@@ -25,6 +25,8 @@ pub struct Segment<'a> {
     pub(crate) tokens: &'a [u32],
     pub(crate) logits: Logits,
     pub(crate) pausable: bool,
+    /// The length of the prompt of which it is one batch, or 0. It gets the arithmetic of that prompt.
+    pub(crate) prompt_tokens: usize,
     /// Only a draft has this, and it is alone in its pass. The pass records here the inputs of the
     /// recurrent layers, so that the tokens which stand can be replayed.
     pub(crate) replay_log: Option<&'a mut [f32]>,
@@ -33,7 +35,14 @@ pub struct Segment<'a> {
 impl<'a> Segment<'a> {
     /// Appends `tokens` to `session`, with logits for the last.
     pub fn new(session: &'a mut Session, tokens: &'a [u32]) -> Self {
-        Self { session, tokens, logits: Logits::Last, pausable: false, replay_log: None }
+        Self {
+            session,
+            tokens,
+            logits: Logits::Last,
+            pausable: false,
+            prompt_tokens: 0,
+            replay_log: None,
+        }
     }
 
     /// Chooses which tokens get logits.

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use waste_io::AlignedBuf;
 use waste_kernels::KvBits;
 
-use super::{Identity, Image, LayerState, Logits, PartState, SessionLoan, SpanState};
+use super::{Identity, Image, LayerState, Logits, PartState, RunDigests, SessionLoan, SpanState};
 use crate::{Error, Result};
 
 /// An empty list with room for the tokens of a context.
@@ -31,7 +31,7 @@ pub struct Session {
     pub(crate) states: Vec<LayerState>,
     pub(super) tokens: Vec<u32>,
     pub(crate) context: usize,
-    pub(crate) kv_bits: KvBits,
+    kv_bits: KvBits,
     pub(super) logits: Vec<f32>,
     /// Filled by a pass, and swapped in if that pass succeeds.
     pub(crate) next_logits: Vec<f32>,
@@ -42,6 +42,7 @@ pub struct Session {
     pub(super) snapshots: Vec<StateSnapshot>,
     /// The images in order, each with its first position. They stay so that the tokens can be run again.
     pub(crate) images: Vec<(usize, Image)>,
+    pub(crate) digests: RunDigests,
     /// It is dropped last, so that the memory is free before the cache takes it.
     pub(super) loan: SessionLoan,
 }
@@ -89,6 +90,7 @@ impl Session {
                 pause,
                 snapshots,
                 images: Vec::new(),
+                digests: RunDigests::default(),
                 loan,
             })
         });
@@ -171,6 +173,7 @@ impl Session {
     pub(crate) fn restart(&mut self) {
         self.parts_mut().for_each(PartState::clear);
         self.tokens.clear();
+        self.digests.forget_after(0);
         (self.has_logits, self.pause) = (false, None);
         self.snapshots.clear();
         self.give_back();
@@ -183,13 +186,10 @@ impl Session {
         if len == 0 {
             self.reset();
         } else if len < self.tokens.len() {
-            if !self.states.iter().all(LayerState::can_rewind) {
+            if !self.can_rewind() {
                 return false;
             }
-            self.parts_mut().for_each(|history| history.truncate(len));
-            self.tokens.truncate(len);
-            self.has_logits = false;
-            self.give_back();
+            self.cut_back(len);
         }
         if self.pause.is_some() {
             self.abandon_pass();
@@ -197,6 +197,20 @@ impl Session {
         self.detach(self.tokens.len());
         self.snapshots.retain(|snapshot| snapshot.position <= self.tokens.len());
         true
+    }
+
+    pub(crate) fn can_rewind(&self) -> bool {
+        self.states.iter().all(LayerState::can_rewind)
+    }
+
+    /// Keeps only the first `len` tokens and their rows, and nothing of a pass. The images stay. If any
+    /// token goes, the parts that cannot rewind have to be [read](Self::read_state) anew.
+    pub(crate) fn cut_back(&mut self, len: usize) {
+        self.has_logits &= len == self.tokens.len();
+        self.parts_mut().filter(|part| part.can_rewind()).for_each(|history| history.truncate(len));
+        self.tokens.truncate(len);
+        self.digests.forget_after(len);
+        self.abandon_pass();
     }
 
     /// The tokens of a [paused](crate::Segment::pausable) pass, and the layers that they have been through.

@@ -13,6 +13,8 @@ mod placement;
 mod prefixes;
 mod qwen3_moe;
 mod qwen3_next;
+mod resuming;
+mod saves;
 mod sessions;
 mod state;
 #[path = "../support/mod.rs"]

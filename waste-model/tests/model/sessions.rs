@@ -8,8 +8,10 @@ use tempfile::tempdir;
 use waste_model::format::synth::{self, Shape};
 use waste_model::testing;
 use waste_model::{
-    Conversation, Error, Generation, Generator, Model, Options, Precision, Sampling,
+    Conversation, Error, Generation, Generator, KvBits, Model, Options, Precision, Sampling,
 };
+
+use crate::support::distance;
 
 fn options() -> Options {
     Options::default().threads(1).vision(true)
@@ -101,8 +103,11 @@ fn a_file_that_is_damaged_too_long_or_of_other_weights_changes_nothing() {
     twin.load(&path, &mut ()).unwrap();
     let flip = |at: usize| [&sound[..at], &[sound[at] ^ 1], &sound[at + 1..]].concat();
     let flips = (0..110).chain([sound.len() / 2, sound.len() - 1]).map(flip);
+    // One root may be lost, since the other is the same.
+    let mut rootless = flip(4096);
+    rootless[8192] ^= 1;
     let cuts = [0, 11, 50, 999, sound.len() - 1].map(|len| sound[..len].to_vec());
-    for damaged in flips.chain(cuts).chain([[&sound[..], &[0]].concat()]) {
+    for damaged in flips.chain(cuts).chain([rootless]) {
         fs::write(&path, damaged).unwrap();
         assert!(matches!(generator.load(&path, &mut ()), Err(Error::Session { .. })));
     }
@@ -111,14 +116,47 @@ fn a_file_that_is_damaged_too_long_or_of_other_weights_changes_nothing() {
     assert!(generator.tokens() == twin.tokens() && logits(&mut generator) == logits(&mut twin));
 }
 
+/// Every sample has seen the tokens 1 to 4, and has 5 pending.
 #[test]
-fn a_stored_session_of_version_1_still_opens() {
+fn a_stored_session_of_each_version_opens_at_each_width() {
+    let (samples, dir) =
+        (Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/samples"), tempdir().unwrap());
+    let open = |bits| {
+        let options = options().precision(Precision::Exact).kv_bits(bits);
+        Model::open(samples.join("model"), &options).unwrap()
+    };
+    let models = [KvBits::F32, KvBits::F16, KvBits::I8].map(open);
+    let mut cold = models[0].session().unwrap();
+    let expected = models[0].eval(&mut cold, &[1, 2, 3, 4, 5], &mut ()).unwrap();
+    let assert_loads = |model: &Model, path: &Path, limit: f32| {
+        let mut loaded = model.session().unwrap();
+        let pending = model.load_session(&mut loaded, path, &mut ()).unwrap();
+        assert_eq!((loaded.tokens(), &pending[..]), (&[1, 2, 3, 4][..], &[5][..]));
+        model.save_session(&loaded, &pending, dir.path().join("again"), &mut ()).unwrap();
+        let found = model.eval(&mut loaded, &pending, &mut ()).unwrap();
+        assert!(distance(found, expected) < limit, "{}", distance(found, expected));
+    };
+    for name in ["v1.session", "v2.session"] {
+        for (model, limit) in models.iter().zip([5e-4, 5e-3, 5e-2]) {
+            assert_loads(model, &samples.join(name), limit);
+            fs::rename(dir.path().join("again"), dir.path().join("narrow")).unwrap();
+            assert_loads(&models[0], &dir.path().join("narrow"), limit);
+        }
+    }
+}
+
+#[test]
+fn a_file_of_version_1_is_checked_to_its_last_byte() {
     let samples = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/samples");
-    let model = Model::open(samples.join("model"), &options().precision(Precision::Exact)).unwrap();
-    let [mut loaded, mut cold] = [(); 2].map(|()| model.session().unwrap());
-    let pending = model.load_session(&mut loaded, samples.join("v1.session"), &mut ()).unwrap();
-    assert_eq!((loaded.tokens(), &pending[..]), (&[1, 2, 3, 4][..], &[5][..]));
-    let found = model.eval(&mut loaded, &pending, &mut ()).unwrap();
-    let expected = model.eval(&mut cold, &[1, 2, 3, 4, 5], &mut ()).unwrap();
-    assert!(found.iter().zip(expected).all(|(a, b)| (a - b).abs() < 5e-4));
+    let (model, dir) =
+        (Model::open(samples.join("model"), &options()).unwrap(), tempdir().unwrap());
+    let (sound, path) = (fs::read(samples.join("v1.session")).unwrap(), dir.path().join("old"));
+    let flip = |at: usize| [&sound[..at], &[sound[at] ^ 1], &sound[at + 1..]].concat();
+    let flips = (0..110).chain([sound.len() / 2, sound.len() - 1]).map(flip);
+    let mut session = model.session().unwrap();
+    for damaged in flips.chain([sound[..sound.len() - 1].to_vec(), [&sound[..], &[0]].concat()]) {
+        fs::write(&path, damaged).unwrap();
+        let outcome = model.load_session(&mut session, &path, &mut ());
+        assert!(matches!(outcome, Err(Error::Session { .. })));
+    }
 }

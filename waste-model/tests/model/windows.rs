@@ -200,11 +200,12 @@ fn a_session_file_holds_the_window_alone_and_fits_any_context() {
         let (tokens, other) = (ids(len, 1), Model::open(&dir, &exact().context(len + 1)).unwrap());
         for (from, to) in [(&model, &other), (&other, &model)] {
             let mut session = to.session().unwrap();
+            std::fs::write(&path, []).unwrap();
             from.save_session(&after(from, &tokens), &[], &path, &mut ()).unwrap();
             to.load_session(&mut session, &path, &mut ()).unwrap();
             assert_holds(to, &mut session, &tokens);
         }
-        path.metadata().unwrap().len() as usize
+        crate::saves::blobs(&std::fs::read(&path).unwrap()).len()
     });
     assert_eq!(late - early, 4 * (300 - WINDOW));
 }

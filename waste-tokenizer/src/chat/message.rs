@@ -159,6 +159,11 @@ impl ChatOptions {
         self
     }
 
+    /// Whether a [date](Self::date) has been set.
+    pub fn has_date(&self) -> bool {
+        self.date.is_some()
+    }
+
     /// Hands a Jinja template a variable, such as Granite's `documents`. Its strings stay text.
     /// A `chat.json` has no variables and refuses them.
     pub fn variable(mut self, name: impl Into<String>, value: Value) -> Self {

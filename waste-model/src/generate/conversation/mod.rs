@@ -1,12 +1,13 @@
 //! Taking turns with a model.
 
+mod resuming;
 mod templated;
 mod thinking;
 
 use std::ops::ControlFlow;
 use std::path::Path;
 
-use serde_json::json;
+use serde_json::{Value, json};
 use waste_tokenizer::{Chat, ChatOptions, Effort, Message, Mode, Tokenizer};
 
 use self::templated::TemplateThinking;
@@ -188,11 +189,13 @@ impl<'m> Conversation<'m> {
         }
         self.refuse_if_far_too_long(text)?;
         let positions: Vec<_> = self.images.iter().map(Image::positions).collect();
-        let (prompt, starts) = self.model.expand_images(&self.prompt(text)?, &positions)?;
+        let prompt = self.render_as_begun(|this| this.prompt(text))?;
+        let (prompt, starts) = self.model.expand_images(&prompt, &positions)?;
         let mut in_progress = start(self, &prompt)?;
         for (start, image) in starts.into_iter().zip(&self.images) {
             self.generator.attach(start, image.clone())?;
         }
+        self.note_turn();
         let reply = self.generator.drive(&prompt, &mut in_progress, observer, on_delta)?;
         if let Some(thinking) = &mut self.thinking {
             thinking.closing = in_progress.into_closing_tokens()?;
@@ -283,19 +286,24 @@ impl<'m> Conversation<'m> {
     }
 
     fn save_to(&self, destination: Destination, observer: &mut dyn Observer) -> Result<()> {
+        self.generator.save_with_note(self.note(), destination, observer)
+    }
+
+    /// What a file keeps besides the sequence.
+    fn note(&self) -> Value {
         let thinking = self.thinking.as_ref().map(Thinking::to_json);
         let mut note = json!({"raw": self.is_raw(), "system": self.system, "thinking": thinking});
         if self.template_may_think() {
             note["template"] = self.templated.to_json();
         }
-        self.generator.save_with_note(note, destination, observer)
+        note
     }
 
     /// Replaces this conversation by the one in a file, or fails as [`Model::load_session`] does. If
     /// the file holds only a session, this conversation keeps its format, and assumes that the session
     /// ends with a reply.
     pub fn load(&mut self, path: impl AsRef<Path>, observer: &mut dyn Observer) -> Result<()> {
-        let note = self.generator.load_with_note(path.as_ref(), observer)?;
+        let note = self.generator.load_with_note(path.as_ref(), false, observer)?;
         self.thinking = match note["raw"].as_bool().filter(|_| !self.tokens().is_empty()) {
             None => {
                 self.templated.closing.clear();

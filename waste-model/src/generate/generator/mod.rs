@@ -1,21 +1,25 @@
 //! Continuing a sequence of tokens, reply after reply.
 
+mod files;
+mod predictor;
+mod resume;
+mod reuse;
 mod sequence;
 #[cfg(test)]
 mod tests;
 
 use std::fmt;
 use std::ops::ControlFlow;
-use std::path::Path;
 
 use serde_json::Value;
 
-use self::sequence::{Prediction, Predictor, Sequence};
+use self::predictor::ModelPredictor;
+use self::resume::Call;
+use self::sequence::{Predictor, Sequence};
 use super::draft::Drafter;
 use super::output::{Reply, ReplyDelta};
 use super::reply::ReplyInProgress;
 use super::settings::Generation;
-use crate::persist::session_file::save::Destination;
 use crate::{Image, Model, Observer, Result, Session};
 
 /// A sequence of tokens that a model continues, call after call.
@@ -52,7 +56,8 @@ impl<'m> Generator<'m> {
     pub fn resume(model: &'m Model, session: Session) -> Result<Self> {
         model.check_own(&session)?;
         let drafter = Drafter::new(model)?;
-        Sequence::new(ModelPredictor { model, session, drafter }).map(Self)
+        Sequence::new(ModelPredictor { model, session, drafter, resumer: None, resumed: 0 })
+            .map(Self)
     }
 
     /// Appends `prompt` and then a reply, which `on_delta` receives as it grows. Either callback
@@ -79,6 +84,7 @@ impl<'m> Generator<'m> {
         let before = self.tokens().len();
         let reply = ReplyInProgress::new(self.0.predictor.model, generation);
         let mut reply = reply.inspect_err(|_| self.0.predictor.session.detach(before))?;
+        self.note_turn(Value::Null);
         self.drive(prompt, &mut reply, observer, on_delta)
     }
 
@@ -121,6 +127,7 @@ impl<'m> Generator<'m> {
         on_delta: impl FnMut(ReplyDelta) -> ControlFlow<()>,
     ) -> Result<Reply> {
         assert!(!reply.has_started(), "the reply has already started");
+        self.note_turn(Value::Null);
         self.drive(prompt, &mut reply, observer, on_delta)
     }
 
@@ -135,7 +142,13 @@ impl<'m> Generator<'m> {
         let before = self.tokens().len();
         // A callback that panicked may have left a draft uncommitted.
         self.0.predictor.drafter.discard();
+        // With no token to run, the logits must be those of the sequence.
+        if prompt.is_empty() && self.0.predictor.seen().len() == before {
+            self.0.predictor.settle()?;
+        }
+        self.0.predictor.resumer.iter_mut().for_each(|resumer| resumer.call.added = prompt.len());
         let result = self.0.generate(prompt, reply, observer, &mut on_delta);
+        self.0.predictor.resumer.iter_mut().for_each(|resumer| resumer.call = Call::default());
         result.inspect_err(|_| self.0.predictor.session.detach(before))
     }
 
@@ -143,7 +156,13 @@ impl<'m> Generator<'m> {
     /// [`Model::expand_images`]. If that prompt fails, the image has to be attached again.
     pub fn attach(&mut self, offset: usize, image: Image) -> Result<()> {
         let position = self.tokens().len() + offset;
-        self.0.predictor.session.attach(position, image)
+        let ModelPredictor { session, resumer, .. } = &mut self.0.predictor;
+        // The work on a prompt knows its own images, and will tell whether this one is the same.
+        let pause =
+            session.pause.take_if(|_| resumer.as_ref().is_some_and(|own| own.start().is_some()));
+        let attached = session.attach(position, image);
+        session.pause = session.pause.take().or(pause);
+        attached
     }
 
     /// Every prompt and reply so far.
@@ -158,109 +177,30 @@ impl<'m> Generator<'m> {
 
     /// The session, after a pass over any token that it has not seen yet.
     pub fn session(&mut self, observer: &mut dyn Observer) -> Result<&Session> {
+        if self.0.predictor.seen().len() == self.tokens().len() {
+            self.0.predictor.settle()?;
+        }
         Ok(&self.0.catch_up(observer)?.session)
     }
 
     /// Returns the session, after a pass over any token that it has not seen yet. An error loses the
     /// session. To avoid that, call [`session`](Self::session) first, after which this cannot fail.
     pub fn into_session(mut self, observer: &mut dyn Observer) -> Result<Session> {
-        self.0.catch_up(observer)?;
+        self.session(observer)?;
         Ok(self.0.into_predictor().session)
-    }
-
-    /// Writes the sequence to a file as [`Model::save_session`] does, without a pass.
-    pub fn save(&self, path: impl AsRef<Path>, observer: &mut dyn Observer) -> Result<()> {
-        self.save_with_note(Value::Null, Destination::Path(path.as_ref()), observer)
-    }
-
-    /// Replaces the sequence as [`Model::load_session`] does. It then gives the same logits, to the
-    /// bit, as the saved sequence would have given.
-    pub fn load(&mut self, path: impl AsRef<Path>, observer: &mut dyn Observer) -> Result<()> {
-        self.load_with_note(path.as_ref(), observer).map(drop)
-    }
-
-    /// Saves the sequence together with a `note` of the caller.
-    pub(super) fn save_with_note(
-        &self,
-        note: Value,
-        destination: Destination,
-        observer: &mut dyn Observer,
-    ) -> Result<()> {
-        let ModelPredictor { model, session, .. } = &self.0.predictor;
-        let pending = &self.tokens()[session.tokens().len()..];
-        model.save_noted(session, pending, note, destination, observer)
-    }
-
-    /// Loads a sequence, and returns the note that was saved with it.
-    pub(super) fn load_with_note(
-        &mut self,
-        path: &Path,
-        observer: &mut dyn Observer,
-    ) -> Result<Value> {
-        let ModelPredictor { model, session, .. } = &mut self.0.predictor;
-        let (pending, note) = model.load_noted(session, path, observer)?;
-        self.0.restart_from_predictor(&pending);
-        Ok(note)
     }
 
     /// Forgets every token.
     pub fn reset(&mut self) {
         self.0.truncate(0);
+        self.0.predictor.clear();
         self.0.predictor.session.detach(0);
+        self.0.predictor.resumer.iter_mut().for_each(|resumer| resumer.follows_file = false);
     }
 }
 
 impl fmt::Debug for Generator<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Generator").field("tokens", &self.tokens().len()).finish_non_exhaustive()
-    }
-}
-
-/// A real model with its session, which decodes with drafts.
-struct ModelPredictor<'m> {
-    model: &'m Model,
-    session: Session,
-    drafter: Drafter,
-}
-
-impl Predictor for ModelPredictor<'_> {
-    fn context(&self) -> usize {
-        self.session.tokens().len() + self.session.room()
-    }
-
-    fn seen(&self) -> &[u32] {
-        self.session.tokens()
-    }
-
-    fn prefill(&mut self, tokens: &[u32], observer: &mut dyn Observer) -> Result<&[f32]> {
-        self.model.eval(&mut self.session, tokens, observer)
-    }
-
-    fn decode(
-        &mut self,
-        sequence: &[u32],
-        tokens_left: usize,
-        observer: &mut dyn Observer,
-    ) -> Result<Prediction<'_>> {
-        let was_drafted =
-            sequence.last().is_some_and(|&token| self.drafter.accept_if_drafted(token));
-        if !was_drafted {
-            self.commit();
-            self.drafter.propose(sequence, tokens_left);
-            self.drafter.run(self.model, &mut self.session, observer)?;
-        }
-        Ok(Prediction { logits: self.drafter.logits(&self.session), was_drafted })
-    }
-
-    fn commit(&mut self) {
-        self.drafter.commit(self.model, &mut self.session);
-    }
-
-    fn logits(&self) -> Option<&[f32]> {
-        self.session.logits()
-    }
-
-    fn clear(&mut self) {
-        self.session.restart();
     }
 }

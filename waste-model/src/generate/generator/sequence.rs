@@ -16,6 +16,10 @@ pub(super) trait Predictor {
     fn seen(&self) -> &[u32];
     /// Appends `tokens` and returns the logits after them, or fails and changes nothing.
     fn prefill(&mut self, tokens: &[u32], observer: &mut dyn Observer) -> Result<&[f32]>;
+    /// How many tokens of the last prefill an earlier call had computed.
+    fn resumed(&self) -> usize {
+        0
+    }
     /// Appends the last token of `sequence`, for a reply that can take `tokens_left` more. It may run
     /// ahead on drafted tokens, so only this method may be called until [`commit`](Self::commit).
     fn decode(
@@ -183,11 +187,14 @@ impl<P: Predictor> Sequence<P> {
             self.predictor.clear();
         }
         let (started, unseen) = (Instant::now(), &self.tokens[self.predictor.seen().len()..]);
-        let delta = match self.predictor.logits() {
-            Some(logits) if unseen.is_empty() => reply.sample(logits)?,
-            _ => reply.sample(self.predictor.prefill(unseen, observer)?)?,
+        let (delta, tokens) = match self.predictor.logits() {
+            Some(logits) if unseen.is_empty() => (reply.sample(logits)?, 0),
+            _ => {
+                let delta = reply.sample(self.predictor.prefill(unseen, observer)?)?;
+                (delta, unseen.len() - self.predictor.resumed())
+            }
         };
-        *timing += Timing { tokens: unseen.len(), time: started.elapsed() };
+        *timing += Timing { tokens, time: started.elapsed() };
         Ok(delta)
     }
 }

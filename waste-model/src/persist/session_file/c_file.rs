@@ -5,9 +5,10 @@ use std::fs::File;
 use std::io::{self, BufReader, Read, Seek};
 
 use bytemuck::cast_slice_mut;
+use serde_json::Value;
 use waste_format::model::{self as spec, Attention};
 
-use super::{check_room, numbers};
+use super::{Loaded, check_room, numbers, refill};
 use crate::Model;
 use crate::persist::invalid;
 use crate::state::{LayerState, Part, PartState, Session};
@@ -18,17 +19,16 @@ pub(super) fn load(
     model: &Model,
     session: &mut Session,
     file: &mut BufReader<File>,
-) -> io::Result<()> {
+) -> io::Result<Loaded> {
     // The file has nothing for any further part, such as an indexer's keys.
     if session.parts().count() > session.states.len() {
         return Err(other_engine());
     }
-    read(model, None, file)?;
-    session.reset();
-    let positions =
-        read(model, Some(&mut session.states), file).inspect_err(|_| session.reset())?;
-    session.adopt(&vec![Session::UNKNOWN_TOKEN; positions]);
-    Ok(())
+    let positions = read(model, None, file)?;
+    let seen = refill(session, positions, |session| read(model, Some(&mut session.states), file))?;
+    let tokens = vec![Session::UNKNOWN_TOKEN; seen];
+    session.adopt(&tokens);
+    Ok(Loaded { tokens, seen, note: Value::Null })
 }
 
 fn other_engine() -> io::Error {
@@ -80,7 +80,7 @@ fn read(
     {
         return Err(other());
     }
-    check_room(positions, model.plan().ctx)?;
+    check_room(positions, model, false)?;
     for (number, layer) in spec.layers.iter().enumerate() {
         let mut state = states.as_mut().and_then(|states| states[number].get_mut(Part::Attention));
         if let Attention::Kda(kda) = &layer.attention {

@@ -1,4 +1,4 @@
-//! The lock that makes "check the session file, then replace it" one step among processes.
+//! The lock that makes a save one step among processes, and keeps it apart from any load.
 
 use std::fs::{self, File};
 use std::io;
@@ -10,10 +10,12 @@ use std::path::{Path, PathBuf};
 pub(super) struct SaveLock {
     file: Option<File>,
     path: PathBuf,
+    /// It is false on a file system without locks.
+    pub is_held: bool,
 }
 
 impl SaveLock {
-    /// Waits for the right to replace `session`. A file system without locks is used without one.
+    /// Waits for the right to save or load `session`. A file system without locks is used without one.
     pub fn take(session: &Path) -> io::Result<Self> {
         let path = session.with_added_extension("waste-lock");
         let name_it =
@@ -24,9 +26,15 @@ impl SaveLock {
                 Err(cause) if cause.kind() == io::ErrorKind::Interrupted => {}
                 // The last holder has deleted this file, so a newcomer would lock another.
                 Ok(()) if !is_at(&file, &path).map_err(name_it)? => {}
-                _ => return Ok(Self { file: Some(file), path }),
+                locked => return Ok(Self { file: Some(file), path, is_held: locked.is_ok() }),
             }
         }
+    }
+
+    /// The user who owns a file that this process makes in the folder.
+    #[cfg(unix)]
+    pub fn owner(&self) -> Option<u32> {
+        Some(std::os::unix::fs::MetadataExt::uid(&self.file.as_ref()?.metadata().ok()?))
     }
 }
 

@@ -1,38 +1,182 @@
-//! Session files, which hold one whole sequence. `docs/format.md` gives their layout.
+//! Session files, which hold one whole sequence, and perhaps the work on its next prompt.
+//! `docs/format.md` gives their layout.
 
+pub(crate) mod backup;
+mod blobs;
 mod c_file;
+pub(crate) mod contents;
+pub(crate) mod layout;
 mod lock;
 pub(crate) mod save;
+mod turn;
+pub(crate) mod unfinished;
+mod update;
+mod v1;
 
 use std::fs::{self, File};
-use std::io::{self, BufReader, Read, Seek, Write};
-use std::path::Path;
-use std::sync::Arc;
+use std::io::{self, BufReader, Read};
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, OnceLock};
 
 use bytemuck::{cast_slice, cast_slice_mut};
 use serde_json::Value;
 use waste_io::AlignedBuf;
 
-use self::save::Destination;
-use super::{Checked, invalid};
-use crate::state::{ImageEmbeddings, Session};
-use crate::{Error, Image, KvBits, Model, Observer, Result};
+use self::contents::{Turn, Work};
+use self::layout::{Stored, damaged};
+use self::lock::SaveLock;
+use self::save::{Destination, SessionFile};
+use super::invalid;
+use crate::state::{ImageEmbeddings, ImagePlace, Session};
+use crate::{Error, Image, Model, Observer, Result};
 
 pub(super) const MAGIC: [u8; 8] = *b"WASTESES";
-const VERSION: u32 = 1;
-const NOTE_BYTES: usize = 64 << 20;
 
-/// All of a session file that comes before the floats.
-struct Header {
+/// What a file holds besides images and state.
+#[derive(PartialEq)]
+struct Loaded {
     /// The tokens that have been through the model, and then those that have not.
     tokens: Vec<u32>,
     /// How many of them have been through the model.
     seen: usize,
-    has_logits: bool,
-    /// The first position, the positions, the width, the height and the placeholder of each image.
-    images: Vec<[u32; 5]>,
     /// A conversation's settings, or null.
     note: Value,
+}
+
+impl Model {
+    /// Writes `session` to a file that is tied to these weights. `pending` are tokens that follow it
+    /// and have not been through the model, such as the last of a reply.
+    ///
+    /// If the file holds the start of this very session, only what is new is written. A save that
+    /// fails or is cut short leaves the one before it. Only its owner can read the file. It replaces
+    /// only a session file or an empty one. For a container of the C engine, the first save or load
+    /// reads the trunk to identify the weights.
+    pub fn save_session(
+        &self,
+        session: &Session,
+        pending: &[u32],
+        path: impl AsRef<Path>,
+        observer: &mut dyn Observer,
+    ) -> Result<()> {
+        let seen = session.tokens().len();
+        let turn = Turn { session, seen, backup: None, pending, note: &Value::Null };
+        self.save_turn(&turn, Destination::Path(path.as_ref()), observer)
+    }
+
+    /// Replaces `session` by that in a file, ours or the C engine's, and gives its pending tokens.
+    /// The C engine's has no token ids, so each is then [`Session::UNKNOWN_TOKEN`]. Rows of another
+    /// [width](crate::Options::kv_bits) are converted.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::State`] if the file cannot be read, and [`Error::Session`] if it is damaged, of
+    /// other weights or too long for the context. The whole file is checked before anything
+    /// changes. Only if it then changes or fails while it is read again, or if the system refuses
+    /// the memory, is the session left empty.
+    pub fn load_session(
+        &self,
+        session: &mut Session,
+        path: impl AsRef<Path>,
+        observer: &mut dyn Observer,
+    ) -> Result<Vec<u32>> {
+        Ok(self.load_noted(session, path.as_ref(), false, observer)?.0)
+    }
+
+    pub(crate) fn save_turn(
+        &self,
+        turn: &Turn,
+        mut destination: Destination,
+        observer: &mut dyn Observer,
+    ) -> Result<()> {
+        self.check_own(turn.session)?;
+        let context = turn.session.context;
+        let (needed, room) = (turn.pending.len(), context - turn.seen);
+        if needed > room {
+            return Err(Error::ContextFull { needed, room, context });
+        }
+        self.check_ids(turn.pending)?;
+        let fingerprint = self.fingerprint_for_saving(destination.path(), observer)?;
+        destination.save(&fingerprint, turn).map_err(|cause| failure(destination.path())(cause))
+    }
+
+    /// Saves the work on a prompt as [`SessionFile::save_work`] does.
+    pub(crate) fn save_work(
+        &self,
+        file: &mut SessionFile,
+        work: &Work,
+        turn: Option<&Turn>,
+        may_replace: bool,
+    ) -> Result<()> {
+        let fingerprint = self.fingerprint_for_saving(file.path(), &mut ())?;
+        let saved = file.save_work(&fingerprint, work, turn, may_replace);
+        saved.map_err(|cause| failure(file.path())(cause))
+    }
+
+    fn fingerprint_for_saving(&self, path: &Path, observer: &mut dyn Observer) -> Result<[u8; 32]> {
+        if !self.identity.may_store_state() {
+            let reason = "not saved, since the session was computed from damaged weights".into();
+            return Err(Error::State { path: path.to_owned(), reason });
+        }
+        self.fingerprint(observer)
+    }
+
+    /// Loads a session, and returns its pending tokens and its note. With `may_overflow`, a sequence
+    /// that is too long for the context gives the session only its images, and every token is pending.
+    pub(crate) fn load_noted(
+        &self,
+        session: &mut Session,
+        path: &Path,
+        may_overflow: bool,
+        observer: &mut dyn Observer,
+    ) -> Result<(Vec<u32>, Value)> {
+        self.check_own(session)?;
+        let fail = failure(path);
+        let mut file =
+            BufReader::new(require_regular(path).and_then(|()| File::open(path)).map_err(&fail)?);
+        let start: [u32; 3] = numbers(&mut file).map_err(&fail)?;
+        let loaded = match start[2] {
+            _ if start[0] == c_file::MAGIC => c_file::load(self, session, &mut file),
+            _ if cast_slice::<u32, u8>(&start[..2]) != MAGIC => Err(invalid("not a session file")),
+            v1::VERSION => {
+                v1::load(self, session, &mut file, &self.fingerprint(observer)?, may_overflow)
+            }
+            layout::VERSION => {
+                let fingerprint = self.fingerprint(observer)?;
+                // Nobody saves in a folder that cannot be written, so the lock is not needed there.
+                let _lock = SaveLock::take(&resolve(path));
+                Stored::read(file.into_inner(), &fingerprint).and_then(|stored| {
+                    warn_of_root(&stored, path);
+                    turn::load(self, session, &stored, may_overflow)
+                })
+            }
+            version => Err(invalid(&format!(
+                "its version is {version}, and this reads up to {}",
+                layout::VERSION
+            ))),
+        };
+        let Loaded { mut tokens, seen, note } = loaded.map_err(fail)?;
+        Ok((tokens.split_off(seen), note))
+    }
+}
+
+fn warn_of_root(stored: &Stored, path: &Path) {
+    if stored.has_damaged_root {
+        let path = path.display();
+        tracing::warn!(
+            "{path}: a save was cut short, or one of two roots is damaged; using the other"
+        );
+    }
+}
+
+/// Empties `session`, and has `fill` put a file of so many `positions` in it. A failure leaves it empty.
+fn refill<T>(
+    session: &mut Session,
+    positions: usize,
+    fill: impl FnOnce(&mut Session) -> io::Result<T>,
+) -> io::Result<T> {
+    session.reset();
+    let room = session.make_room(positions).map_err(io::Error::other);
+    room.and_then(|()| fill(session)).inspect_err(|_| session.reset())
 }
 
 pub(super) fn numbers<const N: usize>(source: &mut dyn Read) -> io::Result<[u32; N]> {
@@ -40,50 +184,51 @@ pub(super) fn numbers<const N: usize>(source: &mut dyn Read) -> io::Result<[u32;
     source.read_exact(cast_slice_mut(&mut numbers)).map(|()| numbers)
 }
 
-pub(super) fn check_room(positions: usize, context: usize) -> io::Result<()> {
-    let reason =
-        || invalid(&format!("its {positions} positions do not fit the context of {context}"));
-    (positions <= context).then_some(()).ok_or_else(reason)
+/// Whether so many positions fit the context. That they do not is an error, unless they `may_overflow`.
+fn check_room(positions: usize, model: &Model, may_overflow: bool) -> io::Result<bool> {
+    let context = model.plan().ctx;
+    if positions <= context || may_overflow {
+        return Ok(positions <= context);
+    }
+    let advice = model.context_advice(positions);
+    Err(invalid(&format!(
+        "its {positions} positions do not fit the context of {context}; {advice}"
+    )))
 }
 
-impl Header {
-    fn write(&self, fingerprint: &[u8; 32], out: &mut dyn Write) -> io::Result<()> {
-        let note = self.note.to_string();
-        let counts =
-            [self.tokens.len(), self.seen, self.has_logits.into(), self.images.len(), note.len()];
-        let counts = counts.map(|count| count as u32);
-        let lists = [&counts[..], &self.tokens, self.images.as_flattened()].concat();
-        let parts =
-            [&MAGIC[..], &VERSION.to_le_bytes(), fingerprint, cast_slice(&lists), note.as_bytes()];
-        parts.into_iter().try_for_each(|part| out.write_all(part))
-    }
+fn check_tokens(tokens: &[u32], model: &Model) -> io::Result<()> {
+    let vocab = model.manifest().model().vocab;
+    let are_known = tokens.iter().all(|&id| (id as usize) < vocab || id == Session::UNKNOWN_TOKEN);
+    let lacking = || invalid("it holds a token that the model lacks, so it is damaged");
+    are_known.then_some(()).ok_or_else(lacking)
+}
 
-    /// Reads what follows the version.
-    fn read(source: &mut dyn Read, fingerprint: &[u8; 32], model: &Model) -> io::Result<Self> {
-        if cast_slice::<u32, u8>(&numbers::<8>(source)?) != fingerprint {
-            return Err(invalid("it was saved with other weights, or is damaged"));
-        }
-        let [total, seen, has_logits, images, note] = numbers(source)?.map(|count| count as usize);
-        check_room(total, model.plan().ctx)?;
-        let damaged = || invalid("it is damaged");
-        if seen > total || has_logits > seen.min(1) || images > total || note > NOTE_BYTES {
-            return Err(damaged());
-        }
-        let (mut tokens, mut images, mut text) = (vec![0; total], vec![[0; 5]; images], Vec::new());
-        source.read_exact(cast_slice_mut(&mut tokens))?;
-        source.read_exact(cast_slice_mut(&mut images))?;
-        source.take(note as u64).read_to_end(&mut text)?;
-        let vocab = model.manifest().model().vocab;
-        if tokens.iter().any(|&id| id as usize >= vocab && id != Session::UNKNOWN_TOKEN) {
-            return Err(invalid("it holds a token that the model lacks, so it is damaged"));
-        }
-        let follow = |end: usize, &[start, positions, ..]: &[u32; 5]| {
-            (start as usize >= end && positions > 0).then(|| start as usize + positions as usize)
-        };
-        images.iter().try_fold(0, follow).filter(|&end| end <= total).ok_or_else(damaged)?;
-        let note = serde_json::from_slice(&text).map_err(|_| damaged())?;
-        Ok(Self { tokens, seen, has_logits: has_logits == 1, images, note })
-    }
+/// Checks that the images lie in order, apart, and among so many `tokens`.
+fn check_images<'a>(
+    images: impl IntoIterator<Item = &'a ImagePlace>,
+    tokens: usize,
+) -> io::Result<()> {
+    let follow = |end: usize, &ImagePlace { start, positions, .. }: &ImagePlace| {
+        (start >= end && positions > 0).then_some(start + positions)
+    };
+    images
+        .into_iter()
+        .try_fold(0, follow)
+        .filter(|&end| end <= tokens)
+        .map(drop)
+        .ok_or_else(damaged)
+}
+
+fn image_bytes(place: &ImagePlace, model: &Model) -> usize {
+    4 * place.positions * model.manifest().model().hidden
+}
+
+fn read_image(place: &ImagePlace, model: &Model, source: &mut dyn Read) -> io::Result<Image> {
+    let mut rows = AlignedBuf::zeroed(image_bytes(place, model)).map_err(io::Error::other)?;
+    source.read_exact(&mut rows)?;
+    let (ImagePlace { positions, size, placeholder, .. }, digest) = (*place, OnceLock::new());
+    let model = model.identity.clone();
+    Ok(Image(Arc::new(ImageEmbeddings { model, placeholder, size, positions, rows, digest })))
 }
 
 fn failure(path: &Path) -> impl Fn(io::Error) -> Error {
@@ -99,160 +244,19 @@ fn failure(path: &Path) -> impl Fn(io::Error) -> Error {
     }
 }
 
+/// The file that `path` leads to, if it exists.
+fn resolve(path: &Path) -> PathBuf {
+    fs::canonicalize(path).unwrap_or(path.into())
+}
+
 /// Refuses anything but a regular file. Reading a pipe may never end, and a rename would replace it.
 fn require_regular(path: &Path) -> io::Result<()> {
     let is_other = fs::metadata(path).is_ok_and(|found| !found.is_file());
     if is_other { Err(io::Error::other("not a regular file")) } else { Ok(()) }
 }
 
-impl Model {
-    /// Writes `session` to a file that is tied to these weights. `pending` are tokens that follow it
-    /// and have not been through the model, such as the last of a reply.
-    ///
-    /// The file appears whole or not at all, and only its owner can read it. It replaces only a
-    /// session file or an empty one. For a container of the C engine,
-    /// the first save or load reads the trunk to identify the weights.
-    pub fn save_session(
-        &self,
-        session: &Session,
-        pending: &[u32],
-        path: impl AsRef<Path>,
-        observer: &mut dyn Observer,
-    ) -> Result<()> {
-        self.save_noted(session, pending, Value::Null, Destination::Path(path.as_ref()), observer)
-    }
-
-    /// Replaces `session` by that in a file, ours or the C engine's, and gives its pending tokens.
-    /// The C engine's has no token ids, so each is then [`Session::UNKNOWN_TOKEN`].
-    ///
-    /// # Errors
-    ///
-    /// [`Error::State`] if the file cannot be read, and [`Error::Session`] if it is damaged, of
-    /// other weights or too long for the context. The whole file is checked before anything
-    /// changes. Only if it then changes or fails while it is read again is the session left empty.
-    pub fn load_session(
-        &self,
-        session: &mut Session,
-        path: impl AsRef<Path>,
-        observer: &mut dyn Observer,
-    ) -> Result<Vec<u32>> {
-        Ok(self.load_noted(session, path.as_ref(), observer)?.0)
-    }
-
-    pub(crate) fn save_noted(
-        &self,
-        session: &Session,
-        pending: &[u32],
-        note: Value,
-        mut destination: Destination,
-        observer: &mut dyn Observer,
-    ) -> Result<()> {
-        self.check_own(session)?;
-        if pending.len() > session.room() {
-            let (needed, room, context) = (pending.len(), session.room(), session.context);
-            return Err(Error::ContextFull { needed, room, context });
-        }
-        let vocab = self.manifest().model().vocab;
-        if let Some(&id) = pending.iter().find(|&&id| id as usize >= vocab) {
-            return Err(Error::UnknownToken { id, vocab });
-        }
-        if !self.identity.may_store_state() {
-            let reason = "not saved, since the session was computed from damaged weights".into();
-            return Err(Error::State { path: destination.path().to_owned(), reason });
-        }
-        let (tokens, seen) = ([session.tokens(), pending].concat(), session.tokens().len());
-        let images = session
-            .images
-            .iter()
-            .filter(|(start, image)| start + image.positions() <= tokens.len());
-        let images: Vec<_> = images.collect();
-        let describe = |(start, Image(image)): &&(usize, Image)| {
-            let [width, height] = image.size;
-            [*start, image.positions, width, height, image.placeholder as usize].map(|n| n as u32)
-        };
-        let (has_logits, fingerprint) = (session.has_logits, self.fingerprint(observer)?);
-        let header = Header {
-            images: images.iter().map(describe).collect(),
-            tokens,
-            seen,
-            has_logits,
-            note,
-        };
-        let widened =
-            (session.kv_bits() != KvBits::F32).then(|| self.widen(session)).transpose()?;
-        let session = widened.as_ref().unwrap_or(session);
-        let content = |file: &mut dyn Write| {
-            let mut out = Checked::new(file);
-            header.write(&fingerprint, &mut out)?;
-            images.iter().try_for_each(|(_, image)| out.write_all(&image.0.rows))?;
-            session.write_rows(0..seen, &mut out)?;
-            if seen > 0 {
-                session.write_state(has_logits, &mut out)?;
-            }
-            out.seal()
-        };
-        destination.save(&content).map_err(|cause| failure(destination.path())(cause))
-    }
-
-    /// A copy of `session` at 32 bits, which is all that version 1 can hold.
-    fn widen(&self, session: &Session) -> Result<Session> {
-        let (len, bits, mut bytes) = (session.tokens().len(), session.kv_bits(), Vec::new());
-        let (mut wide, states) = (self.session()?, self.network.states(len.max(1), KvBits::F32));
-        wide.states = states.ok_or(Error::OutOfMemory { what: "saving a session".into() })?;
-        wide.kv_bits = KvBits::F32;
-        let mut copy = || {
-            session.write_rows(0..len, &mut bytes)?;
-            session.write_state(session.has_logits, &mut bytes)?;
-            let source = &mut &bytes[..];
-            wide.read_rows(0..len, 0..len, bits, source)?;
-            wide.read_state(len, session.has_logits, bits, source)
-        };
-        copy().expect("the bytes are in memory");
-        wide.adopt(session.tokens());
-        Ok(wide)
-    }
-
-    pub(crate) fn load_noted(
-        &self,
-        session: &mut Session,
-        path: &Path,
-        observer: &mut dyn Observer,
-    ) -> Result<(Vec<u32>, Value)> {
-        self.check_own(session)?;
-        let fail = failure(path);
-        let mut file =
-            BufReader::new(require_regular(path).and_then(|()| File::open(path)).map_err(&fail)?);
-        let start: [u32; 3] = numbers(&mut file).map_err(&fail)?;
-        if start[0] == c_file::MAGIC {
-            return c_file::load(self, session, &mut file)
-                .map(|()| Default::default())
-                .map_err(fail);
-        } else if cast_slice::<u32, u8>(&start[..2]) != MAGIC {
-            return Err(fail(invalid("not a session file")));
-        } else if start[2] != VERSION {
-            return Err(fail(invalid(&format!(
-                "its version is {}, and this reads {VERSION}",
-                start[2]
-            ))));
-        }
-        let fingerprint = self.fingerprint(observer)?;
-        let header = read(&mut file, &fingerprint, self, |header, source| {
-            let bytes = header.content_bytes(self, session);
-            io::copy(&mut source.take(bytes), &mut io::sink()).map(drop)
-        });
-        header.map_err(&fail)?;
-        session.reset();
-        let header = read(&mut file, &fingerprint, self, |header, source| {
-            header.fill(self, session, source)
-        });
-        let Header { mut tokens, seen, note, .. } =
-            header.inspect_err(|_| session.reset()).map_err(fail)?;
-        Ok((tokens.split_off(seen), note))
-    }
-}
-
 /// Fails if `path` holds something that a mistyped name should not destroy.
-pub(super) fn require_replaceable(path: &Path) -> io::Result<()> {
+fn require_replaceable(path: &Path) -> io::Result<()> {
     require_regular(path)?;
     let (Ok(file), mut start) = (File::open(path), Vec::new()) else { return Ok(()) };
     (&file).take(MAGIC.len() as u64).read_to_end(&mut start)?;
@@ -262,54 +266,5 @@ pub(super) fn require_replaceable(path: &Path) -> io::Result<()> {
         (false, _) => refusal("not a session file, so it is not replaced"),
         (_, true) => refusal("read-only, so it is not replaced"),
         _ => Ok(()),
-    }
-}
-
-/// Reads a whole file and verifies its checksum. `content` reads the floats that follow the header.
-fn read(
-    file: &mut BufReader<File>,
-    fingerprint: &[u8; 32],
-    model: &Model,
-    content: impl FnOnce(&Header, &mut dyn Read) -> io::Result<()>,
-) -> io::Result<Header> {
-    file.rewind()?;
-    let mut source = Checked::new(file);
-    numbers::<3>(&mut source)?;
-    let header = Header::read(&mut source, fingerprint, model)?;
-    content(&header, &mut source)?;
-    source.verify().map(|()| header)
-}
-
-impl Header {
-    fn content_bytes(&self, model: &Model, session: &Session) -> u64 {
-        let positions: usize = self.images.iter().map(|image| image[1] as usize).sum();
-        let state = if self.seen > 0 {
-            session.state_bytes(self.seen, self.has_logits, KvBits::F32)
-        } else {
-            0
-        };
-        (4 * positions * model.manifest().model().hidden
-            + session.row_bytes(0..self.seen, KvBits::F32)
-            + state) as u64
-    }
-
-    fn fill(&self, model: &Model, session: &mut Session, source: &mut dyn Read) -> io::Result<()> {
-        for image in &self.images {
-            let [start, positions, width, height, _] = image.map(|number| number as usize);
-            let bytes = 4 * positions * model.manifest().model().hidden;
-            let mut rows = AlignedBuf::zeroed(bytes).map_err(io::Error::other)?;
-            source.read_exact(&mut rows)?;
-            let (model, placeholder, size) = (model.identity.clone(), image[4], [width, height]);
-            session.images.push((
-                start,
-                Image(Arc::new(ImageEmbeddings { model, placeholder, size, positions, rows })),
-            ));
-        }
-        session.read_rows(0..self.seen, 0..self.seen, KvBits::F32, source)?;
-        if self.seen > 0 {
-            session.read_state(self.seen, self.has_logits, KvBits::F32, source)?;
-        }
-        session.adopt(&self.tokens[..self.seen]);
-        Ok(())
     }
 }

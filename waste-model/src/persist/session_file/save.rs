@@ -1,23 +1,22 @@
-//! Putting a session file in place without losing what another process has saved there.
+//! Saving to a session file without losing what another process has saved there.
 
-use std::fs::{self, File};
-use std::io::{self, Read, Seek, SeekFrom, Write};
+use std::fs::File;
+use std::io::{self, Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
 
-use waste_format::{AtomicFile, remove_abandoned};
+use super::contents::{Turn, Work};
+use super::layout::{DATA_START, ROOT_BYTES, ROOTS, starts_this_version};
+use super::update::Target;
 
-use super::lock::SaveLock;
-use super::{MAGIC, require_replaceable};
-use crate::error::io_cause;
-use crate::persist::old_temporary_target;
-
-/// A session file that other processes may save to as well, for [`Conversation::save_shared`].
+/// A session file that other processes may save to as well, for [`Conversation::save_shared`] and
+/// [`Generator::resumable`].
 ///
 /// It remembers what the file held when it was made, so make it before loading the file. If a save
 /// finds anything else there, that is another's work and stays. This save and all later ones then
 /// go to `FILE.PID`, or if that is taken to `FILE.PID-2` and so on.
 ///
 /// [`Conversation::save_shared`]: crate::Conversation::save_shared
+/// [`Generator::resumable`]: crate::Generator::resumable
 #[derive(Debug)]
 pub struct SessionFile {
     original: PathBuf,
@@ -55,29 +54,58 @@ impl SessionFile {
         (self.path, self.known) = (name.into(), None);
     }
 
-    fn save(&mut self, content: &Content) -> io::Result<()> {
+    /// Calls `save` under the lock of a file that holds no other's work.
+    fn save(
+        &mut self,
+        fingerprint: &[u8; 32],
+        save: impl FnOnce(&Self, &Target) -> io::Result<()>,
+    ) -> io::Result<()> {
         loop {
-            // The first check only spares a write. The second, under the lock, decides.
+            // The first check passes over a file that is no session. The second, under the lock, decides.
             if self.is_ours()? {
-                let (file, _lock) = prepare(&self.path, content)?;
+                let target = Target::lock(&self.path, fingerprint)?;
                 if self.is_ours()? {
-                    file.commit().map_err(io_cause)?;
+                    let saved = save(self, &target);
+                    // A save that fails may have come as far as a root.
                     self.known = Stamp::of(&self.path)?;
-                    return Ok(());
+                    return saved;
                 }
             }
             self.move_aside();
         }
     }
+
+    /// Saves `work` beside the file's turn.
+    ///
+    /// A file that is new or of an earlier version has to be written first. That takes the `turn` from
+    /// which the work goes on, and without one nothing is saved. `may_replace` says that this turn is
+    /// the one that the file holds, or that it is wanted there.
+    pub(super) fn save_work(
+        &mut self,
+        fingerprint: &[u8; 32],
+        work: &Work,
+        turn: Option<&Turn>,
+        may_replace: bool,
+    ) -> io::Result<()> {
+        self.save(fingerprint, |file, target| {
+            let mut old = target.stored();
+            if let (None, Some(turn)) = (&old, turn) {
+                if !may_replace && file.path.metadata().is_ok_and(|found| found.len() > 0) {
+                    return Err(io::Error::other("it holds another sequence, in another format"));
+                }
+                target.save_turn(turn)?;
+                old = target.stored();
+            }
+            old.map_or(Ok(()), |old| target.save_work(old, work))
+        })
+    }
 }
 
-/// The length and the last bytes of a file, which hold a session's checksum. A modification time
-/// would not do: it may be coarse, and a network share may change it after the file is closed.
+/// The bytes of a file that change with every save: its roots, or else its length and its last bytes,
+/// which hold a checksum. A modification time would not do: it may be coarse, and a network share may
+/// change it after the file is closed.
 #[derive(Debug, PartialEq, Eq)]
-struct Stamp {
-    length: u64,
-    tail: Vec<u8>,
-}
+struct Stamp(Vec<u8>);
 
 impl Stamp {
     const TAIL_BYTES: u64 = 64;
@@ -87,16 +115,18 @@ impl Stamp {
         if !path.is_file() {
             return Ok(None);
         }
-        let mut file = File::open(path)?;
-        let (length, mut tail) = (file.metadata()?.len(), Vec::new());
+        let (mut file, mut start) = (File::open(path)?, Vec::new());
+        (&file).take(DATA_START).read_to_end(&mut start)?;
+        if starts_this_version(&start) && start.len() == DATA_START as usize {
+            return Ok(Some(Self(ROOTS.map(|at| &start[at as usize..][..ROOT_BYTES]).concat())));
+        }
+        let length = file.metadata()?.len();
+        let mut stamp = length.to_le_bytes().to_vec();
         file.seek(SeekFrom::Start(length.saturating_sub(Self::TAIL_BYTES)))?;
-        file.take(Self::TAIL_BYTES).read_to_end(&mut tail)?;
-        Ok(Some(Self { length, tail }))
+        file.take(Self::TAIL_BYTES).read_to_end(&mut stamp)?;
+        Ok(Some(Self(stamp)))
     }
 }
-
-/// Writes all the bytes of a session file. It may be called more than once.
-type Content<'a> = dyn Fn(&mut dyn Write) -> io::Result<()> + 'a;
 
 /// Where a session is saved.
 pub(crate) enum Destination<'a> {
@@ -113,37 +143,10 @@ impl Destination<'_> {
         }
     }
 
-    pub fn save(&mut self, content: &Content) -> io::Result<()> {
+    pub(super) fn save(&mut self, fingerprint: &[u8; 32], turn: &Turn) -> io::Result<()> {
         match self {
-            Self::Path(path) => {
-                let (file, _lock) = prepare(path, content)?;
-                file.commit().map_err(io_cause)
-            }
-            Self::Shared(file) => file.save(content),
+            Self::Path(path) => Target::lock(path, fingerprint)?.save_turn(turn),
+            Self::Shared(file) => file.save(fingerprint, |_, target| target.save_turn(turn)),
         }
     }
-}
-
-/// Writes and syncs the file that is to replace `path`, and then takes the lock for the rename.
-fn prepare(path: &Path, content: &Content) -> io::Result<(AtomicFile, SaveLock)> {
-    require_replaceable(path)?;
-    // A link stays a link to the new file.
-    let path = fs::canonicalize(path).unwrap_or(path.into());
-    // This comes first, since the leftovers may be what fills the disk.
-    remove_abandoned(&path, |stem| is_old_leftover(stem, &path));
-    let mut file = AtomicFile::create_private(&path).map_err(io_cause)?;
-    content(&mut file)?;
-    file.sync().map_err(io_cause)?;
-    Ok((file, SaveLock::take(&path)?))
-}
-
-/// Whether `STEM.tmp`, in the folder of `path`, is an earlier release's unfinished session. A name
-/// such as `report.2024-11.tmp` may be the user's, so for other sessions the content must agree.
-fn is_old_leftover(stem: &str, path: &Path) -> bool {
-    let starts_as_session = || {
-        let (file, mut start) = (File::open(path.with_file_name(format!("{stem}.tmp"))), [0; 8]);
-        file.and_then(|mut file| file.read_exact(&mut start)).is_ok() && start == MAGIC
-    };
-    old_temporary_target(stem)
-        .is_some_and(|target| path.file_name() == Some(target.as_ref()) || starts_as_session())
 }

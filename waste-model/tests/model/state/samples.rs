@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 use waste_model::{Model, Prefixes, Session};
 
 use super::exact;
+use crate::saves::blobs;
 use crate::support::{distance, record};
 
 const IDS: [u32; 19] = [3, 14, 15, 9, 2, 6, 5, 3, 5, 8, 9, 7, 9, 3, 2, 3, 8, 4, 6];
@@ -33,13 +34,15 @@ fn check(family: &str, container: &str) {
     assert_holds(&mut session, SEEN);
 
     // Misread keys might still choose the same blocks, so the floats are compared too.
+    let [new, old] = ["new", "old"].map(|name| scratch.path().join(name));
+    model.load_session(&mut session, sample.join("v1.session"), &mut ()).unwrap();
+    model.save_session(&session, &[], &old, &mut ()).unwrap();
     session.reset();
     model.eval(&mut session, &IDS[..SEEN], &mut ()).unwrap();
-    let path = scratch.path().join("new.session");
-    model.save_session(&session, &[], &path, &mut ()).unwrap();
-    let [new, old] = [path, sample.join("v1.session")].map(|path| {
+    model.save_session(&session, &[], &new, &mut ()).unwrap();
+    let [new, old] = [new, old].map(|path| {
         let bytes = fs::read(path).unwrap();
-        bytemuck::pod_collect_to_vec::<u8, f32>(&bytes[..bytes.len() - 4])
+        bytemuck::pod_collect_to_vec::<u8, f32>(&bytes[blobs(&bytes)])
     });
     assert!(distance(&new, &old) < 5e-4);
 

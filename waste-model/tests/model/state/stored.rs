@@ -3,17 +3,19 @@
 use std::fs;
 use std::path::PathBuf;
 
-use waste_model::{Error, Logits, Model, Prefixes, Session};
+use waste_model::{Error, Logits, Model, Prefixes, Session, testing};
 
 use super::{Case, MIDDLE, exact, others};
+use crate::saves::blobs;
 
-/// The bytes of a session file before its tokens, and those of the empty note that follows them.
-const START_BYTES: usize = 64;
+/// The bytes of an empty note, which is the last blob of a new file.
 const NOTE_BYTES: usize = "null".len();
 
 impl Case {
     fn save(&self, session: &Session) -> PathBuf {
         let path = self.dir.path().join("saved.session");
+        // A new file has its blobs in a known order.
+        fs::write(&path, []).unwrap();
         self.model.save_session(session, &[], &path, &mut ()).unwrap();
         path
     }
@@ -41,8 +43,8 @@ impl Case {
         // After whole blocks, and with every window full, the plan's figures are exact.
         let (mut session, plan) = (self.middle(), self.model.plan());
         self.model.eval(&mut session, &self.ids[MIDDLE..24], &mut ()).unwrap();
-        let rest = START_BYTES + 4 * 24 + NOTE_BYTES + 4 * self.logits(1).len() + 4;
-        let floats = self.save(&session).metadata().unwrap().len() - rest as u64;
+        let rest = 4 * 24 + NOTE_BYTES + 4 * self.logits(1).len();
+        let floats = (blobs(&fs::read(self.save(&session)).unwrap()).len() - rest) as u64;
         assert_eq!(floats, 24 * plan.position_bytes + plan.recurrent_bytes);
         assert!(plan.session_bytes(24) > floats && plan.session_bytes(70) == plan.state_bytes);
     }
@@ -50,18 +52,24 @@ impl Case {
     pub(super) fn a_damaged_file_is_an_error(&self) {
         let (path, mut session) = (self.save(&self.middle), self.middle());
         let sound = fs::read(&path).unwrap();
-        let body = &sound[..sound.len() - 4];
-        let seal = |body: Vec<u8>| [&body[..], &crc32fast::hash(&body).to_le_bytes()].concat();
+        let blobs = blobs(&sound);
+        let seal = |mut bytes: Vec<u8>| {
+            testing::correct_checksums(&mut bytes);
+            bytes
+        };
         let set =
-            |at: usize, word: u32| [&body[..at], &word.to_le_bytes(), &body[at + 4..]].concat();
-        let (seen, last_token) = (START_BYTES - 16, START_BYTES + 4 * (MIDDLE - 1));
+            |at: usize, word: u32| [&sound[..at], &word.to_le_bytes(), &sound[at + 4..]].concat();
+        let ids: &[u8] = bytemuck::cast_slice(&self.ids[..MIDDLE]);
+        let tokens = sound.windows(ids.len()).position(|window| window == ids).unwrap();
+        // The index starts with the width, whether there are logits, and the number of runs.
+        let (seen, last_token) = (blobs.end + 12, tokens + 4 * (MIDDLE - 1));
         let mut load = |bytes: Vec<u8>| {
             fs::write(&path, bytes).unwrap();
             self.model.load_session(&mut session, &path, &mut ()).map(|_| session.try_clone())
         };
         for damaged in [
             sound[..sound.len() / 2].to_vec(),
-            [&set(body.len() / 2, 7), &sound[body.len()..]].concat(),
+            set(blobs.start.midpoint(blobs.end), 7),
             seal(set(seen, MIDDLE as u32 - 2)),
             seal(set(last_token, 270)),
         ] {
@@ -69,9 +77,14 @@ impl Case {
         }
 
         // Only a file with a fitting checksum gets this far. Its results mean nothing.
-        let floats = START_BYTES + 4 * MIDDLE + NOTE_BYTES;
         let fill = |value: f32| {
-            [&body[..floats], &value.to_le_bytes().repeat((body.len() - floats) / 4)].concat()
+            let mut bytes = sound.clone();
+            for floats in [blobs.start..tokens, tokens + ids.len()..blobs.end - NOTE_BYTES] {
+                bytes[floats]
+                    .chunks_mut(4)
+                    .for_each(|float| float.copy_from_slice(&value.to_le_bytes()));
+            }
+            bytes
         };
         for body in [fill(f32::NAN), fill(f32::MAX), set(last_token, Session::UNKNOWN_TOKEN)] {
             let outcome = load(seal(body))
