@@ -8,7 +8,7 @@ use std::{fmt, io, thread};
 use waste_model::{Model, Observer, Options, Plan, Prefixes, Sampler};
 
 use crate::http::{self, App, WorkerPools};
-use crate::memory::{Budget, replay_bytes};
+use crate::memory::{Budget, Purpose};
 use crate::protocols::{self, Protocol};
 use crate::replay::ReplyStore;
 use crate::shared::Shared;
@@ -36,12 +36,13 @@ pub struct Server {
 impl Server {
     /// The memory plan of a server, without opening it. Its scratch memory and its floor include
     /// the least that the server needs. What the server takes above that comes out of the expert cache.
+    /// Its context is the server's [own](Self::context).
     pub fn plan(
         dir: impl AsRef<Path>,
         options: &Options,
         settings: &Settings,
     ) -> Result<Plan, Error> {
-        Ok(Budget::divide(dir.as_ref(), options, settings)?.plan)
+        Ok(Budget::for_container(dir.as_ref(), options, settings)?.plan)
     }
 
     /// Opens the container in `dir`, which must have a tokenizer. The budget of `options` covers the
@@ -53,17 +54,20 @@ impl Server {
         observer: &mut dyn Observer,
     ) -> Result<Self, Error> {
         let dir = dir.as_ref();
-        let budget = Budget::divide(dir, options, &settings)?;
+        let budget = Budget::for_container(dir, options, &settings)?;
         let model = Model::open_with(dir, &budget.options, observer)?;
         model.tokenizer()?;
-        let prefixes = match &settings.state_dir {
+        let mut prefixes = match &settings.state_dir {
             Some(folder) => Prefixes::open(&model, folder, settings.state_limit, observer)?,
             None => Prefixes::new(&model),
         };
+        if model.plan().grows {
+            prefixes.borrow_from(&model);
+        }
         let model_id = settings.model_id.clone().unwrap_or_else(|| default_model_id(dir));
-        let (seed, capacity) = (prefixes.key().digest(0), replay_bytes(model.plan()));
+        let (seed, capacity) = (prefixes.key().digest(0), budget.limits.bytes(Purpose::Replies));
         let replies = ReplyStore::open(seed, capacity, settings.state_dir.as_deref());
-        let shared = Shared::new(model, model_id, settings, budget.limits, replies);
+        let shared = Shared::new(model, model_id, settings, options.clone(), &budget, replies);
         Sampler::new(&shared.sampling(), shared.vocab()).map_err(waste_model::Error::from)?;
         Ok(Self { shared: shared.into(), prefixes, budget })
     }
@@ -71,6 +75,12 @@ impl Server {
     /// The model.
     pub fn model(&self) -> &Model {
         &self.shared.model
+    }
+
+    /// The most positions in a prompt and its reply. If the context [grows](Plan::grows), this may be
+    /// less than the model's own plan says, since long requests take memory besides their state.
+    pub fn context(&self) -> usize {
+        self.shared.limits.context
     }
 
     /// The model's name in responses.

@@ -155,8 +155,10 @@ impl Settings {
         Self { state_limit: bytes, ..self }
     }
 
-    /// The bytes of the budget for checkpoints and for replies beyond the first. By default this is
-    /// what the model has no use for, or a quarter of the budget above its floor if that is more.
+    /// The bytes of the budget for checkpoints and for replies beyond the first. They are
+    /// reserved. By default this is what the model has no use for, or a quarter of the budget above its
+    /// floor if that is more. If the context [grows](waste_model::Plan::grows), that default is borrowed
+    /// only as checkpoints fill it, and replies may borrow all that the expert cache can lend.
     pub fn state_memory(self, bytes: u64) -> Self {
         Self { state_memory: Some(bytes), ..self }
     }

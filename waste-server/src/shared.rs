@@ -4,10 +4,10 @@ use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use waste_model::tokenizer::Tokenizer;
-use waste_model::{Grammars, Model};
+use waste_model::{Grammars, Model, Options};
 
 use crate::Settings;
-use crate::memory::{GrammarPool, RequestLimits};
+use crate::memory::{Budget, GrammarPool, RequestLimits, RequestMemory};
 use crate::metrics::Metrics;
 use crate::replay::ReplyStore;
 use crate::turns::TurnFormat;
@@ -17,7 +17,10 @@ pub(crate) struct Shared {
     pub model: Model,
     pub model_id: String,
     pub settings: Settings,
+    /// The options that the server was given, without its own share of the budget.
+    pub options: Options,
     pub limits: RequestLimits,
+    pub request_memory: RequestMemory,
     pub turn_format: TurnFormat,
     pub replies: ReplyStore,
     pub metrics: Metrics,
@@ -35,14 +38,18 @@ impl Shared {
         model: Model,
         model_id: String,
         settings: Settings,
-        limits: RequestLimits,
+        options: Options,
+        budget: &Budget,
         replies: ReplyStore,
     ) -> Self {
+        let limits = budget.limits;
         Self {
+            request_memory: RequestMemory::new(&model, budget.reserved, limits),
             turn_format: model.tokenizer().ok().and_then(TurnFormat::of).unwrap_or_default(),
             model,
             model_id,
             settings,
+            options,
             limits,
             replies,
             metrics: Metrics::default(),

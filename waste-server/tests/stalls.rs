@@ -3,6 +3,8 @@
 //! The steps announce themselves in the log, and a subscriber keeps the announcing thread there. That
 //! subscriber is global, so these tests have a process of their own and take turns in it.
 
+#[path = "support/long.rs"]
+mod long;
 #[allow(dead_code, reason = "the server's other tests use the rest")]
 mod support;
 
@@ -19,6 +21,7 @@ use waste_server::{Server, Settings};
 const WRITING: &str = "writing the checkpoint";
 const COMPILING: &str = "compiling a grammar";
 const CHECKING: &str = "checking a request";
+const STARTING: &str = "starting a reply";
 const ENCODING: &str = "encoding a block of an image";
 
 struct Holds {
@@ -267,4 +270,31 @@ fn a_reply_ends_between_two_blocks_of_another_client_s_image() {
     assert_eq!(server.client.metric("images_total"), 0.0);
     gate.open(BLOCKS);
     assert_eq!(Response::of(with_image).json()["choices"], expected.0);
+}
+
+#[test]
+fn a_reply_that_is_set_aside_for_an_older_one_goes_on_with_the_same_tokens() {
+    let (_turn, dir) = (take_turn(), long::thin_container());
+    let settings = Settings::default().state_memory(300 << 10);
+    let (options, context) = long::holding(&dir, &exact().chunk(64), &settings, 4600);
+    // With its grammar, the older reply needs all that the context leaves. It goes on for 400 tokens
+    // more than is expected of it at first, and the newer one takes that room.
+    let endless = json!({"max_tokens": -1, "grammar": "root ::= [a-z]+"});
+    let older = with(completion(&prose(context - 1424, 1), 1), endless);
+    let sampled = json!({"temperature": 1, "seed": 5, "logprobs": 2, "frequency_penalty": 0.1});
+    let newer = with(completion(&prose(300, 2), 400), sampled);
+    let alone = Running::start(&dir, &exact(), Settings::default());
+    let expected = alone.client.post(TEXT, &streamed(newer.clone())).events();
+
+    let server = Running::start(&dir, &options, settings);
+    let gate = Gate::close(STARTING, &[1]);
+    let first = server.client.start(TEXT, older.to_string());
+    gate.wait_for(1);
+    let second = server.client.post(TEXT, &streamed(newer));
+    gate.open(1);
+    assert_eq!(Response::of(first).json()["usage"]["total_tokens"], context);
+    let choices =
+        |events: Vec<Value>| Vec::from_iter(events.into_iter().map(|mut e| e["choices"].take()));
+    assert_eq!(choices(second.events()), choices(expected));
+    assert_eq!(server.client.metric("replies_set_aside_total"), 1.0);
 }

@@ -46,6 +46,9 @@ pub fn serve(args: &Serve) -> Result<()> {
     }
     warn_of_unused_defaults(server.model(), flags)?;
     conversation::announce_budget(server.model(), flags);
+    if !flags.quiet {
+        notice(format_args!("a prompt and its reply may have up to {} tokens", server.context()));
+    }
 
     interrupt::stop_before_termination()?;
     interrupt::allow(|| {

@@ -26,8 +26,12 @@ struct Server {
 
 impl Server {
     fn start(sandbox: &Sandbox, more: &[&str]) -> Self {
+        Self::with_flags(sandbox, &[&FLAGS, more].concat())
+    }
+
+    fn with_flags(sandbox: &Sandbox, flags: &[&str]) -> Self {
         let mut command = sandbox.waste(&["serve", "m", "--port=0", "-q"]);
-        let mut process = command.args(FLAGS).args(more).stderr(Stdio::piped()).spawn().unwrap();
+        let mut process = command.args(flags).stderr(Stdio::piped()).spawn().unwrap();
         let mut lines = BufReader::new(process.stderr.take().unwrap()).lines().map(Result::unwrap);
         let address =
             lines.find_map(|line| line.split_once("http://")?.1.split('/').next()?.parse().ok());
@@ -200,6 +204,41 @@ fn deep_and_wide_schemas_change_no_other_reply_and_stay_within_the_budget() {
         }
     });
     assert_eq!(choices(client, 0), solo[0]);
+    assert_eq!(client.metric("replies_failed_total"), 0.0);
+    let peak = server.peak_resident_bytes();
+    assert!(peak <= budget, "{peak} bytes were resident, with a budget of {budget}");
+}
+
+#[test]
+fn long_requests_at_once_stay_within_the_budget_without_a_context_being_set() {
+    let sandbox = Sandbox::new();
+    let config = json!({
+        "model_type": "qwen3_moe", "num_hidden_layers": 1, "hidden_size": 32, "vocab_size": 262,
+        "num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": 64, "eos_token_id": 257,
+        "num_experts": 4, "num_experts_per_tok": 1, "moe_intermediate_size": 32,
+        "max_position_embeddings": 1 << 20,
+    });
+    fs::write(sandbox.path("config.json"), config.to_string()).unwrap();
+    fs::remove_dir_all(sandbox.path("m")).unwrap();
+    sandbox.waste(&["synth", "config.json", "m"]).succeeds();
+    let plan = |budget: u64| {
+        sandbox.waste(&["serve", "m", "--plan", "--json", &format!("--budget={budget}")]).json()
+    };
+    let budget = plan(0)["floor_bytes"].as_u64().unwrap() + (200 << 20);
+    let context = plan(budget)["ctx"].as_u64().unwrap() as usize;
+    assert!(context > 30_000, "{context}");
+
+    let server = Server::with_flags(&sandbox, &[&format!("--budget={budget}"), "--no-direct-io"]);
+    let client = server.client;
+    let ask = move |len: usize, salt: usize| {
+        let ids = Vec::from_iter((0..len).map(|position| (salt + position * 7) % 250));
+        post(client, TEXT, &json!({"prompt": ids, "max_tokens": 2}).to_string()).status
+    };
+    thread::scope(|scope| {
+        for salt in 0..3 {
+            scope.spawn(move || assert_eq!([ask(context, salt), ask(5000, salt)], [400, 200]));
+        }
+    });
     assert_eq!(client.metric("replies_failed_total"), 0.0);
     let peak = server.peak_resident_bytes();
     assert!(peak <= budget, "{peak} bytes were resident, with a budget of {budget}");

@@ -29,5 +29,5 @@ def tiny_url(tmp_path_factory: pytest.TempPathFactory) -> Iterator[str]:
     model = tmp_path_factory.mktemp("models") / "tiny"
     synth = [os.environ["WASTE_BINARY"], "synth", "tiny", model]
     subprocess.run(synth, check=True, capture_output=True)
-    with serve(model, "--precision=exact", "--threads=1") as url:
+    with serve(model, "--precision=exact", "--threads=1", "--ctx=4096") as url:
         yield url

@@ -136,7 +136,7 @@ def test_typed_errors(client: openai.OpenAI) -> None:
         ask(client, "Hi", temperature=3)
     assert refusal.value.param == "temperature"
     with pytest.raises(openai.BadRequestError) as refusal:
-        ask(client, "word " * 5000, stream=True)
+        ask(client, "word " * 140_000, stream=True)
     assert refusal.value.code == "context_length_exceeded"
     with pytest.raises(openai.AuthenticationError):
         ask(client.with_options(api_key="another"), "Hi")

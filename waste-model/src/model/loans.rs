@@ -4,7 +4,7 @@ use waste_cache::Loan;
 use waste_io::Ram;
 
 use super::Model;
-use crate::{ContextAdvice, Options, Plan, Session};
+use crate::{ContextAdvice, Options, Plan, Result, Session};
 
 /// What a model's plan was made from, besides its manifest and its vision tower.
 pub(super) struct PlanInputs {
@@ -45,10 +45,15 @@ impl Model {
     /// What would make room for a sequence of this many positions in all. After
     /// [`Error::ContextFull`](crate::Error::ContextFull), those are `context - room + needed`.
     pub fn context_advice(&self, positions: usize) -> ContextAdvice {
-        let PlanInputs { options, tokenizer_bytes, ram } = &self.plan_inputs;
+        ContextAdvice::find(positions, &self.plan_inputs.options, |options| self.plan_for(options))
+            .expect("no budget or width is out of range")
+    }
+
+    /// The plan that its container would have under other `options`, without reading any file. It knows
+    /// of a vision tower only if the model [takes images](Self::takes_images).
+    pub fn plan_for(&self, options: &Options) -> Result<Plan> {
+        let PlanInputs { tokenizer_bytes, ram, .. } = self.plan_inputs;
         let tower = self.image_encoder.as_ref().map(|encoder| &encoder.config);
-        let plan =
-            |options: &Options| Plan::new(self.manifest(), *tokenizer_bytes, tower, options, *ram);
-        ContextAdvice::find(positions, options, plan).expect("no budget or width is out of range")
+        Plan::new(self.manifest(), tokenizer_bytes, tower, options, ram)
     }
 }

@@ -56,7 +56,8 @@ impl Model {
         let mut cache = start_cache(banks, &architecture, slots, options)?;
         let spare_cache = plan.expert_cache()? - plan.min_expert_cache;
         let least_slots = (plan.min_expert_cache / plan.record_bytes) as usize;
-        let lender = cache.lender(plan.lendable_bytes - spare_cache, least_slots);
+        let reserved = options.lent_reserve.min(options.reserved);
+        let lender = cache.lender(plan.lendable_bytes - spare_cache + reserved, least_slots);
         let (engine, mut scratch) = start_compute(&architecture, &plan, tower.as_ref(), options)?;
         let row_cache = plan.row_cache_bytes as usize;
         scratch.tables = TableReader::open(&container, plan.batch_tokens, row_cache, options)?;

@@ -43,6 +43,7 @@ pub(crate) enum CheckPolicy {
 pub struct Options {
     pub(crate) budget: u64,
     pub(crate) reserved: u64,
+    pub(crate) lent_reserve: u64,
     pub(crate) exclusive: bool,
     pub(crate) context: usize,
     pub(crate) threads: usize,
@@ -102,6 +103,13 @@ impl Options {
     /// Bytes of the budget that the caller keeps for data of its own. They raise the floor.
     pub fn reserve(self, bytes: u64) -> Self {
         Self { reserved: bytes, ..self }
+    }
+
+    /// How many of the [reserved](Self::reserve) bytes are for further sessions and other
+    /// [loans](crate::Model::borrow). Those use them before they shrink the expert cache, and may
+    /// exceed [`Plan::lendable_bytes`](crate::Plan::lendable_bytes) by as much.
+    pub fn lend_reserved(self, bytes: u64) -> Self {
+        Self { lent_reserve: bytes, ..self }
     }
 
     /// Whether to fail with [`Error::Busy`](crate::Error::Busy) if another process has the container

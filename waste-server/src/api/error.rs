@@ -1,6 +1,8 @@
 //! Why a request is refused or fails.
 
-use std::fmt::Display;
+use std::fmt::{self, Display};
+
+use waste_model::ContextAdvice;
 
 /// An error for a client. `http` gives it a status, and the client's protocol gives it a body.
 #[derive(Clone, Debug)]
@@ -21,6 +23,28 @@ pub(crate) struct Overflow {
     /// Whether the whole prompt was counted.
     pub is_exact: bool,
     pub context: usize,
+    pub remedy: Remedy,
+}
+
+/// What can be done about a prompt that is too long. It is displayed as a sentence.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Remedy {
+    pub advice: ContextAdvice,
+    /// Whether the advice is for the whole prompt, rather than for the part that was counted.
+    pub is_exact: bool,
+}
+
+impl Display for Remedy {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.advice {
+            ContextAdvice::SetContext => write!(f, "Shorten it, or raise the server's --ctx."),
+            advice @ ContextAdvice::Budget { .. } => {
+                let part = if self.is_exact { "" } else { " for as much as was counted," };
+                write!(f, "Shorten it, or restart the server:{part} {advice}.")
+            }
+            advice => write!(f, "Shorten it, since {advice}."),
+        }
+    }
 }
 
 /// The causes of errors that a client may want to tell apart.

@@ -9,7 +9,7 @@ mod field_names;
 mod request;
 mod response;
 
-pub(crate) use self::error::{ApiError, ErrorKind, Overflow, Result, invalid, unsupported};
+pub(crate) use self::error::{ApiError, ErrorKind, Overflow, Remedy, Result, invalid, unsupported};
 pub(crate) use self::event::{FinishReason, ReplyEvent};
 pub(crate) use self::field_names::FieldNames;
 pub(crate) use self::request::{Chat, Completion, Input, Prompt, Request, Thinking};

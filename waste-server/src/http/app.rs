@@ -1,11 +1,14 @@
 //! The state that the handlers of all routes share.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::time::Instant;
 
-use tokio::sync::Semaphore;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::workers::WorkerPools;
+use crate::api::{ApiError, ErrorKind, Result};
+use crate::memory::Purpose;
 use crate::protocols::Conventions;
 use crate::scheduler::RequestQueue;
 use crate::shared::Shared;
@@ -18,9 +21,11 @@ pub(crate) struct App {
     /// It has a permit for each byte that bodies may take until they have been prepared.
     pub(super) body_memory: Arc<Semaphore>,
     /// It has a permit for each slot in the queue.
-    pub(super) queue_slots: Arc<Semaphore>,
+    queue_slots: Arc<Semaphore>,
+    /// The memory of the requests in those slots.
+    queued_bytes: Arc<AtomicUsize>,
     /// It has a permit for each KiB that large responses may take until they have been sent.
-    pub(super) response_memory: Arc<Semaphore>,
+    response_memory: Arc<Semaphore>,
     pub(super) started: Instant,
 }
 
@@ -31,11 +36,65 @@ impl App {
             shared,
             queue,
             workers,
-            body_memory: Semaphore::new(limits.reading_bytes()).into(),
+            body_memory: Semaphore::new(limits.bytes(Purpose::Reading)).into(),
             queue_slots: Semaphore::new(limits.queue_slots).into(),
-            response_memory: Semaphore::new(limits.response_bytes >> 10).into(),
+            queued_bytes: Arc::default(),
+            response_memory: Semaphore::new(limits.bytes(Purpose::Responses) >> 10).into(),
             started: Instant::now(),
         }
+    }
+
+    /// Sees to it that `purpose` has `bytes` of memory.
+    pub(super) async fn cover(&self, purpose: Purpose, bytes: usize) -> Result<()> {
+        if !self.shared.request_memory.lacks(purpose, bytes) {
+            return Ok(());
+        }
+        let shared = self.shared.clone();
+        let cover = move || {
+            shared.request_memory.cover(purpose, bytes);
+            Ok(())
+        };
+        self.workers.light.run(cover).await
+    }
+
+    /// The memory that bodies have taken.
+    pub(super) fn body_bytes(&self) -> usize {
+        self.shared.limits.bytes(Purpose::Reading) - self.body_memory.available_permits()
+    }
+
+    /// Takes so many `slots` of the queue, for something that holds `bytes`.
+    pub(super) async fn take_slots(&self, slots: usize, bytes: usize) -> Result<QueueSlots> {
+        let _permit = acquire(&self.queue_slots, slots)?;
+        let all = self.queued_bytes.fetch_add(bytes, SeqCst) + bytes;
+        let slots = QueueSlots { _permit, bytes, all: self.queued_bytes.clone() };
+        self.cover(Purpose::Queue, all).await.map(|()| slots)
+    }
+
+    /// Takes the memory for a response of up to `bytes`.
+    pub(super) async fn take_response_memory(&self, bytes: usize) -> Result<OwnedSemaphorePermit> {
+        let permit = acquire(&self.response_memory, bytes >> 10)?;
+        let free = self.response_memory.available_permits() << 10;
+        let taken = self.shared.limits.bytes(Purpose::Responses) - free;
+        self.cover(Purpose::Responses, taken).await.map(|()| permit)
+    }
+}
+
+/// Takes `count` permits, or refuses the request if they are not free now.
+fn acquire(permits: &Arc<Semaphore>, count: usize) -> Result<OwnedSemaphorePermit> {
+    let full = |_| ApiError::new(ErrorKind::QueueFull, "the queue is full");
+    permits.clone().try_acquire_many_owned(count as u32).map_err(full)
+}
+
+/// Slots of the queue, which are free again when this is dropped.
+pub(super) struct QueueSlots {
+    _permit: OwnedSemaphorePermit,
+    bytes: usize,
+    all: Arc<AtomicUsize>,
+}
+
+impl Drop for QueueSlots {
+    fn drop(&mut self) {
+        self.all.fetch_sub(self.bytes, SeqCst);
     }
 }
 

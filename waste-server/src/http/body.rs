@@ -15,8 +15,9 @@ use waste_model::format::decode_text;
 use super::app::App;
 use super::repair;
 use crate::api::{ApiError, ErrorKind, Result};
-use crate::memory::{SMALL_BODY_BYTES, light_work_bytes};
+use crate::memory::{Purpose, SMALL_BODY_BYTES, light_work_bytes};
 use crate::protocols::may_name_stored;
+use crate::shared::Shared;
 
 /// The deepest nesting of a body's JSON.
 const MAX_DEPTH: usize = 64;
@@ -35,7 +36,7 @@ pub(super) fn discard(body: Body) {
 
 /// Reads a whole body. The permit is its share of the budget, and must be kept while the bytes are.
 pub(super) async fn read(app: &App, request: Request) -> Result<(Vec<u8>, OwnedSemaphorePermit)> {
-    let declared = declared_length(request.headers(), app.shared.limits.body_bytes);
+    let declared = declared_length(request.headers(), app.shared.limits.body_bytes());
     let mut chunks = request.into_body().into_data_stream();
     let body = match declared {
         Ok(declared) => receive(app, declared, &mut chunks).await,
@@ -69,7 +70,7 @@ async fn receive(
     declared: Option<usize>,
     chunks: &mut BodyDataStream,
 ) -> Result<(Vec<u8>, OwnedSemaphorePermit)> {
-    let limit = app.shared.limits.body_bytes;
+    let limit = app.shared.limits.body_bytes();
     let mut room = declared.unwrap_or(SMALL_BODY_BYTES);
     let mut permit = reserve(app, room).await?;
     let (mut bytes, mut started) = (Vec::with_capacity(room), Instant::now());
@@ -105,7 +106,11 @@ async fn reserve(app: &App, len: usize) -> Result<OwnedSemaphorePermit> {
     let permit =
         timeout(2 * READ_TIMEOUT, app.body_memory.clone().acquire_many_owned(permits)).await;
     let busy = || ApiError::new(ErrorKind::Unavailable, "other large bodies are being read");
-    permit.ok().and_then(Result::ok).ok_or_else(busy)
+    let permit = permit.ok().and_then(Result::ok).ok_or_else(busy)?;
+    if permits > 0 {
+        app.cover(Purpose::Reading, app.body_bytes()).await?;
+    }
+    Ok(permit)
 }
 
 /// Reserves the memory for preparing a body, if that is sure to be light work and the memory is free.
@@ -114,12 +119,14 @@ pub(super) fn reserve_light_work(app: &App, bytes: &[u8]) -> Option<OwnedSemapho
     if light_work_bytes(bytes.len(), 0) > MAX_LIGHT_WORK_BYTES || bytes.contains(&0) {
         return None;
     }
-    let needed = light_work_bytes(bytes.len(), measure(bytes).values);
+    let needed = light_work_bytes(bytes.len(), count_values(bytes));
     // A small file can be a large image.
     let may_have_image =
         app.shared.model.takes_images() && bytes.windows(6).any(|word| word == b"\"image");
     let is_light = needed <= MAX_LIGHT_WORK_BYTES && !may_have_image && !may_name_stored(bytes);
-    is_light.then(|| app.body_memory.clone().try_acquire_many_owned(needed as u32).ok())?
+    let is_covered = !app.shared.request_memory.lacks(Purpose::Reading, app.body_bytes() + needed);
+    (is_light && is_covered)
+        .then(|| app.body_memory.clone().try_acquire_many_owned(needed as u32).ok())?
 }
 
 fn too_large(message: String) -> ApiError {
@@ -130,8 +137,10 @@ fn malformed(reason: impl std::fmt::Display) -> ApiError {
     ApiError::new(ErrorKind::InvalidRequest, format_args!("the body {reason}"))
 }
 
-/// Parses a JSON object of at most `max_values`, in UTF-8 or in UTF-16 with a byte order mark.
-pub(super) fn parse(bytes: Vec<u8>, max_values: usize) -> Result<Value> {
+/// Parses a JSON object within the limits, in UTF-8 or in UTF-16 with a byte order mark.
+pub(super) fn parse(shared: &Shared, bytes: Vec<u8>) -> Result<Value> {
+    let max_values = shared.limits.json_values();
+    shared.request_memory.cover_body(bytes.len(), 0);
     let text = decode_text(&bytes, Path::new("the body"))
         .map_err(|error| ApiError::new(ErrorKind::InvalidRequest, error))?
         .into_owned();
@@ -143,11 +152,17 @@ pub(super) fn parse(bytes: Vec<u8>, max_values: usize) -> Result<Value> {
     } else if values > max_values {
         return Err(too_large(format!("the body has over {max_values} JSON values")));
     }
+    shared.request_memory.cover_body(text.len(), values);
     match serde_json::from_slice(&text) {
         Ok(object @ Value::Object(_)) => Ok(object),
         Ok(_) => Err(malformed("must be a JSON object")),
         Err(cause) => Err(malformed(format_args!("is not valid JSON: {cause}"))),
     }
+}
+
+/// An estimate of the number of values in JSON text.
+pub(super) fn count_values(json: &[u8]) -> usize {
+    measure(json).values
 }
 
 #[derive(Debug, PartialEq)]

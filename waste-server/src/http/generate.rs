@@ -1,13 +1,12 @@
 //! Taking a prepared request through the queue to its response.
 
-use std::sync::Arc;
-
 use axum::response::Response;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::app::Context;
+use super::body::count_values;
 use super::respond::{self, Permits};
-use crate::api::{ApiError, ErrorKind, Result, invalid};
+use crate::api::{ApiError, Result, invalid};
+use crate::memory::Purpose;
 use crate::prepare::{Grammar, GrammarSource, PreparedRequest};
 use crate::protocols::Encoder;
 
@@ -19,23 +18,26 @@ pub(super) async fn generate(
     encoder: Encoder,
 ) -> Result<Response> {
     let (app, limits) = (&cx.app, cx.app.shared.limits);
-    if request.response_bytes() > limits.response_bytes {
+    if request.response_bytes() > limits.bytes(Purpose::Responses) {
         return Err(response_too_large(&request));
     }
-    let slots_for = |bytes: usize| bytes.div_ceil(limits.slot_bytes).min(limits.queue_slots);
-    let slots = slots_for(request.bytes());
+    let slots_for = |bytes: usize| bytes.div_ceil(limits.slot_bytes()).min(limits.queue_slots);
+    let (bytes, reserved) = (request.bytes(), app.shared.request_memory.reserved);
+    let slots = slots_for(bytes);
     let permits = Permits {
-        _queue_slots: acquire(&app.queue_slots, slots)?,
-        _response_memory: acquire(&app.response_memory, request.response_bytes() >> 10)?,
+        _queue_slots: app.take_slots(slots, bytes.next_multiple_of(reserved.slot_bytes())).await?,
+        _response_memory: app.take_response_memory(request.response_bytes()).await?,
     };
     if let Some(source) = grammar {
         // The grammar's text takes room in the queue until it has been compiled.
-        let more_slots = slots_for(request.bytes() + source.bytes()) - slots;
-        let permit = acquire(&app.queue_slots, more_slots)?;
+        let more_slots = slots_for(bytes + source.bytes()) - slots;
+        let permit = app.take_slots(more_slots, source.bytes()).await?;
         let (shared, replies) = (app.shared.clone(), request.replies());
         let compiled = app.workers.grammars.run(move || {
             let _permit = permit;
             tracing::debug!("compiling a grammar of {} bytes", source.bytes());
+            let values = source.texts().iter().map(|text| count_values(text.as_bytes())).sum();
+            shared.request_memory.cover(Purpose::Compiling, limits.compiling_bytes(values));
             Grammar::compile(&shared, &source, replies)
         });
         request.grammar = compiled.await?;
@@ -61,10 +63,4 @@ fn response_too_large(request: &PreparedRequest) -> ApiError {
             "with this many replies and scores, the RAM budget needs a lower limit",
         )
     }
-}
-
-/// Takes `count` permits, or refuses the request if they are not free now.
-pub(super) fn acquire(permits: &Arc<Semaphore>, count: usize) -> Result<OwnedSemaphorePermit> {
-    let full = |_| ApiError::new(ErrorKind::QueueFull, "the queue is full");
-    permits.clone().try_acquire_many_owned(count as u32).map_err(full)
 }

@@ -11,7 +11,7 @@ use futures_util::{StreamExt, stream};
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::{sleep, timeout};
 
-use super::app::Context;
+use super::app::{Context, QueueSlots};
 use crate::api::{ApiError, ErrorKind, Result};
 use crate::protocols::{JsonParts, StreamEncoder, WholeEncoder};
 use crate::scheduler::EventStream;
@@ -23,7 +23,7 @@ const NO_BUFFERING: (&str, &str) = ("x-accel-buffering", "no");
 
 /// A request's shares of the server's limits. They are held until its response has been sent.
 pub(super) struct Permits {
-    pub _queue_slots: OwnedSemaphorePermit,
+    pub _queue_slots: QueueSlots,
     pub _response_memory: OwnedSemaphorePermit,
 }
 

@@ -11,7 +11,7 @@ use axum::{RequestExt, Router, middleware};
 use serde_json::{Value, json};
 
 use super::app::{App, Context};
-use super::generate::{acquire, generate};
+use super::generate::generate;
 use super::{body, guard, respond};
 use crate::api::{ApiError, ErrorKind, Result};
 use crate::prepare::prepare;
@@ -63,7 +63,7 @@ async fn handle(cx: &Context, request: Request, handler: Handler) -> Result<Resp
         Handler::Listing(answer) => {
             let listing = with_input(&cx.app, request, move |shared, input| answer(shared, input));
             let Listing { bytes, parts } = listing.await?;
-            Ok(respond::parts(parts, acquire(&cx.app.response_memory, bytes >> 10)?))
+            Ok(respond::parts(parts, cx.app.take_response_memory(bytes).await?))
         }
         Handler::Generate(read) => {
             let prepared = with_input(&cx.app, request, move |shared, input| {
@@ -107,7 +107,7 @@ async fn with_input<T: Send + 'static>(
     let result = pool.run(move || {
         let _permits = (body_permit, light_permit);
         tracing::debug!("checking a request of {} bytes", bytes.len());
-        work(&shared, body::parse(bytes, shared.limits.json_values)?)
+        work(&shared, body::parse(&shared, bytes)?)
     });
     result.await
 }

@@ -1,15 +1,16 @@
 //! Preparing a conversation, by rendering it in the model's chat format.
 
 use serde_json::{Value, json};
-use waste_model::tokenizer::{Effort, Request};
+use waste_model::tokenizer::{Effort, Mode, Request};
 
 use super::attachments;
 use super::grammar::GrammarSource;
 use super::history::History;
+use super::overflow::refuse_if_far_too_long;
 use super::prepared::PreparedRequest;
 use super::rules::{ReplyRules, continued_message, thinking_variables};
 use super::thinking::resolve_thinking;
-use super::tokens::{refuse_if_far_too_long, set_prompt, tokenizer_error};
+use super::tokens::{set_prompt, tokenizer_error};
 use crate::api::{Chat, Result};
 use crate::shared::Shared;
 
@@ -37,7 +38,7 @@ pub(super) fn prepare(
     for key in ["messages", "tools", "documents", "controls", "chat_template_kwargs"] {
         collect_texts(&json[key], keeps_thoughts, &mut texts);
     }
-    refuse_if_far_too_long(shared, "messages", &texts)?;
+    refuse_if_far_too_long(shared, "messages", &texts, Mode::Text)?;
 
     let refusal = |error| tokenizer_error("messages", error);
     let rules = ReplyRules::read(shared, &json)?;

@@ -4,8 +4,9 @@ use waste_model::Image;
 use waste_model::tokenizer::Mode;
 
 use super::infill::Infill;
+use super::overflow::{refuse_if_far_too_long, too_long};
 use super::prepared::PreparedRequest;
-use super::tokens::{encode_up_to, far_too_many, set_prompt, too_long};
+use super::tokens::{encode_up_to, set_prompt};
 use super::{MAX_CHOICES, images};
 use crate::api::{Completion, Prompt, Result, invalid, unsupported};
 use crate::shared::Shared;
@@ -73,7 +74,10 @@ fn infill(shared: &Shared) -> Result<Infill> {
 }
 
 fn encode(shared: &Shared, param: &str, text: &str, mode: Mode) -> Result<Vec<u32>> {
-    let limit = far_too_many(shared);
-    let ids = encode_up_to(shared, param, text, mode, limit)?;
-    ids.ok_or_else(|| too_long(shared, param, limit, false))
+    let limit = shared.request_memory.far_too_many_tokens();
+    if let Some(ids) = encode_up_to(shared, param, text, mode, limit)? {
+        return Ok(ids);
+    }
+    refuse_if_far_too_long(shared, param, &[text], mode)?;
+    Err(too_long(shared, param, limit, false))
 }

@@ -26,7 +26,7 @@ pub(crate) enum GrammarSource {
 
 impl GrammarSource {
     /// The texts that say what the grammar is.
-    fn texts(&self) -> [&str; 2] {
+    pub fn texts(&self) -> [&str; 2] {
         match self {
             Self::Rules(rules) => [rules.text(), ""],
             Self::Gbnf { grammar, frame } => [grammar, frame.as_deref().unwrap_or_default()],

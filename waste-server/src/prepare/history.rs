@@ -40,7 +40,7 @@ impl<'a> History<'a> {
             context: Context::new(&request.sampling, pictures),
             images: pictures.iter().map(|picture| Image::markup_for(picture.size())).collect(),
             for_parser: keys.into_iter().map(|key| (key, for_parser[key].clone())).collect(),
-            max_len: shared.model.plan().ctx.saturating_sub(expansion + 1),
+            max_len: shared.limits.context.saturating_sub(expansion + 1),
             max_tokens: request.max_tokens,
         }
     }

@@ -7,8 +7,9 @@ use base64::prelude::BASE64_STANDARD_NO_PAD;
 use serde_json::Value;
 use waste_model::vision::Picture;
 
-use super::tokens::too_long;
+use super::overflow::too_long;
 use crate::api::{ApiError, ErrorKind, Result, invalid};
+use crate::memory::Purpose;
 use crate::shared::Shared;
 
 /// Decodes the images of a request. Each source comes with the path of its field, for errors.
@@ -45,9 +46,11 @@ impl<'a> Decoder<'a> {
         }
         let picture = read(shared, source).map_err(|reason| invalid(&param, reason))?;
         self.positions += picture.positions();
-        if self.positions >= shared.model.plan().ctx {
+        if self.positions >= shared.limits.context {
             return Err(too_long(shared, &param, self.positions, false));
         }
+        let pixels = shared.limits.with_context(self.positions).bytes(Purpose::Images);
+        shared.request_memory.cover(Purpose::Images, pixels);
         self.pictures.push(picture);
         Ok(())
     }

@@ -5,8 +5,10 @@ use std::ops::ControlFlow;
 use waste_model::tokenizer::{self, Mode};
 use waste_model::vision::Picture;
 
+use super::overflow::too_long;
 use super::prepared::{PreparedPrompt, PreparedRequest};
-use crate::api::{ApiError, ErrorKind, Overflow, Result, invalid};
+use crate::api::{ApiError, ErrorKind, Result, invalid};
+use crate::memory::Purpose;
 use crate::shared::Shared;
 
 /// Gives a request a prompt, in which each image's placeholder is expanded to all of its positions.
@@ -21,13 +23,17 @@ pub(super) fn set_prompt(
     let positions: Vec<_> = pictures.iter().map(Picture::positions).collect();
     let expanded = shared.model.expand_images(prompt, &positions);
     let (prompt, starts) = expanded.map_err(|error| invalid(param, error))?;
-    let context = shared.model.plan().ctx;
+    let context = shared.limits.context;
     if prompt.is_empty() {
         return Err(invalid(param, "is empty"));
     } else if prompt.len() + request.max_tokens.min(1) > context {
         return Err(too_long(shared, param, prompt.len(), true));
     }
     refuse_unknown_ids(shared, param, &prompt)?;
+    if request.prompt_logprobs().is_some() {
+        let scores = shared.limits.with_context(prompt.len()).bytes(Purpose::Scores);
+        shared.request_memory.cover(Purpose::Scores, scores);
+    }
     let token_len = |&id: &u32| shared.tokenizer().token_bytes(id).map_or(0, <[u8]>::len);
     request.prompts.push(PreparedPrompt {
         images: starts.into_iter().zip(pictures).collect(),
@@ -64,49 +70,6 @@ pub(crate) fn encode_up_to(
     let encoded = shared.tokenizer().encode_each(text, mode, keep);
     encoded.map_err(|error| tokenizer_error(param, error))?;
     Ok(fits.then_some(ids))
-}
-
-/// The number of tokens above which a prompt is refused without being counted to its end.
-pub(super) fn far_too_many(shared: &Shared) -> usize {
-    2 * shared.model.plan().ctx + 1024
-}
-
-/// Refuses texts that have far more tokens than the context, without keeping those tokens.
-///
-/// Rendering and encoding copy a text several times. The budget allows that only for one that nearly
-/// fits.
-pub(super) fn refuse_if_far_too_long(shared: &Shared, param: &str, texts: &[&str]) -> Result<()> {
-    let (limit, mut tokens) = (far_too_many(shared), 0);
-    if texts.iter().map(|text| text.len()).sum::<usize>() <= limit {
-        return Ok(());
-    }
-    for text in texts {
-        let count = |_| {
-            tokens += 1;
-            if tokens > limit { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
-        };
-        let counted = shared.tokenizer().encode_each(text, Mode::Text, count);
-        counted.map_err(|error| tokenizer_error(param, error))?;
-        if tokens > limit {
-            return Err(too_long(shared, param, limit, false));
-        }
-    }
-    Ok(())
-}
-
-/// The error for a prompt of this many `tokens`, which do not fit the context. Unless the count
-/// `is_exact`, the prompt has more.
-pub(super) fn too_long(shared: &Shared, param: &str, tokens: usize, is_exact: bool) -> ApiError {
-    let context = shared.model.plan().ctx;
-    let over = if is_exact { "" } else { "over " };
-    // Clients such as LiteLLM recognise an overflow by the first sentence, which is OpenAI's.
-    let reason = format!(
-        "This model's maximum context length is {context} tokens. However, the prompt has \
-         {over}{tokens} tokens, which leaves no room for a reply. Shorten it, or raise \
-         the server's --ctx."
-    );
-    let error = invalid(param, reason).with_kind(ErrorKind::ContextLengthExceeded);
-    ApiError { overflow: Some(Overflow { tokens, is_exact, context }), ..error }
 }
 
 /// Converts an error of the tokenizer. It is blamed on `param`, unless it names a field itself.

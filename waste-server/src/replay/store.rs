@@ -57,6 +57,11 @@ impl ReplyStore {
         lock(&self.replies).by_time.is_empty()
     }
 
+    /// The memory that the replies take.
+    pub fn bytes(&self) -> usize {
+        lock(&self.replies).bytes
+    }
+
     pub(super) fn hasher(&self) -> PromptHasher {
         PromptHasher(Sha256::new_with_prefix(self.seed))
     }

@@ -1,15 +1,18 @@
 //! Starting queued replies, each from the longest prefix that has been computed before.
 
 use std::rc::Rc;
+use std::time::Instant;
 
 use waste_model::{PrefixKey, Result};
 
 use super::Scheduler;
 use super::choice::Choice;
-use super::claims::{MemoryClaim, can_finish};
+use super::claims::MemoryClaim;
 use super::job::Job;
+use super::progress::PrefillProgress;
 use super::submission::ReplyHandle;
 use super::writers::LendableSession;
+use crate::memory::Purpose;
 
 /// A reply in the queue.
 pub(super) struct WaitingReply {
@@ -20,12 +23,16 @@ pub(super) struct WaitingReply {
     pub key: Option<PrefixKey>,
 }
 
-impl Scheduler<'_> {
+impl<'a> Scheduler<'a> {
     /// Starts as many queued replies as there is room for.
     ///
     /// Requests with the fewest running replies go first, and among those the oldest. A reply is
     /// overtaken otherwise only while it waits for another one to compute its prefix.
     pub(super) fn admit(&mut self) {
+        self.resume_set_aside();
+        if !self.set_aside.is_empty() {
+            return;
+        }
         let (parallel, mut position) = (self.shared.settings.parallel, 0);
         while self.jobs.len() + position < parallel && position < self.waiting.len() {
             let running = |handle: &ReplyHandle| {
@@ -74,10 +81,9 @@ impl Scheduler<'_> {
         running.chain(lent.map(|other| other.common(key))).any(gives_half)
     }
 
-    fn has_room_for(&self, claim: MemoryClaim) -> bool {
+    pub(super) fn has_room_for(&self, claim: MemoryClaim) -> bool {
         let claims = [self.claims(), vec![claim]].concat();
-        (self.jobs.is_empty() || can_finish(&claims, self.capacity))
-            && !self.must_wait_for_writes(claim.now)
+        (self.jobs.is_empty() || self.can_finish(&claims)) && !self.must_wait_for_writes(claim.now)
     }
 
     /// Makes a job of a reply. `earlier` holds the tokens that an interrupted try had generated.
@@ -88,9 +94,23 @@ impl Scheduler<'_> {
         earlier: &[u32],
         claim: MemoryClaim,
     ) -> Result<()> {
-        let (model, plan) = (&self.shared.model, self.shared.model.plan());
+        tracing::debug!("starting a reply");
         let mut choice = Choice::start(self.shared, handle.clone(), key, earlier)?;
+        self.scores.raise_limit(self.shared.request_memory.covered(Purpose::Scores));
         choice.recall_scores(&mut self.scores);
+        self.start_job(choice, claim)?;
+        let job = self.jobs.last().expect("the job that has just started");
+        self.shared.metrics.prompt_tokens.add(job.choice.prompt_len());
+        self.shared.metrics.cached_tokens.add(job.cached);
+        Ok(())
+    }
+
+    /// Gives a reply a session with as many of its tokens as have been computed before, and makes it
+    /// the newest job.
+    pub(super) fn start_job(&mut self, mut choice: Choice<'a>, claim: MemoryClaim) -> Result<()> {
+        let (model, plan) = (&self.shared.model, self.shared.model.plan());
+        let handle = &choice.handle;
+        self.make_room_for_checkpoints(choice.key.tokens().len());
         let (key, prompt_len, unscored) =
             (&choice.key, choice.prompt_len(), choice.next_to_score());
         // A token that lacks its score needs the logits before it, so reuse ends there.
@@ -130,7 +150,7 @@ impl Scheduler<'_> {
                 // At first room is made only for the restored copy. Making more could evict the very
                 // checkpoint that is about to be restored.
                 self.prefixes.touch(reusable);
-                self.make_room(plan.session_bytes(saved.min(prompt_len + earlier.len())));
+                self.make_room(plan.session_bytes(saved));
                 let mut session = model.session()?;
                 let reused = self.prefixes.restore(&mut session, reusable)?;
                 (session, reused, 0)
@@ -141,8 +161,7 @@ impl Scheduler<'_> {
             choice.add_scores(next.scores, &mut self.scores);
         }
         let cached = reused.min(prompt_len);
-        self.shared.metrics.prompt_tokens.add(prompt_len);
-        self.shared.metrics.cached_tokens.add(cached);
+        let progress = PrefillProgress::start(choice.key.tokens().len(), reused, Instant::now());
         self.jobs_started += 1;
         let mut job = Job {
             id: self.jobs_started,
@@ -151,6 +170,7 @@ impl Scheduler<'_> {
             encoding: None,
             attached_until: 0,
             cached,
+            progress: progress.into(),
             is_prefilling: true,
             must_run_alone: false,
             last_pass: 0,
@@ -158,7 +178,7 @@ impl Scheduler<'_> {
             granted: claim.now,
         };
         self.plan_checkpoints(&mut job);
-        let free = self.capacity.saturating_sub(self.granted_bytes() + self.writing_bytes());
+        let free = self.memory.capacity.saturating_sub(self.granted_bytes() + self.writing_bytes());
         job.granted = claim.now.max(job.claim().now.min(free));
         self.jobs.push(job);
         self.make_room(0);
@@ -171,13 +191,14 @@ impl Scheduler<'_> {
     fn plan_checkpoints(&self, job: &mut Job) {
         let (model, size) = (&self.shared.model, self.shared.model.plan().recurrent_bytes);
         let free = self
+            .memory
             .capacity
             .saturating_sub(self.granted_bytes() + self.writing_bytes() + job.claim().now);
         let most = free.checked_div(2 * size).map_or(0, |count| count.max(1) as usize);
         for position in job.checkpoint_positions(model) {
             let claims = [self.claims(), vec![job.claim().plus(size)]].concat();
             let has_room = job.session.checkpoints() < most
-                && can_finish(&claims, self.capacity)
+                && self.can_finish(&claims)
                 && !self.must_wait_for_writes(job.claim().now + size);
             if !has_room || job.session.checkpoint_at(position).is_err() {
                 return;

@@ -1,21 +1,32 @@
 //! Sharing memory between the replies under way.
 //!
 //! A session takes memory only as it grows, and most replies end long before their limit. So each
-//! reply is granted what it needs now, but only while every older reply could still reach its limit.
-//! A reply that is refused keeps its state and waits. The oldest reply waits only for memory from
-//! which a checkpoint is being written.
+//! reply is granted what it needs now, but only while every older reply could still reach the length
+//! that is expected of it. A reply that is refused keeps its state and waits. The oldest reply waits
+//! only for memory from which a checkpoint is being written.
+//!
+//! With a fixed context, a reply is expected to reach its limit. Where the context grows, that limit
+//! may be all of the memory, and no two replies would run together. Less is expected then, and if the
+//! oldest reply goes on beyond that, the newest are [set aside](super::set_aside).
 
 use super::submission::ReplyHandle;
-use crate::memory::reply_bytes;
+use crate::memory::{embedding_bytes, reply_bytes};
 use crate::shared::Shared;
+
+/// The positions by which a long reply is expected to grow from wherever it is.
+const EXPECTED_GROWTH: usize = 1024;
 
 /// The bytes that a reply needs.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct MemoryClaim {
     /// What it needs for its next pass.
     pub now: u64,
+    /// What it needs at the length that is expected of it.
+    pub expected: u64,
     /// What it needs if it reaches its limit of tokens.
     pub peak: u64,
+    /// What it keeps if it is set aside: its tokens, its sampler and its grammar.
+    pub kept: u64,
 }
 
 impl MemoryClaim {
@@ -29,28 +40,33 @@ impl MemoryClaim {
     ) -> Self {
         let (model, plan) = (&shared.model, shared.model.plan());
         let (request, prompt) = (handle.request(), handle.prompt());
+        let reserved = shared.request_memory.reserved.context;
         let longest = positions.max(prompt.tokens.len() + prompt.max_tokens);
-        let paused = if is_prefilling { positions.min(plan.batch_tokens) as u64 } else { 0 };
-        let sessions =
-            Self { now: plan.session_bytes(positions), peak: plan.session_bytes(longest) };
+        let expected = longest.min(reserved.max(positions + EXPECTED_GROWTH));
         let grammar = request.grammar.as_ref().map_or(0, |_| shared.limits.constraint_bytes);
-        let own = reply_bytes(plan, shared.vocab()) + grammar;
-        let images: usize = prompt.images.iter().map(|(_, picture)| picture.positions()).sum();
-        let embeddings = (4 * images * model.manifest().model().hidden) as u64;
-        sessions.plus(own + embeddings + paused * plan.paused_token_bytes)
+        let own = |positions: usize| reply_bytes(positions.max(reserved), shared.vocab()) + grammar;
+        let images = prompt.images.iter().map(|(_, picture)| picture.positions()).sum();
+        let paused = if is_prefilling { positions.min(plan.batch_tokens) as u64 } else { 0 };
+        let passing = embedding_bytes(model.manifest(), images) + paused * plan.paused_token_bytes;
+        let at = |positions| plan.session_bytes(positions) + own(positions) + passing;
+        Self { now: at(positions), expected: at(expected), peak: at(longest), kept: own(positions) }
     }
 
+    /// The claim with `bytes` more for its session.
     pub fn plus(self, bytes: u64) -> Self {
-        Self { now: self.now + bytes, peak: self.peak + bytes }
+        let Self { now, expected, peak, kept } = self;
+        Self { now: now + bytes, expected: expected + bytes, peak: peak + bytes, kept }
     }
 }
 
-/// Whether each reply could finish once the older ones have. `claims` starts with the oldest.
+/// Whether each reply, once the older ones have ended, could reach its expected length beside the
+/// newer ones, and its limit if those were set aside. `claims` starts with the oldest.
 pub(super) fn can_finish(claims: &[MemoryClaim], capacity: u64) -> bool {
-    let mut younger = 0;
+    let (mut newer_now, mut newer_kept) = (0, 0);
     claims.iter().rev().all(|claim| {
-        younger += claim.now;
-        claim.peak + (younger - claim.now) <= capacity
+        let most = (claim.expected + newer_now).max(claim.peak + newer_kept);
+        (newer_now, newer_kept) = (newer_now + claim.now, newer_kept + claim.kept);
+        most <= capacity
     })
 }
 
@@ -58,12 +74,20 @@ pub(super) fn can_finish(claims: &[MemoryClaim], capacity: u64) -> bool {
 mod tests {
     use super::*;
 
+    fn claims(sizes: &[u64], peak: u64) -> Vec<MemoryClaim> {
+        sizes.iter().map(|&now| MemoryClaim { now, expected: 60, peak, kept: 5 }).collect()
+    }
+
     #[test]
     fn newer_replies_share_what_older_ones_can_spare() {
-        let claims =
-            |sizes: &[u64]| Vec::from_iter(sizes.iter().map(|&now| MemoryClaim { now, peak: 60 }));
-        assert!(can_finish(&claims(&[10, 20, 20]), 100));
-        assert!(can_finish(&claims(&[60, 20, 20]), 100));
-        assert!(!can_finish(&claims(&[10, 21, 20]), 100));
+        assert!(can_finish(&claims(&[10, 20, 20], 60), 100));
+        assert!(can_finish(&claims(&[60, 20, 20], 60), 100));
+        assert!(!can_finish(&claims(&[10, 21, 20], 60), 100));
+    }
+
+    #[test]
+    fn a_distant_limit_needs_room_only_beside_what_the_newer_ones_would_keep() {
+        assert!(can_finish(&claims(&[10, 20, 20], 90), 100));
+        assert!(!can_finish(&claims(&[10, 10, 10, 10], 90), 100));
     }
 }

@@ -14,6 +14,7 @@ use super::events::EventStream;
 use super::submission::Submission;
 use super::writers::Writers;
 use crate::api::{ApiError, Result};
+use crate::memory::StateMemory;
 use crate::prepare::PreparedRequest;
 use crate::shared::Shared;
 
@@ -27,17 +28,17 @@ pub(crate) struct SchedulerHandle<'scope> {
     pub stop_guard: StopGuard<'scope>,
 }
 
-/// Starts a scheduler that has `capacity` bytes for its sessions and for the prefix cache.
+/// Starts a scheduler that has `memory` for its sessions and for the prefix cache.
 pub(crate) fn spawn<'scope>(
     scope: &'scope Scope<'scope, '_>,
     shared: &'scope Arc<Shared>,
     prefixes: Prefixes,
-    capacity: u64,
+    memory: StateMemory,
 ) -> io::Result<SchedulerHandle<'scope>> {
     let (sender, inbox) = unbounded();
     let (stop_sender, stop) = bounded(0);
     let writers = Writers::spawn(scope, shared)?;
-    let run = move || Scheduler::new(shared, prefixes, capacity, writers).run(inbox, &stop);
+    let run = move || Scheduler::new(shared, prefixes, memory, writers).run(inbox, &stop);
     let builder = Builder::new().name("scheduler".into()).stack_size(STACK_BYTES);
     Ok(SchedulerHandle {
         thread: builder.spawn_scoped(scope, run)?,

@@ -62,10 +62,18 @@ impl InterruptedWork {
         self.sessions.iter().map(|parked| parked.bytes).sum()
     }
 
-    /// Keeps a session. If it is not paused, it replaces any other that is not paused.
-    pub fn park(&mut self, parked: ParkedSession) {
+    /// The most positions that each session has held.
+    pub fn positions(&self) -> impl Iterator<Item = usize> {
+        self.sessions.iter().map(|parked| parked.positions)
+    }
+
+    /// Keeps a session. If it is not paused, it replaces any other that is not paused, except those
+    /// that are too large for the `checkpoint_bytes` that the prefix cache can count on.
+    pub fn park(&mut self, parked: ParkedSession, checkpoint_bytes: u64) {
         let is_paused = |parked: &ParkedSession| parked.session.paused().is_some();
-        self.sessions.retain(|older| is_paused(older) || is_paused(&parked));
+        self.sessions.retain(|older| {
+            is_paused(older) || is_paused(&parked) || older.bytes > checkpoint_bytes
+        });
         self.sessions.push_back(parked);
         self.sessions.drain(..self.sessions.len().saturating_sub(MAX_SESSIONS));
     }

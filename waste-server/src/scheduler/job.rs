@@ -1,10 +1,13 @@
 //! A running reply, with its session.
 
+use std::rc::Rc;
+
 use waste_model::vision::Picture;
 use waste_model::{ImageEncoding, Logits, Model, Plan, Segment};
 
 use super::choice::Choice;
 use super::claims::MemoryClaim;
+use super::progress::PrefillProgress;
 use super::writers::LendableSession;
 
 /// A prompt of up to this many tokens joins the pass of the decoding replies, which it hardly slows.
@@ -21,6 +24,7 @@ pub(super) struct Job<'a> {
     pub attached_until: usize,
     /// The prompt tokens that it did not have to compute.
     pub cached: usize,
+    pub progress: Rc<PrefillProgress>,
     /// Whether it has yet to finish its prompt.
     pub is_prefilling: bool,
     /// Set when a shared pass fails. Its members then run one by one, to find which one caused that.
@@ -83,9 +87,14 @@ impl Job<'_> {
         Segment::new(&mut self.session, tokens).logits(logits).pausable(is_pausable)
     }
 
+    /// The positions that its session needs memory for.
+    pub fn positions(&self) -> usize {
+        self.choice.key.tokens().len().max(self.inherited_positions)
+    }
+
     /// The memory that it needs for its next pass, and to finish.
     pub fn claim(&self) -> MemoryClaim {
-        let positions = self.choice.key.tokens().len().max(self.inherited_positions);
+        let positions = self.positions();
         let claim =
             MemoryClaim::of(self.choice.shared, &self.choice.handle, positions, self.is_prefilling);
         claim.plus(

@@ -12,8 +12,11 @@ mod handle;
 mod interrupted;
 mod job;
 mod pass;
+mod progress;
+mod room;
 mod saving;
 mod score_cache;
+mod set_aside;
 mod submission;
 mod writers;
 
@@ -22,19 +25,20 @@ use std::rc::Rc;
 use std::sync::atomic::Ordering::SeqCst;
 
 use crossbeam_channel::{Receiver, Select};
-use waste_model::{Drafter, Error, Logits, Prefixes};
+use waste_model::{Drafter, Error, Loan, Logits, Prefixes};
 
 use self::admit::WaitingReply;
-use self::claims::{MemoryClaim, can_finish};
 pub(crate) use self::events::EventStream;
 pub(crate) use self::handle::{RequestQueue, spawn};
 use self::interrupted::InterruptedWork;
 use self::job::Job;
 use self::saving::{PendingFinish, RetiredJob};
 use self::score_cache::ScoreCache;
+use self::set_aside::SetAsideReply;
 use self::submission::{ReplyHandle, Submission};
 use self::writers::Writers;
 use crate::api::{ApiError, ErrorKind, ReplyEvent};
+use crate::memory::{Purpose, StateMemory};
 use crate::shared::Shared;
 
 /// A long reply is saved this often, since the copy that its client sends back may differ anywhere.
@@ -46,12 +50,18 @@ struct Scheduler<'a> {
     waiting: VecDeque<WaitingReply>,
     /// The running replies, starting with the oldest.
     jobs: Vec<Job<'a>>,
+    /// The replies that have given up their sessions, starting with the oldest. All are newer than `jobs`.
+    set_aside: VecDeque<SetAsideReply<'a>>,
     prefixes: Prefixes,
     scores: ScoreCache,
     interrupted: InterruptedWork,
     retired: Vec<RetiredJob>,
-    /// The bytes that `jobs`, `prefixes`, `interrupted` and `retired` share.
-    capacity: u64,
+    /// What `jobs`, `set_aside`, `prefixes`, `interrupted` and `retired` share.
+    memory: StateMemory,
+    /// What the replies have borrowed besides their sessions.
+    loan: Loan,
+    /// For how many more tokens of other replies the checkpoints of a long prompt may exceed their share.
+    long_prompt_credit: usize,
     writers: Writers,
     pending_finishes: Vec<PendingFinish>,
     /// Drafts tokens for a reply that runs alone. Replies in a shared pass already share their reads.
@@ -66,17 +76,20 @@ struct Scheduler<'a> {
 }
 
 impl<'a> Scheduler<'a> {
-    fn new(shared: &'a Shared, prefixes: Prefixes, capacity: u64, writers: Writers) -> Self {
+    fn new(shared: &'a Shared, prefixes: Prefixes, memory: StateMemory, writers: Writers) -> Self {
         let (waiting, jobs, interrupted) = Default::default();
         Self {
             shared,
             waiting,
             jobs,
+            set_aside: VecDeque::new(),
             prefixes,
-            scores: ScoreCache::new(shared.limits.score_cache_bytes),
+            scores: ScoreCache::new(shared.request_memory.covered(Purpose::Scores)),
             interrupted,
             retired: Vec::new(),
-            capacity,
+            memory,
+            loan: shared.model.borrow(0),
+            long_prompt_credit: 0,
             writers,
             pending_finishes: Vec::new(),
             drafter: Drafter::new(&shared.model).ok(),
@@ -92,8 +105,10 @@ impl<'a> Scheduler<'a> {
     fn run(mut self, inbox: Receiver<Submission>, stop: &Receiver<()>) {
         let mut has_worked = false;
         while !self.shared.is_stopping.load(SeqCst) {
+            self.shared.request_memory.cover(Purpose::Replies, self.shared.replies.bytes());
             self.update_metrics();
-            let is_idle = self.jobs.is_empty() && self.waiting.is_empty();
+            let is_idle =
+                self.jobs.is_empty() && self.set_aside.is_empty() && self.waiting.is_empty();
             let awaits_write = !has_worked && !self.writers.is_idle();
             if is_idle || awaits_write {
                 self.wait(&inbox, stop);
@@ -119,8 +134,10 @@ impl<'a> Scheduler<'a> {
         }
         drop(inbox);
         let handles = self.jobs.iter().map(|job| &job.choice.handle);
+        let handles = handles.chain(self.set_aside.iter().map(|reply| &reply.choice.handle));
         let handles = handles.chain(self.waiting.iter().map(|waiting| &waiting.handle));
         handles.for_each(|handle| handle.send(Err(ApiError::stopping())));
+        self.drop_set_aside(true);
         (0..self.jobs.len()).rev().for_each(|index| self.retire(index));
         while let Some(write) = self.writers.take() {
             self.finish_write(write);
@@ -145,7 +162,8 @@ impl<'a> Scheduler<'a> {
         while let Some(index) = self.jobs.iter().position(|job| job.choice.handle.is_abandoned()) {
             self.retire(index);
         }
-        self.shared.metrics.abandoned.add(before - self.waiting.len() - self.jobs.len());
+        let left = before - self.waiting.len() - self.jobs.len() + self.drop_set_aside(false);
+        self.shared.metrics.abandoned.add(left);
     }
 
     /// Samples a job's next token, if its session has the logits for that. The job may end.
@@ -209,46 +227,10 @@ impl<'a> Scheduler<'a> {
         }));
     }
 
-    fn granted_bytes(&self) -> u64 {
-        self.jobs.iter().map(|job| job.granted).sum()
-    }
-
-    /// The memory that each job has now, and may come to need.
-    fn claims(&self) -> Vec<MemoryClaim> {
-        let claim = |job: &Job| MemoryClaim { now: job.granted, ..job.claim() };
-        self.jobs.iter().map(claim).collect()
-    }
-
-    /// Gives a job the memory for its next pass, if it may have it.
-    fn grant(&mut self, index: usize) -> bool {
-        if self.jobs[index].session.is_lent() {
-            return false;
-        }
-        let (wanted, granted) = (self.jobs[index].claim(), self.jobs[index].granted);
-        let may_grow = || {
-            let mut claims = self.claims();
-            claims[index] = wanted;
-            (index == 0 || can_finish(&claims, self.capacity))
-                && !self.must_wait_for_writes(wanted.now - granted)
-        };
-        let is_granted = wanted.now <= granted || may_grow();
-        if is_granted {
-            self.jobs[index].granted = wanted.now;
-        }
-        is_granted
-    }
-
-    /// Evicts checkpoints and parked sessions until the jobs, and `more` bytes besides, fit.
-    fn make_room(&mut self, more: u64) {
-        let free = self.capacity.saturating_sub(self.granted_bytes() + self.retired_bytes() + more);
-        self.interrupted.shrink(free.saturating_sub(self.prefixes.pinned_bytes()));
-        self.prefixes.set_memory(free - self.interrupted.bytes());
-    }
-
     fn update_metrics(&self) {
         let metrics = &self.shared.metrics;
         metrics.running.set(self.jobs.len() as u64);
-        metrics.waiting.set(self.waiting.len() as u64);
+        metrics.waiting.set((self.waiting.len() + self.set_aside.len()) as u64);
         metrics
             .state_bytes
             .set(self.granted_bytes() + self.retired_bytes() + self.interrupted.bytes());

@@ -4,7 +4,8 @@
 //! layers so that decoding and prefill each get half of the time. Images count as prefill, and are
 //! encoded one block of the vision tower at a time.
 
-use std::ops::ControlFlow;
+use std::ops::{ControlFlow, Range};
+use std::rc::Rc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Instant;
 
@@ -13,6 +14,7 @@ use waste_model::{Error, Observer, Progress};
 use super::Scheduler;
 use super::echo::PassScores;
 use super::job::Job;
+use super::progress::PrefillProgress;
 use super::submission::ReplyHandle;
 use crate::shared::Shared;
 
@@ -33,6 +35,7 @@ struct TimeSlice {
 impl Scheduler<'_> {
     /// Does the next piece of work, and says whether any was ready.
     pub(super) fn step(&mut self) -> bool {
+        self.make_way_for_oldest();
         let ready: Vec<_> = (0..self.jobs.len()).filter(|&index| self.grant(index)).collect();
         self.make_room(0);
         let lacks_image =
@@ -176,14 +179,11 @@ impl Scheduler<'_> {
         }
     }
 
-    /// Records a finished pass, and ages the parked sessions if they take much of the memory.
+    /// Records a finished pass.
     fn count_pass(&mut self, tokens: usize) {
         self.shared.metrics.passes.add(1);
         self.shared.metrics.pass_tokens.add(tokens);
-        if self.interrupted.bytes() > self.capacity / 4 {
-            self.interrupted.age(tokens, self.shared.layers());
-            self.make_room(0);
-        }
+        self.age_kept_state(tokens);
     }
 
     /// Runs one pass for the jobs at the indices `members`, which are in ascending order. With a
@@ -195,7 +195,13 @@ impl Scheduler<'_> {
         let mut jobs: Vec<&mut Job> =
             self.jobs.iter_mut().enumerate().filter_map(is_member).collect();
         jobs.iter_mut().for_each(|job| job.last_pass = self.passes);
+        let logged = jobs.iter().filter(|job| job.is_prefilling && shared.settings.log);
+        let prompts = logged.map(|job| PromptChunk {
+            progress: job.progress.clone(),
+            positions: job.session.tokens().len()..job.session.tokens().len() + job.chunk(plan),
+        });
         let mut observer = PassObserver {
+            prompts: prompts.collect(),
             shared,
             handles: jobs.iter().map(|job| job.choice.handle.clone()).collect(),
             scores: jobs.iter().map(|job| job.choice.pass_scores()).collect(),
@@ -226,13 +232,20 @@ impl Scheduler<'_> {
     }
 }
 
+/// The part of a prompt that is in a pass.
+struct PromptChunk {
+    progress: Rc<PrefillProgress>,
+    positions: Range<usize>,
+}
+
 /// Stops a pass between two layers, when its time is up or nobody wants its result. It also
-/// scores the prompts that ask for that.
+/// scores the prompts that ask for that, and logs the progress of long ones.
 struct PassObserver<'a> {
     shared: &'a Shared,
     handles: Vec<ReplyHandle>,
     /// For each segment whose prompt is being scored, its new scores.
     scores: Vec<Option<PassScores>>,
+    prompts: Vec<PromptChunk>,
     tokens: u64,
     first_layer: usize,
     started: Instant,
@@ -247,6 +260,7 @@ impl<'a> PassObserver<'a> {
             shared,
             handles,
             scores: Vec::new(),
+            prompts: Vec::new(),
             tokens: 1,
             first_layer: 0,
             started,
@@ -264,6 +278,12 @@ impl Observer for PassObserver<'_> {
 
     fn progress(&mut self, progress: Progress) -> ControlFlow<()> {
         let layer = (progress.done / self.tokens) as usize;
+        for PromptChunk { progress, positions } in &self.prompts {
+            let part = (positions.len() * layer) as f64 / self.shared.layers() as f64;
+            if let Some(line) = progress.line(positions.start as f64 + part, Instant::now()) {
+                tracing::info!("{line}");
+            }
+        }
         let should_stop = match self.slice {
             _ if self.shared.is_stopping.load(SeqCst) => true,
             // Stopping would cost the other replies their token.

@@ -10,6 +10,7 @@
 use waste_model::{Logits, PendingSave, PrefixKey, Prefixes};
 
 use super::Scheduler;
+use super::choice::Choice;
 use super::interrupted::{ParkedSession, computed_tokens};
 use super::job::Job;
 use super::submission::ReplyHandle;
@@ -22,7 +23,7 @@ pub(super) struct RetiredJob {
     session: LendableSession,
     pub key: PrefixKey,
     /// The most positions that the session has held.
-    positions: usize,
+    pub positions: usize,
     /// The memory that the job was granted.
     granted: u64,
     /// Whether it ended before all of its prompt was computed.
@@ -38,7 +39,7 @@ pub(super) struct PendingFinish {
     pub event: ReplyEvent,
 }
 
-impl Scheduler<'_> {
+impl<'a> Scheduler<'a> {
     /// Saves the session of a job that keeps running.
     pub(super) fn save(&mut self, index: usize, logits: Logits) {
         let Job { id, session, choice, .. } = &mut self.jobs[index];
@@ -77,29 +78,39 @@ impl Scheduler<'_> {
         self.prefixes.resume(&mut job.session, &job.choice.key);
         let cached =
             computed_tokens(&job.session, self.shared.layers()).min(job.choice.prompt_len());
-        self.shared.metrics.cached_tokens.add(cached.saturating_sub(job.cached));
         job.cached = job.cached.max(cached);
     }
 
     /// Ends a job, and keeps what it has computed.
     pub(super) fn retire(&mut self, index: usize) {
-        let Job { id, choice, session, inherited_positions, granted, is_prefilling, .. } =
-            self.jobs.remove(index);
-        if choice.reason.is_none() {
-            self.interrupted.remember(&choice.handle, &choice.key, choice.reply());
-        }
-        choice.remember();
-        let positions = inherited_positions.max(choice.key.tokens().len());
+        let choice = self.end_job(index, 0);
+        self.keep_tokens(&choice);
+        self.make_room(0);
+    }
+
+    /// Takes a job's reply, which holds `kept` bytes of its memory, and saves and frees its session.
+    pub(super) fn end_job(&mut self, index: usize, kept: u64) -> Choice<'a> {
+        let positions = self.jobs[index].positions();
+        let Job { id, choice, session, granted, is_prefilling, .. } = self.jobs.remove(index);
+        let (key, granted) = (choice.key.clone(), granted.saturating_sub(kept));
         self.release(RetiredJob {
             id,
             session,
-            key: choice.key,
+            key,
             positions,
             granted,
             is_prefilling,
             is_saved: None,
         });
-        self.make_room(0);
+        choice
+    }
+
+    /// Keeps the tokens of a reply that has ended, for a retry and for the prompts that follow it.
+    pub(super) fn keep_tokens(&mut self, choice: &Choice) {
+        if choice.reason.is_none() {
+            self.interrupted.remember(&choice.handle, &choice.key, choice.reply());
+        }
+        choice.remember();
     }
 
     /// Saves a retired session for the last time, and then frees or parks it. If a writer has the
@@ -119,13 +130,8 @@ impl Scheduler<'_> {
         } else if retired.is_saved == Some(false) || retired.session.paused().is_some() {
             let RetiredJob { session, key, positions, granted, .. } = retired;
             let session = session.into_inner();
-            self.interrupted.park(ParkedSession {
-                session,
-                key,
-                positions,
-                bytes: granted,
-                age: 0,
-            });
+            let parked = ParkedSession { session, key, positions, bytes: granted, age: 0 };
+            self.interrupted.park(parked, self.memory.checkpoints);
         }
     }
 
@@ -170,7 +176,7 @@ impl Scheduler<'_> {
     /// Whether the jobs cannot have `more` bytes until a write has ended.
     pub(super) fn must_wait_for_writes(&self, more: u64) -> bool {
         let writing = self.writing_bytes();
-        writing > 0 && self.granted_bytes() + writing + more > self.capacity
+        writing > 0 && self.granted_bytes() + writing + more > self.memory.capacity
     }
 }
 

@@ -25,6 +25,11 @@ impl ScoreCache {
         Self { newer: Scores::new(), older: Scores::new(), newer_bytes: 0, limit }
     }
 
+    /// Lets it take up to `limit` bytes, which are no fewer than before.
+    pub fn raise_limit(&mut self, limit: usize) {
+        self.limit = limit;
+    }
+
     /// Keeps the score of the token at `position` of `key`.
     pub fn insert(&mut self, key: &PrefixKey, position: usize, score: ScoredToken) {
         // A table that has just grown has more than two slots for each entry.

@@ -6,10 +6,13 @@ mod agents;
 mod anthropic;
 mod bodies;
 mod completions;
+mod context;
 mod dialects;
 mod grammars;
 mod histories;
 mod images;
+#[path = "../support/long.rs"]
+mod long;
 mod ollama;
 mod openai;
 mod refusals;
@@ -23,6 +26,7 @@ mod support;
 mod tokens;
 
 use tempfile::TempDir;
+use waste_model::Options;
 use waste_model::format::synth::Shape;
 use waste_server::Settings;
 
@@ -36,8 +40,17 @@ struct Tiny {
 }
 
 fn tiny(settings: Settings) -> Tiny {
+    tiny_with(&exact(), settings)
+}
+
+/// The same with a context of 4,096, and the default settings.
+fn tiny_with_fixed_context() -> Tiny {
+    tiny_with(&exact().context(4096), Settings::default())
+}
+
+fn tiny_with(options: &Options, settings: Settings) -> Tiny {
     let dir = container(Shape::Tiny);
-    let running = Running::start(&dir, &exact(), settings);
+    let running = Running::start(&dir, options, settings);
     Tiny { client: running.client, running, dir }
 }
 

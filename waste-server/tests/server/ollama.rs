@@ -355,7 +355,7 @@ fn the_model_is_listed_and_shown_and_loading_it_takes_no_work() {
 
 #[test]
 fn a_refusal_names_the_field_as_ollama_spells_it() {
-    let server = tiny(Settings::default());
+    let server = crate::tiny_with_fixed_context();
     let thought = json!({"role": "thinking", "content": "Hm."});
     let shared = [
         (json!({"stream": "yes"}), "stream"),

@@ -17,7 +17,8 @@ fn text(client: Client, request: &Value) -> String {
 
 #[test]
 fn the_get_routes_describe_the_model() {
-    let server = tiny(Settings::default().model_id("owner/my model"));
+    let settings = Settings::default().model_id("owner/my model");
+    let server = crate::tiny_with(&exact().context(4096), settings);
     let client = server.client;
     assert_eq!(client.get("/health/?x=1").json()["model"], "owner/my model");
     let model = client.get("/v1/models").json()["data"][0].take();

@@ -12,7 +12,7 @@ fn error(response: Response) -> (u16, Value) {
 
 #[test]
 fn a_bad_field_is_named_before_any_work() {
-    let server = tiny(Settings::default());
+    let server = crate::tiny_with_fixed_context();
     let tool = json!([{"type": "function", "function": {"name": "f"}}]);
     let schema =
         |schema| json!({"type": "json_schema", "json_schema": {"strict": true, "schema": schema}});
@@ -92,7 +92,7 @@ fn a_bad_field_is_named_before_any_work() {
 
 #[test]
 fn a_body_is_json_as_people_save_it_and_within_limits() {
-    let server = tiny(Settings::default());
+    let server = crate::tiny_with_fixed_context();
     let status = |body: &[u8]| Response::of(server.client.start(TEXT, body)).status;
     let good = "\u{feff}{\"prompt\": \"é\",\r\n\"max_tokens\": 1}";
     assert_eq!(status(good.as_bytes()), 200);

@@ -290,7 +290,7 @@ fn the_store_and_what_a_request_takes_from_it_are_bounded() {
 
 #[test]
 fn a_refusal_names_the_field_as_the_client_wrote_it() {
-    let server = tiny(Settings::default());
+    let server = crate::tiny_with_fixed_context();
     let after_two = |item| json!({"instructions": "Be.", "input": [{"type": "other"}, message("user", "Hi"), item]});
     let user = |part| after_two(json!({"role": "user", "content": ["Look.", part]}));
     let tools = |tool| json!({"tools": [{"type": "web_search"}, tool]});

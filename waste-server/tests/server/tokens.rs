@@ -1,14 +1,13 @@
 //! `/tokenize`, `/detokenize` and `/tokenizer_info`.
 
 use serde_json::json;
-use waste_server::Settings;
 
 use crate::support::*;
-use crate::tiny;
+use crate::tiny_with_fixed_context;
 
 #[test]
 fn text_becomes_tokens_and_comes_back_in_both_spellings() {
-    let server = tiny(Settings::default());
+    let server = tiny_with_fixed_context();
     let tokenize = |request| server.client.ask("/tokenize", &request);
     let detokenize = |tokens| server.client.ask("/detokenize", &json!({"tokens": tokens}));
     // It is longer than the context, and its characters straddle the parts of the answer.

@@ -149,6 +149,12 @@ impl Prefixes {
         self.store.set_limit(Tier::Memory, bytes);
     }
 
+    /// From now on, [borrows](Model::borrow) that RAM as checkpoints fill it, so that it need not be
+    /// [reserved](crate::Options::reserve).
+    pub fn borrow_from(&mut self, model: &Model) {
+        self.store.loan = Some(model.borrow(self.memory_bytes()));
+    }
+
     /// The RAM that checkpoints hold.
     pub fn memory_bytes(&self) -> u64 {
         self.store.size(Tier::Memory)

@@ -8,7 +8,7 @@ use waste_io::AlignedBuf;
 use super::entry::{Entry, EntryHeader, EntryKind, FileState, Tier, resident};
 use super::folder::{EntryFile, Folder};
 use super::pending::{PendingFile, PendingSave, Source};
-use crate::Session;
+use crate::{Loan, Session};
 
 /// What an entry is to hold.
 pub(super) enum Content<'a> {
@@ -41,6 +41,8 @@ pub(super) struct EntryStore {
     pending: PendingSave,
     /// Whether the last write failed, so that a full disk is reported once.
     is_failing: bool,
+    /// Covers the copies in RAM, unless their memory is reserved.
+    pub loan: Option<Loan>,
 }
 
 impl EntryStore {
@@ -56,6 +58,13 @@ impl EntryStore {
     pub fn set_limit(&mut self, tier: Tier, bytes: u64) {
         self.limits[tier as usize] = bytes;
         self.make_room(tier, 0, None);
+        self.cover_memory(0);
+    }
+
+    /// Fits the loan to the copies in RAM, and to so many `more` bytes.
+    fn cover_memory(&mut self, more: u64) {
+        let bytes = self.size(Tier::Memory) + more;
+        self.loan.iter_mut().for_each(|loan| loan.resize(bytes));
     }
 
     /// Starts a new moment of use, later than every entry's even if the system's clock went back.
@@ -149,6 +158,7 @@ impl EntryStore {
     fn fill(&mut self, entry: &mut Entry, content: &Content) {
         let len = content.len(&entry.header);
         if self.make_room(Tier::Memory, resident(len), Some(entry)) {
+            self.cover_memory(resident(len));
             entry.memory = match content {
                 Content::Snapshot(bytes) => Some(bytes.clone()),
                 Content::Session(session) => AlignedBuf::zeroed(len).ok().and_then(|mut bytes| {

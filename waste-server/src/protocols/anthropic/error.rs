@@ -40,11 +40,8 @@ fn message(error: &ApiError) -> String {
 }
 
 /// Clients recognise an overflow by the first sentence, which is Anthropic's, and compact their history.
-fn too_long(Overflow { tokens, is_exact, context }: Overflow) -> String {
+fn too_long(Overflow { tokens, is_exact, context, remedy }: Overflow) -> String {
     let most = context.saturating_sub(1);
     let remark = if is_exact { "" } else { " The rest of it was not counted." };
-    format!(
-        "prompt is too long: {tokens} tokens > {most} maximum.{remark} Shorten it, or raise the \
-         server's --ctx."
-    )
+    format!("prompt is too long: {tokens} tokens > {most} maximum.{remark} {remedy}")
 }

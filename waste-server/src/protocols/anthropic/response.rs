@@ -26,7 +26,7 @@ impl Envelope {
         Self {
             id: unique_id("msg_"),
             model: shared.model_id.clone(),
-            context: shared.model.plan().ctx,
+            context: shared.limits.context,
             max_tokens: max_tokens.unwrap_or(shared.settings.max_tokens),
         }
     }

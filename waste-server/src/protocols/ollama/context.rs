@@ -10,6 +10,7 @@ use serde_json::{Value, json};
 use waste_model::tokenizer::Mode;
 
 use crate::api::{ErrorKind, Reply, Result, invalid};
+use crate::prepare::remedy;
 use crate::shared::Shared;
 
 /// What a text of a context is.
@@ -39,9 +40,11 @@ pub(super) struct Context(Vec<u32>);
 impl Context {
     /// Reads the field `context`.
     pub fn read(shared: &Shared, list: &[Value]) -> Result<Self> {
-        let limit = shared.model.plan().ctx;
+        let limit = shared.limits.context;
         if list.len() > limit {
-            let reason = format!("is longer than the maximum context length of {limit} tokens");
+            let remedy = remedy(shared, list.len(), false);
+            let reason =
+                format!("is longer than the maximum context length of {limit} tokens. {remedy}");
             return Err(invalid("context", reason).with_kind(ErrorKind::ContextLengthExceeded));
         }
         let is_known = |&number: &u32| number <= Kind::Response.marker(shared);
@@ -65,7 +68,7 @@ impl Context {
     /// refused anyway.
     pub fn push(&mut self, shared: &Shared, kind: Kind, text: &str) {
         self.0.push(kind.marker(shared));
-        let end = self.0.len() + shared.model.plan().ctx;
+        let end = self.0.len() + shared.limits.context;
         let keep = |id| {
             self.0.push(id);
             if self.0.len() > end { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
@@ -81,7 +84,7 @@ impl Context {
             self.push(shared, Kind::Thoughts, &reply.reasoning);
         }
         self.push(shared, Kind::Response, &reply.content);
-        if self.0.len() > shared.model.plan().ctx {
+        if self.0.len() > shared.limits.context {
             self.0 = self.without(shared, Kind::Thoughts);
         }
     }

@@ -82,12 +82,12 @@ fn running(shared: &Shared, listing: Value) -> Value {
         "details": listing["details"],
         "expires_at": NEVER,
         "size_vram": 0,
-        "context_length": plan.ctx,
+        "context_length": shared.limits.context,
     }]})
 }
 
 fn show(shared: &Shared, listing: Value) -> Value {
-    let (manifest, context) = (shared.model.manifest(), shared.model.plan().ctx);
+    let (manifest, context) = (shared.model.manifest(), shared.limits.context);
     let (model, capabilities) = (manifest.model(), capabilities(shared));
     let arch = &model.arch;
     // Front ends size their prompts by the context, so it is the server's and not the model's longest.

@@ -31,13 +31,13 @@ fn describe(shared: &Shared, created: u64) -> Value {
     json!({
         "id": shared.model_id, "object": "model", "created": created, "owned_by": "waste",
         "type": "model", "display_name": shared.model_id, "created_at": created_at,
-        "lifecycle": "active", "max_input_tokens": shared.model.plan().ctx,
+        "lifecycle": "active", "max_input_tokens": shared.limits.context,
         "waste": {
             "n_layers": model.layers.len(),
             "n_experts": model.moe().experts,
             "top_k": model.moe().top_k,
             "hidden": model.hidden,
-            "ctx_max": shared.model.plan().ctx,
+            "ctx_max": shared.limits.context,
             "params_total": manifest.params_total(),
             "params_active": manifest.params_active(),
             "arch": model.arch,

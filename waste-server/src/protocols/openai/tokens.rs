@@ -30,7 +30,7 @@ pub(super) fn tokenize(shared: &Arc<Shared>, json: Value) -> Result<Listing> {
         _ => render(shared, json)?.into(),
     };
 
-    let (count, context) = (ids.len(), shared.model.plan().ctx);
+    let (count, context) = (ids.len(), shared.limits.context);
     let head = format!(r#"{{"count":{count},"max_model_len":{context},"tokens":"#);
     let tokens = list(shared, &ids, if with_pieces { piece } else { |_, id| id.into() });
     let names = match with_names {
@@ -56,7 +56,7 @@ pub(super) fn info(shared: &Shared) -> Value {
     let tokenizer = shared.tokenizer();
     let [bos, eos] =
         [tokenizer.bos_id(), tokenizer.eos_id()].map(|id| Some(tokenizer.decode(&[id?])));
-    json!({"bos_token": bos, "eos_token": eos, "model_max_length": shared.model.plan().ctx})
+    json!({"bos_token": bos, "eos_token": eos, "model_max_length": shared.limits.context})
 }
 
 /// The tokens of a request's text. As in both other servers, it can name control tokens by default.
@@ -67,7 +67,9 @@ fn encode(shared: &Shared, fields: Fields) -> Result<Vec<u32>> {
         text.ok_or_else(|| invalid(param, "is required, or else `content` or `messages`"))?;
     let is_text = fields.boolean("parse_special")? == Some(false);
     let mode = if is_text { Mode::Text } else { Mode::Markup };
-    let limit = shared.limits.body_bytes / size_of::<u32>();
+    let limit = shared.limits.body_bytes() / size_of::<u32>();
+    // A list of tokens doubles as it grows, and is then copied once.
+    shared.request_memory.cover_body(6 * text.len().min(limit), 0);
     let ids = encode_up_to(shared, param, text, mode, limit)?;
     ids.ok_or_else(|| invalid(param, format!("has more tokens than the limit of {limit}")))
 }

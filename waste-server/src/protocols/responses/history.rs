@@ -6,8 +6,8 @@ use serde_json::{Value, json};
 
 use super::store::{Entry, REASONING_ID, Store};
 use crate::api::{ErrorKind, Result, invalid};
-use crate::memory::RequestLimits;
 use crate::protocols::fields::Fields;
+use crate::shared::Shared;
 
 pub(super) const PREVIOUS: &str = "previous_response_id";
 
@@ -30,19 +30,14 @@ pub(super) struct History {
 
 impl History {
     /// Takes `input` out of a request, and looks up what the request refers to.
-    pub fn read(
-        json: &mut Value,
-        store: &Store,
-        limits: &RequestLimits,
-        is_stored: bool,
-    ) -> Result<Self> {
+    pub fn read(json: &mut Value, store: &Store, shared: &Shared, is_stored: bool) -> Result<Self> {
         let mut history = Self { items: Vec::new(), entries: is_stored.then(Vec::new) };
         let mut size = Size::default();
         size.add(json);
         let mut add_stored = |history: &mut Self, path: &str, entry: &Arc<Entry>| {
             let json = entry.to_json();
             size.add(&json);
-            size.check(path, limits)?;
+            size.check(path, shared)?;
             history.items.push(InputItem { path: path.into(), json });
             history.entries.iter_mut().for_each(|entries| entries.push(entry.clone()));
             Ok(())
@@ -126,9 +121,10 @@ impl Size {
         }
     }
 
-    fn check(&self, path: &str, limits: &RequestLimits) -> Result<()> {
-        let RequestLimits { body_bytes, json_values, .. } = *limits;
+    fn check(&self, path: &str, shared: &Shared) -> Result<()> {
+        let (body_bytes, json_values) = (shared.limits.body_bytes(), shared.limits.json_values());
         if self.bytes <= body_bytes && self.values <= json_values {
+            shared.request_memory.cover_body(self.bytes, self.values);
             return Ok(());
         }
         let reason = format!(

@@ -12,6 +12,7 @@ use super::store::Store;
 use super::stream::EventEncoder;
 use super::tools::{ToolNames, Tools};
 use crate::api::{FieldNames, Input, Request, Result, Thinking, invalid, unsupported};
+use crate::memory::Purpose;
 use crate::prepare;
 use crate::protocols::fields::Fields;
 use crate::protocols::openai;
@@ -43,12 +44,16 @@ pub(super) fn create(
     }
 
     let echo = Echo::of(&json);
-    let History { items, entries } = History::read(&mut json, store, &shared.limits, is_stored)?;
+    let History { items, entries } = History::read(&mut json, store, shared, is_stored)?;
     let (mut request, tools) = translate(shared, json, items)?;
     let storage = entries.map(|entries| (store.clone(), entries));
     let response =
         Response::new(shared.clone(), echo.with_values(&request), thoughts, tools, storage);
     request.encoder_bytes = response.bytes();
+    if is_stored {
+        // The store has room for the conversation, and for as much again of output and of others.
+        shared.request_memory.cover(Purpose::Store, 2 * response.bytes());
+    }
     let encoder = match is_streamed {
         true => Encoder::Stream(Box::new(EventEncoder::new(response))),
         false => Encoder::Whole(Box::new(|state, mut replies| {
@@ -60,7 +65,7 @@ pub(super) fn create(
 
 /// Answers a request for `/v1/responses/input_tokens`.
 pub(super) fn count_tokens(shared: &Arc<Shared>, store: &Store, mut json: Value) -> Result<usize> {
-    let history = History::read(&mut json, store, &shared.limits, false)?;
+    let history = History::read(&mut json, store, shared, false)?;
     let (request, _) = translate(shared, json, history.items)?;
     prepare::count_tokens(shared, request)
 }

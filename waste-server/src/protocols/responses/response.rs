@@ -10,6 +10,7 @@ use super::output::{Kind, OutputItem, Status, ThoughtsForm};
 use super::store::{Entry, RESPONSE_ID, Record, Store};
 use super::tools::{ToolNames, is_shown};
 use crate::api::{FinishReason, Reply, Request, ResponseState, Usage};
+use crate::memory::Purpose;
 use crate::protocols::protocol::JsonParts;
 use crate::protocols::stamps::{unique_id, unix_time};
 use crate::shared::Shared;
@@ -94,7 +95,7 @@ impl Response {
             storage,
         };
         // Until the response is stored, its input counts towards the queue.
-        if response.bytes() > response.shared.limits.queue_bytes() {
+        if response.bytes() > response.shared.limits.bytes(Purpose::Queue) {
             response.storage = None;
         }
         response
@@ -164,7 +165,7 @@ impl Response {
         let (head, settings) = (members(&self.head), self.settings.clone());
         store.insert(
             Record { id, head, settings, items, input_len },
-            self.shared.limits.store_bytes,
+            self.shared.request_memory.covered(Purpose::Store),
         );
     }
 
