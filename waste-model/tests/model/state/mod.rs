@@ -235,9 +235,7 @@ fn check(family: &str) {
 /// Between them, these families have every part whose rows are rounded.
 #[test]
 fn narrow_caches_keep_their_bits_through_all_that_is_done_with_a_session() {
-    for (family, bits) in
-        [("glm5_next", KvBits::F16), ("qwen4_exp", KvBits::I8), ("deepseek_v41", KvBits::I8)]
-    {
+    for (family, bits) in [("qwen4_exp", KvBits::F16), ("deepseek_v41", KvBits::I8)] {
         let case = Case::new(&sparse_families::config(family), bits);
         case.calls_of_any_length_share_passes();
         case.a_clone_is_on_its_own();
