@@ -2,7 +2,7 @@
 
 use std::fmt::{self, Display};
 
-use waste_model::format;
+use waste_model::{Model, format};
 
 /// A reason to end a command early, other than a failure of the engine.
 #[derive(Debug)]
@@ -30,6 +30,16 @@ impl std::error::Error for EarlyExit {}
 /// Makes the error for a mistake in the arguments or the input, which has exit code 2.
 pub fn usage(message: impl Display) -> anyhow::Error {
     EarlyExit::Usage(message.to_string()).into()
+}
+
+/// Adds to the refusal of a prompt that is too long what would make it fit. Other errors stay as they are.
+pub fn with_advice(error: anyhow::Error, model: &Model) -> anyhow::Error {
+    match error.downcast_ref() {
+        Some(waste_model::Error::ContextFull { needed, room, context, .. }) => {
+            anyhow::anyhow!("{error:#}; {}", model.context_advice(context - room + needed))
+        }
+        _ => error,
+    }
 }
 
 pub fn is_cancelled(error: &anyhow::Error) -> bool {

@@ -56,15 +56,19 @@ pub fn encode(
     observer: &mut ProgressObserver,
     quiet: bool,
 ) -> Result<Vec<Image>> {
-    let mut pictures = Vec::new();
+    let (mut loan, mut pictures) = (model.borrow(0), Vec::new());
     for path in paths.iter().map(AsRef::as_ref) {
         let picture = model.read_image(path)?;
         let ([width, height], positions) = (picture.size(), picture.positions());
         let name = path.display();
         pictures.push(picture);
-        if pictures.iter().map(Picture::positions).sum::<usize>() >= room {
+        loan.resize(pictures.iter().map(|picture| picture.samples().len() as u64).sum());
+        let taken: usize = pictures.iter().map(Picture::positions).sum();
+        if taken >= room {
+            let advice = model.context_advice(model.plan().ctx - room + taken + 1);
             bail!(
-                "{name}: no room for its {positions} positions; raise --ctx, or lower --max-patches"
+                "{name}: no room for its {positions} positions; {advice}, and a lower --max-patches \
+                 takes fewer"
             );
         } else if !quiet {
             notice(format_args!("{name}: {width} × {height} pixels take {positions} positions"));

@@ -58,7 +58,7 @@ fn kimi_k3_is_planned_from_its_config() {
     let config = fixture("public/kimi-k3/config.json");
     let plan = Sandbox::new().waste(&["plan", "--json"]).arg(config).json();
     let gib = |key: &str| plan[key].as_f64().unwrap() / f64::from(1 << 30);
-    assert_eq!((&plan["ctx"], &plan["record_bytes"]), (&4096.into(), &12_414_976.into()));
+    assert_eq!((&plan["floor_ctx"], &plan["record_bytes"]), (&4096.into(), &12_414_976.into()));
     assert!((gib("expert_bytes_per_token") - 17.0).abs() < 0.1);
     assert!(gib("floor_bytes") < 30.0, "{plan}");
 }

@@ -42,7 +42,8 @@ typedef int waste_cache_policy;
 typedef struct waste_cfg {
   // The ceiling on the engine's resident memory; 0 chooses one.
   uint64_t ram_budget_bytes;
-  // Positions for prompts and replies together; 0 is 4096.
+  // Positions for prompts and replies together, whose memory is set aside; 4096 by default. With 0
+  // the context grows as far as the budget and the model allow, and has at least as many.
   uint32_t ctx_tokens;
   // Compute threads; 0 is one for each core, or for each CPU of the list.
   int n_threads;
@@ -96,7 +97,7 @@ typedef struct waste_model_info {
   uint32_t top_k;
   // The width of a token's vector.
   uint32_t hidden;
-  // The context that it was opened with.
+  // The context that it was opened with, or the longest to which that can grow.
   uint32_t ctx_max;
   // Its parameters, without the vision tower.
   uint64_t params_total;
@@ -233,6 +234,13 @@ waste_status waste_open(const char *model_path,
                         const struct waste_cfg *cfg,
                         struct waste_ctx **out);
 
+// As `waste_open`, with attention caches of 32, 16 or 8 bits a number. With 0 the width is that of
+// `WASTE_KV_BITS`, or else 16 bits, or 32 at exact precision.
+waste_status waste_open_with_kv_bits(const char *model_path,
+                                     const struct waste_cfg *cfg,
+                                     uint32_t kv_bits,
+                                     struct waste_ctx **out);
+
 // Frees a context, which may be null.
 void waste_close(struct waste_ctx *ctx);
 
@@ -330,7 +338,7 @@ uint64_t waste_physical_ram(void);
 uint64_t waste_usable_ram(void);
 
 // Plans the memory that a container needs, without loading its weights. A `ctx_tokens` of 0
-// means 4096.
+// means a context that grows, of which the plan counts 4096 positions.
 waste_status waste_plan_memory(const char *model_path,
                                uint32_t ctx_tokens,
                                struct waste_memplan *out);

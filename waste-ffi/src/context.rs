@@ -8,12 +8,13 @@ use std::time::Duration;
 
 use waste_model::format::Manifest;
 use waste_model::{
-    CachePolicy, Error, Grammars, Image, Model, Observer, Options, Progress, Route, RouteLog,
-    Session,
+    CachePolicy, Error, Grammars, Image, KvBits, Model, Observer, Options, Progress, Route,
+    RouteLog, Session,
 };
 
 use crate::boundary::{self, Out, guard, required};
 use crate::status::{Result, c_string, failure};
+use crate::types::DEFAULT_CONTEXT;
 use crate::*;
 
 /// The memory that is reserved for enforcing a grammar.
@@ -81,14 +82,19 @@ pub(crate) fn options(
         WASTE_CACHE_LRU => CachePolicy::Lru,
         _ => CachePolicy::Frequency,
     };
-    let vocab = Manifest::load(dir).map_err(Error::from)?.model().vocab;
+    let waste_model::format::Model { vocab, max_context, .. } =
+        *Manifest::load(dir).map_err(Error::from)?.model();
+    let context = match cfg.ctx_tokens {
+        // The default must not be refused by a model with a lower limit.
+        DEFAULT_CONTEXT => (DEFAULT_CONTEXT as usize).min(max_context.unwrap_or(usize::MAX)),
+        given => given as usize,
+    };
     let mut options = Options::default()
         .budget(cfg.ram_budget_bytes)
         // The callback reports counters for each token, so each token needs its own forward pass.
         .drafts(false)
         .reserve(Grammars::memory_estimate(vocab) + CONSTRAINT_BYTES)
-        // The default of 4096 is passed as 0, so that a model with a lower limit uses that limit.
-        .context(if cfg.ctx_tokens == 4096 { 0 } else { cfg.ctx_tokens as usize })
+        .context(context)
         .threads(cfg.n_threads.max(0) as usize)
         .cache_policy(policy)
         .direct_io(cfg.use_direct_io != 0)
@@ -112,6 +118,19 @@ pub unsafe extern "C" fn waste_open(
     cfg: *const waste_cfg,
     out: *mut *mut waste_ctx,
 ) -> waste_status {
+    // SAFETY: the contract is the same.
+    unsafe { waste_open_with_kv_bits(model_path, cfg, 0, out) }
+}
+
+/// As `waste_open`, with attention caches of 32, 16 or 8 bits a number. With 0 the width is that of
+/// `WASTE_KV_BITS`, or else 16 bits, or 32 at exact precision.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn waste_open_with_kv_bits(
+    model_path: *const c_char,
+    cfg: *const waste_cfg,
+    kv_bits: u32,
+    out: *mut *mut waste_ctx,
+) -> waste_status {
     // SAFETY: the crate's contract, which covers the strings of `cfg` too.
     let (cfg, out, [dir, cpus, usage]) = unsafe {
         let cfg = cfg.as_ref().copied().unwrap_or_default();
@@ -132,7 +151,13 @@ pub unsafe extern "C" fn waste_open(
             .map_err(|cause| failure(WASTE_E_IO, format_args!("WASTE_DUMP_ROUTE: {cause}")))?;
         // If this is refused, a model with few files still opens, and any other names the cause.
         let _ = waste_model::io::raise_open_file_limit(OPEN_FILES);
-        let model = Model::open(&dir, &options(&dir, &cfg, cpus, usage)?)?;
+        let mut options = options(&dir, &cfg, cpus, usage)?;
+        if kv_bits != 0 {
+            let wrong =
+                || failure(WASTE_E_ARG, format_args!("kv_bits is {kv_bits}; use 32, 16 or 8"));
+            options = options.kv_bits(KvBits::from_bits(kv_bits).ok_or_else(wrong)?);
+        }
+        let model = Model::open(&dir, &options)?;
         let context = waste_ctx {
             session: model.session()?,
             pending: Vec::new(),

@@ -4,7 +4,8 @@ use std::ffi::{c_int, c_void};
 use std::time::Instant;
 
 use waste_model::{
-    Constraint, Distribution, Error, Finish, Generation, Grammars, ReplyInProgress, Sampling,
+    Constraint, ContextAdvice, Distribution, Error, Finish, Generation, Grammars, ReplyInProgress,
+    Sampling,
 };
 
 use crate::boundary::{self, Out, guard, required};
@@ -46,11 +47,16 @@ impl waste_ctx {
         if prompt.is_empty() {
             return Err(Error::EmptyPrompt.into());
         } else if prompt.len() + spare > self.room() {
-            let reason = format!(
-                "the prompt needs {} positions, and {} are left",
-                prompt.len() + spare,
-                self.room()
-            );
+            let (needed, room) = (prompt.len() + spare, self.room());
+            let advice = match self.model.context_advice(self.model.plan().ctx - room + needed) {
+                ContextAdvice::Budget { bytes, .. } => {
+                    format!("a ram_budget_bytes of {bytes} would hold it")
+                }
+                advice @ ContextAdvice::TrainedLimit { .. } => advice.to_string(),
+                _ => "ctx_tokens sets the context".to_owned(),
+            };
+            let reason =
+                format!("the prompt needs {needed} positions, and {room} are left; {advice}");
             return Err(crate::status::failure(crate::WASTE_E_ARG, reason));
         }
         let seen = self.session.tokens().len();

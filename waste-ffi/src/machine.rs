@@ -58,7 +58,7 @@ pub extern "C" fn waste_usable_ram() -> u64 {
 }
 
 /// Plans the memory that a container needs, without loading its weights. A `ctx_tokens` of 0
-/// means 4096.
+/// means a context that grows, of which the plan counts 4096 positions.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn waste_plan_memory(
     model_path: *const c_char,

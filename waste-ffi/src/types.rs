@@ -57,7 +57,8 @@ impl From<&Plan> for waste_memplan {
 pub struct waste_cfg {
     /// The ceiling on the engine's resident memory; 0 chooses one.
     pub ram_budget_bytes: u64,
-    /// Positions for prompts and replies together; 0 is 4096.
+    /// Positions for prompts and replies together, whose memory is set aside; 4096 by default. With 0
+    /// the context grows as far as the budget and the model allow, and has at least as many.
     pub ctx_tokens: u32,
     /// Compute threads; 0 is one for each core, or for each CPU of the list.
     pub n_threads: c_int,
@@ -77,11 +78,13 @@ pub struct waste_cfg {
     pub exclusive_open: c_int,
 }
 
+pub(crate) const DEFAULT_CONTEXT: u32 = 4096;
+
 impl Default for waste_cfg {
     fn default() -> Self {
         Self {
             ram_budget_bytes: 0,
-            ctx_tokens: 4096,
+            ctx_tokens: DEFAULT_CONTEXT,
             n_threads: 0,
             cpu_list: ptr::null(),
             cache_policy: WASTE_CACHE_LFRU,
@@ -181,7 +184,7 @@ pub struct waste_model_info {
     pub top_k: u32,
     /// The width of a token's vector.
     pub hidden: u32,
-    /// The context that it was opened with.
+    /// The context that it was opened with, or the longest to which that can grow.
     pub ctx_max: u32,
     /// Its parameters, without the vision tower.
     pub params_total: u64,

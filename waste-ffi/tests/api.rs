@@ -204,6 +204,27 @@ fn every_token_of_a_reply_is_scored_and_becomes_state() {
 }
 
 #[test]
+fn a_context_of_0_grows_further_at_a_narrower_width_and_the_default_does_not() {
+    let dir = testing::vision_container();
+    let longest = |ctx_tokens, kv_bits| {
+        let cfg = waste_cfg { ctx_tokens, ram_budget_bytes: 80 << 20, ..waste_cfg::default() };
+        let (cfg, mut ctx) = (waste_cfg { n_threads: 1, ..cfg }, null_mut());
+        let mut info = std::mem::MaybeUninit::<waste_model_info>::uninit();
+        unsafe {
+            let status = waste_open_with_kv_bits(c(&dir).as_ptr(), &cfg, kv_bits, &mut ctx);
+            (status == WASTE_OK).then(|| {
+                assert_eq!(waste_model_get_info(ctx, info.as_mut_ptr()), WASTE_OK);
+                waste_close(ctx);
+                info.assume_init().ctx_max
+            })
+        }
+    };
+    let lengths = [(4096, 0), (0, 32), (0, 0), (0, 8)].map(|(ctx, bits)| longest(ctx, bits));
+    assert!(lengths[0] == Some(4096) && lengths.is_sorted_by(|a, b| a < b), "{lengths:?}");
+    assert!(longest(0, 7).is_none() && string(waste_last_error()).contains("kv_bits is 7"));
+}
+
+#[test]
 fn a_bad_or_cancelled_prompt_changes_nothing_and_a_full_context_is_noted() {
     unsafe extern "C" fn halfway(done: u64, total: u64, _: *mut c_void) -> c_int {
         (2 * done >= total).into()

@@ -8,7 +8,7 @@ use stats_alloc::{INSTRUMENTED_SYSTEM, Region, StatsAlloc};
 use waste_model::format::synth::{self, Shape};
 use waste_model::format::{ExpertFormat, Settings, Storage, Trellis};
 use waste_model::io::Resident;
-use waste_model::{Model, Options, Plan};
+use waste_model::{KvBits, Model, Options, Plan, Session};
 
 #[global_allocator]
 static ALLOCATOR: &StatsAlloc<std::alloc::System> = &INSTRUMENTED_SYSTEM;
@@ -36,6 +36,53 @@ fn main() {
         }
     }
     sparse_families::NAMES.into_iter().for_each(decode);
+    grow(emulator);
+}
+
+/// A full cache makes way for the longest context, and then for clones, with no allocation in a pass.
+/// Either is far larger than the slack in the budget.
+fn grow(emulator: u64) {
+    let (dir, mut config) = (tempfile::tempdir().unwrap(), Shape::TinyGranite.config());
+    let sizes = [
+        ("num_hidden_layers", 2),
+        ("num_attention_heads", 32),
+        ("num_key_value_heads", 32),
+        ("head_dim", 256),
+        ("num_local_experts", 256),
+        ("num_experts_per_tok", 4),
+        ("intermediate_size", 1024),
+        ("max_position_embeddings", 320),
+    ];
+    sizes.into_iter().for_each(|(key, size)| config[key] = size.into());
+    synth::write(&dir, &config, &Shape::TinyGranite.settings(), 1).unwrap();
+    let options = Options::default().threads(2).kv_bits(KvBits::F32);
+    let budget = Plan::for_container(&dir, &options).unwrap().floor_bytes;
+    let model = Model::open(&dir, &options.budget(budget)).unwrap();
+    let (plan, ids) = (model.plan(), Vec::from_iter((0..320).map(|i| i * 7 % 291)));
+    let cache = plan.expert_cache().unwrap();
+    assert!(plan.ctx == ids.len() && cache > 32 << 20);
+
+    let mut session = model.session().unwrap();
+    let fill_cache = |session: &mut Session| {
+        let before = model.stats().bytes_read;
+        for prompt in ids.chunks(8) {
+            model.eval(session, prompt, &mut ()).unwrap();
+            session.reset();
+        }
+        assert!(model.stats().bytes_read - before > cache);
+    };
+    fill_cache(&mut session);
+    let region = Region::new(ALLOCATOR);
+    model.eval(&mut session, &ids, &mut ()).unwrap();
+    assert_eq!((region.change().allocations, region.change().reallocations), (0, 0));
+    assert_eq!((session.room(), model.expert_cache_bytes()), (0, plan.min_expert_cache));
+
+    session.reset();
+    fill_cache(&mut session);
+    model.eval(&mut session, &ids[..64], &mut ()).unwrap();
+    let _clones = [(); 3].map(|()| session.try_clone().unwrap());
+    assert!(model.borrowed_bytes() <= plan.lendable_bytes);
+    check_peak(budget, emulator);
 }
 
 /// No pass allocates, through whole blocks and past the budget of every indexer.
@@ -79,6 +126,10 @@ fn run(model: &Model, budget: u64, emulator: u64) {
     }
     let change = region.change();
     assert_eq!((change.allocations, change.reallocations), (0, 0));
+    check_peak(budget, emulator);
+}
+
+fn check_peak(budget: u64, emulator: u64) {
     let peak = Resident::detect().unwrap().peak;
     assert!(peak - emulator <= budget, "{peak} bytes, less {emulator}, are over {budget}");
     println!("{peak} bytes, less {emulator}, are within {budget}");

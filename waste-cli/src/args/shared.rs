@@ -106,7 +106,7 @@ pub struct Engine {
     /// Give each token a pass of its own, even where a reply repeats earlier text
     #[arg(long, help_heading = ENGINE)]
     pub no_drafts: bool,
-    /// Positions for prompt and output together [default: 4096]
+    /// Set aside this many positions for prompt and output [default: as many as fit, taken as needed]
     #[arg(long, value_name = "N", value_parser = positive, help_heading = ENGINE)]
     pub ctx: Option<usize>,
     /// Bits for each number in the attention caches: 32, 16 or 8 [default: 16; 32 at exact precision]

@@ -38,7 +38,7 @@ pub fn chat(flags: &Shared) -> Result<()> {
     let mut no_images_reason = None;
     let (model, observer) = conversation::open(flags, |dir, mut options| {
         (options, no_images_reason) = images::enable_if_room(dir, options);
-        options
+        Ok(options)
     })?;
     // This holds the text of `--file` until it has been sent with a message.
     let mut attached = file.map(|text| text.into_prompt(&model)).transpose()?;
@@ -58,7 +58,7 @@ pub fn chat(flags: &Shared) -> Result<()> {
     }
 
     let (mut reader, mut totals) = (Reader::new(flags.json)?, Totals::default());
-    let max_bytes = input::max_bytes(&model)?;
+    let max_bytes = input::max_bytes(model.tokenizer()?, model.plan());
     while !interrupt::is_terminated() {
         let Some(line) = reader.line(max_bytes)? else {
             // A script that gives only a file wants the reply to it. Ctrl-D only wants to leave.

@@ -26,10 +26,10 @@ const RAW_TOKENS: usize = 128;
 /// The memory that is reserved for compiling and following a grammar.
 const CONSTRAINT_BYTES: u64 = 16 << 20;
 
-/// Opens the model. `adjust` may change the options, once the container's folder is known.
+/// Opens the model. `adjust` may change the options or refuse, once the container's folder is known.
 pub fn open(
     flags: &Shared,
-    adjust: impl FnOnce(&Path, Options) -> Options,
+    adjust: impl FnOnce(&Path, Options) -> Result<Options>,
 ) -> Result<(Model, ProgressObserver)> {
     let mut options = flags.engine.options()?;
     let mut observer = ProgressObserver::new(flags.quiet)?;
@@ -38,7 +38,7 @@ pub fn open(
         let vocab = Manifest::load(&dir).map_err(Error::from)?.model().vocab;
         options = options.reserve(Grammars::memory_estimate(vocab) + CONSTRAINT_BYTES);
     }
-    let model = observer.open(&dir, &adjust(&dir, images::options(&dir, options, flags)?))?;
+    let model = observer.open(&dir, &adjust(&dir, images::options(&dir, options, flags)?)?)?;
     announce_budget(&model, flags);
     Ok((model, observer))
 }

@@ -12,6 +12,7 @@ use waste_model::{
 };
 
 use crate::args::{Eval, Shared, TextArgs};
+use crate::failure::with_advice;
 use crate::input::{self, Text};
 use crate::observer::{ProgressObserver, report_profile};
 use crate::units::rounded;
@@ -26,7 +27,7 @@ enum Prompt {
 
 pub fn eval(args: &Eval) -> Result<()> {
     let TextArgs { shared: flags, text } = &args.prompt;
-    let prompt = match &args.ids {
+    let mut prompt = match &args.ids {
         Some(ids) => Prompt::Ids(input::ids(ids)?),
         None => Prompt::Text(Text::open_prompt(text.as_deref(), flags.file.as_deref())?),
     };
@@ -34,6 +35,9 @@ pub fn eval(args: &Eval) -> Result<()> {
     let file = args.dump_logits.as_deref().map(create).transpose()?;
     let mut observer = ProgressObserver::new(flags.quiet)?;
     let dir = models::container(&flags.model, flags)?;
+    if let (Prompt::Text(text), []) = (&mut prompt, &flags.image[..]) {
+        text.check_early(&dir, &options, 0)?;
+    }
     let model = observer.open(&dir, &images::options(&dir, options, flags)?)?;
     let images =
         images::encode(&model, &flags.image, model.plan().ctx, &mut observer, flags.quiet)?;
@@ -49,10 +53,11 @@ pub fn eval(args: &Eval) -> Result<()> {
 
     let mut session = model.session()?;
     starts.into_iter().zip(images).try_for_each(|(start, image)| session.attach(start, image))?;
-    observer.run(|observer| match file {
+    let pass = observer.run(|observer| match file {
         Some(file) => dump(&model, &mut session, &ids, LogitsDump { observer, file: Ok(file) }),
         None => model.eval(&mut session, &ids, observer).map(drop),
-    })?;
+    });
+    pass.map_err(|error| with_advice(error, &model))?;
     report_profile(&model);
     print(&model, &session, flags)
 }

@@ -8,6 +8,7 @@ use waste_model::Plan;
 use waste_model::format::{Container, GenerationConfig, Manifest, TableEntry};
 use waste_model::io::format_size;
 
+use super::plan::{add_context_json, context_text, position_text};
 use super::version;
 use crate::args::Shared;
 use crate::models::{self, Description};
@@ -45,6 +46,7 @@ pub fn info(flags: &Shared) -> Result<()> {
             "sampling": generation.as_ref().map(sampling_json),
             "eos_ids": eos_ids(&manifest, generation.as_ref()),
         });
+        add_context_json(&mut report, &plan);
         if !manifest.tables().is_empty() {
             report["ngram_tables"] = manifest.tables().iter().map(table_json).collect();
         }
@@ -61,6 +63,8 @@ pub fn info(flags: &Shared) -> Result<()> {
         ("quantization", manifest.quantization()),
         ("on disk", format_size(manifest.disk_bytes())),
         ("expert cache", format_size(cache)),
+        ("context", context_text(&plan)),
+        ("a position", position_text(&plan)),
     ];
     rows.extend(manifest.tables().iter().map(|table| {
         let TableEntry { layer, rows, width, .. } = table;

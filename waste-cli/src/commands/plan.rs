@@ -64,6 +64,25 @@ pub fn cached_share(plan: &Plan, manifest: &Manifest) -> String {
     percent(plan.expert_cache_bytes.map(|cache| (cache / plan.record_bytes) as f64 / all as f64))
 }
 
+/// Describes the longest context that fits.
+pub fn context_text(plan: &Plan) -> String {
+    let (positions, bytes) = (plan.ctx, format_size(plan.session_bytes(plan.ctx)));
+    format!("{}{positions} positions, in {bytes}", if plan.grows { "grows to " } else { "" })
+}
+
+/// Describes what a position costs.
+pub fn position_text(plan: &Plan) -> String {
+    format!("{} at {} bits", format_size(plan.position_bytes), plan.kv_bits.bits())
+}
+
+/// Adds the keys about the context that `plan` and `info` share.
+pub fn add_context_json(object: &mut Value, plan: &Plan) {
+    object["ctx"] = plan.ctx.into();
+    object["ctx_grows"] = plan.grows.into();
+    object["kv_bits"] = plan.kv_bits.bits().into();
+    object["position_bytes"] = plan.position_bytes.into();
+}
+
 /// Returns the layers that have each format of experts, by its name.
 fn layers_by_format(manifest: &Manifest) -> BTreeMap<String, Vec<usize>> {
     let mut layers = BTreeMap::<_, Vec<_>>::new();
@@ -106,6 +125,9 @@ fn to_json(plan: &Plan, manifest: &Manifest, download: Option<u64>, has_budget: 
     object["disk_bytes"] = manifest.disk_bytes().into();
     object["quantization"] = manifest.quantization().into();
     object["expert_formats"] = json!(layers_by_format(manifest));
+    add_context_json(&mut object, plan);
+    object["floor_ctx"] = plan.floor_ctx.into();
+    object["lendable_bytes"] = plan.lendable_bytes.into();
     if let Some(bytes) = download {
         object["download_bytes"] = bytes.into();
     }
@@ -131,7 +153,8 @@ fn print(plan: &Plan, manifest: &Manifest, download: Option<u64>, has_budget: bo
         ),
         ("experts per token", format_size(token_bytes(plan, manifest))),
         ("trunk", format_size(plan.trunk_bytes)),
-        ("state", format!("{} at a context of {}", format_size(plan.state_bytes), plan.ctx)),
+        ("state", format!("{} at a context of {}", format_size(plan.state_bytes), plan.floor_ctx)),
+        ("a position", position_text(plan)),
         ("scratch", format_size(plan.scratch_bytes)),
         ("minimum cache", format_size(plan.min_expert_cache)),
         ("floor", format_size_up(plan.floor_bytes)),
@@ -162,6 +185,7 @@ fn print(plan: &Plan, manifest: &Manifest, download: Option<u64>, has_budget: bo
                 format_size_up(plan.budget_bytes),
             ),
             ("expert cache", format!("{}, {share} of the experts", format_size(cache))),
+            ("context", context_text(plan)),
             ("prefill batch", format!("{} tokens", plan.batch_tokens)),
         ]);
         if plan.row_cache_bytes > 0 {

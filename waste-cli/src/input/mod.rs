@@ -1,17 +1,18 @@
 //! Reads text from the command line, a file or standard input, and no more of it than is needed.
 
 mod encoding;
+mod prompt;
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, IsTerminal, Read};
 use std::ops::ControlFlow;
 use std::path::Path;
 
-use anyhow::{Result, ensure};
-use waste_model::Model;
+use anyhow::Result;
 use waste_model::tokenizer::{Mode, Tokenizer};
 
 use self::encoding::{as_utf8, not_utf8};
+pub use self::prompt::max_bytes;
 use crate::failure::usage;
 use crate::output::notice;
 
@@ -147,21 +148,6 @@ impl Text {
         self.text.truncate(self.as_str().len());
         Ok(self.text)
     }
-
-    /// Returns the whole text, unless it is far too long for the context. One that is a little too long
-    /// is left for the model to refuse, with exact numbers.
-    pub fn into_prompt(mut self, model: &Model) -> Result<String> {
-        let context = model.plan().ctx;
-        let tokens = context + (1 << 14);
-        let max_bytes = max_bytes(model)?;
-        let is_long = self.read_tokens(model.tokenizer()?, Mode::Markup, tokens, max_bytes)?;
-        ensure!(
-            !is_long && self.rest.is_none(),
-            "{}: far too long for a context of {context}; --ctx sets the context",
-            self.name,
-        );
-        self.into_whole()
-    }
 }
 
 impl Unread {
@@ -223,14 +209,6 @@ pub fn warn_of_unused_stdin() -> bool {
 
 fn over_limit() -> io::Error {
     io::Error::other(format!("over the limit of {} MiB", MAX_BYTES >> 20))
-}
-
-/// Returns a length above which no text fits the model's context.
-pub fn max_bytes(model: &Model) -> Result<usize> {
-    let tokenizer = model.tokenizer()?;
-    let tokens = (0..tokenizer.vocab_size() as u32).filter_map(|id| tokenizer.token_bytes(id));
-    let longest = tokens.map(<[u8]>::len).max().unwrap_or(1);
-    Ok(longest.saturating_mul(model.plan().ctx).clamp(PLANNED_BYTES, MAX_BYTES))
 }
 
 /// The lines of a redirected standard input, each as soon as it arrives.

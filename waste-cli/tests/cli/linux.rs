@@ -26,8 +26,10 @@ fn a_large_text_is_read_no_further_than_it_is_needed() {
     fs::write(sandbox.path("small"), sentence.repeat(10)).unwrap();
     fs::write(sandbox.path("big"), sentence.repeat(1_600_000) + "\n/help\n").unwrap();
     for command in ["run", "run --raw", "eval"] {
-        limited(&sandbox, 40, &format!("{command} m --file big")).fails(1, "big: far too long");
+        limited(&sandbox, 40, &format!("{command} m --file big --ctx 4096"))
+            .fails(1, "big: far too long");
     }
+    limited(&sandbox, 40, "run m --file big --budget 60M").fails(1, "at most 1048576 positions");
     let chat =
         limited(&sandbox, 40, "chat m").stdin(File::open(sandbox.path("big")).unwrap()).succeeds();
     assert!(chat.contains("/reset"));

@@ -6,6 +6,7 @@ mod checks;
 mod conversations;
 mod converting;
 mod fit;
+mod growing;
 #[cfg(unix)]
 mod images;
 mod interruptions;

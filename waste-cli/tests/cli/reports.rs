@@ -27,7 +27,7 @@ fn plan_and_info_keep_the_keys_of_the_c_engine() {
     assert_eq!(
         keys(&info),
         "engine arch layers experts top_k hidden params_total params_active quantization \
-         expert_cache_bytes sampling eos_ids"
+         expert_cache_bytes sampling eos_ids ctx ctx_grows kv_bits position_bytes"
     );
     assert_eq!((&info["arch"], &info["experts"]), (&"kimi-k3".into(), &16.into()));
 }

@@ -278,6 +278,7 @@ impl Options {
     pub(crate) fn for_stand_in(&self) -> Self {
         let Self { threads, backend, precision, buffered, verify, experts_per_token, .. } = *self;
         let (cpus, other) = (self.cpus.clone(), Self::default().skip_checks(self.skip_checks));
+        let other = other.kv_bits(self.chosen_kv_bits());
         Self { threads, cpus, backend, precision, buffered, verify, experts_per_token, ..other }
     }
 }

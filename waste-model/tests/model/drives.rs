@@ -23,6 +23,7 @@ fn run(model: &Model) -> Vec<f32> {
     [0..67, 67..68, 68..70].map(|step| record(model, &mut session, &ids[step]).logits).concat()
 }
 
+/// The context is given, so that its memory does not enlarge the cache.
 fn at_floor(dir: &Path, options: Options) -> Options {
     let options = options.context(4096);
     let least = Plan::for_container(dir, &options.clone().budget(1)).unwrap().least_budget();

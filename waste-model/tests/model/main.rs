@@ -7,6 +7,7 @@ mod drives;
 mod failures;
 mod families;
 mod generation;
+mod growth;
 mod images;
 mod integrity;
 mod placement;

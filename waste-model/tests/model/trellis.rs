@@ -36,7 +36,7 @@ fn budgets_threads_and_streaming_change_no_bit() {
     for (shape, code) in CASES {
         let dir = container(shape, code);
         for precision in [Precision::Fast, Precision::Exact] {
-            let base = Options::default().precision(precision).threads(2);
+            let base = Options::default().context(4096).precision(precision).threads(2);
             let Plan { streaming_floor_bytes, floor_bytes, .. } =
                 Plan::for_container(&dir, &base).unwrap();
             let expected = run(&Model::open(&dir, &base).unwrap());

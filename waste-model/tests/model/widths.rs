@@ -28,7 +28,7 @@ fn run(model: &Model) -> Vec<f32> {
 fn any_budget_and_a_mirror_give_the_same_bits() {
     let (dir, mirror) = (mixed(), mixed());
     for precision in [Precision::Fast, Precision::Exact] {
-        let options = Options::default().precision(precision);
+        let options = Options::default().context(4096).precision(precision);
         let expected = run(&Model::open(&dir, &options).unwrap());
         for options in [options.clone(), options.mirror(mirror.path())] {
             let floor = Plan::for_container(&dir, &options).unwrap().floor_bytes;

@@ -6,9 +6,7 @@ use anyhow::Result;
 use serde_json::{Value, json};
 use waste_model::io::{Resident, format_size};
 use waste_model::tokenizer::Mode;
-use waste_model::{
-    Error, Finish, Generation, Generator, Model, Options, Plan, Profile, Reply, Stats,
-};
+use waste_model::{Error, Finish, Generation, Generator, Model, Plan, Profile, Reply, Stats};
 
 use crate::args::Bench;
 use crate::observer::{ProgressObserver, report_profile};
@@ -37,7 +35,8 @@ pub fn bench(args: &Bench) -> Result<()> {
     let mut options = flags.engine.options()?.drafts(false);
     let dir = models::container(&flags.model, flags)?;
     let needed = args.prompt_tokens.unwrap_or(PROMPT.len()).saturating_add(tokens);
-    if flags.engine.ctx.is_none() && needed > Plan::for_container(&dir, &Options::default())?.ctx {
+    // A context that is given goes before larger batches, so it may fit where one that grows does not.
+    if flags.engine.ctx.is_none() && needed > Plan::for_container(&dir, &options)?.ctx {
         options = options.context(needed);
         if let Err(Error::Option { name: "context", reason, .. }) =
             Plan::for_container(&dir, &options)

@@ -35,7 +35,7 @@ fn placement_changes_no_bit() {
     for shape in SHAPES {
         let dir = container(shape);
         for precision in [Precision::Fast, Precision::Exact] {
-            let base = Options::default().precision(precision).threads(2);
+            let base = Options::default().context(4096).precision(precision).threads(2);
             let floor = Plan::for_container(&dir, &base).unwrap().floor_bytes;
             let tight = base.clone().budget(floor);
             assert!(Plan::for_container(&dir, &tight).unwrap().batch_tokens < 129);
