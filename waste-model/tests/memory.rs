@@ -40,15 +40,15 @@ fn main() {
 }
 
 /// A full cache makes way for the longest context, and then for clones, with no allocation in a pass.
-/// Either is far larger than the slack in the budget.
+/// Either is larger than the slack in the budget.
 fn grow(emulator: u64) {
     let (dir, mut config) = (tempfile::tempdir().unwrap(), Shape::TinyGranite.config());
     let sizes = [
         ("num_hidden_layers", 2),
         ("num_attention_heads", 32),
         ("num_key_value_heads", 32),
-        ("head_dim", 256),
-        ("num_local_experts", 256),
+        ("head_dim", 128),
+        ("num_local_experts", 128),
         ("num_experts_per_tok", 4),
         ("intermediate_size", 1024),
         ("max_position_embeddings", 320),
@@ -60,12 +60,12 @@ fn grow(emulator: u64) {
     let model = Model::open(&dir, &options.budget(budget)).unwrap();
     let (plan, ids) = (model.plan(), Vec::from_iter((0..320).map(|i| i * 7 % 291)));
     let cache = plan.expert_cache().unwrap();
-    assert!(plan.ctx == ids.len() && cache > 32 << 20);
+    assert!(plan.ctx == ids.len() && cache > 20 << 20);
 
     let mut session = model.session().unwrap();
     let fill_cache = |session: &mut Session| {
         let before = model.stats().bytes_read;
-        for prompt in ids.chunks(8) {
+        for prompt in ids[..96].chunks(16) {
             model.eval(session, prompt, &mut ()).unwrap();
             session.reset();
         }

@@ -19,7 +19,7 @@ use crate::args::Shared;
 use crate::observer::{ProgressObserver, report_profile};
 use crate::output::{self, ReasoningPrinter, notice};
 use crate::units::{percent, rounded};
-use crate::{images, interrupt, models};
+use crate::{images, input, interrupt, models};
 
 /// The default limit on a reply to a raw prompt, since such a reply seldom ends by itself.
 const RAW_TOKENS: usize = 128;
@@ -196,6 +196,7 @@ impl<'a> ConversationRunner<'a> {
 
     /// Prints the reply to `text` as it grows, after `echo`, and then its statistics.
     pub fn turn(&mut self, text: &str, echo: &str) -> Result<Reply> {
+        let _loan = input::borrow_for(text, self.model);
         let (before, streams) = (self.model.stats(), !self.flags.quiet && !self.flags.json);
         let (mut started, mut written) = (false, Ok(()));
         let mut reasoning = ReasoningPrinter::default();

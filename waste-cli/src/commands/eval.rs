@@ -45,7 +45,9 @@ pub fn eval(args: &Eval) -> Result<()> {
         Prompt::Ids(ids) => ids,
         Prompt::Text(text) => {
             let blocks: String = images.iter().map(Image::markup).collect();
-            model.tokenizer()?.encode(&(blocks + &text.into_prompt(&model)?), Mode::Markup)?
+            let text = text.into_prompt(&model)?;
+            let _loan = input::borrow_for(&text, &model);
+            model.tokenizer()?.encode(&(blocks + &text), Mode::Markup)?
         }
     };
     let positions: Vec<_> = images.iter().map(Image::positions).collect();

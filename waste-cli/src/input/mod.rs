@@ -12,7 +12,7 @@ use anyhow::Result;
 use waste_model::tokenizer::{Mode, Tokenizer};
 
 use self::encoding::{as_utf8, not_utf8};
-pub use self::prompt::max_bytes;
+pub use self::prompt::{borrow_for, max_bytes};
 use crate::failure::usage;
 use crate::output::notice;
 
@@ -222,7 +222,15 @@ impl Lines {
     /// Reads a line. After an error of kind `InvalidData`, the following lines can still be read.
     pub fn next(&mut self, max_bytes: usize) -> io::Result<Option<String>> {
         let mut bytes = Vec::new();
-        if self.0.by_ref().take(max_bytes as u64 + 1).read_until(b'\n', &mut bytes)? == 0 {
+        while bytes.len() <= max_bytes && !bytes.ends_with(b"\n") {
+            // Left to itself, the buffer would double.
+            let block = BLOCK.min(max_bytes + 1 - bytes.len());
+            bytes.try_reserve_exact(block)?;
+            if self.0.by_ref().take(block as u64).read_until(b'\n', &mut bytes)? < block {
+                break;
+            }
+        }
+        if bytes.is_empty() {
             return Ok(None);
         }
         if bytes.len() > max_bytes && !bytes.ends_with(b"\n") {

@@ -6,7 +6,7 @@ use std::path::Path;
 use anyhow::{Result, bail, ensure};
 use waste_model::io::format_size_down;
 use waste_model::tokenizer::{Mode, Tokenizer};
-use waste_model::{ContextAdvice, Model, Options, Plan};
+use waste_model::{ContextAdvice, Loan, Model, Options, Plan};
 
 use super::{LOOKAHEAD_BYTES, MAX_BYTES, PLANNED_BYTES, Text};
 
@@ -14,6 +14,8 @@ use super::{LOOKAHEAD_BYTES, MAX_BYTES, PLANNED_BYTES, Text};
 const MARGIN_TOKENS: usize = 1 << 14;
 /// A context that grows has room for this much text for each position, twice what is usual.
 const POSITION_BYTES: usize = 8;
+/// Reading, rendering and encoding a text hold it this many times.
+const COPIES: usize = 5;
 
 impl Text {
     /// Refuses a prompt that the tokenizer alone shows to be too long, so that no weights are loaded
@@ -80,6 +82,11 @@ impl Text {
             self.read(LOOKAHEAD_BYTES)?;
         }
     }
+}
+
+/// Makes room in the budget for a prompt that is longer than every plan allows for.
+pub fn borrow_for(text: &str, model: &Model) -> Loan {
+    model.borrow((COPIES * text.len().saturating_sub(PLANNED_BYTES)) as u64)
 }
 
 /// Returns the length of the longest text that the plan has room for. With a context that is given, no

@@ -5,12 +5,13 @@ use std::fmt;
 use std::sync::Arc;
 
 use bytemuck::cast_slice_mut;
+use waste_cache::Loan;
 use waste_io::{AlignedBuf, DirectFile};
 use waste_vision::Picture;
 
 use super::Model;
 use crate::compute::Arithmetic;
-use crate::images::TowerWeights;
+use crate::images::{TowerWeights, embedding_bytes};
 use crate::observer::{Stage, report};
 use crate::state::{Image, ImageEmbeddings};
 use crate::{Error, Observer, Result};
@@ -27,6 +28,10 @@ pub struct ImageEncoding<'a> {
     scratch: AlignedBuf,
     rows: AlignedBuf,
     blocks_done: usize,
+    /// It covers the rows, until the image takes both.
+    rows_loan: Loan,
+    /// It covers what the working memory takes beyond the plan's.
+    _scratch_loan: Loan,
 }
 
 impl Model {
@@ -50,7 +55,8 @@ impl Model {
 
     /// Runs the vision tower, which the first call loads. Forward passes may run between its blocks.
     ///
-    /// The budget covers the embeddings of as many positions as the context has.
+    /// The image [borrows](Self::borrow) the memory for its embeddings, and [`Plan::lendable_bytes`](crate::Plan::lendable_bytes)
+    /// has room for as many positions of them as the context has.
     pub fn encode_image(&self, picture: &Picture, observer: &mut dyn Observer) -> Result<Image> {
         let encoder = self.image_encoder()?;
         let _turn = encoder.encoding.lock();
@@ -91,14 +97,20 @@ impl Model {
         } else if positions > context {
             return Err(Error::ContextFull { needed: positions, room: context, context });
         }
+        let scratch_bytes = |positions| 4 * config.scratch_floats(4 * positions);
+        let unplanned =
+            scratch_bytes(positions).saturating_sub(scratch_bytes(self.plan().floor_ctx));
+        let row_bytes = embedding_bytes(self.manifest(), positions);
         Ok(ImageEncoding {
             model: self,
             weights: self.tower_weights(observer)?,
             placeholder,
             picture,
-            scratch: AlignedBuf::zeroed(4 * config.scratch_floats(4 * positions))?,
-            rows: AlignedBuf::zeroed(4 * positions * self.manifest().model().hidden)?,
+            scratch: AlignedBuf::zeroed(scratch_bytes(positions))?,
+            rows: AlignedBuf::zeroed(row_bytes as usize)?,
             blocks_done: 0,
+            rows_loan: self.borrow(row_bytes),
+            _scratch_loan: self.borrow(unplanned as u64),
         })
     }
 }
@@ -138,6 +150,7 @@ impl ImageEncoding<'_> {
             size: self.picture.size(),
             positions: self.picture.positions(),
             rows: std::mem::take(&mut self.rows),
+            _loan: std::mem::replace(&mut self.rows_loan, model.borrow(0)),
             digest: Default::default(),
         }))))
     }

@@ -234,7 +234,7 @@ impl Session {
     /// Ends the reading of rows and state into an empty session, with the tokens that led to them.
     pub(crate) fn adopt(&mut self, tokens: &[u32]) {
         self.parts_mut().for_each(PartState::commit);
-        self.tokens.extend_from_slice(tokens);
+        self.tokens.extend(tokens).expect("room was made for their rows");
     }
 
     /// Copies the parts of a layer that have been `taken`, as they are in the middle of a pass, to

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::sync::{Arc, OnceLock};
 
+use waste_cache::Loan;
 use waste_io::AlignedBuf;
 
 use super::{Digest, Identity};
@@ -23,6 +24,8 @@ pub(crate) struct ImageEmbeddings {
     pub rows: AlignedBuf,
     /// The digest of the rows, once a save or a load has needed it.
     pub digest: OnceLock<Digest>,
+    /// It covers the rows.
+    pub _loan: Loan,
 }
 
 impl Image {

@@ -13,6 +13,7 @@ mod segment;
 mod session;
 mod shape;
 pub(crate) mod texts;
+mod tokens;
 
 pub(crate) use self::digest::{Digest, ImagePlace, RunDigests, digest_of};
 pub(crate) use self::footprint::{Footprint, SessionLoan};
@@ -23,5 +24,6 @@ pub(crate) use self::layer::{LayerState, SpanState};
 pub(crate) use self::part::PartState;
 pub use self::segment::{Logits, Segment};
 pub use self::session::Session;
-pub(crate) use self::session::{Pause, StateSnapshot, token_list};
+pub(crate) use self::session::{Pause, StateSnapshot};
 pub(crate) use self::shape::{LayerShape, Part, PartShape};
+pub(crate) use self::tokens::TokenList;

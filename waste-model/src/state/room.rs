@@ -5,9 +5,6 @@ use super::session::no_memory;
 use super::{PartState, Session};
 use crate::{Error, Result};
 
-/// A list of tokens keeps its pages unless it has lost more than this many.
-const KEPT_TOKENS: usize = 1 << 14;
-
 impl Session {
     /// Borrows and reserves the memory for this many positions in all. It must be called before rows
     /// are added, by any route.
@@ -26,7 +23,8 @@ impl Session {
     pub(super) fn reserve(&mut self, positions: usize) -> Result<()> {
         let positions = if self.loan.grows() { positions } else { self.context };
         let reserved = self.parts_mut().try_for_each(|part| part.try_reserve(positions));
-        reserved.ok_or_else(|| no_memory(positions))
+        reserved.ok_or_else(|| no_memory(positions))?;
+        self.tokens.reserve(positions)
     }
 
     /// Forgets what a failed or paused pass has computed, and gives its memory back.
@@ -50,11 +48,6 @@ impl Session {
             return;
         }
         self.parts_mut().for_each(PartState::shrink_to_fit);
-        if covered - len > KEPT_TOKENS && self.loan.grows() {
-            self.tokens.shrink_to_fit();
-            // If this is refused, the list grows as any other does.
-            let _ = self.tokens.try_reserve_exact(self.context - len);
-        }
         self.loan.cover(len);
         // A refusal shows when the pages are needed.
         let _ = self.reserve(len);

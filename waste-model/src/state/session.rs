@@ -7,15 +7,10 @@ use std::sync::Arc;
 use waste_io::AlignedBuf;
 use waste_kernels::KvBits;
 
-use super::{Identity, Image, LayerState, Logits, PartState, RunDigests, SessionLoan, SpanState};
+use super::{
+    Identity, Image, LayerState, Logits, PartState, RunDigests, SessionLoan, SpanState, TokenList,
+};
 use crate::{Error, Result};
-
-/// An empty list with room for the tokens of a context.
-pub(crate) fn token_list(context: usize) -> Result<Vec<u32>> {
-    let mut tokens = Vec::new();
-    tokens.try_reserve_exact(context).map_err(|_| no_memory(context))?;
-    Ok(tokens)
-}
 
 pub(super) fn no_memory(context: usize) -> Error {
     Error::OutOfMemory { what: format!("a context of {context} positions") }
@@ -29,7 +24,7 @@ pub struct Session {
     /// Identifies the model that made it.
     pub(crate) model: Arc<Identity>,
     pub(crate) states: Vec<LayerState>,
-    pub(super) tokens: Vec<u32>,
+    pub(super) tokens: TokenList,
     pub(crate) context: usize,
     kv_bits: KvBits,
     pub(super) logits: Vec<f32>,
@@ -76,7 +71,7 @@ impl Session {
     ) -> Result<Self> {
         let zeros = || bytemuck::try_zeroed_vec(vocab).ok();
         let session = states.and_then(|states| {
-            let (tokens, logits, next_logits) = (token_list(context).ok()?, zeros()?, zeros()?);
+            let (tokens, logits, next_logits) = (TokenList::new(context).ok()?, zeros()?, zeros()?);
             let (has_logits, pause, snapshots) = (false, None, Vec::new());
             Some(Self {
                 model,
@@ -104,7 +99,7 @@ impl Session {
         let states = self.states.iter().map(LayerState::try_clone).collect();
         let mut copy =
             Self::new(self.model.clone(), states, self.context, self.kv_bits, vocab, loan)?;
-        copy.tokens.extend_from_slice(&self.tokens);
+        copy.tokens.extend(&self.tokens)?;
         copy.logits.copy_from_slice(&self.logits);
         (copy.has_logits, copy.images) = (self.has_logits, self.images.clone());
         if self.pause.is_some() {
@@ -172,7 +167,7 @@ impl Session {
     /// Forgets every token, in order to run them again.
     pub(crate) fn restart(&mut self) {
         self.parts_mut().for_each(PartState::clear);
-        self.tokens.clear();
+        self.tokens.truncate(0);
         self.digests.forget_after(0);
         (self.has_logits, self.pause) = (false, None);
         self.snapshots.clear();
@@ -285,7 +280,7 @@ impl Session {
 
     pub(crate) fn commit(&mut self, tokens: &[u32], logits: Logits) {
         self.parts_mut().for_each(PartState::commit);
-        self.tokens.extend_from_slice(tokens);
+        self.tokens.extend(tokens).expect("the pass has made room");
         self.has_logits = logits != Logits::None;
         std::mem::swap(&mut self.logits, &mut self.next_logits);
         self.give_back_surplus();

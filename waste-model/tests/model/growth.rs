@@ -8,7 +8,7 @@ use waste_model::format::synth::{self, Shape};
 use waste_model::format::{self, Manifest};
 use waste_model::{
     ContextAdvice, Error, KvBits, Loan, Model, Observer, Options, Plan, Precision, Progress, Route,
-    Session,
+    Session, testing,
 };
 
 /// At this trained length, a whole session takes more than the cache can spare.
@@ -99,6 +99,21 @@ fn sessions_clones_and_loans_add_up_and_may_outlive_the_model() {
     drop(model);
     let mut late = copy.try_clone().unwrap();
     assert!(late.rewind(1) && copy.tokens().len() == 101);
+}
+
+#[test]
+fn images_borrow_their_embeddings_and_the_longest_context_has_room_for_them() {
+    let (dir, options) = (testing::vision_container(), options().vision(true));
+    let floor = Plan::for_container(&dir, &options).unwrap().floor_bytes;
+    let model = Model::open(&dir, &options.budget(floor + (20 << 20))).unwrap();
+    let (plan, row) = (model.plan(), 4 * model.manifest().model().hidden);
+    assert!(plan.ctx > 4096);
+    assert!(plan.session_bytes(plan.ctx) + (row * plan.ctx) as u64 <= plan.lendable_bytes);
+    let picture = model.decode_image(&testing::bitmap([50, 20], 1)).unwrap();
+    let image = model.encode_image(&picture, &mut ()).unwrap();
+    assert_eq!(model.borrowed_bytes(), (row * image.positions()) as u64);
+    drop(image);
+    assert_eq!(model.borrowed_bytes(), 0);
 }
 
 /// Borrows all or nothing while experts are pinned, and stops the pass near its end.

@@ -112,7 +112,7 @@ impl Generator<'_> {
         if let Some(resumer) = resumer {
             resumer.follows_file = resumer.file.as_ref().is_some_and(|file| file.path() == path);
         }
-        self.0.restart_from_predictor(&pending);
+        self.0.restart_from_predictor(&pending)?;
         Ok(note)
     }
 

@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use crate::generate::output::{Finish, Reply, ReplyDelta, Timing};
 use crate::generate::reply::{ReplyInProgress, Vocabulary};
-use crate::state::token_list;
+use crate::state::TokenList;
 use crate::{Error, Observer, Result, Session};
 
 /// A model with its state, as far as generation needs them. Tests implement this with a script.
@@ -46,20 +46,21 @@ pub(super) struct Prediction<'a> {
 /// A sequence of tokens, and a predictor that has seen a prefix of them.
 pub(super) struct Sequence<P> {
     pub predictor: P,
-    tokens: Vec<u32>,
+    tokens: TokenList,
 }
 
 impl<P: Predictor> Sequence<P> {
     pub fn new(predictor: P) -> Result<Self> {
-        let mut tokens = token_list(predictor.context())?;
-        tokens.extend_from_slice(predictor.seen());
+        let mut tokens = TokenList::new(predictor.context())?;
+        tokens.extend(predictor.seen())?;
         Ok(Self { predictor, tokens })
     }
 
     /// Replaces the tokens by those that the predictor has seen, followed by `unseen`.
-    pub fn restart_from_predictor(&mut self, unseen: &[u32]) {
-        self.tokens.clear();
-        self.tokens.extend(self.predictor.seen().iter().chain(unseen));
+    pub fn restart_from_predictor(&mut self, unseen: &[u32]) -> Result<()> {
+        self.tokens.truncate(0);
+        self.tokens.extend(self.predictor.seen())?;
+        self.tokens.extend(unseen)
     }
 
     pub fn into_predictor(self) -> P {
@@ -114,7 +115,7 @@ impl<P: Predictor> Sequence<P> {
         let continued = if prompt.is_empty() { &self.tokens[..] } else { &[] };
         let partial = partial_character(reply.vocabulary(), continued);
         let before = self.tokens.len();
-        self.tokens.extend_from_slice(prompt);
+        self.tokens.extend(prompt)?;
         let result = self.run(&partial, reply, observer, on_delta);
         self.predictor.commit();
         result.inspect_err(|_| self.truncate(before))
@@ -145,7 +146,7 @@ impl<P: Predictor> Sequence<P> {
 
         let mut delta = self.first_token(reply, &mut whole.prefill, observer)?;
         loop {
-            self.tokens.extend(delta.token);
+            self.tokens.extend(delta.token.as_slice())?;
             if deliver(&mut whole, delta).is_break() || reply.finish_reason().is_some() {
                 break;
             }

@@ -224,11 +224,20 @@ fn image_bytes(place: &ImagePlace, model: &Model) -> usize {
 }
 
 fn read_image(place: &ImagePlace, model: &Model, source: &mut dyn Read) -> io::Result<Image> {
+    let _loan = model.borrow(image_bytes(place, model) as u64);
     let mut rows = AlignedBuf::zeroed(image_bytes(place, model)).map_err(io::Error::other)?;
     source.read_exact(&mut rows)?;
     let (ImagePlace { positions, size, placeholder, .. }, digest) = (*place, OnceLock::new());
     let model = model.identity.clone();
-    Ok(Image(Arc::new(ImageEmbeddings { model, placeholder, size, positions, rows, digest })))
+    Ok(Image(Arc::new(ImageEmbeddings {
+        model,
+        placeholder,
+        size,
+        positions,
+        rows,
+        digest,
+        _loan,
+    })))
 }
 
 fn failure(path: &Path) -> impl Fn(io::Error) -> Error {
