@@ -30,8 +30,9 @@ fn a_large_text_is_read_no_further_than_it_is_needed() {
             .fails(1, "big: far too long");
     }
     limited(&sandbox, 40, "run m --file big --budget 60M").fails(1, "at most 1048576 positions");
-    let chat =
-        limited(&sandbox, 40, "chat m").stdin(File::open(sandbox.path("big")).unwrap()).succeeds();
+    let chat = limited(&sandbox, 40, "chat m --budget 60M")
+        .stdin(File::open(sandbox.path("big")).unwrap())
+        .succeeds();
     assert!(chat.contains("/reset"));
     let [small, big] = ["small", "big"].map(|file| {
         limited(&sandbox, 40, &format!("perplexity m --file {file} --ctx 32 --chunks 2 --json"))
