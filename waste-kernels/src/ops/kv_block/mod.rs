@@ -7,7 +7,7 @@
 mod products;
 mod rows;
 
-use self::products::{Prefetcher, add_values, score};
+use self::products::{add_values, score};
 use self::rows::{Bytes, Halves, Rows, Singles};
 use super::kv_rows::widen_row;
 use crate::backends::isa::Simd;
@@ -98,7 +98,7 @@ impl Backend {
         };
         let len = keys.len() / bits.row_bytes(width);
         with_rows!(self, bits, width, keys, |isa, keys| {
-            score(isa, queries, keys, Prefetcher::new(next[0]), scores);
+            score(isa, queries, keys, next[0], scores);
         });
         dispatch!(self, |isa| {
             for (query, scores) in scores.iter_mut().enumerate() {
@@ -112,7 +112,7 @@ impl Backend {
         };
         let columns = 0..partials.cols() - 16;
         with_rows!(self, bits, width, values, |isa, values| {
-            add_values(isa, scores, values, Prefetcher::new(next[1]), partials.slice_cols(columns));
+            add_values(isa, scores, values, next[1], partials.slice_cols(columns));
         });
     }
 

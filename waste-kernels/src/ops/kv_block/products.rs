@@ -9,31 +9,25 @@ use crate::memory::{GridMut, prefetch};
 const STEP: usize = 4;
 
 /// A cursor that spreads the prefetches of some bytes evenly over a product.
-pub(super) struct Prefetcher<'a> {
+struct Prefetcher<'a> {
     bytes: &'a [u8],
     done: usize,
-    /// How far the prefetches should have come.
-    due: usize,
     bytes_per_round: usize,
 }
 
 impl<'a> Prefetcher<'a> {
     #[inline(always)]
-    pub fn new(bytes: &'a [u8]) -> Self {
-        Self { bytes, done: 0, due: 0, bytes_per_round: 0 }
-    }
-
-    #[inline(always)]
-    fn spread_over(&mut self, rounds: usize) {
-        self.bytes_per_round = self.bytes.len().div_ceil(rounds);
+    fn new(bytes: &'a [u8], rounds: usize) -> Self {
+        Self { bytes, done: 0, bytes_per_round: bytes.len().div_ceil(rounds) }
     }
 
     #[inline(always)]
     fn round(&mut self) {
-        self.due = self.bytes.len().min(self.due + self.bytes_per_round);
-        while self.done < self.due {
+        let due = self.bytes.len().min(self.done + self.bytes_per_round);
+        while self.done < due {
             prefetch(self.bytes, self.done);
-            self.done += 64;
+            prefetch(self.bytes, self.done + 64);
+            self.done += 128;
         }
     }
 }
@@ -50,12 +44,12 @@ pub(super) fn score<S: Simd, W: Width>(
     s: S,
     queries: &[[f32; 16]],
     keys: Rows<W>,
-    mut ahead: Prefetcher,
+    next: &[u8],
     scores: &mut [Scores],
 ) {
     let (vectors, mut query) = (queries.len() / scores.len(), 0);
     let (most, height) = if S::WIDE || scores.len() == 1 { (4, 4) } else { (2, 2) };
-    ahead.spread_over(passes(scores.len(), most) * keys.len().div_ceil(height));
+    let mut ahead = Prefetcher::new(next, passes(scores.len(), most) * keys.len().div_ceil(height));
     while query < scores.len() {
         let (queries, scores) = (&queries[query * vectors..], &mut scores[query..]);
         query += match scores.len() {
@@ -83,16 +77,19 @@ fn score_run<S: Simd, W: Width, const M: usize, const N: usize>(
 ) -> usize {
     assert!(vectors <= keys.vectors() && keys.len() <= ROWS);
     let (queries, scores) = (&queries[..M * vectors], &mut scores[..M]);
-    for run in 0..keys.len().div_ceil(N) {
+    // The last run overlaps the one before it. Keys too few for a run fill one each.
+    let (apart, advance) = if keys.len() < N { (0, 1) } else { (1, N) };
+    let mut done = 0;
+    while done < keys.len() {
         ahead.round();
-        // A short last run repeats its last key.
-        let rows: [usize; N] = std::array::from_fn(|n| (run * N + n).min(keys.len() - 1));
+        let first = done.min(keys.len() - advance);
+        done += advance;
         let mut sums = [[s.splat(0.0); N]; M];
         for vector in 0..vectors {
             let mut key = [s.splat(0.0); N];
             for n in 0..N {
                 // SAFETY: the row is at most the last, and the keys have this many vectors.
-                key[n] = unsafe { keys.load(s, rows[n], vector) };
+                key[n] = unsafe { keys.load(s, first + n * apart, vector) };
             }
             for m in 0..M {
                 // SAFETY: `queries` has `M · vectors`.
@@ -105,7 +102,7 @@ fn score_run<S: Simd, W: Width, const M: usize, const N: usize>(
         for (four, &sums) in sums.as_flattened().as_chunks().0.iter().enumerate() {
             let sums = s.sum_each(sums);
             for m in 0..4 / N {
-                scores[four * (4 / N) + m].as_chunks_mut().0[run] = sums.as_chunks::<N>().0[m];
+                scores[four * (4 / N) + m][first..][..N].copy_from_slice(&sums[m * N..][..N]);
             }
         }
     }
@@ -118,14 +115,14 @@ pub(super) fn add_values<S: Simd, W: Width>(
     s: S,
     weights: &[Scores],
     values: Rows<W>,
-    mut ahead: Prefetcher,
+    next: &[u8],
     mut out: GridMut,
 ) {
     let (vectors, count) = (out.cols() / 16, weights.len());
     // A strip of four vectors stays in the nearest cache while all queries pass over it.
     let per_strip = if S::WIDE { passes(count, 4) } else { count };
     let calls = vectors / 4 * per_strip + vectors % 4 * (count / 4 + count % 4);
-    ahead.spread_over(calls * values.len().div_ceil(STEP));
+    let mut ahead = Prefetcher::new(next, calls * values.len().div_ceil(STEP));
     let (ahead, out, mut at) = (&mut ahead, &mut out, Corner { query: 0, vector: 0 });
     while at.vector < vectors {
         let strip = if at.vector + 4 <= vectors { 4 } else { 1 };
@@ -176,21 +173,18 @@ fn add_strip<S: Simd, W: Width, const M: usize, const N: usize>(
                 sums[m][n] = s.load(&from[n]);
             }
         }
-        for row in 0..values.len() {
-            if row % STEP == 0 {
-                ahead.round();
+        let mut row = 0;
+        while row + STEP <= values.len() {
+            ahead.round();
+            for row in row..row + STEP {
+                // SAFETY: the loop and the assertion keep the row and its vectors in range.
+                unsafe { add_row(s, weights, values, row, run * N, &mut sums) };
             }
-            let mut value = [s.splat(0.0); N];
-            for n in 0..N {
-                // SAFETY: the assertion above covers these vectors.
-                value[n] = unsafe { values.load(s, row, run * N + n) };
-            }
-            for m in 0..M {
-                let weight = s.splat(weights[m][row]);
-                for n in 0..N {
-                    sums[m][n] = s.mul_add(weight, value[n], sums[m][n]);
-                }
-            }
+            row += STEP;
+        }
+        for row in row..values.len() {
+            // SAFETY: as above.
+            unsafe { add_row(s, weights, values, row, run * N, &mut sums) };
         }
         for m in 0..M {
             let to = &mut out.row(at.query + m).as_chunks_mut().0[run * N..][..N];
@@ -200,4 +194,31 @@ fn add_strip<S: Simd, W: Width, const M: usize, const N: usize>(
         }
     }
     M
+}
+
+/// Adds `N` vectors of one row, from `vector` on, to the `sums` of the first `M` queries.
+///
+/// # Safety
+///
+/// `values` must have that row and those vectors.
+#[inline(always)]
+unsafe fn add_row<S: Simd, W: Width, const M: usize, const N: usize>(
+    s: S,
+    weights: &[Scores],
+    values: Rows<W>,
+    row: usize,
+    vector: usize,
+    sums: &mut [[S::V; N]; M],
+) {
+    let mut value = [s.splat(0.0); N];
+    for n in 0..N {
+        // SAFETY: the caller promises it.
+        value[n] = unsafe { values.load(s, row, vector + n) };
+    }
+    for m in 0..M {
+        let weight = s.splat(weights[m][row]);
+        for n in 0..N {
+            sums[m][n] = s.mul_add(weight, value[n], sums[m][n]);
+        }
+    }
 }
