@@ -16,6 +16,8 @@ use waste_attn::{
 };
 use waste_kernels::{Backend, Engine, Matrix, Method, Sizes};
 
+#[path = "definitions/dense.rs"]
+mod dense;
 #[path = "definitions/rows.rs"]
 mod rows;
 
