@@ -15,6 +15,8 @@ use crate::state::{BLOCK, KvCache};
 const QUERIES: usize = 32;
 /// The fewest heads that are worth reading their rows once more.
 const MIN_HEADS: usize = 4;
+/// Memory is read at its full speed in runs of about this many bytes.
+const RUN_BYTES: usize = 64 << 10;
 /// The most partials of one head that are in progress at once, over all tokens and spans.
 const PARTIALS: usize = 24;
 
@@ -66,13 +68,29 @@ pub(crate) struct DenseAttention<'a> {
     pub sinks: &'a [f32],
 }
 
-/// Some heads of one group, in some consecutive tokens.
+/// How many groups, heads of each group, and consecutive tokens a tile has. If it has several groups,
+/// it has all their heads.
+#[derive(Clone, Copy)]
+struct TileSize {
+    groups: usize,
+    heads: usize,
+    tokens: usize,
+}
+
+/// Some queries that pass over the cache together.
 #[derive(Clone, Copy)]
 struct Tile {
     first_head: usize,
-    heads: usize,
     first_token: usize,
-    tokens: usize,
+    size: TileSize,
+}
+
+impl Tile {
+    /// The token and the group of each run of a tile's heads, in the order of a task's buffers.
+    fn runs(self) -> impl Iterator<Item = (usize, usize)> {
+        let TileSize { groups, tokens, .. } = self.size;
+        (0..groups).flat_map(move |group| (0..tokens).map(move |token| (token, group)))
+    }
 }
 
 /// A tile at work on one thread.
@@ -82,7 +100,7 @@ struct Task<'a> {
     tile: Tile,
     /// The position of the tile's first token.
     first: usize,
-    /// The scaled queries by token and then head, padded with zeros to whole vectors.
+    /// The scaled queries by group, token and head, padded with zeros to whole vectors.
     queries: &'a mut [f32],
     scratch: &'a mut [f32],
 }
@@ -131,34 +149,52 @@ impl DenseAttention<'_> {
         let seen = keys.seen_from(first).start..first + tokens;
         let copies = scratch.len() / (tokens * self.heads * self.partial());
         let spans = (seen.len() / SPAN).min(copies.saturating_sub(1)).max(1);
-        // Each tile reads its rows anew, so a group is cut only as far as the threads need.
-        let group = self.heads / self.groups;
-        let parts = threads.div_ceil(self.groups * tokens * spans).max(group.div_ceil(QUERIES));
-        let heads = group.div_ceil(parts).next_multiple_of(MIN_HEADS).min(group);
-        let tiles = self.groups * group.div_ceil(heads) * tokens.div_ceil(QUERIES / heads);
-        if threads > 1 && spans > 1 && tiles < 8 * threads {
-            self.attend_by_span(engine, keys, first, heads, q, scratch);
+        let size = self.tile_size(keys, tokens, threads.div_ceil(spans));
+        if threads > 1 && spans > 1 && self.count_tiles(size, tokens) < 8 * threads {
+            self.attend_by_span(engine, keys, first, size, q, scratch);
         } else {
-            self.attend_by_tile(engine, keys, first, heads, q);
+            self.attend_by_tile(engine, keys, first, size, q);
         }
     }
 
-    /// Cuts floats with `width` for each token and head into tiles of at most so many `heads`.
+    /// The size of the tiles of so many `tokens`, if each span is to keep so many `threads` busy.
+    fn tile_size(&self, keys: Keys, tokens: usize, threads: usize) -> TileSize {
+        // Each tile reads its rows anew, so a group is cut only as far as the threads need.
+        let group = self.heads / self.groups;
+        let parts = threads.div_ceil(self.groups * tokens).max(group.div_ceil(QUERIES));
+        let heads = group.div_ceil(parts).next_multiple_of(MIN_HEADS).min(group);
+        let tokens = tokens.min(QUERIES / heads);
+        // The rows of neighbouring groups follow each other in a block.
+        let bytes = BLOCK * keys.cache.position_bytes() / self.groups;
+        let most = (QUERIES / (group * tokens)).min(self.groups / (2 * threads));
+        TileSize { groups: RUN_BYTES.div_ceil(bytes).min(most).max(1), heads, tokens }
+    }
+
+    fn count_tiles(&self, size: TileSize, tokens: usize) -> usize {
+        let per_group = (self.heads / self.groups).div_ceil(size.heads);
+        self.groups.div_ceil(size.groups) * per_group * tokens.div_ceil(size.tokens)
+    }
+
+    /// Cuts floats with `width` for each token and head into tiles of at most `size`.
     fn tiles<'a>(
         &self,
-        heads: usize,
+        size: TileSize,
         floats: &'a mut [f32],
         width: usize,
     ) -> impl Iterator<Item = (Tile, GridMut<'a>)> + Send + use<'a> {
         let group = self.heads / self.groups;
-        let groups = GridMut::new(floats, self.heads * width).split_cols(group * width);
-        let runs = groups.flat_map(move |(start, grid)| {
-            grid.split_cols(heads * width).map(move |(col, grid)| ((start + col) / width, grid))
+        let groups =
+            GridMut::new(floats, self.heads * width).split_cols(size.groups * group * width);
+        let columns = groups.flat_map(move |(start, grid)| {
+            let parts = grid.split_cols(size.groups * size.heads * width);
+            parts.map(move |(col, grid)| ((start + col) / width, grid))
         });
-        runs.flat_map(move |(first_head, grid)| {
-            grid.split_rows(QUERIES / heads).map(move |(first_token, grid)| {
+        columns.flat_map(move |(first_head, grid)| {
+            grid.split_rows(size.tokens).map(move |(first_token, grid)| {
                 let (heads, tokens) = (grid.cols() / width, grid.rows());
-                (Tile { first_head, heads, first_token, tokens }, grid)
+                let size =
+                    TileSize { groups: heads.div_ceil(group), heads: heads.min(group), tokens };
+                (Tile { first_head, first_token, size }, grid)
             })
         })
     }
@@ -174,16 +210,16 @@ impl DenseAttention<'_> {
         mut floats: &'a mut [f32],
     ) -> (Task<'a>, [&'a mut [f32]; 2]) {
         let [queries, scratch, totals, partials] = self
-            .worker_scratch(tile.tokens * tile.heads)
+            .worker_scratch(tile.size.groups * tile.size.tokens * tile.size.heads)
             .map(|len| floats.split_off_mut(..len).expect("counted by `worker_floats`"));
         let first = first + tile.first_token;
         (Task { backend, keys, tile, first, queries, scratch }, [totals, partials])
     }
 
-    /// Gives a task the `queries` of one of its tokens.
-    fn set_queries(&self, task: &mut Task, token: usize, queries: &[f32]) {
-        let len = task.tile.heads * self.padded_width();
-        let padded = &mut task.queries[token * len..][..len];
+    /// Gives a task one of its [runs](Tile::runs) of queries, which are the first of `queries`.
+    fn set_queries(&self, task: &mut Task, run: usize, queries: &[f32]) {
+        let len = task.tile.size.heads * self.padded_width();
+        let padded = &mut task.queries[run * len..][..len];
         for (to, from) in padded.chunks_mut(self.padded_width()).zip(queries.chunks(self.width)) {
             to[..self.width].copy_from_slice(from);
             to[self.width..].fill(0.0);
@@ -196,15 +232,18 @@ impl DenseAttention<'_> {
         engine: &mut Engine,
         keys: Keys,
         first: usize,
-        heads: usize,
+        tiles: TileSize,
         q: &mut [f32],
     ) {
         let (backend, size) = (engine.backend(), self.partial());
-        engine.for_each(self.tiles(heads, q, self.width), |worker, (tile, mut q)| {
+        engine.for_each(self.tiles(tiles, q, self.width), |worker, (tile, mut q)| {
             let (mut task, [totals, partials]) =
                 self.task(backend, keys, first, tile, &mut worker.floats);
-            (0..tile.tokens).for_each(|token| self.set_queries(&mut task, token, q.row(token)));
-            let seen = keys.seen_from(task.first).start..task.first + tile.tokens;
+            let heads = tile.size.heads;
+            for (run, (token, group)) in tile.runs().enumerate() {
+                self.set_queries(&mut task, run, &q.row(token)[group * heads * self.width..]);
+            }
+            let seen = keys.seen_from(task.first).start..task.first + tile.size.tokens;
             self.attend_to_span(&mut task, seen.start / SPAN, seen.clone(), totals);
             for span in seen.start / SPAN + 1..seen.end.div_ceil(SPAN) {
                 self.attend_to_span(&mut task, span, seen.clone(), partials);
@@ -212,8 +251,9 @@ impl DenseAttention<'_> {
                     span::merge(backend, total, partial);
                 }
             }
-            for (token, totals) in totals.chunks_mut(tile.heads * size).enumerate() {
-                self.finish(backend, tile.first_head, totals, q.row(token));
+            for (totals, (token, group)) in totals.chunks_mut(heads * size).zip(tile.runs()) {
+                let out = &mut q.row(token)[group * heads * self.width..];
+                self.finish(backend, tile.first_head + group * heads, totals, out);
             }
         });
     }
@@ -223,7 +263,7 @@ impl DenseAttention<'_> {
         engine: &mut Engine,
         keys: Keys,
         first: usize,
-        heads: usize,
+        tiles: TileSize,
         q: &mut [f32],
         scratch: &mut [f32],
     ) {
@@ -236,19 +276,25 @@ impl DenseAttention<'_> {
         for round in spans.clone().step_by(at_once) {
             let partials = &mut partials[..at_once.min(spans.end - round) * floats];
             let tasks = partials.chunks_mut(floats).zip(round..).flat_map(|(partials, span)| {
-                self.tiles(heads, partials, size).map(move |tile| (span, tile))
+                self.tiles(tiles, partials, size).map(move |tile| (span, tile))
             });
             engine.for_each(tasks, |worker, (span, (tile, mut out))| {
                 let (mut task, [partials, _]) =
                     self.task(backend, keys, first, tile, &mut worker.floats);
-                for token in 0..tile.tokens {
-                    let row = queries.row(tile.first_token + token);
-                    self.set_queries(&mut task, token, &row[tile.first_head * self.width..]);
+                let heads = tile.size.heads;
+                for (run, (token, group)) in tile.runs().enumerate() {
+                    let start = (tile.first_head + group * heads) * self.width;
+                    self.set_queries(
+                        &mut task,
+                        run,
+                        &queries.row(tile.first_token + token)[start..],
+                    );
                 }
-                let seen = keys.seen_from(task.first).start..task.first + tile.tokens;
+                let seen = keys.seen_from(task.first).start..task.first + tile.size.tokens;
                 self.attend_to_span(&mut task, span, within(seen, span * SPAN, SPAN), partials);
-                for (token, partials) in partials.chunks(out.cols()).enumerate() {
-                    out.row(token).copy_from_slice(partials);
+                for (partials, (token, group)) in partials.chunks(heads * size).zip(tile.runs()) {
+                    out.row(token)[group * heads * size..][..heads * size]
+                        .copy_from_slice(partials);
                 }
             });
             engine.for_rows(totals, size, |query, total| {
@@ -271,24 +317,28 @@ impl DenseAttention<'_> {
     /// span and beyond it, and so what it prefetches.
     fn attend_to_span(&self, task: &mut Task, span: usize, read: Range<usize>, out: &mut [f32]) {
         let Task { backend, keys, tile, first, .. } = *task;
+        let (TileSize { groups, heads, tokens }, bits) = (tile.size, keys.cache.shape().bits);
         let (size, padded) = (self.partial(), self.padded_width());
-        let group = tile.first_head / (self.heads / self.groups);
-        let rows = |positions: Range<usize>| {
-            [group, self.value_plane + group].map(|plane| keys.rows(plane, positions.clone()))
+        let first_group = tile.first_head / (self.heads / self.groups);
+        let rows = |group: usize, positions: Range<usize>| {
+            let planes = [first_group + group, self.value_plane + first_group + group];
+            planes.map(|plane| keys.rows(plane, positions.clone()))
         };
         out.chunks_mut(size).for_each(|partial| span::start(partial, f32::MIN, 0.0));
         let positions = within(read.clone(), span * SPAN, SPAN);
         for start in (positions.start / BLOCK * BLOCK..positions.end).step_by(BLOCK) {
             let seen = |token: usize| within(keys.seen_from(first + token), start, BLOCK);
-            let mut next = rows(within(read.clone(), start + BLOCK, BLOCK));
             // A query never touches a row that it does not see. So at the edges of what the tile
             // sees, each token goes by itself.
-            let together = if seen(0) == seen(tile.tokens - 1) { tile.tokens } else { 1 };
-            let queries = task.queries.chunks(together * tile.heads * padded);
-            let runs = queries.zip(out.chunks_mut(together * tile.heads * size)).enumerate();
-            for (token, (queries, out)) in runs {
-                let (bits, next) = (keys.cache.shape().bits, std::mem::take(&mut next));
-                let block = KvBlock::new(bits, self.width, rows(seen(token))).before(next);
+            let together = if seen(0) == seen(tokens - 1) { tokens } else { 1 };
+            let queries = task.queries.chunks(together * heads * padded);
+            let calls = queries.zip(out.chunks_mut(together * heads * size));
+            for ((queries, out), (token, group)) in calls.zip(tile.runs().step_by(together)) {
+                let next = match group + 1 < groups {
+                    true => rows(group + 1, seen(token)),
+                    false => rows(0, within(read.clone(), start + BLOCK, BLOCK)),
+                };
+                let block = KvBlock::new(bits, self.width, rows(group, seen(token))).before(next);
                 backend.attend_to_block(queries, block, task.scratch, GridMut::new(out, size));
             }
         }

@@ -71,9 +71,9 @@ impl Gqa {
         WindowCache::new(self.kv_shape(), window, context)
     }
 
-    /// The layout of its caches: a plane for each head's keys, and then one for each head's values.
+    /// The layout of its caches.
     pub fn kv_shape(&self) -> KvShape {
-        KvShape::new(2 * self.kv_heads, self.head_dim)
+        KvShape::keys_and_values(self.kv_heads, self.head_dim)
     }
 
     /// Another name for [`kv_cache`](Self::kv_cache).

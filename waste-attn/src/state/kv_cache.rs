@@ -17,11 +17,19 @@ pub struct KvShape {
     /// The numbers in each row.
     pub(crate) width: usize,
     pub(crate) bits: KvBits,
+    /// Whether each plane of the first half lies just before its like in the second.
+    is_paired: bool,
 }
 
 impl KvShape {
     pub(crate) fn new(planes: usize, width: usize) -> Self {
-        Self { planes, width, bits: KvBits::F32 }
+        Self { planes, width, bits: KvBits::F32, is_paired: false }
+    }
+
+    /// A plane of keys for each of `heads`, and then one of values for each. In memory a head's values
+    /// follow its keys, so that attention reads a block from its start to its end.
+    pub(crate) fn keys_and_values(heads: usize, width: usize) -> Self {
+        Self { is_paired: true, ..Self::new(2 * heads, width) }
     }
 
     /// Stores each number in `bits`. The default is [`KvBits::F32`].
@@ -44,13 +52,24 @@ impl KvShape {
     pub(crate) fn row_bytes(self) -> usize {
         self.bits.row_bytes(self.width)
     }
+
+    /// The bytes of a block that lie before the rows of `plane`.
+    #[inline]
+    fn offset(self, plane: usize) -> usize {
+        let place = match (self.is_paired, plane.checked_sub(self.planes / 2)) {
+            (false, _) => plane,
+            (true, None) => 2 * plane,
+            (true, Some(head)) => 2 * head + 1,
+        };
+        place * BLOCK * self.row_bytes()
+    }
 }
 
 /// The KV cache of one layer and one sequence. It holds a row for each position in each of its
 /// planes, and takes memory only as it fills.
 ///
-/// The memory is filled from the front, in blocks of 64 positions. A block has the rows of its first
-/// plane, then those of the second, and so on.
+/// The memory is filled from the front, in blocks of 64 positions. Within a block, the rows of each
+/// plane lie together.
 #[derive(Debug)]
 pub struct KvCache {
     bytes: PagedBytes,
@@ -230,7 +249,8 @@ impl KvCache {
         let bytes = &mut self.bytes[Self::bytes(shape, start)..Self::bytes(shape, positions.end)];
         engine.for_each(bytes.chunks_mut(Self::bytes(shape, BLOCK)).enumerate(), |_, block| {
             let (first, block) = (start + block.0 * BLOCK, block.1);
-            for (plane, rows) in block.chunks_mut(BLOCK * shape.row_bytes()).enumerate() {
+            for plane in 0..shape.planes {
+                let rows = &mut block[shape.offset(plane)..][..BLOCK * shape.row_bytes()];
                 let rows = rows.chunks_mut(shape.row_bytes()).zip(first..positions.end);
                 for (row, position) in rows.skip(positions.start.saturating_sub(first)) {
                     write(position - positions.start, plane, row);
@@ -260,7 +280,8 @@ impl KvCache {
     fn place(&self, plane: usize, positions: Range<usize>) -> Range<usize> {
         let (block, within) = (positions.start / BLOCK, positions.start % BLOCK);
         assert!(plane < self.shape.planes && positions.end <= self.len.min((block + 1) * BLOCK));
-        let row = (block * self.shape.planes + plane) * BLOCK + within;
-        row * self.shape.row_bytes()..(row + positions.len()) * self.shape.row_bytes()
+        let (shape, row) = (self.shape, self.shape.row_bytes());
+        let start = block * BLOCK * shape.position_bytes() + shape.offset(plane) + within * row;
+        start..start + positions.len() * row
     }
 }

@@ -16,7 +16,8 @@ const TOKENS: usize = 5;
 /// tokens in a call.
 fn check(expected: &[f64], sizes: Sizes, run: impl Fn(&mut Engine, usize) -> Vec<f32>) {
     for backend in Backend::available() {
-        let run = |threads, step| run(&mut Engine::new(backend, threads, sizes, |_| {}).unwrap(), step);
+        let run =
+            |threads, step| run(&mut Engine::new(backend, threads, sizes, |_| {}).unwrap(), step);
         let whole = run(1, TOKENS);
         assert_eq!(whole.len(), expected.len());
         for (i, (&got, want)) in whole.iter().zip(expected).enumerate() {
@@ -108,6 +109,11 @@ fn gqa_attends_to_the_rounded_rows() {
     check_gqa(2, 2, 64, 1022, None);
     check_gqa(1, 7, 80, 126, None);
     check_gqa(3, 1, 22, 0, None);
+    // A tile has several key heads, and the last one fewer.
+    check_gqa(11, 2, 16, 62, None);
+    check_gqa(9, 1, 16, 1022, None);
+    // These keys are too wide to be multiplied all at once.
+    check_gqa(1, 13, 160, 60, None);
     // There are more spans than partials, so that they take several rounds.
     check_gqa(1, 1, 16, 2557, None);
 }
@@ -125,8 +131,8 @@ fn mla_attends_to_the_rounded_latents() {
         let (key_dim, width, mut sizes) = (2 + shared_dim, rank + shared_dim, Sizes::default());
         (sizes.worker_floats, sizes.worker_operand_bytes) =
             (mla.worker_floats(), mla.worker_operand_bytes());
-        let [w, q, latents] =
-            [heads * 4 * rank, TOKENS * heads * key_dim, TOKENS * width].map(|len| noise(len, seed));
+        let [w, q, latents] = [heads * 4 * rank, TOKENS * heads * key_dim, TOKENS * width]
+            .map(|len| noise(len, seed));
         let projection = Matrix::f32(heads * 4, rank, &w);
         for (bits, _) in WIDTHS {
             let before = history(mla.kv_shape().bits(bits), past, seed);

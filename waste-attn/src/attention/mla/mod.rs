@@ -210,8 +210,10 @@ impl Mla {
                 own.fill(0.0);
                 shared.copy_from_slice(&q.row(token)[self.own_dim..]);
             }
-            for first in (0..self.own_dim).step_by(ROWS) {
-                let rows = first..self.own_dim.min(first + ROWS);
+            // For a few tokens, widening takes the most time, and fewer rows stay in the nearest cache.
+            let height = if q.rows() < 4 { ROWS / 2 } else { ROWS };
+            for first in (0..self.own_dim).step_by(height) {
+                let rows = first..self.own_dim.min(first + height);
                 let weights = &mut worker.floats[..rows.len() * self.rank];
                 for (row, floats) in rows.clone().zip(weights.chunks_mut(self.rank)) {
                     let row = head * (self.own_dim + self.value_dim) + row;

@@ -89,6 +89,9 @@ impl Backend {
         if rows[0].is_empty() {
             return;
         }
+        // Each of the two products prefetches the rows of the one after it.
+        let is_shared = std::ptr::eq(rows[0], rows[1]);
+        let next = if is_shared { next } else { [rows[1], next[0]] };
         let (scores, copy) = scratch.split_at_mut(count * ROWS);
         let (queries, scores) = (queries.as_chunks().0, scores.as_chunks_mut().0);
         let is_direct = width == padded && (count <= DIRECT_QUERIES || bits == KvBits::F32);
@@ -107,7 +110,7 @@ impl Backend {
         });
         let values = match is_direct {
             true => rows[1],
-            false if std::ptr::eq(rows[0], rows[1]) => keys,
+            false if is_shared => keys,
             false => self.widen_block(block, 1, copy),
         };
         let columns = 0..partials.cols() - 16;

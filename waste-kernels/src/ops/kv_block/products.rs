@@ -1,34 +1,46 @@
 //! The two products of attention with stored rows, blocked to fit the registers.
 
+use std::ops::Range;
+
 use super::rows::{Rows, Width};
 use super::{ROWS, Scores};
 use crate::backends::isa::Simd;
 use crate::memory::{GridMut, prefetch};
 
-/// How many rows of values are added between two rounds of prefetches.
-const STEP: usize = 4;
+/// How many bytes of keys stay in the nearest cache while all queries pass over them.
+const KEY_BYTES: usize = 20 << 10;
+/// The size of the smallest page of memory.
+const PAGE: usize = 4096;
 
-/// A cursor that spreads the prefetches of some bytes evenly over a product.
+/// A cursor that spreads the prefetches of some bytes evenly over a product. Bursts of them would
+/// hold up the product's own loads.
 struct Prefetcher<'a> {
     bytes: &'a [u8],
     done: usize,
-    bytes_per_round: usize,
+    /// How far it moves for each vector that the product loads.
+    pace: usize,
 }
 
 impl<'a> Prefetcher<'a> {
+    /// The product passes over so many `vectors` of each of `rows`, so many times.
     #[inline(always)]
-    fn new(bytes: &'a [u8], rounds: usize) -> Self {
-        Self { bytes, done: 0, bytes_per_round: bytes.len().div_ceil(rounds) }
+    fn new<W: Width>(next: &'a [u8], rows: Rows<'a, W>, vectors: usize, passes: usize) -> Self {
+        // The pages that follow are likely to come next, and their addresses take long to translate.
+        for offset in (0..next.len()).step_by(PAGE) {
+            prefetch(next, next.len() + offset);
+        }
+        let pace = next.len().div_ceil(rows.len() * vectors * passes);
+        // The address of an empty slice may be invalid, which makes a prefetch slow.
+        Self { bytes: if next.is_empty() { rows.bytes() } else { next }, done: 0, pace }
     }
 
+    /// Keeps up with a load of `N` vectors.
     #[inline(always)]
-    fn round(&mut self) {
-        let due = self.bytes.len().min(self.done + self.bytes_per_round);
-        while self.done < due {
-            prefetch(self.bytes, self.done);
-            prefetch(self.bytes, self.done + 64);
-            self.done += 128;
+    fn step<W: Width, const N: usize>(&mut self) {
+        for line in 0..W::BITS.row_bytes(16 * N).div_ceil(64) {
+            prefetch(self.bytes, self.done + 64 * line);
         }
+        self.done += N * self.pace;
     }
 }
 
@@ -47,45 +59,47 @@ pub(super) fn score<S: Simd, W: Width>(
     next: &[u8],
     scores: &mut [Scores],
 ) {
-    let (vectors, mut query) = (queries.len() / scores.len(), 0);
-    let (most, height) = if S::WIDE || scores.len() == 1 { (4, 4) } else { (2, 2) };
-    let mut ahead = Prefetcher::new(next, passes(scores.len(), most) * keys.len().div_ceil(height));
-    while query < scores.len() {
-        let (queries, scores) = (&queries[query * vectors..], &mut scores[query..]);
-        query += match scores.len() {
-            4.. if S::WIDE => {
-                score_run::<S, W, 4, 4>(s, queries, vectors, keys, &mut ahead, scores)
-            }
-            2.. if S::WIDE => {
-                score_run::<S, W, 2, 4>(s, queries, vectors, keys, &mut ahead, scores)
-            }
-            2.. => score_run::<S, W, 2, 2>(s, queries, vectors, keys, &mut ahead, scores),
-            _ => score_run::<S, W, 1, 4>(s, queries, vectors, keys, &mut ahead, scores),
-        };
+    let vectors = queries.len() / scores.len();
+    let passes = passes(scores.len(), if S::WIDE { 4 } else { 2 });
+    let ahead = &mut Prefetcher::new(next, keys, vectors, passes);
+    let at_once = (KEY_BYTES / keys.row_bytes() / 4).max(1) * 4;
+    for start in (0..keys.len()).step_by(at_once) {
+        let mut query = 0;
+        while query < scores.len() {
+            let part = start..keys.len().min(start + at_once);
+            let (q, out) = (&queries[query * vectors..], &mut scores[query..]);
+            query += match out.len() {
+                4.. if S::WIDE => score_run::<S, W, 4, 4>(s, q, vectors, keys, part, ahead, out),
+                2.. if S::WIDE => score_run::<S, W, 2, 4>(s, q, vectors, keys, part, ahead, out),
+                2.. => score_run::<S, W, 2, 2>(s, q, vectors, keys, part, ahead, out),
+                _ => score_run::<S, W, 1, 4>(s, q, vectors, keys, part, ahead, out),
+            };
+        }
     }
 }
 
-/// Multiplies `M` queries, of so many `vectors` each, by `N` keys at a time, and returns `M`.
+/// Multiplies `M` queries, of so many `vectors` each, by a `part` of the keys, `N` at a time. Returns `M`.
 #[inline(always)]
 fn score_run<S: Simd, W: Width, const M: usize, const N: usize>(
     s: S,
     queries: &[[f32; 16]],
     vectors: usize,
     keys: Rows<W>,
+    part: Range<usize>,
     ahead: &mut Prefetcher,
     scores: &mut [Scores],
 ) -> usize {
-    assert!(vectors <= keys.vectors() && keys.len() <= ROWS);
+    assert!(vectors <= keys.vectors() && part.end <= keys.len());
     let (queries, scores) = (&queries[..M * vectors], &mut scores[..M]);
     // The last run overlaps the one before it. Keys too few for a run fill one each.
     let (apart, advance) = if keys.len() < N { (0, 1) } else { (1, N) };
-    let mut done = 0;
-    while done < keys.len() {
-        ahead.round();
+    let mut done = part.start;
+    while done < part.end {
         let first = done.min(keys.len() - advance);
         done += advance;
         let mut sums = [[s.splat(0.0); N]; M];
         for vector in 0..vectors {
+            ahead.step::<W, N>();
             let mut key = [s.splat(0.0); N];
             for n in 0..N {
                 // SAFETY: the row is at most the last, and the keys have this many vectors.
@@ -119,11 +133,10 @@ pub(super) fn add_values<S: Simd, W: Width>(
     mut out: GridMut,
 ) {
     let (vectors, count) = (out.cols() / 16, weights.len());
+    let passes = if S::WIDE || count < 6 { passes(count, 4) } else { count.div_ceil(6) };
+    let ahead = &mut Prefetcher::new(next, values, vectors, passes);
+    let (out, mut at) = (&mut out, Corner { query: 0, vector: 0 });
     // A strip of four vectors stays in the nearest cache while all queries pass over it.
-    let per_strip = if S::WIDE { passes(count, 4) } else { count };
-    let calls = vectors / 4 * per_strip + vectors % 4 * (count / 4 + count % 4);
-    let mut ahead = Prefetcher::new(next, calls * values.len().div_ceil(STEP));
-    let (ahead, out, mut at) = (&mut ahead, &mut out, Corner { query: 0, vector: 0 });
     while at.vector < vectors {
         let strip = if at.vector + 4 <= vectors { 4 } else { 1 };
         at.query = 0;
@@ -134,6 +147,10 @@ pub(super) fn add_values<S: Simd, W: Width>(
                 }
                 (4, 2..) if S::WIDE => {
                     add_strip::<S, W, 2, 4>(s, weights, values, at, 1, ahead, out)
+                }
+                // Six rows hide the multiplier's latency better than four.
+                (4, 6 | 10 | 12..) if !S::WIDE => {
+                    add_strip::<S, W, 6, 1>(s, weights, values, at, 4, ahead, out)
                 }
                 (_, 4..) => add_strip::<S, W, 4, 1>(s, weights, values, at, strip, ahead, out),
                 (4, 2..) => add_strip::<S, W, 2, 2>(s, weights, values, at, 2, ahead, out),
@@ -173,18 +190,19 @@ fn add_strip<S: Simd, W: Width, const M: usize, const N: usize>(
                 sums[m][n] = s.load(&from[n]);
             }
         }
-        let mut row = 0;
-        while row + STEP <= values.len() {
-            ahead.round();
-            for row in row..row + STEP {
-                // SAFETY: the loop and the assertion keep the row and its vectors in range.
-                unsafe { add_row(s, weights, values, row, run * N, &mut sums) };
+        for row in 0..values.len() {
+            ahead.step::<W, N>();
+            let mut value = [s.splat(0.0); N];
+            for n in 0..N {
+                // SAFETY: the loop keeps the row in range, and the assertion above its vectors.
+                value[n] = unsafe { values.load(s, row, run * N + n) };
             }
-            row += STEP;
-        }
-        for row in row..values.len() {
-            // SAFETY: as above.
-            unsafe { add_row(s, weights, values, row, run * N, &mut sums) };
+            for m in 0..M {
+                let weight = s.splat(weights[m][row]);
+                for n in 0..N {
+                    sums[m][n] = s.mul_add(weight, value[n], sums[m][n]);
+                }
+            }
         }
         for m in 0..M {
             let to = &mut out.row(at.query + m).as_chunks_mut().0[run * N..][..N];
@@ -194,31 +212,4 @@ fn add_strip<S: Simd, W: Width, const M: usize, const N: usize>(
         }
     }
     M
-}
-
-/// Adds `N` vectors of one row, from `vector` on, to the `sums` of the first `M` queries.
-///
-/// # Safety
-///
-/// `values` must have that row and those vectors.
-#[inline(always)]
-unsafe fn add_row<S: Simd, W: Width, const M: usize, const N: usize>(
-    s: S,
-    weights: &[Scores],
-    values: Rows<W>,
-    row: usize,
-    vector: usize,
-    sums: &mut [[S::V; N]; M],
-) {
-    let mut value = [s.splat(0.0); N];
-    for n in 0..N {
-        // SAFETY: the caller promises it.
-        value[n] = unsafe { values.load(s, row, vector + n) };
-    }
-    for m in 0..M {
-        let weight = s.splat(weights[m][row]);
-        for n in 0..N {
-            sums[m][n] = s.mul_add(weight, value[n], sums[m][n]);
-        }
-    }
 }

@@ -45,8 +45,18 @@ impl<'a, W: Width> Rows<'a, W> {
     }
 
     #[inline(always)]
+    pub fn bytes(self) -> &'a [u8] {
+        self.bytes
+    }
+
+    #[inline(always)]
     pub fn len(self) -> usize {
         self.len
+    }
+
+    #[inline(always)]
+    pub fn row_bytes(self) -> usize {
+        W::BITS.row_bytes(self.width)
     }
 
     /// The number of whole vectors in a row.
@@ -65,7 +75,7 @@ impl<'a, W: Width> Rows<'a, W> {
         // SAFETY: the caller promises that the row has these numbers, and then it has their scale
         // too. None of the reads needs alignment.
         unsafe {
-            let row = self.bytes.as_ptr().add(row * W::BITS.row_bytes(self.width));
+            let row = self.bytes.as_ptr().add(row * self.row_bytes());
             match W::BITS {
                 KvBits::F32 => s.load(&row.add(64 * vector).cast::<[f32; 16]>().read_unaligned()),
                 KvBits::F16 => s.load_halves(&*row.add(32 * vector).cast()),
