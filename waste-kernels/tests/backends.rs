@@ -1,7 +1,7 @@
 //! Finding back ends, and holding their integer arithmetic to its limits.
 
 use half::f16;
-use waste_kernels::{Backend, Engine, Matrix, Method, Sizes};
+use waste_kernels::{Backend, Engine, Grid, GridMut, Matrix, Method, Sizes};
 
 #[test]
 fn every_available_back_end_is_found_by_its_name() {
@@ -51,5 +51,21 @@ fn the_largest_products_do_not_saturate() {
                 }
             }
         }
+    }
+}
+
+#[test]
+fn a_transposed_product_adds_to_its_output() {
+    let (rows, depth, cols) = (7, 5, 83);
+    // Small whole numbers make every sum exact.
+    let numbers = |len: usize| (0..len).map(|i| (i * 7 % 11) as f32 - 5.0).collect::<Vec<_>>();
+    let [a, b, before] = [depth * rows, depth * cols, rows * cols].map(numbers);
+    let term = |at: usize, i: usize| a[i * rows + at / cols] * b[i * cols + at % cols];
+    let sum = |at: usize| before[at] + (0..depth).map(|i| term(at, i)).sum::<f32>();
+    for backend in Backend::available() {
+        let mut c = before.clone();
+        let out = GridMut::new(&mut c, cols);
+        backend.add_transposed_product(Grid::new(&a, rows), Grid::new(&b, cols), out);
+        assert_eq!(c, (0..rows * cols).map(sum).collect::<Vec<_>>());
     }
 }
