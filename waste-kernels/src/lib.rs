@@ -49,7 +49,7 @@ mod ops;
 mod products;
 mod threads;
 
-pub use attention::{QueryTile, StoredBlock, TileShape};
+pub use attention::{QueryTile, TileShape};
 pub use backends::Backend;
 pub use engine::{Engine, Limits, Sizes, Worker};
 pub use formats::Matrix;

@@ -3,7 +3,7 @@
 //! A tile rounds every key and value that it reads, so tiles are as large as the threads allow. How
 //! the queries are cut into tiles changes no bit.
 
-use waste_kernels::{Backend, Engine, GridMut, QueryTile, StoredBlock, TileShape};
+use waste_kernels::{Backend, Engine, GridMut, KvBlock, QueryTile, TileShape};
 
 use crate::attention::dense::{DenseAttention, Keys, within};
 use crate::state::BLOCK;
@@ -92,16 +92,13 @@ impl DenseAttention<'_> {
         }
 
         let seen = keys.seen_from(place(0).0).start..place(count - 1).0 + 1;
-        for start in (seen.start / BLOCK * BLOCK..seen.end).step_by(BLOCK) {
+        let rows = |start: usize| {
             let positions = within(seen.clone(), start, BLOCK);
-            let rows = |plane: usize| keys.rows(plane + group, positions.clone());
-            let values = (self.value_plane > 0).then(|| rows(self.value_plane));
-            tile.attend(StoredBlock::new(
-                keys.cache.shape().bits,
-                positions.start,
-                rows(0),
-                values,
-            ));
+            [group, self.value_plane + group].map(|plane| keys.rows(plane, positions.clone()))
+        };
+        for start in (seen.start / BLOCK * BLOCK..seen.end).step_by(BLOCK) {
+            let block = KvBlock::new(keys.cache.shape().bits, self.width, rows(start));
+            tile.attend(start.max(seen.start), block.before(rows(start + BLOCK)));
         }
 
         for row in 0..q.rows() {

@@ -2,11 +2,12 @@
 
 use bytemuck::cast_slice_mut;
 
-use super::{KEYS, StoredBlock, TileShape};
-use crate::backends::Backend;
+use super::{KEYS, TileShape};
 use crate::backends::pairs::{Pairs, TOP_WEIGHT};
 use crate::math::peak;
-use crate::memory::LINE;
+use crate::memory::{LINE, prefetch_all};
+use crate::ops::KvBlock;
+use crate::ops::kv_rows::widen_row;
 
 /// How many channels of a key or a query fill a line. Channels `i` and `i + 16` form a pair.
 pub(super) const CHUNK: usize = 2 * LINE;
@@ -60,25 +61,28 @@ impl<'a, S: Pairs, const M: usize> Block<'a, S, M> {
         }
     }
 
-    /// Rounds the stored rows, and fills their groups up with zeros. `rows` has room for two.
+    /// Rounds the stored rows, which start at the block's key `first`, and fills their groups up with
+    /// zeros. `rows` has room for two.
     #[inline(always)]
-    pub fn round(&mut self, backend: Backend, s: S, stored: StoredBlock, rows: &mut [f32]) {
-        let TileShape { key_width, value_width } = self.shape;
-        let (bytes, chunks) = (stored.bits.row_bytes(key_width), self.shape.key_chunks());
-        let first = stored.first - self.start;
-        let present = first..first + stored.keys.len() / bytes;
-        assert!(stored.keys.len().is_multiple_of(bytes) && present.end <= KEYS);
+    pub fn round(&mut self, s: S, first: usize, stored: KvBlock, rows: &mut [f32]) {
+        let KvBlock { bits, width, rows: [keys, values], next } = stored;
+        let (bytes, chunks) = (bits.row_bytes(width), self.shape.key_chunks());
+        let present = first..first + keys.len() / bytes;
+        assert!(present.end <= KEYS, "the rows lie in one block");
         let (even, odd) = rows.split_at_mut(chunks * CHUNK);
+        let mut ahead = next.map(|rows| rows.chunks(rows.len().div_ceil(KEYS / 2).max(1)));
 
         for pair in present.start / M * M / 2..present.end.next_multiple_of(M) / 2 {
-            for (key, row) in [(2 * pair, &mut *even), (2 * pair + 1, &mut *odd)] {
-                let widen = |rows: &[u8], row: &mut [f32]| match present.contains(&key) {
-                    true => {
-                        backend.widen_row(stored.bits, &rows[(key - first) * bytes..][..bytes], row)
-                    }
-                    false => row.fill(0.0),
-                };
-                widen(stored.keys, &mut row[..key_width]);
+            for rows in &mut ahead {
+                prefetch_all(rows.next().unwrap_or_default());
+            }
+            for half in 0..2 {
+                let (key, row) = (2 * pair + half, if half == 0 { &mut *even } else { &mut *odd });
+                let place = present.contains(&key).then(|| (key - first) * bytes);
+                match place {
+                    Some(at) => widen_row(s, bits, &keys[at..][..bytes], &mut row[..width]),
+                    None => row.fill(0.0),
+                }
                 let lines = &mut self.keys[key / M * chunks..][..chunks];
                 self.steps[key] = round_by_length(
                     s,
@@ -86,10 +90,10 @@ impl<'a, S: Pairs, const M: usize> Block<'a, S, M> {
                     #[inline(always)]
                     |chunk, line| lines[chunk][key % M] = line,
                 );
-                if let Some(values) = stored.values {
-                    widen(values, &mut row[..key_width]);
+                if let Some(at) = place.filter(|_| !std::ptr::eq(keys, values)) {
+                    widen_row(s, bits, &values[at..][..bytes], &mut row[..width]);
                 }
-                self.find_power(key, &mut row[..value_width]);
+                self.find_power(key, &mut row[..self.shape.value_width]);
             }
             let a = s.splat(VALUE_LEVELS * self.inverses[2 * pair]);
             let b = s.splat(VALUE_LEVELS * self.inverses[2 * pair + 1]);

@@ -22,9 +22,9 @@ use self::strip::Strip;
 pub(crate) use self::strip::peak_int16_loop;
 use crate::backends::pairs::{LINE_FLOATS, Pairs, TOP_WEIGHT};
 use crate::backends::{Backend, dispatch};
-use crate::formats::kv::KvBits;
 use crate::math::exp;
 use crate::memory::LINE;
+use crate::ops::KvBlock;
 
 /// How many positions form a block.
 const KEYS: usize = 64;
@@ -84,23 +84,22 @@ struct Softmax {
     /// The score whose weight is [`TOP_WEIGHT`].
     top: [f32; LINE],
     sum: [f32; LINE],
+    /// The start and the end of the positions that any of the queries sees, and that all of them see.
+    seen_by_any: [u32; 2],
+    seen_by_all: [u32; 2],
+    /// This fills up the cache line.
+    padding: [u32; LINE - 4],
 }
 
-/// The rows of consecutive positions within one [block](QueryTile::BLOCK), as a cache stores them.
-#[derive(Clone, Copy, Debug)]
-pub struct StoredBlock<'a> {
-    bits: KvBits,
-    first: usize,
-    keys: &'a [u8],
-    values: Option<&'a [u8]>,
+/// The least range of positions that has both `a` and `b`.
+#[inline(always)]
+fn hull(a: [u32; 2], b: [u32; 2]) -> [u32; 2] {
+    [a[0].min(b[0]), a[1].max(b[1])]
 }
 
-impl<'a> StoredBlock<'a> {
-    /// The rows start at position `first`. Without `values`, the keys serve as values too.
-    pub fn new(bits: KvBits, first: usize, keys: &'a [u8], values: Option<&'a [u8]>) -> Self {
-        assert!(values.is_none_or(|values| values.len() == keys.len()));
-        Self { bits, first, keys, values }
-    }
+#[inline(always)]
+fn overlap(a: [u32; 2], b: [u32; 2]) -> [u32; 2] {
+    [a[0].max(b[0]), a[1].min(b[1])]
 }
 
 /// Some queries on their way over the keys that they share, on one thread.
@@ -143,7 +142,8 @@ impl<'a> QueryTile<'a> {
             .parts(count)
             .map(|len| scratch.split_off_mut(..len).expect("counted by `TileShape::floats`"));
         let softmaxes = cast_slice_mut(softmaxes);
-        softmaxes.fill(Softmax { top: [f32::MIN; LINE], ..Softmax::zeroed() });
+        let (top, seen_by_any, seen_by_all) = ([f32::MIN; LINE], [u32::MAX, 0], [0, u32::MAX]);
+        softmaxes.fill(Softmax { top, seen_by_any, seen_by_all, ..Softmax::zeroed() });
         for floats in [&mut *queries, totals, rows] {
             floats.fill(0.0);
         }
@@ -156,14 +156,12 @@ impl<'a> QueryTile<'a> {
         assert!(number < self.count && !seen.is_empty() && u32::try_from(seen.end).is_ok());
         self.rows[..self.shape.key_width].copy_from_slice(query);
         let step = dispatch!(self.backend, |isa| self.round_query(isa, number));
-        self.softmaxes[number / LINE].scale[number % LINE] = step * scale * LOG2_E;
-        // The spare lanes follow the last query, so that they widen no strip's range of keys.
-        let end = if number + 1 == self.count { self.softmaxes.len() * LINE } else { number + 1 };
-        for lane in number..end {
-            let softmax = &mut self.softmaxes[lane / LINE];
-            softmax.start[lane % LINE] = seen.start as u32;
-            softmax.end[lane % LINE] = seen.end as u32;
-        }
+        let (softmax, lane) = (&mut self.softmaxes[number / LINE], number % LINE);
+        let seen = [seen.start as u32, seen.end as u32];
+        softmax.scale[lane] = step * scale * LOG2_E;
+        [softmax.start[lane], softmax.end[lane]] = seen;
+        softmax.seen_by_any = hull(softmax.seen_by_any, seen);
+        softmax.seen_by_all = overlap(softmax.seen_by_all, seen);
     }
 
     /// Rounds the first of the rows into the lane of query `number`, and returns its step.
@@ -187,18 +185,20 @@ impl<'a> QueryTile<'a> {
         )
     }
 
-    /// Adds a block to the softmax of every query. It has all the block's positions that they see.
-    pub fn attend(&mut self, stored: StoredBlock) {
-        dispatch!(self.backend, |isa| self.attend_with(isa, stored));
+    /// Adds one [block](Self::BLOCK) to the softmax of every query. Its `stored` rows start at position
+    /// `first`, and include all that the queries see of it.
+    pub fn attend(&mut self, first: usize, stored: KvBlock) {
+        assert_eq!(stored.width, self.shape.key_width);
+        dispatch!(self.backend, |isa| self.attend_with(isa, first, stored));
     }
 
     #[inline(always)]
-    fn attend_with<S: Pairs>(&mut self, s: S, stored: StoredBlock) {
+    fn attend_with<S: Pairs>(&mut self, s: S, first: usize, stored: KvBlock) {
         s.specialize(
             #[inline(always)]
             |s| match S::WIDE {
-                true => self.attend_in_strips::<S, 2, 8>(s, stored),
-                false => self.attend_in_strips::<S, 1, 4>(s, stored),
+                true => self.attend_in_strips::<S, 2, 8>(s, first, stored),
+                false => self.attend_in_strips::<S, 1, 4>(s, first, stored),
             },
         );
     }
@@ -208,14 +208,15 @@ impl<'a> QueryTile<'a> {
     fn attend_in_strips<S: Pairs, const N: usize, const M: usize>(
         &mut self,
         s: S,
-        stored: StoredBlock,
+        first: usize,
+        stored: KvBlock,
     ) {
-        let mut block = Block::<S, M>::new(self.shape, stored.first, self.keys, self.values);
-        block.round(self.backend, s, stored, self.rows);
+        let mut block = Block::<S, M>::new(self.shape, first, self.keys, self.values);
+        block.round(s, first % KEYS, stored, self.rows);
         let queries = cast_slice::<_, S::Line>(self.queries).as_chunks().0;
         let queries = queries.chunks(N * self.shape.key_chunks());
         let totals = self.totals.chunks_mut(N * self.shape.value_chunks() * LINE);
-        let softmaxes = &mut self.softmaxes.as_chunks_mut().0[..self.count.div_ceil(N * LINE)];
+        let softmaxes = self.softmaxes.as_chunks_mut().0;
         let mut strip = Strip::<S, N>::new(s);
         for ((softmaxes, queries), totals) in softmaxes.iter_mut().zip(queries).zip(totals) {
             strip.attend(&block, queries, softmaxes, totals);

@@ -6,7 +6,7 @@ use std::ops::Range;
 use bytemuck::Zeroable;
 
 use super::block::Block;
-use super::{KEYS, Softmax};
+use super::{KEYS, Softmax, hull, overlap};
 use crate::backends::pairs::{Pairs, TOP_WEIGHT};
 use crate::memory::LINE;
 
@@ -34,16 +34,13 @@ impl<S: Pairs, const N: usize> Strip<S, N> {
         softmaxes: &mut [Softmax; N],
         totals: &mut [[f32; LINE]],
     ) {
-        let (mut starts, mut ends) = ([u32::MAX, 0], [u32::MAX, 0]);
-        for softmax in &*softmaxes {
-            for (start, end) in softmax.start.into_iter().zip(softmax.end) {
-                starts = [starts[0].min(start), starts[1].max(start)];
-                ends = [ends[0].min(end), ends[1].max(end)];
-            }
+        let (mut any, mut all) = (softmaxes[0].seen_by_any, softmaxes[0].seen_by_all);
+        for softmax in &softmaxes[1..] {
+            (any, all) = (hull(any, softmax.seen_by_any), overlap(all, softmax.seen_by_all));
         }
         let within = |position: u32| (position as usize).saturating_sub(block.start).min(KEYS);
         let (seen_by_any, seen_by_all) =
-            (within(starts[0])..within(ends[1]), within(starts[1])..within(ends[0]));
+            (within(any[0])..within(any[1]), within(all[0])..within(all[1]));
         if seen_by_any.is_empty() {
             return;
         }

@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use super::*;
+use crate::formats::kv::KvBits;
 use crate::memory::Floats;
 
 /// A sequence in which every position has a query, a key and a value.
@@ -52,9 +53,9 @@ impl Case {
             let mut at = self.seen(first).start;
             while at < first + count {
                 let end = (at + 1).next_multiple_of(KEYS).min(first + count);
-                let [keys, values] =
+                let rows =
                     [&self.keys, &self.values].map(|rows| cast_slice(&rows[self.floats(at..end)]));
-                tile.attend(StoredBlock::new(KvBits::F32, at, keys, Some(values)));
+                tile.attend(at, KvBlock::new(KvBits::F32, self.width, rows));
                 at = end;
             }
             for (number, out) in out.chunks_mut(self.width).enumerate() {

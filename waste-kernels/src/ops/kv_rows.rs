@@ -29,7 +29,7 @@ impl Backend {
 }
 
 #[inline(always)]
-pub(super) fn widen_row<S: Simd>(s: S, bits: KvBits, row: &[u8], values: &mut [f32]) {
+pub(crate) fn widen_row<S: Simd>(s: S, bits: KvBits, row: &[u8], values: &mut [f32]) {
     match bits {
         KvBits::F32 => cast_slice_mut(values).copy_from_slice(row),
         KvBits::F16 => widen_halves(s, row, values),

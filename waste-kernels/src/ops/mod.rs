@@ -5,7 +5,7 @@ mod convolution;
 mod delta_rule;
 mod gathered;
 mod kv_block;
-mod kv_rows;
+pub(crate) mod kv_rows;
 mod matmul;
 pub(crate) mod rotation;
 mod streams;

@@ -27,10 +27,10 @@ type Scores = [f32; ROWS];
 /// The keys and values of at most 64 positions, for [`Backend::attend_to_block`].
 #[derive(Clone, Copy, Debug)]
 pub struct KvBlock<'a> {
-    bits: KvBits,
-    width: usize,
-    rows: [&'a [u8]; 2],
-    next: [&'a [u8]; 2],
+    pub(crate) bits: KvBits,
+    pub(crate) width: usize,
+    pub(crate) rows: [&'a [u8]; 2],
+    pub(crate) next: [&'a [u8]; 2],
 }
 
 impl<'a> KvBlock<'a> {
