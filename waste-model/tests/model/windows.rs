@@ -143,6 +143,20 @@ fn neither_memory_nor_work_grows_with_the_context() {
 }
 
 #[test]
+fn only_a_prompt_at_fast_precision_attends_in_integers() {
+    let (dir, prompt, reply) = (uniform(None), ids(40, 1), ids(3, 2));
+    for (precision, pairs) in [(Precision::Fast, 40 * 41 / 2), (Precision::Exact, 0)] {
+        // No batch holds more than 15 of the prompt's tokens.
+        let model = Model::open(&dir, &exact().precision(precision).chunk(20)).unwrap();
+        let [mut a, mut b] = [(); 2].map(|()| model.session().unwrap());
+        let segments = &mut [Segment::new(&mut a, &reply), Segment::new(&mut b, &prompt)];
+        model.forward(segments, &mut ()).unwrap();
+        let work = model.profile().get(Phase::Attention);
+        assert_eq!(work.int16_multiply_adds, (LAYERS * 2 * QUERY_FLOATS * pairs) as u64);
+    }
+}
+
+#[test]
 fn a_window_that_is_longer_than_the_context_costs_no_more_than_none() {
     let [(wide, bytes), (plain, plain_bytes)] = [Some(1 << 20), None].map(|window| {
         let dir = uniform(window);
