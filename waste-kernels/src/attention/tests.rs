@@ -114,14 +114,21 @@ fn every_back_end_gives_the_portable_result_in_tiles_of_any_height() {
 }
 
 #[test]
-fn outliers_and_a_dominant_key_do_not_blur_the_other_values() {
+fn a_dominant_key_with_a_tiny_value_does_not_blur_the_others() {
+    let mut case = Case::new(64, 150, usize::MAX);
+    case.queries.iter_mut().step_by(64).for_each(|query| *query = 8.0);
+    case.keys.iter_mut().for_each(|key| *key *= 0.2);
+    case.keys[0] = 2.0;
+    case.values[..64].iter_mut().for_each(|value| *value *= 1e-6);
+    case.check(1e-3);
+}
+
+#[test]
+fn an_outlier_channel_costs_only_what_it_adds_to_the_length() {
     let mut case = Case::new(64, 150, usize::MAX);
     case.keys.iter_mut().step_by(64).for_each(|key| *key += 30.0);
-    case.queries.iter_mut().step_by(64).for_each(|query| *query = 0.5);
-    case.keys[0] = 70.0;
-    case.values[..64].iter_mut().for_each(|value| *value *= 1e-6);
-    // Half a step of a query, which is under 6 long, times the 40 by which the first key stands out.
-    case.check(1e-3 + 0.5 * 6.0 / 32_767.0 * 40.0);
+    // The queries are about 5 long and the keys about 30, which gives the error of a score.
+    case.check(1e-3 + 1e-5 * 5.0 * 30.0);
 }
 
 #[test]
