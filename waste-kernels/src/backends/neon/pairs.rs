@@ -1,6 +1,6 @@
 //! The operations that attention in tiles is written in.
 //!
-//! The pairs stay floats here. An `smlal` multiplies four `i16`, which is no more than an `fmla`
+//! The rounded numbers are kept as floats. An `smlal` multiplies four `i16`, which is no more than an `fmla`
 //! does, and many cores have fewer pipes for it.
 
 use std::arch::aarch64::*;
@@ -17,7 +17,11 @@ impl Pairs for Neon {
     const IS_INT16: bool = false;
 
     #[inline(always)]
-    fn pair(self, a: Self::V, b: Self::V) -> Self::Line {
+    fn pair(self, mut a: Self::V, mut b: Self::V) -> Self::Line {
+        for i in 0..4 {
+            // SAFETY: `self` proves the features.
+            (a[i], b[i]) = unsafe { (vrndnq_f32(a[i]), vrndnq_f32(b[i])) };
+        }
         [a, b]
     }
 
