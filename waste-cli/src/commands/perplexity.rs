@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 use serde_json::json;
 use waste_model::io::format_size;
 use waste_model::tokenizer::{Mode, Tokenizer};
-use waste_model::{Perplexity, Plan, Score};
+use waste_model::{KvBits, Perplexity, Plan, Score};
 
 use crate::failure::usage;
 use crate::input::{self, Newlines, Text};
@@ -65,16 +65,17 @@ pub fn perplexity(args: &args::Perplexity) -> Result<()> {
     let score = observer
         .run(|observer| measure.measure(&model, base.as_ref(), text.as_str(), observer, so_far))?;
     report_profile(&model);
-    if flags.json { print_json(&score) } else { print(&score) }
+    if flags.json { print_json(&score, model.plan().kv_bits) } else { print(&score) }
 }
 
-fn print_json(score: &Score) -> Result<()> {
+fn print_json(score: &Score, kv_bits: KvBits) -> Result<()> {
     let mut object = json!({ "tokens": score.tokens, "perplexity": rounded(score.perplexity, 6) });
     if let Some(base) = score.base {
         object["base_perplexity"] = rounded(base.perplexity, 6).into();
         object["kl"] = rounded(base.kl, 8).into();
         object["top1"] = rounded(base.top1, 6).into();
     }
+    object["kv_bits"] = kv_bits.bits().into();
     output::line(object)
 }
 

@@ -167,10 +167,22 @@ fn a_model_is_at_no_distance_from_itself() {
     fs::write(sandbox.path("text"), "The tide comes in twice a day. ".repeat(3)).unwrap();
     let args = ["perplexity", "m", "--file", "text", "--ctx", "16", "--chunks", "2", "--json"];
     let score = sandbox.waste(&args).args(["--base", "m", "--precision", "exact"]).json();
-    assert_eq!(keys(&score), "tokens perplexity base_perplexity kl top1");
+    assert_eq!(keys(&score), "tokens perplexity base_perplexity kl top1 kv_bits");
     assert_eq!(["tokens", "kl", "top1"].map(|key| score[key].as_f64().unwrap()), [14.0, 0.0, 1.0]);
     assert_eq!(score["perplexity"], score["base_perplexity"]);
-    assert_eq!(keys(&sandbox.waste(&args).json()), "tokens perplexity");
+    assert_eq!(keys(&sandbox.waste(&args).json()), "tokens perplexity kv_bits");
+}
+
+#[test]
+fn the_base_of_a_perplexity_keeps_32_bits_whatever_the_model_has() {
+    let sandbox = Sandbox::new();
+    fs::write(sandbox.path("text"), "The tide comes in twice a day. ".repeat(3)).unwrap();
+    let args = ["perplexity", "m", "--file=text", "--ctx=32", "--base=m", "--precision=exact"];
+    let [wide, narrow] =
+        ["32", "8"].map(|bits| sandbox.waste(&args).args(["--json", "--kv-bits", bits]).json());
+    assert!(wide["kv_bits"] == 32 && narrow["kv_bits"] == 8);
+    assert_eq!(narrow["base_perplexity"], wide["perplexity"]);
+    assert_ne!(narrow["perplexity"], wide["perplexity"]);
 }
 
 #[test]

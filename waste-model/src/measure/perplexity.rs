@@ -9,12 +9,12 @@ use waste_kernels::Floats;
 use waste_tokenizer::{Mode, Tokenizer};
 
 use crate::{
-    Distribution, Error, Logits, Model, Observer, Options, Plan, Precision, Progress, Result,
-    Route, Segment, Session,
+    Distribution, Error, KvBits, Logits, Model, Observer, Options, Plan, Precision, Progress,
+    Result, Route, Segment, Session,
 };
 
 /// The most memory for a base model's logits. A window whose logits need more is run in blocks,
-/// by each model in turn.
+/// by each model in turn. A block goes on from the state of the one before it.
 const HELD_BYTES: usize = 256 << 20;
 
 /// A measurement of perplexity, as `llama-perplexity` makes it.
@@ -27,6 +27,7 @@ const HELD_BYTES: usize = 256 << 20;
 pub struct Perplexity {
     window: usize,
     max_windows: usize,
+    held_bytes: usize,
 }
 
 /// The result of a [`Perplexity`] measurement, or of its windows so far.
@@ -59,7 +60,7 @@ pub struct Comparison {
 
 impl Default for Perplexity {
     fn default() -> Self {
-        Self { window: 512, max_windows: usize::MAX }
+        Self { window: 512, max_windows: usize::MAX, held_bytes: HELD_BYTES }
     }
 }
 
@@ -81,14 +82,15 @@ impl Perplexity {
 
     /// Options for opening the container `model` beside the container `base`, in that order.
     ///
-    /// Both have the context of a window, and the base model is [exact](Precision::Exact) and runs
-    /// all its experts in batches as large as fit. The budget of `options`, given or automatic, covers the two
-    /// models and the logits that [`measure`](Self::measure) holds.
+    /// Both have the context of a window. The base model is [exact](Precision::Exact), keeps its
+    /// attention caches at 32 bits, and runs all its experts in batches as large as fit. The budget of
+    /// `options`, given or automatic, covers the two models and the logits that
+    /// [`measure`](Self::measure) holds.
     pub fn share(&self, model: &Path, base: &Path, options: &Options) -> Result<[Options; 2]> {
         self.validate()?;
         let ours = options.clone().context(self.window).budget(0).drafts(false);
-        let mut theirs =
-            ours.clone().precision(Precision::Exact).chunk(0).reserve(0).experts_per_token(0);
+        let exact = ours.clone().precision(Precision::Exact).kv_bits(KvBits::F32);
+        let mut theirs = exact.chunk(0).reserve(0).experts_per_token(0);
         theirs.mirrors.clear();
         let plans = [Plan::for_container(model, &ours)?, Plan::for_container(base, &theirs)?];
         let vocab = waste_format::Manifest::load(base)?.model().vocab;
@@ -223,8 +225,11 @@ impl Perplexity {
         self.window / 2..self.window - 1
     }
 
+    /// The scored positions of a block. The blocks are even, since a last one of a few tokens would
+    /// be rounded as in decoding.
     fn held_rows(&self, vocab: usize) -> usize {
-        (HELD_BYTES / (vocab * size_of::<f32>())).clamp(1, self.scored().len())
+        let (most, scored) = (self.held_bytes / (vocab * size_of::<f32>()), self.scored().len());
+        scored.div_ceil(scored.div_ceil(most.max(1)))
     }
 }
 
@@ -306,5 +311,55 @@ impl Sums {
         });
         let perplexity = mean(self.nll).exp();
         Score { windows, total_windows, tokens: self.tokens, perplexity, base }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use waste_format::synth::{self, Shape};
+
+    use super::*;
+
+    /// Counts the tokens times layers of all passes, and the passes.
+    #[derive(Default)]
+    struct Work {
+        units: u64,
+        passes: usize,
+    }
+
+    impl Observer for Work {
+        fn progress(&mut self, progress: Progress) -> ControlFlow<()> {
+            if progress.done == progress.total {
+                self.units += progress.total;
+                self.passes += 1;
+            }
+            ControlFlow::Continue(())
+        }
+    }
+
+    #[test]
+    fn a_window_in_blocks_has_the_same_score_for_the_same_work() {
+        let options = Options::default().precision(Precision::Exact).context(32).threads(1);
+        let (shape, dirs) = (Shape::Tiny, [(); 2].map(|()| tempfile::tempdir().unwrap()));
+        let [model, base] = [0, 1].map(|seed| {
+            synth::write(dirs[seed].path(), &shape.config(), &shape.settings(), seed as u64)
+                .unwrap();
+            Model::open(&dirs[seed], &options).unwrap()
+        });
+        let row_bytes = model.manifest().model().vocab * size_of::<f32>();
+        let [(whole, once), (split, in_blocks)] = [HELD_BYTES, 4 * row_bytes].map(|held_bytes| {
+            let (text, mut work) = ("The ferry waits for the tide. ".repeat(3), Work::default());
+            let perplexity = Perplexity { held_bytes, ..Perplexity::new().window(32) };
+            (perplexity.measure(&model, Some(&base), &text, &mut work, |_| ()).unwrap(), work)
+        });
+        assert_eq!((in_blocks.units, in_blocks.passes), (once.units, 4 * once.passes));
+        assert_eq!((whole.tokens, split.tokens), (30, 30));
+        let figures = |score: Score| {
+            let Comparison { perplexity, kl, top1 } = score.base.unwrap();
+            [score.perplexity.ln(), perplexity.ln(), kl, top1]
+        };
+        for (whole, split) in figures(whole).into_iter().zip(figures(split)) {
+            assert!((whole - split).abs() < 1e-4, "{whole} against {split}");
+        }
     }
 }
