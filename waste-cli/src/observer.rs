@@ -6,7 +6,9 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use waste_model::io::{format_size, format_size_up};
-use waste_model::{Model, Observer, Options, Phase, Prefill, Progress, Route, RouteLog, Stage};
+use waste_model::{
+    DroppedTurns, Model, Observer, Options, Phase, Prefill, Progress, Route, RouteLog, Stage,
+};
 
 use crate::output::notice;
 use crate::progress::{self, Unit};
@@ -147,6 +149,16 @@ impl Observer for ProgressObserver {
             ));
         }
         (self.prompt, self.pass) = (Some(prompt), None);
+    }
+
+    fn dropping(&mut self, DroppedTurns { turns, positions, context, in_reply, .. }: DroppedTurns) {
+        // A reply has left its line open.
+        let start = if in_reply { "\n" } else { "" };
+        let which = if turns == 1 { "turn".into() } else { format!("{turns} turns") };
+        notice(format_args!(
+            "{start}the context of {context} is full: dropping the oldest {which}, {positions} \
+             positions; /transcript keeps the text"
+        ));
     }
 
     fn route(&mut self, route: &Route) {

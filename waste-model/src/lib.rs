@@ -55,7 +55,7 @@ pub use measure::routes::RouteLog;
 pub use model::{ImageEncoding, Model};
 #[doc(hidden)]
 pub use network::probe;
-pub use observer::{Observer, Prefill, Progress, Route, Stage};
+pub use observer::{DroppedTurns, Observer, Prefill, Progress, Route, Stage};
 pub use options::{Options, Precision};
 pub use persist::prefix_cache::{PendingSave, PrefixKey, Prefixes};
 pub use persist::session_file::save::SessionFile;

@@ -20,6 +20,12 @@ pub trait Observer {
         let _ = prefill;
     }
 
+    /// Called when a conversation [drops its oldest turns](crate::Conversation::drop_old_turns), before it
+    /// computes the others again.
+    fn dropping(&mut self, dropped: DroppedTurns) {
+        let _ = dropped;
+    }
+
     /// The logits after each token of a segment that asks for [`Logits::All`](crate::Logits::All),
     /// in order. `position` counts from the start of the session.
     fn logits(&mut self, segment: usize, position: usize, logits: &[f32]) {
@@ -65,6 +71,20 @@ impl Prefill {
     pub(crate) fn new(position: usize, tokens: usize) -> Self {
         Self { position, tokens, resumed: 0, resumed_layers: 0 }
     }
+}
+
+/// The oldest turns of a conversation, which the model will no longer see.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct DroppedTurns {
+    /// How many there are. A turn is a message with its reply.
+    pub turns: usize,
+    /// The positions that they leave free.
+    pub positions: usize,
+    /// The size of the context that was full.
+    pub context: usize,
+    /// Whether a reply is under way, and goes on afterwards.
+    pub in_reply: bool,
 }
 
 /// A kind of long work.

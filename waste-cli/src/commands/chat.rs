@@ -1,11 +1,13 @@
 //! The `waste chat` command.
 
 use std::io::{self, IsTerminal};
+use std::path::Path;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 use rustyline::config::Behavior;
 use rustyline::error::ReadlineError;
 use rustyline::{Config, DefaultEditor};
+use waste_model::format::AtomicFile;
 use waste_model::{Error, Model, Timing};
 
 use super::conversation::{self, ConversationRunner};
@@ -17,13 +19,14 @@ use crate::{images, interrupt};
 
 const PROMPT: &str = "> ";
 const HELP: &str = "\
-/reset       forget the conversation
-/image FILE  attach an image to the next message
-/save FILE   write the conversation to a file
-/load FILE   go on with the one in a file
-/stats       tokens, speed and reads since the start
-/help        this list
-/exit        leave, as Ctrl-D does
+/reset              forget the conversation
+/image FILE         attach an image to the next message
+/save FILE          write the conversation to a file
+/load FILE          go on with the one in a file
+/transcript [FILE]  show all its text, with the turns that were dropped, or write that to a new file
+/stats              tokens, speed and reads since the start
+/help               this list
+/exit               leave, as Ctrl-D does
 Ctrl-C stops a reply. To send a line that starts with /, start it with //.";
 
 #[derive(Default)]
@@ -42,7 +45,7 @@ pub fn chat(flags: &Shared) -> Result<()> {
     })?;
     // This holds the text of `--file` until it has been sent with a message.
     let mut attached = file.map(|text| text.into_prompt(&model)).transpose()?;
-    let mut runner = ConversationRunner::new(&model, observer, flags)?.resumable();
+    let mut runner = ConversationRunner::dropping(&model, observer, flags)?.resumable();
     let show = |text: &str| {
         if !flags.json {
             return output::line(text);
@@ -75,6 +78,10 @@ pub fn chat(flags: &Shared) -> Result<()> {
             "/exit" | "/quit" => break,
             "/help" => show(HELP)?,
             "/stats" => show(&statistics(&model, &runner, &totals))?,
+            "/transcript" => match (runner.conversation.transcript(), path(&line)) {
+                (text, None) => show(text.trim_end_matches('\n'))?,
+                (text, Some(path)) => write_new(path.as_ref(), &text).unwrap_or_else(report_error),
+            },
             "/reset" => {
                 runner.conversation.reset();
                 notice("the conversation is forgotten");
@@ -116,6 +123,16 @@ fn path(line: &str) -> Option<&str> {
     )
 }
 
+/// Writes a transcript to a file that only its owner can read, as a saved conversation is.
+fn write_new(path: &Path, text: &str) -> Result<()> {
+    ensure!(path.symlink_metadata().is_err(), "{}: exists, so it is not replaced", path.display());
+    let mut file = AtomicFile::create_private(path)?;
+    file.append(text.as_bytes())?;
+    file.commit()?;
+    notice(format_args!("wrote the transcript to {}", path.display()));
+    Ok(())
+}
+
 fn report_error(error: anyhow::Error) {
     notice(format_args!("error: {error:#}"));
 }
@@ -139,8 +156,12 @@ fn turn(
             notice("stopped; that message is dropped, and goes on from here if it is sent again")
         }
         Err(error) => match error.downcast::<Error>()? {
-            error @ Error::ContextFull { .. } => {
-                notice(format_args!("error: {error}; /reset empties it, and --ctx sets it"));
+            Error::ContextFull { needed, context, .. } => {
+                notice(format_args!(
+                    "error: that message alone needs at least {needed} positions, more than the \
+                     context of {context}; {}",
+                    runner.model.context_advice(needed),
+                ));
                 if !runner.conversation.detach().is_empty() {
                     notice("the images of that message are dropped");
                 }

@@ -9,8 +9,8 @@ use waste_model::format::Manifest;
 use waste_model::io::{format_size, format_size_up};
 use waste_model::tokenizer::ChatOptions;
 use waste_model::{
-    Conversation, Error, Finish, Generation, Grammars, Image, Model, Options, Reply, ReplyDelta,
-    SessionFile, Stats, Timing, tokenizer,
+    ContextAdvice, Conversation, Error, Finish, Generation, Grammars, Image, Model, Options, Reply,
+    ReplyDelta, SessionFile, Stats, Timing, tokenizer,
 };
 
 use super::plan::cached_share;
@@ -57,17 +57,38 @@ pub fn announce_budget(model: &Model, flags: &Shared) {
 /// A conversation on the command line. It prints each reply, and keeps the `--session` file current.
 pub struct ConversationRunner<'a> {
     pub conversation: Conversation<'a>,
-    model: &'a Model,
+    pub model: &'a Model,
     observer: ProgressObserver,
     flags: &'a Shared,
     generation: Generation,
     /// The text of `--grammar`, with the index that it is compiled against.
     grammar: Option<(&'a str, Grammars)>,
     saver: Option<SessionSaver>,
+    /// Whether a message may take the room of older turns.
+    drops: bool,
 }
 
 impl<'a> ConversationRunner<'a> {
+    /// A conversation that refuses what does not fit its context.
     pub fn new(model: &'a Model, observer: ProgressObserver, flags: &'a Shared) -> Result<Self> {
+        Self::start(model, observer, flags, false)
+    }
+
+    /// A conversation that drops its oldest turns when its context is full.
+    pub fn dropping(
+        model: &'a Model,
+        observer: ProgressObserver,
+        flags: &'a Shared,
+    ) -> Result<Self> {
+        Self::start(model, observer, flags, true)
+    }
+
+    fn start(
+        model: &'a Model,
+        observer: ProgressObserver,
+        flags: &'a Shared,
+        drops: bool,
+    ) -> Result<Self> {
         let reply = &flags.reply;
         let effort = reply.thinking_effort.as_ref().map(|effort| effort.to_ascii_lowercase());
         let start =
@@ -88,7 +109,8 @@ impl<'a> ConversationRunner<'a> {
                 Conversation::raw(model)?
             }
             other => other?,
-        };
+        }
+        .drop_old_turns(drops);
         match &reply.system {
             Some(_) if conversation.is_raw() => {
                 notice("warning: --system has no effect without a chat format");
@@ -119,7 +141,8 @@ impl<'a> ConversationRunner<'a> {
             conversation = conversation.resumable(Some(SessionFile::new(path)));
         }
         let saver = flags.session.as_deref().map(SessionSaver::new);
-        let mut runner = Self { conversation, model, observer, flags, generation, grammar, saver };
+        let mut runner =
+            Self { conversation, model, observer, flags, generation, grammar, saver, drops };
         if let Some(path) = &flags.session {
             interrupt::stop_before_termination()?;
             // A file that cannot be written should show before a reply is waited for.
@@ -188,7 +211,8 @@ impl<'a> ConversationRunner<'a> {
     /// Encodes images for the next message.
     pub fn attach(&mut self, paths: &[impl AsRef<Path>]) -> Result<()> {
         let taken: usize = self.conversation.attached().iter().map(Image::positions).sum();
-        let room = self.conversation.room().saturating_sub(taken);
+        let room = if self.drops { self.model.plan().ctx } else { self.conversation.room() };
+        let room = room.saturating_sub(taken);
         let images = images::encode(self.model, paths, room, &mut self.observer, self.flags.quiet)?;
         images.into_iter().for_each(|image| self.conversation.attach(image));
         Ok(())
@@ -234,6 +258,12 @@ impl<'a> ConversationRunner<'a> {
         if let Err(error) = saved {
             notice(format_args!("warning: the turn is not saved yet: {error:#}"));
         }
+        if let Err(Some(Error::ContextFull { needed, context, .. })) =
+            reply.as_ref().map_err(|error| error.downcast_ref())
+            && needed < context
+        {
+            notice("the saved conversation is full; `waste chat` would drop its oldest turns");
+        }
         let reply = reply?;
         self.report(&reply, &self.model.stats().since(&before))?;
         Ok(reply)
@@ -256,7 +286,12 @@ impl<'a> ConversationRunner<'a> {
             }))?;
         }
         if reply.finish == Finish::ContextFull {
-            notice(format_args!("the context of {} is full; --ctx sets it", self.model.plan().ctx));
+            let context = self.model.plan().ctx;
+            let advice = match self.model.context_advice(context + 1) {
+                ContextAdvice::Budget { .. } => "a larger --budget makes it longer".into(),
+                other => other.to_string(),
+            };
+            notice(format_args!("the context of {context} is full; {advice}"));
         }
         if !self.flags.quiet {
             let ending = match reply.finish {

@@ -5,6 +5,7 @@ mod checkpoint;
 mod checks;
 mod conversations;
 mod converting;
+mod dropping;
 mod fit;
 mod growing;
 #[cfg(unix)]

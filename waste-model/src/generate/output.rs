@@ -183,4 +183,23 @@ impl Reply {
             drafted: 0,
         }
     }
+
+    /// Adds the text, thoughts and calls of a delta.
+    pub(super) fn add(&mut self, delta: ReplyDelta) {
+        self.text += delta.text;
+        self.reasoning += delta.reasoning;
+        self.calls.extend_from_slice(delta.calls);
+    }
+
+    /// Adds what the same reply went on with.
+    pub(super) fn append(&mut self, rest: Self) {
+        self.text += &rest.text;
+        self.reasoning += &rest.reasoning;
+        self.calls.extend(rest.calls);
+        self.tokens.extend(rest.tokens);
+        self.finish = rest.finish;
+        self.prefill += rest.prefill;
+        self.decode += rest.decode;
+        self.drafted += rest.drafted;
+    }
 }

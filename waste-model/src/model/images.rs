@@ -85,7 +85,16 @@ impl Model {
         if positions.is_empty() {
             return Ok((tokens.to_vec(), Vec::new()));
         }
-        let (placeholder, images) = (self.image_placeholder()?, positions.len());
+        Self::expand_placeholders(tokens, self.image_placeholder()?, positions)
+    }
+
+    /// Does the work of [`expand_images`](Self::expand_images), which needs no tower.
+    pub(crate) fn expand_placeholders(
+        tokens: &[u32],
+        placeholder: u32,
+        positions: &[usize],
+    ) -> Result<(Vec<u32>, Vec<usize>)> {
+        let images = positions.len();
         let places = tokens.iter().filter(|&&token| token == placeholder).count();
         if places != images {
             let reason =

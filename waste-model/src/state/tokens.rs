@@ -46,6 +46,13 @@ impl TokenList {
         Ok(())
     }
 
+    /// Replaces every token, or fails and changes nothing.
+    pub fn replace(&mut self, tokens: &[u32]) -> Result<()> {
+        self.reserve(tokens.len())?;
+        self.len = 0;
+        self.extend(tokens).inspect(|()| self.truncate(tokens.len()))
+    }
+
     /// Keeps at most `len` tokens, and the room for no more.
     pub fn truncate(&mut self, len: usize) {
         self.len = self.len.min(len);

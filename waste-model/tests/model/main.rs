@@ -4,6 +4,7 @@
 mod checksums;
 mod drafts;
 mod drives;
+mod dropping;
 mod failures;
 mod families;
 mod generation;

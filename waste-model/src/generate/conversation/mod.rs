@@ -1,15 +1,20 @@
 //! Taking turns with a model.
 
+mod dropping;
+mod history;
+mod recovery;
 mod resuming;
 mod templated;
 mod thinking;
+mod transcript;
 
 use std::ops::ControlFlow;
 use std::path::Path;
 
 use serde_json::{Value, json};
-use waste_tokenizer::{Chat, ChatOptions, Effort, Message, Mode, Tokenizer};
+use waste_tokenizer::{Chat, ChatOptions, Effort, Message, Mode, ReplyParser, Tokenizer};
 
+use self::history::{Contents, History, Prompt, Turn};
 use self::templated::TemplateThinking;
 use self::thinking::Thinking;
 use super::generator::Generator;
@@ -52,6 +57,13 @@ pub struct Conversation<'m> {
     templated: TemplateThinking,
     /// The images that go into the next message.
     images: Vec<Image>,
+    /// The history of the generator's tokens.
+    history: History,
+    /// Whether it drops its oldest turns when the context is full.
+    drops: bool,
+    /// The conversation as it was, if it has dropped turns for a message that is not answered yet. The
+    /// generator stays with the shorter one, so that sending the message again repeats no work.
+    before_drop: Option<Contents>,
 }
 
 impl<'m> Conversation<'m> {
@@ -68,11 +80,20 @@ impl<'m> Conversation<'m> {
 
     /// A conversation with no format: each turn is appended as markup, and the model continues it.
     pub fn raw(model: &'m Model) -> Result<Self> {
-        let (tokenizer, options) = (model.tokenizer()?, ChatOptions::new());
-        let (generator, images) = (Generator::new(model)?, Vec::new());
-        let (chat, system, thinking) = (None, None, None);
-        let templated = TemplateThinking::default();
-        Ok(Self { model, generator, tokenizer, chat, system, options, thinking, templated, images })
+        Ok(Self {
+            model,
+            tokenizer: model.tokenizer()?,
+            generator: Generator::new(model)?,
+            chat: None,
+            system: None,
+            options: ChatOptions::new(),
+            thinking: None,
+            templated: TemplateThinking::default(),
+            images: Vec::new(),
+            history: History::default(),
+            drops: false,
+            before_drop: None,
+        })
     }
 
     /// A conversation in which the model thinks before each answer, and keeps its earlier thoughts.
@@ -182,21 +203,29 @@ impl<'m> Conversation<'m> {
         text: &str,
         start: impl FnOnce(&Self, &[u32]) -> Result<ReplyInProgress<'m>>,
         observer: &mut dyn Observer,
-        on_delta: impl FnMut(ReplyDelta) -> ControlFlow<()>,
+        mut on_delta: impl FnMut(ReplyDelta) -> ControlFlow<()>,
     ) -> Result<Reply> {
         if text.is_empty() {
             return Err(Error::EmptyPrompt);
         }
         self.refuse_if_far_too_long(text)?;
-        let positions: Vec<_> = self.images.iter().map(Image::positions).collect();
-        let prompt = self.render_as_begun(|this| this.prompt(text))?;
-        let (prompt, starts) = self.model.expand_images(&prompt, &positions)?;
-        let mut in_progress = start(self, &prompt)?;
-        for (start, image) in starts.into_iter().zip(&self.images) {
-            self.generator.attach(start, image.clone())?;
+        let prompt = self.render_as_begun(|this| this.render(text, &this.images, this.tokens()))?;
+        let prompt = Prompt::new(prompt, &self.images)?;
+        let mut in_progress = start(self, &prompt.tokens)?.may_wait_for_room(self.drops);
+        let prompt = self.fit_message(text, prompt, in_progress.tokens_wanted(), observer)?;
+        for (start, image) in prompt.images {
+            self.generator.attach(start, image)?;
         }
         self.note_turn();
-        let reply = self.generator.drive(&prompt, &mut in_progress, observer, on_delta)?;
+        let held = self.generator.tokens().len();
+        let reply =
+            self.generator.drive(&prompt.tokens, &mut in_progress, observer, &mut on_delta)?;
+        let start = if self.history.turns.is_empty() { 0 } else { held };
+        let turn = Turn { start, reply: held + prompt.tokens.len(), message: text.into() };
+        self.history.turns.push(turn);
+        let reply = self.complete_reply(reply, &mut in_progress, observer, on_delta);
+        let reply = reply.or_else(|error| self.take_back_turn().and(Err(error)))?;
+        self.before_drop = None;
         if let Some(thinking) = &mut self.thinking {
             thinking.closing = in_progress.into_closing_tokens()?;
         } else if self.template_may_think() {
@@ -218,41 +247,49 @@ impl<'m> Conversation<'m> {
             generation = generation.stop_text(chat.stop_text().unwrap_or_default());
         }
         let reply = ReplyInProgress::new(self.model, &generation)?;
-        Ok(match self.thinking {
-            Some(_) => reply.parser(Thinking::parser(self.tokenizer)),
-            None if self.template_may_think() => {
-                reply.parser(TemplateThinking::parser(self.tokenizer, prompt))
+        Ok(self.parser(prompt).into_iter().fold(reply, ReplyInProgress::parser))
+    }
+
+    /// What separates the thoughts of the reply to `prompt` from its answer, if it may have any.
+    fn parser(&self, prompt: &[u32]) -> Option<ReplyParser<'m>> {
+        match self.thinking {
+            Some(_) => Some(Thinking::parser(self.tokenizer)),
+            None => {
+                self.template_may_think().then(|| TemplateThinking::parser(self.tokenizer, prompt))
             }
-            None => reply,
-        })
+        }
     }
 
     /// Refuses a text that is far too long before it is rendered. Rendering copies a text several times,
     /// and the budget has room for that only if the text nearly fits the context.
     fn refuse_if_far_too_long(&self, text: &str) -> Result<()> {
         const MARGIN: usize = 1 << 14;
-        let (room, mut needed) = (self.room(), 0);
+        let (context, mut needed) = (self.context(), 0);
+        let room = if self.drops { context } else { self.room() };
+        // The budget that would hold a text can be named only if it is counted to its end.
+        let trained = self.model.manifest().model().max_context.unwrap_or(usize::MAX);
+        let most = (room + MARGIN).max(if self.model.plan().grows { trained } else { 0 });
         let mode = if self.is_raw() { Mode::Markup } else { Mode::Text };
         self.tokenizer.encode_each(text, mode, |_| {
             needed += 1;
-            if needed > room + MARGIN { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+            if needed > most { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
         })?;
         if needed > room + MARGIN {
-            return Err(Error::ContextFull { needed, room, context: room + self.tokens().len() });
+            return Err(Error::ContextFull { needed, room, context });
         }
         Ok(())
     }
 
-    /// The tokens that add a turn of the user, and open the turn of the model.
-    fn prompt(&self, text: &str) -> Result<Vec<u32>> {
-        let blocks: Vec<_> = self.images.iter().map(Image::markup).collect();
+    /// The tokens that follow `earlier` to add a turn of the user, and open the turn of the model.
+    fn render(&self, text: &str, images: &[Image], earlier: &[u32]) -> Result<Vec<u32>> {
+        let blocks: Vec<_> = images.iter().map(Image::markup).collect();
         if let Some(thinking) = &self.thinking {
             let system = self.system.as_deref();
-            return thinking.prompt(self.tokenizer, system, blocks, text, self.tokens());
+            return thinking.prompt(self.tokenizer, system, blocks, text, earlier);
         }
         let user = blocks.iter().fold(Message::user(""), Message::markup).text(text);
         let options = self.templated.apply(self.options.clone());
-        Ok(match (self.chat, self.tokens()) {
+        Ok(match (self.chat, earlier) {
             (None, _) => self.tokenizer.encode(&(blocks.concat() + text), Mode::Markup)?,
             (Some(chat), []) => {
                 let messages: Vec<_> =
@@ -261,9 +298,7 @@ impl<'m> Conversation<'m> {
             }
             // A state that the C engine saved already holds the tokens that close its last reply.
             (Some(chat), [.., Session::UNKNOWN_TOKEN]) => {
-                let closing =
-                    chat.follow_up(&[], &[], &options.clone().generation_prompt(false))?;
-                chat.follow_up(&closing, &[user], &options)?
+                chat.follow_up(&self.closing(chat)?, &[user], &options)?
             }
             (Some(chat), seen) => {
                 let closing = &self.templated.closing[..];
@@ -273,8 +308,14 @@ impl<'m> Conversation<'m> {
         })
     }
 
+    /// The tokens with which `chat` ends a turn of the model.
+    fn closing(&self, chat: Chat) -> Result<Vec<u32>> {
+        let options = self.templated.apply(self.options.clone());
+        Ok(chat.follow_up(&[], &[], &options.generation_prompt(false))?)
+    }
+
     /// Writes the conversation to a file as [`Model::save_session`] does: its tokens and their state,
-    /// its system text and whether it thinks. Images that wait for a message are left out.
+    /// its system text, whether it thinks, and the text of dropped turns. Images that wait for a message are left out.
     pub fn save(&self, path: impl AsRef<Path>, observer: &mut dyn Observer) -> Result<()> {
         self.save_to(Destination::Path(path.as_ref()), observer)
     }
@@ -296,6 +337,7 @@ impl<'m> Conversation<'m> {
         if self.template_may_think() {
             note["template"] = self.templated.to_json();
         }
+        self.history.add_to_note(&mut note);
         note
     }
 
@@ -303,8 +345,11 @@ impl<'m> Conversation<'m> {
     /// the file holds only a session, this conversation keeps its format, and assumes that the session
     /// ends with a reply.
     pub fn load(&mut self, path: impl AsRef<Path>, observer: &mut dyn Observer) -> Result<()> {
-        let note = self.generator.load_with_note(path.as_ref(), false, observer)?;
-        self.thinking = match note["raw"].as_bool().filter(|_| !self.tokens().is_empty()) {
+        let note = self.generator.load_with_note(path.as_ref(), self.drops, observer)?;
+        self.before_drop = None;
+        let has_dropped = note["dropped"].as_str().is_some_and(|text| !text.is_empty());
+        let has_begun = has_dropped || !self.tokens().is_empty();
+        self.thinking = match note["raw"].as_bool().filter(|_| has_begun) {
             None => {
                 self.templated.closing.clear();
                 self.thinking.take().map(Thinking::closed)
@@ -317,7 +362,7 @@ impl<'m> Conversation<'m> {
                 thinking
             }
         };
-        Ok(())
+        self.load_history(&note, observer)
     }
 
     /// Whether the conversation has no chat format.
@@ -325,19 +370,24 @@ impl<'m> Conversation<'m> {
         self.chat.is_none() && self.thinking.is_none()
     }
 
-    /// Every token so far.
+    /// Every token so far, but for those of [dropped](Self::drop_old_turns) turns.
     pub fn tokens(&self) -> &[u32] {
-        self.generator.tokens()
+        self.before_drop.as_ref().map_or(self.generator.tokens(), |contents| &contents.tokens)
     }
 
     /// How many more tokens fit.
     pub fn room(&self) -> usize {
-        self.generator.room()
+        self.context() - self.tokens().len()
+    }
+
+    fn context(&self) -> usize {
+        self.model.plan().ctx
     }
 
     /// Forgets every turn and image, and keeps the system text.
     pub fn reset(&mut self) {
         self.images.clear();
         self.generator.reset();
+        (self.history, self.before_drop) = (History::default(), None);
     }
 }

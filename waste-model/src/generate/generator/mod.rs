@@ -2,6 +2,7 @@
 
 mod files;
 mod predictor;
+mod replace;
 mod resume;
 mod reuse;
 mod sequence;
@@ -14,6 +15,7 @@ use std::ops::ControlFlow;
 use serde_json::Value;
 
 use self::predictor::ModelPredictor;
+pub(super) use self::replace::common_len;
 use self::resume::Call;
 use self::sequence::{Predictor, Sequence};
 use super::draft::Drafter;

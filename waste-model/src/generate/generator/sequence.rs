@@ -46,7 +46,7 @@ pub(super) struct Prediction<'a> {
 /// A sequence of tokens, and a predictor that has seen a prefix of them.
 pub(super) struct Sequence<P> {
     pub predictor: P,
-    tokens: TokenList,
+    pub tokens: TokenList,
 }
 
 impl<P: Predictor> Sequence<P> {
@@ -129,45 +129,47 @@ impl<P: Predictor> Sequence<P> {
         observer: &mut dyn Observer,
         on_delta: &mut dyn FnMut(ReplyDelta) -> ControlFlow<()>,
     ) -> Result<Reply> {
-        reply.set_prompt(&self.tokens);
-        reply.resume_after(partial);
-        reply.limit_room(self.room());
-        let (start, is_parsed) = (self.tokens.len(), reply.has_parser());
+        // A reply that has waited for room may hold text back, so only its deltas tell what it adds.
+        let (start, collects_deltas) =
+            (self.tokens.len(), reply.has_parser() || reply.has_started());
+        if !reply.has_started() {
+            reply.set_prompt(&self.tokens);
+            reply.resume_after(partial);
+            reply.limit_room(self.room());
+        }
         let (mut whole, mut text_len) = (Reply::empty(), 0);
         let mut deliver = |whole: &mut Reply, delta: ReplyDelta| {
             text_len += delta.text.len();
-            if is_parsed {
-                whole.text += delta.text;
-                whole.reasoning += delta.reasoning;
-                whole.calls.extend_from_slice(delta.calls);
+            if collects_deltas {
+                whole.add(delta);
             }
             on_delta(delta)
         };
 
         let mut delta = self.first_token(reply, &mut whole.prefill, observer)?;
-        loop {
+        let waits = loop {
             self.tokens.extend(delta.token.as_slice())?;
-            if deliver(&mut whole, delta).is_break() || reply.finish_reason().is_some() {
-                break;
+            let is_stopped = deliver(&mut whole, delta).is_break();
+            if is_stopped || reply.finish_reason().is_some() {
+                break !is_stopped && reply.waits_for_room();
             }
             let started = Instant::now();
             let next = match self.predictor.decode(&self.tokens, reply.tokens_left(), observer) {
-                Err(Error::Cancelled) => break,
+                Err(Error::Cancelled) => break false,
                 other => other?,
             };
             delta = reply.sample(next.logits)?;
             whole.decode += Timing { tokens: 1, time: started.elapsed() };
             whole.drafted += usize::from(next.was_drafted);
-        }
-        let last = reply.end();
-        if !last.is_empty() {
+        };
+        if let Some(last) = (!waits).then(|| reply.end()).filter(|last| !last.is_empty()) {
             // The reply is over, so a request to stop has no effect.
             let _ = deliver(&mut whole, last);
         }
 
         whole.finish = reply.finish_reason().expect("the reply has ended");
         whole.tokens = self.tokens[start..].to_vec();
-        if !is_parsed {
+        if !collects_deltas {
             // Decoding the text again at the end keeps a growing string out of the loop.
             let text_tokens = whole.tokens.len() - usize::from(whole.finish == Finish::StopId);
             whole.text = decode_text(reply.vocabulary(), partial, &whole.tokens[..text_tokens]);

@@ -62,6 +62,8 @@ pub struct ReplyInProgress<'m> {
     top_logprobs: Option<usize>,
     /// Whether a later reply may continue this one, and so complete a character that it ends inside.
     is_resumable: bool,
+    /// Whether a full context leaves it open, since its caller may make room.
+    may_wait: bool,
     token_count: usize,
     finish: Option<Finish>,
 }
@@ -97,6 +99,7 @@ impl<'m> ReplyInProgress<'m> {
             room: usize::MAX,
             top_logprobs: None,
             is_resumable: false,
+            may_wait: false,
             token_count: 0,
             finish: None,
         })
@@ -215,6 +218,7 @@ impl<'m> ReplyInProgress<'m> {
     ///
     /// The reason becomes [`Finish::StopText`] if the text that was held back contains a stop text.
     pub fn end(&mut self) -> ReplyDelta<'_> {
+        self.may_wait = false;
         let finish = *self.finish.get_or_insert(Finish::Stopped);
         let may_resume = self.is_resumable && matches!(finish, Finish::MaxTokens | Finish::Stopped);
         if may_resume {
@@ -235,6 +239,27 @@ impl<'m> ReplyInProgress<'m> {
     pub(super) fn limit_room(&mut self, tokens: usize) {
         self.room = self.room.min(tokens);
         self.finish = self.finish.or(self.limit_reached());
+    }
+
+    /// Has a generator leave the reply open if the context fills. The caller must then either
+    /// [give it room](Self::give_room) and drive it again, or [end](Self::end) it.
+    pub(super) fn may_wait_for_room(self, may_wait: bool) -> Self {
+        Self { may_wait, ..self }
+    }
+
+    pub(super) fn waits_for_room(&self) -> bool {
+        self.may_wait && self.finish == Some(Finish::ContextFull)
+    }
+
+    /// Lets a reply that waits for room take this many more tokens.
+    pub(super) fn give_room(&mut self, tokens: usize) {
+        self.room = self.token_count + tokens;
+        self.finish = self.limit_reached();
+    }
+
+    /// The most tokens that the reply could still take in an endless context.
+    pub(super) fn tokens_wanted(&self) -> usize {
+        self.max_tokens.saturating_sub(self.token_count)
     }
 
     /// Makes this one of a series of replies that may split a character between them. `partial` is the
