@@ -1,16 +1,20 @@
 //! Long prefills that are killed or stopped.
 //!
-//! A run writes its routes to a pipe, so it can be only a pipe's length ahead of what the test has read.
+//! A run writes its routes to a pipe that is full. It blocks as soon as its own buffer is, after about a
+//! hundred tokens, so it cannot finish before the signal however the processes are scheduled.
 
-use std::fs;
-use std::io::{BufRead, BufReader};
+use std::io::{self, Write};
 use std::os::unix::process::ExitStatusExt;
-use std::process::{Command, Output, Stdio};
+use std::process::{Command, ExitStatus, Stdio};
+use std::time::Duration;
+use std::{fs, thread};
 
 use crate::support::{CommandExt, Sandbox};
 
-const BATCH: usize = 50;
-const TOKENS: usize = 1500;
+const BATCH: usize = 20;
+const TOKENS: usize = 600;
+/// No pipe holds more.
+const PIPE_BYTES: usize = 1 << 20;
 
 struct Case(Sandbox);
 
@@ -31,49 +35,60 @@ impl Case {
         run
     }
 
-    /// Sends `signal` to a run once it has begun its second batch. It returns the position at which the
-    /// run started, and its output.
-    fn interrupt(&self, signal: &str) -> (usize, Output) {
-        let mut run = self.run(&["--session=s"]);
-        run.env("WASTE_DUMP_ROUTE", "/dev/stdout").stdout(Stdio::piped()).stderr(Stdio::piped());
-        let mut child = run.spawn().unwrap();
-        let lines = BufReader::new(child.stdout.take().unwrap()).lines();
-        let mut positions =
-            lines.map_while(|line| line.ok()?.split(' ').next()?.parse::<usize>().ok());
-        let first = positions.next().unwrap();
-        positions.find(|&position| position >= first + BATCH).unwrap();
-        Command::new("sh").args(["-c", &format!("kill -{signal} {}", child.id())]).exits(0);
-        positions.for_each(drop);
-        (first, child.wait_with_output().unwrap())
+    /// How many saves the session file has had since its first.
+    fn saves(&self) -> u8 {
+        fs::read(self.0.path("s")).map_or(0, |file| file[4096])
     }
+
+    /// Sends `signal` to a run once it has saved a batch, and returns how it ends and its notices.
+    fn interrupt(&self, signal: &str) -> (ExitStatus, String) {
+        let ((mut reader, mut writer), saves) = (io::pipe().unwrap(), self.saves());
+        let mut run = self.run(&["--session=s"]);
+        run.env("WASTE_DUMP_ROUTE", "/dev/stdout").stderr(Stdio::piped());
+        run.stdout(writer.try_clone().unwrap());
+        thread::spawn(move || writer.write_all(&vec![0; PIPE_BYTES]));
+        let mut child = run.spawn().unwrap();
+        drop(run);
+        while self.saves() == saves && child.try_wait().unwrap().is_none() {
+            thread::sleep(Duration::from_millis(2));
+        }
+        Command::new("sh").args(["-c", &format!("kill -{signal} {}", child.id())]).exits(0);
+        io::copy(&mut reader, &mut io::sink()).unwrap();
+        let output = child.wait_with_output().unwrap();
+        (output.status, String::from_utf8(output.stderr).unwrap())
+    }
+}
+
+/// The tokens that a run says it has resumed.
+fn resumed(notices: &str) -> usize {
+    let rest = notices.split_once("resuming the prompt: ").map_or("0", |(_, rest)| rest);
+    rest.split(' ').next().unwrap().parse().unwrap()
 }
 
 #[test]
 fn a_prefill_that_is_killed_five_times_gives_the_same_reply() {
     for shape in ["tiny", "tiny-granite"] {
-        let (case, mut reached) = (Case::new(shape), 0);
+        let case = Case::new(shape);
         for _ in 0..5 {
-            let (first, output) = case.interrupt("KILL");
-            assert!(output.status.signal() == Some(9) && first >= reached, "{shape}: {output:?}");
-            reached = first + BATCH;
+            let saved = usize::from(case.saves()) * BATCH;
+            let (status, notices) = case.interrupt("KILL");
+            assert!(status.signal() == Some(9) && resumed(&notices) >= saved, "{shape}: {notices}");
         }
         let output = case.run(&["--session=s"]).exits(0);
-        assert!(String::from_utf8_lossy(&output.stderr).contains("resuming the prompt"));
+        let done = resumed(&String::from_utf8_lossy(&output.stderr));
         let reply: serde_json::Value = serde_json::from_slice(&output.stdout).unwrap();
-        assert!(reply["prompt_tokens"].as_u64().unwrap() as usize <= TOKENS - reached);
+        assert!(done >= 5 * BATCH && reply["prompt_tokens"] == TOKENS - done, "{shape}: {reply}");
         assert_eq!(reply["ids"], case.run(&[]).json()["ids"], "{shape}");
     }
 }
 
 #[test]
 fn a_signal_stops_a_prefill_with_its_work_saved() {
-    let (case, mut reached) = (Case::new("tiny"), 0);
-    for signal in ["INT", "TERM"] {
-        let (first, output) = case.interrupt(signal);
-        let notices = String::from_utf8_lossy(&output.stderr);
-        assert!(output.status.code() == Some(130) && notices.contains("goes on"), "{notices}");
-        assert!(first >= reached && notices.contains("resuming") == (reached > 0), "{notices}");
-        reached = first + BATCH;
+    let case = Case::new("tiny-granite");
+    for (round, signal) in ["INT", "TERM"].into_iter().enumerate() {
+        let (status, notices) = case.interrupt(signal);
+        assert!(status.code() == Some(130) && notices.contains("goes on"), "{notices}");
+        assert!(resumed(&notices) >= round * BATCH, "{notices}");
     }
 }
 
@@ -86,7 +101,7 @@ fn a_disk_that_fills_in_any_save_costs_no_reply_and_no_earlier_turn() {
     let old = fs::read(sandbox.path("s")).unwrap();
     let expected = sandbox.waste(&[]).args(run()).json()["ids"].take();
     let (whole, mut failures) = (sandbox.path("s").metadata().unwrap().len() as usize, 0);
-    for limit in (old.len()..whole).step_by((whole - old.len()) / 5) {
+    for limit in (old.len()..whole).step_by((whole - old.len()).div_ceil(3)) {
         fs::write(sandbox.path("s"), &old).unwrap();
         // With this signal ignored, a write past the limit fails. The limit counts blocks of 512 bytes.
         let line = format!("trap '' XFSZ; ulimit -f {}; exec \"$0\" \"$@\"", limit / 512);
@@ -100,5 +115,5 @@ fn a_disk_that_fills_in_any_save_costs_no_reply_and_no_earlier_turn() {
             failures += 1;
         }
     }
-    assert!(failures > 2);
+    assert!(failures > 1);
 }

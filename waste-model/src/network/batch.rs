@@ -13,7 +13,7 @@ pub(crate) struct BatchSpan {
     pub tokens: Range<usize>,
     /// Their rows in the batch.
     pub rows: Range<usize>,
-    /// How many tokens the whole segment has.
+    /// How many tokens the whole segment has, or the prompt of which that is one batch.
     pub segment_tokens: usize,
 }
 
@@ -27,14 +27,15 @@ pub(crate) fn next_batch(spans: &mut Vec<BatchSpan>, segments: &[Segment], limit
     let (first, mut start) = spans.last().map_or((0, 0), |last| (last.segment, last.tokens.end));
     let mut rows = 0;
     spans.clear();
-    for (segment, Segment { tokens, .. }) in segments.iter().enumerate().skip(first) {
+    for (segment, Segment { tokens, prompt_tokens, .. }) in segments.iter().enumerate().skip(first)
+    {
         let count = (tokens.len() - start).min(limit - rows);
         if count > 0 {
             spans.push(BatchSpan {
                 segment,
                 tokens: start..start + count,
                 rows: rows..rows + count,
-                segment_tokens: tokens.len(),
+                segment_tokens: tokens.len().max(*prompt_tokens),
             });
         }
         (rows, start) = (rows + count, 0);

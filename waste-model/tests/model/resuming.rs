@@ -304,3 +304,16 @@ fn a_message_keeps_the_time_at_which_it_was_begun() {
     conversation.say(&text, &generation, &mut watch, go_on).unwrap();
     assert!(matches!(watch.resumed, Some((20.., 1))), "{:?}", watch.resumed);
 }
+
+/// The sample has the turn of the others, and the work on a prompt as far as one batch and one layer.
+#[test]
+fn the_work_in_a_stored_session_of_version_2_goes_on() {
+    let samples = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/samples");
+    let model = Model::open(samples.join("model"), &options().precision(Precision::Exact)).unwrap();
+    let case = Case { model, dir: tempfile::tempdir().unwrap() };
+    let ids = Vec::from_iter((1..45).map(|at| at % 24));
+    fs::write(case.path(), fs::read(samples.join("v2.session")).unwrap()).unwrap();
+    let (found, watch) = finish(&mut case.reopened(), &ids[5..]);
+    let expected = finish(&mut Generator::new(&case.model).unwrap(), &ids).0;
+    assert!(watch.resumed == Some((20, 1)) && crate::support::distance(&found, &expected) < 5e-4);
+}
