@@ -223,15 +223,16 @@ impl GatheredAttention {
         let Span { heads, panels, rows: indices, list_end } = span;
         let (lanes, size) = (panels.len() / self.key_dim, self.partial());
         let mut softmax = RunningSoftmax { tops: [f32::MIN; QUERIES], sums: [0.0; QUERIES] };
-        let mut rows: [&[u8]; 2 * TILE] = [&[]; 2 * TILE];
         let (bits, width) = (lists.bits(), self.key_dim.max(self.values.end));
+        let mut rows: [&[u8]; SPAN + TILE] = [&[]; SPAN + TILE];
+        let rows = &mut rows[..(list_end - indices.start).min(SPAN + TILE)];
+        for (row, index) in rows.iter_mut().zip(indices.start..) {
+            *row = lists.row(heads.token, heads.group, index);
+        }
         out.fill(0.0);
-        for first in indices.clone().step_by(TILE) {
-            let listed = (list_end - first).min(2 * TILE);
-            for (row, index) in rows[..listed].iter_mut().zip(first..) {
-                *row = lists.row(heads.token, heads.group, index);
-            }
-            let (now, next) = rows[..listed].split_at(listed.min(TILE));
+        for first in (0..indices.len()).step_by(TILE) {
+            let listed = &rows[first..rows.len().min(first + 2 * TILE)];
+            let (now, next) = listed.split_at(listed.len().min(TILE));
             // Each of the two products prefetches half of the next tile.
             let (early, late) = next.split_at(next.len() / 2);
             let scores = &mut scores[..now.len() * lanes];
@@ -246,7 +247,7 @@ impl GatheredAttention {
                 || softmax.weigh(scores.as_chunks_mut().0, lanes / LANES),
             );
             for (partial, share) in out.chunks_mut(size).zip(shares) {
-                if share != 1.0 && first != indices.start {
+                if share != 1.0 && first != 0 {
                     backend.scale(partial, share);
                 }
             }

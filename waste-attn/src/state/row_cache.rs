@@ -104,6 +104,11 @@ impl RowCache {
         &self.bytes[row * self.row_bytes()..][..self.row_bytes()]
     }
 
+    /// All complete rows, one after another.
+    pub(crate) fn all_stored(&self) -> &[u8] {
+        &self.bytes[..self.bytes_within(self.len)]
+    }
+
     /// Copies one complete row to `out`, which has [`row_bytes`](Self::row_bytes).
     pub fn read_stored(&self, row: usize, out: &mut [u8]) {
         out.copy_from_slice(self.stored(row));

@@ -5,8 +5,6 @@
 
 mod top_k;
 
-use std::ops::Range;
-
 use waste_kernels::{Backend, Engine, Gathered, Grid, GridMut, KvBits};
 
 use self::top_k::TopK;
@@ -251,9 +249,8 @@ impl Search {
             self.pack(backend, inputs, token, packed);
         });
         let (packed, cache) = (Grid::new(packed, self.query_floats()), inputs.keys);
-        let widens_once = cache.bits() != KvBits::F32
-            && tokens >= SHARING_TOKENS
-            && !matches!(self.candidates, Candidates::Use(_));
+        let share_keys = !matches!(self.candidates, Candidates::Use(_));
+        let widens_once = share_keys && tokens >= SHARING_TOKENS && cache.bits() != KvBits::F32;
         let block_width = blocks.len() / tokens;
         let eligible = |token| {
             self.eligible(inputs.first + token, &blocks[token * block_width..][..block_width])
@@ -270,18 +267,25 @@ impl Search {
             let tasks = GridMut::new(scores, len).split_cols(per_task);
             engine.for_each(tasks, |worker, (offset, mut scores)| {
                 let (products, widened) = worker.floats.split_at_mut(TILE * self.lanes());
-                let (first, mut keys) = (start + offset, Keys::Stored(cache));
-                if widens_once {
-                    let widened = &mut widened[..scores.cols() * self.head_dim];
-                    cache.read(first, widened);
-                    keys = Keys::Widened { first, rows: Grid::new(widened, self.head_dim) };
-                }
+                let (first, count) = (start + offset, scores.cols());
+                let (bits, skipped, keys) = if widens_once {
+                    cache.read(first, &mut widened[..count * self.head_dim]);
+                    (KvBits::F32, first, bytemuck::cast_slice(widened))
+                } else {
+                    (cache.bits(), 0, cache.all_stored())
+                };
+                let (size, mut rows, mut listed) =
+                    (bits.row_bytes(self.head_dim), [&[][..]; TASK], 0);
                 for token in 0..tokens {
-                    let eligible = eligible(token);
-                    let places = first..eligible.len.min(first + scores.cols());
-                    let task = Scoring { query: packed.row(token), keys, eligible, places };
-                    let is_cold = token == 0 || eligible.blocks.is_some();
-                    self.score(backend, task, is_cold, products, scores.row(token));
+                    // A token that shares the keys of those before it lists only its newer ones.
+                    let (eligible, known) = (eligible(token), if share_keys { listed } else { 0 });
+                    listed = eligible.len.saturating_sub(first).min(count);
+                    for (row, place) in rows[known..listed].iter_mut().zip(first + known..) {
+                        *row = &keys[(eligible.key(place) - skipped) * size..][..size];
+                    }
+                    let (query, rows) = (packed.row(token), &rows[..listed]);
+                    let task = Scoring { query, bits, rows, is_cold: known == 0 };
+                    self.score(backend, task, products, scores.row(token));
                 }
             });
             let tasks = selections.chunks_mut(self.selection_floats()).zip(scores.chunks_mut(len));
@@ -329,27 +333,16 @@ impl Search {
         }
     }
 
-    /// Writes the scores of some keys to the start of `out`. They are prefetched if `is_cold`.
-    fn score(
-        &self,
-        backend: Backend,
-        task: Scoring,
-        is_cold: bool,
-        scratch: &mut [f32],
-        out: &mut [f32],
-    ) {
-        let Scoring { query, keys, eligible, places } = task;
+    /// Writes the scores of some keys to the start of `out`.
+    fn score(&self, backend: Backend, task: Scoring, scratch: &mut [f32], out: &mut [f32]) {
+        let Scoring { query, bits, rows, is_cold } = task;
         let (panels, weights) = query.split_at(self.lanes() * self.head_dim);
         let weights = &weights[..self.lanes()];
-        let mut rows: [&[u8]; 2 * TILE] = [&[]; 2 * TILE];
-        for (first, out) in places.clone().step_by(TILE).zip(out.chunks_mut(TILE)) {
-            let listed = (places.end - first).min(if is_cold { 2 * TILE } else { TILE });
-            for (row, place) in rows[..listed].iter_mut().zip(first..) {
-                *row = keys.row(eligible.key(place));
-            }
-            let (now, next) = rows[..listed].split_at(listed.min(TILE));
+        let mut later = rows.chunks(TILE).skip(1);
+        for (now, out) in rows.chunks(TILE).zip(out.chunks_mut(TILE)) {
+            let next = later.next().filter(|_| is_cold).unwrap_or_default();
             let (out, rows) =
-                (&mut out[..now.len()], Gathered::new(keys.bits(), self.head_dim, now, next));
+                (&mut out[..now.len()], Gathered::new(bits, self.head_dim, now, next));
             if self.uses_dots() {
                 backend.sum_positive_dots(Grid::new(panels, self.head_dim), weights, rows, out);
             } else {
@@ -384,40 +377,13 @@ impl Search {
     }
 }
 
-/// Where a task reads its keys.
-#[derive(Clone, Copy)]
-enum Keys<'a> {
-    Stored(&'a RowCache),
-    /// The task's own copy of the keys from `first` on.
-    Widened {
-        first: usize,
-        rows: Grid<'a>,
-    },
-}
-
-impl<'a> Keys<'a> {
-    fn bits(self) -> KvBits {
-        match self {
-            Self::Stored(cache) => cache.bits(),
-            Self::Widened { .. } => KvBits::F32,
-        }
-    }
-
-    #[inline]
-    fn row(self, key: usize) -> &'a [u8] {
-        match self {
-            Self::Stored(cache) => cache.stored(key),
-            Self::Widened { first, rows } => bytemuck::cast_slice(rows.row(key - first)),
-        }
-    }
-}
-
 /// One token's packed query, and some of the keys that it scores.
 struct Scoring<'a> {
     query: &'a [f32],
-    keys: Keys<'a>,
-    eligible: Eligible<'a>,
-    places: Range<usize>,
+    bits: KvBits,
+    rows: &'a [&'a [u8]],
+    /// Whether no token has just read these keys, so that they have to be prefetched.
+    is_cold: bool,
 }
 
 #[cfg(test)]

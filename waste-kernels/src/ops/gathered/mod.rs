@@ -90,21 +90,7 @@ impl Backend {
         assert!(queries.rows().is_multiple_of(4) && queries.cols().is_multiple_of(16));
         assert_eq!((weights.len(), out.len()), (queries.rows(), rows.rows.len()));
         out.fill(0.0);
-        dispatch!(self, |isa| {
-            let mut ahead = Prefetcher::new(rows.next, out.len() * weights.len() / 4);
-            for (four, weights) in weights.as_chunks::<4>().0.iter().enumerate() {
-                let mut vectors = [&[][..]; 4];
-                for i in 0..4 {
-                    vectors[i] = &queries.row(4 * four + i).as_chunks().0[..queries.cols() / 16];
-                }
-                for_width!(rows, {
-                    for (out, row) in out.iter_mut().zip(rows.rows) {
-                        ahead.round();
-                        *out += four_positive_dots(isa, vectors, *weights, rows, row);
-                    }
-                });
-            }
-        });
+        dispatch!(self, |isa| sum_positive_dots(isa, queries, weights, rows, out));
     }
 }
 
@@ -113,27 +99,65 @@ fn relu(x: f32) -> f32 {
     if x < 0.0 { 0.0 } else { x }
 }
 
-/// `Σ weights[i] · relu(queries[i] · row)`, for one of `rows`.
 #[inline(always)]
-fn four_positive_dots<S: Simd>(
+fn sum_positive_dots<S: Simd>(
     s: S,
-    queries: [&[[f32; 16]]; 4],
+    queries: Grid,
+    weights: &[f32],
+    rows: Gathered,
+    out: &mut [f32],
+) {
+    for (four, weights) in weights.as_chunks::<4>().0.iter().enumerate() {
+        let queries = queries.slice_rows(4 * four..4 * four + 4);
+        let next = if four == 0 { rows.next } else { &[] };
+        let rows = Gathered { next, ..rows };
+        for_width!(rows, {
+            match S::WIDE {
+                true => add_positive_dots::<S, 4>(s, queries, *weights, rows, out),
+                false => add_positive_dots::<S, 1>(s, queries, *weights, rows, out),
+            }
+        });
+    }
+}
+
+/// `out[row] += Σ weights[i] · relu(queries[i] · row)` for four queries, `M` rows at a time.
+#[inline(always)]
+fn add_positive_dots<S: Simd, const M: usize>(
+    s: S,
+    queries: Grid,
     weights: [f32; 4],
     rows: Gathered,
-    row: &[u8],
-) -> f32 {
-    let (mut sums, mut total) = ([s.splat(0.0); 4], 0.0);
-    for at in 0..queries[0].len() {
-        // SAFETY: `Backend::sum_positive_dots` checked that the rows are as wide as the queries.
-        let key = unsafe { rows.vector(s, row, 16 * at) };
-        for i in 0..4 {
-            sums[i] = s.mul_add(s.load(&queries[i][at]), key, sums[i]);
+    out: &mut [f32],
+) {
+    let (steps, mut vectors) = (queries.cols() / 16, [&[][..]; 4]);
+    for i in 0..4 {
+        vectors[i] = &queries.row(i).as_chunks().0[..steps];
+    }
+    let mut ahead = Prefetcher::new(rows.next, out.len().div_ceil(M));
+    for (out, some) in out.chunks_mut(M).zip(rows.rows.chunks(M)) {
+        ahead.round();
+        let mut sums = [[s.splat(0.0); 4]; M];
+        for step in 0..steps {
+            for m in 0..M {
+                // A short last block repeats its last row, and those sums are not used.
+                let row = some[m.min(some.len() - 1)];
+                // SAFETY: `Backend::sum_positive_dots` checked that the rows are as wide as the queries.
+                let key = unsafe { rows.vector(s, row, 16 * step) };
+                for i in 0..4 {
+                    sums[m][i] = s.mul_add(s.load(&vectors[i][step]), key, sums[m][i]);
+                }
+            }
+        }
+        for m in 0..M {
+            let (dots, mut terms) = (s.sum_each(sums[m]), [0.0; 4]);
+            for i in 0..4 {
+                terms[i] = weights[i] * relu(dots[i]);
+            }
+            if let Some(out) = out.get_mut(m) {
+                *out += (terms[0] + terms[2]) + (terms[1] + terms[3]);
+            }
         }
     }
-    for i in 0..4 {
-        total += weights[i] * relu(s.sum(sums[i]));
-    }
-    total
 }
 
 /// Transposes the 16 queries from `first` on.

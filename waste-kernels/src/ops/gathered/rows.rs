@@ -40,9 +40,11 @@ impl<'a> Gathered<'a> {
     /// # Panics
     ///
     /// If one of `rows` has another length.
+    #[inline]
     pub fn new(bits: KvBits, width: usize, rows: &'a [&'a [u8]], next: &'a [&'a [u8]]) -> Self {
-        let fits = |row: &&[u8]| width <= row.len() && row.len() == bits.row_bytes(width);
-        assert!(rows.iter().all(fits), "each row has the stored length");
+        assert!(width <= usize::MAX / 4, "the length of a row does not overflow");
+        let size = bits.row_bytes(width);
+        assert!(rows.iter().all(|row| row.len() == size), "each row has the stored length");
         Self { bits, width, rows, next }
     }
 
