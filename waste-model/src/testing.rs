@@ -26,7 +26,7 @@ pub fn vision_container_with_blocks(blocks: usize) -> TempDir {
 
 /// Corrects the checksums of a session file or a prefix checkpoint that a test has edited.
 pub fn correct_checksums(file: &mut [u8]) {
-    crate::persist::session_file::layout::correct_checksums(file);
+    crate::persist::session_file::resealing::correct_checksums(file);
 }
 
 /// A grey TGA file with a pattern that depends on `salt`.

@@ -137,7 +137,7 @@ fn a_checkpoint_that_is_being_written_holds_up_only_the_end_of_its_own_reply() {
 }
 
 #[test]
-fn a_long_prompt_gets_only_one_batch_ahead_of_the_disk() {
+fn a_long_prompt_starts_no_batch_until_the_last_is_on_disk() {
     let (_turn, dir, state) = (take_turn(), container(Shape::Tiny), tempfile::tempdir().unwrap());
     let start = |settings| Running::start(&dir, &exact().chunk(32), settings);
     let (long, other) = (completion(&prose(160, 1), 2), completion("Once", 9));
@@ -146,12 +146,9 @@ fn a_long_prompt_gets_only_one_batch_ahead_of_the_disk() {
     let server = start(Settings::default().state_dir(state.path()));
     let gate = Gate::close(WRITING, &[1]);
     let waiting = server.client.start(TEXT, long.to_string());
-    while server.client.metric("passes_total") < 2.0 {
-        std::thread::yield_now();
-    }
     gate.wait_for(1);
     text(server.client, &other);
-    assert_eq!(server.client.metric("pass_tokens_total"), f64::from(2 * 32 + 4 + 8));
+    assert_eq!(server.client.metric("pass_tokens_total"), f64::from(32 + 4 + 8));
     gate.open(1);
     assert_eq!(Response::of(waiting).json()["choices"][0]["text"], expected);
 }

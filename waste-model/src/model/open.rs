@@ -84,8 +84,9 @@ impl Model {
         warm(&mut runtime.cache, &hotlist, observer)?;
 
         let replay_floats = architecture.replay_floats();
+        let choices = architecture.choices();
         drop(architecture);
-        let identity = Identity::new(plan.batch_tokens, plan.paused_token_bytes as usize);
+        let identity = Identity::new(plan.batch_tokens, plan.paused_token_bytes as usize, choices);
         let model = Self {
             container,
             replay_floats,

@@ -15,7 +15,7 @@ use super::mlp;
 use super::ngram::NgramKind;
 use super::residual::ResidualKind;
 use crate::Result;
-use crate::state::LayerShape;
+use crate::state::{ChoiceBuffer, LayerShape};
 use crate::weights::formats::{ExpertFormat, TrunkFormat, expert_format};
 
 /// Everything that decides how a model is run, apart from its weights.
@@ -89,6 +89,19 @@ impl<'a> Architecture<'a> {
     /// The floats that a token has in the buffers that last from layer to layer.
     pub fn lasting_floats(&self) -> usize {
         (1 + self.residual_blocks()) * self.model.hidden + self.carried.total()
+    }
+
+    /// The buffers of choices and of candidates, as each layer leaves them.
+    pub fn choices(&self) -> Vec<[ChoiceBuffer; 2]> {
+        let mut so_far = CarriedWidths::default();
+        let after = |attention: AttentionKind| {
+            attention.carry(&mut so_far);
+            [
+                ChoiceBuffer { width: self.carried.chosen, unit: so_far.chosen_unit },
+                ChoiceBuffer { width: self.carried.candidates, unit: so_far.candidate_unit },
+            ]
+        };
+        self.attention().map(after).collect()
     }
 
     /// The floats that a draft records for each token, so that its state can be rewound.

@@ -5,6 +5,7 @@ use waste_kernels::Floats;
 
 use super::attention::AttentionKind;
 use super::residual::ResidualKind;
+use crate::state::ChoiceUnit;
 
 /// The values that each token has in each buffer of [`Carried`]. Every block raises the figures to
 /// what it needs. The plan, a paused pass and calibration follow from them.
@@ -14,6 +15,9 @@ pub(crate) struct CarriedWidths {
     pub pre: usize,
     pub chosen: usize,
     pub candidates: usize,
+    /// What the last block to fill each of those two has chosen from.
+    pub chosen_unit: Option<ChoiceUnit>,
+    pub candidate_unit: Option<ChoiceUnit>,
 }
 
 impl CarriedWidths {

@@ -4,27 +4,25 @@
 //! between its layers reads nothing twice, and needs only the residual stream to be kept, with
 //! whatever the tokens carry beside it.
 
-use waste_io::AlignedBuf;
+use bytemuck::{cast_slice, cast_slice_mut};
 
 use super::carried::Buffer;
 use super::scratch::Scratch;
-use crate::state::{PartState, Pause, Segment};
+use crate::state::{PartState, Pause, Segment, Stash};
 
 /// Sets aside a batch of whole `segments`, with rows of `width`, before `layer`. If the system
-/// refuses the memory, the pass is merely cancelled.
+/// refuses the memory or the disk space, the pass is merely cancelled.
 pub(crate) fn keep(segments: &mut [Segment], layer: usize, width: usize, scratch: &mut Scratch) {
     let (blocks, mut start) = (scratch.blocks.len(), 0);
     let floats: usize = scratch.lasting(width, blocks).map(|buffer| buffer.width).sum();
-    for Segment { session, tokens, .. } in segments {
+    for Segment { session, tokens, pause_beside, .. } in segments {
         let len = tokens.len();
-        session.pause = AlignedBuf::zeroed(4 * floats * len).ok().map(|mut rows| {
-            let mut rest = bytemuck::cast_slice_mut(&mut rows);
-            for Buffer { values, width } in scratch.lasting(width, blocks) {
-                let part = rest.split_off_mut(..len * width).expect("counted above");
-                part.copy_from_slice(&values[start * width..][..len * width]);
-            }
-            Pause { tokens: tokens.to_vec(), layer, rows }
+        let rows = Stash::new(4 * floats * len, *pause_beside, |out| {
+            scratch.lasting(width, blocks).try_for_each(|Buffer { values, width }| {
+                out.write_all(cast_slice(&values[start * width..][..len * width]))
+            })
         });
+        session.pause = rows.ok().map(|rows| Pause { tokens: tokens.to_vec(), layer, rows });
         start += len;
     }
 }
@@ -44,20 +42,22 @@ pub(crate) fn resume(
     };
     let layer = reached(&segments[0]);
     let is_shared = segments.iter().all(|segment| reached(segment) == layer);
-    let layer = if is_allowed && is_shared { layer } else { 0 };
+    let mut goes_on = is_allowed && is_shared && layer > 0;
 
     let (blocks, mut start) = (scratch.blocks.len(), 0);
-    for Segment { session, .. } in segments {
-        let Some(pause) = session.pause.take().filter(|_| layer > 0) else {
-            session.parts_mut().for_each(PartState::roll_back);
-            continue;
-        };
-        let (mut rest, len): (&[f32], _) = (bytemuck::cast_slice(&pause.rows), pause.tokens.len());
-        for Buffer { values, width } in scratch.lasting(width, blocks) {
-            let part = rest.split_off(..len * width).expect("kept from the same buffers");
-            values[start * width..][..len * width].copy_from_slice(part);
-        }
-        start += len;
+    for Segment { session, tokens, .. } in &mut *segments {
+        let Some(pause) = session.pause.take().filter(|_| goes_on) else { continue };
+        let restored = pause.rows.read(|source| {
+            scratch.lasting(width, blocks).try_for_each(|Buffer { values, width }| {
+                let rows = &mut values[start * width..][..tokens.len() * width];
+                source.read_exact(cast_slice_mut(rows))
+            })
+        });
+        (goes_on, start) = (restored.is_ok(), start + tokens.len());
     }
-    layer
+    if goes_on {
+        return layer;
+    }
+    segments.iter_mut().flat_map(|own| own.session.parts_mut()).for_each(PartState::roll_back);
+    0
 }

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::io::{Result, Write};
 use std::ops::Range;
 use std::sync::{Mutex, PoisonError};
+use std::time::SystemTime;
 
 use sha2::{Digest as _, Sha256};
 
@@ -39,14 +40,34 @@ pub(crate) fn digest_of(
     })
 }
 
+/// Tells a session file at one moment from the same file at any other.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct FileVersion {
+    pub generation: u64,
+    pub index_crc: u32,
+    pub modified: SystemTime,
+}
+
 /// The digests of a session's runs of positions that have been saved or loaded, by their ends and
 /// their starts. They spare a save the hashing of all earlier turns.
 #[derive(Default)]
-pub(crate) struct RunDigests(Mutex<BTreeMap<(usize, usize), Digest>>);
+pub(crate) struct RunDigests {
+    runs: Mutex<BTreeMap<(usize, usize), Digest>>,
+    /// The file that was last saved or loaded, which spares a save the reading of them.
+    file: Mutex<Option<FileVersion>>,
+}
 
 impl RunDigests {
     fn with<T>(&self, work: impl FnOnce(&mut BTreeMap<(usize, usize), Digest>) -> T) -> T {
-        work(&mut self.0.lock().unwrap_or_else(PoisonError::into_inner))
+        work(&mut self.runs.lock().unwrap_or_else(PoisonError::into_inner))
+    }
+
+    pub fn file(&self) -> Option<FileVersion> {
+        *self.file.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn set_file(&self, version: Option<FileVersion>) {
+        *self.file.lock().unwrap_or_else(PoisonError::into_inner) = version;
     }
 
     pub fn insert(&self, positions: Range<usize>, digest: Digest) {

@@ -2,6 +2,8 @@
 
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use super::ChoiceBuffer;
+
 /// What a model shares with its sessions and its prefix caches. They compare it by address, to know
 /// that they belong together.
 #[derive(Debug)]
@@ -9,12 +11,18 @@ pub(crate) struct Identity {
     /// The most tokens of a pass that can be paused, and what each of them holds meanwhile.
     pub batch_tokens: usize,
     pub paused_token_bytes: usize,
+    /// The last two buffers of such a pass, as each layer leaves them.
+    pub choices: Vec<[ChoiceBuffer; 2]>,
     has_used_damaged_weights: AtomicBool,
 }
 
 impl Identity {
-    pub fn new(batch_tokens: usize, paused_token_bytes: usize) -> Self {
-        Self { batch_tokens, paused_token_bytes, has_used_damaged_weights: false.into() }
+    pub fn new(
+        batch_tokens: usize,
+        paused_token_bytes: usize,
+        choices: Vec<[ChoiceBuffer; 2]>,
+    ) -> Self {
+        Self { batch_tokens, paused_token_bytes, choices, has_used_damaged_weights: false.into() }
     }
 
     /// Records that damage has shown in weights which were used without a check.

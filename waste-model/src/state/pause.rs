@@ -3,20 +3,24 @@
 
 use std::io::{self, Error, ErrorKind, Read, Result, Write};
 use std::ops::Range;
+use std::path::Path;
 
 use bytemuck::{cast_slice, cast_slice_mut};
-use waste_io::AlignedBuf;
 use waste_kernels::KvBits;
 
-use super::{Pause, Session, StateSnapshot};
+use super::{Pause, Session, Stash, StateSnapshot};
 
 fn damaged() -> Error {
     Error::new(ErrorKind::InvalidData, "its paused pass is damaged")
 }
 
+fn copy(bytes: usize, source: &mut dyn Read, out: &mut dyn Write) -> Result<()> {
+    let copied = io::copy(&mut source.take(bytes as u64), out)?;
+    if copied == bytes as u64 { Ok(()) } else { Err(ErrorKind::UnexpectedEof.into()) }
+}
+
 fn skip(bytes: usize, source: &mut dyn Read) -> Result<()> {
-    let skipped = io::copy(&mut source.take(bytes as u64), &mut io::sink())?;
-    if skipped == bytes as u64 { Ok(()) } else { Err(ErrorKind::UnexpectedEof.into()) }
+    copy(bytes, source, &mut io::sink())
 }
 
 fn numbers<const N: usize>(source: &mut dyn Read) -> Result<[usize; N]> {
@@ -65,9 +69,9 @@ impl Session {
         let positions = self.next_positions(tokens.len());
         let snapshots = || self.begun_snapshots(positions.clone(), *layer);
         let counts = [tokens.len(), *layer, snapshots().count()].map(|count| count as u32);
-        [cast_slice(&counts), cast_slice(tokens), rows]
-            .iter()
-            .try_for_each(|bytes| out.write_all(bytes))?;
+        out.write_all(cast_slice(&counts))?;
+        out.write_all(cast_slice(tokens))?;
+        rows.copy_to(out)?;
         for (part, bits) in self.parts_at(*layer, self.kv_bits()) {
             part.write_added(positions.clone(), bits, out)?;
         }
@@ -82,8 +86,14 @@ impl Session {
     /// A pass of another width, or of more tokens than a batch or the context now holds, is read
     /// and left out, so that its batch starts over. After that or a failure, none is paused.
     /// Of the checkpoints that the session has been asked for within the pass, it keeps those
-    /// that the stored pass was taking too.
-    pub(crate) fn read_pause(&mut self, bits: KvBits, source: &mut dyn Read) -> Result<()> {
+    /// that the stored pass was taking too. Its activations go to the folder of the file `beside`,
+    /// if there is one, and else to memory.
+    pub(crate) fn read_pause(
+        &mut self,
+        bits: KvBits,
+        beside: Option<&Path>,
+        source: &mut dyn Read,
+    ) -> Result<()> {
         self.abandon_pass();
         let [count, layer, snapshots] = numbers(source)?;
         if count == 0 || !(1..self.states.len()).contains(&layer) || snapshots > count {
@@ -97,7 +107,7 @@ impl Session {
                 skip(self.checkpoint_bytes(layer, position, bits), source)
             });
         }
-        let pause = self.read_pass(positions.clone(), layer, source).and_then(|pause| {
+        let pause = self.read_pass(positions.clone(), layer, beside, source).and_then(|pause| {
             self.read_snapshots(snapshots, positions, layer, source).map(|()| pause)
         });
         self.pause = Some(pause.inspect_err(|_| self.abandon_pass())?);
@@ -108,6 +118,7 @@ impl Session {
         &mut self,
         positions: Range<usize>,
         layer: usize,
+        beside: Option<&Path>,
         source: &mut dyn Read,
     ) -> Result<Pause> {
         let mut tokens = vec![0u32; positions.len()];
@@ -117,13 +128,39 @@ impl Session {
         }
         self.make_room(positions.end).map_err(Error::other)?;
         let bytes = positions.len() * self.model.paused_token_bytes;
-        let mut rows = AlignedBuf::zeroed(bytes).map_err(Error::other)?;
-        source.read_exact(&mut rows)?;
+        let rows = Stash::new(bytes, beside, |out| {
+            self.copy_activations(positions.clone(), layer, source, out)
+        })?;
         let bits = self.kv_bits();
         for (part, bits) in self.states[..layer].iter_mut().flat_map(|own| own.parts_at_mut(bits)) {
             part.read_added(positions.clone(), bits, source)?;
         }
         Ok(Pause { tokens, layer, rows })
+    }
+
+    /// Copies what the tokens at `positions` carry into `layer`. It refuses choices that no indexer
+    /// could have made, since attention would follow them out of its cache.
+    fn copy_activations(
+        &self,
+        positions: Range<usize>,
+        layer: usize,
+        source: &mut dyn Read,
+        out: &mut dyn Write,
+    ) -> Result<()> {
+        let choices = self.model.choices[layer - 1];
+        let numbers: usize = choices.iter().map(|buffer| buffer.width).sum();
+        copy(positions.len() * (self.model.paused_token_bytes - 4 * numbers), source, out)?;
+        for buffer in choices.into_iter().filter(|buffer| buffer.width > 0) {
+            let mut row = vec![0u32; buffer.width];
+            for position in positions.clone() {
+                source.read_exact(cast_slice_mut(&mut row))?;
+                if !buffer.allows(position, &row) {
+                    return Err(damaged());
+                }
+                out.write_all(cast_slice(&row))?;
+            }
+        }
+        Ok(())
     }
 
     fn read_snapshots(

@@ -1,6 +1,7 @@
 //! One session's part of a forward pass.
 
 use std::ops::Range;
+use std::path::Path;
 
 use super::Session;
 
@@ -25,6 +26,8 @@ pub struct Segment<'a> {
     pub(crate) tokens: &'a [u32],
     pub(crate) logits: Logits,
     pub(crate) pausable: bool,
+    /// If this names a file, a paused pass is kept in its folder and not in memory.
+    pub(crate) pause_beside: Option<&'a Path>,
     /// The length of the prompt of which it is one batch, or 0. It gets the arithmetic of that prompt.
     pub(crate) prompt_tokens: usize,
     /// Only a draft has this, and it is alone in its pass. The pass records here the inputs of the
@@ -40,6 +43,7 @@ impl<'a> Segment<'a> {
             tokens,
             logits: Logits::Last,
             pausable: false,
+            pause_beside: None,
             prompt_tokens: 0,
             replay_log: None,
         }

@@ -8,7 +8,8 @@ use waste_io::AlignedBuf;
 use waste_kernels::KvBits;
 
 use super::{
-    Identity, Image, LayerState, Logits, PartState, RunDigests, SessionLoan, SpanState, TokenList,
+    Identity, Image, LayerState, Logits, PartState, RunDigests, SessionLoan, SpanState, Stash,
+    TokenList,
 };
 use crate::{Error, Result};
 
@@ -48,7 +49,7 @@ pub(crate) struct Pause {
     /// The next layer to run. The states of those before it hold the tokens tentatively.
     pub layer: usize,
     /// The tokens' rows of each buffer that lasts from layer to layer.
-    pub rows: AlignedBuf,
+    pub rows: Stash,
 }
 
 /// A copy of the state that cannot rewind, as it is at one position. It is taken in passing.

@@ -205,6 +205,24 @@ fn a_stopped_generator_saves_and_continues_as_it_was() {
     assert!(logits == case.expected(&whole) && watch.resumed == Some((49, 0)));
 }
 
+/// A chat saves such a turn if it is stopped after it has dropped old turns in mid-reply.
+#[test]
+fn a_new_turn_keeps_the_work_on_its_pending_tokens() {
+    let (case, whole) = (Case::new(Shape::Tiny, &options()), prompt(PROMPT_TOKENS));
+    let other = case.dir.path().join("other");
+    case.model.save_session(&case.model.session().unwrap(), &whole, &other, &mut ()).unwrap();
+    let expected = finish(&mut Generator::new(&case.model).unwrap(), &whole).0;
+    for (stop, resumed) in [(1, (0, 1)), (case.layers() + 1, (16, 1))] {
+        case.after_history().save(case.path(), &mut ()).unwrap();
+        let mut generator = case.reopened();
+        generator.load(&other, &mut ()).unwrap();
+        extend(&mut generator, &[], &mut stop_after(stop)).unwrap_err();
+        generator.save_turn(&mut ()).unwrap();
+        let (logits, watch) = finish(&mut case.reopened(), &[]);
+        assert!(logits == expected && watch.resumed == Some(resumed), "{:?}", watch.resumed);
+    }
+}
+
 #[test]
 fn work_that_is_damaged_or_of_another_precision_starts_over() {
     let (case, whole) = (Case::new(Shape::Tiny, &options()), prompt(PROMPT_TOKENS));
@@ -223,11 +241,18 @@ fn work_that_is_damaged_or_of_another_precision_starts_over() {
 }
 
 #[test]
-fn at_the_floor_the_copy_of_the_state_goes_to_disk() {
+fn at_the_floor_the_copy_of_the_state_and_the_paused_batch_go_to_disk() {
     let roomy = Case::new(Shape::Tiny, &options());
     let floor = Plan::for_container(&roomy.dir, &options()).unwrap().floor_bytes;
     let case =
         Case { model: Model::open(&roomy.dir, &options().budget(floor)).unwrap(), dir: roomy.dir };
+    let (whole, expected) = (prompt(PROMPT_TOKENS), case.expected(&prompt(PROMPT_TOKENS)));
+    for is_reopened in [false, true] {
+        let stopped = case.stopped(case.layers() + 1, Some(&case.path()));
+        let mut generator = if is_reopened { case.reopened() } else { stopped };
+        let (logits, watch) = finish(&mut generator, &whole);
+        assert!(logits == expected && watch.resumed == Some((17, 1)), "{:?}", watch.resumed);
+    }
     let mut stopped = case.stopped(case.layers() + 1, Some(&case.path()));
     assert!(case.model.borrowed_bytes() <= case.model.plan().lendable_bytes);
     let (logits, watch) = finish(&mut stopped, &prompt(3));

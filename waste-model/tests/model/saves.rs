@@ -189,6 +189,31 @@ fn damage_to_the_last_turn_is_not_taken_for_a_torn_save() {
 }
 
 #[test]
+fn a_save_heals_a_damaged_file_unless_nothing_could_tell_it_of_the_damage() {
+    let mut case = Case::new(Shape::TinyGranite);
+    for sign in ["time", "failed load", "other session", "none"] {
+        fs::write(case.path(), []).unwrap();
+        let mut file = case.turn(5);
+        let saved_at = case.path().metadata().unwrap().modified().unwrap();
+        let in_rows = blobs(&file).end - 100;
+        file[in_rows] ^= 1;
+        fs::write(case.path(), file).unwrap();
+        let time = if sign == "time" { std::time::UNIX_EPOCH } else { saved_at };
+        fs::File::options().write(true).open(case.path()).unwrap().set_modified(time).unwrap();
+        let path = case.path();
+        match sign {
+            "failed load" => drop(case.model.load_session(&mut case.session, &path, &mut ())),
+            "other session" => case.session = case.session.try_clone().unwrap(),
+            _ => {}
+        }
+        case.turn(1);
+        // The last case shows that a save reads no earlier turn of a file that it knows.
+        let loaded = case.model.load_session(&mut case.model.session().unwrap(), &path, &mut ());
+        assert_eq!(loaded.is_ok(), sign != "none", "{sign}");
+    }
+}
+
+#[test]
 fn a_reader_never_sees_half_a_save() {
     let mut case = Case::new(Shape::Tiny);
     case.turn(1);

@@ -4,8 +4,8 @@
 //! the reply goes on. If there is no room for the copy, the writer borrows the session itself, and
 //! that one reply waits.
 //!
-//! A long prompt is saved after each batch. It may compute one more batch while that is written, and
-//! then waits, so a slow disk never falls further behind.
+//! A long prompt is saved after each batch. It waits until that is on disk, so that a kill costs it
+//! no more than one batch.
 
 use waste_model::{Logits, PendingSave, PrefixKey, Prefixes};
 
@@ -16,6 +16,9 @@ use super::job::Job;
 use super::submission::ReplyHandle;
 use super::writers::{LendableSession, Write, Writers};
 use crate::api::ReplyEvent;
+
+/// A long prompt keeps a state about this often, for later prompts that branch off in mid-message.
+const STATE_INTERVAL_TOKENS: usize = 2048;
 
 /// A job that has ended, and whose session waits for a writer.
 pub(super) struct RetiredJob {
@@ -44,29 +47,29 @@ impl<'a> Scheduler<'a> {
     pub(super) fn save(&mut self, index: usize, logits: Logits) {
         let Job { id, session, choice, .. } = &mut self.jobs[index];
         let save = self.prefixes.start_save(session, &choice.key, logits);
-        write(&mut self.prefixes, &mut self.writers, *id, save, session);
+        let lent = save.needs_session().then_some(&*session);
+        write(&mut self.prefixes, &mut self.writers, *id, save, lent);
     }
 
-    /// Saves a job between two batches of its prompt, once its last save is on disk.
+    /// Saves a job between two batches of its prompt. It lends its session, and so waits for the write.
     pub(super) fn save_progress(&mut self, index: usize) {
-        let job = &self.jobs[index];
-        if self.writers.is_writing_for(job.id) {
-            return self.writers.hold(job.id, &job.session);
-        } else if self.is_awaited(job) {
-            return self.save(index, Logits::None);
-        }
+        let is_lasting = self.is_state_lasting(&self.jobs[index]);
         let Job { id, session, choice, .. } = &mut self.jobs[index];
-        let save = self.prefixes.start_progress_save(session, &choice.key);
-        write(&mut self.prefixes, &mut self.writers, *id, save, session);
+        let save = match is_lasting {
+            true => self.prefixes.start_save(session, &choice.key, Logits::None),
+            false => self.prefixes.start_progress_save(session, &choice.key),
+        };
+        write(&mut self.prefixes, &mut self.writers, *id, save, Some(&*session));
     }
 
-    /// Whether a queued prompt branches off within a job's next batch. The job's state is then the last
-    /// that can serve it, and must outlast the next one.
-    fn is_awaited(&self, job: &Job) -> bool {
+    /// Whether a job's state must outlast its next one. That is so at intervals, and if a queued prompt
+    /// branches off within the next batch, since this state is then the last that can serve it.
+    fn is_state_lasting(&self, job: &Job) -> bool {
         let seen = job.session.tokens().len();
         let batch = seen..seen + job.chunk(self.shared.model.plan());
         let mut keys = self.waiting.iter().filter_map(|waiting| waiting.key.as_ref());
-        keys.any(|key| batch.contains(&key.common(&job.choice.key)))
+        batch.contains(&seen.next_multiple_of(STATE_INTERVAL_TOKENS))
+            || keys.any(|key| batch.contains(&key.common(&job.choice.key)))
     }
 
     /// Gives the newest job the layers of its next batch that were saved when it was interrupted.
@@ -123,7 +126,8 @@ impl<'a> Scheduler<'a> {
                 false => self.prefixes.start_save(session, key, Logits::None),
             };
             *is_saved = Some(save.is_whole());
-            write(&mut self.prefixes, &mut self.writers, *id, save, session);
+            let lent = save.needs_session().then_some(&*session);
+            write(&mut self.prefixes, &mut self.writers, *id, save, lent);
         }
         if retired.session.is_lent() {
             self.retired.push(retired);
@@ -138,13 +142,9 @@ impl<'a> Scheduler<'a> {
     /// Handles a write that has ended.
     pub(super) fn finish_write(&mut self, mut write: Write) {
         let is_whole = self.prefixes.finish_save(std::mem::take(&mut write.save));
-        let (id, was_held) = (write.job, self.writers.stop_holding(write.job));
-        let was_lent = was_held || write.has_session();
+        let (id, was_lent) = (write.job, write.has_session());
         let lender = self.retired.iter().position(|retired| was_lent && retired.id == id);
         drop(write);
-        if let Some(index) = self.jobs.iter().position(|job| was_held && job.id == id) {
-            self.save_progress(index);
-        }
         if let Some(mut retired) = lender.map(|index| self.retired.remove(index)) {
             retired.is_saved = retired.is_saved.and(Some(is_whole));
             self.release(retired);
@@ -186,10 +186,10 @@ fn write(
     writers: &mut Writers,
     job: u64,
     save: PendingSave,
-    session: &LendableSession,
+    lent: Option<&LendableSession>,
 ) {
     match save.is_empty() {
         true => drop(prefixes.finish_save(save)),
-        false => writers.start(job, save, session),
+        false => writers.start(job, save, lent),
     }
 }

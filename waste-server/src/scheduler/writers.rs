@@ -67,8 +67,6 @@ pub(super) struct Writers {
     finished: Receiver<Write>,
     /// The job of each write that has not come back.
     in_flight: Vec<u64>,
-    /// The sessions whose next save waits for their last one, each with the id of its job.
-    held: Vec<(u64, Arc<Session>)>,
 }
 
 impl Writers {
@@ -90,24 +88,14 @@ impl Writers {
                 }
             })?;
         }
-        Ok(Self { queue, finished, in_flight: Vec::new(), held: Vec::new() })
+        Ok(Self { queue, finished, in_flight: Vec::new() })
     }
 
-    /// Queues a save, and lends it the session if it needs that.
-    pub fn start(&mut self, job: u64, save: PendingSave, session: &LendableSession) {
-        let session = save.needs_session().then(|| session.0.clone());
+    /// Queues a save. A session that is `lent` stays as it is until the write has ended.
+    pub fn start(&mut self, job: u64, save: PendingSave, lent: Option<&LendableSession>) {
+        let session = lent.map(|session| session.0.clone());
         self.queue.send(Write { job, save, session }).expect("a folder has writers");
         self.in_flight.push(job);
-    }
-
-    /// Borrows a session, so that it stays as it is until its job's writes have ended.
-    pub fn hold(&mut self, job: u64, session: &LendableSession) {
-        self.held.push((job, session.0.clone()));
-    }
-
-    /// Gives back the session of a job whose writes have ended, and says whether it was held.
-    pub fn stop_holding(&mut self, job: u64) -> bool {
-        !self.is_writing_for(job) && self.held.extract_if(.., |(id, _)| *id == job).count() > 0
     }
 
     /// The channel on which writes come back, for the scheduler to wait on.

@@ -235,6 +235,15 @@ fn a_prompt_that_waits_for_another_goes_on_from_the_batch_where_they_part() {
 }
 
 #[test]
+fn a_later_prompt_finds_a_state_in_the_middle_of_a_long_message() {
+    let dir = container(Shape::Tiny);
+    let server = Running::start(&dir, &exact().chunk(275), Settings::default());
+    server.client.ask(TEXT, &completion(&prose(2200, 1), 1));
+    let reply = server.client.ask(TEXT, &completion(&(prose(1950, 1) + "?"), 1));
+    assert_eq!(cached(&reply), 7 * 275);
+}
+
+#[test]
 fn a_retry_gets_the_tokens_that_were_generated_already() {
     let server = tiny(Settings::default());
     let client = server.client;

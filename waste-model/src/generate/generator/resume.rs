@@ -48,7 +48,7 @@ struct Work {
     note: Value,
     /// Without this the session goes past `start` only if that is 0.
     backup: Option<Backup>,
-    /// The memory of a paused batch.
+    /// The memory of a paused batch, unless that is on disk.
     pause_loan: Option<Loan>,
 }
 
@@ -212,13 +212,15 @@ impl Resumer {
             let paused = saved.outline().paused.len() * usize::from(reuse.with_pause);
             let end = start + reuse.tokens + paused;
             let bytes = pause_bytes(model, paused);
-            let with_pause = paused > 0 && model.can_lend(bytes, session, end);
-            work.pause_loan = with_pause.then(|| model.borrow(bytes));
+            let has_room = paused > 0 && model.can_lend(bytes, session, end);
+            work.pause_loan = has_room.then(|| model.borrow(bytes));
             let room = session.make_room(end).map_err(std::io::Error::other);
             if let Err(cause) = room.and_then(|()| saved.load_rows(reuse.tokens, session)) {
                 tracing::warn!("{}: its unfinished prompt starts over: {cause}", path.display());
                 work.go_back(session)?;
-            } else if with_pause && let Err(cause) = saved.load_pause(session) {
+            } else if paused > 0
+                && let Err(cause) = saved.load_pause(session, (!has_room).then_some(path))
+            {
                 tracing::warn!("{}: its unfinished batch starts over: {cause}", path.display());
             }
         }
@@ -235,23 +237,23 @@ impl Resumer {
     ) -> Result<()> {
         let loan = &mut self.work.as_mut().expect("the prompt has been taken up").pause_loan;
         let (bytes, len) = (pause_bytes(model, batch.len()), prompt.tokens.len());
-        let can_pause = batch.len() <= model.plan().batch_tokens
-            && (session.paused().is_some()
-                || model.can_lend(bytes, session, prompt.start + batch.end));
+        let has_room = loan.is_some() || model.can_lend(bytes, session, prompt.start + batch.end);
+        let beside = self.file.as_ref().filter(|_| !has_room).map(SessionFile::path);
+        let can_pause = batch.len() <= model.plan().batch_tokens && (has_room || beside.is_some());
         let layers = model.manifest().model().layers.len();
         let mut observer = WholePrompt {
             observer,
             before: (batch.start * layers) as u64,
             total: (len * layers) as u64,
             on_stop: &mut || {
-                if can_pause && loan.is_none() {
+                if can_pause && has_room && loan.is_none() {
                     *loan = Some(model.borrow(bytes));
                 }
             },
         };
         let logits = if batch.end == len { Logits::Last } else { Logits::None };
         let mut segment = Segment::new(session, &prompt.tokens[batch]).logits(logits);
-        segment.prompt_tokens = len;
+        (segment.prompt_tokens, segment.pause_beside) = (len, beside);
         let outcome = model.forward(&mut [segment.pausable(can_pause)], &mut observer);
         loan.take_if(|_| session.paused().is_none());
         outcome

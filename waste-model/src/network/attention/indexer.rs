@@ -10,7 +10,7 @@ use crate::compute::{Context, Phase, ScratchSizes};
 use crate::network::batch::Batch;
 use crate::network::carried::{CarriedWidths, Choice};
 use crate::network::norm::RmsNorm;
-use crate::state::{LayerShape, Part, PartShape};
+use crate::state::{ChoiceUnit, LayerShape, Part, PartShape};
 use crate::weights::trunk::{TrunkLoader, Weight};
 use crate::{Error, Result};
 
@@ -77,6 +77,7 @@ pub(super) fn state(indexer: &spec::Indexer, layer: &mut LayerShape) {
 
 pub(super) fn carry(indexer: &spec::Indexer, widths: &mut CarriedWidths) {
     widths.chosen = widths.chosen.max(sparsity(indexer).choice_width());
+    widths.chosen_unit = Some(ChoiceUnit { stride: indexer.block, keys: 1 });
 }
 
 /// Whether `core` needs the queries of `batch`. Early tokens choose every key without any, but

@@ -50,7 +50,7 @@ impl Prefixes {
         let entry = &self.store.entries[index];
         let expected = &key.tokens()[len..entry.header.positions().end];
         let is_sound = entry.read(self.bits, |bits, source: &mut dyn Read| {
-            session.read_pause(bits, source)?;
+            session.read_pause(bits, None, source)?;
             let is_expected = session.paused().is_some_and(|(tokens, _)| tokens == expected);
             is_expected.then_some(()).ok_or_else(|| invalid("it holds other tokens"))
         });

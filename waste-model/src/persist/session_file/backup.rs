@@ -1,29 +1,18 @@
 //! A copy of the state that cannot rewind, which lets a session go back to the end of a turn.
 
-use std::fs::File;
-use std::io::{self, BufReader, BufWriter, Read, Seek, Write};
+use std::io;
 use std::path::Path;
 
-use parking_lot::Mutex;
-use waste_io::AlignedBuf;
-
-use crate::state::Session;
+use crate::state::{Session, Stash};
 use crate::{Loan, Model};
 
 pub(crate) struct Backup {
     /// How many tokens the session had seen.
     positions: usize,
     pub has_logits: bool,
-    place: Place,
-}
-
-enum Place {
-    Memory {
-        state: AlignedBuf,
-        _loan: Loan,
-    },
-    /// A file without a name, which goes when it is closed.
-    Disk(Mutex<File>),
+    /// The state, as a session file has it.
+    pub(super) state: Stash,
+    _loan: Option<Loan>,
 }
 
 impl Backup {
@@ -38,42 +27,22 @@ impl Backup {
         let (positions, has_logits) = (session.tokens().len(), session.has_logits);
         let bytes = session.state_bytes(positions, has_logits, session.kv_bits());
         // A session that can rewind needs only its logits, which the program's own share covers.
-        let place = if session.can_rewind() || model.can_lend(bytes as u64, session, end) {
-            let loan = model.borrow(bytes as u64);
-            let mut state = AlignedBuf::zeroed(bytes).map_err(io::Error::other)?;
-            session.write_state(has_logits, &mut &mut state[..])?;
-            Place::Memory { state, _loan: loan }
-        } else if let Some(path) = beside {
-            let path = std::path::absolute(path)?;
-            let mut out = BufWriter::new(tempfile::tempfile_in(path.parent().unwrap_or(&path))?);
-            session.write_state(has_logits, &mut out).and_then(|()| out.flush())?;
-            Place::Disk(Mutex::new(out.into_parts().0))
-        } else {
+        let has_room = session.can_rewind() || model.can_lend(bytes as u64, session, end);
+        if !has_room && beside.is_none() {
             return Ok(None);
-        };
-        Ok(Some(Self { positions, has_logits, place }))
-    }
-
-    /// Gives the state to `read`, as a session file has it.
-    pub(super) fn read(
-        &self,
-        read: impl FnOnce(&mut dyn Read) -> io::Result<()>,
-    ) -> io::Result<()> {
-        match &self.place {
-            Place::Memory { state, .. } => read(&mut &state[..]),
-            Place::Disk(file) => {
-                let mut file = file.lock();
-                file.rewind()?;
-                read(&mut BufReader::new(&mut *file))
-            }
         }
+        let (_loan, beside) =
+            (has_room.then(|| model.borrow(bytes as u64)), beside.filter(|_| !has_room));
+        let state = Stash::new(bytes, beside, |out| session.write_state(has_logits, out))?;
+        Ok(Some(Self { positions, has_logits, state, _loan }))
     }
 
     /// Takes `session` back to where the copy was made. A failure leaves it without tokens.
     pub fn restore(&self, session: &mut Session) -> io::Result<()> {
         session.cut_back(self.positions);
         let bits = session.kv_bits();
-        self.read(|source| session.read_state(self.positions, self.has_logits, bits, source))
+        self.state
+            .read(|source| session.read_state(self.positions, self.has_logits, bits, source))
             .inspect_err(|_| session.restart())
     }
 }

@@ -55,17 +55,6 @@ impl Stored {
         is_whole.then_some(value).ok_or_else(wrong_checksum)
     }
 
-    /// Forgets the unfinished work if its rows or its note are damaged, so that no save keeps those.
-    pub fn without_damaged_work(mut self) -> Self {
-        let is_damaged = self.index.unfinished.as_ref().is_some_and(|work| {
-            let runs = work.record.runs.iter().filter(|run| run.positions.end > work.start);
-            let mut blobs = runs.map(|run| &run.blob).chain(&work.record.note);
-            blobs.any(|blob| self.read_blob(blob, |_| Ok(())).is_err())
-        });
-        self.index.unfinished.take_if(|_| is_damaged);
-        self
-    }
-
     /// Joins the pieces of a note, and parses it.
     pub fn read_note(&self, pieces: &[Blob]) -> io::Result<serde_json::Value> {
         let (mut text, most) = (Vec::new(), self.file.metadata()?.len());

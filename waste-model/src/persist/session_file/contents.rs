@@ -33,12 +33,25 @@ impl Turn<'_> {
             && old.runs.iter().all(|run| holds(self.session, run))
     }
 
+    /// Whether the work in `old` goes on from it. That is so if it is the file's turn, or if the work is
+    /// on its pending tokens, as after a stop while the turns that a drop has left are computed again.
+    fn keeps_work(&self, old: &Index) -> bool {
+        let tokens = self.session.tokens();
+        let is_on_pending = |Unfinished { record, start, .. }: &Unfinished| {
+            let rest = self.pending.strip_prefix(&tokens[self.seen..]);
+            (*start, record.seen()) == (self.seen, tokens.len())
+                && rest.is_some_and(|rest| rest.starts_with(&record.pending))
+                && record.runs.iter().all(|run| holds(self.session, run))
+        };
+        self.is(&old.turn) || old.unfinished.as_ref().is_some_and(is_on_pending)
+    }
+
     /// Whether it goes on from what a file holds. Anything else goes to a new file, so that nothing of
     /// a forgotten sequence stays in the gaps.
     pub(super) fn continues(&self, old: &Index) -> bool {
         let first = old.records().find_map(|record| record.runs.first());
         let is_ours = |run: &Run| run.positions.end <= self.seen && holds(self.session, run);
-        self.is(&old.turn) || first.is_some_and(is_ours)
+        self.keeps_work(old) || first.is_some_and(is_ours)
     }
 
     pub(super) fn write(
@@ -51,7 +64,7 @@ impl Turn<'_> {
         // The state goes first, and so takes the very place of the last but one.
         let state = out.add(|out| match self.backup {
             _ if seen == 0 => Ok(()),
-            Some(backup) => backup.read(|source| io::copy(source, out).map(drop)),
+            Some(backup) => backup.state.copy_to(out),
             None => session.write_state(has_logits, out),
         })?;
         let runs = write_runs(session, &[seen], old, out)?;
@@ -68,7 +81,7 @@ impl Turn<'_> {
         let (bits, pending, note) =
             (session.kv_bits(), self.pending.into(), write_note(self.note, out)?);
         let unfinished =
-            old.filter(|old| self.is(&old.turn)).and_then(|old| old.unfinished.clone());
+            old.filter(|old| self.keeps_work(old)).and_then(|old| old.unfinished.clone());
         Ok(Index {
             turn: Record { bits, has_logits, runs, pending, images, note, state },
             unfinished,

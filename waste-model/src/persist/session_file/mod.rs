@@ -7,7 +7,9 @@ mod c_file;
 pub(crate) mod contents;
 pub(crate) mod layout;
 mod lock;
+pub(crate) mod resealing;
 pub(crate) mod save;
+mod soundness;
 mod turn;
 pub(crate) mod unfinished;
 mod update;
@@ -130,6 +132,8 @@ impl Model {
         observer: &mut dyn Observer,
     ) -> Result<(Vec<u32>, Value)> {
         self.check_own(session)?;
+        // If this load finds damage, the next save must look for it too.
+        session.digests.set_file(None);
         let fail = failure(path);
         let mut file =
             BufReader::new(require_regular(path).and_then(|()| File::open(path)).map_err(&fail)?);
@@ -147,6 +151,7 @@ impl Model {
                 Stored::read(file.into_inner(), &fingerprint).and_then(|stored| {
                     warn_of_root(&stored, path);
                     turn::load(self, session, &stored, may_overflow)
+                        .inspect(|_| stored.mark_as_known(session))
                 })
             }
             version => Err(invalid(&format!(

@@ -80,10 +80,11 @@ impl SavedWork {
     }
 
     /// Gives the paused batch to a session that has all the rows. After a failure it has no such batch.
-    pub fn load_pause(&self, session: &mut Session) -> io::Result<()> {
+    /// Its activations stay on disk if there is a file to put them `beside`.
+    pub fn load_pause(&self, session: &mut Session, beside: Option<&Path>) -> io::Result<()> {
         let Unfinished { record, pause, .. } = &self.work;
         let read = self.stored.read_blob(pause, |source| {
-            session.read_pause(record.bits, source)?;
+            session.read_pause(record.bits, beside, source)?;
             let is_listed = session.paused().is_none_or(|(tokens, _)| tokens == record.pending);
             is_listed.then_some(()).ok_or_else(damaged)
         });

@@ -13,6 +13,7 @@ use super::lock::SaveLock;
 use super::{MAGIC, require_replaceable, resolve};
 use crate::error::io_cause;
 use crate::persist::old_temporary_target;
+use crate::state::Session;
 
 trait Output: Write + Seek {}
 
@@ -48,15 +49,29 @@ impl<'a> Target<'a> {
 
     pub fn save_turn(&self, turn: &Turn) -> io::Result<()> {
         let old = self.stored().map(Stored::without_damaged_work);
-        match old.filter(|old| turn.continues(&old.index)) {
-            Some(old) => self.update(&old, |out| turn.write(Some(&old.index), out)),
-            None => self.replace(None, |out| turn.write(None, out)),
+        match old.filter(|old| turn.continues(&old.index) && old.has_sound_turn(turn.session)) {
+            Some(old) => self.update(&old, |out| turn.write(Some(&old.index), out))?,
+            None => self.replace(None, |out| turn.write(None, out))?,
         }
+        self.mark_as_known(turn.session);
+        Ok(())
     }
 
     pub fn save_work(&self, old: Stored, work: &Work) -> io::Result<()> {
+        let was_known = old.is_known_to(work.session);
         let old = if work.is_first { old.without_damaged_work() } else { old };
-        self.update(&old, |out| work.write(&old.index, out))
+        self.update(&old, |out| work.write(&old.index, out))?;
+        if was_known {
+            self.mark_as_known(work.session);
+        }
+        Ok(())
+    }
+
+    /// It opens the file anew, since Windows may set its time only once the writer has closed it.
+    fn mark_as_known(&self, session: &Session) {
+        if let Some(stored) = self.stored() {
+            stored.mark_as_known(session);
+        }
     }
 
     /// Writes a new file or a changed copy of the `old` one under a temporary name, and renames it.

@@ -224,6 +224,7 @@ fn check(family: &str) {
     case.a_cancelled_call_leaves_no_trace();
     case.a_paused_pass_outlasts_other_passes();
     case.a_stored_pause_goes_on_with_its_checkpoints();
+    case.a_stored_pause_is_refused_only_for_impossible_choices();
     case.a_draft_can_go_wrong_anywhere();
     case.placement_changes_no_bit();
     case.a_file_fits_any_context_and_the_plan();

@@ -1,10 +1,45 @@
 //! Paused passes that outlast their process.
 
-use waste_model::{Logits, Prefixes, Segment};
+use std::fs;
+
+use waste_model::{Logits, Prefixes, Segment, testing};
 
 use super::{CancelAfter, Case, MIDDLE, others};
 
 impl Case {
+    pub(super) fn a_stored_pause_is_refused_only_for_impossible_choices(&self) {
+        let (model, ids, folder) =
+            (&self.model, &self.ids[..MIDDLE], self.dir.path().join("lists"));
+        let mut prefixes = Prefixes::open(model, &folder, 1 << 30, &mut ()).unwrap();
+        let (mut key, mut session) = (prefixes.key(), model.session().unwrap());
+        key.extend(ids);
+        for layer in 1..self.layers() {
+            let segment = Segment::new(&mut session, ids).pausable(true);
+            model.forward(&mut [segment], &mut CancelAfter(1)).unwrap_err();
+            let mut pending = prefixes.start_progress_save(&mut session, &key);
+            pending.write(Some(&session));
+            assert!(prefixes.finish_save(pending));
+            session.reset();
+            prefixes.resume(&mut session, &key);
+            assert_eq!(session.paused(), Some((ids, layer)));
+        }
+
+        // The choices are the last of the activations, which follow the tokens.
+        let mut paths = fs::read_dir(&folder).unwrap().map(|entry| entry.unwrap().path());
+        let path = paths.find(|path| path.extension() == Some("prefix".as_ref())).unwrap();
+        let (mut file, tokens) = (fs::read(&path).unwrap(), bytemuck::cast_slice::<u32, u8>(ids));
+        let start = file.windows(tokens.len()).position(|bytes| bytes == tokens).unwrap();
+        let end = start + MIDDLE * (4 + model.plan().paused_token_bytes as usize);
+        file[end - 8 * MIDDLE..end].fill(1);
+        testing::correct_checksums(&mut file);
+        fs::write(&path, file).unwrap();
+        session.reset();
+        prefixes.resume(&mut session, &key);
+        // It may go on only if no layer has chosen yet, so that nothing reads them.
+        model.forward(&mut [Segment::new(&mut session, ids).pausable(true)], &mut ()).unwrap();
+        assert!(session.logits() == Some(self.logits(MIDDLE)));
+    }
+
     pub(super) fn a_stored_pause_goes_on_with_its_checkpoints(&self) {
         // The pass overwrites every window.
         let (model, end) = (&self.model, MIDDLE + 21);

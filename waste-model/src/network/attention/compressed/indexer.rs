@@ -10,6 +10,7 @@ use crate::network::attention::indexer::{count_search, needs_queries};
 use crate::network::attention::span;
 use crate::network::batch::Batch;
 use crate::network::carried::{CarriedWidths, Choice};
+use crate::state::ChoiceUnit;
 use crate::weights::trunk::{TrunkLoader, Weight};
 use crate::{Error, Result};
 
@@ -18,6 +19,8 @@ use crate::{Error, Result};
 pub(super) struct IndexerShape {
     heads: usize,
     head_dim: usize,
+    /// The positions of an entry.
+    ratio: usize,
     sparsity: Sparsity,
     candidates: Option<spec::Candidates>,
 }
@@ -52,8 +55,8 @@ impl IndexerShape {
         let spec::EntryChoice::Indexed { top_k, ref queries, candidates } = entries.choice else {
             return None;
         };
-        let sparsity = Sparsity::new(entries.ratio, top_k);
-        Some(Self { heads: queries.heads, head_dim: queries.head_dim, sparsity, candidates })
+        let (ratio, sparsity) = (entries.ratio, Sparsity::new(entries.ratio, top_k));
+        Some(Self { heads: queries.heads, head_dim: queries.head_dim, ratio, sparsity, candidates })
     }
 
     pub fn core(self) -> Indexer {
@@ -73,6 +76,10 @@ impl IndexerShape {
     pub fn carry(self, widths: &mut CarriedWidths) {
         widths.chosen = widths.chosen.max(self.sparsity.choice_width());
         widths.candidates = widths.candidates.max(self.candidates_width());
+        widths.chosen_unit = Some(ChoiceUnit { stride: self.ratio, keys: 1 });
+        if let Some(kept) = self.candidates.filter(|kept| kept.is_source) {
+            widths.candidate_unit = Some(ChoiceUnit { stride: self.ratio, keys: kept.block });
+        }
     }
 
     fn candidates_width(self) -> usize {
