@@ -92,7 +92,7 @@ impl Options {
         Self { lookahead, ..self }
     }
 
-    /// How long the consumer waits for a silent disk; two minutes by default.
+    /// How long the consumer or a borrower waits for a silent disk; two minutes by default.
     pub fn timeout(self, timeout: Duration) -> Self {
         Self { timeout, ..self }
     }

@@ -70,6 +70,11 @@ pub fn encode(
                 "{name}: no room for its {positions} positions; {advice}, and a lower --max-patches \
                  takes fewer"
             );
+        } else if model.image_room().is_some_and(|room| taken > room) {
+            bail!(
+                "{name}: the budget has no room for {positions} more positions of images; --ctx sets \
+                 a context that images may fill, and a lower --max-patches takes fewer"
+            );
         } else if !quiet {
             notice(format_args!("{name}: {width} × {height} pixels take {positions} positions"));
         }

@@ -55,6 +55,9 @@ impl waste_ctx {
                 "the queue holds {MAX_IMAGES} images at most, and no more than fit the context"
             );
             return Err(failure(WASTE_E_ARG, reason));
+        } else if self.model.image_room().is_some_and(|room| picture.positions() > room) {
+            let reason = "the budget holds no more images, unless the context is given";
+            return Err(failure(WASTE_E_ARG, reason));
         }
         self.images.push(self.model.encode_image(&picture, &mut self.observer)?);
         count.inspect(|count| count.set(picture.positions()));

@@ -3,14 +3,9 @@
 use std::fmt;
 use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::sync::{Arc, Weak};
-use std::time::Duration;
 
 use super::reader::Shared;
 use crate::{ExpertCache, Source};
-
-/// How long a borrower waits for slots that are in use, if none comes free. The disk may hang, and the
-/// consumer may itself be waiting for the borrower.
-const PATIENCE: Duration = Duration::from_secs(2);
 
 /// A cache of any source, as its borrowers see it.
 trait Lend: Send + Sync {
@@ -23,9 +18,11 @@ impl<S: Source> Lend for Shared<S> {
     fn resize(&self, from: u64, to: u64) {
         let mut state = self.state.lock();
         state.resize_loan(from, to);
+        // The disk may hang, and the consumer may itself be waiting for the borrower.
+        let timeout = state.lending.timeout;
         while to > from && state.is_worth_waiting() {
             let before = state.own_slots();
-            if self.lent.wait_for(&mut state, PATIENCE).timed_out() && state.own_slots() == before {
+            if self.lent.wait_for(&mut state, timeout).timed_out() && state.own_slots() == before {
                 break;
             }
         }
@@ -106,9 +103,9 @@ impl Loan {
     /// Changes its size. To grow, it evicts the coldest experts, and gives the pages of their slots to
     /// the system. It never fails: what the cache cannot spare adds to the budget.
     ///
-    /// If only slots in use are left, it waits for them, until none has come free for two seconds. It
-    /// does not wait for those that the calling thread has pinned. The cache gives up the rest as soon
-    /// as it can.
+    /// If only slots in use are left, it waits for them, until none has come free for the
+    /// [timeout](crate::Options::timeout). It does not wait for those that the calling thread has
+    /// pinned. The cache gives up the rest as soon as it can.
     pub fn resize(&mut self, bytes: u64) {
         let before = std::mem::replace(&mut self.bytes, bytes);
         if before != bytes

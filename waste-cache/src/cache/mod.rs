@@ -47,6 +47,7 @@ impl<S: Source> ExpertCache<S> {
         let lock_error = if options.lock { memory.lock().err() } else { None };
         let mut state = State::new(shape, &options, memory);
         state.lending.locks = options.lock && lock_error.is_none();
+        state.lending.timeout = options.timeout;
         let readers = state.readers;
         let (work, arrival, lent) = (Condvar::new(), Condvar::new(), Condvar::new());
         let shared = Arc::new(Shared { source, state: Mutex::new(state), work, arrival, lent });

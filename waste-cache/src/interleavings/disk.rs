@@ -37,6 +37,7 @@ pub struct Health {
 
 impl Health {
     pub const HEALTHY: Self = Self { outcomes: &[Outcome::Good], delays: &[0] };
+    pub const SLOW: Self = Self { delays: &[0, 1], ..Self::HEALTHY };
     pub const FAILING: Self = Self {
         outcomes: &[Outcome::Good, Outcome::Good, Outcome::Good, Outcome::Error, Outcome::Panic],
         ..Self::HEALTHY

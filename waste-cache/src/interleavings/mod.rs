@@ -93,7 +93,8 @@ fn a_consumer_that_borrows_never_waits_for_its_own_pins() {
 fn another_thread_gets_the_slots_that_it_borrows() {
     explore(|| {
         let is_healthy = pick(&[true, false]);
-        let mut consumer = Consumer::new(if is_healthy { Health::HEALTHY } else { Health::DYING });
+        let healthy = pick(&[Health::HEALTHY, Health::SLOW]);
+        let mut consumer = Consumer::new(if is_healthy { healthy } else { Health::DYING });
         let (lender, slots) = (consumer.lender.clone(), consumer.cache.shape().slots);
         consumer.is_lending = true;
         let borrower = shuttle::thread::spawn(move || {

@@ -4,6 +4,8 @@
 //! lent is then one range at the end. Scattered holes would break up the huge pages of the slots that
 //! stay, and each would count against the system's limit on mappings.
 
+use std::time::Duration;
+
 use waste_io::AlignedBuf;
 
 use super::State;
@@ -24,6 +26,8 @@ pub(crate) struct Lending {
     lent: usize,
     /// Whether slots are locked in RAM when they come back.
     pub locks: bool,
+    /// How long a borrower waits for slots that are in use, if none comes free.
+    pub timeout: Duration,
     /// Whether slots have been lent since the waiting borrowers were last woken.
     pub has_news: bool,
 }

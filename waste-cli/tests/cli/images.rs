@@ -74,3 +74,14 @@ fn a_chat_takes_an_image_at_any_point_and_a_bad_one_changes_nothing() {
     let (turns, notices) = ids("/image a b.tga\nOne\n", &["--budget", &floor]);
     assert!(turns == plain[..1] && notices.contains("images need a --budget above"));
 }
+
+#[test]
+fn images_that_the_budget_has_no_room_for_are_refused() {
+    let sandbox = sandbox();
+    fs::write(sandbox.path("large.tga"), testing::bitmap([448, 448], 1)).unwrap();
+    let plan = sandbox.waste(&["plan", "m", "--json"]).json();
+    let [floor, vision] = ["floor_bytes", "vision_bytes"].map(|key| plan[key].as_u64().unwrap());
+    let budget = format!("--budget={}", floor + vision + (20 << 20));
+    let mut run = sandbox.waste(&["run", "m", "Hi", "-q", "--max-patches=1024", &budget]);
+    run.args(["--image=large.tga"; 18]).fails(1, "no room for 256 more positions of images; --ctx");
+}

@@ -55,8 +55,8 @@ impl Model {
 
     /// Runs the vision tower, which the first call loads. Forward passes may run between its blocks.
     ///
-    /// The image [borrows](Self::borrow) the memory for its embeddings, and [`Plan::lendable_bytes`](crate::Plan::lendable_bytes)
-    /// has room for as many positions of them as the context has.
+    /// The image [borrows](Self::borrow) the memory for its embeddings. Past
+    /// [`image_room`](Self::image_room), that may add to the budget.
     pub fn encode_image(&self, picture: &Picture, observer: &mut dyn Observer) -> Result<Image> {
         let encoder = self.image_encoder()?;
         let _turn = encoder.encoding.lock();
@@ -144,7 +144,7 @@ impl ImageEncoding<'_> {
                 tensor: "the vision tower's output".into(),
             });
         }
-        Ok(Some(Image(Arc::new(ImageEmbeddings {
+        Ok(Some(Image::new(ImageEmbeddings {
             model: model.identity.clone(),
             placeholder: self.placeholder,
             size: self.picture.size(),
@@ -152,7 +152,7 @@ impl ImageEncoding<'_> {
             rows: std::mem::take(&mut self.rows),
             _loan: std::mem::replace(&mut self.rows_loan, model.borrow(0)),
             digest: Default::default(),
-        }))))
+        })))
     }
 }
 

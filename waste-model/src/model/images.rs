@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::io::Read;
 use std::path::Path;
+use std::sync::atomic::Ordering::Relaxed;
 
 use waste_vision::Picture;
 
@@ -23,6 +24,14 @@ impl Model {
     /// Whether it has a tower and was opened [with vision](crate::Options::vision).
     pub fn takes_images(&self) -> bool {
         self.image_encoder.is_some()
+    }
+
+    /// How many more positions of images the budget holds beside a full session and the images that
+    /// are in memory now. It is `None` if every position of the context may be an image's, as it may
+    /// whenever the [context](crate::Options::context) is given.
+    pub fn image_room(&self) -> Option<usize> {
+        let (most, held) = (self.plan.image_positions, self.identity.image_positions.load(Relaxed));
+        (most < self.plan.ctx).then(|| most.saturating_sub(held))
     }
 
     /// The token whose positions an image takes, or [`Error::NoVision`].

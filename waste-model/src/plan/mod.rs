@@ -112,6 +112,8 @@ pub struct Plan {
     pub row_reader_bytes: u64,
     /// The cache of their rows, which grows with the budget.
     pub row_cache_bytes: u64,
+    /// The positions whose embeddings fit beside a full session. With vision they are at least the floor's.
+    pub(crate) image_positions: usize,
     may_stream: bool,
     limits: ContextLimits,
     /// Which of the [`Splits`] of the trunk is in force.
@@ -183,14 +185,12 @@ impl Plan {
 
         let growth = |tokens| batch_bytes(tokens) - batch_bytes(smallest);
         let longest_draft = if options.no_drafts { 1 } else { smallest.min(MAX_DECODE_TOKENS) };
-        // With vision, every position may be an image's.
         let embeddings = |positions| with_vision * images::embedding_bytes(manifest, positions);
-        let filled = |positions| footprint.bytes(positions).saturating_add(embeddings(positions));
         let demand = MemoryDemand {
             context: TokenCount {
                 least: floor_ctx,
                 most: limits.longest,
-                cost: &|positions| filled(positions) - filled(floor_ctx),
+                cost: &|positions| footprint.bytes(positions) - state_bytes,
             },
             narrowing_saves: limits.narrowing_saves,
             batch: TokenCount { least: smallest, most: largest, cost: &growth },
@@ -205,7 +205,9 @@ impl Plan {
             rows: most_row_cache - least_row_cache,
             working_set: working_set_bytes,
         };
-        let everything = sum([floor_bytes, demand.bytes(), demand.context.full_cost()]);
+        let more_images = embeddings(limits.longest - floor_ctx);
+        let everything =
+            sum([floor_bytes, demand.bytes(), demand.context.full_cost(), more_images]);
         let (ceiling, budget_bytes) = match options.budget {
             0 => {
                 let ceiling = automatic_limit(ram).unwrap_or(floor_bytes.saturating_add(useful));
@@ -223,12 +225,16 @@ impl Plan {
             }
         };
         let is_enough = budget_bytes >= floor(split.memory);
-        let lendable_bytes = filled(floor_ctx).saturating_add(shares.rest);
+        let lendable_bytes = sum([state_bytes, embeddings(floor_ctx), shares.rest]);
+        // Images past the floor's get only what the context leaves, so that text alone loses nothing.
+        let ctx = demand.context.most_within(shares.rest);
+        let images = TokenCount { least: 0, most: ctx, cost: &embeddings };
+        let image_positions = images.most_within(lendable_bytes - footprint.bytes(ctx));
         let idle = if footprint.grows { lendable_bytes - footprint.bytes(0) } else { shares.rest };
         let expert_cache_bytes = is_enough
             .then(|| min_expert_cache + idle.min(demand.cache) / record_bytes * record_bytes);
         Ok(Self {
-            ctx: demand.context.most_within(shares.rest),
+            ctx,
             grows: footprint.grows,
             floor_ctx,
             kv_bits: options.chosen_kv_bits(),
@@ -260,6 +266,7 @@ impl Plan {
             decoding_bytes: with_vision * LEAST_DECODING_BYTES + shares.decoding,
             row_reader_bytes: rows::reader_bytes(manifest, smallest) + least_row_cache,
             row_cache_bytes: least_row_cache + shares.rows,
+            image_positions,
             may_stream,
             limits,
             kept_matrices: split.kept,

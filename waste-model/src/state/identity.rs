@@ -1,6 +1,6 @@
 //! The tie between a model and the state that it has computed.
 
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
 use super::ChoiceBuffer;
 
@@ -13,6 +13,8 @@ pub(crate) struct Identity {
     pub paused_token_bytes: usize,
     /// The last two buffers of such a pass, as each layer leaves them.
     pub choices: Vec<[ChoiceBuffer; 2]>,
+    /// The positions of all of its images that are in memory.
+    pub image_positions: AtomicUsize,
     has_used_damaged_weights: AtomicBool,
 }
 
@@ -22,7 +24,13 @@ impl Identity {
         paused_token_bytes: usize,
         choices: Vec<[ChoiceBuffer; 2]>,
     ) -> Self {
-        Self { batch_tokens, paused_token_bytes, choices, has_used_damaged_weights: false.into() }
+        Self {
+            batch_tokens,
+            paused_token_bytes,
+            choices,
+            image_positions: 0.into(),
+            has_used_damaged_weights: false.into(),
+        }
     }
 
     /// Records that damage has shown in weights which were used without a check.

@@ -1,6 +1,7 @@
 //! An encoded image, as a session holds it.
 
 use std::fmt;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 
 use waste_cache::Loan;
@@ -28,7 +29,18 @@ pub(crate) struct ImageEmbeddings {
     pub _loan: Loan,
 }
 
+impl Drop for ImageEmbeddings {
+    fn drop(&mut self) {
+        self.model.image_positions.fetch_sub(self.positions, Relaxed);
+    }
+}
+
 impl Image {
+    pub(crate) fn new(embeddings: ImageEmbeddings) -> Self {
+        embeddings.model.image_positions.fetch_add(embeddings.positions, Relaxed);
+        Self(embeddings.into())
+    }
+
     /// The positions that it takes.
     pub fn positions(&self) -> usize {
         self.0.positions

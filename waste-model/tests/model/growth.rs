@@ -102,18 +102,23 @@ fn sessions_clones_and_loans_add_up_and_may_outlive_the_model() {
 }
 
 #[test]
-fn images_borrow_their_embeddings_and_the_longest_context_has_room_for_them() {
+fn images_borrow_their_embeddings_and_have_room_without_shortening_the_context() {
     let (dir, options) = (testing::vision_container(), options().vision(true));
     let floor = Plan::for_container(&dir, &options).unwrap().floor_bytes;
-    let model = Model::open(&dir, &options.budget(floor + (20 << 20))).unwrap();
+    let options = options.budget(floor + (20 << 20));
+    let model = Model::open(&dir, &options).unwrap();
     let (plan, row) = (model.plan(), 4 * model.manifest().model().hidden);
-    assert!(plan.ctx > 4096);
-    assert!(plan.session_bytes(plan.ctx) + (row * plan.ctx) as u64 <= plan.lendable_bytes);
+    let room = model.image_room().unwrap();
+    assert!((4096..plan.ctx).contains(&room));
+    assert!(plan.session_bytes(plan.ctx) + (row * room) as u64 <= plan.lendable_bytes);
+    assert!(plan.session_bytes(plan.ctx + 1) + (row * 4096) as u64 > plan.lendable_bytes);
     let picture = model.decode_image(&testing::bitmap([50, 20], 1)).unwrap();
     let image = model.encode_image(&picture, &mut ()).unwrap();
     assert_eq!(model.borrowed_bytes(), (row * image.positions()) as u64);
+    assert_eq!(model.image_room(), Some(room - image.positions()));
     drop(image);
-    assert_eq!(model.borrowed_bytes(), 0);
+    assert_eq!((model.borrowed_bytes(), model.image_room()), (0, Some(room)));
+    assert_eq!(Model::open(&dir, &options.context(5000)).unwrap().image_room(), None);
 }
 
 /// Borrows all or nothing while experts are pinned, and stops the pass near its end.

@@ -16,6 +16,7 @@ use super::app::App;
 use super::repair;
 use crate::api::{ApiError, ErrorKind, Result};
 use crate::memory::{Purpose, SMALL_BODY_BYTES, light_work_bytes};
+use crate::prepare::too_long;
 use crate::protocols::may_name_stored;
 use crate::shared::Shared;
 
@@ -146,9 +147,11 @@ pub(super) fn parse(shared: &Shared, bytes: Vec<u8>) -> Result<Value> {
         .into_owned();
     drop(bytes);
     let text = repair::characters(text);
-    let JsonSize { depth, values } = measure(&text);
+    let JsonSize { depth, values, prompt_ids } = measure(&text);
     if depth > MAX_DEPTH {
         return Err(malformed(format_args!("is nested deeper than the limit of {MAX_DEPTH}")));
+    } else if prompt_ids > shared.limits.context && values > max_values {
+        return Err(too_long(shared, "prompt", prompt_ids, true));
     } else if values > max_values {
         return Err(too_large(format!("the body has over {max_values} JSON values")));
     }
@@ -171,13 +174,25 @@ struct JsonSize {
     depth: usize,
     /// An estimate of the number of values.
     values: usize,
+    /// The length of the longest list of numbers in the field `prompt`.
+    prompt_ids: usize,
 }
 
 /// Measures JSON text without parsing it, and so before any memory is spent on its values.
 fn measure(json: &[u8]) -> JsonSize {
     let (mut depth, mut deepest, mut values) = (0_usize, 0, 1);
     let (mut bytes, mut in_string) = (json.iter(), false);
+    let (mut in_prompt, mut numbers, mut prompt_ids) = (false, 0, 0);
     while let Some(byte) = bytes.next() {
+        match byte {
+            _ if in_string => {}
+            b'"' if depth == 1 => in_prompt = bytes.as_slice().starts_with(b"prompt\""),
+            b'[' => numbers = 1,
+            b',' if numbers > 0 => numbers += 1,
+            b']' if in_prompt => prompt_ids = prompt_ids.max(std::mem::take(&mut numbers)),
+            b'"' | b'{' | b']' => numbers = 0,
+            _ => {}
+        }
         match byte {
             b'"' => in_string = !in_string,
             b'\\' => drop(bytes.next()),
@@ -190,7 +205,7 @@ fn measure(json: &[u8]) -> JsonSize {
             _ => {}
         }
     }
-    JsonSize { depth: deepest, values }
+    JsonSize { depth: deepest, values, prompt_ids }
 }
 
 #[cfg(test)]
@@ -199,7 +214,7 @@ mod tests {
     fn brackets_and_commas_in_strings_do_not_count() {
         assert_eq!(
             super::measure(br#"{"a": [1, 2, {"b": "[[,\"[,\\"}], "c": 3}"#),
-            super::JsonSize { depth: 3, values: 7 }
+            super::JsonSize { depth: 3, values: 7, prompt_ids: 0 }
         );
     }
 }

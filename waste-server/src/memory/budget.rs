@@ -2,7 +2,8 @@
 //!
 //! Memory is reserved for the context that the model's floor counts. If the context grows, whatever a
 //! longer one takes is borrowed from the expert cache, and so is the share for checkpoints. The
-//! server's context is then the longest for which the cache can lend all of that at once.
+//! server's context is then the longest for which the cache can lend all of that at once. So that this is
+//! close to what one request needs, the room for many large requests at a time comes after a long context.
 
 use std::path::Path;
 
@@ -12,7 +13,11 @@ use waste_model::{
 };
 
 use super::RequestLimits;
+use super::limits::SpareMemory;
 use crate::Settings;
+
+/// A context that grows has the first claim on the memory for this many positions.
+const LONG_CONTEXT: usize = 1 << 16;
 
 /// How the budget is divided.
 pub(crate) struct Budget {
@@ -96,8 +101,9 @@ impl Division<'_> {
 
         let base = self.reply_bytes(bare.floor_ctx) + pause(&bare);
         let base = base.saturating_add(settings.state_memory.unwrap_or(0));
-        let floor = plan(RequestLimits::new(&bare, settings, 0), base)?;
-        let limits = RequestLimits::new(&bare, settings, floor.spare_bytes);
+        let floor = plan(RequestLimits::new(&bare, settings, SpareMemory::default()), base)?;
+        let spare = self.spare_memory(&floor);
+        let limits = RequestLimits::new(&bare, settings, spare);
         let longer_pause = |state| Ok::<_, Error>(pause(&plan(limits, state)?) - pause(&bare));
         let share = match settings.state_memory {
             Some(_) => 0,
@@ -119,13 +125,21 @@ impl Division<'_> {
         let state = StateMemory { capacity, ordinary: capacity, checkpoints: capacity };
         let mut budget = Budget { options, plan, state, limits, reserved: limits };
         if bare.grows {
-            self.grow(&mut budget, share)?;
+            self.grow(&mut budget, share, spare)?;
         }
         let plan = &mut budget.plan;
         (plan.scratch_bytes, plan.floor_bytes) = (floor.scratch_bytes, floor.floor_bytes);
         plan.streaming_floor_bytes = floor.streaming_floor_bytes;
         plan.recommended_bytes = floor.recommended_bytes;
         Ok(budget)
+    }
+
+    /// What the budget has to spare, from the plan that has only the server's `floor` reserved.
+    fn spare_memory(&self, floor: &Plan) -> SpareMemory {
+        let long = self.manifest.model().max_context.unwrap_or(LONG_CONTEXT).min(LONG_CONTEXT);
+        let growth = floor.session_bytes(long).saturating_sub(floor.state_bytes);
+        let all = floor.spare_bytes;
+        SpareMemory { all, beside_context: all.saturating_sub(growth) }
     }
 
     /// The default for [`Settings::state_memory`], under a plan that has none reserved.
@@ -142,7 +156,7 @@ impl Division<'_> {
     }
 
     /// Extends a `budget` for the floor's context to the longest that fits. Checkpoints have a `share`.
-    fn grow(&self, budget: &mut Budget, share: u64) -> Result<()> {
+    fn grow(&self, budget: &mut Budget, share: u64, spare: SpareMemory) -> Result<()> {
         let (reserved, least) = (budget.reserved, budget.plan.floor_ctx);
         let mut longest = budget.plan.clone();
         longest.floor_ctx = longest.ctx;
@@ -152,10 +166,11 @@ impl Division<'_> {
             self.filled_bytes(plan, context) + self.reply_bytes(context) - self.reply_bytes(least)
         };
         // The other replies could not start beside one that may fill the context, if it left no room for
-        // what they keep when they are set aside.
+        // what they keep when they are set aside. Short ones without a grammar always have that.
         let for_others = |context| {
-            let each = self.reply_bytes(context) + reserved.constraint_bytes;
-            share.min((self.settings.parallel as u64 - 1) * each)
+            let others = self.settings.parallel as u64 - 1;
+            let most = others * (self.reply_bytes(context) + reserved.constraint_bytes);
+            share.min(most).min(others * self.reply_bytes(least) + spare.beside_context / 4)
         };
 
         // An automatic budget is only what the model has use for, if there is more RAM than that.

@@ -6,6 +6,8 @@ use crate::Settings;
 
 /// The C engine's limit on a body, which holds where the budget has room for it.
 const MAX_BODY_BYTES: u64 = 64 << 20;
+/// No longer context lowers the limit on a body of text below this. It holds 128 prompts of 4,096 tokens.
+const TEXT_BODY_BYTES: usize = 4 << 20;
 /// The memory of a parsed JSON value, with its key and its entry in a list or an object.
 const VALUE_BYTES: usize = 256;
 /// A body up to this size is read without asking for memory.
@@ -65,6 +67,15 @@ impl Purpose {
     ];
 }
 
+/// What a budget has above the server's floor.
+#[derive(Clone, Copy, Default)]
+pub(super) struct SpareMemory {
+    /// All of it. What one request may ask for grows with this.
+    pub all: u64,
+    /// What a long context leaves of it. The room for many large requests at a time grows with this.
+    pub beside_context: u64,
+}
+
 /// The limits on requests that have not started.
 #[derive(Clone, Copy)]
 pub(crate) struct RequestLimits {
@@ -81,17 +92,19 @@ pub(crate) struct RequestLimits {
     /// The memory for grammars that are being compiled, or whose replies have not started.
     pub grammar_pool_bytes: u64,
     takes_images: bool,
-    /// What the budget has above its floor.
-    spare: u64,
+    /// The positions that the floor counts.
+    floor_context: usize,
+    spare: SpareMemory,
 }
 
 impl RequestLimits {
     /// The limits grow with the bytes that the budget has to `spare` above its floor.
-    pub(super) fn new(plan: &Plan, settings: &Settings, spare: u64) -> Self {
+    pub(super) fn new(plan: &Plan, settings: &Settings, spare: SpareMemory) -> Self {
         let queue_slots = settings.parallel + settings.queue;
-        let constraint_bytes = (MIN_CONSTRAINT_BYTES + spare / 64).min(MAX_CONSTRAINT_BYTES);
-        let queued_grammars = (QUEUED_GRAMMAR_BYTES + spare / 64).min(MAX_CONSTRAINT_BYTES);
-        let heavy_workers = if spare < SPARE_FOR_TWO_WORKERS { 1 } else { 2 };
+        let constraint_bytes = (MIN_CONSTRAINT_BYTES + spare.all / 64).min(MAX_CONSTRAINT_BYTES);
+        let queued_grammars =
+            (QUEUED_GRAMMAR_BYTES + spare.beside_context / 64).min(MAX_CONSTRAINT_BYTES);
+        let heavy_workers = if spare.beside_context < SPARE_FOR_TWO_WORKERS { 1 } else { 2 };
         Self {
             context: plan.floor_ctx,
             connections: queue_slots + 184,
@@ -100,6 +113,7 @@ impl RequestLimits {
             heavy_workers,
             grammar_pool_bytes: heavy_workers as u64 * constraint_bytes + queued_grammars,
             takes_images: plan.decoding_bytes > 0,
+            floor_context: plan.floor_ctx,
             spare,
         }
     }
@@ -111,14 +125,31 @@ impl RequestLimits {
 
     /// The largest body of a request. It always holds a whole context.
     pub fn body_bytes(&self) -> usize {
-        let whole_context = 16 * self.context as u64;
-        let least = if self.takes_images { 16 << 20 } else { 1 << 20 }.max(whole_context);
-        (least + self.spare / 64).min(MAX_BODY_BYTES).max(whole_context) as usize
+        let [(_, long), (_, short)] = self.request_sizes();
+        long.max(if self.takes_images { short } else { short.min(TEXT_BODY_BYTES) })
+    }
+
+    /// The positions and the body of the two requests that the limits provide for. One has the whole
+    /// context and little to spare, and the other has the floor's context and all that is spare. With a
+    /// fixed context they are the same.
+    fn request_sizes(&self) -> [(usize, usize); 2] {
+        let SpareMemory { all, beside_context } = self.spare;
+        [(self.context, beside_context), (self.floor_context, all)].map(|(context, spare)| {
+            let whole_context = 16 * context as u64;
+            let least = if self.takes_images { 16 << 20 } else { 1 << 20 }.max(whole_context);
+            (context, (least + spare / 64).min(MAX_BODY_BYTES).max(whole_context) as usize)
+        })
+    }
+
+    /// The greater `need` of those two requests.
+    fn for_either(&self, need: impl Fn(usize, usize) -> usize) -> usize {
+        let [long, short] = self.request_sizes().map(|(context, body)| need(context, body));
+        long.max(short)
     }
 
     /// The most values in a body's JSON.
     pub fn json_values(&self) -> usize {
-        (16 << 10) + self.context + self.body_bytes() / 1024
+        self.for_either(|context, body| (16 << 10) + context + body / 1024)
     }
 
     /// The bytes that one slot of the queue stands for. A larger request takes several slots.
@@ -139,10 +170,10 @@ impl RequestLimits {
             Purpose::Preparing => self.preparing_bytes(body, self.json_values()),
             Purpose::Compiling => self.compiling_bytes(self.json_values()),
             Purpose::Queue => self.queue_slots * self.slot_bytes(),
-            Purpose::Responses => {
+            Purpose::Responses => self.for_either(|context, body| {
                 (3 << 20).max(context * scored_token_bytes(MAX_ALTERNATIVES)) + body
-            }
-            Purpose::Store => body,
+            }),
+            Purpose::Store => self.for_either(|_, body| body),
             Purpose::Scores => (1 << 20) + 320 * context,
             Purpose::Replies => (1 << 20) + 32 * context,
             Purpose::Images if self.takes_images => {

@@ -19,7 +19,7 @@ mod thinking;
 mod tokens;
 
 pub(crate) use self::grammar::{Grammar, GrammarSource};
-pub(crate) use self::overflow::remedy;
+pub(crate) use self::overflow::{remedy, too_long};
 pub(crate) use self::prepared::{PreparedPrompt, PreparedRequest};
 pub(crate) use self::tokens::{encode_up_to, refuse_unknown_ids};
 use crate::api::{ApiError, Input, Overflow, Request, Result, invalid};

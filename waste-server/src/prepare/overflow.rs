@@ -43,7 +43,7 @@ pub(super) fn refuse_if_far_too_long(
 
 /// The error for a prompt of this many `tokens`, which do not fit the context. Unless the count
 /// `is_exact`, the prompt has more.
-pub(super) fn too_long(shared: &Shared, param: &str, tokens: usize, is_exact: bool) -> ApiError {
+pub(crate) fn too_long(shared: &Shared, param: &str, tokens: usize, is_exact: bool) -> ApiError {
     let (context, remedy) = (shared.limits.context, remedy(shared, tokens, is_exact));
     let over = if is_exact { "" } else { "over " };
     // Clients such as LiteLLM recognise an overflow by the first sentence, which is OpenAI's.

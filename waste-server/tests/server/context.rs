@@ -35,6 +35,42 @@ fn a_long_context_costs_neither_the_floor_nor_the_cache_anything() {
 }
 
 #[test]
+fn the_context_is_close_to_that_of_a_single_session() {
+    // A position takes 48 KiB, as in Granite.
+    let config = json!({
+        "model_type": "qwen3_moe", "num_hidden_layers": 24, "hidden_size": 32, "vocab_size": 262,
+        "num_attention_heads": 8, "num_key_value_heads": 8, "head_dim": 64, "eos_token_id": 257,
+        "num_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 32,
+        "max_position_embeddings": 131_072,
+    });
+    let dir = tempfile::tempdir().unwrap();
+    waste_model::format::synth::write(&dir, &config, &Default::default(), 1).unwrap();
+    let options = waste_model::Options::default().threads(2);
+    for budget in [1000, 1500, 3000, 4000] {
+        let options = options.clone().budget(budget << 20);
+        let served = Server::plan(&dir, &options, &Settings::default()).unwrap().ctx;
+        let alone = waste_model::Plan::for_container(&dir, &options).unwrap().ctx;
+        assert!(served > alone / 4 * 3, "{budget}: {served} of {alone}");
+    }
+}
+
+#[test]
+fn token_ids_far_over_the_context_are_refused_as_too_long() {
+    let (dir, settings) = (thin_container(), Settings::default());
+    let server = Running::start(&dir, &holding(&dir, &exact(), &settings, 6000).0, settings);
+    let ids = vec![100; 60_000];
+    for prompt in [json!(ids), json!([[1, 2], ids])] {
+        let message = refusal(server.client, TEXT, &json!({"user": "prompt", "prompt": prompt}));
+        assert!(message.contains("has 60000 tokens") && message.contains("--budget"), "{message}");
+    }
+    let many = [json!(vec![[1, 2]; 30_000]), json!(vec!["a"; 60_000])];
+    let others = many.map(|prompt| json!({"prompt": prompt}));
+    for request in others.iter().chain([&json!({"prompt": [1], "other": ids})]) {
+        assert_eq!(server.client.post(TEXT, request).status, 413);
+    }
+}
+
+#[test]
 fn every_protocol_gives_the_context_and_a_body_holds_all_of_it() {
     let (dir, settings) = (thin_container(), Settings::default());
     let (options, context) = holding(&dir, &exact(), &settings, 90_000);

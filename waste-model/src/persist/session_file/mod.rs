@@ -18,7 +18,7 @@ mod v1;
 use std::fs::{self, File};
 use std::io::{self, BufReader, Read};
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, OnceLock};
+use std::sync::OnceLock;
 
 use bytemuck::{cast_slice, cast_slice_mut};
 use serde_json::Value;
@@ -234,15 +234,7 @@ fn read_image(place: &ImagePlace, model: &Model, source: &mut dyn Read) -> io::R
     source.read_exact(&mut rows)?;
     let (ImagePlace { positions, size, placeholder, .. }, digest) = (*place, OnceLock::new());
     let model = model.identity.clone();
-    Ok(Image(Arc::new(ImageEmbeddings {
-        model,
-        placeholder,
-        size,
-        positions,
-        rows,
-        digest,
-        _loan,
-    })))
+    Ok(Image::new(ImageEmbeddings { model, placeholder, size, positions, rows, digest, _loan }))
 }
 
 fn failure(path: &Path) -> impl Fn(io::Error) -> Error {
