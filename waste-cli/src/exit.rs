@@ -24,7 +24,7 @@ pub fn report(error: &anyhow::Error) -> ExitCode {
     };
     let hint = match error.downcast_ref() {
         Some(waste_model::Error::ContextFull { .. }) => "; --ctx sets the context",
-        Some(waste_model::Error::Budget { .. }) => {
+        Some(waste_model::Error::Budget { may_stream: false, .. }) => {
             "; --stream-trunk allows the streaming floor of `waste plan`"
         }
         Some(waste_model::Error::OutOfMemory { .. }) => "; a lower --ctx or --budget needs less",

@@ -31,6 +31,12 @@ pub fn install() {
     }
 }
 
+/// Makes a write past the limit on the size of files fail, where it would end the process without a word.
+#[cfg(unix)]
+pub fn survive_file_size_limit() -> io::Result<()> {
+    flag::register(consts::SIGXFSZ, Arc::default()).map(drop)
+}
+
 /// Makes SIGTERM, and the closing of the terminal, stop work as Ctrl-C does, so that it can be saved.
 pub fn stop_before_termination() -> io::Result<()> {
     let signals = std::iter::once(consts::SIGTERM);

@@ -26,9 +26,11 @@ use waste_model::io::{disable_power_throttling, raise_open_file_limit};
 const OPEN_FILES: u64 = 1 << 16;
 
 fn main() -> ExitCode {
-    // Most work runs as well without either of these, so a system that refuses one is no error.
+    // Most work runs as well without any of these, so a system that refuses one is no error.
     let _ = raise_open_file_limit(OPEN_FILES);
     let _ = disable_power_throttling();
+    #[cfg(unix)]
+    let _ = interrupt::survive_file_size_limit();
     output::show_warnings();
     let result = args::parse().and_then(|command| {
         interrupt::install();

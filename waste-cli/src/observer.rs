@@ -138,8 +138,12 @@ impl Observer for ProgressObserver {
     }
 
     fn prefill(&mut self, prompt: Prefill) {
-        let Prefill { tokens, resumed, resumed_layers, .. } = prompt;
-        if !self.quiet && resumed + resumed_layers > 0 {
+        let Prefill { tokens, resumed, resumed_layers, is_from_other_prompt, .. } = prompt;
+        if !self.quiet && is_from_other_prompt {
+            notice(format_args!(
+                "reusing the first {resumed} tokens, which an earlier prompt shares"
+            ));
+        } else if !self.quiet && resumed + resumed_layers > 0 {
             let more = match resumed_layers {
                 0 => String::new(),
                 layers => format!(", and the next batch as far as layer {layers}"),

@@ -51,6 +51,8 @@ pub enum Error {
         floor: u64,
         /// The context that the floor is for.
         context: usize,
+        /// Whether that is the floor with a [streamed trunk](crate::Options::stream_trunk) already.
+        may_stream: bool,
     },
     /// No budget was given, and the machine has less RAM free than the model's floor.
     #[error(

@@ -65,11 +65,13 @@ pub struct Prefill {
     pub resumed: usize,
     /// How many layers of the next batch it has computed too.
     pub resumed_layers: usize,
+    /// Whether those tokens were computed for another prompt, which only starts the same way.
+    pub is_from_other_prompt: bool,
 }
 
 impl Prefill {
     pub(crate) fn new(position: usize, tokens: usize) -> Self {
-        Self { position, tokens, resumed: 0, resumed_layers: 0 }
+        Self { position, tokens, resumed: 0, resumed_layers: 0, is_from_other_prompt: false }
     }
 }
 

@@ -12,7 +12,7 @@ use waste_model::{Error, Model, Timing};
 
 use super::conversation::{self, ConversationRunner};
 use crate::args::Shared;
-use crate::failure::is_cancelled;
+use crate::failure::{advice_for, is_cancelled};
 use crate::input::{self, Lines, SEPARATOR, Text};
 use crate::output::{self, notice};
 use crate::{images, interrupt};
@@ -157,10 +157,13 @@ fn turn(
         }
         Err(error) => match error.downcast::<Error>()? {
             Error::ContextFull { needed, context, .. } => {
+                let what = match runner.conversation.has_system_turn() {
+                    true => "that message and the system turn need",
+                    false => "that message alone needs",
+                };
                 notice(format_args!(
-                    "error: that message alone needs at least {needed} positions, more than the \
-                     context of {context}; {}",
-                    runner.model.context_advice(needed),
+                    "error: {what} at least {needed} positions, more than the context of {context}; {}",
+                    advice_for(runner.model, needed),
                 ));
                 if !runner.conversation.detach().is_empty() {
                     notice("the images of that message are dropped");

@@ -196,8 +196,8 @@ impl<'a> ConversationRunner<'a> {
 
     pub fn load(&mut self, path: impl AsRef<Path>) -> Result<()> {
         self.observer.run(|observer| self.conversation.load(&path, observer))?;
-        if !self.flags.quiet {
-            let (name, positions) = (path.as_ref().display(), self.conversation.tokens().len());
+        let (name, positions) = (path.as_ref().display(), self.conversation.tokens().len());
+        if !self.flags.quiet && positions > 0 {
             notice(format_args!("{name}: going on after {positions} positions"));
         }
         Ok(())

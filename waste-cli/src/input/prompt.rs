@@ -9,9 +9,8 @@ use waste_model::tokenizer::{Mode, Tokenizer};
 use waste_model::{ContextAdvice, Loan, Model, Options, Plan};
 
 use super::{LOOKAHEAD_BYTES, MAX_BYTES, PLANNED_BYTES, Text};
+use crate::failure::{MARGIN_TOKENS, with_context};
 
-/// A prompt with this many tokens more than the context is far too long.
-const MARGIN_TOKENS: usize = 1 << 14;
 /// A context that grows has room for this much text for each position, twice what is usual.
 const POSITION_BYTES: usize = 8;
 /// Reading, rendering and encoding a text hold it this many times.
@@ -72,6 +71,10 @@ impl Text {
             let advice = advise(tokens)?;
             if self.rest.is_none() || !matches!(advice, ContextAdvice::Budget { .. }) {
                 let far = if tokens >= context + MARGIN_TOKENS { "far " } else { "" };
+                let advice = match self.rest {
+                    None => with_context(advice, tokens, |tokens| advise(tokens).ok()),
+                    Some(_) => advice.to_string(),
+                };
                 bail!(
                     "{}: {far}too long for a context of {context}, with at least {tokens} tokens; \
                      {advice}",

@@ -60,7 +60,11 @@ fn a_message_that_cannot_fit_alone_drops_nothing() {
     let sandbox = Sandbox::new();
     let input = format!("{}{}\n/transcript\n", lines(0..2), "x".repeat(110));
     let said = notices(&sandbox, &input, &["--ctx=140"]);
-    assert!(said.contains("alone needs at least 147 positions") && said.contains("; --ctx sets"));
+    assert!(
+        said.contains("that message and the system turn need at least 147 positions"),
+        "{said}"
+    );
+    assert!(said.contains("; --ctx sets the context, and 1171 would hold it"), "{said}");
     assert!(!said.contains("dropping") && said.contains(transcript(0..2).trim_end()), "{said}");
 }
 

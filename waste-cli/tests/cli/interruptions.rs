@@ -115,12 +115,10 @@ fn a_killed_conversion_from_an_unreliable_hub_resumes_to_the_same_bytes() {
 #[cfg(unix)]
 fn a_limit_on_the_size_of_files_costs_nothing_that_was_finished() {
     let sandbox = setting(&["--lossless"]);
-    // The first file size limit leaves room only for records. Exceeding a limit sends a signal,
-    // which kills the process unless it is ignored.
-    for (trap, blocks, code) in [("trap '' XFSZ;", 8, Some(1)), ("", 200, None)] {
-        let line = format!(
-            "{trap} ulimit -c 0; ulimit -f {blocks}; exec \"$0\" convert src out --lossless --reclaim on"
-        );
+    // The first file size limit leaves room only for records.
+    for blocks in [8, 200] {
+        let line =
+            format!("ulimit -f {blocks}; exec \"$0\" convert src out --lossless --reclaim on");
         let mut shell = Command::new("/bin/sh");
         shell.env_clear().current_dir(sandbox.path("")).args([
             "-c",
@@ -128,8 +126,9 @@ fn a_limit_on_the_size_of_files_costs_nothing_that_was_finished() {
             env!("CARGO_BIN_EXE_waste"),
         ]);
         let output = shell.output().unwrap();
-        assert_eq!(output.status.code(), code);
-        assert_eq!(String::from_utf8_lossy(&output.stderr).contains("trunk.bin"), code.is_some());
+        let message = String::from_utf8_lossy(&output.stderr);
+        assert!(output.status.code() == Some(1) && message.contains("too large"), "{message}");
+        assert!(blocks > 8 || message.contains("trunk.bin"), "{message}");
         sandbox.waste(&["info", "out"]).fails(1, "unfinished");
         assert_eq!(count_shards(&sandbox.path("src")), 6);
     }

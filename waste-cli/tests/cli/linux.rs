@@ -102,9 +102,7 @@ fn lines_typed_ahead_on_a_terminal_all_count() {
 }
 
 #[test]
-fn a_kill_during_a_save_leaves_the_old_file_whole() {
-    use std::os::unix::process::ExitStatusExt;
-
+fn a_save_past_the_limit_on_files_leaves_the_old_file_whole() {
     let (sandbox, run) = (Sandbox::new(), ["run", "m", "Hi", "-n=2", "-q", "--session=s"]);
     sandbox.waste(&run).succeeds();
     let old = std::fs::read(sandbox.path("s")).unwrap();
@@ -113,19 +111,12 @@ fn a_kill_during_a_save_leaves_the_old_file_whole() {
         if has_link {
             std::fs::hard_link(sandbox.path("s"), sandbox.path("backup")).unwrap();
         }
-        // The system kills a process that writes past this limit.
         let mut limited = std::process::Command::new("sh");
-        limited
-            .current_dir(sandbox.path(""))
-            .args(["-c", r#"ulimit -c 0; ulimit -f 20; exec "$0" "$@""#]);
-        let status = limited.arg(env!("CARGO_BIN_EXE_waste")).args(run).status().unwrap();
-        assert!(status.signal().is_some() && std::fs::read(sandbox.path("s")).unwrap() == old);
+        limited.current_dir(sandbox.path("")).args(["-c", r#"ulimit -f 20; exec "$0" "$@""#]);
+        limited.arg(env!("CARGO_BIN_EXE_waste")).args(run).fails(1, "too large");
+        assert!(std::fs::read(sandbox.path("s")).unwrap() == old);
     }
-
-    let mut files = std::fs::read_dir(sandbox.path("")).unwrap().map(|item| item.unwrap().path());
-    let half = files.find(|path| path.extension().is_some_and(|end| end == "tmp")).unwrap();
     sandbox.waste(&run).succeeds();
-    assert!(!half.exists());
 }
 
 #[test]

@@ -236,6 +236,8 @@ fn a_streamed_trunk_a_lost_mirror_and_fewer_experts_are_announced_once() {
     let run = ["run", "m", "Hi", "-n=4"];
     sandbox.waste(&run).args(["--budget", &budget]).fails(1, "--stream-trunk");
     let expected = sandbox.waste(&run).succeeds();
+    let refusal = sandbox.waste(&run).args(["--budget=1K", "--stream-trunk"]).exits(1).stderr;
+    assert!(!String::from_utf8_lossy(&refusal).contains("--stream-trunk"));
     let streamed = sandbox.waste(&run).args(["--budget", &budget, "--stream-trunk"]).exits(0);
     let mirrored = sandbox.waste(&run).args(["--mirror=absent", "--mirror=m"]).exits(0);
     for (output, word) in [(streamed, "streaming the trunk"), (mirrored, "without this copy")] {

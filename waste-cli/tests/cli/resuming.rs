@@ -93,6 +93,28 @@ fn a_signal_stops_a_prefill_with_its_work_saved() {
 }
 
 #[test]
+fn work_that_is_not_used_is_named_with_the_cause() {
+    let case = Case::new("tiny-granite");
+    case.interrupt("KILL");
+    let saved = fs::read(case.0.path("s")).unwrap();
+    let long = "abab and then a quite different text";
+    for (more, cause) in [
+        (&[long, "--precision=exact", "--kv-bits=8"][..], "with --kv-bits 32"),
+        (&[long], "with --precision exact"),
+        (&["aaa and then a quite different text", "--precision=exact"], "for another prompt"),
+        (&["Hi", "--precision=exact"], "for another prompt"),
+    ] {
+        fs::write(case.0.path("s"), &saved).unwrap();
+        let mut run = case.0.waste(&["run", "model", "--raw", "-n=1", "--session=s"]);
+        let notices = String::from_utf8(run.args(more).exits(0).stderr).unwrap();
+        let warning =
+            format!("tokens of unfinished work are not used, since they were computed {cause}");
+        assert!(notices.contains(&warning), "{notices}");
+        assert!(!notices.contains("resuming") && !notices.contains("going on"), "{notices}");
+    }
+}
+
+#[test]
 fn a_disk_that_fills_in_any_save_costs_no_reply_and_no_earlier_turn() {
     let sandbox = Sandbox::new();
     let run = "run m Ebb_and_flow_twice_a_day --raw -n=2 --json --threads=1 --session=s";
@@ -103,14 +125,16 @@ fn a_disk_that_fills_in_any_save_costs_no_reply_and_no_earlier_turn() {
     let (whole, mut failures) = (sandbox.path("s").metadata().unwrap().len() as usize, 0);
     for limit in (old.len()..whole).step_by((whole - old.len()).div_ceil(3)) {
         fs::write(sandbox.path("s"), &old).unwrap();
-        // With this signal ignored, a write past the limit fails. The limit counts blocks of 512 bytes.
-        let line = format!("trap '' XFSZ; ulimit -f {}; exec \"$0\" \"$@\"", limit / 512);
+        // A write past the limit fails. The limit counts blocks of 512 bytes.
+        let line = format!("ulimit -f {}; exec \"$0\" \"$@\"", limit / 512);
         let mut limited = Command::new("sh");
         limited.current_dir(sandbox.path("")).args(["-c", &line, env!("CARGO_BIN_EXE_waste")]);
         let output = limited.args(run()).output().unwrap();
         let reply: serde_json::Value = serde_json::from_slice(&output.stdout).unwrap();
         assert_eq!(reply["ids"], expected);
         if !output.status.success() {
+            let notices = String::from_utf8_lossy(&output.stderr);
+            assert!(output.status.code() == Some(1) && notices.contains("too large"), "{notices}");
             assert_eq!(sandbox.waste(&[]).args(run()).json()["ids"], expected);
             failures += 1;
         }

@@ -135,25 +135,25 @@ fn a_conversion_removes_leftovers_that_it_does_not_write_again() {
 
 #[test]
 #[cfg(target_os = "linux")]
-fn the_next_run_removes_what_a_killed_one_was_writing() {
-    use std::os::unix::process::ExitStatusExt;
-
+fn a_failed_write_leaves_nothing_and_the_next_run_removes_what_a_killed_one_left() {
     let sandbox = Sandbox::new();
     let leftovers = || {
         let all = [files(&sandbox.path("")), files(&sandbox.path("m"))].concat();
         all.iter().filter(|path| path.extension().is_some_and(|end| end == "tmp")).count()
     };
-    for (killed, next) in [
-        ("run m Hi -n=1 --session=a", "run m Hi -n=1 --session=b"),
-        ("run m Hi -n=1 --learn", "run m Hi -n=1 --learn"),
-        ("eval m Hi --dump-logits=c", "eval m Hi --dump-logits=d"),
+    for (limited, left, next) in [
+        ("run m Hi -n=1 --session=a", "a", "run m Hi -n=1 --session=b"),
+        ("run m Hi -n=1 --learn", "m/hot", "run m Hi -n=1 --learn"),
+        ("eval m Hi --dump-logits=c", "c", "eval m Hi --dump-logits=d"),
     ] {
-        // The system kills a process that writes past this limit.
-        let line = format!("ulimit -c 0; ulimit -f 0; exec \"$0\" {killed} --threads=1");
+        let line = format!("ulimit -f 0; exec \"$0\" {limited} --threads=1");
         let mut shell = std::process::Command::new("/bin/sh");
         shell.env_clear().current_dir(sandbox.path(""));
-        let output = shell.args(["-c", &line, env!("CARGO_BIN_EXE_waste")]).output().unwrap();
-        assert!(output.status.signal().is_some() && leftovers() == 1, "{killed}");
+        shell.args(["-c", &line, env!("CARGO_BIN_EXE_waste")]).fails(1, "too large");
+        assert_eq!(leftovers(), 0, "{limited}");
+        // A killed writer leaves such a file, with no lock on it.
+        fs::write(sandbox.path(&format!("{left}.waste-0123456789ab.tmp")), "half").unwrap();
+        assert_eq!(leftovers(), 1);
         sandbox.waste(&Vec::from_iter(next.split(' '))).succeeds();
         assert_eq!(leftovers(), 0, "{next}");
     }

@@ -113,7 +113,12 @@ impl Perplexity {
                 }
                 limit.saturating_sub(floor).min(wants[0] + wants[1])
             }
-            budget => budget.checked_sub(floor).ok_or(Error::Budget { budget, floor, context })?,
+            budget => budget.checked_sub(floor).ok_or(Error::Budget {
+                budget,
+                floor,
+                context,
+                may_stream: streams,
+            })?,
         };
         let first = u128::from(spare) * u128::from(wants[0]);
         let first = (first / u128::from(wants[0] + wants[1]).max(1)) as u64;

@@ -291,7 +291,8 @@ impl Plan {
     /// The bytes of the expert cache, or [`Error::Budget`] if the budget is below the floor.
     pub fn expert_cache(&self) -> Result<u64> {
         let (budget, floor, context) = (self.budget_bytes, self.least_budget(), self.floor_ctx);
-        self.expert_cache_bytes.ok_or(Error::Budget { budget, floor, context })
+        let may_stream = self.may_stream;
+        self.expert_cache_bytes.ok_or(Error::Budget { budget, floor, context, may_stream })
     }
 
     /// The slots of the expert cache, or why the plan cannot be carried out.

@@ -342,3 +342,44 @@ fn the_work_in_a_stored_session_of_version_2_goes_on() {
     let expected = finish(&mut Generator::new(&case.model).unwrap(), &ids).0;
     assert!(watch.resumed == Some((20, 1)) && crate::support::distance(&found, &expected) < 5e-4);
 }
+
+#[test]
+fn unused_work_stays_until_another_prompt_has_finished_a_batch() {
+    let case = Case::new(Shape::TinyGranite, &options());
+    case.stopped(2 * case.layers(), Some(&case.path()));
+    let saved = fs::read(case.path()).unwrap();
+    for (layers, is_kept) in [(1, true), (case.layers(), false)] {
+        extend(&mut case.reopened(), &prompt(3), &mut stop_after(layers)).unwrap_err();
+        assert_eq!(fs::read(case.path()).unwrap() == saved, is_kept);
+    }
+}
+
+#[test]
+fn a_file_that_is_cut_inside_its_work_keeps_its_turn() {
+    let (case, whole) = (Case::new(Shape::TinyGranite, &options()), prompt(PROMPT_TOKENS));
+    case.after_history().save(case.path(), &mut ()).unwrap();
+    let turn = fs::read(case.path()).unwrap().len();
+    extend(&mut case.reopened(), &whole, &mut stop_after(2 * case.layers() + 1)).unwrap_err();
+    let (sound, expected) = (fs::read(case.path()).unwrap(), case.expected(&whole));
+    for len in [turn, turn.midpoint(sound.len()), sound.len() - 1] {
+        fs::write(case.path(), &sound[..len]).unwrap();
+        let (logits, watch) = finish(&mut case.reopened(), &whole);
+        assert!(logits == expected && watch.resumed == Some((0, 0)), "{len}");
+        assert_eq!(finish(&mut case.reopened(), &whole).1.resumed, Some((49, 0)));
+    }
+    fs::write(case.path(), &sound[..turn - 1]).unwrap();
+    assert!(Generator::new(&case.model).unwrap().load(case.path(), &mut ()).is_err());
+}
+
+#[test]
+fn abandoned_work_gives_its_space_back() {
+    let case = Case::new(Shape::TinyGranite, &options());
+    let len = |path: &Path| path.metadata().unwrap().len();
+    case.after_history().save(case.path(), &mut ()).unwrap();
+    extend(&mut case.reopened(), &[7; 190], &mut stop_after(9 * case.layers())).unwrap_err();
+    let (mut generator, before) = (case.reopened(), len(&case.path()));
+    extend(&mut generator, &[1, 2], &mut Watch::default()).unwrap();
+    generator.save_turn(&mut ()).unwrap();
+    assert!(2 * len(&case.path()) < before, "{before}");
+    assert!(finish(&mut case.reopened(), &[3]).0 == finish(&mut generator, &[3]).0);
+}

@@ -384,6 +384,11 @@ impl<'m> Conversation<'m> {
         self.model.plan().ctx
     }
 
+    /// Whether a [system turn](Self::system) goes before the first message.
+    pub fn has_system_turn(&self) -> bool {
+        self.system.is_some() && !self.is_raw()
+    }
+
     /// Forgets every turn and image, and keeps the system text.
     pub fn reset(&mut self) {
         self.images.clear();

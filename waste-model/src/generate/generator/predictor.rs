@@ -40,6 +40,9 @@ impl Predictor for ModelPredictor<'_> {
             return Ok(self.session.logits().expect("a prompt's last batch keeps its logits"));
         }
         self.settle()?;
+        if let Some(resumer) = &self.resumer {
+            resumer.pass_over(self.model, &self.session, tokens, observer)?;
+        }
         self.resumed = 0;
         observer.prefill(Prefill::new(self.session.tokens().len(), tokens.len()));
         self.model.eval(&mut self.session, tokens, observer)

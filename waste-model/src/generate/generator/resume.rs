@@ -27,6 +27,8 @@ pub(super) struct Resumer {
     pub follows_file: bool,
     pub call: Call,
     work: Option<Work>,
+    /// Whether the file's work is that of a prompt which this generator has computed to its end.
+    has_finished: bool,
 }
 
 /// What is known of the call that is under way.
@@ -129,18 +131,23 @@ impl Resumer {
         model.check_ids(tokens)?;
         let start = self.start().unwrap_or(session.tokens().len());
         let prompt = Prompt::new(model, session, start, tokens);
-        let saved = match &self.file {
-            Some(file) => {
-                SavedWork::find(file.path(), &model.fingerprint(observer)?, session, start)
-            }
-            None => None,
-        };
+        let (saved, leaves_work) = self.find_saved(model, session, &prompt, observer)?;
+        let mut earlier = self
+            .work
+            .iter()
+            .map(|work| work.outline(session))
+            .chain(saved.iter().map(SavedWork::outline));
+        let is_same = earlier.any(|work| prompt.continues(work));
+        drop(earlier);
+        self.has_finished = false;
         let work = self.take_up(model, session, &prompt, saved);
         let work = work.map_err(|cause| self.lost_backup(&cause))?;
         let (resumed, can_go_back) = (session.tokens().len() - start, work.can_go_back());
         self.work = Some(work);
         let resumed_layers = session.paused().map_or(0, |(_, layers)| layers);
-        observer.prefill(Prefill { resumed, resumed_layers, ..Prefill::new(start, tokens.len()) });
+        let is_from_other_prompt = resumed > 0 && !is_same;
+        let whole = Prefill::new(start, tokens.len());
+        observer.prefill(Prefill { resumed, resumed_layers, is_from_other_prompt, ..whole });
 
         let (mut done, mut has_warned) = (resumed, false);
         while done < tokens.len() {
@@ -150,7 +157,9 @@ impl Resumer {
                 None => tokens.len(),
             };
             let outcome = self.run_batch(model, session, &prompt, done..done + size, observer);
-            if (outcome.is_ok() || session.paused().is_some())
+            // A part of a first batch is not worth the work that it would replace.
+            let saves_pause = session.paused().is_some() && !(leaves_work && done == resumed);
+            if (outcome.is_ok() || saves_pause)
                 && let Err(error) = self.save(model, session, &prompt, done == resumed)
                 && !std::mem::replace(&mut has_warned, true)
             {
@@ -159,8 +168,50 @@ impl Resumer {
             outcome?;
             done += size;
         }
-        self.work = None;
+        (self.work, self.has_finished) = (None, true);
         Ok(resumed)
+    }
+
+    /// Warns of work in the file before `tokens` that are too few to [keep](Self::keeps) are run.
+    pub fn pass_over(
+        &self,
+        model: &Model,
+        session: &Session,
+        tokens: &[u32],
+        observer: &mut dyn Observer,
+    ) -> Result<()> {
+        if self.call.added > 0 {
+            let prompt = Prompt::new(model, session, session.tokens().len(), tokens);
+            self.find_saved(model, session, &prompt, observer)?;
+        }
+        Ok(())
+    }
+
+    /// The file's work, if it goes on from the session, and whether `prompt` leaves any of the file's
+    /// work unused. That gets a warning.
+    fn find_saved(
+        &self,
+        model: &Model,
+        session: &Session,
+        prompt: &Prompt,
+        observer: &mut dyn Observer,
+    ) -> Result<(Option<SavedWork>, bool)> {
+        let Some(path) = self.file.as_ref().map(SessionFile::path) else {
+            return Ok((None, false));
+        };
+        let found = SavedWork::find(path, &model.fingerprint(observer)?, session, prompt.start);
+        let Some(saved) = found else { return Ok((None, false)) };
+        let is_usable = saved.suits && Self::keeps(prompt.tokens);
+        let reuse = if is_usable { prompt.reuse(saved.outline()) } else { Reuse::default() };
+        let unused = prompt.unused(&saved, reuse, session.kv_bits()).filter(|_| !self.has_finished);
+        if let Some((tokens, cause)) = &unused {
+            tracing::warn!(
+                "{}: {tokens} tokens of unfinished work are not used, since they were computed \
+                 {cause}; the file keeps them until this prompt has finished a batch or a turn",
+                path.display(),
+            );
+        }
+        Ok((is_usable.then_some(saved), unused.is_some()))
     }
 
     /// Starts the work on `prompt`, with as much as it can use of the work in the session or in the file.

@@ -2,9 +2,9 @@
 
 use crate::compute::MAX_DECODE_TOKENS;
 use crate::persist::session_file::layout::Rounding;
-use crate::persist::session_file::unfinished::Outline;
+use crate::persist::session_file::unfinished::{Outline, SavedWork};
 use crate::state::ImagePlace;
-use crate::{Model, Precision, Session};
+use crate::{KvBits, Model, Precision, Session};
 
 /// The tokens that a session has yet to see.
 pub(super) struct Prompt<'a> {
@@ -73,6 +73,37 @@ impl<'a> Prompt<'a> {
         } else {
             Reuse::default()
         }
+    }
+
+    /// Whether it starts with all that `work` was done for.
+    pub fn continues(&self, work: Outline) -> bool {
+        let rest = self.tokens.strip_prefix(work.done);
+        rest.is_some_and(|rest| rest.starts_with(work.paused))
+            && self.first_other_image(work.images)
+                >= self.start + work.done.len() + work.paused.len()
+    }
+
+    /// How many tokens of `saved` are left over after `reuse`, and why, for a session of so many `bits`.
+    /// A paused batch counts only if no finished token is left over.
+    pub fn unused(&self, saved: &SavedWork, reuse: Reuse, bits: KvBits) -> Option<(usize, String)> {
+        let work = saved.outline();
+        let tokens = match saved.finished() - reuse.tokens {
+            0 if !reuse.with_pause => work.paused.len(),
+            finished => finished,
+        };
+        let Rounding { is_exact, experts_per_token, .. } = work.rounding;
+        let cause = if is_exact != self.rounding.is_exact {
+            format!("with --precision {}", if is_exact { "exact" } else { "fast" })
+        } else if saved.bits() != bits {
+            format!("with --kv-bits {}", saved.bits().bits())
+        } else if experts_per_token != self.rounding.experts_per_token {
+            format!("with --experts-per-token {experts_per_token}")
+        } else if saved.suits && self.continues(work) && self.tokens.len() > work.done.len() {
+            "in batches of another size, which --chunk and --budget set".into()
+        } else {
+            "for another prompt".into()
+        };
+        (tokens > 0).then_some((tokens, cause))
     }
 
     /// The first position of an image that only one of the two prompts has.

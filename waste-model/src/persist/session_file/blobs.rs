@@ -88,7 +88,8 @@ impl<'a, W: Write + Seek> BlobWriter<'a, W> {
     /// `old` is what the file holds, unless it is new.
     pub fn new(out: W, old: Option<&'a Stored>) -> Self {
         let blobs = || old.into_iter().flat_map(|old| old.index.blobs());
-        let spans = blobs().flat_map(|blob| &blob.spans).chain(old.map(|old| &old.root.index));
+        let indexes = old.into_iter().flat_map(|old| old.root.spans());
+        let spans = blobs().flat_map(|blob| &blob.spans).chain(indexes);
         let mut live = Vec::from_iter(spans);
         live.sort_unstable_by_key(|span| span.start);
         let (mut gaps, mut end) = (VecDeque::new(), DATA_START);
@@ -131,7 +132,7 @@ impl<'a, W: Write + Seek> BlobWriter<'a, W> {
         self.skip_gaps_below(LEAST_GAP.max(bytes.len() as u64));
         let Blob { crc, mut spans, .. } = self.add(|out| out.write_all(&bytes))?;
         self.flush()?;
-        Ok(Root { generation, index: spans.remove(0), index_crc: crc })
+        Ok(Root { generation, index: spans.remove(0), index_crc: crc, turn_index: None })
     }
 
     fn skip_gaps_below(&mut self, bytes: u64) {

@@ -49,7 +49,7 @@ pub(super) struct Run {
 }
 
 /// One sequence with its state.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub(super) struct Record {
     pub bits: KvBits,
     pub has_logits: bool,
@@ -256,23 +256,45 @@ pub(super) struct Root {
     pub generation: u64,
     pub index: Range<u64>,
     pub index_crc: u32,
+    /// After a save of unfinished work, the place and the checksum of an earlier index with the same turn.
+    /// Through it the turn outlasts the loss of all that was written after it.
+    pub turn_index: Option<(Range<u64>, u32)>,
 }
 
 impl Root {
     /// Writes it as the first or the second `copy`.
     pub fn write(&self, copy: usize, out: &mut (impl Write + Seek)) -> io::Result<()> {
-        let numbers = [self.generation, self.index.start, self.index.end];
-        let mut bytes = numbers.map(u64::to_le_bytes).concat();
-        bytes.extend(self.index_crc.to_le_bytes());
+        let encode = |index: &Range<u64>, crc: u32| {
+            let mut bytes =
+                [self.generation, index.start, index.end].map(u64::to_le_bytes).concat();
+            bytes.extend(crc.to_le_bytes());
+            seal(bytes)
+        };
+        let turn = self.turn_index.as_ref();
+        let turn = turn.map_or(vec![0; ROOT_BYTES], |(index, crc)| encode(index, *crc));
         out.seek(SeekFrom::Start(ROOTS[copy]))?;
-        out.write_all(&seal(bytes))
+        out.write_all(&[encode(&self.index, self.index_crc), turn].concat())
+    }
+
+    /// Where its indexes lie.
+    pub fn spans(&self) -> impl Iterator<Item = &Range<u64>> {
+        [&self.index].into_iter().chain(self.turn_index.iter().map(|(span, _)| span))
+    }
+
+    /// Parses the root that starts `page`, with the one for its turn that may follow.
+    fn parse_page(page: &[u8]) -> Option<Self> {
+        let root = Self::parse(&page[..ROOT_BYTES])?;
+        let turn = Self::parse(&page[ROOT_BYTES..][..ROOT_BYTES]);
+        let turn = turn.filter(|turn| turn.generation == root.generation);
+        Some(Self { turn_index: turn.map(|turn| (turn.index, turn.index_crc)), ..root })
     }
 
     pub fn parse(bytes: &[u8]) -> Option<Self> {
         let mut source = Decoder { rest: unseal(bytes)?, file_len: 0 };
         let mut number = || source.bytes().ok().map(u64::from_le_bytes);
         let (generation, index) = (number()?, number()?..number()?);
-        Some(Self { generation, index, index_crc: u32::from_le_bytes(source.bytes().ok()?) })
+        let index_crc = u32::from_le_bytes(source.bytes().ok()?);
+        Some(Self { generation, index, index_crc, turn_index: None })
     }
 }
 
@@ -302,6 +324,8 @@ pub(super) struct Stored {
     /// The copy that `root` was read from. The other may be older, or torn.
     pub copy: usize,
     pub has_damaged_root: bool,
+    /// Whether the index of unfinished work was unusable, so that only the turn has been read.
+    pub has_lost_work: bool,
     pub index: Index,
 }
 
@@ -315,20 +339,40 @@ impl Stored {
         if start[..PAGE] != blank_start(fingerprint)[..PAGE] {
             return Err(invalid("it was saved with other weights"));
         }
-        let roots = ROOTS.map(|at| Root::parse(&start[at as usize..][..ROOT_BYTES]));
+        let roots = ROOTS.map(|at| Root::parse_page(&start[at as usize..]));
         let has_damaged_root = roots.contains(&None);
         let sound = roots.into_iter().enumerate().filter_map(|(copy, root)| Some((copy, root?)));
-        let (copy, root) =
+        let (copy, mut root) =
             sound.max_by_key(|(_, root)| root.generation).ok_or_else(wrong_checksum)?;
 
-        let (span, mut bytes) = (check_span(root.index.clone(), file_len)?, Vec::new());
-        file.seek(SeekFrom::Start(span.start))?;
-        (&file).take(span.end - span.start).read_to_end(&mut bytes)?;
-        if crc32fast::hash(&bytes) != root.index_crc {
-            return Err(wrong_checksum());
-        }
-        Ok(Self { file, root, copy, has_damaged_root, index: Index::parse(&bytes, file_len)? })
+        let whole = read_index(&file, &root, file_len).and_then(|all| Index::parse(&all, file_len));
+        let has_lost_work = whole.as_ref().is_err_and(|cause| {
+            matches!(cause.kind(), io::ErrorKind::UnexpectedEof | io::ErrorKind::InvalidData)
+        });
+        let index = match root.turn_index.take_if(|_| has_lost_work) {
+            None => whole?,
+            Some(turn) => {
+                (root.index, root.index_crc) = turn;
+                let rest = &read_index(&file, &root, file_len)?;
+                Index { turn: Decoder { rest, file_len }.record()?, unfinished: None }
+            }
+        };
+        Ok(Self { file, root, copy, has_damaged_root, has_lost_work, index })
     }
+
+    /// Whether most of the file is gaps, besides the room for the states of later saves.
+    pub fn is_mostly_gaps(&self) -> bool {
+        let live = DATA_START + self.index.blobs().map(Blob::len).sum::<u64>();
+        let most = 2 * (live + self.index.turn.state.len());
+        self.file.metadata().is_ok_and(|found| found.len() > most)
+    }
+}
+
+fn read_index(mut file: &File, root: &Root, file_len: u64) -> io::Result<Vec<u8>> {
+    let (span, mut bytes) = (check_span(root.index.clone(), file_len)?, Vec::new());
+    file.seek(SeekFrom::Start(span.start))?;
+    file.take(span.end - span.start).read_to_end(&mut bytes)?;
+    (crc32fast::hash(&bytes) == root.index_crc).then_some(bytes).ok_or_else(wrong_checksum)
 }
 
 /// Whether the first bytes of a file name this version.

@@ -149,7 +149,7 @@ impl Model {
                 // Nobody saves in a folder that cannot be written, so the lock is not needed there.
                 let _lock = SaveLock::take(&resolve(path));
                 Stored::read(file.into_inner(), &fingerprint).and_then(|stored| {
-                    warn_of_root(&stored, path);
+                    warn_of_damage(&stored, path);
                     turn::load(self, session, &stored, may_overflow)
                         .inspect(|_| stored.mark_as_known(session))
                 })
@@ -164,9 +164,12 @@ impl Model {
     }
 }
 
-fn warn_of_root(stored: &Stored, path: &Path) {
+fn warn_of_damage(stored: &Stored, path: &Path) {
+    let path = path.display();
+    if stored.has_lost_work {
+        tracing::warn!("{path}: its unfinished prompt starts over: it is cut short or damaged");
+    }
     if stored.has_damaged_root {
-        let path = path.display();
         tracing::warn!(
             "{path}: a save was cut short, or one of two roots is damaged; using the other"
         );

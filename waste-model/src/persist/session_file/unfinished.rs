@@ -11,6 +11,7 @@ use super::layout::{Rounding, Stored, Unfinished, damaged};
 use super::lock::SaveLock;
 use super::turn::{check_sizes, extend, read_tokens};
 use super::{require_regular, resolve};
+use crate::KvBits;
 use crate::state::{ImagePlace, Session};
 
 /// What the work on a prompt was done for, which tells how much of it another prompt can use.
@@ -31,6 +32,8 @@ pub(crate) struct SavedWork {
     work: Unfinished,
     done: Vec<u32>,
     images: Vec<ImagePlace>,
+    /// Whether it goes on from the session. If not, its outline lists no finished token.
+    pub suits: bool,
     _lock: Option<SaveLock>,
 }
 
@@ -54,17 +57,26 @@ impl SavedWork {
             && check_sizes(record, start, session).is_ok()
             && before.iter().all(|run| holds(session, run));
         let mut done = Vec::new();
-        for run in suits.then_some(after)? {
+        for run in after.iter().filter(|_| suits) {
             done.extend(read_tokens(run, &mut stored.peek(&run.blob)).ok()?);
         }
         let images = record.images.iter().map(|(place, _)| *place).collect();
-        Some(Self { stored, work, done, images, _lock })
+        Some(Self { stored, work, done, images, suits, _lock })
     }
 
     /// The note of the work in the file at `path`, if that can be read and has any.
     pub fn note(path: &Path, fingerprint: &[u8; 32]) -> Option<Value> {
         let (stored, _lock) = open(path, fingerprint)?;
         stored.read_note(&stored.index.unfinished.as_ref()?.record.note).ok()
+    }
+
+    /// How many of its tokens have been through every layer.
+    pub fn finished(&self) -> usize {
+        self.work.record.seen().saturating_sub(self.work.start)
+    }
+
+    pub fn bits(&self) -> KvBits {
+        self.work.record.bits
     }
 
     pub fn outline(&self) -> Outline<'_> {

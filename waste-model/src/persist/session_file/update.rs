@@ -50,7 +50,11 @@ impl<'a> Target<'a> {
     pub fn save_turn(&self, turn: &Turn) -> io::Result<()> {
         let old = self.stored().map(Stored::without_damaged_work);
         match old.filter(|old| turn.continues(&old.index) && old.has_sound_turn(turn.session)) {
-            Some(old) => self.update(&old, |out| turn.write(Some(&old.index), out))?,
+            Some(old) => {
+                self.update(&old, |out| turn.write(Some(&old.index), out))?;
+                drop(old);
+                self.compact(turn);
+            }
             None => self.replace(None, |out| turn.write(None, out))?,
         }
         self.mark_as_known(turn.session);
@@ -65,6 +69,14 @@ impl<'a> Target<'a> {
             self.mark_as_known(work.session);
         }
         Ok(())
+    }
+
+    /// Gives back the space of abandoned work, once the `turn` that has just been saved is the lesser
+    /// part of the file. That save counts already, so a failure here costs nothing.
+    fn compact(&self, turn: &Turn) {
+        if self.stored().is_some_and(|now| now.index.unfinished.is_none() && now.is_mostly_gaps()) {
+            let _ = self.replace(None, |out| turn.write(None, out));
+        }
     }
 
     /// It opens the file anew, since Windows may set its time only once the writer has closed it.
@@ -120,9 +132,14 @@ fn write_data(
     let generation = generation.ok_or_else(|| io::Error::other("its count of saves is damaged"))?;
     let mut out = BlobWriter::new(file, old);
     let index = content(&mut out)?;
-    let root = out.finish(&index, generation)?;
-    let spans = index.blobs().flat_map(|blob| &blob.spans);
-    let end = spans.map(|span| span.end).fold(root.index.end, u64::max);
+    let mut root = out.finish(&index, generation)?;
+    if let Some(old) = old.filter(|old| index.unfinished.is_some() && old.index.turn == index.turn)
+    {
+        let own = (old.root.index.clone(), old.root.index_crc);
+        root.turn_index = old.root.turn_index.clone().or(Some(own));
+    }
+    let spans = index.blobs().flat_map(|blob| &blob.spans).chain(root.spans());
+    let end = spans.map(|span| span.end).fold(0, u64::max);
     Ok((root, end))
 }
 
