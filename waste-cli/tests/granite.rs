@@ -62,6 +62,11 @@ fn granite_converts_and_answers_within_its_bounds() {
         assert!(fast("kl") <= 0.005, "{how}");
         assert!((fast("perplexity") / fast("base_perplexity") - 1.0).abs() <= 0.005, "{how}");
     }
+    let narrow = "perplexity model --base model --kv-bits 8 --ctx 768 --chunks 1 --json --file";
+    assert!(numbers(&waste(dir, narrow, &text))("kl") <= 0.01);
+    for (budget, positions) in [("700M", 7_000.0), ("1500M", 21_000.0)] {
+        assert!(numbers(&waste(dir, "plan model --json --budget", budget))("ctx") >= positions);
+    }
 
     let plan = numbers(&waste(dir, "plan --json --ctx 256", "model"));
     let all_experts = plan("working_set_bytes") * 4.0;
