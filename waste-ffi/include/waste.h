@@ -353,7 +353,8 @@ waste_status waste_set_sampling(struct waste_ctx *ctx, const struct waste_sampli
 // Writes the state to a file, which only its owner can read. If the file holds the start of this very
 // state, only what is new is written. A save that fails or is cut short leaves the one before it.
 // It replaces only a state file or an empty one.
-waste_status waste_state_save(struct waste_ctx *ctx, const char *path);
+waste_status waste_state_save(struct waste_ctx *ctx,
+                              const char *path);
 
 // Loads the state from a file, which the C engine may have written. A file that is damaged, was
 // saved with other weights or is too long for the context gives `WASTE_E_FORMAT`, and changes
