@@ -1,6 +1,5 @@
 //! What every family must have, on small models with random weights.
 
-mod hyper;
 mod sparse;
 
 use std::ops::ControlFlow;

@@ -1,15 +1,13 @@
 //! gpt-oss: its defaults, and a small release against a plain reading of its equations.
 
-mod support;
-
 use std::collections::BTreeMap;
 use std::fs;
 use std::ops::ControlFlow;
 use std::path::Path;
 
+use crate::support::{Record, distance, record};
 use half::bf16;
 use serde_json::{Value, json};
-use support::{Record, distance, record};
 use tempfile::TempDir;
 use waste_convert::{Experts, Source};
 use waste_model::format::model::{Activation, Attention};
