@@ -14,6 +14,9 @@ use waste_model::tokenizer::Effort;
 /// Turns the model's sampling into the server's.
 type AdjustSampling = Arc<dyn Fn(Sampling) -> Sampling + Send + Sync + RefUnwindSafe>;
 
+/// The most replies of a batch that are computed together, however much memory there is.
+const MAX_BATCH_REPLIES: usize = 1024;
+
 /// How a [`Server`](crate::Server) behaves.
 #[derive(Clone)]
 #[must_use]
@@ -31,7 +34,11 @@ pub struct Settings {
     /// The effort of a request that thinks and names none.
     pub(crate) effort: Option<Effort>,
     pub(crate) parallel: usize,
+    /// What [`parallel`](Self::parallel) was given, which a batch may follow beyond a server's limit.
+    asked_parallel: Option<usize>,
     pub(crate) queue: usize,
+    /// Whether the replies are [a batch's](Self::for_batch).
+    pub(crate) is_batch: bool,
     pub(crate) state_dir: Option<PathBuf>,
     pub(crate) state_limit: u64,
     pub(crate) state_memory: Option<u64>,
@@ -54,7 +61,9 @@ impl Default for Settings {
             thinking: None,
             effort: None,
             parallel: 8,
+            asked_parallel: None,
             queue: 64,
+            is_batch: false,
             state_dir: None,
             state_limit: 32 << 30,
             state_memory: None,
@@ -135,9 +144,10 @@ impl Settings {
         Self { thinking: Some(true), effort, ..self }
     }
 
-    /// The most replies that are computed together, from 1 to 64; 8 by default.
+    /// The most replies that are computed together. A server takes from 1 to 64, and 8 by default. A
+    /// batch takes up to 1,024, and by default as many as its memory holds.
     pub fn parallel(self, replies: usize) -> Self {
-        Self { parallel: replies.clamp(1, 64), ..self }
+        Self { parallel: replies.clamp(1, 64), asked_parallel: Some(replies), ..self }
     }
 
     /// The most requests that wait in the queue, up to 4,096; 64 by default. Further ones get a 429.
@@ -172,6 +182,16 @@ impl Settings {
     /// times, and no text of the prompt or the reply.
     pub fn log(self, log: bool) -> Self {
         Self { log, ..self }
+    }
+
+    /// The same settings for a batch, where only the time until the last reply counts.
+    ///
+    /// The caller keeps the scheduler's queue full, as far as `Shared::limits` allows: up to
+    /// `queue_slots` requests at a time, which hold up to `bytes(Purpose::Queue)` together. No memory
+    /// is set aside for HTTP.
+    pub(crate) fn for_batch(self) -> Self {
+        let parallel = self.asked_parallel.unwrap_or(usize::MAX).clamp(1, MAX_BATCH_REPLIES);
+        Self { is_batch: true, parallel, ..self }
     }
 }
 
