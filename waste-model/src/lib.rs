@@ -48,6 +48,7 @@ pub use generate::output::{
 };
 pub use generate::reply::{ReplyInProgress, StopFilter};
 pub use generate::settings::Generation;
+pub use measure::estimate::{Bottleneck, Estimate, Fit};
 pub use measure::forecast::{Forecast, Speed};
 pub use measure::limits::{Limit, Limits};
 pub use measure::perplexity::{Comparison, Perplexity, Score};

@@ -1,6 +1,8 @@
 //! Measuring a model and the machine: quality, speed, hardware limits and routing.
 
+pub(crate) mod estimate;
 pub(crate) mod forecast;
 pub(crate) mod limits;
 pub(crate) mod perplexity;
 pub(crate) mod routes;
+mod workload;

@@ -9,10 +9,10 @@ mod temp_folder;
 use std::path::Path;
 use std::time::Duration;
 
-use waste_format::model::{Attention, IndexerKind, Layer, Tensor};
-use waste_format::{Bank, Container, Manifest, Role, synth};
+use waste_format::{Container, Manifest, synth};
 
 use self::bench::{BATCHES, Bench, Times};
+use super::workload::{ReadCosts, Reads, Size};
 use crate::observer::{Stage, report};
 use crate::{Error, Observer, Options, Plan, Result};
 
@@ -20,12 +20,6 @@ use crate::{Error, Observer, Options, Plan, Result};
 const STAND_IN_BYTES: u64 = 600 << 20;
 const DISK_TIME: Duration = Duration::from_millis(1500);
 const CONTEXT: usize = 256;
-/// Real text reuses experts, so it misses the cache less often than uniform routing would. This is the
-/// share of misses that it avoids. It is 0 with random weights, and 0.3 in Granite.
-const LOCALITY: f64 = 0.15;
-/// The share of the drive's speed that reads of experts reach. It is below 1 because a layer's experts
-/// are known only shortly before it runs.
-const EXPERT_DUTY: f64 = 0.85;
 
 /// What this machine was measured to do with a model's layers.
 #[derive(Clone, Debug)]
@@ -154,76 +148,26 @@ impl Forecast {
 
     /// The speed to expect under a plan for the model, or `None` if that is below the floor.
     pub fn speed(&self, plan: &Plan) -> Option<Speed> {
-        let Size { moe_layers: layers, experts, .. } = self.size;
+        let Size { moe_layers: layers, experts, mean_record: record, .. } = self.size;
         let (costs, top_k) = (&self.costs, plan.experts_per_token as f64);
-        let (record, trunk) = (self.size.mean_record, plan.streamed_bytes as f64);
-        let slots = plan.expert_cache_bytes? as f64 / plan.record_bytes as f64;
-        let uncached = (1.0 - slots / (layers * experts)).max(0.0);
-        let seconds = |work: f64, trunk: f64, experts: f64| {
-            (work + (trunk + experts) * costs.read).max((trunk + experts / EXPERT_DUTY) / self.disk)
-        };
-
-        let misses = uncached * (1.0 - LOCALITY * (slots / (layers * top_k)).min(1.0));
-        let decode = seconds(costs.decode, trunk, misses * layers * top_k * record);
+        let uncached = self.size.uncached_share(plan)?;
+        let decode = self.read_costs().time(costs.decode, self.size.token_reads(plan)?).seconds();
 
         let prompt = Self::PROMPT_TOKENS.min(plan.ctx);
         let batches = prompt.div_ceil(plan.batch_tokens) as f64;
         let used = layers * experts * (1.0 - (1.0 - top_k / experts).powf(prompt as f64 / batches));
         let work = prompt as f64 * costs.batched_token + batches * used * costs.batched_expert;
         let bytes = used * record * (1.0 + (batches - 1.0) * uncached);
-        let prefill = seconds(work, batches * trunk, bytes);
+        let reads = Reads { trunk: batches * plan.streamed_bytes as f64, experts: bytes };
+        let prefill = self.read_costs().time(work, reads).seconds();
         Some(Speed { decode: decode.recip(), prefill: prompt as f64 / prefill })
+    }
+
+    pub(super) fn read_costs(&self) -> ReadCosts {
+        ReadCosts { disk: self.disk, mirrors: 0, added: self.costs.read }
     }
 }
 
 fn context_limit(manifest: &Manifest) -> usize {
     manifest.model().max_context.unwrap_or(usize::MAX)
-}
-
-/// The projection that makes the queries of the indexer of a layer's MLA.
-fn indexer_queries(layer: &Layer) -> Option<&Tensor> {
-    let Attention::Mla(mla) = &layer.attention else { return None };
-    let IndexerKind::Latent(indexer) = &mla.indexer.as_ref()?.kind else { return None };
-    Some(&indexer.queries.q)
-}
-
-/// The quantities that a model's times grow with.
-#[derive(Clone, Debug)]
-struct Size {
-    layers: f64,
-    moe_layers: f64,
-    experts: f64,
-    mean_record: f64,
-    layer_bytes: f64,
-    head_bytes: f64,
-}
-
-impl Size {
-    fn of(manifest: &Manifest) -> Self {
-        let model = manifest.model();
-        let bytes = |tensor| manifest.entry(tensor).bytes() as f64;
-        let records: usize = manifest.banks().iter().map(Bank::record_bytes).sum();
-        // A forecast is for so few positions that indexers choose them all, and make no queries.
-        let idle = Vec::from_iter(model.layers.iter().filter_map(indexer_queries));
-        let in_layers = model.tensors().into_iter();
-        Self {
-            layers: model.layers.len() as f64,
-            moe_layers: manifest.banks().len() as f64,
-            experts: model.moe().experts as f64,
-            mean_record: records as f64 / manifest.banks().len() as f64,
-            layer_bytes: in_layers
-                .filter(|t| matches!(t.role, Role::Matrix | Role::Router) && !idle.contains(t))
-                .map(bytes)
-                .sum(),
-            head_bytes: bytes(model.head.as_ref().unwrap_or(&model.embedding)),
-        }
-    }
-
-    fn matrix_bytes(&self) -> f64 {
-        self.layer_bytes + self.head_bytes
-    }
-
-    fn all_experts(&self) -> f64 {
-        self.moe_layers * self.experts
-    }
 }
