@@ -11,6 +11,7 @@ mod failure;
 mod images;
 mod input;
 mod interrupt;
+mod markdown;
 mod models;
 mod observer;
 mod output;

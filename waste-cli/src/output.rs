@@ -103,7 +103,7 @@ impl Write for LogWriter {
 }
 
 /// Replaces the control characters that a terminal would act on, except for line feeds and tabs.
-fn sanitize(text: &str) -> Cow<'_, str> {
+pub fn sanitize(text: &str) -> Cow<'_, str> {
     let obeyed = |c: char| c.is_control() && !matches!(c, '\n' | '\t');
     if !text.contains(obeyed) {
         return text.into();
