@@ -1,0 +1,88 @@
+// Says what has become of a reply, and what the user can do about it.
+
+import { formatCount, formatDuration, plural } from "./format.js";
+import { isEmpty } from "./messages.js";
+
+/** @import { Failure } from "./api.js" */
+/** @import { Phase } from "./follower.js" */
+/** @import { Reply } from "./messages.js" */
+
+/** @param {string} text */
+export function sentence(text) {
+  return text.charAt(0).toUpperCase() + text.slice(1) + (/[.!?]$/.test(text) ? "" : ".");
+}
+
+/**
+ * @param {Failure} failure
+ * @param {string} again How to go on: by retrying or by continuing.
+ */
+function remedy({ status, code }, again) {
+  if (code === "reply_lost") return `It was restarted, or has made room for newer ones. ${again}.`;
+  if (code === "context_length_exceeded") {
+    return "Edit the message to shorten it, or start a new conversation.";
+  }
+  if (code === "vision_disabled") return "Edit the message to remove its images.";
+  if (status === 413) return "Edit a message to remove a file, or start a new conversation.";
+  if (status === 403) return "Open the address that “waste serve” printed.";
+  if (status === 429) return `${again} in a moment.`;
+  if (status === 503) return `${again} when the server is ready.`;
+  if (status >= 500) return `The server's log may say more. ${again} once that is fixed.`;
+  return "Change the settings or edit the message, and retry.";
+}
+
+/**
+ * @param {Reply} reply One that has ended.
+ * @returns {{text: string, canContinue: boolean} | undefined} Nothing if the reply is whole.
+ */
+export function explainEnding(reply) {
+  const { failure, end } = reply;
+  const started = !isEmpty(reply);
+  if (failure) {
+    const canContinue = started && failure.code !== "context_length_exceeded";
+    const advice = remedy(failure, canContinue ? "Continue from the text so far" : "Retry");
+    return { text: `${sentence(failure.message)} ${advice}`, canContinue };
+  }
+  switch (end?.reason) {
+    case "stopped":
+      return { text: "You stopped this reply.", canContinue: started };
+    case "length":
+      return {
+        text: "This reply was cut at the limit on its tokens, which the settings can raise.",
+        canContinue: started,
+      };
+    case "context":
+      return {
+        text: "This reply was cut because the context is full. Start a new conversation, or give the server a larger --budget or --ctx.",
+        canContinue: false,
+      };
+    default:
+      return reply.text === ""
+        ? { text: "The model ended its reply without an answer.", canContinue: false }
+        : undefined;
+  }
+}
+
+/** @param {Phase} phase */
+export function explainPhase(phase) {
+  switch (phase.type) {
+    case "starting":
+      return "Starting";
+    case "thinking":
+      return "Thinking";
+    case "text":
+      return "Writing";
+    case "queued":
+      return phase.ahead > 0 ? `Waiting behind ${plural(phase.ahead, "request")}` : "Next in line";
+    case "prefill": {
+      const parts = [
+        `Reading the prompt: ${formatCount(phase.done)} of ${plural(phase.total, "token")}`,
+      ];
+      if (phase.cached > 0) parts.push(`${formatCount(phase.cached)} from the cache`);
+      if (phase.seconds_left !== null) {
+        const left = phase.seconds_left - (performance.now() - phase.at) / 1000;
+        if (left > 0) parts.push(`about ${formatDuration(left)} left`);
+      }
+      return parts.join(", ");
+    }
+  }
+}
