@@ -34,7 +34,8 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 //!
-//! A [`Lender`] lets any thread borrow the memory of the coldest slots.
+//! A [`Lender`] lets any thread borrow the memory of the coldest slots, and a [`Monitor`] lets it see
+//! which experts are cached and in use.
 //!
 //! A [`RowReader`] reads and caches small scattered rows of tables that stay on disk.
 //!
@@ -52,7 +53,7 @@ mod state;
 mod stats;
 mod sync;
 
-pub use cache::{ExpertCache, Lender, Loan, Reads, Source, Wave};
+pub use cache::{ExpertCache, ExpertMap, ExpertStatus, Lender, Loan, Monitor, Reads, Source, Wave};
 pub use error::{Fault, ReadError, SetupError};
 pub use hotlist::{HotEntry, Hotlist, HotlistError};
 pub use options::{Options, Policy, Shape};

@@ -16,7 +16,6 @@ mod models;
 mod observer;
 mod output;
 mod progress;
-mod time_left;
 mod units;
 
 use std::process::ExitCode;

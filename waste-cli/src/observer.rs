@@ -7,12 +7,12 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use waste_model::io::{format_size, format_size_up};
 use waste_model::{
-    DroppedTurns, Model, Observer, Options, Phase, Prefill, Progress, Route, RouteLog, Stage,
+    DroppedTurns, Model, Observer, Options, Phase, Prefill, PrefillCost, Progress, Route, RouteLog,
+    Stage, TimeLeft,
 };
 
 use crate::output::notice;
 use crate::progress::{self, Unit};
-use crate::time_left::{Shape, TimeLeft};
 use crate::{environment, interrupt, units};
 
 /// Without a terminal, a prefill prints a line of progress at most this often.
@@ -24,7 +24,7 @@ pub struct ProgressObserver {
     /// The progress total of the largest decode step. Only a larger pass gets a progress bar.
     step_units: u64,
     routes: Option<RouteLog>,
-    shape: Option<Shape>,
+    shape: Option<PrefillCost>,
     /// The prompt that the next pass is for, if that has been announced.
     prompt: Option<Prefill>,
     pass: Option<Pass>,
@@ -52,7 +52,7 @@ impl ProgressObserver {
         let model = self.run(|observer| Model::open_with(dir, options, observer))?;
         self.step_units =
             (model.manifest().model().layers.len() * model.plan().draft_tokens) as u64;
-        self.shape = Some(Shape::of(&model));
+        self.shape = Some(PrefillCost::of(&model));
         self.announce(&model);
         Ok(model)
     }
@@ -88,7 +88,7 @@ impl ProgressObserver {
         Ok(result?)
     }
 
-    fn show_prefill(&mut self, shape: Shape, done: u64, total: u64) {
+    fn show_prefill(&mut self, shape: PrefillCost, done: u64, total: u64) {
         let now = Instant::now();
         // A pass that has failed on one drive starts again on another.
         self.pass.take_if(|pass| done < pass.done);

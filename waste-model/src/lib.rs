@@ -53,6 +53,7 @@ pub use measure::forecast::{Forecast, Speed};
 pub use measure::limits::{Limit, Limits};
 pub use measure::perplexity::{Comparison, Perplexity, Score};
 pub use measure::routes::RouteLog;
+pub use measure::time_left::{PrefillCost, TimeLeft};
 pub use model::{ImageEncoding, Model};
 #[doc(hidden)]
 pub use network::probe;
@@ -62,7 +63,7 @@ pub use persist::prefix_cache::{PendingSave, PrefixKey, Prefixes};
 pub use persist::session_file::save::SessionFile;
 pub use plan::{ContextAdvice, Plan};
 pub use state::{Image, Logits, Segment, Session};
-pub use waste_cache::{HotlistError, Loan, Policy as CachePolicy, Stats};
+pub use waste_cache::{ExpertMap, ExpertStatus, HotlistError, Loan, Policy as CachePolicy, Stats};
 pub use waste_io::CpuList;
 pub use waste_kernels::{Backend, KvBits};
 pub use waste_sample::{Distribution, Sampler, Sampling, SamplingError};

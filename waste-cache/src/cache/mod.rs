@@ -1,6 +1,7 @@
 //! The cache as its consumer sees it, and the reader threads behind it.
 
 mod loan;
+mod monitor;
 mod reader;
 mod reads;
 mod warm;
@@ -12,6 +13,7 @@ use std::time::Duration;
 use waste_io::{ALIGN, AlignedBuf};
 
 pub use self::loan::{Lender, Loan};
+pub use self::monitor::{ExpertMap, ExpertStatus, Monitor};
 pub use self::reader::Source;
 use self::reader::{Locked, Shared};
 pub use self::reads::{Reads, Wave};

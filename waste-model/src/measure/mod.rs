@@ -5,4 +5,5 @@ pub(crate) mod forecast;
 pub(crate) mod limits;
 pub(crate) mod perplexity;
 pub(crate) mod routes;
+pub(crate) mod time_left;
 mod workload;

@@ -3,6 +3,7 @@
 mod exclusive;
 mod image_encoding;
 mod images;
+mod live;
 mod loans;
 mod open;
 mod pass;
@@ -21,6 +22,7 @@ use waste_tokenizer::Tokenizer;
 
 use self::exclusive::ExclusiveLock;
 pub use self::image_encoding::ImageEncoding;
+use self::live::LiveView;
 use self::loans::PlanInputs;
 use crate::images::ImageEncoder;
 use crate::network::{Network, Runtime};
@@ -44,6 +46,7 @@ pub struct Model {
     plan: Plan,
     plan_inputs: PlanInputs,
     lender: Lender,
+    live: LiveView,
     backend: Backend,
     cpus: Option<CpuList>,
     hotlist: PathBuf,
@@ -69,6 +72,8 @@ pub struct Model {
 #[derive(Clone)]
 struct Snapshot {
     stats: Stats,
+    /// The part of `stats` that comes from n-gram tables.
+    row_stats: Stats,
     profile: Profile,
     direct_io: bool,
 }
@@ -80,7 +85,9 @@ impl Snapshot {
         let mut stats = cache.stats();
         stats.bytes_read += trunk_stream.bytes_read();
         scratch.tables.iter().for_each(|tables| tables.add_stats(&mut stats));
-        Self { stats, profile: profiler.profile.clone(), direct_io }
+        let mut row_stats = Stats::default();
+        scratch.tables.iter().for_each(|tables| tables.add_stats(&mut row_stats));
+        Self { stats, row_stats, profile: profiler.profile.clone(), direct_io }
     }
 }
 

@@ -96,6 +96,7 @@ impl Model {
             plan,
             plan_inputs: PlanInputs { options: options.clone(), tokenizer_bytes, ram },
             lender,
+            live: super::LiveView::of(&runtime),
             backend: runtime.engine.backend(),
             cpus: options.cpus.clone(),
             hotlist,

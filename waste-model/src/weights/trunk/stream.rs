@@ -1,6 +1,7 @@
 //! The part of the trunk that is read on every pass.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use parking_lot::Mutex;
 use waste_format::TrunkEntry;
@@ -42,6 +43,8 @@ pub(crate) struct TrunkStream {
     layers: Vec<usize>,
     /// What the reader threads found when they last read each window.
     verdicts: Arc<[Mutex<Result<()>>]>,
+    /// The bytes of all windows that have arrived. Other threads may look at it during a pass.
+    pub arrived_bytes: Arc<AtomicU64>,
 }
 
 impl TrunkStream {
@@ -58,13 +61,16 @@ impl TrunkStream {
         let windows = streamed.iter().map(|layer| layer.window.clone()).collect();
         let (checks, found) =
             (ReadChecks::new(options.check_policy(), layers.len()), verdicts.clone());
+        let arrived_bytes = Arc::<AtomicU64>::default();
+        let arrived = arrived_bytes.clone();
         let inspect = move |file: &DirectFile, window: usize, bytes: &[u8]| {
+            arrived.fetch_add(bytes.len() as u64, Relaxed);
             let check = |stamp| streamed[window].check(file, stamp, bytes);
             *found[window].lock() = checks.after_read(file, window, check);
         };
         let ring = (!layers.is_empty())
             .then(|| Ring::inspected(file, windows, drives, options.timeout(), inspect));
-        Ok(Self { ring: ring.transpose()?, layers, verdicts })
+        Ok(Self { ring: ring.transpose()?, layers, verdicts, arrived_bytes })
     }
 
     /// Waits for a layer's bytes, and fails if their check did.

@@ -5,23 +5,25 @@
 
 use std::time::Duration;
 
-use waste_model::Model;
-use waste_model::format::model::Attention;
+use waste_format::model::Attention;
+
+use crate::Model;
 
 /// Batches that span this many positions count as much as the guess.
 const TRUSTED_SPAN: f64 = 1024.0;
 /// A weight takes about half a byte.
 const WEIGHTS_PER_BYTE: f64 = 2.0;
 
-/// What the estimate needs to know of a model.
-#[derive(Clone, Copy)]
-pub struct Shape {
+/// How the cost of a model's prefill grows with the position, as far as its shape tells.
+#[derive(Clone, Copy, Debug)]
+pub struct PrefillCost {
     layers: usize,
     /// The share of a first token's cost that each position adds.
     growth: f64,
 }
 
-impl Shape {
+impl PrefillCost {
+    /// The guess for an open model.
     pub fn of(model: &Model) -> Self {
         let (layers, plan) = (&model.manifest().model().layers, model.plan());
         // The other kinds of attention read a bounded number of positions.
@@ -38,13 +40,14 @@ impl Shape {
         Self { layers: layers.len(), growth: multiply_adds.sum::<usize>() as f64 / weights }
     }
 
+    /// The number of layers that each batch goes through.
     pub fn layers(self) -> usize {
         self.layers
     }
 }
 
 /// The measured part of one batch.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Debug, Default)]
 struct Batch {
     tokens: f64,
     /// The mean position of those.
@@ -54,9 +57,10 @@ struct Batch {
     seconds: f64,
 }
 
-/// Follows one prefill, a layer at a time.
+/// Follows one prefill, a layer at a time, and estimates how long the rest will take.
+#[derive(Clone, Debug)]
 pub struct TimeLeft {
-    shape: Shape,
+    shape: PrefillCost,
     /// The positions at which the present batch starts and the prompt ends.
     start: f64,
     end: f64,
@@ -68,7 +72,7 @@ pub struct TimeLeft {
 
 impl TimeLeft {
     /// For the positions that are left, whose first batch has been through some layers already.
-    pub fn new(shape: Shape, positions: std::ops::Range<usize>, layer: usize) -> Self {
+    pub fn new(shape: PrefillCost, positions: std::ops::Range<usize>, layer: usize) -> Self {
         let (start, end) = (positions.start as f64, positions.end as f64);
         Self { shape, start, end, layer, present: Batch::default(), finished: Vec::new() }
     }
@@ -129,7 +133,7 @@ mod tests {
         let seconds = |start: usize| 1.0 + (start + BATCH / 2) as f64 / 5000.0;
         let steps = positions.clone().step_by(BATCH).flat_map(|start| [seconds(start); LAYERS]);
         let steps = Vec::from_iter(steps.skip(layer));
-        let mut left = TimeLeft::new(Shape { layers: LAYERS, growth }, positions, layer);
+        let mut left = TimeLeft::new(PrefillCost { layers: LAYERS, growth }, positions, layer);
         assert_eq!(left.estimate(), None);
         let error = |step: usize| {
             left.add_layer(BATCH as u64, Duration::from_secs_f64(steps[step]));
