@@ -1,5 +1,7 @@
 //! An HTTP server for one WASTE model, in OpenAI's, Anthropic's and Ollama's protocols.
 //!
+//! A browser gets a page at `/` to chat in.
+//!
 //! One thread handles HTTP, a few prepare requests, one schedules forward passes, and a few write
 //! checkpoints. Requests share passes, and start from the longest prefix that has been computed before.
 //!
@@ -29,6 +31,7 @@ mod server;
 mod settings;
 mod shared;
 mod turns;
+mod web;
 
 pub use server::{Error, Server};
 pub use settings::Settings;

@@ -37,6 +37,8 @@ pub(crate) struct Metrics {
     pub prompt_tokens: Metric,
     pub cached_tokens: Metric,
     pub generated_tokens: Metric,
+    /// The prompt tokens that have been computed, each counted once for each layer that it has passed.
+    pub prompt_token_layers: Metric,
     pub passes: Metric,
     pub pass_tokens: Metric,
     pub pauses: Metric,

@@ -103,11 +103,13 @@ impl Server {
         let Self { shared, prefixes, budget } = self;
         thread::scope(|scope| {
             // Its tasks keep the workers alive, so it must be dropped before the scope waits for them.
-            let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+            let mut runtime = tokio::runtime::Builder::new_current_thread();
+            // Its one thread for blocking work writes and removes the page's replies, in order.
+            let runtime = runtime.max_blocking_threads(1).enable_all().build()?;
             let workers = WorkerPools::spawn(scope, &shared.limits)?;
             let scheduler = scheduler::spawn(scope, &shared, prefixes, budget.state)?;
             let (thread, stop_guard) = (scheduler.thread, scheduler.stop_guard);
-            let app = App::new(shared.clone(), scheduler.queue, workers);
+            let app = App::new(shared.clone(), scheduler.queue, workers, listener.local_addr()?);
             let is_over = || should_stop() || thread.is_finished();
             // Clients are told of the shutdown when the scheduler has finished its layer.
             let stop_work = async || {

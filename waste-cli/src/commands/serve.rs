@@ -1,6 +1,6 @@
 //! The `waste serve` command.
 
-use std::net::TcpListener;
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
 
 use anyhow::{Context, Result};
 use waste_model::Model;
@@ -53,9 +53,20 @@ pub fn serve(args: &Serve) -> Result<()> {
     interrupt::stop_before_termination()?;
     interrupt::allow(|| {
         notice(format_args!("serving {} at http://{address}/v1", server.model_id()));
+        notice(format_args!("to chat in a browser, open {}", page_url(address)));
         server.run(listener, || interrupt::check().is_break())
     })?;
     Ok(())
+}
+
+/// The page's address on this machine. Browsers refuse the addresses that stand for all interfaces.
+fn page_url(mut address: SocketAddr) -> String {
+    match address.ip().to_canonical() {
+        ip if !ip.is_unspecified() => {}
+        ip if ip.is_ipv4() => address.set_ip(Ipv4Addr::LOCALHOST.into()),
+        _ => address.set_ip(Ipv6Addr::LOCALHOST.into()),
+    }
+    format!("http://{address}/")
 }
 
 /// Warns of the defaults for requests that this model has no use for.
@@ -120,4 +131,18 @@ fn settings(args: &Serve) -> Settings {
         settings = settings.state_memory(bytes);
     }
     args.allow_origin.iter().fold(settings, |settings, origin| settings.allow_origin(origin))
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn the_page_s_address_is_one_that_a_browser_opens() {
+        for (bound, url) in [
+            ("0.0.0.0:8000", "http://127.0.0.1:8000/"),
+            ("[::]:8000", "http://[::1]:8000/"),
+            ("192.0.2.7:81", "http://192.0.2.7:81/"),
+        ] {
+            assert_eq!(super::page_url(bound.parse().unwrap()), url);
+        }
+    }
 }

@@ -1,5 +1,6 @@
 //! The state that the handlers of all routes share.
 
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::time::Instant;
@@ -12,6 +13,7 @@ use crate::memory::Purpose;
 use crate::protocols::Conventions;
 use crate::scheduler::RequestQueue;
 use crate::shared::Shared;
+use crate::web::KeptReplies;
 
 /// The HTTP side of a server: its workers, its way to the scheduler, and the memory that is free.
 pub(crate) struct App {
@@ -27,12 +29,22 @@ pub(crate) struct App {
     /// It has a permit for each KiB that large responses may take until they have been sent.
     response_memory: Arc<Semaphore>,
     pub(super) started: Instant,
+    pub(super) page_replies: KeptReplies,
+    /// Whether only this machine can reach the server.
+    pub(super) is_on_loopback: bool,
 }
 
 impl App {
-    pub fn new(shared: Arc<Shared>, queue: RequestQueue, workers: WorkerPools) -> Self {
+    pub fn new(
+        shared: Arc<Shared>,
+        queue: RequestQueue,
+        workers: WorkerPools,
+        address: SocketAddr,
+    ) -> Self {
         let limits = shared.limits;
         Self {
+            page_replies: KeptReplies::open(&shared),
+            is_on_loopback: address.ip().to_canonical().is_loopback(),
             shared,
             queue,
             workers,

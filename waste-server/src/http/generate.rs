@@ -2,7 +2,7 @@
 
 use axum::response::Response;
 
-use super::app::Context;
+use super::app::{App, Context};
 use super::body::count_values;
 use super::respond::{self, Permits};
 use crate::api::{ApiError, Result, invalid};
@@ -10,16 +10,30 @@ use crate::memory::Purpose;
 use crate::prepare::{Grammar, GrammarSource, PreparedRequest};
 use crate::protocols::Encoder;
 
-/// Finds room for a request, compiles its grammar, queues it, and starts to send its response.
+/// Queues a request, and starts to send its response.
 pub(super) async fn generate(
     cx: &Context,
     mut request: PreparedRequest,
     grammar: Option<GrammarSource>,
     encoder: Encoder,
 ) -> Result<Response> {
-    let (app, limits) = (&cx.app, cx.app.shared.limits);
+    let permits = admit(&cx.app, &mut request, grammar).await?;
+    let events = cx.app.queue.submit(request)?;
+    match encoder {
+        Encoder::Whole(encoder) => respond::whole(cx, events, encoder, permits).await,
+        Encoder::Stream(encoder) => Ok(respond::stream(cx, events, encoder, permits)),
+    }
+}
+
+/// Finds room for a request and compiles its grammar, so that it can be queued.
+pub(super) async fn admit(
+    app: &App,
+    request: &mut PreparedRequest,
+    grammar: Option<GrammarSource>,
+) -> Result<Permits> {
+    let limits = app.shared.limits;
     if request.response_bytes() > limits.bytes(Purpose::Responses) {
-        return Err(response_too_large(&request));
+        return Err(response_too_large(request));
     }
     let slots_for = |bytes: usize| bytes.div_ceil(limits.slot_bytes()).min(limits.queue_slots);
     let (bytes, reserved) = (request.bytes(), app.shared.request_memory.reserved);
@@ -42,11 +56,7 @@ pub(super) async fn generate(
         });
         request.grammar = compiled.await?;
     }
-    let events = app.queue.submit(request)?;
-    match encoder {
-        Encoder::Whole(encoder) => respond::whole(cx, events, encoder, permits).await,
-        Encoder::Stream(encoder) => Ok(respond::stream(cx, events, encoder, permits)),
-    }
+    Ok(permits)
 }
 
 /// Blames the limit of the replies, unless the prompts that the response repeats are the larger part.

@@ -8,24 +8,21 @@ use sha2::{Digest, Sha256};
 use subtle::ConstantTimeEq;
 
 use super::app::Context;
-use super::{body, respond};
+use super::{body, origin, page, respond};
 use crate::Settings;
 use crate::api::{ApiError, ErrorKind};
 
 /// Lets a request through to its route or refuses it, and counts the response.
-///
-/// A browser names the page's origin in every request that can change anything. This server has no
-/// pages, so no origin is its own, even one that resolves to its address.
 pub(super) async fn guard(State(cx): State<Context>, request: Request, next: Next) -> Response {
     let (settings, headers) = (&cx.app.shared.settings, request.headers());
-    let origin = headers.get(header::ORIGIN).cloned();
-    let is_foreign = origin.as_ref().is_some_and(|origin| !is_allowed(settings, origin));
-    let is_open = request.uri().path().trim_end_matches('/') == "/health";
+    let verdict = origin::check(settings, cx.app.is_on_loopback, &request);
+    let allowed = headers.get(header::ORIGIN).filter(|_| matches!(verdict, Ok(true))).cloned();
+    let is_open =
+        request.uri().path().trim_end_matches('/') == "/health" || page::is_public(&request);
 
-    let mut response = if is_foreign {
-        let message = "requests from web pages are refused; --allow-origin allows an origin";
-        refuse(&cx, request, &ApiError::new(ErrorKind::OriginNotAllowed, message))
-    } else if origin.is_some() && request.method() == Method::OPTIONS {
+    let mut response = if let Err(error) = &verdict {
+        refuse(&cx, request, error)
+    } else if allowed.is_some() && request.method() == Method::OPTIONS {
         preflight(headers)
     } else if is_open || has_right_key(&cx, headers) {
         next.run(request).await
@@ -34,11 +31,11 @@ pub(super) async fn guard(State(cx): State<Context>, request: Request, next: Nex
             format!("the API key is missing or wrong; send `{}`", cx.conventions.api_key_example);
         refuse(&cx, request, &ApiError::new(ErrorKind::Unauthorized, message))
     };
-    if let Some(origin) = origin.filter(|_| !is_foreign) {
+    if let Some(origin) = allowed {
         let headers = response.headers_mut();
         headers.insert(header::ACCESS_CONTROL_ALLOW_ORIGIN, origin);
         headers.insert(header::ACCESS_CONTROL_EXPOSE_HEADERS, header::RETRY_AFTER.into());
-        headers.insert(header::VARY, header::ORIGIN.into());
+        headers.append(header::VARY, header::ORIGIN.into());
     }
     cx.app.shared.metrics.count_response(response.status().as_u16());
     response
@@ -48,11 +45,6 @@ pub(super) async fn guard(State(cx): State<Context>, request: Request, next: Nex
 pub(super) fn refuse(cx: &Context, request: Request, error: &ApiError) -> Response {
     body::discard(request.into_body());
     respond::error(cx, error)
-}
-
-fn is_allowed(settings: &Settings, origin: &HeaderValue) -> bool {
-    let matches = |known: &String| known.as_bytes().eq_ignore_ascii_case(origin.as_bytes());
-    settings.origins.iter().any(|known| known == "*" || matches(known))
 }
 
 /// Every route also takes `x-api-key`, since clients that send it use routes of other protocols, such
@@ -73,7 +65,7 @@ fn preflight(asked: &HeaderMap) -> Response {
     let mut headers = HeaderMap::new();
     headers.insert(
         header::ACCESS_CONTROL_ALLOW_METHODS,
-        HeaderValue::from_static("GET, POST, DELETE"),
+        HeaderValue::from_static("GET, POST, PUT, DELETE"),
     );
     headers.insert(header::ACCESS_CONTROL_MAX_AGE, 600.into());
     if let Some(names) = asked.get(header::ACCESS_CONTROL_REQUEST_HEADERS) {

@@ -4,6 +4,8 @@ mod app;
 mod body;
 mod generate;
 mod guard;
+mod origin;
+mod page;
 mod repair;
 mod respond;
 mod routes;
@@ -44,7 +46,8 @@ pub(crate) async fn serve(
     listener.set_nonblocking(true)?;
     let listener = TcpListener::from_std(listener)?;
     let free_connections = Arc::new(Semaphore::new(app.shared.limits.connections));
-    let service = TowerToHyperService::new(routes::router(&app.into(), protocols));
+    let app = Arc::new(app);
+    let service = TowerToHyperService::new(routes::router(&app, protocols));
     let (connections, mut clock) = (GracefulShutdown::new(), interval(POLL_INTERVAL));
     let mut builder = http1::Builder::new();
     builder
@@ -72,6 +75,7 @@ pub(crate) async fn serve(
     }
     drop(listener);
     stop_work().await;
+    let _ = timeout(SHUTDOWN_TIMEOUT, app.page_replies.all_ended()).await;
     let _ = timeout(SHUTDOWN_TIMEOUT, connections.shutdown()).await;
     Ok(())
 }

@@ -19,7 +19,7 @@ use crate::scheduler::EventStream;
 /// How long the headers of a whole response wait, so that a quick failure still has its status.
 const HEADER_DELAY: Duration = Duration::from_secs(1);
 /// This header keeps nginx from holding back the parts of a response.
-const NO_BUFFERING: (&str, &str) = ("x-accel-buffering", "no");
+pub(super) const NO_BUFFERING: (&str, &str) = ("x-accel-buffering", "no");
 
 /// A request's shares of the server's limits. They are held until its response has been sent.
 pub(super) struct Permits {
@@ -53,7 +53,7 @@ pub(super) fn error(cx: &Context, error: &ApiError) -> Response {
     response
 }
 
-fn status(kind: ErrorKind) -> StatusCode {
+pub(super) fn status(kind: ErrorKind) -> StatusCode {
     match kind {
         ErrorKind::InvalidRequest
         | ErrorKind::ContextLengthExceeded

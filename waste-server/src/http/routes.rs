@@ -12,19 +12,19 @@ use serde_json::{Value, json};
 
 use super::app::{App, Context};
 use super::generate::generate;
-use super::{body, guard, respond};
+use super::{body, guard, page, respond};
 use crate::api::{ApiError, ErrorKind, Result};
 use crate::prepare::prepare;
 use crate::protocols::{Generation, Handler, Listing, Outcome, Protocol, Route};
 use crate::shared::Shared;
 
 /// Each protocol's routes are guarded, and fail, by that protocol's conventions. The first protocol
-/// also covers all other paths.
+/// also covers the page's routes and all other paths.
 pub(super) fn router(app: &Arc<App>, protocols: Vec<Protocol>) -> Router {
     let routers = protocols.into_iter().enumerate().map(|(number, protocol)| {
         let mut router = Router::new();
         if number == 0 {
-            router = add_route(router, "/health", get(health));
+            router = add_route(page::routes(), "/health", get(health));
             router = add_route(router, "/metrics", get(metrics)).fallback(unknown);
         }
         for Route { method, path, handler } in protocol.routes {
@@ -80,7 +80,9 @@ async fn handle(cx: &Context, request: Request, handler: Handler) -> Result<Resp
                 Outcome::Answer(json) => Ok(respond::json(json)),
             }
         }
-        Handler::Text(text) => Ok(text.into_response()),
+        // Browsers get the page at the path at which Ollama's clients look for a text.
+        Handler::Text(_) if page::is_for_index(&request) => page::index(request.headers()),
+        Handler::Text(text) => Ok(([(header::VARY, "accept")], text).into_response()),
         Handler::Missing(reason) => {
             let message = format!("{}: {reason}", no_route(&request));
             Ok(guard::refuse(cx, request, &ApiError::new(ErrorKind::NotFound, message)))
@@ -88,14 +90,14 @@ async fn handle(cx: &Context, request: Request, handler: Handler) -> Result<Resp
     }
 }
 
-/// Calls `work` with a route's input. For a `POST` that is the body, and a worker thread does the
-/// work. For any other method it is an object of the path's parameters.
-async fn with_input<T: Send + 'static>(
+/// Calls `work` with a route's input. For a `POST` or a `PUT` that is the body, and a worker thread
+/// does the work. For any other method it is an object of the path's parameters.
+pub(super) async fn with_input<T: Send + 'static>(
     app: &App,
     mut request: Request,
     work: impl FnOnce(&Arc<Shared>, Value) -> Result<T> + Send + 'static,
 ) -> Result<T> {
-    if request.method() != Method::POST {
+    if ![Method::POST, Method::PUT].contains(request.method()) {
         let parameters = request.extract_parts::<Path<BTreeMap<String, String>>>().await;
         let parameters = parameters.map(|Path(parameters)| parameters).unwrap_or_default();
         return work(&app.shared, parameters.into_iter().collect());

@@ -49,12 +49,14 @@ pub(crate) enum Purpose {
     Scores,
     /// The tokens of recent replies. It holds eight whole contexts of them.
     Replies,
+    /// The text of the page's finished replies. That of a running one lies in its slot of the queue.
+    PageReplies,
     /// The decoded images of the requests that are being prepared.
     Images,
 }
 
 impl Purpose {
-    pub const ALL: [Self; 9] = [
+    pub const ALL: [Self; 10] = [
         Self::Reading,
         Self::Preparing,
         Self::Compiling,
@@ -63,6 +65,7 @@ impl Purpose {
         Self::Store,
         Self::Scores,
         Self::Replies,
+        Self::PageReplies,
         Self::Images,
     ];
 }
@@ -176,6 +179,7 @@ impl RequestLimits {
             Purpose::Store => self.for_either(|_, body| body),
             Purpose::Scores => (1 << 20) + 320 * context,
             Purpose::Replies => (1 << 20) + 32 * context,
+            Purpose::PageReplies => 2 << 20,
             Purpose::Images if self.takes_images => {
                 self.heavy_workers * POSITION_IMAGE_BYTES * context
             }

@@ -11,12 +11,13 @@ mod openai;
 mod protocol;
 mod responses;
 mod sampling;
-mod sse;
+pub(crate) mod sse;
 mod stamps;
 #[cfg(test)]
 mod tests;
 mod thinking;
 
+pub(crate) use self::openai::chat_request;
 pub(crate) use self::protocol::{
     Conventions, Encoder, Generation, Handler, JsonParts, Listing, Outcome, Protocol, Route,
     StreamEncoder, WholeEncoder,

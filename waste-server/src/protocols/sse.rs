@@ -6,13 +6,13 @@ use std::iter::once;
 use super::protocol::JsonParts;
 
 /// The `Content-Type` of a stream of events.
-pub(super) const CONTENT_TYPE: &str = "text/event-stream";
+pub(crate) const CONTENT_TYPE: &str = "text/event-stream";
 
 /// A comment, which clients ignore.
-pub(super) const KEEP_ALIVE: &str = ": keep-alive\n\n";
+pub(crate) const KEEP_ALIVE: &str = ": keep-alive\n\n";
 
 /// An event without a name. `data` must be one line, as compact JSON is.
-pub(super) fn event(data: impl Display) -> String {
+pub(crate) fn event(data: impl Display) -> String {
     format!("data: {data}\n\n")
 }
 

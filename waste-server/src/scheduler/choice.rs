@@ -168,6 +168,7 @@ impl<'a> Choice<'a> {
             if let Some(token) = delta.token {
                 key.extend(&[token]);
                 shared.metrics.generated_tokens.add(1);
+                handle.report_token();
             }
             *has_calls |= !delta.calls.is_empty();
             thoughts.add(&delta);

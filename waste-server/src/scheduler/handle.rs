@@ -7,13 +7,14 @@ use std::thread::{Builder, Scope, ScopedJoinHandle};
 
 use crossbeam_channel::{Sender, bounded, unbounded};
 use tokio::sync::mpsc::unbounded_channel;
+use tokio::sync::watch;
 use waste_model::Prefixes;
 
 use super::Scheduler;
 use super::events::EventStream;
 use super::submission::Submission;
 use super::writers::Writers;
-use crate::api::{ApiError, Result};
+use crate::api::{ApiError, ReplyProgress, Result};
 use crate::memory::StateMemory;
 use crate::prepare::PreparedRequest;
 use crate::shared::Shared;
@@ -56,10 +57,19 @@ pub(crate) struct RequestQueue {
 impl RequestQueue {
     /// Queues a request, and returns the events of its replies.
     pub fn submit(&self, request: PreparedRequest) -> Result<EventStream> {
+        self.submit_watched(request, None)
+    }
+
+    /// Does the same, and keeps `progress` up to date. That is meant for a request of one reply.
+    pub fn submit_watched(
+        &self,
+        request: PreparedRequest,
+        progress: Option<watch::Sender<ReplyProgress>>,
+    ) -> Result<EventStream> {
         let (events, receiver) = unbounded_channel();
         let stream = EventStream::new(self.shared.clone(), &request, receiver);
         let first_token = stream.state().first_token.clone();
-        let submission = Submission { request, events, first_token };
+        let submission = Submission { request, events, first_token, progress };
         self.sender.send(submission).map_err(|_| ApiError::stopping())?;
         self.shared.has_new_work.store(true, SeqCst);
         Ok(stream)

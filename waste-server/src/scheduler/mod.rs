@@ -130,6 +130,7 @@ impl<'a> Scheduler<'a> {
             self.drop_abandoned();
             self.admit();
             self.update_metrics();
+            self.report_stages();
             has_worked = self.step();
         }
         drop(inbox);

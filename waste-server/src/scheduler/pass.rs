@@ -4,8 +4,7 @@
 //! layers so that decoding and prefill each get half of the time. Images count as prefill, and are
 //! encoded one block of the vision tower at a time.
 
-use std::ops::{ControlFlow, Range};
-use std::rc::Rc;
+use std::ops::ControlFlow;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Instant;
 
@@ -14,7 +13,7 @@ use waste_model::{Error, Observer, Progress};
 use super::Scheduler;
 use super::echo::PassScores;
 use super::job::Job;
-use super::progress::PrefillProgress;
+use super::progress::PromptChunk;
 use super::submission::ReplyHandle;
 use crate::shared::Shared;
 
@@ -195,8 +194,8 @@ impl Scheduler<'_> {
         let mut jobs: Vec<&mut Job> =
             self.jobs.iter_mut().enumerate().filter_map(is_member).collect();
         jobs.iter_mut().for_each(|job| job.last_pass = self.passes);
-        let logged = jobs.iter().filter(|job| job.is_prefilling && shared.settings.log);
-        let prompts = logged.map(|job| PromptChunk {
+        let prompts = jobs.iter().filter(|job| job.is_prefilling).map(|job| PromptChunk {
+            handle: job.choice.handle.clone(),
             progress: job.progress.clone(),
             positions: job.session.tokens().len()..job.session.tokens().len() + job.chunk(plan),
         });
@@ -232,14 +231,8 @@ impl Scheduler<'_> {
     }
 }
 
-/// The part of a prompt that is in a pass.
-struct PromptChunk {
-    progress: Rc<PrefillProgress>,
-    positions: Range<usize>,
-}
-
 /// Stops a pass between two layers, when its time is up or nobody wants its result. It also
-/// scores the prompts that ask for that, and logs the progress of long ones.
+/// scores the prompts that ask for that, and reports the progress of all prompts.
 struct PassObserver<'a> {
     shared: &'a Shared,
     handles: Vec<ReplyHandle>,
@@ -278,12 +271,7 @@ impl Observer for PassObserver<'_> {
 
     fn progress(&mut self, progress: Progress) -> ControlFlow<()> {
         let layer = (progress.done / self.tokens) as usize;
-        for PromptChunk { progress, positions } in &self.prompts {
-            let part = (positions.len() * layer) as f64 / self.shared.layers() as f64;
-            if let Some(line) = progress.line(positions.start as f64 + part, Instant::now()) {
-                tracing::info!("{line}");
-            }
-        }
+        self.prompts.iter().for_each(|chunk| chunk.reach_layer(self.shared, layer));
         let should_stop = match self.slice {
             _ if self.shared.is_stopping.load(SeqCst) => true,
             // Stopping would cost the other replies their token.

@@ -5,8 +5,9 @@ use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
 use tokio::sync::mpsc::UnboundedSender;
+use tokio::sync::watch;
 
-use crate::api::{ReplyEvent, Result};
+use crate::api::{ReplyEvent, ReplyProgress, Result};
 use crate::prepare::{PreparedPrompt, PreparedRequest};
 
 /// A request, with the channel for its events. The client has left once that channel is closed.
@@ -16,6 +17,8 @@ pub(super) struct Submission {
     pub events: UnboundedSender<Result<(usize, ReplyEvent)>>,
     /// When the first token of any reply was chosen, for the response to report.
     pub first_token: Arc<OnceLock<Instant>>,
+    /// Where the progress of its only reply goes, if its client watches that.
+    pub progress: Option<watch::Sender<ReplyProgress>>,
 }
 
 /// The scheduler's handle on one of the replies that a request asks for.

@@ -156,7 +156,7 @@ fn only_allowed_origins_are_served() {
             format!("Origin: {origin}\r\nAccess-Control-Request-Headers: authorization\r\n");
         Response::of(server.client.send(line, &headers, b""))
     };
-    for origin in ["http://other.test", "null", "http://test", "http://app.test.other.test"] {
+    for origin in ["http://other.test", "null", "http://test:81", "http://app.test.other.test"] {
         for line in ["POST /v1/completions", "OPTIONS /v1/completions", "GET /health"] {
             let response = from(line, origin);
             assert!(response.status == 403 && !response.head.contains("access-control"));

@@ -49,6 +49,6 @@ pub(super) fn protocol() -> Protocol {
 }
 
 /// Reads the body of a chat completion, for a protocol that has translated its own into one.
-pub(super) fn chat_request(shared: &Arc<Shared>, json: Value) -> Result<Request> {
+pub(crate) fn chat_request(shared: &Arc<Shared>, json: Value) -> Result<Request> {
     Ok(request::chat(shared, json)?.request)
 }
