@@ -8,6 +8,8 @@ use crate::output::notice;
 
 /// The exit code of a conversion that did its share of a container which still lacks other parts.
 const UNFINISHED: u8 = 3;
+/// The exit code of a complete batch that has error rows.
+const BAD_LINES: u8 = 4;
 
 /// Prints `error`, and returns its exit code.
 pub fn report(error: &anyhow::Error) -> ExitCode {
@@ -15,6 +17,7 @@ pub fn report(error: &anyhow::Error) -> ExitCode {
         Some(EarlyExit::ClosedPipe) => return ExitCode::SUCCESS,
         Some(EarlyExit::Interrupted) => return interrupt::EXIT_CODE.into(),
         Some(EarlyExit::Usage(_)) => 2,
+        Some(EarlyExit::BadLines(_)) => BAD_LINES,
         None if is_cancelled(error) => interrupt::EXIT_CODE,
         None => match error.downcast_ref() {
             Some(waste_convert::Error::Usage(_)) => 2,

@@ -18,12 +18,14 @@ pub enum EarlyExit {
     ClosedPipe,
     /// Ctrl-C ended the work, and the command has said so.
     Interrupted,
+    /// A batch is complete, and some of its lines have error rows.
+    BadLines(String),
 }
 
 impl Display for EarlyExit {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.write_str(match self {
-            Self::Usage(message) => message,
+            Self::Usage(message) | Self::BadLines(message) => message,
             Self::ClosedPipe => "standard output is closed",
             Self::Interrupted => "interrupted",
         })

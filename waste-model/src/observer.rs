@@ -53,6 +53,13 @@ pub struct Progress {
     pub total: u64,
 }
 
+impl Progress {
+    /// For work outside this crate that reports to the same [`Observer`].
+    pub fn new(stage: Stage, done: u64, total: u64) -> Self {
+        Self { stage, done, total }
+    }
+}
+
 /// A prompt that is about to go through the model.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]

@@ -5,6 +5,8 @@
 //! One thread handles HTTP, a few prepare requests, one schedules forward passes, and a few write
 //! checkpoints. Requests share passes, and start from the longest prefix that has been computed before.
 //!
+//! A [`batch`] answers a file of the same requests, with no socket.
+//!
 //! ```no_run
 //! use waste_model::Options;
 //! use waste_server::{Server, Settings};
@@ -20,6 +22,7 @@
 // `prepare` makes tokens of it, and `scheduler` generates its replies. Their events go back through
 // the same protocol, and `replay` keeps their tokens for the prompts that follow.
 mod api;
+pub mod batch;
 mod http;
 mod memory;
 mod metrics;

@@ -28,9 +28,9 @@ pub enum Error {
 
 /// A model that is ready to be served.
 pub struct Server {
-    shared: Arc<Shared>,
-    prefixes: Prefixes,
-    budget: Budget,
+    pub(crate) shared: Arc<Shared>,
+    pub(crate) prefixes: Prefixes,
+    pub(crate) budget: Budget,
 }
 
 impl Server {

@@ -1,5 +1,6 @@
 //! Defines and parses the command line.
 
+mod batch;
 mod convert;
 mod download;
 mod sampling;
@@ -14,6 +15,7 @@ use clap::error::{ContextKind, ErrorKind};
 use clap::{Args, CommandFactory, FromArgMatches, Parser};
 use waste_convert::HubId;
 
+pub use self::batch::Batch;
 pub use self::convert::{Convert, Formats};
 pub use self::download::Download;
 pub use self::serve::Serve;
@@ -37,6 +39,8 @@ pub enum Command {
     Chat(ModelArgs),
     /// Serve the model over HTTP, in OpenAI's, Anthropic's and Ollama's protocols
     Serve(Serve),
+    /// Answer a file of requests, in the JSONL of OpenAI's Batch API
+    Batch(Batch),
     /// Show the likeliest tokens after a raw prompt
     Eval(Eval),
     /// Turn text into token ids

@@ -35,6 +35,10 @@ fn has_shared_options(command: &Command) -> bool {
 
 /// Whether one of the shared options can have an effect in `command`.
 fn uses(command: &str, arg: &Arg) -> bool {
+    // A batch has a file of requests in place of a socket, and otherwise takes what a server does.
+    if command == "batch" {
+        return arg.get_id() == "file" || uses("serve", arg);
+    }
     let converses = matches!(command, "run" | "chat");
     let describes = matches!(command, "plan" | "info");
     let runs = converses || matches!(command, "eval" | "bench" | "perplexity" | "serve");
@@ -102,8 +106,8 @@ impl Invocation<'_> {
             ("run" | "eval", "max_patches") => without("image"),
             ("plan", "no_direct_io" | "verify" | "no_verify") => without("measure"),
             ("serve", "json") => without("plan"),
-            ("serve", "state_limit") => without("state_dir"),
-            ("serve", "allow_local_images" | "max_patches") => without("vision"),
+            ("serve" | "batch", "state_limit") => without("state_dir"),
+            ("serve" | "batch", "allow_local_images" | "max_patches") => without("vision"),
             ("tokenize" | "render", "text") | ("detokenize", "ids") => beside("file"),
             ("convert", "trunk_bits") => beside("trunk8"),
             ("convert", "effort") if self.keeps_experts() => {

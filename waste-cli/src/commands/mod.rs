@@ -1,5 +1,6 @@
 //! The commands, with one module for each.
 
+mod batch;
 mod bench;
 mod chat;
 mod conversation;
@@ -40,6 +41,7 @@ fn execute(command: Command) -> Result<()> {
         Command::Run(args) => run::run(&args),
         Command::Chat(args) => chat::chat(&args.shared),
         Command::Serve(args) => serve::serve(&args),
+        Command::Batch(args) => batch::batch(&args),
         Command::Eval(args) => eval::eval(&args),
         Command::Tokenize(args) => tokens::tokenize(&args),
         Command::Detokenize(args) => tokens::detokenize(&args),

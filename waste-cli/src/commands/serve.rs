@@ -70,7 +70,7 @@ fn page_url(mut address: SocketAddr) -> String {
 }
 
 /// Warns of the defaults for requests that this model has no use for.
-fn warn_of_unused_defaults(model: &Model, flags: &Shared) -> Result<()> {
+pub fn warn_of_unused_defaults(model: &Model, flags: &Shared) -> Result<()> {
     let (tokenizer, reply) = (model.tokenizer()?, &flags.reply);
     if (reply.thinking || reply.thinking_effort.is_some()) && !tokenizer.can_think() {
         notice("warning: --thinking has no effect, since the model has no think channel");
@@ -94,25 +94,15 @@ fn key(args: &Serve) -> Option<&str> {
     args.api_key.as_deref().filter(|key| !key.trim().is_empty())
 }
 
-fn settings(args: &Serve) -> Settings {
-    let flags = &args.shared;
+/// The settings that follow from the options which `serve` and `batch` share.
+pub fn request_defaults(flags: &Shared) -> Settings {
     let (reply, sampling) = (&flags.reply, flags.reply.sampling);
     let mut settings = Settings::default()
         .sampling(move |defaults| sampling.apply(defaults))
         .template_variables(reply.chat_template_kwargs.clone().unwrap_or_default())
-        .thinking(!flags.reply.no_thinking)
-        .allow_local_images(args.allow_local_images)
-        .parse_special(args.parse_special)
-        .parallel(args.parallel)
-        .queue(args.queue)
-        .state_limit(args.state_limit)
-        .log(!flags.quiet);
-    let hub_id = || models::hub_id(&flags.model).map(|_| flags.model.display().to_string());
-    if let Some(id) = args.model_id.clone().or_else(hub_id) {
+        .thinking(!flags.reply.no_thinking);
+    if let Some(id) = models::hub_id(&flags.model).map(|_| flags.model.display().to_string()) {
         settings = settings.model_id(id);
-    }
-    if let Some(key) = key(args) {
-        settings = settings.api_key(key);
     }
     if let Some(tokens) = flags.reply.max_tokens {
         settings = settings.max_tokens(tokens);
@@ -123,6 +113,23 @@ fn settings(args: &Serve) -> Settings {
     if reply.thinking || reply.thinking_effort.is_some() {
         let effort = reply.thinking_effort.as_ref().and_then(|word| word.parse().ok());
         settings = settings.always_think(effort);
+    }
+    settings
+}
+
+fn settings(args: &Serve) -> Settings {
+    let mut settings = request_defaults(&args.shared)
+        .allow_local_images(args.allow_local_images)
+        .parse_special(args.parse_special)
+        .parallel(args.parallel)
+        .queue(args.queue)
+        .state_limit(args.state_limit)
+        .log(!args.shared.quiet);
+    if let Some(id) = &args.model_id {
+        settings = settings.model_id(id);
+    }
+    if let Some(key) = key(args) {
+        settings = settings.api_key(key);
     }
     if let Some(dir) = &args.state_dir {
         settings = settings.state_dir(dir);

@@ -1,6 +1,7 @@
 //! Tests of the binary, on containers with random weights.
 
 mod bad_input;
+mod batches;
 mod checkpoint;
 mod checks;
 mod conversations;

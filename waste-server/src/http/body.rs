@@ -139,7 +139,7 @@ fn malformed(reason: impl std::fmt::Display) -> ApiError {
 }
 
 /// Parses a JSON object within the limits, in UTF-8 or in UTF-16 with a byte order mark.
-pub(super) fn parse(shared: &Shared, bytes: Vec<u8>) -> Result<Value> {
+pub(crate) fn parse(shared: &Shared, bytes: Vec<u8>) -> Result<Value> {
     let max_values = shared.limits.json_values();
     shared.request_memory.cover_body(bytes.len(), 0);
     let text = decode_text(&bytes, Path::new("the body"))
@@ -164,7 +164,7 @@ pub(super) fn parse(shared: &Shared, bytes: Vec<u8>) -> Result<Value> {
 }
 
 /// An estimate of the number of values in JSON text.
-pub(super) fn count_values(json: &[u8]) -> usize {
+pub(crate) fn count_values(json: &[u8]) -> usize {
     measure(json).values
 }
 

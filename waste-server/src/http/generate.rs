@@ -60,7 +60,7 @@ pub(super) async fn admit(
 }
 
 /// Blames the limit of the replies, unless the prompts that the response repeats are the larger part.
-fn response_too_large(request: &PreparedRequest) -> ApiError {
+pub(crate) fn response_too_large(request: &PreparedRequest) -> ApiError {
     let generated: usize = request.prompts.iter().map(|prompt| prompt.max_tokens).sum();
     if request.echo && request.prompt_tokens() > generated {
         invalid(

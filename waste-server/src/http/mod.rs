@@ -24,6 +24,9 @@ use tokio::sync::Semaphore;
 use tokio::time::{interval, sleep, timeout};
 
 pub(crate) use self::app::App;
+pub(crate) use self::body::{count_values, parse as parse_body};
+pub(crate) use self::generate::response_too_large;
+pub(crate) use self::respond::status;
 pub(crate) use self::workers::WorkerPools;
 use crate::protocols::Protocol;
 

@@ -53,7 +53,7 @@ pub(super) fn error(cx: &Context, error: &ApiError) -> Response {
     response
 }
 
-pub(super) fn status(kind: ErrorKind) -> StatusCode {
+pub(crate) fn status(kind: ErrorKind) -> StatusCode {
     match kind {
         ErrorKind::InvalidRequest
         | ErrorKind::ContextLengthExceeded

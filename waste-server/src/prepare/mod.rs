@@ -16,11 +16,13 @@ mod overflow;
 mod prepared;
 mod rules;
 mod thinking;
+mod token_log;
 mod tokens;
 
 pub(crate) use self::grammar::{Grammar, GrammarSource};
 pub(crate) use self::overflow::{remedy, too_long};
 pub(crate) use self::prepared::{PreparedPrompt, PreparedRequest};
+pub(crate) use self::token_log::TokenLog;
 pub(crate) use self::tokens::{encode_up_to, refuse_unknown_ids};
 use crate::api::{ApiError, Input, Overflow, Request, Result, invalid};
 use crate::shared::Shared;
@@ -97,6 +99,7 @@ fn check_and_tokenize(
         origin: None,
         lasting: None,
         echo: false,
+        token_log: None,
         encoder_bytes,
     };
     let grammar = match input {

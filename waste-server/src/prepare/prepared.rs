@@ -1,10 +1,13 @@
 //! A request in the form in which the scheduler runs it.
 
+use std::sync::Arc;
+
 use serde_json::Value;
 use waste_model::vision::Picture;
 use waste_model::{PrefixKey, Sampling};
 
 use super::grammar::Grammar;
+use super::token_log::TokenLog;
 use crate::memory::scored_token_bytes;
 use crate::replay::Origin;
 
@@ -32,6 +35,8 @@ pub(crate) struct PreparedRequest {
     pub lasting: Option<usize>,
     /// Whether the content of each reply starts with its prompt.
     pub echo: bool,
+    /// Where its replies go on from, and where their tokens are kept, if its caller wants that.
+    pub token_log: Option<Arc<TokenLog>>,
     /// The memory that the response's encoder keeps of the request.
     pub encoder_bytes: usize,
 }

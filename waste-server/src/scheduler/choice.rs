@@ -56,6 +56,8 @@ impl<'a> Choice<'a> {
         key: PrefixKey,
         earlier: &[u32],
     ) -> Result<Self> {
+        let logged = handle.request().token_log.as_ref().map(|log| log.reply(handle.index));
+        let earlier = logged.as_deref().unwrap_or(earlier);
         let in_progress = empty_reply(shared, &handle)?;
         let echo = ScoredEcho::start(shared.tokenizer(), &handle);
         let mut choice = Self {
@@ -180,6 +182,9 @@ impl<'a> Choice<'a> {
         }
         if in_progress.finish_reason().is_some() {
             deliver(in_progress.end());
+        }
+        if let Some(log) = &handle.request().token_log {
+            log.update(handle.index, &key.tokens()[handle.prompt().tokens.len()..]);
         }
         *reason = in_progress.finish_reason().map(|finish| match finish {
             Finish::MaxTokens => FinishReason::Length,
