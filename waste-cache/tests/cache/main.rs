@@ -6,6 +6,7 @@ mod hotlist;
 mod loans;
 mod lookahead;
 mod model;
+mod monitor;
 mod policy;
 mod requests;
 mod rows;

@@ -1,13 +1,14 @@
 //! A trunk that streams, and mirrors: other places for the same bits.
 
 use std::fs;
+use std::ops::ControlFlow;
 use std::path::Path;
 
 use crate::support::{distance, record};
 use tempfile::{TempDir, tempdir};
 use waste_model::format::Manifest;
 use waste_model::format::synth::{self, Shape};
-use waste_model::{Error, Model, Options, Plan, Precision};
+use waste_model::{Error, Model, Observer, Options, Plan, Precision, Progress};
 
 /// With layers enough that the ring is smaller than the trunk.
 fn container(shape: Shape, seed: u64) -> TempDir {
@@ -50,6 +51,33 @@ fn a_streamed_trunk_gives_the_same_bits() {
             assert!(streamed > 0 && model.stats().bytes_read >= 3 * streamed);
         }
     }
+}
+
+#[test]
+fn the_live_figures_follow_a_pass_that_is_under_way() {
+    /// Notes the misses, the experts in use and the bytes read before each layer, and at the end.
+    struct Watcher<'a>(&'a Model, Vec<(u64, usize, u64)>);
+
+    impl Observer for Watcher<'_> {
+        fn progress(&mut self, _: Progress) -> ControlFlow<()> {
+            let (stats, map) = (self.0.live_stats(), self.0.expert_map(0));
+            let used = (0..6).flat_map(|layer| map.layer(layer)).filter(|expert| expert.is_used);
+            self.1.push((stats.misses, used.count(), stats.bytes_read));
+            ControlFlow::Continue(())
+        }
+    }
+
+    let dir = container(Shape::TinyGranite, 1);
+    let options = at_floor(dir.path(), Options::default().stream_trunk(true));
+    let model = Model::open(&dir, &options).unwrap();
+    let mut watcher = Watcher(&model, Vec::new());
+    model.eval(&mut model.session().unwrap(), &[1], &mut watcher).unwrap();
+    let plan = model.plan();
+    for (layer, &(misses, used, _)) in watcher.1.iter().enumerate() {
+        assert_eq!([misses as usize, used], [layer * plan.experts_per_token; 2]);
+    }
+    let (misses, _, bytes) = watcher.1[6];
+    assert!(plan.streamed_bytes > 0 && bytes >= plan.streamed_bytes + misses * plan.record_bytes);
 }
 
 #[test]

@@ -6,8 +6,58 @@ use serde_json::{Value, json};
 use waste_model::format::Manifest;
 use waste_server::Settings;
 
-use crate::support::{CHAT, TEXT, chat, exact};
+use crate::support::{CHAT, Response, TEXT, chat, exact, with};
 use crate::{tiny, tiny_with};
+
+const HTML: &str = "Accept: text/html,application/xhtml+xml,*/*;q=0.8\r\n";
+
+#[test]
+fn a_browser_gets_the_page_without_a_key_and_other_clients_get_what_they_look_for() {
+    let server = tiny(Settings::default().api_key("k"));
+    let send = |line: &str, headers: &str| Response::of(server.client.send(line, headers, b""));
+    let page = send("GET /", HTML);
+    assert_eq!(page.status, 200);
+    for part in [
+        "content-type: text/html; charset=utf-8",
+        "content-security-policy: default-src 'none'; script-src 'self'; style-src 'self'; \
+         img-src 'self' data: blob:; connect-src 'self';",
+        "frame-ancestors 'none'",
+        "x-content-type-options: nosniff",
+        "referrer-policy: no-referrer",
+        "vary: accept",
+    ] {
+        assert!(page.head.contains(part), "{part} in {}", page.head);
+    }
+    assert_eq!(page.text(), include_str!("../../page/index.html"));
+    assert_eq!(send("GET /", "Accept: */*\r\nx-api-key: k\r\n").text(), "Ollama is running");
+
+    assert_eq!(send("GET /", "Accept: */*\r\n").status, 401);
+    let reply = format!("/ui/replies/{:032}", 0);
+    let of_replies = ["GET", "PUT", "DELETE"].map(|method| format!("{method} {reply}"));
+    let others = ["GET /ui/info", "GET /ui/engine", "GET /v1/models", "POST /"].map(String::from);
+    for line in of_replies.into_iter().chain(others).chain([format!("POST {reply}/stop")]) {
+        assert_eq!(send(&line, HTML).status, 401, "{line}");
+    }
+    for path in ["package.json", "../Cargo.toml", "../info", "src"] {
+        assert_eq!(send(&format!("GET /ui/files/{path}"), "").status, 404, "{path}");
+    }
+}
+
+#[test]
+fn a_file_is_checked_anew_each_time_and_sent_again_only_if_it_has_changed() {
+    let server = tiny(Settings::default());
+    let get = |path: &str, tag: &str| {
+        let (line, header) = (format!("GET /ui/files/{path}"), format!("If-None-Match: {tag}\r\n"));
+        Response::of(server.client.send(&line, &header, b""))
+    };
+    let script = get("src/main.js", r#""of an earlier release""#);
+    assert!(script.status == 200 && script.head.contains("content-type: text/javascript"));
+    assert!(script.head.contains("cache-control: no-cache"));
+    let tag = script.head.lines().find_map(|line| line.strip_prefix("etag: ")).unwrap();
+    assert_eq!(get("src/main.js", tag).status, 304);
+    assert_eq!(get("src/main.js", &format!(r#""other", W/{tag}"#)).status, 304);
+    assert_eq!(get("index.html", tag).status, 200);
+}
 
 #[test]
 fn the_info_has_the_server_s_defaults() {
@@ -24,7 +74,7 @@ fn the_info_has_the_server_s_defaults() {
     }
     assert_eq!(info["sampling"]["temperature"], 0.7);
     // The page sends these back as they are.
-    server.client.ask(CHAT, &crate::support::with(chat("Hi", 1), info["sampling"].clone()));
+    server.client.ask(CHAT, &with(chat("Hi", 1), info["sampling"].clone()));
 
     let server = tiny(Settings::default().thinking(false));
     assert_eq!(server.client.get("/ui/info").json()["thinks_by_default"], false);
