@@ -81,12 +81,16 @@ impl Settings {
         Self { model_id: Some(id.into()), ..self }
     }
 
-    /// Requires `Authorization: Bearer KEY` or `x-api-key: KEY` everywhere but at `/health`.
+    /// Requires `Authorization: Bearer KEY` or `x-api-key: KEY` everywhere but at `/health` and for
+    /// the web page's files.
     pub fn api_key(self, key: &str) -> Self {
         Self { key_digest: Some(Sha256::digest(key.trim()).into()), ..self }
     }
 
     /// Lets the web pages of an origin, such as `http://localhost:3000`, use the server. `*` allows all.
+    ///
+    /// A server on loopback with no key then also answers browsers under the origin's name, as it must
+    /// behind a proxy. Otherwise it answers them only under `localhost` or an IP address.
     pub fn allow_origin(mut self, origin: &str) -> Self {
         self.origins.push(origin.trim_end_matches('/').into());
         self

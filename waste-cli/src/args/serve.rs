@@ -27,11 +27,11 @@ pub struct Serve {
     /// The model's name in responses [default: the hub id, or the folder without .waste]
     #[arg(long, value_name = "NAME", help_heading = SERVER)]
     pub model_id: Option<String>,
-    /// Require `Authorization: Bearer KEY` everywhere but at /health
+    /// Require `Authorization: Bearer KEY` everywhere but at /health; the page asks for it
     #[arg(long, value_name = "KEY", env = "WASTE_API_KEY", hide_env_values = true)]
     #[arg(allow_hyphen_values = true, help_heading = SERVER)]
     pub api_key: Option<String>,
-    /// Let web pages of this origin use the server, or all with `*`; repeatable
+    /// Let web pages of this origin, such as a proxy's, use the server, or all with `*`; repeatable
     #[arg(long, value_name = "ORIGIN", help_heading = SERVER)]
     pub allow_origin: Vec<String>,
     /// Take images, as base64 data: URLs

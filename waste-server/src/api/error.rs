@@ -62,7 +62,7 @@ pub(crate) enum ErrorKind {
     VisionDisabled,
     /// The API key is missing or wrong.
     Unauthorized,
-    /// The request comes from a web page whose origin is not allowed.
+    /// The request comes from a web page whose origin, or whose name for the server, is not allowed.
     OriginNotAllowed,
     /// There is no such route or model.
     NotFound,
