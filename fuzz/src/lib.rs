@@ -12,6 +12,7 @@ mod history_requests;
 mod images;
 mod models;
 mod ollama_requests;
+mod page_replies;
 mod requests;
 mod responses_requests;
 mod schemas;

@@ -72,8 +72,11 @@ fn work_on_prompt(model: &Model, path: &Path, layers: usize) -> waste_model::Res
 }
 
 /// A session file or a prefix checkpoint is refused and changes nothing, or evaluation can
-/// continue from it.
+/// continue from it. An input that starts with 255 is for a reply that the server keeps for its page.
 pub fn session(data: &[u8]) {
+    if let [u8::MAX, edits @ ..] = data {
+        return crate::page_replies::stored_reply(Input(edits));
+    }
     static VALID: LazyLock<Files> = LazyLock::new(|| {
         let (model, dir) = (&MODEL.0, folder([("c-engine", c_engine_session())]));
         model
