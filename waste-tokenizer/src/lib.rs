@@ -37,6 +37,7 @@
 //! ids and back, `chat` holds messages, requests and chat templates, and `dialects` has one module
 //! for each way in which models write reasoning and tool calls.
 
+mod capabilities;
 mod chat;
 mod dialects;
 mod error;
@@ -46,6 +47,7 @@ mod stack;
 mod text;
 mod tokenizer;
 
+pub use capabilities::Capabilities;
 pub use chat::request::{Continued, Request};
 pub use chat::{Chat, ChatOptions, Effort, Message, Prompt, Role, Segment};
 pub use dialects::{Event, ReplyParser, default_chat_json};

@@ -9,7 +9,7 @@ use crate::chat::{Chat, ChatFormat, Prompt, built_in};
 use crate::dialects::{self, Dialect, ModelText, ReplyParser};
 use crate::text::load::{Files, LoadedVocabulary};
 use crate::text::{Encoder, Mode};
-use crate::{Error, Result};
+use crate::{Capabilities, Error, Result};
 
 /// A model's vocabulary and chat format. It is immutable, and threads may share it.
 pub struct Tokenizer {
@@ -246,6 +246,12 @@ impl Tokenizer {
     /// Whether the model can write reasoning before its answer, as Kimi K3 can.
     pub fn can_think(&self) -> bool {
         self.dialect.can_think()
+    }
+
+    /// What a request may ask of the model. It renders a few trial prompts.
+    pub fn capabilities(&self) -> Capabilities {
+        let efforts = self.can_think().then(|| self.dialect.efforts(self.model_text()));
+        Capabilities::probe(efforts, |request| self.render(request).ok())
     }
 
     /// The tokens with which the model's dialect ends a turn, and which its config may leave out.

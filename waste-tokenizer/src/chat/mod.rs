@@ -41,6 +41,11 @@ trait Renderer: Send + Sync {
     fn efforts(&self) -> &[Effort] {
         &[]
     }
+
+    /// Returns the efforts that the format itself accepts, from the lowest.
+    fn own_efforts(&self, _: &Encoder) -> Vec<Effort> {
+        Vec::new()
+    }
 }
 
 /// The messages that a [`Renderer`] is to render.
@@ -228,6 +233,11 @@ impl<'a> Chat<'a> {
     /// The efforts that a `chat.json` lists.
     pub(crate) fn efforts(&self) -> &'a [Effort] {
         self.format.renderer.efforts()
+    }
+
+    /// The efforts that a template accepts, from the lowest.
+    pub(crate) fn own_efforts(&self) -> Vec<Effort> {
+        self.format.renderer.own_efforts(self.encoder)
     }
 
     fn prompt(&self, turns: &Turns<'_>) -> Result<Prompt> {

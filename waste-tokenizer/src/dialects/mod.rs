@@ -40,7 +40,7 @@ use self::parser::DialectParser;
 pub use self::parser::{Event, ReplyParser};
 pub(crate) use self::prompt::render;
 use crate::chat::request::{Conversation, Request};
-use crate::chat::{Chat, ChatFormat, ChatJson, Prompt};
+use crate::chat::{Chat, ChatFormat, ChatJson, Effort, Prompt};
 use crate::text::{Encoder, Mode};
 use crate::{Error, Result};
 
@@ -73,6 +73,11 @@ pub(crate) trait Dialect: Send + Sync {
     /// Whether the model can write reasoning before its answer.
     fn can_think(&self) -> bool {
         false
+    }
+
+    /// Returns the efforts at which the model can be asked to think, from the lowest.
+    fn efforts(&self, model: ModelText) -> Vec<Effort> {
+        model.chat().map_or_else(|_| Vec::new(), |chat| chat.own_efforts())
     }
 
     /// Renders the prompt for `request`, whose messages have been checked into `conversation`.

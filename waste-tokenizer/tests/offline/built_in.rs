@@ -213,3 +213,13 @@ fn a_chat_json_can_give_kimi_k3s_format_other_efforts() {
     let error = model(json!(["huge"])).chat().unwrap_err().to_string();
     assert!(error.contains("chat.json") && error.contains("\"huge\" in `efforts`"), "{error}");
 }
+
+#[test]
+fn each_version_lists_the_efforts_that_it_tells_apart() {
+    let expected = [&[][..], &["low", "high", "max"], &["low", "high", "max"]];
+    for (model, expected) in VERSIONS.iter().zip(expected) {
+        let found = model.capabilities();
+        assert!(found.chat && found.tools && found.thinking && found.thinking_switch);
+        assert_eq!(Vec::from_iter(found.efforts.iter().map(|effort| effort.as_str())), expected);
+    }
+}

@@ -140,6 +140,10 @@ impl Renderer for Template {
         Some(&self.text)
     }
 
+    fn own_efforts(&self, encoder: &Encoder) -> Vec<super::Effort> {
+        self.accepted_efforts(encoder)
+    }
+
     fn render(&self, encoder: &Encoder, turns: &Turns<'_>) -> Result<Vec<Segment>> {
         let fields = turns.messages.iter().flat_map(|message| &message.fields);
         let mut variables = turns.options.variables.iter().chain(fields);

@@ -46,6 +46,12 @@ impl Template {
         variables
     }
 
+    /// Returns the efforts that the template accepts, from the lowest.
+    pub(super) fn accepted_efforts(&self, encoder: &Encoder) -> Vec<Effort> {
+        let support = self.thinking.get_or_init(|| self.probe_thinking(encoder));
+        Effort::LEVELS.into_iter().filter(|effort| support.efforts.contains(effort)).collect()
+    }
+
     fn probe_thinking(&self, encoder: &Encoder) -> ThinkingSupport {
         let render = |is_on: bool, effort: Option<&str>| {
             let switch = |options: ChatOptions, name| options.variable(name, is_on.into());

@@ -14,7 +14,7 @@ use super::parser::DialectParser;
 use super::{Dialect, ModelText};
 use crate::Result;
 use crate::chat::request::{Continued, Conversation, Request};
-use crate::chat::{Affixes, ChatJson, Prompt, Segment};
+use crate::chat::{Affixes, ChatJson, Effort, Prompt, Segment};
 use crate::text::Mode;
 
 const OPEN: &str = "<|open|>";
@@ -58,14 +58,21 @@ impl Dialect for KimiK3 {
         true
     }
 
+    /// K3.1 has one more than K3, and lists its own in `chat.json`.
+    fn efforts(&self, model: ModelText) -> Vec<Effort> {
+        match model.chat().map_or(&[][..], |chat| chat.efforts()) {
+            [] => vec![Effort::Low, Effort::High, Effort::Max],
+            listed => listed.to_vec(),
+        }
+    }
+
     fn render(
         &self,
         model: ModelText,
         request: &Request,
         conversation: &Conversation,
     ) -> Result<Prompt> {
-        let efforts = model.chat().map_or(&[][..], |chat| chat.efforts());
-        Prompt::encode(render::render(conversation, request, efforts)?, model.encoder)
+        Prompt::encode(render::render(conversation, request, &self.efforts(model))?, model.encoder)
     }
 
     fn parser(&self, _: ModelText, request: &Request) -> Box<dyn DialectParser> {

@@ -26,13 +26,8 @@ const INVOKED: &str = "The system is invoked with";
 const RAW_JSON: &str = "Your response must be raw JSON data without markdown code blocks (```json) \
     or any additional formatting.";
 
-/// Returns the model's word for the effort that the request asks for. `listed` are the efforts in its
-/// `chat.json`, since K3.1 has one more than K3.
-fn effort(request: &Request, listed: &[Effort]) -> Result<Option<&'static str>> {
-    let efforts = match listed {
-        [] => &[Effort::Low, Effort::High, Effort::Max],
-        listed => listed,
-    };
+/// Returns the model's word for the effort that the request asks for. `efforts` are those that it has.
+fn effort(request: &Request, efforts: &[Effort]) -> Result<Option<&'static str>> {
     let words: Vec<_> = efforts.iter().map(|effort| effort.as_str()).collect();
     let own = &request.json["thinking_effort"];
     if !own.is_null() && !words.iter().any(|word| own == word) {
