@@ -54,6 +54,7 @@ pub use measure::limits::{Limit, Limits};
 pub use measure::perplexity::{Comparison, Perplexity, Score};
 pub use measure::routes::RouteLog;
 pub use measure::time_left::{PrefillCost, TimeLeft};
+pub use measure::verdict::{Advice, Assessment, Change, Shortfall, Verdict};
 pub use model::{ImageEncoding, Model};
 #[doc(hidden)]
 pub use network::probe;

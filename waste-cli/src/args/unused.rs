@@ -57,7 +57,7 @@ fn uses(command: &str, arg: &Arg) -> bool {
         ("grammar" | "grammar_file" | "ignore_eos", _) => converses,
         ("budget" | "ctx" | "threads" | "cpus" | "chunk", _) => runs || describes,
         ("stream_trunk" | "experts_per_token" | "kv_bits" | "precision", _) => runs || describes,
-        ("no_direct_io" | "verify" | "no_verify", _) => runs || command == "plan",
+        ("no_direct_io" | "verify" | "no_verify" | "mirror", _) => runs || command == "plan",
         ("no_drafts", _) => converses || describes || matches!(command, "eval" | "serve"),
         (_, Some(REPLY)) => converses || matches!(command, "bench" | "serve"),
         (_, Some(ENGINE)) => runs,

@@ -23,7 +23,7 @@ const LARGE_READ: usize = 512 << 10;
 /// The measured speed of a drive, and the speeds that it predicts.
 pub struct Report {
     dir: PathBuf,
-    forecast: Forecast,
+    pub forecast: Forecast,
     /// The predictions, by rising budget.
     rows: Vec<Row>,
 }

@@ -8,6 +8,7 @@ use waste_model::Plan;
 use waste_model::format::{Container, GenerationConfig, Manifest, TableEntry};
 use waste_model::io::format_size;
 
+use super::features::{Features, NOT_KNOWN};
 use super::plan::{add_context_json, context_text, position_text};
 use super::version;
 use crate::args::Shared;
@@ -17,20 +18,26 @@ use crate::units::rounded;
 
 pub fn info(flags: &Shared) -> Result<()> {
     let options = flags.engine.options()?.vision(!flags.image.is_empty());
-    let (plan, manifest, generation) = match models::describe(&flags.model, &Default::default())? {
+    let description = models::describe(&flags.model, &Default::default())?;
+    let (plan, manifest, generation) = match &description {
         Description::Container(dir) => (
-            Plan::for_container(&dir, &options)?,
-            Container::open(&dir)?.manifest().clone(),
-            Some(GenerationConfig::read(&dir)?),
+            Plan::for_container(dir, &options)?,
+            Container::open(dir)?.manifest().clone(),
+            Some(GenerationConfig::read(dir)?),
         ),
         Description::Predicted(manifest) => {
             // Of a config or a hub id, nothing but the config is read.
             let generation = flags.model.is_dir().then(|| GenerationConfig::read(&flags.model));
-            (Plan::for_manifest(&manifest, &options)?, *manifest, generation.transpose()?)
+            (
+                Plan::for_manifest(manifest, &options)?,
+                description.manifest()?,
+                generation.transpose()?,
+            )
         }
     };
     let (model, cache) = (manifest.model(), plan.expert_cache()?);
     let (total, active) = (manifest.params_total(), manifest.params_active());
+    let features = Features::read(&flags.model, &description, &manifest, &plan);
     if flags.json {
         let mut report = json!({
             "engine": version::NUMBER,
@@ -50,6 +57,7 @@ pub fn info(flags: &Shared) -> Result<()> {
         if !manifest.tables().is_empty() {
             report["ngram_tables"] = manifest.tables().iter().map(table_json).collect();
         }
+        features.add_json(&mut report);
         return output::line(report);
     }
     let mut rows = vec![
@@ -63,6 +71,7 @@ pub fn info(flags: &Shared) -> Result<()> {
         ("quantization", manifest.quantization()),
         ("on disk", format_size(manifest.disk_bytes())),
         ("expert cache", format_size(cache)),
+        ("context length", features.context_length()),
         ("context", context_text(&plan)),
         ("a position", position_text(&plan)),
     ];
@@ -71,9 +80,11 @@ pub fn info(flags: &Shared) -> Result<()> {
         let size = format_size(table.bytes());
         ("n-gram table", format!("{rows} rows of {width} in layer {layer}, {size}"))
     }));
-    rows.extend(generation.as_ref().map(|generation| ("sampling", sampling_text(generation))));
+    rows.extend(features.rows());
+    rows.push(("sampling", generation.as_ref().map_or(NOT_KNOWN.to_owned(), sampling_text)));
     let ends: Vec<_> = eos_ids(&manifest, generation.as_ref()).iter().map(u32::to_string).collect();
     rows.extend((!ends.is_empty()).then(|| ("end of text", ends.join(", "))));
+    rows.extend(features.source_rows());
     output::table(&rows)
 }
 

@@ -7,6 +7,7 @@ mod conversation;
 mod convert;
 mod download;
 mod eval;
+mod features;
 mod forecast;
 mod info;
 mod perplexity;
@@ -18,6 +19,7 @@ mod serve;
 mod session_saver;
 mod store;
 mod tokens;
+mod verdict;
 mod verify;
 mod version;
 

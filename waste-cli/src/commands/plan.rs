@@ -5,11 +5,12 @@ use std::collections::BTreeMap;
 use anyhow::Result;
 use serde_json::{Value, json};
 use waste_convert::Layers;
-use waste_model::Plan;
 use waste_model::format::{Bank, Manifest, Storage};
 use waste_model::io::{format_size, format_size_up};
+use waste_model::{Plan, Verdict};
 
 use super::forecast::Report;
+use super::verdict;
 use crate::args::{self, Shared};
 use crate::models::{self, Description};
 use crate::output;
@@ -29,7 +30,10 @@ pub fn plan(args: &args::Plan) -> Result<()> {
     if args.formats.leaves_trunk_to_fit() && is_trunk_wide && !flags.quiet {
         output::notice("this has an 8-bit trunk for less error; --trunk-bits 4 needs less RAM");
     }
-    show(&plan, manifest, download, report.transpose()?, flags)
+    let report = report.transpose()?;
+    let forecast = report.as_ref().map(|report| &report.forecast);
+    let verdict = verdict::find(&description, manifest, &options, forecast, args)?;
+    show(&plan, manifest, download, Some(verdict), report, flags)
 }
 
 /// Prints a plan, and then fails if the budget is below the floor.
@@ -37,14 +41,19 @@ pub fn show(
     plan: &Plan,
     manifest: &Manifest,
     download: Option<u64>,
+    verdict: Option<Verdict>,
     report: Option<Report>,
     flags: &Shared,
 ) -> Result<()> {
     if flags.json {
         let mut object = to_json(plan, manifest, download, flags.engine.budget > 0);
         report.iter().for_each(|report| report.add_json(&mut object));
+        if let Some(verdict) = &verdict {
+            object["verdict"] = verdict::to_json(verdict);
+        }
         output::line(object)?;
     } else {
+        verdict.iter().try_for_each(|verdict| output::line(format_args!("{verdict}\n")))?;
         print(plan, manifest, download, flags.engine.budget > 0)?;
         report.iter().try_for_each(Report::print)?;
     }

@@ -23,7 +23,7 @@ pub fn serve(args: &Serve) -> Result<()> {
     if args.plan {
         let dir = models::existing(&flags.model)?;
         let plan = Server::plan(&dir, &options, &settings).map_err(unwrap_model_error)?;
-        return plan::show(&plan, &Manifest::load(&dir)?, None, None, flags);
+        return plan::show(&plan, &Manifest::load(&dir)?, None, None, None, flags);
     }
 
     // The port is bound first, so that a busy one is reported before a long download or load.

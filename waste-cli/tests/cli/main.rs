@@ -25,3 +25,4 @@ mod soak;
 mod support;
 mod text;
 mod unused;
+mod verdict;

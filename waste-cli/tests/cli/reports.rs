@@ -27,7 +27,8 @@ fn plan_and_info_keep_the_keys_of_the_c_engine() {
     assert_eq!(
         keys(&info),
         "engine arch layers experts top_k hidden params_total params_active quantization \
-         expert_cache_bytes sampling eos_ids ctx ctx_grows kv_bits position_bytes"
+         expert_cache_bytes sampling eos_ids ctx ctx_grows kv_bits position_bytes \
+         context_length chat tools thinking thinking_switch efforts images source"
     );
     assert_eq!((&info["arch"], &info["experts"]), (&"kimi-k3".into(), &16.into()));
 }
@@ -224,6 +225,9 @@ fn measuring_predicts_a_speed_for_each_budget_and_leaves_nothing_behind() {
         speeds.len() >= 3 && decode.clone().is_sorted() && decode.clone().all(|rate| rate > 0.0)
     );
     assert_eq!(speeds[0]["budget_bytes"], plan["streaming_floor_bytes"]);
+    let automatic = speeds.iter().find(|row| row["name"] == "automatic").unwrap();
+    let [ours, table] = [&plan["verdict"], automatic].map(|row| row["decode_tok_per_s"].as_f64());
+    assert!(plan["verdict"]["measured"] == true && (ours.unwrap() - table.unwrap()).abs() < 1e-3);
     assert_eq!(fs::read_dir(sandbox.path("store")).unwrap().count(), 0);
     sandbox.waste(&["plan", "m", "--measure", "--drive=absent"]).fails(1, "absent");
 }

@@ -116,7 +116,7 @@ fn an_option_that_a_command_passes_over_gets_a_warning() {
         ("perplexity m --file=note --ctx=8 --chunks=1", "--system=x --top-k=2"),
         ("tokenize m a", "--budget=1G --threads=1 --system=x --verify"),
         ("detokenize m 1", "--ctx=9"),
-        ("plan m --ctx=9 --no-drafts", "--no-verify --mirror=x --file=note --yes"),
+        ("plan m --ctx=9 --no-drafts --mirror=x", "--no-verify --learn --file=note --yes"),
         ("info m --budget=1G -q", "--usage=x --thinking"),
         (
             "serve m --plan --json -n=9 --temp=1 --system=x",

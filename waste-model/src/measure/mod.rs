@@ -6,4 +6,5 @@ pub(crate) mod limits;
 pub(crate) mod perplexity;
 pub(crate) mod routes;
 pub(crate) mod time_left;
+pub(crate) mod verdict;
 mod workload;

@@ -131,7 +131,7 @@ impl Plan {
 
     /// The plan for a container that need not exist yet, with a typical tokenizer.
     pub fn for_manifest(manifest: &Manifest, options: &Options) -> Result<Self> {
-        let tokenizer = (16 << 20) + 512 * manifest.model().vocab as u64;
+        let tokenizer = typical_tokenizer_bytes(manifest);
         let tower = images::predicted_config(manifest, options);
         Self::new(manifest, tokenizer, tower.as_ref(), options, Ram::detect())
     }
@@ -312,6 +312,11 @@ impl Plan {
         }
         Ok((cache / self.record_bytes) as usize)
     }
+}
+
+/// The memory of a typical tokenizer with this model's vocabulary.
+pub(crate) fn typical_tokenizer_bytes(manifest: &Manifest) -> u64 {
+    (16 << 20) + 512 * manifest.model().vocab as u64
 }
 
 fn sum<const N: usize>(parts: [u64; N]) -> u64 {

@@ -1,12 +1,13 @@
 //! Whether a model fits and roughly how fast it decodes, from its plan alone.
 
+mod hardware;
+#[cfg(test)]
+mod tests;
 mod typical;
 
 use waste_format::Manifest;
-use waste_io::Ram;
 
-use self::typical::{KernelRates, Processor};
-use super::workload::{ReadCosts, Size};
+pub(super) use self::hardware::Hardware;
 use crate::{Options, Plan};
 
 /// Where a model's weights are while it runs, from the best case to the worst.
@@ -102,67 +103,5 @@ impl Estimate {
         let rounded = (tokens_per_second * scale).round() / scale;
         let text = format!("{rounded:.*}", (-last_place).max(0) as usize);
         if last_place < 0 { text.trim_end_matches('0').trim_end_matches('.').into() } else { text }
-    }
-}
-
-/// The machine that an estimate is for, which need not be this one.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Hardware {
-    pub ram: Ram,
-    /// The cores that compute threads could use. More threads than that gain nothing.
-    pub cores: usize,
-    pub rates: KernelRates,
-    /// The bytes a second of a drive.
-    pub disk: f64,
-}
-
-impl Hardware {
-    /// This machine, with typical rates.
-    pub fn typical(options: &Options) -> Self {
-        let cores = options.cpus.as_ref().map(|list| list.cpus().len());
-        Self {
-            ram: Ram::detect(),
-            cores: cores.unwrap_or_else(waste_io::default_threads),
-            rates: KernelRates::of(options),
-            disk: typical::DISK,
-        }
-    }
-
-    pub fn estimate(&self, manifest: &Manifest, plan: &Plan, options: &Options) -> Estimate {
-        let size = Size::of(manifest);
-        let Some(reads) = size.token_reads(plan).filter(|_| self.holds(plan, options)) else {
-            return Estimate { fit: Fit::No, decode: None, bottleneck: None };
-        };
-        let fit = if reads.trunk > 0.0 {
-            Fit::StreamsTrunk
-        } else if reads.experts > 0.0 {
-            Fit::StreamsExperts
-        } else {
-            Fit::Whole
-        };
-        let processor = Processor { rates: self.rates, cores: plan.threads.min(self.cores) };
-        let cached = processor.cached_time(manifest, plan);
-        let costs =
-            ReadCosts { disk: self.disk, mirrors: options.mirrors.len(), ..processor.read_costs() };
-        let time = costs.time(cached.seconds, reads);
-        let bottleneck = if time.reading > time.computing {
-            Bottleneck::Disk
-        } else if cached.at_memory_limit > cached.seconds / 2.0 {
-            Bottleneck::Memory
-        } else {
-            Bottleneck::Cpu
-        };
-        Estimate { fit, decode: Some(time.seconds().recip()), bottleneck: Some(bottleneck) }
-    }
-
-    /// Whether the RAM holds what `plan` makes resident.
-    fn holds(&self, plan: &Plan, options: &Options) -> bool {
-        let usable = self.ram.usable.unwrap_or(u64::MAX);
-        if options.budget == 0 {
-            return plan.least_budget() <= usable.min(self.ram.available.unwrap_or(u64::MAX));
-        }
-        // A budget is only a ceiling, and a small model leaves most of a large one unused.
-        let cached = plan.expert_cache_bytes.unwrap_or(0).saturating_sub(plan.min_expert_cache);
-        plan.budget_bytes.min(plan.floor_bytes.saturating_add(cached)) <= usable
     }
 }

@@ -3,11 +3,11 @@
 
 use waste_format::{ExpertFormat, Manifest, Storage};
 
-use crate::measure::workload::{self, ReadCosts};
+use crate::measure::workload;
 use crate::{Backend, Options, Plan, Precision};
 
 /// The bytes a second of an NVMe SSD: the best of PCIe 3, and the low end of PCIe 4.
-pub(in crate::measure) const DISK: f64 = 3.5e9;
+pub(super) const DISK: f64 = 3.5e9;
 /// The bytes a second of two channels of memory, as in a desktop or a laptop.
 const MEMORY: f64 = 50e9;
 /// A machine with many cores has more channels, and at least this many bytes a second for each core.
@@ -21,7 +21,7 @@ const READ_SECONDS: f64 = 0.2e-9;
 
 /// The bytes of weights that one core multiplies by a token in a second.
 #[derive(Clone, Copy, Debug)]
-pub(in crate::measure) struct KernelRates {
+pub(super) struct KernelRates {
     /// Grouped integers and floats. With SIMD, this is what one core can read from memory.
     plain: f64,
     trellis: f64,
@@ -32,9 +32,9 @@ pub(in crate::measure) struct KernelRates {
 }
 
 impl KernelRates {
-    pub const AVX512: Self = Self { plain: 16e9, trellis: 14e9, codebook: 10e9, widened: 2e9 };
-    pub const AVX2: Self = Self { plain: 14e9, trellis: 12e9, codebook: 3.2e9, widened: 1.5e9 };
-    const PORTABLE: Self = Self { plain: 2e9, trellis: 0.3e9, codebook: 1e9, widened: 0.5e9 };
+    pub const AVX512: Self = Self { plain: 16e9, trellis: 12e9, codebook: 10e9, widened: 2e9 };
+    pub const AVX2: Self = Self { plain: 14e9, trellis: 12e9, codebook: 3.2e9, widened: 2e9 };
+    const PORTABLE: Self = Self { plain: 1.6e9, trellis: 0.25e9, codebook: 1e9, widened: 0.25e9 };
 
     pub fn of(options: &Options) -> Self {
         // NEON has not been timed, and is taken to be like AVX2.
@@ -47,7 +47,7 @@ impl KernelRates {
             Precision::Fast => rates,
             Precision::Exact => {
                 let widened = rates.widened;
-                Self { plain: 2.0 * widened, trellis: widened, codebook: widened, widened }
+                Self { plain: 3.5 * widened, trellis: widened, codebook: widened, widened }
             }
         }
     }
@@ -71,7 +71,7 @@ impl KernelRates {
 
 /// A processor, as far as decoding goes.
 #[derive(Clone, Copy, Debug)]
-pub(in crate::measure) struct Processor {
+pub(super) struct Processor {
     pub rates: KernelRates,
     /// The cores that have a compute thread.
     pub cores: usize,
@@ -85,7 +85,7 @@ pub(super) struct CachedTime {
 }
 
 impl Processor {
-    pub(super) fn cached_time(&self, manifest: &Manifest, plan: &Plan) -> CachedTime {
+    pub fn cached_time(&self, manifest: &Manifest, plan: &Plan) -> CachedTime {
         let trunk = workload::layer_matrices(manifest).chain([workload::head(manifest)]);
         let trunk = trunk.map(|entry| (entry.bytes() as f64, self.rates.trunk(entry.storage)));
         let experts = manifest.banks().iter().map(|bank| {
@@ -107,7 +107,8 @@ impl Processor {
         time
     }
 
-    pub(super) fn read_costs(&self) -> ReadCosts {
-        ReadCosts { disk: DISK, mirrors: 0, added: READ_SECONDS / self.cores as f64 }
+    /// The seconds that each byte from disk adds to the arithmetic.
+    pub fn read_seconds(&self) -> f64 {
+        READ_SECONDS / self.cores as f64
     }
 }

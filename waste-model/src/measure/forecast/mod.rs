@@ -163,6 +163,11 @@ impl Forecast {
         Some(Speed { decode: decode.recip(), prefill: prompt as f64 / prefill })
     }
 
+    /// The seconds of one token with everything in RAM.
+    pub(super) fn cached_seconds(&self) -> f64 {
+        self.costs.decode
+    }
+
     pub(super) fn read_costs(&self) -> ReadCosts {
         ReadCosts { disk: self.disk, mirrors: 0, added: self.costs.read }
     }
