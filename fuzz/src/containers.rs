@@ -42,8 +42,22 @@ pub fn manifest(data: &[u8]) {
     }
 }
 
+/// A model's name or address is refused, or gives an id whose folder is inside the store.
+fn model_name(data: &[u8]) {
+    let mut input = Input(data);
+    let valid =
+        input.pick(&["https://hf.co/a/b/blob/refs%2Fpr%2F1/c?d#e", "qwen3:30b@v2", "a/b@c"]);
+    let text = String::from_utf8_lossy(&input.patch(valid.as_bytes())).into_owned();
+    if let Ok(id) = waste_convert::resolve_name(&text, Some("http://mirror/hub")) {
+        let path = waste_convert::Store::new("store").path(&id);
+        assert!(path.starts_with("store") && path.iter().count() == 3);
+        assert!(path.iter().all(|part| part != ".."));
+    }
+}
+
 /// A config that is accepted gives a manifest and a memory plan, or an error.
 pub fn config(data: &[u8]) {
+    model_name(data);
     let Some(Ok(model)) =
         edited(Input(data), &configs()).map(|json| format::Model::from_config(&json))
     else {

@@ -5,6 +5,9 @@
 //! gives each hub model a folder where it is found again with no network. A [`Download`]
 //! keeps the shards, for those who want them.
 //!
+//! [`resolve_name`] finds the model that a short name or an address means, a [`Survey`] says which
+//! models of the catalogue fit this machine, and a [`Pull`] brings one into the store.
+//!
 //! Experts are stored in trellis codes of 3 bits, unless [`Options::experts`] says otherwise. The C
 //! engine reads only residual vector quantization, such as [`Experts::Vq3r`].
 //!
@@ -32,6 +35,8 @@
 // - `encode` turns weights into the bytes of a weight format.
 // - `job` plans a conversion, writes its files, and resumes it.
 // - `verify` checks a finished container, and `store` keeps one for each hub id.
+// - `pull` converts into the store, and `catalogue` lists the models that have a short name.
+mod catalogue;
 mod disk;
 mod download;
 mod encode;
@@ -42,10 +47,12 @@ mod job;
 mod layers;
 mod options;
 mod progress;
+mod pull;
 mod source;
 mod store;
 mod verify;
 
+pub use catalogue::{Candidate, CatalogueEntry, Survey, resolve_name};
 pub use download::{Download, DownloadOptions, RemoteFile};
 pub use error::Error;
 pub use hub::{HubId, HubOptions};
@@ -53,6 +60,7 @@ pub use job::{Estimate, convert, estimate};
 pub use layers::Layers;
 pub use options::{Effort, Experts, Options, Reclaim, TrunkBits};
 pub use progress::{Progress, Stage};
+pub use pull::Pull;
 pub use source::Source;
 pub use store::{State, Store, Stored};
 pub use verify::{Comparison, Damage, Verdict, WeightError, verify};

@@ -66,6 +66,16 @@ pub struct Progress {
     pub total: u64,
 }
 
+impl Progress {
+    /// The time that the rest will take at this run's pace, if the run has worked for `elapsed`. It is
+    /// `None` until the run has finished any bytes.
+    pub fn time_left(&self, elapsed: Duration) -> Option<Duration> {
+        let (done, left) =
+            (self.done.saturating_sub(self.resumed), self.total.saturating_sub(self.done));
+        Duration::try_from_secs_f64(elapsed.as_secs_f64() * left as f64 / done as f64).ok()
+    }
+}
+
 /// Holds the current progress, and passes it to the caller's callback.
 pub(crate) struct Reporter<'a> {
     pub progress: Progress,
@@ -100,5 +110,19 @@ impl<'a> Reporter<'a> {
     pub fn advance(&mut self, bytes: u64) -> Result<()> {
         self.progress.done += bytes;
         self.report()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_time_left_leaves_out_the_work_of_earlier_runs() {
+        let left = |done| {
+            let progress = Progress { stage: Stage::Trunk, done, resumed: 500, total: 1000 };
+            progress.time_left(Duration::from_secs(10)).map(|time| time.as_secs())
+        };
+        assert_eq!([500, 600, 1000].map(left), [None, Some(40), Some(0)]);
     }
 }

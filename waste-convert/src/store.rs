@@ -142,7 +142,7 @@ impl Store {
         Ok(Some(model))
     }
 
-    fn inspect(&self, id: &HubId) -> Result<Option<Stored>> {
+    pub(crate) fn inspect(&self, id: &HubId) -> Result<Option<Stored>> {
         let dir = self.path(id);
         if ![LOCK_FILE, JOURNAL_FILE, TRUNK_FILE].iter().any(|name| dir.join(name).is_file()) {
             return Ok(None);

@@ -1,5 +1,7 @@
 //! Released checkpoints, and the C engine's conversions of them.
 
+#[path = "fixtures/catalogue.rs"]
+mod catalogue;
 mod support;
 
 use std::fs;

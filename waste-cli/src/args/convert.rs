@@ -46,7 +46,7 @@ impl Formats {
 
 #[derive(Debug, Args)]
 pub struct Convert {
-    /// A checkpoint folder, or a Hugging Face id: owner/name or owner/name@revision
+    /// A checkpoint folder, a name from `waste models`, or a Hugging Face id or address
     source: Option<PathBuf>,
     /// The container folder to write; running again resumes
     #[arg(value_name = "OUT")]

@@ -6,9 +6,9 @@ use anyhow::{Context, Result};
 use clap::{Args, value_parser};
 use waste_convert::{DownloadOptions, HubId};
 
-use crate::environment;
 use crate::failure::usage;
 use crate::units::parse_size;
+use crate::{environment, models};
 
 /// What the C downloader fetches when it is given only a folder.
 const DEFAULT_MODEL: &str = "moonshotai/Kimi-K3";
@@ -16,7 +16,7 @@ const MAX_JOBS: u8 = 64;
 
 #[derive(Debug, Args)]
 pub struct Download {
-    /// A Hugging Face id: owner/name or owner/name@revision
+    /// A name from `waste models`, or a Hugging Face id or address
     id: Option<PathBuf>,
     /// The folder to fill; running again resumes
     #[arg(value_name = "DEST")]
@@ -57,7 +57,7 @@ impl Download {
         let id = id.or_else(|| variable("REPO")).unwrap_or(DEFAULT_MODEL.into());
         let dir = self.dest.as_ref().or_else(|| positionals.next()).cloned();
         match (dir.or_else(|| variable("DEST")), positionals.next()) {
-            (Some(dir), None) => Ok((id.to_string_lossy().parse()?, dir)),
+            (Some(dir), None) => Ok((models::resolve(&id.to_string_lossy())?, dir)),
             _ => Err(usage("give one hub id and one folder: waste download ID DEST")),
         }
     }

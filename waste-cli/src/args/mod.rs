@@ -1,6 +1,7 @@
 //! Defines and parses the command line.
 
 mod batch;
+mod catalogue;
 mod convert;
 mod download;
 mod sampling;
@@ -13,9 +14,9 @@ use std::path::PathBuf;
 use anyhow::Result;
 use clap::error::{ContextKind, ErrorKind};
 use clap::{Args, CommandFactory, FromArgMatches, Parser};
-use waste_convert::HubId;
 
 pub use self::batch::Batch;
+pub use self::catalogue::{Models, Pull};
 pub use self::convert::{Convert, Formats};
 pub use self::download::Download;
 pub use self::serve::Serve;
@@ -33,6 +34,10 @@ const UNSUPPORTED: &[&str] = &["--cb-sample", "--container"];
 #[derive(Debug, Parser)]
 #[command(name = "waste", version, args_override_self = true, arg_required_else_help = true)]
 pub enum Command {
+    /// List the supported models, whether each fits this machine, and which to try first
+    Models(Models),
+    /// Convert a model from the hub into the store, without running it
+    Pull(Pull),
     /// Answer one prompt
     Run(TextArgs),
     /// Hold a conversation, one turn per line
@@ -66,6 +71,7 @@ pub enum Command {
     /// Show the models in the store
     List(List),
     /// Delete a model from the store
+    #[command(visible_alias = "rm")]
     Remove(Remove),
     /// Read a whole container, and name every damaged part
     Verify(Verify),
@@ -215,7 +221,7 @@ pub struct Synth {
 
 #[derive(Debug, Args)]
 pub struct Verify {
-    /// A container folder, or the hub id of a model in the store
+    /// A container folder, or the name or hub id of a model in the store
     pub model: PathBuf,
     /// Also report the weights' error against this checkpoint folder
     #[arg(long, alias = "src", value_name = "DIR")]
@@ -226,7 +232,7 @@ pub struct Verify {
 
 #[derive(Debug, Args)]
 pub struct Seal {
-    /// A container folder, or the hub id of a model in the store
+    /// A container folder, or the name or hub id of a model in the store
     pub model: PathBuf,
     /// Print only JSON
     #[arg(long)]
@@ -242,8 +248,8 @@ pub struct List {
 
 #[derive(Debug, Args)]
 pub struct Remove {
-    /// A hub id, as `waste list` shows it
-    pub id: HubId,
+    /// A hub id or a short name, as `waste list` shows them, or a hub address
+    pub id: String,
     /// Print only JSON
     #[arg(long)]
     pub json: bool,

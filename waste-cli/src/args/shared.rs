@@ -16,7 +16,7 @@ pub const ENGINE: &str = "Engine";
 
 #[derive(Debug, Args)]
 pub struct Shared {
-    /// A container folder, or a Hugging Face id: owner/name or owner/name@revision
+    /// A name from `waste models`, a container folder, or a Hugging Face id or address
     pub model: PathBuf,
     /// Read the text from a file; `-` is standard input
     #[arg(long, value_name = "FILE")]

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use serde_json::json;
-use waste_convert::{Error, Experts, Source, TrunkBits};
+use waste_convert::{Error, Experts, TrunkBits};
 use waste_model::format::synth::{self, Shape};
 use waste_model::format::{self, Container, Manifest};
 use waste_model::io::format_size;
@@ -14,7 +14,7 @@ use crate::{interrupt, models, output};
 
 pub fn convert(args: &Convert) -> Result<()> {
     let ((source, out), options) = (args.paths()?, args.options()?);
-    let source = models::hub_id(source).map_or_else(|| Source::Folder(source.into()), Source::Hub);
+    let source = models::source(source)?;
     let result = models::convert(&source, out, &options, args.yes, args.report.quiet);
     let error =
         result.as_ref().err().and_then(|error| error.downcast_ref()).filter(|_| args.report.json);
@@ -68,8 +68,9 @@ fn synth_manifest(args: &Synth) -> Result<Manifest> {
         None => {
             let names: Vec<_> = Shape::ALL.iter().map(|shape| shape.name()).collect();
             let (given, names) = (args.config.display(), names.join(", "));
+            let hint = models::suggestion(&args.config.to_string_lossy());
             return Err(usage(format_args!(
-                "{given} is no file, folder or hub id, nor one of {names}"
+                "{given} is no file, folder, model name or hub id, nor one of {names}{hint}"
             )));
         }
     };

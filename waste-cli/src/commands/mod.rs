@@ -2,6 +2,7 @@
 
 mod batch;
 mod bench;
+mod catalogue;
 mod chat;
 mod conversation;
 mod convert;
@@ -12,6 +13,7 @@ mod forecast;
 mod info;
 mod perplexity;
 mod plan;
+mod pull;
 mod render;
 mod run;
 mod seal;
@@ -55,6 +57,8 @@ fn execute(command: Command) -> Result<()> {
         Command::Synth(args) => convert::synth(&args),
         Command::Convert(args) => convert::convert(&args),
         Command::Download(args) => download::download(&args),
+        Command::Models(args) => catalogue::models(&args),
+        Command::Pull(args) => pull::pull(&args),
         Command::List(args) => store::list(&args),
         Command::Remove(args) => store::remove(&args),
         Command::Verify(args) => verify::verify(&args),

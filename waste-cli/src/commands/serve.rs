@@ -18,7 +18,7 @@ pub fn serve(args: &Serve) -> Result<()> {
     let (flags, settings) = (&args.shared, settings(args));
     let options = flags.engine.options()?.vision(args.vision);
     if !flags.model.exists() && models::hub_id(&flags.model).is_none() {
-        return Err(usage(format_args!("{}: no such folder", flags.model.display())));
+        return Err(usage(models::not_found(&flags.model)));
     }
     if args.plan {
         let dir = models::existing(&flags.model)?;
@@ -101,7 +101,7 @@ pub fn request_defaults(flags: &Shared) -> Settings {
         .sampling(move |defaults| sampling.apply(defaults))
         .template_variables(reply.chat_template_kwargs.clone().unwrap_or_default())
         .thinking(!flags.reply.no_thinking);
-    if let Some(id) = models::hub_id(&flags.model).map(|_| flags.model.display().to_string()) {
+    if let Some(id) = models::served_name(&flags.model) {
         settings = settings.model_id(id);
     }
     if let Some(tokens) = flags.reply.max_tokens {

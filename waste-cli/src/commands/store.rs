@@ -2,12 +2,13 @@
 
 use anyhow::{Result, bail};
 use serde_json::{Value, json};
-use waste_convert::Stored;
+use waste_convert::{CatalogueEntry, Stored};
 use waste_model::io::format_size;
 
 use crate::args::{List, Remove};
-use crate::environment;
+use crate::failure::usage;
 use crate::output::{self, notice};
+use crate::{environment, models};
 
 pub fn list(args: &List) -> Result<()> {
     let store = environment::store()?;
@@ -16,17 +17,25 @@ pub fn list(args: &List) -> Result<()> {
         let models: Vec<_> = models.iter().map(to_json).collect();
         return output::line(json!({ "store": store.root().to_string_lossy(), "models": models }));
     } else if models.is_empty() {
-        notice(format_args!("no models in {}", store.root().display()));
+        notice(format_args!("no models in {}; `waste models` lists some", store.root().display()));
     }
     let ids: Vec<_> = models.iter().map(|model| model.id.to_string()).collect();
-    let row = |model: &Stored| format!("{:>10}  {}", format_size(model.bytes), model.state.name());
+    let row = |model: &Stored| {
+        let (size, state) = (format_size(model.bytes), model.state.name());
+        let row = format!("{size:>10}  {state:10}  {}", short_name(model).unwrap_or_default());
+        row.trim_end().to_owned()
+    };
     output::table(&ids.iter().map(String::as_str).zip(models.iter().map(row)).collect::<Vec<_>>())
 }
 
 pub fn remove(args: &Remove) -> Result<()> {
-    let store = environment::store()?;
-    match store.remove(&args.id)? {
-        None => bail!("{} is not in {}; see `waste list`", args.id, store.root().display()),
+    let sizes = Vec::from_iter(CatalogueEntry::sizes(&args.id).map(CatalogueEntry::name));
+    if sizes.len() > 1 {
+        return Err(usage(format_args!("say which size to remove: {}", sizes.join(", "))));
+    }
+    let (id, store) = (models::resolve(&args.id)?, environment::store()?);
+    match store.remove(&id)? {
+        None => bail!("{id} is not in {}; see `waste list`", store.root().display()),
         Some(model) if args.json => output::line(to_json(&model)),
         Some(model) => {
             output::line(format_args!("removed {}, {}", model.id, format_size(model.bytes)))
@@ -34,9 +43,14 @@ pub fn remove(args: &Remove) -> Result<()> {
     }
 }
 
+fn short_name(model: &Stored) -> Option<&'static str> {
+    CatalogueEntry::of(&model.id).map(CatalogueEntry::name)
+}
+
 fn to_json(model: &Stored) -> Value {
     json!({
         "id": model.id.to_string(),
+        "name": short_name(model),
         "path": model.dir.to_string_lossy(),
         "bytes": model.bytes,
         "state": model.state.name(),

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::path::Path;
 
-use serde_json::json;
+use serde_json::{Value, json};
 use waste_model::format::synth::Shape;
 use waste_model::format::{Model, Part};
 
@@ -23,7 +23,12 @@ impl TestRng {
 pub fn write(dir: &Path) {
     let mut config = Shape::TinyGranite.config();
     (config["num_local_experts"], config["intermediate_size"]) = (4.into(), 16.into());
-    let model = Model::from_config(&config).unwrap();
+    write_config(dir, &config);
+}
+
+/// Like [`write`], for another Granite of three layers.
+pub fn write_config(dir: &Path, config: &Value) {
+    let model = Model::from_config(config).unwrap();
     let mut shards = vec![BTreeMap::new(); 6];
     for (number, tensor) in model.tensors().into_iter().enumerate() {
         shards[number % 6].insert(tensor.name.clone(), tensor.shape.clone());

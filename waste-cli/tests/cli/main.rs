@@ -2,6 +2,7 @@
 
 mod bad_input;
 mod batches;
+mod catalogue;
 mod checkpoint;
 mod checks;
 mod conversations;
@@ -14,6 +15,7 @@ mod images;
 mod interruptions;
 #[cfg(target_os = "linux")]
 mod linux;
+mod pulling;
 mod reports;
 #[cfg(target_os = "linux")]
 mod resuming;

@@ -10,6 +10,7 @@ mod repository;
 mod response;
 mod token;
 mod transport;
+mod url;
 
 use std::fmt;
 use std::path::PathBuf;

@@ -27,6 +27,7 @@ mod hash_routing;
 mod hub;
 mod layouts;
 mod mock;
+mod names;
 mod quantized;
 mod reclaim;
 mod release;

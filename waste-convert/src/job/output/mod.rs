@@ -72,6 +72,11 @@ pub(crate) fn holds_unfinished(dir: &Path, identity: &OutputRecords) -> bool {
         && names.iter().all(|name| read(name).is_some_and(|run| run.agrees_with(&identity.run)))
 }
 
+/// Whether any weights have been written in `dir`. Until then, a conversion leaves nothing to lose.
+pub(crate) fn holds_weights(dir: &Path) -> bool {
+    entry_names(dir).is_ok_and(|names| names.iter().any(|name| is_weights(name)))
+}
+
 fn read_journal(dir: &Path) -> Option<Journal> {
     serde_json::from_value(read_json(&dir.join(JOURNAL_FILE)).ok()?).ok()
 }
