@@ -134,6 +134,9 @@ pub struct Engine {
     /// Read through the page cache
     #[arg(long, help_heading = ENGINE)]
     pub no_direct_io: bool,
+    /// Read experts no faster than this a second, such as 500M, to leave the disk to other work
+    #[arg(long, value_name = "SIZE", value_parser = read_limit, help_heading = ENGINE)]
+    pub read_limit: Option<u64>,
     /// Check the checksums of weights on every read, not only on the first
     #[arg(long, help_heading = ENGINE)]
     pub verify: bool,
@@ -166,6 +169,7 @@ impl Engine {
             .cache_policy(self.cache.into())
             .verify(self.verify)
             .direct_io(!self.no_direct_io)
+            .read_limit(self.read_limit.unwrap_or(0))
             .exclusive(self.exclusive_open);
         if let Some(list) = self.cpus.as_ref().filter(|list| !list.is_empty()) {
             options = options.cpus(list.parse().context("--cpus")?);
@@ -226,6 +230,14 @@ impl From<Policy> for CachePolicy {
 
 pub fn positive(text: &str) -> Result<usize, &'static str> {
     text.parse().ok().filter(|&number| number > 0).ok_or("expected a whole number above 0")
+}
+
+/// A lower limit is a slip, such as a missing unit, and a read of one expert could time out under it.
+fn read_limit(text: &str) -> Result<u64, String> {
+    match parse_size(text).map_err(|error| error.to_string())? {
+        rate if rate == 0 || rate >= 1 << 20 => Ok(rate),
+        _ => Err("expected at least 1M, or 0 for no limit".into()),
+    }
 }
 
 fn kv_bits(text: &str) -> Result<KvBits, &'static str> {

@@ -3,6 +3,8 @@
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
+use super::throttle::Throttle;
+
 /// A drive's speed is a moving average. Each new read multiplies the weight of the earlier ones by
 /// this.
 const SPEED_DECAY: f64 = 0.95;
@@ -19,13 +21,20 @@ const MAX_PRIMARY_FAILURES: u32 = 3;
 pub struct Drives {
     created: Instant,
     states: Mutex<DriveStates>,
+    throttle: Option<Throttle>,
 }
 
 impl Drives {
     /// Balances `count` drives, or one if `count` is 0. Nothing is known of their speeds yet.
     pub fn new(count: usize) -> Self {
         let states = DriveStates(vec![DriveState::default(); count.max(1)]);
-        Self { created: Instant::now(), states: Mutex::new(states) }
+        Self { created: Instant::now(), states: Mutex::new(states), throttle: None }
+    }
+
+    /// Has all reads together deliver at most this many bytes a second. 0 is no limit.
+    #[must_use]
+    pub fn limited(self, bytes_per_second: u64) -> Self {
+        Self { throttle: Throttle::new(bytes_per_second), ..self }
     }
 
     /// Reads `bytes` bytes by calling `attempt` with the number of a drive for which `holds` is
@@ -38,6 +47,23 @@ impl Drives {
     ///
     /// Returns the error of drive 0 when no other drive is left.
     pub fn read<E>(
+        &self,
+        bytes: usize,
+        holds: impl Fn(usize) -> bool,
+        attempt: impl FnMut(usize) -> Result<(), E>,
+        on_loss: impl Fn(usize, E),
+    ) -> Result<(), E> {
+        let book = |throttle: &Throttle| throttle.book(bytes, self.created.elapsed());
+        let due = self.throttle.as_ref().map(book);
+        self.read_at_once(bytes, holds, attempt, on_loss)?;
+        // The wait comes last, so that the drives' speeds are measured without it.
+        if let Some(due) = due {
+            std::thread::sleep(due.saturating_sub(self.created.elapsed()));
+        }
+        Ok(())
+    }
+
+    fn read_at_once<E>(
         &self,
         bytes: usize,
         holds: impl Fn(usize) -> bool,

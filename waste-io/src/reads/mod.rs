@@ -7,6 +7,7 @@ pub(crate) mod pool;
 pub(crate) mod queue;
 pub(crate) mod ring;
 pub(crate) mod stamp;
+pub(crate) mod throttle;
 pub(crate) mod window;
 
 /// A timeout is waited out in this many steps. Counting steps instead of reading a clock means

@@ -65,6 +65,8 @@ pub struct Options {
     pub(crate) no_drafts: bool,
     experts_per_token: usize,
     read_timeout: Option<Duration>,
+    pub(crate) read_limit: u64,
+    pub(crate) most_cache: Option<u64>,
 }
 
 impl Options {
@@ -220,6 +222,18 @@ impl Options {
     /// Synchronous reads have no limit.
     pub fn read_timeout(self, timeout: Duration) -> Self {
         Self { read_timeout: Some(timeout), ..self }
+    }
+
+    /// The most bytes a second at which experts and a streamed trunk are read, over all threads and
+    /// drives. It leaves the disk to other work. The default, 0, is no limit.
+    pub fn read_limit(self, bytes_per_second: u64) -> Self {
+        Self { read_limit: bytes_per_second, ..self }
+    }
+
+    /// Keeps the expert cache within these bytes, or at its [smallest](crate::Plan::min_expert_cache)
+    /// if that is more. Sessions may have the rest of the budget.
+    pub fn expert_cache_limit(self, bytes: u64) -> Self {
+        Self { most_cache: Some(bytes), ..self }
     }
 
     /// Keeps the trunk out of swap. A refusal is a warning.

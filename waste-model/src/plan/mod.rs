@@ -33,6 +33,10 @@ const LEAST_DECODING_BYTES: u64 = 128 << 20;
 const MOST_DECODING_BYTES: u64 = 1 << 30;
 /// The program's code, its stacks and the allocator's slack.
 const PROCESS_BYTES: u64 = 20 << 20;
+/// Sessions may have this many memory mappings, of the 65,530 that Linux gives a process by default.
+const SESSION_MAPPINGS: usize = 56_000;
+/// They may reserve this many addresses, which is half of what a process has on x86-64.
+const SESSION_ADDRESSES: u64 = 1 << 46;
 
 /// How a model's memory is spent. Making one reads no weights and allocates nothing large.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -200,7 +204,9 @@ impl Plan {
                 most: longest_draft,
                 cost: &|n| draft_bytes(architecture, n),
             },
-            cache: all_experts - min_expert_cache,
+            cache: all_experts
+                .min(options.most_cache.unwrap_or(u64::MAX))
+                .saturating_sub(min_expert_cache),
             decoding: with_vision * (MOST_DECODING_BYTES - LEAST_DECODING_BYTES),
             rows: most_row_cache - least_row_cache,
             working_set: working_set_bytes,
@@ -277,6 +283,15 @@ impl Plan {
     /// context [grows](Self::grows) they may be any number, and otherwise they count up to the context.
     pub fn session_bytes(&self, positions: usize) -> u64 {
         self.limits.footprint.bytes(positions)
+    }
+
+    /// The most sessions that should exist at once, however short they are. Each reserves addresses
+    /// for a whole context in a few mappings for each layer, and the system limits both.
+    pub fn max_sessions(&self) -> usize {
+        // A part has up to two mappings. Tokens, logits and a sampler have a few more.
+        let by_mappings = SESSION_MAPPINGS / (2 * self.limits.footprint.parts + 8);
+        let by_addresses = SESSION_ADDRESSES / self.session_bytes(self.ctx);
+        (by_mappings as u64).min(by_addresses).max(1) as usize
     }
 
     pub(crate) fn footprint(&self) -> Footprint {

@@ -20,6 +20,8 @@ pub(crate) struct Footprint {
     pub position: u64,
     /// The state that cannot rewind.
     pub recurrent: u64,
+    /// The number of parts in the state of all layers.
+    pub parts: usize,
     /// The positions that the floors count.
     pub planned: usize,
     /// Whether a session may be longer than that.
@@ -34,6 +36,7 @@ impl Footprint {
             fixed: fixed.fold(4 * (planned + 2 * vocab) as u64, u64::saturating_add),
             position: sizes().map(|size| size.position).sum(),
             recurrent: sizes().map(|size| size.recurrent).sum(),
+            parts: sizes().count(),
             planned,
             grows: false,
         }

@@ -41,7 +41,7 @@ impl Banks {
         let mirror = |dir: &PathBuf| own.mirror(dir, manifest, access);
         let mut copies: Vec<_> = options.mirrors.iter().filter_map(mirror).collect();
         copies.insert(0, own);
-        Ok(Self::new(copies, manifest))
+        Ok(Self::new(copies, manifest, options.read_limit))
     }
 
     /// One bank in `dir` alone, or none.
@@ -51,13 +51,13 @@ impl Banks {
             let file = BankFile::open(dir, bank, None, Access::Direct, CheckPolicy::EveryRead)?;
             own.files[bank.layer] = Some(file);
         }
-        Ok(Self::new(vec![own], manifest))
+        Ok(Self::new(vec![own], manifest, 0))
     }
 
-    fn new(copies: Vec<Drive>, manifest: &Manifest) -> Self {
+    fn new(copies: Vec<Drive>, manifest: &Manifest, read_limit: u64) -> Self {
         let layers = 0..manifest.model().layers.len();
         let layouts = layers.map(|layer| manifest.layout_of(layer).clone()).collect();
-        let drives = Drives::new(copies.len()).into();
+        let drives = Drives::new(copies.len()).limited(read_limit).into();
         Self { drives, copies, layouts, has_found_damage: false.into() }
     }
 
