@@ -1,5 +1,6 @@
 //! The engine, which runs kernels on all compute threads and owns their scratch memory.
 
+mod alone;
 mod block_diagonal;
 mod limits;
 
@@ -66,6 +67,8 @@ pub struct Engine {
     team: Team,
     workers: Vec<Worker>,
     operand: Operand,
+    /// For each thread, if there are several, an engine that runs on that thread [alone](Self::for_each_alone).
+    solos: Vec<Engine>,
 }
 
 impl Engine {
@@ -87,6 +90,7 @@ impl Engine {
             team: Team::new(threads, on_start)?,
             workers: (0..threads).map(worker).collect(),
             operand: Operand::new(sizes.operand_bytes),
+            solos: Self::solos(backend, threads)?,
         })
     }
 

@@ -24,6 +24,11 @@ impl Tile {
     /// The memory that a tile holds.
     pub const BYTES: usize = BLOCK * PITCH * 4;
 
+    /// A placeholder without memory.
+    pub(crate) fn empty() -> Self {
+        Self(Floats::default())
+    }
+
     /// Splits the memory into [`PANELS`] panels and one block of sums for each of [`TOKENS`]
     /// tokens.
     fn panels(&mut self) -> (&mut [Panel], &mut [[f32; BLOCK]]) {

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use crate::compute::MAX_DECODE_TOKENS;
 use crate::state::texts::Texts;
 use crate::state::{Segment, SpanState};
 
@@ -126,6 +127,28 @@ impl<'a> Batch<'a, '_> {
                     .copy_from_slice(part);
             }
         }
+    }
+
+    /// How many segments of one token the batch starts with, or 0 if they are too few to be worth
+    /// treating together. The row of each is its place among the spans.
+    pub fn singles(&self) -> usize {
+        let count = self.spans.iter().take_while(|span| span.segment_tokens == 1).count();
+        if self.has_sessions() && count > MAX_DECODE_TOKENS { count } else { 0 }
+    }
+
+    /// The states in `layer` of the first `count` [singles](Self::singles), which can be used all at once.
+    /// This takes no snapshots, so [`for_states`](Self::for_states) must still visit a part that cannot
+    /// rewind.
+    pub fn single_states(
+        &mut self,
+        layer: usize,
+        count: usize,
+    ) -> impl Iterator<Item = SpanState<'_>> + Send {
+        let segments = self.segments.iter_mut().skip(self.spans[0].segment).take(count);
+        segments.map(move |Segment { session, .. }| {
+            let first = session.tokens().len();
+            session.lend(layer, first)
+        })
     }
 
     /// Calls `work` with each span's rows and its session's state in `layer`.

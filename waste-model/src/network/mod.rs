@@ -35,7 +35,7 @@ use self::batch::{Batch, BatchSpan, next_batch};
 use self::embedding::Embedding;
 use self::layer::Layer;
 use self::residual::HeadInput;
-use self::scratch::HEAD_ROWS;
+use self::scratch::MAX_HEAD_ROWS;
 pub(crate) use self::scratch::Scratch;
 use crate::compute::{Arithmetic, Context, MAX_DECODE_TOKENS, Phase, Profiler};
 use crate::observer::{Stage, report};
@@ -244,11 +244,12 @@ impl Network {
         let (backend, width, vocab) = (cx.engine.backend(), self.head.cols(), self.head.rows());
         let mut rows = batch.rows().enumerate().peekable();
         while rows.peek().is_some() {
-            let (mut picked, mut places, mut count) = ([0; HEAD_ROWS], [(0, 0); HEAD_ROWS], 0);
+            let (mut picked, mut places) = ([0; MAX_HEAD_ROWS], [(0, 0); MAX_HEAD_ROWS]);
+            let mut count = 0;
             let wanted = |(_, (segment, token)): &(usize, (usize, usize))| {
                 batch.segments[*segment].wanted().contains(token)
             };
-            for (row, place) in rows.by_ref().filter(wanted).take(HEAD_ROWS) {
+            for (row, place) in rows.by_ref().filter(wanted).take(s.head_rows(vocab)) {
                 (picked[count], places[count]) = (row, place);
                 count += 1;
             }

@@ -10,8 +10,10 @@ use super::residual::HyperScratch;
 use crate::compute::{Arena, ScratchSizes, is_granted};
 use crate::weights::tables::TableReader;
 
-/// Positions whose logits are held at once.
+/// Positions whose logits there is always room for at once.
 pub(crate) const HEAD_ROWS: usize = 32;
+/// The most that are held at once, where a large batch has left room. The head is expanded once for them.
+pub(crate) const MAX_HEAD_ROWS: usize = 256;
 
 /// Buffers for the largest batch. Pages that no batch has reached take no memory.
 pub(crate) struct Scratch {
@@ -79,6 +81,12 @@ impl Scratch {
                 .then(|| MoeScratch::new(model.moe(), format, sizes.tokens))?,
             tables: None,
         })
+    }
+
+    /// For how many positions at once the arena holds the logits, and the head's input before those.
+    pub fn head_rows(&self, vocab: usize) -> usize {
+        let floats = vocab.max(2 * self.carried.widths.streams).next_multiple_of(16);
+        (self.arena.0.len() / floats).clamp(HEAD_ROWS, MAX_HEAD_ROWS)
     }
 
     /// The buffers that last from layer to layer: the residual stream, which is `hidden` wide, the

@@ -1,5 +1,6 @@
 //! Multi-head latent attention, with the key and value projections absorbed.
 
+mod singles;
 mod sparse;
 
 use waste_kernels::{Engine, Form, Grid, GridMut, Matrix, Method};

@@ -20,12 +20,12 @@ impl Mla {
 
     /// The lengths of the scratch buffers: that of the gathered attention, the absorbed queries, and
     /// their means of the latents.
-    fn sparse_scratch(&self, tokens: usize) -> [usize; 3] {
+    pub(super) fn sparse_scratch(&self, tokens: usize) -> [usize; 3] {
         let queries = tokens * self.heads;
         [self.gathered().scratch_floats(), queries * self.position_floats(), queries * self.rank]
     }
 
-    fn gathered(&self) -> GatheredAttention {
+    pub(super) fn gathered(&self) -> GatheredAttention {
         let (heads, key_dim) = (self.heads, self.position_floats());
         GatheredAttention { heads, groups: 1, key_dim, values: 0..self.rank, scale: self.scale() }
     }

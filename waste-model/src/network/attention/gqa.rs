@@ -2,6 +2,7 @@
 
 use waste_attn::{GqaInputs, SparseGqa, SparseGqaInputs};
 use waste_format::model as spec;
+use waste_kernels::Engine;
 
 use super::indexer::{self, Indexer, IndexerInputs};
 use super::{AttentionScratch, rope, span};
@@ -11,6 +12,9 @@ use crate::network::norm::RmsNorm;
 use crate::state::{LayerShape, Part, PartShape, PartState};
 use crate::weights::trunk::{TrunkLoader, Weight};
 use crate::{Error, Result};
+
+/// The threads take single tokens whole only if each thread gets at least this many shares of the work.
+const SHARES_PER_THREAD: usize = 4;
 
 /// Grouped-query attention, bound to its weights.
 pub(crate) struct Gqa {
@@ -144,6 +148,7 @@ impl Gqa {
         if let Core::Sparse { indexer, .. } = &self.core {
             indexer.choose(cx, batch, layer, IndexerInputs { x, q_latent: &[] }, scratch, choice);
         }
+        let singles = self.attend_singles(cx.engine, batch, layer, GqaInputs { q, k, v });
         let spans = batch.spans;
         batch.for_states(layer, |rows, state| {
             let in_integers = matches!(self.core, Core::Dense { .. })
@@ -157,6 +162,7 @@ impl Gqa {
                     let shape = match state.take(Part::Attention) {
                         PartState::KvCache(history) => {
                             match in_integers {
+                                _ if rows.start < singles => {}
                                 true => core.prefill(cx.engine, history, inputs),
                                 false => core.attend(cx.engine, history, inputs, scratch),
                             }
@@ -164,6 +170,7 @@ impl Gqa {
                         }
                         PartState::Window(ring) => {
                             match in_integers {
+                                _ if rows.start < singles => {}
                                 true => core.prefill_window(cx.engine, ring, inputs),
                                 false => core.attend_window(cx.engine, ring, inputs, scratch),
                             }
@@ -198,5 +205,35 @@ impl Gqa {
         }
         cx.project(q, [(&self.out, out)]);
         self.out_bias.iter().for_each(|bias| cx.add_bias(out, bias));
+    }
+
+    /// Attends for the [single tokens](Batch::singles) of a batch, each on one thread, and says for how
+    /// many it has. It leaves them all to the whole team if one long history would hold the threads up.
+    fn attend_singles(
+        &self,
+        engine: &mut Engine,
+        batch: &mut Batch,
+        layer: usize,
+        GqaInputs { q, k, v }: GqaInputs,
+    ) -> usize {
+        let Core::Dense { core, window } = &self.core else { return 0 };
+        let count = batch.singles();
+        let keys = batch.spans[..count].iter().map(|span| batch.position(span.segment, 0) + 1);
+        let keys = keys.map(|keys| keys.min(window.unwrap_or(keys)));
+        let most = keys.clone().sum::<usize>() / (SHARES_PER_THREAD * engine.threads());
+        if keys.max().is_none_or(|longest| longest > most) {
+            return 0;
+        }
+        let (width, kv_width) = (self.out.cols(), self.qkv[1].rows());
+        let rows = q.chunks_mut(width).zip(k.chunks_mut(kv_width)).zip(v.chunks(kv_width));
+        let tokens = batch.single_states(layer, count).zip(rows);
+        engine.for_each_alone(tokens, |engine, (mut state, ((q, k), v))| {
+            match state.take(Part::Attention) {
+                PartState::KvCache(history) => core.forward(engine, history, q, k, v),
+                PartState::Window(ring) => core.forward_window(engine, ring, q, k, v),
+                _ => unreachable!("the layer has declared one of these"),
+            }
+        });
+        count
     }
 }

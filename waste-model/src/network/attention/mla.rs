@@ -121,14 +121,38 @@ impl Mla {
         }
 
         let (projection, width) = (cx.trunk.matrix(&self.keys_and_values), core.position_floats());
-        let spans = batch.spans;
+        let (spans, singles) = (batch.spans, batch.singles());
+        if singles > 0 {
+            let rows = 0..singles;
+            let (q, latents) =
+                (&mut q[span(&rows, self.q.rows())], &mut latents[span(&rows, width)]);
+            if let Some(rope) = &self.rope {
+                let tokens = q.chunks_mut(self.q.rows()).zip(latents.chunks_mut(width));
+                for ((q, latent), single) in tokens.zip(spans) {
+                    core.rotate(cx.engine, rope, batch.position(single.segment, 0), q, latent);
+                }
+            }
+            let (values, method) = (&mut values[span(&rows, self.out.cols())], cx.method());
+            let inputs = waste_attn::MlaInputs { q, latents, projection, method };
+            let states = batch.single_states(layer, singles);
+            let caches = states.map(|mut state| state.kv_cache(Part::Attention));
+            match &self.indexer {
+                Some(indexer) => {
+                    let caches =
+                        caches.zip(rows.map(|row| indexer.chosen(choice, &(row..row + 1))));
+                    core.attend_each_sparse(cx.engine, caches, inputs, scratch, values);
+                }
+                None => core.attend_each(cx.engine, caches, inputs, scratch, values),
+            }
+        }
         batch.for_histories(layer, |rows, state| {
             let in_integers = self.indexer.is_none()
                 && cx.arithmetic.attends_in_integers(segment_tokens(spans, rows.start));
             let history = state.kv_cache(Part::Attention);
             let (q, latents) =
                 (&mut q[span(&rows, self.q.rows())], &mut latents[span(&rows, width)]);
-            if let Some(rope) = &self.rope {
+            let is_done = rows.start < singles;
+            if let Some(rope) = self.rope.as_ref().filter(|_| !is_done) {
                 core.rotate(cx.engine, rope, history.positions(), q, latents);
             }
             let values = &mut values[span(&rows, self.out.cols())];
@@ -136,10 +160,13 @@ impl Mla {
             let inputs = waste_attn::MlaInputs { q, latents, projection, method };
             let (pairs, read) = if let Some(indexer) = &self.indexer {
                 let chosen = indexer.chosen(choice, &rows);
-                core.attend_sparse(cx.engine, history, inputs, chosen, scratch, values);
+                if !is_done {
+                    core.attend_sparse(cx.engine, history, inputs, chosen, scratch, values);
+                }
                 indexer.pairs_and_positions(rows.len(), history.positions())
             } else {
                 match in_integers {
+                    _ if is_done => {}
                     true => core.prefill(cx.engine, history, inputs, scratch, values),
                     false => core.attend(cx.engine, history, inputs, scratch, values),
                 }

@@ -1,5 +1,6 @@
 //! What every family must have, on small models with random weights.
 
+mod singles;
 mod sparse;
 
 use std::ops::ControlFlow;
