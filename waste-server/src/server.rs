@@ -61,7 +61,7 @@ impl Server {
             Some(folder) => Prefixes::open(&model, folder, settings.state_limit, observer)?,
             None => Prefixes::new(&model),
         };
-        if model.plan().grows {
+        if model.plan().grows || settings.is_batch {
             prefixes.borrow_from(&model);
         }
         let model_id = settings.model_id.clone().unwrap_or_else(|| default_model_id(dir));

@@ -17,12 +17,16 @@ pub(super) struct Adjustments {
     adjusted: Vec<f32>,
 }
 
+fn has_offsets(sampling: &Sampling) -> bool {
+    let Sampling { presence_penalty, frequency_penalty, logit_bias, .. } = sampling;
+    *presence_penalty != 0.0 || *frequency_penalty != 0.0 || !logit_bias.is_empty()
+}
+
 impl Adjustments {
     pub fn new(sampling: &Sampling, vocab: usize) -> Result<Self, SamplingError> {
         let (presence, frequency) = (sampling.presence_penalty, sampling.frequency_penalty);
         let repetition = Repetition::new(sampling.repeat_penalty, sampling.repeat_last_n, vocab);
-        let has_offsets = presence != 0.0 || frequency != 0.0 || !sampling.logit_bias.is_empty();
-        if !has_offsets && repetition.is_none() {
+        if !has_offsets(sampling) && repetition.is_none() {
             return Ok(Self::default());
         }
         let mut offsets = vec![0.0; vocab];
@@ -37,6 +41,15 @@ impl Adjustments {
 
     pub fn bytes(vocab: usize) -> usize {
         13 * vocab
+    }
+
+    /// The part of [`bytes`](Self::bytes) that these settings use.
+    pub fn bytes_for(sampling: &Sampling, vocab: usize, is_masked: bool) -> usize {
+        match (sampling.repeat_penalty != 1.0, has_offsets(sampling)) {
+            (true, _) => Self::bytes(vocab),
+            (false, true) => 9 * vocab,
+            (false, false) => usize::from(is_masked) * 4 * vocab,
+        }
     }
 
     pub fn set_prompt(&mut self, prompt: &[u32]) {

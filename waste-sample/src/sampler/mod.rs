@@ -91,6 +91,18 @@ impl Sampler {
         (Nucleus::bytes(vocab) + Adjustments::bytes(vocab)) as u64
     }
 
+    /// The most bytes that it holds with these settings, and under a grammar if it `is_masked`.
+    pub fn memory_for(sampling: &Sampling, vocab: usize, is_masked: bool) -> u64 {
+        let &Sampling { temperature, top_k, top_p, min_p, typical_p, .. } = sampling;
+        let is_cut = top_k > 0 || top_p < 1.0 || min_p > 0.0 || typical_p < 1.0;
+        let picker = match (temperature == 0.0, is_cut) {
+            (true, _) => 0,
+            (false, false) => size_of::<f32>() * vocab,
+            (false, true) => Nucleus::bytes(vocab),
+        };
+        (picker + Adjustments::bytes_for(sampling, vocab, is_masked)) as u64
+    }
+
     /// Gives the tokens that come before the reply, which the repeat penalty counts too. Call it before
     /// the first token of the reply.
     pub fn set_prompt(&mut self, prompt: &[u32]) {

@@ -4,6 +4,9 @@
 //! longer one takes is borrowed from the expert cache, and so is the share for checkpoints. The
 //! server's context is then the longest for which the cache can lend all of that at once. So that this is
 //! close to what one request needs, the room for many large requests at a time comes after a long context.
+//!
+//! A batch reads nearly every expert in each pass, so one more reply saves it more reads than cached
+//! experts would. Its replies borrow all of the cache that reading ahead does not need.
 
 use std::path::Path;
 
@@ -18,6 +21,14 @@ use crate::Settings;
 
 /// A context that grows has the first claim on the memory for this many positions.
 const LONG_CONTEXT: usize = 1 << 16;
+/// A batch leaves the cache the experts of two layers, one in use and one being read, but no more than
+/// an eighth of the memory for state.
+const BATCH_CACHE_LAYERS: usize = 2;
+const BATCH_CACHE_SHARE: u64 = 8;
+/// The longest context of a batch leaves room for as many other replies as a server has, and a
+/// sixteenth of the spare memory for more.
+const BATCH_OTHER_REPLIES: u64 = 7;
+const BATCH_OTHERS_SHARE: u64 = 16;
 
 /// How the budget is divided.
 pub(crate) struct Budget {
@@ -32,13 +43,14 @@ pub(crate) struct Budget {
     pub reserved: RequestLimits,
 }
 
-/// The memory for running replies and for what is kept for later ones. With a fixed context, all three
-/// sizes are the same.
+/// The memory for running replies and for what is kept for later ones. In a server with a fixed context,
+/// all three sizes are the same.
 #[derive(Clone, Copy)]
 pub(crate) struct StateMemory {
     /// The most that they take together, including the plan's own session.
     pub capacity: u64,
     /// What they may take together for good. It is what a server with a short, fixed context reserves.
+    /// A batch starts replies only while they are expected to stay within it.
     pub ordinary: u64,
     /// What checkpoints may keep while replies take more than that.
     pub checkpoints: u64,
@@ -109,7 +121,11 @@ impl Division<'_> {
             Some(_) => 0,
             None => self.default_share(&plan(limits, base + longer_pause(base)?)?),
         };
-        let mut state = if bare.grows { base } else { base + share };
+        let mut state = match (settings.is_batch, bare.grows) {
+            (true, _) => base + self.batch_reserve(&plan(limits, base)?),
+            (false, true) => base,
+            (false, false) => base + share,
+        };
         let batch = plan(limits, state)?.batch_tokens;
         state = state.saturating_add(longer_pause(state)?);
 
@@ -126,6 +142,9 @@ impl Division<'_> {
         let mut budget = Budget { options, plan, state, limits, reserved: limits };
         if bare.grows {
             self.grow(&mut budget, share, spare)?;
+        }
+        if settings.is_batch {
+            self.lend_to_batch(&mut budget);
         }
         let plan = &mut budget.plan;
         (plan.scratch_bytes, plan.floor_bytes) = (floor.scratch_bytes, floor.floor_bytes);
@@ -155,6 +174,34 @@ impl Division<'_> {
         (self.settings.parallel as u64 + 8) * (plan.state_bytes + self.reply_bytes(plan.floor_ctx))
     }
 
+    /// What a batch reserves for its replies, under a plan that has none reserved. It is the memory that
+    /// the expert cache could not lend: half of what a streamed trunk would take, or else a surplus.
+    fn batch_reserve(&self, plan: &Plan) -> u64 {
+        let bytes = match self.settings.state_memory {
+            Some(_) => 0,
+            None if plan.streamed_bytes > 0 => {
+                plan.budget_bytes.saturating_sub(plan.streaming_floor_bytes) / 2
+            }
+            None if plan.grows => 0,
+            None => plan.surplus_bytes,
+        };
+        bytes.min(self.wanted_share(plan))
+    }
+
+    /// Lets the replies of a batch borrow from the expert cache, even if their context is fixed.
+    fn lend_to_batch(&self, Budget { plan, state, .. }: &mut Budget) {
+        let mut for_cache = 0;
+        if self.settings.state_memory.is_none() {
+            if !plan.grows {
+                state.capacity +=
+                    plan.lendable_bytes.saturating_sub(self.filled_bytes(plan, plan.ctx));
+            }
+            let experts = (BATCH_CACHE_LAYERS * self.manifest.model().moe().experts) as u64;
+            for_cache = (experts * plan.record_bytes).min(state.capacity / BATCH_CACHE_SHARE);
+        }
+        state.ordinary = state.capacity - for_cache;
+    }
+
     /// Extends a `budget` for the floor's context to the longest that fits. Checkpoints have a `share`.
     fn grow(&self, budget: &mut Budget, share: u64, spare: SpareMemory) -> Result<()> {
         let (reserved, least) = (budget.reserved, budget.plan.floor_ctx);
@@ -168,9 +215,12 @@ impl Division<'_> {
         // The other replies could not start beside one that may fill the context, if it left no room for
         // what they keep when they are set aside. Short ones without a grammar always have that.
         let for_others = |context| {
-            let others = self.settings.parallel as u64 - 1;
+            let (mut others, mut more) = (self.settings.parallel as u64 - 1, 0);
+            if self.settings.is_batch && others > BATCH_OTHER_REPLIES {
+                (others, more) = (BATCH_OTHER_REPLIES, spare.all / BATCH_OTHERS_SHARE);
+            }
             let most = others * (self.reply_bytes(context) + reserved.constraint_bytes);
-            share.min(most).min(others * self.reply_bytes(least) + spare.beside_context / 4)
+            share.min(more + most.min(others * self.reply_bytes(least) + spare.beside_context / 4))
         };
 
         // An automatic budget is only what the model has use for, if there is more RAM than that.

@@ -15,6 +15,10 @@ pub(crate) const SMALL_BODY_BYTES: usize = 16 << 10;
 const CONNECTION_BYTES: usize = (36 << 10) + SMALL_BODY_BYTES;
 /// What a slot of the queue has for images: about the pixels of one image of 1,024 patches.
 const SLOT_IMAGE_BYTES: usize = 640 << 10;
+/// The queue of a batch has the memory of this many slots of a server's, however many lines it holds.
+const BATCH_QUEUE_SLOTS: usize = 72;
+/// It has this much more for each line, which is enough for a short one.
+const BATCH_LINE_BYTES: usize = 8 << 10;
 /// The pixels of one position of an image, which stands for four patches.
 const POSITION_IMAGE_BYTES: usize = SLOT_IMAGE_BYTES / 256;
 /// What compiling or following a grammar may take at the floor of the budget.
@@ -95,6 +99,7 @@ pub(crate) struct RequestLimits {
     /// The memory for grammars that are being compiled, or whose replies have not started.
     pub grammar_pool_bytes: u64,
     takes_images: bool,
+    is_batch: bool,
     /// The positions that the floor counts.
     floor_context: usize,
     spare: SpareMemory,
@@ -110,12 +115,13 @@ impl RequestLimits {
         let heavy_workers = if spare.beside_context < SPARE_FOR_TWO_WORKERS { 1 } else { 2 };
         Self {
             context: plan.floor_ctx,
-            connections: queue_slots + 184,
+            connections: if settings.is_batch { 0 } else { queue_slots + 184 },
             queue_slots,
             constraint_bytes,
             heavy_workers,
             grammar_pool_bytes: heavy_workers as u64 * constraint_bytes + queued_grammars,
             takes_images: plan.decoding_bytes > 0,
+            is_batch: settings.is_batch,
             floor_context: plan.floor_ctx,
             spare,
         }
@@ -157,7 +163,12 @@ impl RequestLimits {
 
     /// The bytes that one slot of the queue stands for. A larger request takes several slots.
     pub fn slot_bytes(&self) -> usize {
-        (32 << 10) + 12 * self.context + if self.takes_images { SLOT_IMAGE_BYTES } else { 0 }
+        let images = if self.takes_images { SLOT_IMAGE_BYTES } else { 0 };
+        let whole = (32 << 10) + 12 * self.context + images;
+        match self.is_batch && self.queue_slots > BATCH_QUEUE_SLOTS {
+            true => BATCH_LINE_BYTES + whole * BATCH_QUEUE_SLOTS / self.queue_slots,
+            false => whole,
+        }
     }
 
     /// The most tokens in all prompts of a request, which is at least three contexts.
@@ -179,6 +190,7 @@ impl RequestLimits {
             Purpose::Store => self.for_either(|_, body| body),
             Purpose::Scores => (1 << 20) + 320 * context,
             Purpose::Replies => (1 << 20) + 32 * context,
+            Purpose::PageReplies if self.is_batch => 0,
             Purpose::PageReplies => 2 << 20,
             Purpose::Images if self.takes_images => {
                 self.heavy_workers * POSITION_IMAGE_BYTES * context

@@ -87,7 +87,7 @@ impl<'a> Scheduler<'a> {
     }
 
     /// Makes a job of a reply. `earlier` holds the tokens that an interrupted try had generated.
-    fn start(
+    pub(super) fn start(
         &mut self,
         handle: &ReplyHandle,
         key: PrefixKey,
@@ -110,6 +110,9 @@ impl<'a> Scheduler<'a> {
     pub(super) fn start_job(&mut self, mut choice: Choice<'a>, claim: MemoryClaim) -> Result<()> {
         let (model, plan) = (&self.shared.model, self.shared.model.plan());
         let handle = &choice.handle;
+        // A batch has checked that a reply fits beside all that is kept, other than parked sessions.
+        let is_batch = self.is_batch();
+        let may_lack_room = !is_batch || self.jobs.is_empty() || self.interrupted.bytes() > 0;
         self.make_room_for_checkpoints(choice.key.tokens().len());
         let (key, prompt_len, unscored) =
             (&choice.key, choice.prompt_len(), choice.next_to_score());
@@ -150,7 +153,9 @@ impl<'a> Scheduler<'a> {
                 // At first room is made only for the restored copy. Making more could evict the very
                 // checkpoint that is about to be restored.
                 self.prefixes.touch(reusable);
-                self.make_room(plan.session_bytes(saved));
+                if may_lack_room {
+                    self.make_room(plan.session_bytes(saved));
+                }
                 let mut session = model.session()?;
                 let reused = self.prefixes.restore(&mut session, reusable)?;
                 (session, reused, 0)
@@ -176,13 +181,25 @@ impl<'a> Scheduler<'a> {
             last_pass: 0,
             inherited_positions,
             granted: claim.now,
+            allotted: None,
+            shared_end: None,
+            reusable: 0,
         };
-        self.plan_checkpoints(&mut job);
-        let free = self.memory.capacity.saturating_sub(self.granted_bytes() + self.writing_bytes());
-        job.granted = claim.now.max(job.claim().now.min(free));
+        if !is_batch {
+            self.plan_checkpoints(&mut job);
+        }
+        if may_lack_room {
+            let used = self.granted_bytes() + self.writing_bytes();
+            let free = self.memory.capacity.saturating_sub(used);
+            job.granted = claim.now.max(job.claim().now.min(free));
+        }
         self.jobs.push(job);
-        self.make_room(0);
-        self.resume_newest();
+        if may_lack_room {
+            self.make_room(0);
+        }
+        if !is_batch {
+            self.resume_newest();
+        }
         Ok(())
     }
 

@@ -9,12 +9,21 @@
 //! may be all of the memory, and no two replies would run together. Less is expected then, and if the
 //! oldest reply goes on beyond that, the newest are [set aside](super::set_aside).
 
+use waste_model::Sampler;
+
 use super::submission::ReplyHandle;
 use crate::memory::{embedding_bytes, reply_bytes};
+use crate::prepare::PreparedRequest;
 use crate::shared::Shared;
 
 /// The positions by which a long reply is expected to grow from wherever it is.
 const EXPECTED_GROWTH: usize = 1024;
+/// What a reply of a batch holds besides its sampler and the contents of its session: in all, for each
+/// layer, for each position, and for each token of its own, whose event may wait until it ends.
+const REPLY_BYTES: u64 = 16 << 10;
+const LAYER_BYTES: u64 = 2 << 10;
+const POSITION_BYTES: u64 = 64;
+const EVENT_BYTES: u64 = 192;
 
 /// The bytes that a reply needs.
 #[derive(Clone, Copy, Debug)]
@@ -44,9 +53,18 @@ impl MemoryClaim {
         let longest = positions.max(prompt.tokens.len() + prompt.max_tokens);
         let expected = longest.min(reserved.max(positions + EXPECTED_GROWTH));
         let grammar = request.grammar.as_ref().map_or(0, |_| shared.limits.constraint_bytes);
-        let own = |positions: usize| reply_bytes(positions.max(reserved), shared.vocab()) + grammar;
+        let is_batch = shared.settings.is_batch;
+        let own = |positions: usize| match is_batch {
+            // A server can afford the worst case for each of its few replies, and a batch cannot.
+            true => {
+                let events = EVENT_BYTES * positions.saturating_sub(prompt.tokens.len()) as u64;
+                fixed_bytes(shared, request) + POSITION_BYTES * positions as u64 + events + grammar
+            }
+            false => reply_bytes(positions.max(reserved), shared.vocab()) + grammar,
+        };
         let images = prompt.images.iter().map(|(_, picture)| picture.positions()).sum();
-        let paused = if is_prefilling { positions.min(plan.batch_tokens) as u64 } else { 0 };
+        let paused =
+            if is_prefilling && !is_batch { positions.min(plan.batch_tokens) as u64 } else { 0 };
         let passing = embedding_bytes(model.manifest(), images) + paused * plan.paused_token_bytes;
         let at = |positions| plan.session_bytes(positions) + own(positions) + passing;
         Self { now: at(positions), expected: at(expected), peak: at(longest), kept: own(positions) }
@@ -57,6 +75,17 @@ impl MemoryClaim {
         let Self { now, expected, peak, kept } = self;
         Self { now: now + bytes, expected: expected + bytes, peak: peak + bytes, kept }
     }
+}
+
+/// What a reply of a batch holds at any length, besides its session.
+fn fixed_bytes(shared: &Shared, request: &PreparedRequest) -> u64 {
+    let sampler = Sampler::memory_for(&request.sampling, shared.vocab(), request.grammar.is_some());
+    sampler + REPLY_BYTES + LAYER_BYTES * shared.layers() as u64
+}
+
+/// The part of a reply's claim that is on the heap. It includes the two lists of logits in its session.
+pub(super) fn heap_bytes(shared: &Shared, request: &PreparedRequest) -> u64 {
+    fixed_bytes(shared, request) + 8 * shared.vocab() as u64
 }
 
 /// Whether each reply, once the older ones have ended, could reach its expected length beside the

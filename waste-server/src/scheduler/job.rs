@@ -35,6 +35,12 @@ pub(super) struct Job<'a> {
     pub inherited_positions: usize,
     /// The bytes of memory that it has been granted.
     pub granted: u64,
+    /// In a batch, its share of the tokens of the next pass.
+    pub allotted: Option<usize>,
+    /// In a batch, the end of the prefix that it is computing for waiting prompts too.
+    pub shared_end: Option<usize>,
+    /// In a batch, the tokens of its prompt that the prefix cache had when it started.
+    pub reusable: usize,
 }
 
 impl Job<'_> {
@@ -43,10 +49,15 @@ impl Job<'_> {
         self.choice.key.tokens().len() - self.session.tokens().len()
     }
 
-    /// Whether its next pass is long enough to be paused between layers.
+    /// The most tokens that it can use in one pass of a batch.
+    pub fn wanted_tokens(&self) -> usize {
+        self.shared_end.map_or(self.uncomputed(), |end| end - self.session.tokens().len())
+    }
+
+    /// Whether its next pass is long enough to be paused between layers. That of a batch never is.
     pub fn is_pausable(&self) -> bool {
-        self.session.paused().is_some()
-            || (self.is_prefilling && self.uncomputed() > MAX_SHORT_TOKENS)
+        let is_long = self.is_prefilling && self.uncomputed() > MAX_SHORT_TOKENS;
+        self.allotted.is_none() && (is_long || self.session.paused().is_some())
     }
 
     /// The layer at which its next pass starts.
@@ -57,9 +68,12 @@ impl Job<'_> {
     /// The number of tokens in its next pass. A prompt is cut into chunks of even length, since even
     /// a short pass has to read its experts anew.
     pub fn chunk(&self, plan: &Plan) -> usize {
-        match self.session.paused() {
-            Some((tokens, _)) => tokens.len(),
-            None => self.uncomputed().div_ceil(self.uncomputed().div_ceil(plan.batch_tokens)),
+        match (self.allotted, self.session.paused()) {
+            (Some(tokens), _) => tokens,
+            (None, Some((tokens, _))) => tokens.len(),
+            (None, None) => {
+                self.uncomputed().div_ceil(self.uncomputed().div_ceil(plan.batch_tokens))
+            }
         }
     }
 
@@ -80,7 +94,10 @@ impl Job<'_> {
         let seen = self.session.tokens().len();
         let logits = match self.choice.next_to_score() {
             Some(next) if next <= seen + count => Logits::All,
-            _ if count == self.uncomputed() => Logits::Last,
+            // A prompt that shares a prefix may end with it.
+            _ if count == self.uncomputed() || self.shared_end == Some(seen + count) => {
+                Logits::Last
+            }
             _ => Logits::None,
         };
         let tokens = &self.choice.key.tokens()[seen..][..count];

@@ -2,6 +2,7 @@
 //!
 //! Each turn of its loop takes in new requests, starts the replies that there is room for (`admit`),
 //! and runs one forward pass (`pass`). It knows nothing of HTTP or of wire protocols.
+//! A batch has rules of its own for both (`throughput`).
 
 mod admit;
 mod choice;
@@ -18,6 +19,7 @@ mod saving;
 mod score_cache;
 mod set_aside;
 mod submission;
+mod throughput;
 mod writers;
 
 use std::collections::VecDeque;
@@ -36,8 +38,9 @@ use self::saving::{PendingFinish, RetiredJob};
 use self::score_cache::ScoreCache;
 use self::set_aside::SetAsideReply;
 use self::submission::{ReplyHandle, Submission};
+use self::throughput::Throughput;
 use self::writers::Writers;
-use crate::api::{ApiError, ErrorKind, ReplyEvent};
+use crate::api::{ApiError, ErrorKind, FinishReason, ReplyEvent};
 use crate::memory::{Purpose, StateMemory};
 use crate::shared::Shared;
 
@@ -73,6 +76,8 @@ struct Scheduler<'a> {
     is_image_next: bool,
     /// How many more seconds prefill has had than decoding.
     prefill_lead: f64,
+    /// Only a batch uses this.
+    throughput: Throughput,
 }
 
 impl<'a> Scheduler<'a> {
@@ -98,6 +103,7 @@ impl<'a> Scheduler<'a> {
             passes: 0,
             is_image_next: true,
             prefill_lead: 0.0,
+            throughput: Throughput::default(),
         }
     }
 
@@ -114,24 +120,23 @@ impl<'a> Scheduler<'a> {
                 self.wait(&inbox, stop);
             }
             self.shared.has_new_work.store(false, SeqCst);
-            for submission in inbox.try_iter().map(Rc::new) {
-                let handles = (0..submission.request.replies())
-                    .map(|index| ReplyHandle { submission: submission.clone(), index });
-                self.arrivals += 1;
-                self.waiting.extend(handles.map(|handle| WaitingReply {
-                    handle,
-                    arrival: self.arrivals,
-                    key: None,
-                }));
+            let arrivals = self.arrivals;
+            inbox.try_iter().for_each(|submission| self.enqueue(submission));
+            if self.is_batch() && self.arrivals > arrivals {
+                self.gather(&inbox);
             }
             while let Some(write) = self.writers.try_take() {
                 self.finish_write(write);
             }
             self.drop_abandoned();
-            self.admit();
-            self.update_metrics();
-            self.report_stages();
-            has_worked = self.step();
+            has_worked = if self.is_batch() {
+                self.advance_batch()
+            } else {
+                self.admit();
+                self.update_metrics();
+                self.report_stages();
+                self.step()
+            };
         }
         drop(inbox);
         let handles = self.jobs.iter().map(|job| &job.choice.handle);
@@ -142,6 +147,23 @@ impl<'a> Scheduler<'a> {
         (0..self.jobs.len()).rev().for_each(|index| self.retire(index));
         while let Some(write) = self.writers.take() {
             self.finish_write(write);
+        }
+    }
+
+    fn is_batch(&self) -> bool {
+        self.shared.settings.is_batch
+    }
+
+    /// Puts the replies to a request at the end of the queue.
+    fn enqueue(&mut self, submission: Submission) {
+        let submission = Rc::new(submission);
+        self.arrivals += 1;
+        for index in 0..submission.request.replies() {
+            let handle = ReplyHandle { submission: submission.clone(), index };
+            if self.is_batch() {
+                self.throughput.prompts.insert(&handle);
+            }
+            self.waiting.push_back(WaitingReply { handle, arrival: self.arrivals, key: None });
         }
     }
 
@@ -160,8 +182,13 @@ impl<'a> Scheduler<'a> {
     fn drop_abandoned(&mut self) {
         let before = self.waiting.len() + self.jobs.len();
         self.waiting.retain(|waiting| !waiting.handle.is_abandoned());
-        while let Some(index) = self.jobs.iter().position(|job| job.choice.handle.is_abandoned()) {
-            self.retire(index);
+        self.throughput.prompts.drop_abandoned();
+        let mut index = 0;
+        while let Some(job) = self.jobs.get(index) {
+            match job.choice.handle.is_abandoned() {
+                true => self.retire(index),
+                false => index += 1,
+            }
         }
         let left = before - self.waiting.len() - self.jobs.len() + self.drop_set_aside(false);
         self.shared.metrics.abandoned.add(left);
@@ -183,10 +210,12 @@ impl<'a> Scheduler<'a> {
     /// Saves a job if that is due, and ends it if its reply is over. The reply had `before` tokens,
     /// and `is_ready` says that the model had computed all of them and the prompt.
     fn save_or_finish(&mut self, index: usize, before: usize, is_ready: bool) {
-        let job = &mut self.jobs[index];
+        let job = &self.jobs[index];
         let tokens = job.choice.reply().len();
         let is_save_due = before / SAVE_INTERVAL_TOKENS != tokens / SAVE_INTERVAL_TOKENS;
-        if job.is_prefilling && !is_ready && job.last_pass > 0 {
+        if self.is_batch() {
+            self.save_if_shared(index);
+        } else if job.is_prefilling && !is_ready && job.last_pass > 0 {
             self.save_progress(index);
         } else if (job.is_prefilling && is_ready) || is_save_due {
             let logits = if job.is_prefilling { Logits::Last } else { Logits::None };
@@ -208,7 +237,11 @@ impl<'a> Scheduler<'a> {
                 event,
             });
             self.retire(index);
-            self.send_finishes();
+            // Many replies of a batch may end in one pass, and their last events go out together.
+            match self.is_batch() {
+                true => self.throughput.lengths.record(tokens, reason == FinishReason::Length),
+                false => self.send_finishes(),
+            }
         }
     }
 

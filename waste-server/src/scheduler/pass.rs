@@ -76,19 +76,22 @@ impl Scheduler<'_> {
             if let Some(&alone) = short.iter().find(|&&index| self.jobs[index].must_run_alone) {
                 short = vec![alone];
             }
-            match self.jobs[..] {
-                [ref job]
-                    if job.uncomputed() == 1 && !job.is_prefilling && self.drafter.is_some() =>
-                {
-                    self.draft()
-                }
-                _ => self.pass(&short, None),
-            }
+            self.unpaused_pass(&short);
             self.prefill_lead -= started.elapsed().as_secs_f64();
         } else {
             return false;
         }
         true
+    }
+
+    /// Runs a whole pass for the jobs at the indices `members`, or a draft if only one reply is running.
+    pub(super) fn unpaused_pass(&mut self, members: &[usize]) {
+        match self.jobs[..] {
+            [ref job] if job.uncomputed() == 1 && !job.is_prefilling && self.drafter.is_some() => {
+                self.draft()
+            }
+            _ => self.pass(members, None),
+        }
     }
 
     /// Chooses the long prompts that run next, and lists them from the oldest on.
@@ -127,7 +130,7 @@ impl Scheduler<'_> {
     }
 
     /// Takes a job's next image through one more block of the vision tower.
-    fn encode_image(&mut self, index: usize) {
+    pub(super) fn encode_image(&mut self, index: usize) {
         let (shared, job) = (self.shared, &mut self.jobs[index]);
         let begun = job.encoding.take();
         let Some((start, picture)) = job.next_image(shared.model.plan()) else { return };
@@ -190,9 +193,11 @@ impl Scheduler<'_> {
     fn pass(&mut self, members: &[usize], slice: Option<TimeSlice>) {
         let (shared, plan) = (self.shared, self.shared.model.plan());
         self.passes += 1;
-        let is_member = |(index, job)| members.contains(&index).then_some(job);
+        let is_member = |(index, job)| members.binary_search(&index).is_ok().then_some(job);
         let mut jobs: Vec<&mut Job> =
             self.jobs.iter_mut().enumerate().filter_map(is_member).collect();
+        // The model attends for the single tokens at the start of a pass together.
+        jobs.sort_by_key(|job| job.chunk(plan) > 1);
         jobs.iter_mut().for_each(|job| job.last_pass = self.passes);
         let prompts = jobs.iter().filter(|job| job.is_prefilling).map(|job| PromptChunk {
             handle: job.choice.handle.clone(),

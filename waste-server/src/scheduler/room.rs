@@ -55,7 +55,7 @@ impl Scheduler<'_> {
 
     /// Evicts checkpoints and parked sessions until the jobs, and `more` bytes besides, fit.
     pub(super) fn make_room(&mut self, more: u64) {
-        let used = self.granted_bytes() + self.retired_bytes();
+        let used = self.granted_bytes() + self.retired_bytes() + self.throughput.idle_heap;
         let free = self.memory.capacity.saturating_sub(used + more);
         self.interrupted.shrink(free.saturating_sub(self.prefixes.pinned_bytes()));
         let parked = self.interrupted.bytes();
@@ -65,6 +65,9 @@ impl Scheduler<'_> {
 
     /// What checkpoints may take of the memory that is `free`, while sessions have `used` some.
     fn checkpoint_limit(&self, used: u64, free: u64) -> u64 {
+        if self.is_batch() {
+            return self.shared_prefix_bytes().min(free);
+        }
         let StateMemory { capacity, ordinary, checkpoints } = self.memory;
         let limits = [
             ordinary.saturating_sub(used),
@@ -88,10 +91,10 @@ impl Scheduler<'_> {
     }
 
     /// Borrows the memory that replies have `used`, except that of their sessions, which borrow for
-    /// themselves, and the keys of those that wait. With a fixed context it is all reserved.
+    /// themselves, and the keys of those that wait. A server with a fixed context reserves it all.
     fn settle_loan(&mut self, used: u64) {
         let plan = self.shared.model.plan();
-        if !plan.grows {
+        if !plan.grows && !self.is_batch() {
             return;
         }
         let positions = self.jobs.iter().map(Job::positions);

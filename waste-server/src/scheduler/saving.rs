@@ -43,12 +43,13 @@ pub(super) struct PendingFinish {
 }
 
 impl<'a> Scheduler<'a> {
-    /// Saves the session of a job that keeps running.
-    pub(super) fn save(&mut self, index: usize, logits: Logits) {
+    /// Saves the session of a job that keeps running, and says whether all of it has found room.
+    pub(super) fn save(&mut self, index: usize, logits: Logits) -> bool {
         let Job { id, session, choice, .. } = &mut self.jobs[index];
         let save = self.prefixes.start_save(session, &choice.key, logits);
-        let lent = save.needs_session().then_some(&*session);
+        let (is_whole, lent) = (save.is_whole(), save.needs_session().then_some(&*session));
         write(&mut self.prefixes, &mut self.writers, *id, save, lent);
+        is_whole
     }
 
     /// Saves a job between two batches of its prompt. It lends its session, and so waits for the write.
@@ -87,13 +88,22 @@ impl<'a> Scheduler<'a> {
     /// Ends a job, and keeps what it has computed.
     pub(super) fn retire(&mut self, index: usize) {
         let choice = self.end_job(index, 0);
-        self.keep_tokens(&choice);
-        self.make_room(0);
+        // No line of a batch is sent again or follows from a reply, and room is made once for each pass.
+        if !self.is_batch() {
+            self.keep_tokens(&choice);
+            self.make_room(0);
+        }
     }
 
     /// Takes a job's reply, which holds `kept` bytes of its memory, and saves and frees its session.
     pub(super) fn end_job(&mut self, index: usize, kept: u64) -> Choice<'a> {
         let positions = self.jobs[index].positions();
+        if self.is_batch()
+            && !self.jobs[index].session.is_lent()
+            && !self.is_worth_keeping(&self.jobs[index])
+        {
+            return self.jobs.remove(index).choice;
+        }
         let Job { id, choice, session, granted, is_prefilling, .. } = self.jobs.remove(index);
         let (key, granted) = (choice.key.clone(), granted.saturating_sub(kept));
         self.release(RetiredJob {

@@ -11,7 +11,7 @@ use super::claims::MemoryClaim;
 /// A reply that has begun, and has no session now.
 pub(super) struct SetAsideReply<'a> {
     /// The id that its job had.
-    job: u64,
+    pub job: u64,
     pub choice: Choice<'a>,
     /// The prompt tokens that it did not have to compute when it started.
     cached: usize,
@@ -19,17 +19,22 @@ pub(super) struct SetAsideReply<'a> {
     pub bytes: u64,
 }
 
-impl Scheduler<'_> {
+impl<'a> Scheduler<'a> {
     /// Sets replies aside until the oldest has room for its next pass.
     pub(super) fn make_way_for_oldest(&mut self) {
-        while let [oldest, .., newest] = &self.jobs[..]
+        while let [oldest, .., _] = &self.jobs[..]
             && self.granted_bytes() - oldest.granted + oldest.claim().now > self.memory.capacity
         {
-            let (job, cached, bytes) = (newest.id, newest.cached, newest.claim().kept);
-            let choice = self.end_job(self.jobs.len() - 1, bytes);
-            self.set_aside.push_front(SetAsideReply { job, choice, cached, bytes });
-            self.shared.metrics.set_aside.add(1);
+            self.set_newest_aside();
         }
+    }
+
+    pub(super) fn set_newest_aside(&mut self) {
+        let newest = self.jobs.last().expect("a running reply");
+        let (job, cached, bytes) = (newest.id, newest.cached, newest.claim().kept);
+        let choice = self.end_job(self.jobs.len() - 1, bytes);
+        self.set_aside.push_front(SetAsideReply { job, choice, cached, bytes });
+        self.shared.metrics.set_aside.add(1);
     }
 
     /// Lets the replies that were set aside go on, from the oldest, as far as there is room.
@@ -41,14 +46,20 @@ impl Scheduler<'_> {
             if self.writers.is_writing_for(reply.job) || !self.has_room_for(claim) {
                 return self.set_aside.push_front(reply);
             }
-            match self.start_job(reply.choice, claim) {
-                Ok(()) => {
-                    let index = self.jobs.len() - 1;
-                    self.jobs[index].cached = reply.cached;
-                    self.sample(index);
-                }
-                Err(error) => self.report(&handle, &error),
+            self.resume(reply, claim);
+        }
+    }
+
+    /// Makes a reply that was set aside the newest job.
+    pub(super) fn resume(&mut self, reply: SetAsideReply<'a>, claim: MemoryClaim) {
+        let handle = reply.choice.handle.clone();
+        match self.start_job(reply.choice, claim) {
+            Ok(()) => {
+                let index = self.jobs.len() - 1;
+                self.jobs[index].cached = reply.cached;
+                self.sample(index);
             }
+            Err(error) => self.report(&handle, &error),
         }
     }
 
