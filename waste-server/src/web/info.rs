@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 use waste_model::Sampling;
-use waste_model::tokenizer::Effort;
+use waste_model::tokenizer::Capabilities;
 
 use super::replies::MAX_KEPT_REPLIES;
 use crate::api::{Chat, Input, Request, Thinking};
@@ -11,16 +11,16 @@ use crate::shared::Shared;
 
 /// Describes the server. It renders a few trial prompts, so it is work for a worker thread.
 pub(crate) fn info(shared: &Shared) -> Value {
-    let (sampling, can_think) = (shared.sampling(), shared.tokenizer().can_think());
+    let (sampling, capabilities) = (shared.sampling(), shared.tokenizer().capabilities());
     // Widening would turn 0.7 into 0.699999988.
     let number = |value: f32| value.to_string().parse::<f64>().ok();
     json!({
         "model": shared.model_id,
         "version": env!("CARGO_PKG_VERSION"),
         "context": shared.limits.context,
-        "thinking": can_think,
-        "thinks_by_default": can_think && thinks_by_default(shared),
-        "efforts": if can_think { efforts(shared) } else { Vec::new() },
+        "thinking": capabilities.thinking,
+        "thinks_by_default": thinks_by_default(shared, &capabilities),
+        "efforts": capabilities.efforts.iter().map(|effort| effort.as_str()).collect::<Value>(),
         "images": shared.model.takes_images(),
         "system": shared.settings.system,
         "sampling": {
@@ -49,28 +49,8 @@ fn trial_prompt(shared: &Shared, thinking: Thinking) -> Option<Vec<u32>> {
     Some(prepare(shared, request).ok()?.0.prompts.pop()?.tokens)
 }
 
-/// Whether a model that can think does so if a request does not say. One without a switch always does.
-fn thinks_by_default(shared: &Shared) -> bool {
-    let [default, off, on] = [Thinking::Default, Thinking::Off, Thinking::IfAble(None)]
-        .map(|thinking| trial_prompt(shared, thinking));
-    default != off || off == on
-}
-
-/// The efforts that the model tells apart. Of several that give the same prompt, it lists the one
-/// that the prompt names.
-fn efforts(shared: &Shared) -> Vec<&'static str> {
-    let levels = [Effort::Low, Effort::Medium, Effort::High, Effort::ExtraHigh, Effort::Max];
-    let trial = |effort: Effort| {
-        let prompt = trial_prompt(shared, Thinking::IfAble(Some(effort)))?;
-        Some((effort.as_str(), shared.tokenizer().decode(&prompt).to_lowercase()))
-    };
-    let trials: Vec<_> = levels.into_iter().filter_map(trial).collect();
-    // A prompt may also list all efforts, so the one in force is the one that it names most often.
-    let mentions = |(name, prompt): &&(&str, String)| {
-        prompt.split(|letter: char| !letter.is_alphabetic()).filter(|word| word == name).count()
-    };
-    let alike = trials.chunk_by(|(_, first), (_, second)| first == second);
-    let named = alike.filter_map(|trials| trials.iter().max_by_key(mentions));
-    let names: Vec<_> = named.map(|&(name, _)| name).collect();
-    if names.len() > 1 { names } else { Vec::new() }
+/// Whether the model thinks if a request does not say. One that can think and has no switch always does.
+fn thinks_by_default(shared: &Shared, capabilities: &Capabilities) -> bool {
+    let is_off = || trial_prompt(shared, Thinking::Default) == trial_prompt(shared, Thinking::Off);
+    capabilities.thinking && !(capabilities.thinking_switch && is_off())
 }
