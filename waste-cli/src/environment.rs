@@ -31,6 +31,15 @@ pub fn profile() -> bool {
     switch("WASTE_PROFILE") == Some(true)
 }
 
+pub fn no_history() -> bool {
+    switch("WASTE_NO_HISTORY") == Some(true)
+}
+
+/// Whether a terminal may be sent styles, by the conventions of `NO_COLOR` and `TERM`.
+pub fn allows_styles() -> bool {
+    value("NO_COLOR").is_none() && text("TERM").as_deref() != Some("dumb")
+}
+
 pub fn route_file() -> Option<PathBuf> {
     value("WASTE_DUMP_ROUTE").map(PathBuf::from)
 }
@@ -83,7 +92,7 @@ fn read_token(file: &Path) -> Option<String> {
     file.is_file().then(read)?.inspect_err(warn).ok()
 }
 
-fn home() -> Option<PathBuf> {
+pub fn home() -> Option<PathBuf> {
     value(if cfg!(windows) { "USERPROFILE" } else { "HOME" }).map(PathBuf::from)
 }
 

@@ -16,6 +16,7 @@ mod models;
 mod observer;
 mod output;
 mod progress;
+mod reply_printer;
 mod units;
 
 use std::process::ExitCode;

@@ -16,13 +16,18 @@ static TO_TERMINAL: LazyLock<bool> = LazyLock::new(|| io::stdout().is_terminal()
 
 /// Writes and flushes. A file or a pipe gets the exact bytes, and a terminal gets sanitized text.
 pub fn write(bytes: impl AsRef<[u8]>) -> Result<()> {
+    if *TO_TERMINAL {
+        write_unchanged(sanitize(&String::from_utf8_lossy(bytes.as_ref())).as_bytes())
+    } else {
+        write_unchanged(bytes.as_ref())
+    }
+}
+
+/// Like [`write()`], for bytes that even a terminal gets as they are.
+pub fn write_unchanged(bytes: &[u8]) -> Result<()> {
     progress::clear();
     let mut out = io::stdout().lock();
-    let written = if *TO_TERMINAL {
-        out.write_all(sanitize(&String::from_utf8_lossy(bytes.as_ref())).as_bytes())
-    } else {
-        out.write_all(bytes.as_ref())
-    };
+    let written = out.write_all(bytes);
     written.and_then(|()| out.flush()).map_err(|cause| match cause.kind() {
         io::ErrorKind::BrokenPipe => EarlyExit::ClosedPipe.into(),
         _ => anyhow!("cannot write to standard output: {cause}"),
@@ -44,30 +49,6 @@ pub fn notice(text: impl Display) {
     progress::clear();
     // There is nowhere left to report that standard error is closed.
     let _ = writeln!(io::stderr(), "{}", sanitize(&text.to_string()));
-}
-
-/// Streams a model's reasoning to standard error, under a heading.
-#[derive(Default)]
-pub struct ReasoningPrinter {
-    is_open: bool,
-}
-
-impl ReasoningPrinter {
-    pub fn show(&mut self, text: &str) {
-        if text.is_empty() {
-            return;
-        }
-        if !std::mem::replace(&mut self.is_open, true) {
-            notice("[thinking]");
-        }
-        let _ = write!(io::stderr(), "{}", sanitize(text));
-    }
-
-    pub fn end(&mut self) {
-        if std::mem::take(&mut self.is_open) {
-            notice("\n[end of thinking]");
-        }
-    }
 }
 
 /// Prints the libraries' warnings and notes as notices.

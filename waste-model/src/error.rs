@@ -135,6 +135,13 @@ pub enum Error {
     /// There are no tokens to run.
     #[error("the prompt is empty")]
     EmptyPrompt,
+    /// A conversation cannot be changed as asked, and is as it was.
+    #[error("{reason}")]
+    #[non_exhaustive]
+    Edit {
+        /// What stands in the way.
+        reason: &'static str,
+    },
     /// A token id is outside the vocabulary.
     #[error("token id {id} is outside the vocabulary of {vocab}")]
     #[non_exhaustive]

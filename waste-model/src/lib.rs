@@ -38,7 +38,7 @@ mod weights;
 
 pub use compute::profile::{Phase, Profile, Work};
 pub use error::{Error, Result};
-pub use generate::conversation::Conversation;
+pub use generate::conversation::{Ask, Conversation};
 pub use generate::draft::Drafter;
 pub use generate::generator::Generator;
 #[cfg(feature = "grammar")]

@@ -2,6 +2,7 @@
 
 mod batch;
 mod catalogue;
+mod chat;
 mod convert;
 mod download;
 mod sampling;
@@ -17,11 +18,13 @@ use clap::{Args, CommandFactory, FromArgMatches, Parser};
 
 pub use self::batch::Batch;
 pub use self::catalogue::{Models, Pull};
+pub use self::chat::Chat;
 pub use self::convert::{Convert, Formats};
 pub use self::download::Download;
+pub use self::sampling::SamplingFlags;
 pub use self::serve::Serve;
-pub use self::shared::Shared;
 use self::shared::positive;
+pub use self::shared::{Shared, token_limit};
 use self::unused::hide_unused;
 use crate::failure::usage;
 use crate::input::is_stdin;
@@ -40,8 +43,8 @@ pub enum Command {
     Pull(Pull),
     /// Answer one prompt
     Run(TextArgs),
-    /// Hold a conversation, one turn per line
-    Chat(ModelArgs),
+    /// Hold a conversation, in a terminal or from a pipe
+    Chat(Chat),
     /// Serve the model over HTTP, in OpenAI's, Anthropic's and Ollama's protocols
     Serve(Serve),
     /// Answer a file of requests, in the JSONL of OpenAI's Batch API

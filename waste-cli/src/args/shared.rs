@@ -84,7 +84,7 @@ fn json_object(text: &str) -> serde_json::Result<Map<String, Value>> {
     serde_json::from_str(text)
 }
 
-fn token_limit(text: &str) -> Result<usize, &'static str> {
+pub fn token_limit(text: &str) -> Result<usize, &'static str> {
     if text == "-1" { Ok(usize::MAX) } else { positive(text) }
 }
 

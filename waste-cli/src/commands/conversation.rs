@@ -9,20 +9,20 @@ use waste_model::format::Manifest;
 use waste_model::io::{format_size, format_size_up};
 use waste_model::tokenizer::ChatOptions;
 use waste_model::{
-    ContextAdvice, Conversation, Error, Finish, Generation, Grammars, Image, Model, Options, Reply,
+    Ask, ContextAdvice, Conversation, Error, Finish, Grammars, Image, Model, Options, Reply,
     ReplyDelta, SessionFile, Stats, Timing, tokenizer,
 };
 
 use super::plan::cached_share;
+use super::reply_settings::ReplySettings;
 use super::session_saver::SessionSaver;
 use crate::args::Shared;
 use crate::observer::{ProgressObserver, report_profile};
-use crate::output::{self, ReasoningPrinter, notice};
+use crate::output::{self, notice};
+use crate::reply_printer::ReplyPrinter;
 use crate::units::{percent, rounded};
 use crate::{images, input, interrupt, models};
 
-/// The default limit on a reply to a raw prompt, since such a reply seldom ends by itself.
-const RAW_TOKENS: usize = 128;
 /// The memory that is reserved for compiling and following a grammar.
 const CONSTRAINT_BYTES: u64 = 16 << 20;
 
@@ -58,14 +58,16 @@ pub fn announce_budget(model: &Model, flags: &Shared) {
 pub struct ConversationRunner<'a> {
     pub conversation: Conversation<'a>,
     pub model: &'a Model,
+    pub settings: ReplySettings,
     observer: ProgressObserver,
     flags: &'a Shared,
-    generation: Generation,
     /// The text of `--grammar`, with the index that it is compiled against.
     grammar: Option<(&'a str, Grammars)>,
     saver: Option<SessionSaver>,
-    /// Whether a message may take the room of older turns.
-    drops: bool,
+    /// Whether this is a chat, in which a message may take the room of older turns.
+    is_chat: bool,
+    /// The text of the last reply that was printed.
+    last_text: String,
 }
 
 impl<'a> ConversationRunner<'a> {
@@ -74,8 +76,8 @@ impl<'a> ConversationRunner<'a> {
         Self::start(model, observer, flags, false)
     }
 
-    /// A conversation that drops its oldest turns when its context is full.
-    pub fn dropping(
+    /// A conversation that drops its oldest turns when its context is full, and can take a turn back.
+    pub fn for_chat(
         model: &'a Model,
         observer: ProgressObserver,
         flags: &'a Shared,
@@ -87,7 +89,7 @@ impl<'a> ConversationRunner<'a> {
         model: &'a Model,
         observer: ProgressObserver,
         flags: &'a Shared,
-        drops: bool,
+        is_chat: bool,
     ) -> Result<Self> {
         let reply = &flags.reply;
         let effort = reply.thinking_effort.as_ref().map(|effort| effort.to_ascii_lowercase());
@@ -110,7 +112,8 @@ impl<'a> ConversationRunner<'a> {
             }
             other => other?,
         }
-        .drop_old_turns(drops);
+        .drop_old_turns(is_chat)
+        .keep_checkpoints(is_chat);
         match &reply.system {
             Some(_) if conversation.is_raw() => {
                 notice("warning: --system has no effect without a chat format");
@@ -126,10 +129,6 @@ impl<'a> ConversationRunner<'a> {
             conversation =
                 conversation.options(variables.into_iter().fold(ChatOptions::new(), add));
         }
-        let sampling = reply.sampling.apply(model.sampling());
-        let generation = Generation::new()
-            .sampling(if reply.ignore_eos { model.ban_eos(sampling) } else { sampling })
-            .stop_text(reply.stop.clone().unwrap_or_default());
         let mut grammar = None;
         if let Some(text) = reply.grammar.text() {
             let grammars = Grammars::new(model)?.limit(CONSTRAINT_BYTES);
@@ -141,8 +140,18 @@ impl<'a> ConversationRunner<'a> {
             conversation = conversation.resumable(Some(SessionFile::new(path)));
         }
         let saver = flags.session.as_deref().map(SessionSaver::new);
-        let mut runner =
-            Self { conversation, model, observer, flags, generation, grammar, saver, drops };
+        let (settings, last_text) = (ReplySettings::new(model, flags), String::new());
+        let mut runner = Self {
+            conversation,
+            model,
+            settings,
+            observer,
+            flags,
+            grammar,
+            saver,
+            is_chat,
+            last_text,
+        };
         if let Some(path) = &flags.session {
             interrupt::stop_before_termination()?;
             // A file that cannot be written should show before a reply is waited for.
@@ -188,8 +197,9 @@ impl<'a> ConversationRunner<'a> {
     }
 
     /// Warns that the `--session` file will be overwritten, after `/reset` or `/load`.
-    pub fn warn_of_replacing(&self) {
-        if let Some(saver) = &self.saver {
+    pub fn warn_of_replacing(&mut self) {
+        if let Some(saver) = &mut self.saver {
+            saver.holds_another = true;
             notice(format_args!("the next reply replaces {}", saver.path().display()));
         }
     }
@@ -208,63 +218,74 @@ impl<'a> ConversationRunner<'a> {
         self.saver.as_mut().map_or(Ok(()), |saver| saver.save(&mut self.conversation))
     }
 
+    /// Changes the conversation without a reply, and saves it to the `--session` file if that holds it.
+    pub fn edit<T>(
+        &mut self,
+        change: impl FnOnce(&mut Conversation<'a>, &mut ProgressObserver) -> waste_model::Result<T>,
+    ) -> Result<T> {
+        let outcome = self.observer.run(|observer| change(&mut self.conversation, observer))?;
+        self.last_text.clear();
+        if self.saver.as_ref().is_some_and(|saver| !saver.holds_another)
+            && let Err(error) = self.autosave()
+        {
+            notice(format_args!("warning: the change is not saved yet: {error:#}"));
+        }
+        Ok(outcome)
+    }
+
     /// Encodes images for the next message.
     pub fn attach(&mut self, paths: &[impl AsRef<Path>]) -> Result<()> {
         let taken: usize = self.conversation.attached().iter().map(Image::positions).sum();
-        let room = if self.drops { self.model.plan().ctx } else { self.conversation.room() };
+        let room = if self.is_chat { self.model.plan().ctx } else { self.conversation.room() };
         let room = room.saturating_sub(taken);
         let images = images::encode(self.model, paths, room, &mut self.observer, self.flags.quiet)?;
         images.into_iter().for_each(|image| self.conversation.attach(image));
         Ok(())
     }
 
-    /// Prints the reply to `text` as it grows, after `echo`, and then its statistics.
-    pub fn turn(&mut self, text: &str, echo: &str) -> Result<Reply> {
+    /// Prints a reply as it grows, after `echo`, and then its statistics.
+    pub fn turn(&mut self, ask: Ask, echo: &str) -> Result<Reply> {
+        let text = if let Ask::Message(text) = ask { text } else { "" };
         let _loan = input::borrow_for(text, self.model);
         let (before, streams) = (self.model.stats(), !self.flags.quiet && !self.flags.json);
-        let (mut started, mut written) = (false, Ok(()));
-        let mut reasoning = ReasoningPrinter::default();
+        let is_raw = self.conversation.is_raw();
+        let mut printer = ReplyPrinter::new(echo, !is_raw && self.grammar.is_none());
+        if ask == Ask::Continue {
+            printer.go_on_from(&self.last_text);
+        }
+        let mut written = Ok(());
         let print = |delta: ReplyDelta| {
-            if streams {
-                reasoning.show(delta.reasoning);
-            }
             if streams && written.is_ok() {
-                if !delta.text.is_empty() {
-                    reasoning.end();
-                }
-                // The echo waits for the first token, since the progress bar needs its line.
-                let echo = if std::mem::replace(&mut started, true) { "" } else { echo };
-                written = output::write(echo).and_then(|()| output::write(delta.text));
+                written = printer.show(delta);
             }
             if written.is_ok() { interrupt::check() } else { ControlFlow::Break(()) }
         };
-        let limit =
-            self.flags.reply.max_tokens.or(self.conversation.is_raw().then_some(RAW_TOKENS));
-        let generation = self.generation.clone().max_tokens(limit.unwrap_or(usize::MAX));
+        let generation = self.settings.generation(is_raw);
         let reply = self.observer.run(|observer| match &self.grammar {
             Some((gbnf, grammars)) => {
-                self.conversation.say_in_grammar(text, grammars, gbnf, &generation, observer, print)
+                self.conversation.ask_in_grammar(ask, grammars, gbnf, &generation, observer, print)
             }
-            None => self.conversation.say(text, &generation, observer, print),
+            None => self.conversation.ask(ask, &generation, observer, print),
         });
         // The turn is saved even if standard output has been closed.
         let saved = if reply.is_ok() { self.autosave() } else { Ok(()) };
         self.saver.iter_mut().for_each(|saver| saver.follow(&self.conversation));
-        reasoning.end();
-        written?;
-        if started {
-            output::write("\n")?;
-        }
+        written.and(printer.finish())?;
         if let Err(error) = saved {
             notice(format_args!("warning: the turn is not saved yet: {error:#}"));
         }
         if let Err(Some(Error::ContextFull { needed, context, .. })) =
             reply.as_ref().map_err(|error| error.downcast_ref())
             && needed < context
+            && !self.is_chat
         {
             notice("the saved conversation is full; `waste chat` would drop its oldest turns");
         }
         let reply = reply?;
+        if ask != Ask::Continue {
+            self.last_text.clear();
+        }
+        self.last_text += &reply.text;
         self.report(&reply, &self.model.stats().since(&before))?;
         Ok(reply)
     }
@@ -291,7 +312,9 @@ impl<'a> ConversationRunner<'a> {
                 ContextAdvice::Budget { .. } => "a larger --budget makes it longer".into(),
                 other => other.to_string(),
             };
-            notice(format_args!("the context of {context} is full; {advice}"));
+            notice(format_args!(
+                "the reply was cut, since the context of {context} is full; {advice}"
+            ));
         }
         if !self.flags.quiet {
             let ending = match reply.finish {
@@ -304,8 +327,29 @@ impl<'a> ConversationRunner<'a> {
                 0 => notice(format_args!("{line}{ending}")),
                 drafted => notice(format_args!("{line}, {drafted} tokens from drafts{ending}")),
             }
+            if reply.finish == Finish::MaxTokens {
+                self.explain_limit(reply);
+            }
         }
         Ok(())
+    }
+
+    /// Says that `reply` has reached the limit of tokens, and how to get more.
+    fn explain_limit(&self, reply: &Reply) {
+        let is_in_thought = reply.text.is_empty() && !reply.reasoning.is_empty();
+        let place = if is_in_thought { ", before the model had finished thinking" } else { "" };
+        let advice = match &self.saver {
+            _ if self.is_chat => {
+                "/continue goes on with it, and /set max-tokens -1 lifts the limit"
+            }
+            Some(_) => {
+                "-n -1 lifts the limit, and /continue in `waste chat --session` goes on with it"
+            }
+            None => "-n sets another limit, and -n -1 lifts it",
+        };
+        let limit = self.settings.limit(self.conversation.is_raw());
+        let tokens = if limit == 1 { "token" } else { "tokens" };
+        notice(format_args!("the reply was cut at the limit of {limit} {tokens}{place}; {advice}"));
     }
 
     /// Prints the profile, retries a failed save, and saves the hot experts, as far as each applies.

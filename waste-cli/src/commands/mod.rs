@@ -15,6 +15,7 @@ mod perplexity;
 mod plan;
 mod pull;
 mod render;
+mod reply_settings;
 mod run;
 mod seal;
 mod serve;
@@ -43,7 +44,7 @@ pub fn dispatch(command: Command) -> Result<()> {
 fn execute(command: Command) -> Result<()> {
     match command {
         Command::Run(args) => run::run(&args),
-        Command::Chat(args) => chat::chat(&args.shared),
+        Command::Chat(args) => chat::chat(&args),
         Command::Serve(args) => serve::serve(&args),
         Command::Batch(args) => batch::batch(&args),
         Command::Eval(args) => eval::eval(&args),

@@ -1,7 +1,7 @@
 //! The `waste run` command.
 
 use anyhow::Result;
-use waste_model::Finish;
+use waste_model::{Ask, Finish};
 
 use super::conversation::{self, ConversationRunner};
 use crate::args::TextArgs;
@@ -21,7 +21,8 @@ pub fn run(TextArgs { shared: flags, text }: &TextArgs) -> Result<()> {
     })?;
     let prompt = prompt.into_prompt(&model)?;
     let mut runner = ConversationRunner::new(&model, observer, flags)?;
-    let reply = runner.turn(&prompt, if runner.conversation.is_raw() { &prompt } else { "" });
+    let echo = if runner.conversation.is_raw() { &prompt } else { "" };
+    let reply = runner.turn(Ask::Message(&prompt), echo);
     if reply.as_ref().is_err_and(is_cancelled) && flags.session.is_some() && !flags.quiet {
         notice("stopped; the same command goes on from what has been saved");
     }

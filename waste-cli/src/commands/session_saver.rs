@@ -13,11 +13,13 @@ pub struct SessionSaver {
     path: PathBuf,
     /// Whether the last save failed.
     pub is_behind: bool,
+    /// Whether the file holds a conversation that has been left, and stays until the next reply.
+    pub holds_another: bool,
 }
 
 impl SessionSaver {
     pub fn new(path: &Path) -> Self {
-        Self { path: path.into(), is_behind: false }
+        Self { path: path.into(), is_behind: false, holds_another: false }
     }
 
     pub fn path(&self) -> &Path {
@@ -35,7 +37,7 @@ impl SessionSaver {
         // The Ctrl-C that ended the reply must not also cancel the save, so there is no observer.
         let result = interrupt::allow(|| conversation.save_turn(&mut ()));
         self.follow(conversation);
-        self.is_behind = result.is_err();
+        (self.is_behind, self.holds_another) = (result.is_err(), false);
         Ok(result?)
     }
 

@@ -1,6 +1,9 @@
 //! Reads text from the command line, a file or standard input, and no more of it than is needed.
 
+mod attachment;
 mod encoding;
+pub mod history;
+pub mod paths;
 mod prompt;
 
 use std::fs::File;
@@ -11,6 +14,7 @@ use std::path::Path;
 use anyhow::Result;
 use waste_model::tokenizer::{Mode, Tokenizer};
 
+pub use self::attachment::read_attachment;
 use self::encoding::{as_utf8, not_utf8};
 pub use self::prompt::{borrow_for, max_bytes};
 use crate::failure::usage;
@@ -243,6 +247,19 @@ impl Lines {
         let line = line.strip_prefix('\u{feff}').unwrap_or(line);
         Ok(Some(line.trim_end_matches(['\r', '\n']).to_owned()))
     }
+}
+
+/// The one of `names` that `typed` is the start of, or else the one that it most likely stands for.
+pub fn nearest<'a>(typed: &str, names: impl Iterator<Item = &'a str>) -> Option<&'a str> {
+    let most = (typed.len() / 3).clamp(1, 2);
+    let rank = |name: &str| match typed.len() {
+        2.. if name.starts_with(typed) => Some(0),
+        _ if name.len() > 3 && typed.starts_with(name) => Some(most),
+        len if len.abs_diff(name.len()) > most => None,
+        _ => Some(strsim::osa_distance(typed, name)).filter(|&edits| edits <= most),
+    };
+    let ranked = names.filter_map(|name| Some((rank(name)?, name)));
+    ranked.min_by_key(|&(rank, _)| rank).map(|(_, name)| name)
 }
 
 /// Parses token ids that are separated by blanks or commas.

@@ -43,7 +43,7 @@ impl Text {
 
     /// Reads the whole text, or fails if it has `too_many` tokens or more bytes than the plan allows.
     /// `advise` gets a number of tokens.
-    fn check(
+    pub(super) fn check(
         &mut self,
         tokenizer: &Tokenizer,
         plan: &Plan,

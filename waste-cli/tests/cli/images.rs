@@ -76,6 +76,20 @@ fn a_chat_takes_an_image_at_any_point_and_a_bad_one_changes_nothing() {
 }
 
 #[test]
+fn a_path_works_as_it_is_typed_or_dragged() {
+    let sandbox = sandbox();
+    let url = format!("file://{}", sandbox.path("a%20b.tga").display());
+    let paths =
+        ["~/a b.tga", r"a\ b.tga", "'a b.tga' ", "\"~/a b.tga\"", &url, r"a\ b.tga 'a b.tga'"];
+    let mut command = sandbox.waste(&["chat", "m"]);
+    command.env("HOME", sandbox.path(""));
+    let input = paths.map(|path| format!("/image {path}\n")).concat();
+    let output = assert_cmd::Command::from_std(command).write_stdin(input).output().unwrap();
+    let notices = String::from_utf8(output.stderr).unwrap();
+    assert_eq!(notices.matches("112 × 112 pixels").count(), 7, "{notices}");
+}
+
+#[test]
 fn images_that_the_budget_has_no_room_for_are_refused() {
     let sandbox = sandbox();
     fs::write(sandbox.path("large.tga"), testing::bitmap([448, 448], 1)).unwrap();

@@ -3,6 +3,7 @@
 mod bad_input;
 mod batches;
 mod catalogue;
+mod chat_commands;
 mod checkpoint;
 mod checks;
 mod conversations;
@@ -25,6 +26,8 @@ mod serving;
 mod soak;
 #[path = "../support/mod.rs"]
 mod support;
+#[cfg(target_os = "linux")]
+mod terminal;
 mod text;
 mod unused;
 mod verdict;

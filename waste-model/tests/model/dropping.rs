@@ -16,22 +16,22 @@ use waste_model::{
 use crate::support::distance;
 
 /// A system turn of its own, and control tokens that are followed by text.
-const MARKED: &str = "{{ note }}{% for m in messages %}<|open|>{{ m.role[0] }}\n{{ m.content }}\
+pub const MARKED: &str = "{{ note }}{% for m in messages %}<|open|>{{ m.role[0] }}\n{{ m.content }}\
     <|end_of_msg|>\n{% endfor %}{% if add_generation_prompt %}<|open|>a\n{% endif %}";
 /// No control token, the system text inside the first message, and thoughts.
-const MERGED: &str = "{% for m in messages if m.role != 'system' %}{% if m.role == 'user' %}Q:\
+pub const MERGED: &str = "{% for m in messages if m.role != 'system' %}{% if m.role == 'user' %}Q:\
     {{ messages[0].content + '/' if loop.first and messages[0].role == 'system' }}{{ m.content }}\nA:\
     {% else %}{{ m.content }}\n{% endif %}{% endfor %}\
     {% if add_generation_prompt %}{{ '</think>' if enable_thinking is false else '<think>' }}{% endif %}";
 
-type Start = for<'m> fn(&'m Model) -> waste_model::Result<Conversation<'m>>;
+pub type Start = for<'m> fn(&'m Model) -> waste_model::Result<Conversation<'m>>;
 
-const CHAT: Start = |model| Conversation::new(model);
-const RAW: Start = |model| Conversation::raw(model);
-const THINKING: Start = |model| Conversation::thinking(model, None);
+pub const CHAT: Start = |model| Conversation::new(model);
+pub const RAW: Start = |model| Conversation::raw(model);
+pub const THINKING: Start = |model| Conversation::thinking(model, None);
 
 /// A model whose state can rewind, with `chat.json` unless it is given a template.
-fn granite(template: Option<&str>) -> TempDir {
+pub fn granite(template: Option<&str>) -> TempDir {
     let (dir, shape) = (tempdir().unwrap(), Shape::TinyGranite);
     synth::write(dir.path(), &shape.config(), &shape.settings(), 1).unwrap();
     if let Some(template) = template {
@@ -47,12 +47,12 @@ fn granite(template: Option<&str>) -> TempDir {
     dir
 }
 
-fn open(dir: &TempDir, context: usize) -> Model {
+pub fn open(dir: &TempDir, context: usize) -> Model {
     let options = Options::default().precision(Precision::Exact).threads(1).context(context);
     Model::open(dir, &options).unwrap()
 }
 
-fn begin(start: Start, model: &Model) -> Conversation<'_> {
+pub fn begin(start: Start, model: &Model) -> Conversation<'_> {
     start(model).unwrap().system("Be brief.").drop_old_turns(true)
 }
 
@@ -90,12 +90,12 @@ impl Observer for Log {
     }
 }
 
-fn go_on(_: ReplyDelta) -> ControlFlow<()> {
+pub fn go_on(_: ReplyDelta) -> ControlFlow<()> {
     ControlFlow::Continue(())
 }
 
 /// A reply that is the same whatever goes before it.
-fn only_m(tokens: usize) -> Generation {
+pub fn only_m(tokens: usize) -> Generation {
     Generation::new().sampling(Sampling::new().bias(b'm'.into(), 100.0)).max_tokens(tokens)
 }
 
@@ -124,7 +124,7 @@ fn fresh(start: Start, model: &Model, turns: std::ops::Range<usize>) -> Conversa
 }
 
 /// Saves only the tokens and their state, so that nothing says where the turns are.
-fn save_bare(conversation: &Conversation, model: &Model, path: &Path) -> Vec<f32> {
+pub fn save_bare(conversation: &Conversation, model: &Model, path: &Path) -> Vec<f32> {
     let mut generator = Generator::new(model).unwrap();
     conversation.save(path, &mut ()).unwrap();
     generator.load(path, &mut ()).unwrap();
@@ -134,7 +134,7 @@ fn save_bare(conversation: &Conversation, model: &Model, path: &Path) -> Vec<f32
 
 /// Asserts that two conversations have the same tokens, and states that predict the same.
 #[track_caller]
-fn assert_same(model: &Model, found: &Conversation, expected: &Conversation) {
+pub fn assert_same(model: &Model, found: &Conversation, expected: &Conversation) {
     let text =
         |conversation: &Conversation| model.tokenizer().unwrap().decode(conversation.tokens());
     assert_eq!((text(found), found.tokens()), (text(expected), expected.tokens()));

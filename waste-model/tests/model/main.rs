@@ -5,6 +5,7 @@ mod checksums;
 mod drafts;
 mod drives;
 mod dropping;
+mod editing;
 mod failures;
 mod families;
 mod generation;

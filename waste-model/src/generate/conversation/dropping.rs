@@ -5,8 +5,8 @@ use std::ops::ControlFlow;
 use serde_json::Value;
 
 use super::Conversation;
-use super::history::{Contents, History, Prompt, Turn, unknown_len};
-use crate::generate::generator::common_len;
+use super::history::{Contents, History, Prompt, Turn};
+use crate::generate::generator::{common_len, unknown_len};
 use crate::{DroppedTurns, Error, Finish, Observer, Reply, ReplyDelta, ReplyInProgress, Result};
 
 /// A reply should have room for an eighth of the context, but for no more tokens than this. One that
@@ -165,7 +165,7 @@ impl Conversation<'_> {
         self.adopt(shorter)
     }
 
-    fn difference(&self, whole: &Contents, shorter: &Contents) -> DroppedTurns {
+    pub(super) fn difference(&self, whole: &Contents, shorter: &Contents) -> DroppedTurns {
         let turns = whole.history.turns.len() - shorter.history.turns.len();
         let positions = whole.tokens.len() - shorter.tokens.len();
         DroppedTurns { turns, positions, context: self.context(), in_reply: false }
@@ -184,13 +184,13 @@ impl Conversation<'_> {
         }
     }
 
-    fn adopt(&mut self, Contents { tokens, images, history }: Contents) -> Result<()> {
+    pub(super) fn adopt(&mut self, Contents { tokens, images, history }: Contents) -> Result<()> {
         self.generator.replace(&tokens, images).map(|()| self.history = history)
     }
 
     /// `whole` without its oldest turns. It is about half a context shorter than `full_len`, and leaves
     /// room for `reserve` tokens unless only the last turn is left. `None` means that nothing can be freed.
-    fn shorten(
+    pub(super) fn shorten(
         &self,
         whole: &Contents,
         full_len: usize,
@@ -198,7 +198,7 @@ impl Conversation<'_> {
     ) -> Result<Option<Contents>> {
         let (turns, context) = (&whole.history.turns, self.context());
         let Some(last @ 1..) = turns.len().checked_sub(1) else { return Ok(None) };
-        let system_len = common_len(&whole.tokens, &self.render(".", &[], &[])?);
+        let system_len = common_len(&whole.tokens, &self.format.render(".", &[], &[])?);
         let target = full_len.saturating_sub(context.saturating_sub(system_len) / 2);
         let longest = self.start_at(whole, 1)?.tokens.len();
         let estimate = |first: usize| longest.saturating_sub(turns[first].start - turns[1].start);
@@ -216,8 +216,12 @@ impl Conversation<'_> {
 
     /// The conversation that starts with turn number `first` of `whole`.
     fn start_at(&self, whole: &Contents, first: usize) -> Result<Contents> {
-        let turns = &whole.history.turns;
-        let Prompt { mut tokens, mut images } = self.opening(whole, &turns[first])?;
+        Ok(self.start_with(whole, first, self.opening(whole, &whole.history.turns[first])?))
+    }
+
+    /// The same, with `opening` as the prompt of that turn.
+    pub(super) fn start_with(&self, whole: &Contents, first: usize, opening: Prompt) -> Contents {
+        let (turns, Prompt { mut tokens, mut images }) = (&whole.history.turns, opening);
         let (cut, seam) = (turns[first].reply, tokens.len());
         let moved = |position: usize| position - cut + seam;
         tokens.extend_from_slice(&whole.tokens[cut..]);
@@ -231,7 +235,20 @@ impl Conversation<'_> {
         });
         let mut history = History { turns: kept.collect(), dropped: whole.history.dropped.clone() };
         self.transcribe(whole, first, &mut history.dropped);
-        Ok(Contents { tokens, images, history })
+        Contents { tokens, images, history }
+    }
+
+    /// Renders the prompt of `turn` as a first one. It opens the thoughts of its reply only if it did so before.
+    pub(super) fn as_first(&self, whole: &Contents, turn: &Turn) -> Result<Prompt> {
+        let images = whole.images_in(turn.start..turn.reply).map(|(_, image)| image.clone());
+        let images: Vec<_> = images.collect();
+        let mut tokens = self.format.render(&turn.message, &images, &[])?;
+        if let Some((_, ending)) = self.format.as_it_wrote(&whole.tokens[turn.start..turn.reply])
+            && let Some(rest) = tokens.strip_suffix(&self.format.frame()?.ending[..])
+        {
+            tokens = [rest, &ending].concat();
+        }
+        Prompt::new(tokens, &images)
     }
 
     /// The prompt of `turn` as the first of the conversation.
@@ -239,16 +256,11 @@ impl Conversation<'_> {
     /// The system turn may have been rendered on another day, or with variables that were not saved.
     /// So the present first prompt is changed only from where its message starts, if that can be told.
     fn opening(&self, whole: &Contents, turn: &Turn) -> Result<Prompt> {
-        let as_first = |turn: &Turn| {
-            let images = whole.images_in(turn.start..turn.reply).map(|(_, image)| image.clone());
-            let images: Vec<_> = images.collect();
-            Prompt::new(self.render(&turn.message, &images, &[])?, &images)
-        };
-        let (mut prompt, oldest) = (as_first(turn)?, &whole.history.turns[0]);
+        let (mut prompt, oldest) = (self.as_first(whole, turn)?, &whole.history.turns[0]);
         if oldest.reply == 0 {
             return Ok(prompt);
         }
-        let again = as_first(oldest)?.tokens;
+        let again = self.as_first(whole, oldest)?.tokens;
         let before_images = prompt.images.first().map_or(usize::MAX, |(at, _)| *at);
         let shared = common_len(&again, &prompt.tokens).min(before_images);
         if let Some(system) = whole.tokens[..oldest.reply].strip_suffix(&again[shared..]) {

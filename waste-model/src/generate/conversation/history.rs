@@ -4,7 +4,8 @@ use std::ops::Range;
 
 use serde_json::{Value, json};
 
-use crate::{Image, Model, Result, Session};
+use crate::generate::generator::unknown_len;
+use crate::{Error, Image, Model, Result};
 
 /// A message and its reply. It lasts until the next turn starts.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -21,6 +22,13 @@ impl Turn {
     /// A turn whose message cannot be told from its reply.
     pub fn undivided(start: usize) -> Self {
         Self { start, reply: start, message: String::new() }
+    }
+
+    /// Fails for an [undivided](Self::undivided) turn, which cannot be rendered or answered again.
+    pub fn require_divided(&self) -> Result<()> {
+        let reason = "that part of the conversation came from a file that does not tell its messages \
+                      from its replies";
+        if self.start == self.reply { Err(Error::Edit { reason }) } else { Ok(()) }
     }
 }
 
@@ -55,11 +63,6 @@ impl History {
     }
 }
 
-/// How many of the first `tokens` came from a file of the C engine.
-pub(super) fn unknown_len(tokens: &[u32]) -> usize {
-    tokens.iter().rposition(|&id| id == Session::UNKNOWN_TOKEN).map_or(0, |last| last + 1)
-}
-
 /// A conversation apart from the model's state. It may be longer than the context.
 #[derive(Clone, Debug)]
 pub(super) struct Contents {
@@ -73,6 +76,12 @@ impl Contents {
     /// The images that start at one of `positions`.
     pub fn images_in(&self, positions: Range<usize>) -> impl Iterator<Item = &(usize, Image)> {
         self.images.iter().filter(move |(start, _)| positions.contains(start))
+    }
+
+    /// The tokens of the prompt in turn `number`.
+    pub fn prompt(&self, number: usize) -> &[u32] {
+        let Turn { start, reply, .. } = self.history.turns[number];
+        &self.tokens[start..reply]
     }
 
     /// The tokens of the reply in turn `number`.

@@ -5,8 +5,9 @@ use std::ops::Range;
 use waste_tokenizer::Tokenizer;
 
 use super::Conversation;
-use super::history::{Contents, Turn, unknown_len};
+use super::history::{Contents, Turn};
 use crate::Session;
+use crate::generate::generator::unknown_len;
 
 /// A message that no chat format has among its own words.
 const PROBE: &str = "7310958264";
@@ -15,7 +16,7 @@ impl Conversation<'_> {
     /// The turns of `contents`, which has tokens. Text in which none can be found counts as one.
     pub(super) fn recover_turns(&self, contents: &Contents) -> Vec<Turn> {
         let mut turns = match self.is_raw() {
-            true => lines(self.tokenizer, &contents.tokens),
+            true => lines(self.format.tokenizer, &contents.tokens),
             false => self.markup().map_or(Vec::new(), |markup| markup.find_turns(self, contents)),
         };
         if turns.first().is_none_or(|turn| turn.start > 0) {
@@ -26,18 +27,19 @@ impl Conversation<'_> {
 
     /// Learns the markup of the chat format by rendering a message.
     fn markup(&self) -> Option<Markup> {
-        let spell = |tokens: &[u32]| Spelling::new(self.tokenizer, tokens).bytes;
+        let spell = |tokens: &[u32]| Spelling::new(self.format.tokenizer, tokens).bytes;
         let split = |tokens: &[u32]| {
             let text = spell(tokens);
             let message = find(&text, PROBE.as_bytes())?;
             Some((text[..message.start].to_vec(), text[message.end..].to_vec()))
         };
-        let (first, _) = split(&self.render(PROBE, &[], &[]).ok()?)?;
+        let (first, _) = split(&self.format.render(PROBE, &[], &[]).ok()?)?;
         // A turn that follows the C engine's tokens does not close their reply.
-        let later = self.render(PROBE, &[], &[Session::UNKNOWN_TOKEN]).ok()?;
-        let owed = self.thinking.as_ref().map_or(0, |thinking| thinking.closing.len());
+        let later = self.format.render(PROBE, &[], &[Session::UNKNOWN_TOKEN]).ok()?;
+        let owed = self.format.thinking.as_ref().map_or(0, |thinking| thinking.closing.len());
         let (before, after) = split(&later[owed..])?;
-        let closing = self.chat.map_or(Ok(Vec::new()), |chat| self.closing(chat)).ok()?;
+        let closing =
+            self.format.chat.map_or(Ok(Vec::new()), |chat| self.format.closing(chat, &[])).ok()?;
         let markup = Markup { first, before, after, closing: spell(&closing) };
         (!markup.before.is_empty() && !markup.after.is_empty()).then_some(markup)
     }
@@ -65,7 +67,7 @@ struct Markup {
 
 impl Markup {
     fn find_turns(&self, conversation: &Conversation, contents: &Contents) -> Vec<Turn> {
-        let spelling = Spelling::new(conversation.tokenizer, &contents.tokens);
+        let spelling = Spelling::new(conversation.format.tokenizer, &contents.tokens);
         let (text, known) = (&spelling.bytes[..], unknown_len(&contents.tokens));
         // `floor` is where the last reply that was found starts, and `cursor` where the search goes on.
         let (mut turns, mut floor, mut cursor) = (Vec::new(), spelling.offsets[known], 0);

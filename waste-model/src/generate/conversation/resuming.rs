@@ -31,15 +31,14 @@ impl Conversation<'_> {
         &mut self,
         render: impl Fn(&Self) -> Result<Vec<u32>>,
     ) -> Result<Vec<u32>> {
-        let (prompt, is_template) =
-            (render(self)?, self.chat.is_some_and(|chat| chat.is_template()));
-        if !is_template || self.options.has_date() || !self.generator.is_resumable() {
+        let (prompt, is_template) = (render(self)?, self.format.is_template());
+        if !is_template || self.format.options.has_date() || !self.generator.is_resumable() {
             return Ok(prompt);
         }
-        let options = self.options.clone();
-        self.options = options.clone().date(2000, 1, 1);
+        let options = self.format.options.clone();
+        self.format.options = options.clone().date(2000, 1, 1);
         let undated = render(self);
-        self.options = options;
+        self.format.options = options;
         Ok(self.generator.prompt_as_begun(prompt, &undated?))
     }
 

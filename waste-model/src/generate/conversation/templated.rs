@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 use waste_tokenizer::{ChatOptions, Effort, ReplyParser, Request, Tokenizer};
 
 /// What a conversation tells its template about thinking, and must remember between turns.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub(super) struct TemplateThinking {
     /// Whether the model is asked to think, at the template's own effort unless `effort` is set.
     pub is_on: bool,

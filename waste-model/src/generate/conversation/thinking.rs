@@ -6,7 +6,7 @@ use waste_tokenizer::{ReplyParser, Request, Tokenizer};
 use crate::Result;
 
 /// The chat format of a conversation that thinks, and what it must remember between turns.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(super) struct Thinking {
     effort: Option<String>,
     /// The tokens that close the last reply, if it was cut short. The next prompt starts with them.
@@ -17,6 +17,10 @@ impl Thinking {
     pub fn new(tokenizer: &Tokenizer, effort: Option<&str>) -> Result<Self> {
         let thinking = Self { effort: effort.map(str::to_owned), closing: Vec::new() };
         thinking.prompt(tokenizer, None, Vec::new(), "", &[]).map(|_| thinking)
+    }
+
+    pub fn effort(&self) -> Option<&str> {
+        self.effort.as_deref()
     }
 
     /// The same settings, for a conversation whose last reply is complete.

@@ -3,7 +3,8 @@
 use waste_tokenizer::Event;
 
 use super::Conversation;
-use super::history::{Contents, Turn, unknown_len};
+use super::history::{Contents, Turn};
+use crate::generate::generator::unknown_len;
 
 impl Conversation<'_> {
     /// The text of every turn, [dropped](Self::drop_old_turns) or not.
@@ -12,7 +13,7 @@ impl Conversation<'_> {
     /// `[assistant]`. A [raw](Self::raw) conversation has no headings. `[image]` stands for an image.
     pub fn transcript(&self) -> String {
         let (contents, mut text) = (self.contents(), String::new());
-        if let Some(system) = self.system.as_ref().filter(|_| !self.is_raw()) {
+        if let Some(system) = self.system_text() {
             add_part(&mut text, "system", system);
         }
         text += &contents.history.dropped;
@@ -31,9 +32,9 @@ impl Conversation<'_> {
                 *text += &format!("[{unknown} tokens of the C engine, which saves no text]\n\n");
             }
             if self.is_raw() {
-                *text += &(message + &self.tokenizer.decode(reply));
+                *text += &(message + &self.format.tokenizer.decode(reply));
             } else if prompt.is_empty() {
-                add_part(text, "conversation", &self.tokenizer.decode(reply));
+                add_part(text, "conversation", &self.format.tokenizer.decode(reply));
             } else {
                 let (thoughts, answer) = self.read_reply(prompt, reply);
                 add_part(text, "user", &message);
@@ -46,7 +47,8 @@ impl Conversation<'_> {
     /// The thoughts and the answer in the `reply` to `prompt`.
     fn read_reply(&self, prompt: &[u32], mut reply: &[u32]) -> (String, String) {
         let (mut thoughts, mut answer) = (String::new(), String::new());
-        if let Some(mut parser) = self.parser(prompt) {
+        let format = self.format.for_reply_to(prompt);
+        if let Some(mut parser) = format.parser(prompt) {
             let mut events = Vec::new();
             while !parser.is_complete()
                 && let Some(&id) = reply.split_off_first()
@@ -65,10 +67,10 @@ impl Conversation<'_> {
             }
         }
         let is_stop = |id: &u32| {
-            self.model.is_eos(*id) || self.chat.is_some_and(|chat| chat.stop_ids().contains(id))
+            self.model.is_eos(*id) || format.chat.is_some_and(|chat| chat.stop_ids().contains(id))
         };
         let len = reply.len() - usize::from(reply.last().is_some_and(is_stop));
-        (thoughts, answer + &self.tokenizer.decode(&reply[..len]))
+        (thoughts, answer + &self.format.tokenizer.decode(&reply[..len]))
     }
 }
 

@@ -107,7 +107,9 @@ impl Generator<'_> {
         observer: &mut dyn Observer,
     ) -> Result<Value> {
         self.0.predictor.settle()?;
-        let ModelPredictor { model, session, resumer, .. } = &mut self.0.predictor;
+        let ModelPredictor { model, session, resumer, checkpoints, .. } = &mut self.0.predictor;
+        // The file may need their memory.
+        checkpoints.forget_after(0);
         let (pending, note) = model.load_noted(session, path, may_overflow, observer)?;
         if let Some(resumer) = resumer {
             resumer.follows_file = resumer.file.as_ref().is_some_and(|file| file.path() == path);

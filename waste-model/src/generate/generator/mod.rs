@@ -1,5 +1,6 @@
 //! Continuing a sequence of tokens, reply after reply.
 
+mod checkpoints;
 mod files;
 mod predictor;
 mod replace;
@@ -14,8 +15,9 @@ use std::ops::ControlFlow;
 
 use serde_json::Value;
 
+use self::checkpoints::Checkpoints;
 use self::predictor::ModelPredictor;
-pub(super) use self::replace::common_len;
+pub(super) use self::replace::{common_len, unknown_len};
 use self::resume::Call;
 use self::sequence::{Predictor, Sequence};
 use super::draft::Drafter;
@@ -58,7 +60,8 @@ impl<'m> Generator<'m> {
     pub fn resume(model: &'m Model, session: Session) -> Result<Self> {
         model.check_own(&session)?;
         let drafter = Drafter::new(model)?;
-        Sequence::new(ModelPredictor { model, session, drafter, resumer: None, resumed: 0 })
+        let (resumer, checkpoints) = (None, Checkpoints::default());
+        Sequence::new(ModelPredictor { model, session, drafter, resumer, resumed: 0, checkpoints })
             .map(Self)
     }
 
@@ -151,6 +154,7 @@ impl<'m> Generator<'m> {
         self.0.predictor.resumer.iter_mut().for_each(|resumer| resumer.call.added = prompt.len());
         let result = self.0.generate(prompt, reply, observer, &mut on_delta);
         self.0.predictor.resumer.iter_mut().for_each(|resumer| resumer.call = Call::default());
+        self.checkpoint_next_prompt(false);
         result.inspect_err(|_| self.0.predictor.session.detach(before))
     }
 

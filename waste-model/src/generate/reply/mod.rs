@@ -231,6 +231,17 @@ impl<'m> ReplyInProgress<'m> {
         self.reader.delta(None)
     }
 
+    /// [Accepts](Self::accept) the `tokens` of an earlier reply, up to any that ends it.
+    pub(super) fn replay(&mut self, tokens: &[u32]) -> Result<()> {
+        for &token in tokens {
+            if self.finish.is_some() {
+                break;
+            }
+            self.accept(token)?;
+        }
+        Ok(())
+    }
+
     /// The most tokens that the reply can still take.
     pub(super) fn tokens_left(&self) -> usize {
         self.max_tokens.min(self.room).saturating_sub(self.token_count)

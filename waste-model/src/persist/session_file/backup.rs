@@ -8,11 +8,11 @@ use crate::{Loan, Model};
 
 pub(crate) struct Backup {
     /// How many tokens the session had seen.
-    positions: usize,
+    pub positions: usize,
     pub has_logits: bool,
     /// The state, as a session file has it.
     pub(super) state: Stash,
-    _loan: Option<Loan>,
+    loan: Option<Loan>,
 }
 
 impl Backup {
@@ -24,17 +24,31 @@ impl Backup {
         end: usize,
         beside: Option<&Path>,
     ) -> io::Result<Option<Self>> {
-        let (positions, has_logits) = (session.tokens().len(), session.has_logits);
-        let bytes = session.state_bytes(positions, has_logits, session.kv_bits());
         // A session that can rewind needs only its logits, which the program's own share covers.
-        let has_room = session.can_rewind() || model.can_lend(bytes as u64, session, end);
+        let has_room =
+            session.can_rewind() || model.can_lend(Self::bytes(session) as u64, session, end);
         if !has_room && beside.is_none() {
             return Ok(None);
         }
-        let (_loan, beside) =
-            (has_room.then(|| model.borrow(bytes as u64)), beside.filter(|_| !has_room));
+        Self::new(model, session, beside.filter(|_| !has_room)).map(Some)
+    }
+
+    /// Copies the state to the folder of the file `beside`, or without one to borrowed memory.
+    pub fn new(model: &Model, session: &Session, beside: Option<&Path>) -> io::Result<Self> {
+        let (positions, has_logits) = (session.tokens().len(), session.has_logits);
+        let bytes = Self::bytes(session);
+        let loan = beside.is_none().then(|| model.borrow(bytes as u64));
         let state = Stash::new(bytes, beside, |out| session.write_state(has_logits, out))?;
-        Ok(Some(Self { positions, has_logits, state, _loan }))
+        Ok(Self { positions, has_logits, state, loan })
+    }
+
+    /// The size of a copy of the state as it is now.
+    pub fn bytes(session: &Session) -> usize {
+        session.state_bytes(session.tokens().len(), session.has_logits, session.kv_bits())
+    }
+
+    pub fn is_in_memory(&self) -> bool {
+        self.loan.is_some()
     }
 
     /// Takes `session` back to where the copy was made. A failure leaves it without tokens.
