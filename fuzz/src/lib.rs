@@ -4,6 +4,7 @@
 //! The targets therefore need no stored corpus.
 
 mod anthropic_requests;
+mod batches;
 mod client;
 mod completion_requests;
 mod containers;

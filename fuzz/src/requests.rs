@@ -1,4 +1,4 @@
-//! The target for the bodies of HTTP requests.
+//! The target for the bodies of HTTP requests, and for the files of a batch.
 
 use std::net::{SocketAddr, TcpListener};
 use std::sync::LazyLock;
@@ -65,7 +65,9 @@ pub fn request(data: &[u8]) {
         address
     });
     let (mut input, requests) = (Input(data), valid_requests());
-    let (path, body) = match requests.get(input.below(requests.len() + 1)) {
+    let choice = input.below(requests.len() + 2);
+    let (path, body) = match requests.get(choice) {
+        None if choice > requests.len() => return crate::batches::check(input),
         Some((path, valid)) => (*path, input.edit(valid)),
         None => (CHAT, schemas::request(input).to_string().into_bytes()),
     };

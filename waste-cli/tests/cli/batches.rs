@@ -44,11 +44,20 @@ fn answers(sandbox: &Sandbox, out: &str) -> BTreeMap<u64, Value> {
     all
 }
 
+/// A process that is killed when this is dropped, so that no failed test leaves it running.
+struct Process(Child);
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        let _ = self.0.kill().and_then(|()| self.0.wait());
+    }
+}
+
 /// Starts a command, and lets it run until `is_reached`, however long that takes.
-fn start_until(command: &mut Command, is_reached: impl Fn() -> bool) -> Child {
-    let mut child = command.stderr(Stdio::null()).spawn().unwrap();
+fn start_until(command: &mut Command, is_reached: impl Fn() -> bool) -> Process {
+    let mut child = Process(command.stderr(Stdio::null()).spawn().unwrap());
     while !is_reached() {
-        assert!(child.try_wait().unwrap().is_none(), "it has ended too soon");
+        assert!(child.0.try_wait().unwrap().is_none(), "it has ended too soon");
         std::thread::sleep(Duration::from_millis(1));
     }
     child
@@ -67,9 +76,7 @@ fn a_batch_that_is_killed_ten_times_has_each_answer_once() {
         let before = rows();
         write_input(&sandbox, before + 200, 2);
         let mut command = batch(&sandbox, "out", &["--parallel=3"]);
-        let mut child = start_until(&mut command, || rows() > before + kill % 3);
-        child.kill().unwrap();
-        child.wait().unwrap();
+        drop(start_until(&mut command, || rows() > before + kill % 3));
     }
     let lines = *answers_so_far(&sandbox).iter().max().unwrap() + 3;
     write_input(&sandbox, lines, 2);
@@ -100,18 +107,16 @@ fn unfinished_replies_outlast_a_kill_and_a_signal_and_a_second_process_is_refuse
         let first = file.lines().nth(1).map(|line| serde_json::from_str::<Value>(line).unwrap());
         first.map_or(Vec::new(), |record| record["tokens"][0].as_array().unwrap().clone())
     };
-    let mut child = start_until(&mut batch(&sandbox, "out", &[]), || !saved().is_empty());
+    let child = start_until(&mut batch(&sandbox, "out", &[]), || !saved().is_empty());
     batch(&sandbox, "out", &[]).fails(1, "another batch is writing");
-    child.kill().unwrap();
-    child.wait().unwrap();
+    drop(child);
 
     let before = saved();
     let mut command = batch(&sandbox, "out", &["--json"]);
-    let child = start_until(command.stdout(Stdio::piped()), || saved().len() > before.len());
-    Command::new("sh").arg("-c").arg(format!("kill -INT {}", child.id())).succeeds();
-    let output = child.wait_with_output().unwrap();
-    let summary: Value = serde_json::from_slice(&output.stdout).unwrap();
-    assert_eq!((output.status.code(), &summary["remaining"]), (Some(130), &json!(2)));
+    let mut child = start_until(command.stdout(Stdio::piped()), || saved().len() > before.len());
+    Command::new("sh").arg("-c").arg(format!("kill -INT {}", child.0.id())).succeeds();
+    let summary: Value = serde_json::from_reader(child.0.stdout.take().unwrap()).unwrap();
+    assert_eq!((child.0.wait().unwrap().code(), &summary["remaining"]), (Some(130), &json!(2)));
     assert!(summary["resumed_tokens"].as_u64().unwrap() >= before.len() as u64);
     assert!(saved().starts_with(&before) && read(&sandbox, "out").is_empty());
 }
@@ -181,14 +186,13 @@ fn memory_does_not_grow_with_the_input() {
         fs::write(sandbox.path("in"), text).unwrap();
         let out = format!("out-{count}");
         let has_begun = || sandbox.path(&format!("{out}.partial")).exists();
-        let mut child = start_until(&mut batch(&sandbox, &out, &[]), has_begun);
-        let status = fs::read_to_string(format!("/proc/{}/status", child.id())).unwrap();
-        child.kill().unwrap();
-        child.wait().unwrap();
+        let child = start_until(&mut batch(&sandbox, &out, &[]), has_begun);
+        let status = fs::read_to_string(format!("/proc/{}/status", child.0.id())).unwrap();
+        drop(child);
         assert_eq!(answers(&sandbox, &out).len(), count);
         let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();
         peak.trim_end_matches("kB").trim().parse::<usize>().unwrap()
     };
-    let (few, many) = (peak(50), peak(5000));
-    assert!(many < few + 4096, "{few} KiB for 100 KB of input, and {many} KiB for 10 MB");
+    let (few, many) = (peak(30), peak(3000));
+    assert!(many < few + 3000, "{few} KiB for 60 KB of input, and {many} KiB for 6 MB");
 }

@@ -4,6 +4,7 @@
 mod agent;
 mod agents;
 mod anthropic;
+mod batches;
 mod bodies;
 mod completions;
 mod context;
