@@ -39,6 +39,9 @@ pub fn batch(args: &args::Batch) -> Result<()> {
         Ok(Batch::open(&dir, &options, settings(args), files, observer))
     };
     let batch = observer.run(open)?.map_err(convert_error)?;
+    if batch.status().lines == 0 && args.shard.is_none() {
+        notice("warning: the input has no requests");
+    }
     if let Some(model) = batch.model() {
         observer.announce(model);
         if args.vision && !model.takes_images() {

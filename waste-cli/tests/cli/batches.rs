@@ -125,6 +125,8 @@ fn unfinished_replies_outlast_a_kill_and_a_signal_and_a_second_process_is_refuse
 fn the_exit_code_tells_bad_lines_from_bad_files() {
     let sandbox = Sandbox::new();
     batch(&sandbox, "out", &[]).fails(2, "in: ");
+    fs::write(sandbox.path("in"), [0; 8]).unwrap();
+    batch(&sandbox, "out", &[]).fails(2, "in: holds a NUL");
     assert!(!sandbox.path("out").exists());
     fs::write(sandbox.path("in"), line(1, 1) + "\n{oops\n").unwrap();
     for shard in ["0/2", "3/2", "1"] {

@@ -14,6 +14,8 @@ pub(super) const BOM: &[u8] = "\u{feff}".as_bytes();
 const FRAME_BYTES: usize = 8;
 /// The rest of a line that is too long is read in pieces of this size.
 const PIECE_BYTES: u64 = 64 << 10;
+/// How much of the first line is searched for the kind of ending that the input has.
+const ENDING_SEARCH_BYTES: u64 = 1 << 20;
 
 /// A line that is not blank, without the blanks around it.
 pub(super) struct Line<'a> {
@@ -29,6 +31,8 @@ pub(super) struct Line<'a> {
 /// The lines of an input.
 pub(super) struct Lines {
     reader: Box<dyn BufRead>,
+    /// The byte that ends a line.
+    ending: u8,
     /// The most bytes in a line.
     limit: usize,
     number: u64,
@@ -49,24 +53,28 @@ impl Lines {
             return Err(io::Error::other(reason));
         }
         let bytes = BufReader::new(Cursor::new(start).chain(reader));
-        let reader: Box<dyn BufRead> = match utf16 {
+        let mut reader: Box<dyn BufRead> = match utf16 {
             Some((encoding, _)) => Box::new(BufReader::new(Utf16Reader::new(bytes, encoding))),
             None => Box::new(bytes),
         };
-        Ok(Self { reader, limit, number: 0, buffer: Vec::new() })
+        let mut first = Vec::new();
+        (&mut reader).take(ENDING_SEARCH_BYTES).read_until(b'\n', &mut first)?;
+        let ending = if has_bare_returns(&first) { b'\r' } else { b'\n' };
+        let reader = Box::new(Cursor::new(first).chain(reader));
+        Ok(Self { reader, ending, limit, number: 0, buffer: Vec::new() })
     }
 
     /// The next line that is not blank.
     pub fn next(&mut self) -> io::Result<Option<Line<'_>>> {
-        let most = self.limit + FRAME_BYTES;
+        let (most, ending) = (self.limit + FRAME_BYTES, self.ending);
         let is_cut = loop {
             self.buffer.clear();
-            let len = (&mut self.reader).take(most as u64).read_until(b'\n', &mut self.buffer)?;
+            let len = (&mut self.reader).take(most as u64).read_until(ending, &mut self.buffer)?;
             if len == 0 {
                 return Ok(None);
             }
             self.number += 1;
-            let is_cut = len == most && !self.buffer.ends_with(b"\n");
+            let is_cut = len == most && !self.buffer.ends_with(&[ending]);
             if is_cut || !trim_start(&self.buffer).is_empty() {
                 break is_cut;
             }
@@ -74,9 +82,9 @@ impl Lines {
         let (text, mut hasher) = (trim_start(&self.buffer), TrimmingHasher::default());
         hasher.update(text);
         let mut piece = Vec::new();
-        while is_cut && !piece.ends_with(b"\n") {
+        while is_cut && !piece.ends_with(&[ending]) {
             piece.clear();
-            if (&mut self.reader).take(PIECE_BYTES).read_until(b'\n', &mut piece)? == 0 {
+            if (&mut self.reader).take(PIECE_BYTES).read_until(ending, &mut piece)? == 0 {
                 break;
             }
             hasher.update(&piece);
@@ -85,6 +93,14 @@ impl Lines {
         let is_too_long = is_cut || text.len() > self.limit;
         Ok(Some(Line { number: self.number, text, is_too_long, digest }))
     }
+}
+
+/// Whether the text before an input's first line feed has objects with only a carriage return between
+/// them. A stray one elsewhere ends no line, so that the numbers are those of `sed` and `grep`.
+fn has_bare_returns(first: &[u8]) -> bool {
+    let Some(at) = first.iter().position(|&byte| byte == b'\r') else { return false };
+    let (before, after) = first.split_at(at);
+    before.trim_ascii_end().ends_with(b"}") && after.trim_ascii_start().starts_with(b"{")
 }
 
 fn trim_start(line: &[u8]) -> &[u8] {

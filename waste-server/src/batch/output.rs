@@ -15,7 +15,7 @@ pub(super) struct Output {
     pub name: PathBuf,
     /// Its path with every link followed, since a rename would replace a link.
     pub path: PathBuf,
-    /// Whether this run has created it.
+    /// Whether this run has created it, and has not yet made it ready for rows.
     pub is_new: bool,
     file: BufWriter<File>,
     is_synced: bool,
@@ -53,6 +53,7 @@ impl Output {
 
     /// Takes out the rows that start at these offsets, and makes the file ready for more.
     pub fn tidy(&mut self, mut offsets: Vec<u64>) -> Result<(), Error> {
+        self.is_new = false;
         remove_abandoned(&self.path, |_| false);
         offsets.sort_unstable();
         // A last row needs no copy of the file, for which a full disk would have no room.
@@ -117,6 +118,16 @@ impl Output {
             sync_file(self.file.get_ref()).map_err(Error::output(&self.name))?;
         }
         Ok(())
+    }
+}
+
+/// A batch that does not start leaves no empty file behind.
+impl Drop for Output {
+    fn drop(&mut self) {
+        let is_empty = self.file.get_ref().metadata().is_ok_and(|file| file.len() == 0);
+        if self.is_new && is_empty {
+            let _ = fs::remove_file(&self.path);
+        }
     }
 }
 

@@ -78,7 +78,8 @@ impl Scheduler<'_> {
         WaitingReply { handle, .. }: &WaitingReply,
         taken: &mut Commitments,
     ) -> bool {
-        let positions = handle.prompt().tokens.len();
+        let resumed = handle.request().token_log.as_ref().map(|log| log.reply(handle.index).len());
+        let positions = handle.prompt().tokens.len() + resumed.unwrap_or(0);
         if !self.fits(&self.need(handle, positions, None, taken), taken) {
             return false;
         }

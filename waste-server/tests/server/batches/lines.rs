@@ -103,6 +103,7 @@ fn an_input_gives_the_same_results_however_it_is_saved() {
     let variants = [
         format!("\u{feff}{}", text.trim_end()).into_bytes(),
         crlf.replace("\n{", "\n\u{feff}{").into_bytes(),
+        text.replace('\n', "\r").into_bytes(),
         utf16(&crlf, u16::to_le_bytes),
         utf16(&text, u16::to_be_bytes),
     ];
