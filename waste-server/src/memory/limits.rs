@@ -112,7 +112,9 @@ impl RequestLimits {
         let constraint_bytes = (MIN_CONSTRAINT_BYTES + spare.all / 64).min(MAX_CONSTRAINT_BYTES);
         let queued_grammars =
             (QUEUED_GRAMMAR_BYTES + spare.beside_context / 64).min(MAX_CONSTRAINT_BYTES);
-        let heavy_workers = if spare.beside_context < SPARE_FOR_TWO_WORKERS { 1 } else { 2 };
+        // A batch prepares its lines on one thread.
+        let has_one = settings.is_batch || spare.beside_context < SPARE_FOR_TWO_WORKERS;
+        let heavy_workers = if has_one { 1 } else { 2 };
         Self {
             context: plan.floor_ctx,
             connections: if settings.is_batch { 0 } else { queue_slots + 184 },
@@ -187,10 +189,10 @@ impl RequestLimits {
             Purpose::Responses => self.for_either(|context, body| {
                 (3 << 20).max(context * scored_token_bytes(MAX_ALTERNATIVES)) + body
             }),
+            Purpose::Store | Purpose::PageReplies if self.is_batch => 0,
             Purpose::Store => self.for_either(|_, body| body),
             Purpose::Scores => (1 << 20) + 320 * context,
             Purpose::Replies => (1 << 20) + 32 * context,
-            Purpose::PageReplies if self.is_batch => 0,
             Purpose::PageReplies => 2 << 20,
             Purpose::Images if self.takes_images => {
                 self.heavy_workers * POSITION_IMAGE_BYTES * context
