@@ -76,17 +76,22 @@ pub(crate) trait Simd: Copy {
 
     /// Multiplies by the Hadamard matrix of order 16, unscaled. Neighbours are combined first.
     #[inline(always)]
-    fn hadamard(self, mut value: Self::V) -> Self::V {
-        for distance in [1, 2, 4, 8] {
-            let (lanes, mut partners, mut signs) = (self.store(value), [0.0; 16], [0.0; 16]);
-            for i in 0..16 {
-                partners[i] = lanes[i ^ distance];
-                signs[i] = if i & distance == 0 { 1.0 } else { -1.0 };
-            }
-            value = self.mul_add(value, self.load(&signs), self.load(&partners));
-        }
-        value
+    fn hadamard(self, value: Self::V) -> Self::V {
+        // The compiler does not unroll a loop over the distances, and then moves each lane by itself.
+        let value = hadamard_round::<_, 2>(self, hadamard_round::<_, 1>(self, value));
+        hadamard_round::<_, 8>(self, hadamard_round::<_, 4>(self, value))
     }
+}
+
+/// Replaces each two lanes that are `DISTANCE` apart by their sum and their difference.
+#[inline(always)]
+fn hadamard_round<S: Simd, const DISTANCE: usize>(s: S, value: S::V) -> S::V {
+    let (lanes, mut partners, mut signs) = (s.store(value), [0.0; 16], [0.0; 16]);
+    for i in 0..16 {
+        partners[i] = lanes[i ^ DISTANCE];
+        signs[i] = if i & DISTANCE == 0 { 1.0 } else { -1.0 };
+    }
+    s.mul_add(value, s.load(&signs), s.load(&partners))
 }
 
 /// The integer and table kernels.

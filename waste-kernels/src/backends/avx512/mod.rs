@@ -125,6 +125,26 @@ impl Simd for Avx512 {
         // SAFETY: `self` proves the features.
         unsafe { [_mm512_permutex2var_ps(a, even, b), _mm512_permutex2var_ps(a, odd, b)] }
     }
+
+    #[inline(always)]
+    fn hadamard(self, mut x: __m512) -> __m512 {
+        const fn signs(distance: usize) -> [f32; 16] {
+            let (mut signs, mut i) = ([1.0; 16], 0);
+            while i < 16 {
+                signs[i] = if i & distance == 0 { 1.0 } else { -1.0 };
+                i += 1;
+            }
+            signs
+        }
+        let signs = const { [signs(1), signs(2), signs(4), signs(8)] };
+        // SAFETY: `self` proves the features.
+        unsafe {
+            x = _mm512_fmadd_ps(x, cast(signs[0]), _mm512_permute_ps::<0xb1>(x));
+            x = _mm512_fmadd_ps(x, cast(signs[1]), _mm512_permute_ps::<0x4e>(x));
+            x = _mm512_fmadd_ps(x, cast(signs[2]), _mm512_shuffle_f32x4::<0xb1>(x, x));
+            _mm512_fmadd_ps(x, cast(signs[3]), _mm512_shuffle_f32x4::<0x4e>(x, x))
+        }
+    }
 }
 
 impl Isa for Avx512 {
