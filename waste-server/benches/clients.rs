@@ -1,6 +1,6 @@
 //! The tokens a second that one client gets from a running server, and that eight get together.
 //!
-//! `cargo bench -p waste-server -- 127.0.0.1:8000`
+//! `cargo bench -p waste-server --bench clients -- 127.0.0.1:8000`
 
 #[expect(dead_code, reason = "the tests use the rest")]
 #[path = "../tests/support/client.rs"]
