@@ -18,7 +18,8 @@ const FETCH_MODE: HeaderName = HeaderName::from_static("sec-fetch-mode");
 ///
 /// A server on loopback with no key trusts whoever can reach it. A page can reach it by making its
 /// own name resolve to this machine (DNS rebinding), and is then of the same origin. Only the name in
-/// `Host` gives that away.
+/// `Host` gives that away. A server that is open to its network also takes that network's own names,
+/// and refuses under any other only what certainly comes from a page.
 pub(super) fn check(settings: &Settings, is_on_loopback: bool, request: &Request) -> Result<bool> {
     let refusal = |message: String| Err(ApiError::new(ErrorKind::OriginNotAllowed, message));
     let headers = request.headers();
@@ -33,9 +34,12 @@ pub(super) fn check(settings: &Settings, is_on_loopback: bool, request: &Request
                 .into(),
         );
     }
-    let is_unprotected = is_on_loopback && settings.key_digest.is_none();
-    match host.filter(|host| is_unprotected && is_foreign(settings, host)) {
-        Some(host) if may_be_from_browser(request) => refusal(format!(
+    let is_suspect = |host| match is_on_loopback {
+        true => may_be_from_browser(request),
+        false => origin.is_some() && !is_private(host),
+    };
+    match host.filter(|host| settings.key_digest.is_none() && is_foreign(settings, host)) {
+        Some(host) if is_suspect(host) => refusal(format!(
             "a server with no key answers browsers only at localhost or an IP address, and not at \
              {host}. If that is your own proxy, restart the server with --api-key, or with \
              --allow-origin and the page's origin, such as https://{host}"
@@ -81,6 +85,13 @@ fn is_foreign(settings: &Settings, host: &str) -> bool {
     !is_local && !allows(settings, has_name)
 }
 
+/// Whether the name in `host` is one that the public DNS never resolves.
+fn is_private(host: &str) -> bool {
+    const DOMAINS: [&str; 5] = [".local", ".lan", ".home", ".home.arpa", ".internal"];
+    host_name(host)
+        .is_some_and(|name| !name.contains('.') || DOMAINS.iter().any(|end| name.ends_with(end)))
+}
+
 /// A host's name in lower case, without its port or a final dot.
 fn host_name(host: &str) -> Option<String> {
     Some(host.parse::<Authority>().ok()?.host().trim_end_matches('.').to_ascii_lowercase())
@@ -102,4 +113,30 @@ fn may_be_from_browser(request: &Request) -> bool {
     [Method::GET, Method::HEAD].contains(request.method())
         && !headers.contains_key(FETCH_MODE)
         && (headers.contains_key(header::ACCEPT_LANGUAGE) || has_browser_s_agent)
+}
+
+#[cfg(test)]
+mod tests {
+    use axum::body::Body;
+
+    use super::*;
+
+    #[test]
+    fn a_server_on_a_network_takes_pages_under_its_names_but_not_under_public_ones() {
+        let is_served = |settings: &Settings, host: &str, is_page: bool| {
+            let mut request = Request::post("/tokenize").header(header::HOST, host);
+            if is_page {
+                request = request.header(header::ORIGIN, format!("http://{host}"));
+            }
+            check(settings, false, &request.body(Body::empty()).unwrap()).is_ok()
+        };
+        let (open, keyed) = (Settings::default(), Settings::default().api_key("k"));
+        for host in ["192.0.2.7:8000", "tower:8000", "Tower.local", "tower.home.arpa"] {
+            assert!(is_served(&open, host, true), "{host}");
+        }
+        for host in ["site.test:8000", "tower.local.site.test"] {
+            assert!(!is_served(&open, host, true), "{host}");
+            assert!(is_served(&open, host, false) && is_served(&keyed, host, true), "{host}");
+        }
+    }
 }
