@@ -45,9 +45,9 @@ impl Routes {
     pub fn find(&self, shared: &Shared, text: Vec<u8>) -> Result<(&Route, Value), Fault> {
         let mut line = http::parse_body(shared, text)
             .map_err(|error| Fault::of_json(&error.message.replacen("the body", "the line", 1)))?;
-        let mut take = |key: &str| remove(&mut line, key).filter(|value| !value.is_null());
+        let take = |key: &str| remove(&mut line, key).filter(|value| !value.is_null());
         let [_, method, url, body, params] =
-            ["custom_id", "method", "url", "body", "params"].map(&mut take);
+            ["custom_id", "method", "url", "body", "params"].map(take);
         let is_post =
             |method: &Value| method.as_str().is_some_and(|m| m.eq_ignore_ascii_case("POST"));
         if !method.as_ref().is_none_or(is_post) {

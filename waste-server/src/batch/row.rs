@@ -23,7 +23,7 @@ pub(super) struct Fault {
     pub message: String,
     pub param: Option<String>,
     /// The status and the body that the server would send, if the line has reached a route.
-    pub response: Option<(u16, Value)>,
+    pub response: Option<(u16, Box<Value>)>,
 }
 
 impl Fault {
@@ -45,7 +45,7 @@ impl Fault {
         let code = member("code").or(member("type")).unwrap_or("invalid_request_error");
         let param = member("param").or(error.param.as_deref());
         let fault = Self::new(code, param, member("message").unwrap_or(&error.message));
-        Self { response: Some((http::status(error.kind).as_u16(), body)), ..fault }
+        Self { response: Some((http::status(error.kind).as_u16(), body.into())), ..fault }
     }
 }
 
@@ -61,9 +61,9 @@ pub(super) fn write(
     let (response, error) = match body {
         Ok(parts) => (Some((200, parts)), Value::Null),
         Err(Fault { code, message, param, response }) => {
-            let parts = |body: Value| Box::new(once(body.to_string())) as JsonParts;
+            let parts = |body: &Value| Box::new(once(body.to_string())) as JsonParts;
             let error = json!({"code": code, "message": message, "param": param, "line": line});
-            (response.map(|(status, body)| (status, parts(body))), error)
+            (response.map(|(status, body)| (status, parts(&body))), error)
         }
     };
     let id = Digest::of(format!("{} {line} {digest}", stamper.model));
