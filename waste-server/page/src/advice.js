@@ -9,7 +9,9 @@ import { isEmpty } from "./messages.js";
 
 /** @param {string} text */
 export function sentence(text) {
-  return text.charAt(0).toUpperCase() + text.slice(1) + (/[.!?]$/.test(text) ? "" : ".");
+  // The name of a field, as in `top_k: …`, keeps its case.
+  const start = text.replace(/^[a-z](?=[a-z]* )/, (letter) => letter.toUpperCase());
+  return /[.!?]$/.test(text) ? start : `${start}.`;
 }
 
 /**
@@ -40,7 +42,8 @@ export function explainEnding(reply) {
   if (failure) {
     const canContinue = started && failure.code !== "context_length_exceeded";
     const advice = remedy(failure, canContinue ? "Continue from the text so far" : "Retry");
-    return { text: `${sentence(failure.message)} ${advice}`, canContinue };
+    const cause = sentence(failure.message.replace(/^messages: /, ""));
+    return { text: `${cause} ${advice}`, canContinue };
   }
   switch (end?.reason) {
     case "stopped":

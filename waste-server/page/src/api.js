@@ -26,7 +26,7 @@ import { apiKey } from "./key.js";
  * @property {number} bytes_read
  * @property {number} hits
  * @property {number} misses
- * @property {number | null} resident_bytes
+ * @property {number} resident_bytes Zero if the system does not tell.
  * @property {number} budget_bytes
  * @property {number} cache_bytes
  * @property {number} running

@@ -67,7 +67,8 @@ export function exportJson(conversation, messages) {
     version: 1,
     title: conversation.title,
     messages: chatMessages(thread, last?.attempt.settings.system),
-    tree: messages.toSorted((a, b) => a.created - b.created),
+    // A question and its first reply have the same time.
+    tree: messages.toSorted((a, b) => a.created - b.created || (a.role === "user" ? -1 : 1)),
   };
   const text = JSON.stringify(file, null, 2);
   download(conversation, "json", new Blob([text, "\n"], { type: "application/json" }));

@@ -110,6 +110,7 @@ export class Follower {
     const { info, connection } = server;
     const stored = messages.find((message) => message.id === id);
     if (!info || connection !== "online" || !isUnfinished(stored)) return false;
+    if (stored.attempt.id !== attempt.id) return false;
     if (stored.state === "running") return true;
 
     const body = new Blob([JSON.stringify(chatRequest(threadTo(messages, parent), attempt, info))]);
@@ -142,7 +143,7 @@ export class Follower {
     try {
       for await (const event of replyEvents(this.#reply.attempt.id, connection.signal)) {
         if (event.type === "end") return { end: event };
-        if (event.type === "error") return { failure: event };
+        if (event.type === "error") return { failure: event.status === 404 ? LOST : event };
         if (event.type === "queued") this.phase = event;
         else if (event.type === "prefill") this.phase = { ...event, at: performance.now() };
         else {
@@ -164,7 +165,8 @@ export class Follower {
   }
 
   #saveSoon() {
-    this.#saveTimer ||= window.setTimeout(() => {
+    if (this.#saveTimer) return;
+    this.#saveTimer = window.setTimeout(() => {
       this.#saveTimer = 0;
       // The server still has the text, and a failure to store it is reported at the end.
       updateReply(this.#reply, this.output).catch(() => undefined);

@@ -4,7 +4,7 @@
 /** @typedef {Omit<Snapshot, "map">} Totals */
 
 /** A rate covers at least `SECONDS`, and more until it has `TOKENS`, so a slow one is steady. */
-const [SECONDS, TOKENS] = [3, 8];
+const [SECONDS, TOKENS] = [3, 16];
 const MOST_SNAPSHOTS = 120;
 
 export class Rates {
@@ -27,7 +27,7 @@ export class Rates {
     /** @type {(total: keyof Totals, least: number) => number | undefined} */
     const rate = (total, least) => {
       /** @type {(then: Totals) => number} */
-      const gain = (then) => (now[total] ?? 0) - (then[total] ?? 0);
+      const gain = (then) => now[total] - then[total];
       const then = since((then) => gain(then) >= least);
       return then === now ? undefined : gain(then) / (now.uptime_s - then.uptime_s);
     };

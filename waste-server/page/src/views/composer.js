@@ -114,6 +114,8 @@ function setUpFiles() {
 }
 
 export function setUpComposer() {
+  // Anything typed before now would have been replaced by the draft.
+  field.readOnly = false;
   field.oninput = () => {
     saveDraft(draftId, field.value || null);
     fitHeight(field);

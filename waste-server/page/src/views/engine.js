@@ -40,7 +40,7 @@ function show(snapshot, { tokens, prefill, bytes, hitRate }) {
   put("queued", formatCount(queued));
   put("memory", `${resident ? formatSize(resident) : "–"} of ${formatSize(budget)}`);
   put("cache", `${formatSize(snapshot.cache_bytes)} of cache`);
-  byId("engine-memory-bar", HTMLProgressElement).value = budget > 0 ? (resident ?? 0) / budget : 0;
+  byId("engine-memory-bar", HTMLProgressElement).value = budget > 0 ? resident / budget : 0;
   drawMap(snapshot.map);
 }
 

@@ -10,11 +10,11 @@ import { currentId, navigate } from "../route.js";
 import { focusComposer } from "./composer.js";
 import { announce } from "./notice.js";
 
-/** @import { Conversation } from "../messages.js" */
+/** @import { Conversation, Message } from "../messages.js" */
 
 const menu = byId("menu", HTMLElement);
 
-/** @param {typeof exportJson} save */
+/** @param {(conversation: Conversation, messages: Message[]) => void} save */
 async function exportAs(save) {
   menu.hidePopover();
   const { conversation, messages } = await loadConversation(currentId());

@@ -43,7 +43,7 @@ function sanitise(html) {
 
 /** @param {string} html One block, as marked has written it. */
 function toElement(html) {
-  const block = element("div", {}, sanitise(html));
+  const block = element("div", {}, sanitise(html) ?? "");
   for (const link of block.querySelectorAll("a")) {
     if (!link.hasAttribute("href")) link.replaceWith(...link.childNodes);
     else Object.assign(link, { target: "_blank", rel: "noopener noreferrer", title: link.href });

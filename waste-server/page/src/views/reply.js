@@ -4,6 +4,7 @@ import { explainEnding, explainPhase } from "../advice.js";
 import { askAgain, furthest } from "../conversations.js";
 import { button, element, icon, iconButton, setText } from "../dom.js";
 import { formatRate, plural } from "../format.js";
+import { isEmpty } from "../messages.js";
 import { followerOf } from "../replies.js";
 import { server } from "../server.js";
 import { loadSettings } from "../settings.js";
@@ -72,7 +73,9 @@ export class ReplyView {
     this.#tryAgain.hidden =
       !last || !ending || ending.canContinue || reply.end?.reason === "context";
 
-    const { reply_tokens: tokens, tokens_per_second: rate } = reply.end ?? {};
+    // The server counts only the last part of a reply that was continued.
+    const tokens = isEmpty(reply.attempt.prefix) && reply.end?.reply_tokens;
+    const rate = reply.end?.tokens_per_second;
     const figures = [tokens && plural(tokens, "token"), rate && `${formatRate(rate)} tokens/s`];
     setText(this.#figures, figures.filter(Boolean).join(" · "));
     this.showProgress();

@@ -29,10 +29,7 @@ function fill() {
   for (const input of numbers) {
     const fallback = defaults[input.name];
     input.value = String(settings.sampling?.[input.name] ?? "");
-    // A default that was a 32-bit float has digits that nobody typed.
-    if (typeof fallback === "number") {
-      input.placeholder = String(Number.isInteger(fallback) ? fallback : +fallback.toPrecision(6));
-    }
+    if (typeof fallback === "number") input.placeholder = String(fallback);
   }
 
   const choices = [

@@ -20,6 +20,8 @@ import { ReplyView } from "./reply.js";
 const NEAR_END = 24;
 /** The time left counts down between the server's events. */
 const TICK_MS = 1000;
+/** The browser may share its cores with the model, so new text gets only this share of one. */
+const [PAINT_MS, PAINT_SHARE] = [40, 0.1];
 
 const scroller = byId("scroller", HTMLElement);
 const list = byId("thread", HTMLElement);
@@ -30,7 +32,7 @@ let views = new Map();
 /** @type {ReplyView | undefined} */
 let running;
 let following = true;
-let [frame, ticker] = [0, 0];
+let [paint, ticker, pause] = [0, 0, PAINT_MS];
 
 function scrollToEnd() {
   following = latest.hidden = true;
@@ -38,10 +40,12 @@ function scrollToEnd() {
 }
 
 function showProgress() {
-  frame ||= requestAnimationFrame(() => {
-    frame = 0;
+  paint ||= window.setTimeout(() => {
+    const start = performance.now();
     running?.showProgress();
-  });
+    pause = Math.max(PAINT_MS, (performance.now() - start) / PAINT_SHARE);
+    paint = 0;
+  }, pause);
 }
 
 export function setUpThread() {
