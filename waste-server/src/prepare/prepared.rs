@@ -1,6 +1,7 @@
 //! A request in the form in which the scheduler runs it.
 
-use std::sync::Arc;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::sync::{Arc, OnceLock};
 
 use serde_json::Value;
 use waste_model::vision::Picture;
@@ -50,6 +51,8 @@ pub(crate) struct PreparedPrompt {
     pub max_tokens: usize,
     /// The length of its text if the response is to repeat that, and else 0.
     pub echo_bytes: usize,
+    /// Its [outline](Self::outline), if it has images and that has been asked for.
+    pub(super) outline: OnceLock<Vec<u32>>,
 }
 
 impl PreparedRequest {
@@ -100,6 +103,23 @@ impl PreparedPrompt {
     pub fn position_of(&self, tokens: usize) -> usize {
         self.images.iter().fold(tokens, |position, (start, picture)| {
             position + if *start < position { picture.positions() - 1 } else { 0 }
+        })
+    }
+
+    /// Its tokens, with a hash of each image in place of that image's placeholders. This shows which
+    /// prompts are likely to share a prefix. Only their [keys](Self::key) decide what is reused.
+    pub fn outline(&self) -> &[u32] {
+        if self.images.is_empty() {
+            return &self.tokens;
+        }
+        self.outline.get_or_init(|| {
+            let mut outline = self.tokens.clone();
+            for (start, picture) in &self.images {
+                let mut hasher = DefaultHasher::new();
+                (picture.grid(), picture.samples()).hash(&mut hasher);
+                outline[*start..][..picture.positions()].fill(hasher.finish() as u32);
+            }
+            outline
         })
     }
 

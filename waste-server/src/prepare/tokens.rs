@@ -36,6 +36,7 @@ pub(super) fn set_prompt(
     }
     let token_len = |&id: &u32| shared.tokenizer().token_bytes(id).map_or(0, <[u8]>::len);
     request.prompts.push(PreparedPrompt {
+        outline: Default::default(),
         images: starts.into_iter().zip(pictures).collect(),
         max_tokens: request.max_tokens.min(context - prompt.len()),
         echo_bytes: if request.echo { prompt.iter().map(token_len).sum() } else { 0 },

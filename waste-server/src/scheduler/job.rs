@@ -39,7 +39,8 @@ pub(super) struct Job<'a> {
     pub allotted: Option<usize>,
     /// In a batch, the end of the prefix that it is computing for waiting prompts too.
     pub shared_end: Option<usize>,
-    /// In a batch, the tokens of its prompt that the prefix cache had when it started.
+    /// In a batch, the tokens of its prompt that the prefix cache had when it started, or that it has
+    /// saved there since.
     pub reusable: usize,
 }
 

@@ -86,7 +86,7 @@ impl Scheduler<'_> {
         let key = handle.prompt().key(self.prefixes.key());
         let reusable = self.prefixes.reusable(&key);
         self.throughput.prompts.remove(handle);
-        let need = self.need(handle, positions, self.next_shared_end(handle, reusable), taken);
+        let need = self.need(handle, positions, self.next_shared_end(handle, reusable, 0), taken);
         if !self.fits(&need, taken) {
             self.throughput.prompts.insert(handle);
             return false;
@@ -116,8 +116,8 @@ impl Scheduler<'_> {
     /// Decides how far a job wants to get in the next pass, and adds what it needs to what is `taken`.
     fn count_job(&mut self, index: usize, taken: &mut Commitments) -> Need {
         let job = &self.jobs[index];
-        let known = job.reusable.max(job.session.tokens().len());
-        let end = job.is_prefilling.then(|| self.next_shared_end(&job.choice.handle, known));
+        let (handle, seen) = (&job.choice.handle, job.session.tokens().len());
+        let end = job.is_prefilling.then(|| self.next_shared_end(handle, job.reusable, seen));
         self.jobs[index].shared_end = end.flatten();
         let job = &self.jobs[index];
         taken.pass_tokens += job.wanted_tokens();

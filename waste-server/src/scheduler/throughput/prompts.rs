@@ -9,10 +9,9 @@ use crate::scheduler::submission::ReplyHandle;
 #[derive(Default)]
 pub(in crate::scheduler) struct WaitingPrompts(Vec<ReplyHandle>);
 
-/// The tokens of a prompt before its first image. Past that, equal tokens may stand for other images.
-pub(in crate::scheduler) fn shareable(handle: &ReplyHandle) -> &[u32] {
-    let prompt = handle.prompt();
-    &prompt.tokens[..prompt.images.first().map_or(prompt.tokens.len(), |(start, _)| *start)]
+/// What is compared of a prompt: its tokens, which differ here where its images do.
+pub(super) fn shareable(handle: &ReplyHandle) -> &[u32] {
+    handle.prompt().outline()
 }
 
 /// What the list is sorted by. No two replies have the same.

@@ -29,6 +29,8 @@ const POSITION_ROUNDING_BYTES: u64 = 16;
 /// A prefix whose checkpoint is kept.
 pub(super) struct SharedPrefix {
     key: PrefixKey,
+    /// The same prefix as waiting prompts are [compared](shareable) with it.
+    tokens: Vec<u32>,
     /// The most memory that the checkpoint takes.
     bytes: u64,
     /// The number of the last pass before which a waiting prompt started with it.
@@ -38,17 +40,22 @@ pub(super) struct SharedPrefix {
 impl Job<'_> {
     /// Whether it is computing a prefix of the prompt of `other`.
     pub(super) fn leads(&self, other: &ReplyHandle) -> bool {
-        let prefix = self.shared_end.map(|end| &self.choice.key.tokens()[..end]);
+        let prefix = self.shared_end.map(|end| &shareable(&self.choice.handle)[..end]);
         prefix.is_some_and(|prefix| shareable(other).starts_with(prefix))
     }
 }
 
 impl Scheduler<'_> {
-    /// Where the next prefix ends that a prompt should save for waiting ones, if its first `known`
-    /// tokens need no saving.
-    pub(super) fn next_shared_end(&self, handle: &ReplyHandle, known: usize) -> Option<usize> {
-        let end =
-            self.throughput.prompts.shared_len(shareable(handle), known + MIN_SHARED_TOKENS)?;
+    /// Where the next prefix ends that a prompt should save for waiting ones. The prefix cache has its
+    /// first `saved` tokens, and its session has `seen` so many.
+    pub(super) fn next_shared_end(
+        &self,
+        handle: &ReplyHandle,
+        saved: usize,
+        seen: usize,
+    ) -> Option<usize> {
+        let least = (saved + MIN_SHARED_TOKENS).max(seen + 1);
+        let end = self.throughput.prompts.shared_len(shareable(handle), least)?;
         let fits = self.checkpoint_bytes(end) <= self.memory.capacity / CHECKPOINT_SHARE;
         (fits && self.passes >= self.throughput.unshared_until).then_some(end)
     }
@@ -71,12 +78,14 @@ impl Scheduler<'_> {
         let job = &mut self.jobs[index];
         let seen = job.session.tokens().len();
         let Some(end) = job.shared_end.take_if(|end| *end == seen) else { return };
-        let key = job.choice.key.prefix(end);
-        let shares = |handle: &ReplyHandle| shareable(handle).starts_with(key.tokens());
+        job.reusable = end;
+        let (key, tokens) =
+            (job.choice.key.prefix(end), shareable(&job.choice.handle)[..end].to_vec());
+        let shares = |handle: &ReplyHandle| shareable(handle).starts_with(&tokens);
         self.waiting.make_contiguous().sort_by_cached_key(|waiting| !shares(&waiting.handle));
 
         let (bytes, last_needed) = (self.checkpoint_bytes(end), self.passes);
-        self.throughput.shared_prefixes.push(SharedPrefix { key, bytes, last_needed });
+        self.throughput.shared_prefixes.push(SharedPrefix { key, tokens, bytes, last_needed });
         self.make_room(0);
         if !self.save(index, Logits::Last) {
             self.throughput.shared_prefixes.pop();
@@ -88,7 +97,7 @@ impl Scheduler<'_> {
     pub(super) fn expire_shared_prefixes(&mut self) {
         let (kept, now) = (&mut self.throughput.shared_prefixes, self.passes);
         for prefix in kept.iter_mut() {
-            if !self.throughput.prompts.starting_with(prefix.key.tokens()).is_empty() {
+            if !self.throughput.prompts.starting_with(&prefix.tokens).is_empty() {
                 prefix.last_needed = now;
             }
         }

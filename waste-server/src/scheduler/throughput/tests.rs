@@ -187,6 +187,17 @@ fn each_shared_prefix_is_computed_once() {
 }
 
 #[test]
+fn a_prefix_is_shared_however_near_its_end_a_pass_ends() {
+    let dir = plain();
+    for shared in [33, 47, 48] {
+        let lines =
+            Lines::new((0..3).map(|line| [text(shared, 1), text(2, 10 + line)].concat()), 1);
+        let counts = run(&dir, &exact().chunk(32), Settings::default(), &lines);
+        assert_eq!(counts.prefilled, u64::from(shared) + 3 * 2);
+    }
+}
+
+#[test]
 fn checkpoints_do_not_pile_up_as_documents_go_by() {
     let [few, many] = [8, 24].map(|documents: u32| {
         // The two lines of a document lie far apart.

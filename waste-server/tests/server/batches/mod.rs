@@ -1,5 +1,6 @@
 //! Batches through the library, on a tiny random model.
 
+mod images;
 mod lines;
 mod reruns;
 
