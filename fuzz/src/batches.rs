@@ -5,6 +5,7 @@ use std::ops::ControlFlow;
 use std::path::Path;
 use std::sync::LazyLock;
 
+use serde_json::{Value, json};
 use tempfile::TempDir;
 use waste_server::Settings;
 use waste_server::batch::{Batch, Error, Files, Status};
@@ -17,9 +18,6 @@ const INPUT: &str = r#"{"custom_id":"a","method":"POST","url":"/v1/completions",
 {"custom_id":2,"prompt":"é"}
 {"custom_id":"a","params":{}}
 "#;
-const PARTIAL: &str = r#"{"waste_partial_replies":1}
-{"line":3,"request":"0123456789abcdef","tokens":[[97]]}
-"#;
 /// A run is stopped after so many reports, since an edit may have made a reply long.
 const MAX_REPORTS: usize = 20;
 
@@ -29,6 +27,15 @@ static ROWS: LazyLock<Vec<u8>> = LazyLock::new(|| {
     let dir = folder([("in", INPUT)]);
     run(open(dir.path()).unwrap());
     fs::read(dir.path().join("out")).unwrap()
+});
+
+/// An unfinished reply of the same model.
+static PARTIAL: LazyLock<Vec<u8>> = LazyLock::new(|| {
+    let mut rows = serde_json::Deserializer::from_slice(&ROWS).into_iter::<Value>();
+    let row = rows.next().unwrap().unwrap();
+    let record = json!({"line": 3, "model": row["waste"]["model"], "shard": "1/1",
+        "request": "0123456789abcdef", "tokens": [[97]]});
+    format!("{{\"waste_partial_replies\":1}}\n{record}\n").into()
 });
 
 fn open(dir: &Path) -> Result<Batch, Error> {
@@ -45,7 +52,7 @@ fn run(batch: Batch) -> Status {
 
 /// A batch either refuses its files and leaves the output alone, or writes rows that it reads again.
 pub(crate) fn check(mut input: Input) {
-    let (mut lines, mut rows, mut partial) = (INPUT.into(), Vec::new(), PARTIAL.into());
+    let (mut lines, mut rows, mut partial) = (INPUT.into(), Vec::new(), PARTIAL.clone());
     match input.below(4) {
         0 => lines = input.patch(INPUT.as_bytes()),
         1 => {
@@ -53,7 +60,7 @@ pub(crate) fn check(mut input: Input) {
             lines = input.patch(&Vec::from_iter(units.flat_map(u16::to_le_bytes)));
         }
         2 => rows = input.patch(&ROWS),
-        _ => partial = input.patch(PARTIAL.as_bytes()),
+        _ => partial = input.patch(&PARTIAL),
     }
     let dir = folder([("in", &lines), ("out", &rows), ("out.partial", &partial)]);
     let Ok(batch) = open(dir.path()) else {

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use clap::Args;
-use clap::builder::RangedU64ValueParser as Between;
+use clap::builder::{PathBufValueParser, RangedU64ValueParser as Between, TypedValueParser};
 use waste_server::batch::Shard;
 
 use super::Shared;
@@ -27,7 +27,7 @@ pub struct Batch {
     #[command(flatten)]
     pub shared: Shared,
     /// The file for the answers; if it has some already, the batch goes on from there
-    #[arg(long, value_name = "OUT")]
+    #[arg(long, value_name = "OUT", value_parser = PathBufValueParser::new().try_map(output))]
     pub out: PathBuf,
     /// Answer only share I of N, counted from 1; each needs its own --out
     #[arg(long, value_name = "I/N", value_parser = shard, help_heading = BATCH)]
@@ -58,6 +58,13 @@ pub struct Batch {
     /// The part of the budget for replies and shared prefixes [default: as the budget allows]
     #[arg(long, value_name = "SIZE", value_parser = parse_size, help_heading = BATCH)]
     pub state_memory: Option<u64>,
+}
+
+fn output(path: PathBuf) -> Result<PathBuf, &'static str> {
+    match path.as_os_str() == "-" {
+        true => Err("expected a file and not standard output, since a later run reads it"),
+        false => Ok(path),
+    }
 }
 
 fn shard(text: &str) -> Result<Shard, &'static str> {

@@ -132,6 +132,7 @@ fn the_exit_code_tells_bad_lines_from_bad_files() {
     for shard in ["0/2", "3/2", "1"] {
         batch(&sandbox, "out", &["--shard", shard]).fails(2, "from 1 to N");
     }
+    batch(&sandbox, "-", &[]).fails(2, "not standard output");
     batch(&sandbox, "./in", &[]).fails(2, "this is the input");
     batch(&sandbox, "out", &[]).fails(4, "line 3: the line is not valid JSON");
     batch(&sandbox, "out", &[]).fails(4, "2 lines: 1 answered, 1 refused (2 from earlier runs)");

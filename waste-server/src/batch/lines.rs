@@ -98,6 +98,7 @@ impl Lines {
 /// Whether the text before an input's first line feed has objects with only a carriage return between
 /// them. A stray one elsewhere ends no line, so that the numbers are those of `sed` and `grep`.
 fn has_bare_returns(first: &[u8]) -> bool {
+    let first = trim_start(first);
     let Some(at) = first.iter().position(|&byte| byte == b'\r') else { return false };
     let (before, after) = first.split_at(at);
     before.trim_ascii_end().ends_with(b"}") && after.trim_ascii_start().starts_with(b"{")

@@ -21,7 +21,8 @@
 
 // Before the model is loaded, `scan` reads the rows of earlier runs, and `survey` holds the `lines` of
 // the input against them. The lines that still need a row go to the `spool`. The `feeder` takes them
-// from there to the scheduler, and `run` writes each `row` to the `output`.
+// from there to the scheduler, and the `collector` writes each `row` to the `output`.
+mod collector;
 mod custom_id;
 mod digest;
 mod error;
@@ -89,7 +90,7 @@ impl Batch {
         let mut output = Output::lock(&files.output)?;
         let stamper = Stamper::new(dir, &settings, &budget, files.shard, observer)?;
         let rows = scan::rows(&output, &stamper, observer)?;
-        let mut partial = PartialReplies::load(&output)?;
+        let mut partial = PartialReplies::load(&output, &stamper)?;
         let Survey { spool, status, obsolete_rows } =
             Survey::take(files, &output, rows, &stamper, &mut partial, observer)?;
         let server = match status.remaining() {
@@ -120,7 +121,8 @@ impl Batch {
         if let Some(server) = server {
             status = run::run(server, spool, &mut output, &partial, &stamper, status, &mut watch)?;
         }
-        if status.remaining() == 0 {
+        // An input without lines is more likely a pipe that has failed than a batch that is complete.
+        if status.remaining() == 0 && status.lines > 0 {
             partial.delete();
         }
         Ok(status)

@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{self, BufReader, Read, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use serde::{Deserialize, Serialize};
@@ -15,6 +15,7 @@ use waste_model::format::AtomicFile;
 use super::Error;
 use super::digest::Digest;
 use super::output::Output;
+use super::stamp::Stamper;
 use crate::prepare::{PreparedRequest, TokenLog};
 
 const EXTENSION: &str = "partial";
@@ -25,6 +26,9 @@ const HEADER: &str = "{\"waste_partial_replies\":1}\n";
 #[derive(Serialize, Deserialize)]
 struct Record {
     line: u64,
+    /// These two say whose it is, since the output may have no row yet that does.
+    model: Digest,
+    shard: String,
     /// A digest of all that the replies depend on.
     request: Digest,
     /// The tokens of each reply.
@@ -43,33 +47,28 @@ pub(super) struct PartialReplies {
 }
 
 impl PartialReplies {
-    /// Reads the file that belongs to `output`, if there is one.
-    pub fn load(output: &Output) -> Result<Self, Error> {
+    /// Reads the file that belongs to `output`, if there is one. That of another model or shard is
+    /// refused, since the next save would replace it.
+    pub fn load(output: &Output, stamper: &Stamper) -> Result<Self, Error> {
         let path = output.path.with_added_extension(EXTENSION);
-        let mut loaded = Logs::new();
-        match File::open(&path) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => {}
-            opened => {
-                let mut file = BufReader::new(opened.map_err(Error::output(&path))?);
-                let (mut header, len) = (Vec::new(), HEADER.len() as u64);
-                file.by_ref().take(len).read_to_end(&mut header).map_err(Error::output(&path))?;
-                if header != HEADER.as_bytes() {
-                    let reason = "the batch needs this name for its unfinished replies; move the \
-                                  file away, or name another output";
-                    return Err(Error::wrong_output(&path, reason));
-                }
-                // Damage costs only time, since the replies after it start anew.
-                let records = serde_json::Deserializer::from_reader(file).into_iter::<Record>();
-                for Record { line, request, tokens } in records.map_while(Result::ok) {
-                    loaded.insert(line, (request, TokenLog::new(tokens).into()));
-                }
-            }
-        }
-        let mut partial = Self { path, loaded, logs: Mutex::default() };
+        let mut partial = Self { path, loaded: Logs::new(), logs: Mutex::default() };
+        let Some(file) = open_records(&partial.path)? else { return Ok(partial) };
         // Whoever deletes the output wants to start afresh.
         if output.is_new {
-            partial.loaded.clear();
+            drop(file);
             partial.delete();
+            return Ok(partial);
+        }
+        // Damage costs only time, since the replies after it start anew.
+        let records = serde_json::Deserializer::from_reader(file).into_iter::<Record>();
+        for Record { line, model, shard, request, tokens } in records.map_while(Result::ok) {
+            if let Some(whose) = stamper.mismatch(model, &shard) {
+                let reason = format!(
+                    "it has unfinished replies of {whose}, delete the file, or name another output"
+                );
+                return Err(Error::wrong_output(&partial.path, reason));
+            }
+            partial.loaded.insert(line, (request, TokenLog::new(tokens).into()));
         }
         Ok(partial)
     }
@@ -110,7 +109,7 @@ impl PartialReplies {
     }
 
     /// Replaces the file, and returns the number of tokens in it.
-    pub fn save(&self) -> Result<usize, Error> {
+    pub fn save(&self, stamper: &Stamper) -> Result<usize, Error> {
         let mut logs = self.logs().clone();
         logs.retain(|_, (_, log)| log.tokens() > 0);
         if logs.is_empty() {
@@ -121,7 +120,8 @@ impl PartialReplies {
         let mut write = || {
             file.write_all(HEADER.as_bytes())?;
             for (&line, (request, log)) in &logs {
-                let record = Record { line, request: *request, tokens: log.all() };
+                let (model, shard) = (stamper.model, stamper.shard.to_string());
+                let record = Record { line, model, shard, request: *request, tokens: log.all() };
                 serde_json::to_writer(&mut file, &record)?;
                 file.write_all(b"\n")?;
             }
@@ -140,4 +140,20 @@ impl PartialReplies {
     fn logs(&self) -> MutexGuard<'_, Logs> {
         self.logs.lock().unwrap_or_else(PoisonError::into_inner)
     }
+}
+
+/// Opens the file at its first record, if it exists. Anyone else's file of that name is refused.
+fn open_records(path: &Path) -> Result<Option<BufReader<File>>, Error> {
+    let mut file = match File::open(path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
+        opened => BufReader::new(opened.map_err(Error::output(path))?),
+    };
+    let (mut header, len) = (Vec::new(), HEADER.len() as u64);
+    file.by_ref().take(len).read_to_end(&mut header).map_err(Error::output(path))?;
+    if header != HEADER.as_bytes() {
+        let reason = "the batch needs this name for its unfinished replies; move the file away, or \
+                      name another output";
+        return Err(Error::wrong_output(path, reason));
+    }
+    Ok(Some(file))
 }

@@ -111,17 +111,11 @@ pub(super) fn rows(
 
 /// Why a row with this `stamp` is not of this batch, and what to do about that.
 fn mismatch(stamp: &Stamp, stamper: &Stamper) -> Option<String> {
-    let (theirs, ours) = (&stamp.shard, stamper.shard.to_string());
-    let (whose, remedy) = if stamp.version != VERSION {
-        ("a later release of WASTE".to_owned(), "that release")
-    } else if stamp.model != stamper.model {
-        ("another model".to_owned(), "that model")
-    } else if *theirs != ours {
-        (format!("shard {theirs}, and this is shard {ours}"), "that shard")
-    } else {
-        return None;
+    let whose = match stamp.version {
+        VERSION => stamper.mismatch(stamp.model, &stamp.shard)?,
+        _ => "a later release of WASTE; go on with that release".into(),
     };
-    Some(format!("it has rows of {whose}; go on with {remedy}, or name another output"))
+    Some(format!("it has rows of {whose}, or name another output"))
 }
 
 /// Reads one line as a stream, since a row with log probabilities can have many megabytes.

@@ -79,6 +79,19 @@ impl Stamper {
         Stamp { version: VERSION, model, shard: shard.to_string(), defaults, input }
     }
 
+    /// Whose the work of this `model` and `shard` is, if it is not this batch's, and what would go on
+    /// from it.
+    pub fn mismatch(&self, model: Digest, shard: &str) -> Option<String> {
+        let ours = self.shard.to_string();
+        if model != self.model {
+            Some("another model; go on with that model".into())
+        } else if shard != ours {
+            Some(format!("shard {shard}, and this is shard {ours}; go on with that shard"))
+        } else {
+            None
+        }
+    }
+
     /// A digest of all that can make a line fail. Its error row stands as long as this is the same.
     pub fn error_digest(&self, entry: &Entry) -> Digest {
         let fault = entry.fault.as_ref().map_or("", |fault| &fault.message);

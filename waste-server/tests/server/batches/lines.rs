@@ -114,6 +114,9 @@ fn an_input_gives_the_same_results_however_it_is_saved() {
         job.run();
         assert_eq!(job.results(), expected);
     }
+    job.start_afresh();
+    job.write("in", format!("\u{feff}\n{text}").replace('\n', "\r"));
+    assert_eq!(job.open().unwrap().status().lines, 4);
 }
 
 #[test]

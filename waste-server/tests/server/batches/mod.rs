@@ -3,6 +3,7 @@
 mod images;
 mod lines;
 mod reruns;
+mod stops;
 
 use std::collections::BTreeMap;
 use std::fs;

@@ -164,8 +164,8 @@ fn stored_rows_stand_and_replies_go_on_from_their_stored_tokens() {
     let request = digest(&format!("{} {defaults} {model}", digest(&b)));
     let [begun, ended] = [0, 1].map(|index| choices(&expected[&2])[index]["text"].clone());
     let tokens = [&begun.as_str().unwrap().as_bytes()[..2], ended.as_str().unwrap().as_bytes()];
-    let [second, third] =
-        [2, 3].map(|line| json!({"line": line, "request": request, "tokens": tokens}));
+    let record = json!({"model": model, "shard": "1/1", "request": request, "tokens": tokens});
+    let [second, third] = [2, 3].map(|line| with(record.clone(), json!({"line": line})));
     job.write("out.partial", format!("{{\"waste_partial_replies\":1}}\n{second}\n{third}\n"));
     let status = job.run();
     assert_eq!((status.earlier, status.resumed_tokens, status.reply_tokens), (1, 8, 4 + 12));
