@@ -17,13 +17,13 @@ use crate::dropping::{
     save_bare,
 };
 
-fn recurrent() -> TempDir {
+pub fn recurrent() -> TempDir {
     let (dir, shape) = (tempdir().unwrap(), Shape::Tiny);
     synth::write(&dir, &shape.config(), &shape.settings(), 1).unwrap();
     dir
 }
 
-fn windowed() -> TempDir {
+pub fn windowed() -> TempDir {
     let config = json!({
         "model_type": "gpt_oss", "num_hidden_layers": 2, "intermediate_size": 32, "sliding_window": 9,
         "hidden_size": 32, "vocab_size": 270, "num_local_experts": 4, "num_experts_per_tok": 2,
@@ -43,14 +43,14 @@ fn ask(conversation: &mut Conversation, ask: Ask, generation: &Generation) -> Re
     conversation.ask(ask, generation, &mut (), go_on).unwrap()
 }
 
-fn after<'m>(mut conversation: Conversation<'m>, messages: &[&str]) -> Conversation<'m> {
+pub fn after<'m>(mut conversation: Conversation<'m>, messages: &[&str]) -> Conversation<'m> {
     for message in messages {
         ask(&mut conversation, Ask::Message(message), &only_m(2));
     }
     conversation
 }
 
-struct Cancel;
+pub struct Cancel;
 
 impl Observer for Cancel {
     fn progress(&mut self, progress: Progress) -> ControlFlow<()> {
@@ -313,4 +313,20 @@ fn checkpoints_stay_within_the_budget_and_else_go_beside_the_session_file() {
         assert!(model.borrowed_bytes() <= model.plan().lendable_bytes);
         assert_eq!(ask(&mut conversation, Ask::Retry, &only_m(2)).prefill.tokens == 0, has_file);
     }
+}
+
+#[test]
+fn checkpoints_are_given_up_when_the_conversation_needs_their_memory() {
+    let dir = recurrent();
+    let options = Options::default().precision(Precision::Exact).threads(1).context(200);
+    let model = Model::open(&dir, &options.budget(64 << 20)).unwrap();
+    let start = |keeps| after(Conversation::new(&model).unwrap().keep_checkpoints(keeps), &["A"]);
+    let mut edited = start(true);
+    let with_copies = model.borrowed_bytes();
+    let loan = model.borrow(model.plan().lendable_bytes);
+    ask(&mut edited, Ask::Continue, &only_m(2));
+    drop(loan);
+    assert!(model.borrowed_bytes() < with_copies);
+    assert!(ask(&mut edited, Ask::Retry, &only_m(2)).prefill.tokens > 1);
+    assert_same(&model, &edited, &start(false));
 }

@@ -6,6 +6,7 @@ mod drafts;
 mod drives;
 mod dropping;
 mod editing;
+mod editing_files;
 mod failures;
 mod families;
 mod generation;

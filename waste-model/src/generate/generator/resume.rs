@@ -245,7 +245,13 @@ impl Resumer {
 
         let (len, path) = (prompt.tokens.len(), self.file.as_ref().map(SessionFile::path));
         let loads_rows = saved.as_ref().is_some_and(|(reuse, _)| reuse.tokens > 0);
-        if !work.can_go_back() && (loads_rows || prompt.next_batch(0) < len) {
+        let paused = match &saved {
+            Some((reuse, saved)) => saved.outline().paused.len() * usize::from(reuse.with_pause),
+            None => session.paused().map_or(0, |(tokens, _)| tokens.len()),
+        };
+        // The paused batch may be that of a shorter prompt, so that another one has to follow it.
+        let has_several_batches = prompt.next_batch(0) < len || (1..len).contains(&paused);
+        if !work.can_go_back() && (loads_rows || has_several_batches) {
             work.backup = Backup::take(model, session, start + len, path).unwrap_or_else(|cause| {
                 tracing::warn!(
                     "the work on this prompt is not kept: no copy of the state: {cause}"
@@ -260,7 +266,6 @@ impl Resumer {
             }
         }
         if let (Some((reuse, saved)), Some(path)) = (saved, path) {
-            let paused = saved.outline().paused.len() * usize::from(reuse.with_pause);
             let end = start + reuse.tokens + paused;
             let bytes = pause_bytes(model, paused);
             let has_room = paused > 0 && model.can_lend(bytes, session, end);
