@@ -36,6 +36,29 @@ fn edits_reach_the_session_file_at_once_unless_it_holds_another_conversation() {
 }
 
 #[test]
+fn a_session_file_without_a_turn_keeps_the_system_text_of_an_edit() {
+    let sandbox = Sandbox::new();
+    let next_start =
+        |options: &[&str]| transcript(&sandbox, "", &[&["--session=s"], options].concat()).0;
+    assert_eq!([next_start(&["--system=Flag"]), next_start(&[])], ["[system]\nFlag\n\n", ""]);
+    for input in ["/system S\n", "A\n/undo\n"] {
+        replies(&sandbox, input, &["--session=s"]);
+        assert_eq!(next_start(&[]), "[system]\nS\n\n");
+    }
+    assert_eq!(next_start(&["--system=Flag"]), "[system]\nFlag\n\n");
+}
+
+#[test]
+fn a_grammar_holds_a_reply_that_is_retried_or_continued() {
+    let options = ["--grammar=root::=\"abcdefg\""];
+    let (turns, notices) =
+        chat(&Sandbox::new(), b"A\n/continue\n/retry\n/continue\n/continue\n/continue\n", &options);
+    let texts = Vec::from_iter(turns.iter().map(|turn| turn["text"].as_str().unwrap()));
+    assert_eq!(texts, ["abc", "def", "abc", "def", "g"], "{notices}");
+    assert!(notices.contains("the last reply is complete"), "{notices}");
+}
+
+#[test]
 fn set_means_what_the_options_do_and_a_bad_value_changes_nothing() {
     let sandbox = Sandbox::new();
     let expected = replies(&sandbox, "A\n", &["--temp=2", "--seed=7", "--top-k=50", "-n=5"]).0;

@@ -34,7 +34,8 @@ impl ChatLoop<'_> {
         };
         if let Some((thinks, effort)) = change {
             self.runner
-                .edit(|own, observer| own.set_thinking(thinks, effort.as_deref(), observer))?;
+                .edit(|own, observer| own.set_thinking(thinks, effort.as_deref(), observer))
+                .map_err(|error| with_advice(error, self.runner.model))?;
             self.warn_of_pending();
         }
         let conversation = &self.runner.conversation;

@@ -85,7 +85,10 @@ impl Terminal {
                     notice("that text is not sent");
                     return Ok(Some(Entry::default()));
                 }
-                Err(error) => return Err(to_io(error)),
+                Err(error) => {
+                    self.remember(&typed);
+                    return Err(to_io(error));
+                }
             }
         }
         self.remember(&typed);

@@ -38,6 +38,7 @@ impl<'m> Conversation<'m> {
         let closing = self.closing_of(&contents)?;
         self.edit(contents)?;
         self.format.keep_closing(closing);
+        self.saves_system = true;
         Ok(turn.message)
     }
 
@@ -56,7 +57,7 @@ impl<'m> Conversation<'m> {
         self.require_format()?;
         let format = Format { system: text.map(Into::into), ..self.format.clone() };
         let is_other = format.system != self.format.system;
-        self.change_format(format, is_other, observer)
+        self.change_format(format, is_other, observer).map(|()| self.saves_system = true)
     }
 
     /// Whether the model is asked to think, or `None` if that is left to its template.

@@ -66,6 +66,8 @@ pub struct Conversation<'m> {
     keeps_checkpoints: bool,
     /// How often the last message has been answered again.
     retries: u32,
+    /// Whether a file keeps the system text even if it has no turn, as it does after an edit.
+    saves_system: bool,
 }
 
 impl<'m> Conversation<'m> {
@@ -95,6 +97,7 @@ impl<'m> Conversation<'m> {
             before_drop: None,
             keeps_checkpoints: false,
             retries: 0,
+            saves_system: false,
         })
     }
 
@@ -198,6 +201,9 @@ impl<'m> Conversation<'m> {
     fn note(&self) -> Value {
         let mut note = self.format.to_note();
         self.history.add_to_note(&mut note);
+        if self.saves_system {
+            note["keeps_system"] = true.into();
+        }
         note
     }
 
@@ -210,6 +216,10 @@ impl<'m> Conversation<'m> {
         let has_dropped = note["dropped"].as_str().is_some_and(|text| !text.is_empty());
         let has_begun = has_dropped || !self.tokens().is_empty();
         self.format.read_note(&note, has_begun);
+        self.saves_system = note["keeps_system"] == true;
+        if self.saves_system && self.format.system.is_none() {
+            self.format.system = note["system"].as_str().map(Into::into);
+        }
         self.load_history(&note, observer)
     }
 
