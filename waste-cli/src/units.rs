@@ -1,4 +1,4 @@
-//! Parses sizes, and formats percentages and JSON numbers.
+//! Parses and writes sizes, and formats percentages and JSON numbers.
 
 /// Reads a size such as `4096`, `1.5G` or `700 mb`. Units are powers of 1,024.
 pub fn parse_size(text: &str) -> Result<u64, String> {
@@ -31,6 +31,13 @@ fn parse_with_kilobyte(text: &str, kilobyte: u64) -> Result<u64, String> {
         return Err("less than one byte; add a unit, as in 0.5G".to_owned());
     }
     if bytes < i64::MAX as f64 { Ok(bytes as u64) } else { Err("too large".to_owned()) }
+}
+
+/// Writes a size so that [`parse_size`] reads the very same one.
+pub fn exact_size(bytes: u64) -> String {
+    let units = [(30, "G"), (20, "M"), (10, "K")];
+    let unit = units.into_iter().find(|(bits, _)| bytes.trailing_zeros() >= *bits);
+    unit.map_or_else(|| bytes.to_string(), |(bits, name)| format!("{}{name}", bytes >> bits))
 }
 
 pub fn percent(share: Option<f64>) -> String {

@@ -72,6 +72,8 @@ impl Pull {
             }
             _ => false,
         };
+        // The same widths may have been begun with another effort.
+        let options = begun.as_ref().filter(|_| resumes).unwrap_or(options);
         let (options, estimate) = (options.clone().into(), estimate.into());
         Ok(Self { id, dir, work: Work::Remaining { options, estimate, resumes } })
     }
@@ -95,12 +97,19 @@ impl Pull {
     }
 
     /// Does what is left, with `progress` as in [`convert`](crate::convert).
-    pub fn run(self, progress: impl FnMut(&Progress) -> ControlFlow<()>) -> Result<Container> {
-        match self.work {
-            Work::Finished(container) => Ok(*container),
-            Work::Remaining { options, .. } => {
-                job::convert(&Source::Hub(self.id), &self.dir, &options, progress)
-            }
+    pub fn run(self, mut progress: impl FnMut(&Progress) -> ControlFlow<()>) -> Result<Container> {
+        let (options, resumes) = match self.work {
+            Work::Finished(container) => return Ok(*container),
+            Work::Remaining { options, resumes, .. } => (*options, resumes),
+        };
+        let source = Source::Hub(self.id);
+        let mut convert = |replace| {
+            job::convert(&source, &self.dir, &Options { replace, ..options.clone() }, &mut progress)
+        };
+        // A run that may replace reads the newest commit, and would give up the work on an earlier one.
+        match convert(options.replace && !resumes) {
+            Err(Error::Occupied { .. }) if options.replace && resumes => convert(true),
+            outcome => outcome,
         }
     }
 }

@@ -8,7 +8,7 @@ use waste_model::{Estimate, Fit, Options};
 
 use crate::args::Models;
 use crate::failure::usage;
-use crate::units::rounded;
+use crate::units::{exact_size, rounded};
 use crate::{environment, models, output};
 
 const HEADINGS: [&str; 7] = ["NAME", "PARAMS", "DOWNLOAD", "DISK", "TOKENS/S", "FITS", "STORE"];
@@ -133,7 +133,7 @@ fn advice(survey: &Survey, args: &Models) -> String {
     let command = |model: &Candidate| {
         let mut line = format!("waste chat {}", models::to_type(&model.entry.id()));
         if args.ram > 0 {
-            line += &format!(" --budget {}", format_size_up(args.ram).replace(' ', ""));
+            line += &format!(" --budget {}", exact_size(args.ram));
         }
         if args.stream_trunk {
             line += " --stream-trunk";

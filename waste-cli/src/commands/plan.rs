@@ -21,10 +21,9 @@ pub fn plan(args: &args::Plan) -> Result<()> {
     let options = flags.engine.options()?.vision(!flags.image.is_empty());
     let description = models::describe(&flags.model, &args.formats)?;
     let plan = description.plan(&options)?;
-    let (manifest, download) = match &description {
-        Description::Container(dir) => (&Manifest::load(dir)?, None),
-        Description::Predicted(manifest) => (&**manifest, Some(manifest.model().source_bytes())),
-    };
+    let manifest = &description.manifest()?;
+    let is_predicted = matches!(description, Description::Predicted(_));
+    let download = is_predicted.then(|| manifest.model().source_bytes());
     let report = args.measure.then(|| Report::measure(&description, manifest, &options, args));
     let is_trunk_wide = manifest.trunk().iter().all(|entry| entry.storage != Storage::T4);
     if args.formats.leaves_trunk_to_fit() && is_trunk_wide && !flags.quiet {

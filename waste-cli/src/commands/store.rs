@@ -1,8 +1,10 @@
 //! `waste list` and `waste remove`.
 
+use std::path::Path;
+
 use anyhow::{Result, bail};
 use serde_json::{Value, json};
-use waste_convert::{CatalogueEntry, Stored};
+use waste_convert::{CatalogueEntry, HubId, Stored};
 use waste_model::io::format_size;
 
 use crate::args::{List, Remove};
@@ -29,11 +31,8 @@ pub fn list(args: &List) -> Result<()> {
 }
 
 pub fn remove(args: &Remove) -> Result<()> {
-    let sizes = Vec::from_iter(CatalogueEntry::sizes(&args.id).map(CatalogueEntry::name));
-    if sizes.len() > 1 {
-        return Err(usage(format_args!("say which size to remove: {}", sizes.join(", "))));
-    }
     let (id, store) = (models::resolve(&args.id)?, environment::store()?);
+    refuse_if_ambiguous(&args.id, &id)?;
     match store.remove(&id)? {
         None => bail!("{id} is not in {}; see `waste list`", store.root().display()),
         Some(model) if args.json => output::line(to_json(&model)),
@@ -41,6 +40,23 @@ pub fn remove(args: &Remove) -> Result<()> {
             output::line(format_args!("removed {}, {}", model.id, format_size(model.bytes)))
         }
     }
+}
+
+/// Refuses a short name that may have been meant for another model than `id`.
+fn refuse_if_ambiguous(typed: &str, id: &HubId) -> Result<()> {
+    let name = typed.split_once('@').map_or(typed, |(name, _)| name);
+    let sizes = Vec::from_iter(CatalogueEntry::sizes(name).map(CatalogueEntry::name));
+    if sizes.len() > 1 {
+        return Err(usage(format_args!("say which size to remove: {}", sizes.join(", "))));
+    }
+    // To the commands that run a model, this name means the path.
+    if CatalogueEntry::named(name).is_some() && Path::new(typed).symlink_metadata().is_ok() {
+        return Err(usage(format_args!(
+            "{typed} is also a path here, which this command never deletes; `waste remove {id}` \
+             deletes the model in the store"
+        )));
+    }
+    Ok(())
 }
 
 fn short_name(model: &Stored) -> Option<&'static str> {

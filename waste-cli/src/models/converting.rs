@@ -79,7 +79,11 @@ pub fn pull(id: &HubId, options: &Options, yes: bool, quiet: bool) -> Result<(Co
             bail!("{id} needs {needed} of disk, and {root} has {free} free; {}", space_advice(id));
         }
         warn_of_ram(&estimate.manifest);
-        let action = if pull.resumes() { "resuming" } else { "converting" };
+        let action = match pull.resumes() {
+            true => "resuming",
+            false if options.replace && pull.dir().exists() => "replacing",
+            false => "converting",
+        };
         announce(&sizes(action, id, estimate, pull.dir()), estimate.download_bytes, yes, quiet)?;
     }
     match interrupt::allow(|| pull.run(progress_callback(quiet))) {

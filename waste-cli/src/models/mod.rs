@@ -6,7 +6,7 @@ mod names;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
-use waste_convert::{CatalogueEntry, Error, HubId, Source};
+use waste_convert::{CatalogueEntry, Error, HubId, Pull};
 use waste_model::format::{self, MANIFEST_FILE, Manifest};
 use waste_model::{Options, Plan};
 
@@ -87,24 +87,39 @@ pub fn describe(name: &Path, formats: &Formats) -> Result<Description> {
         model.map_err(|fault| fault.in_file(config))
     };
     let model = match locate(name)? {
-        Location::Hub(id) => hub_model(name, &id)?,
+        Location::Hub(id) => match planned_pull(name, &id)? {
+            manifest if formats.is_any_given() => manifest.model().clone(),
+            manifest => return Ok(Description::Predicted(manifest.into())),
+        },
         Location::Local(path) if path.is_file() => read(&path)?,
         Location::Local(dir) if is_checkpoint(&dir) => read(&dir.join(CONFIG_FILE))?,
         Location::Local(dir) if formats.is_any_given() => Manifest::load(dir)?.model().clone(),
         Location::Local(dir) => return Ok(Description::Container(dir)),
     };
-    let manifest = options.predict(&model, &options.settings(model.released_experts()), name)?;
-    Ok(Description::Predicted(manifest.into()))
+    Ok(Description::Predicted(predict(&options, &model, name)?.into()))
 }
 
-/// Reads the config of a hub model. For a short name, the catalogue stands in if the hub fails.
-fn hub_model(name: &Path, id: &HubId) -> Result<format::Model> {
-    let estimate = waste_convert::estimate(&Source::Hub(id.clone()), &default_conversion()?);
-    match (estimate, name.to_str().and_then(CatalogueEntry::named)) {
-        (Ok(estimate), _) => Ok(estimate.manifest.model().clone()),
+fn predict(
+    options: &waste_convert::Options,
+    model: &format::Model,
+    name: &Path,
+) -> Result<Manifest> {
+    Ok(options.predict(model, &options.settings(model.released_experts()), name)?)
+}
+
+/// What a pull would write: the default widths, or those that it was begun with. For a short name, the
+/// catalogue stands in if the hub fails.
+fn planned_pull(name: &Path, id: &HubId) -> Result<Manifest> {
+    let options = default_conversion()?;
+    let pull = Pull::plan(&environment::store()?, id, &options);
+    match (pull, name.to_str().and_then(CatalogueEntry::named)) {
+        (Ok(pull), _) => match pull.estimate() {
+            Some(estimate) => Ok(estimate.manifest.clone()),
+            None => Ok(Manifest::load(pull.dir())?),
+        },
         (Err(error @ Error::Hub { .. }), Some(entry)) => {
             notice(format_args!("warning: this uses the catalogue, which has only sizes: {error}"));
-            Ok(entry.model())
+            predict(&options, &entry.model(), name)
         }
         (Err(error), _) => Err(taken_for_id(id, error)),
     }

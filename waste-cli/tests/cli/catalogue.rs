@@ -36,6 +36,10 @@ fn models_are_listed_for_a_budget_with_no_network() {
     assert!(large["fit"] == "no" && large["estimated_tok_per_s"].is_null());
     // Moonshot gives 2.78 trillion parameters.
     assert_eq!((large["params_total"].as_f64().unwrap() / 1e10).round(), 278.0);
+    // Z.ai gives 355 billion and 32 active, with its prediction layer and without the embedding and head.
+    let glm = ["params_total", "params_active"]
+        .map(|key| row(&listing, "glm-4.6")[key].as_f64().unwrap());
+    assert!((glm[0] / 355e9 - 1.0).abs() < 0.01 && (glm[1] / 32e9 - 1.0).abs() < 0.04, "{glm:?}");
     // A stored model has the figures of its container.
     let plan = waste(&["plan", "gpt-oss:120b", "--budget", "500M", "--json"]).json();
     assert!(stored["state"] == "ready" && listing["first_to_try"] == "gpt-oss:120b");
@@ -44,10 +48,10 @@ fn models_are_listed_for_a_budget_with_no_network() {
     }
 
     waste(&["rm", "gpt-oss:120b"]).succeeds();
-    let output = waste(&["models", "--budget", "500M"]).exits(0);
+    let output = waste(&["models", "--budget", "1030M"]).exits(0);
     let text = String::from_utf8(output.stdout).unwrap();
     assert!(
-        text.contains("estimates") && text.contains("\n    waste chat granite:1b --budget 500")
+        text.contains("estimates") && text.contains("\n    waste chat granite:1b --budget 1030M\n")
     );
     assert!(text.lines().all(|line| line.len() <= 100) && output.stderr.is_empty(), "{text}");
     assert_eq!(hub.requests(), 0);
@@ -97,6 +101,9 @@ fn a_path_wins_over_a_short_name() {
         command
     };
     assert_eq!(plan("kimi-k3").json()["disk_bytes"], expected["disk_bytes"]);
+    sandbox.waste(&["synth", "tiny", "store/moonshotai/kimi-k3"]).succeeds();
+    sandbox.waste(&["rm", "kimi-k3"]).fails(2, "`waste remove moonshotai/Kimi-K3`");
+    sandbox.waste(&["rm", "moonshotai/Kimi-K3"]).succeeds();
     #[cfg(unix)]
     {
         std::os::unix::fs::symlink("unmounted", sandbox.path("granite")).unwrap();
@@ -122,6 +129,7 @@ fn a_wrong_name_gets_a_suggestion() {
         ("synth granit out", 2, "did you mean granite:1b?"),
         ("pull m", 2, "`waste convert`"),
         ("rm gpt-oss", 2, "gpt-oss:20b, gpt-oss:120b"),
+        ("rm gpt-oss@main", 2, "gpt-oss:20b, gpt-oss:120b"),
         ("chat https://example.com/a/b", 2, "not on the Hugging Face hub"),
     ] {
         let mut command = sandbox.waste(&Vec::from_iter(line.split(' ')));

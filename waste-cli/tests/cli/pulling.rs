@@ -68,7 +68,7 @@ fn a_pulled_model_is_used_kept_and_replaced_only_on_request() {
     setting.waste(pull).succeeds();
     assert!(snapshot(&dir) == files);
 
-    setting.waste(&format!("{pull} --replace")).succeeds();
+    setting.waste(&format!("{pull} --replace")).fails(0, "replacing openai/gpt-oss-20b");
     assert_eq!(setting.widths("gpt-oss:20b"), setting.widths("src"));
     assert!(setting.waste("list").succeeds().ends_with("gpt-oss:20b\n"));
 }
@@ -89,10 +89,12 @@ fn an_interrupted_pull_goes_on_in_its_own_widths() {
         let first_written = written();
         setting.waste("pull gpt-oss --fit 1G").fails(1, "as an unfinished conversion");
         assert!(snapshot(&dir) == begun);
+        let widths = setting.widths(&format!("src {options}"));
+        assert_eq!(setting.widths("gpt-oss"), widths);
 
         setting.waste(finish).fails(0, "resuming openai/gpt-oss-20b");
         assert_eq!(written(), first_written);
-        assert_eq!(setting.widths("gpt-oss"), setting.widths(&format!("src {options}")));
+        assert_eq!(setting.widths("gpt-oss"), widths);
         setting.waste("rm gpt-oss:20b").succeeds();
     }
 }
@@ -102,4 +104,40 @@ fn a_conversion_that_wrote_no_weights_binds_to_no_widths() {
     let setting = Setting::new();
     setting.waste(&format!("convert gpt-oss {STORED} --min-free 8000000T")).fails(1, "free space");
     setting.waste("pull gpt-oss --expert-format native").succeeds();
+}
+
+#[test]
+fn replacing_keeps_work_in_the_same_widths_unless_it_is_of_other_weights() {
+    let setting = Setting::new();
+    let (dir, mut config) = (setting.sandbox.path(STORED), Shape::TinyGranite.config());
+    for (source, experts) in [("other", 3), ("src", 2)] {
+        (config["num_hidden_layers"], config["num_local_experts"]) = (2.into(), experts.into());
+        config["num_experts_per_tok"] = 1.into();
+        let _ = fs::remove_dir_all(setting.sandbox.path(source));
+        checkpoint::write_config(&setting.sandbox.path(source), &config);
+    }
+    for (source, format, is_kept) in [("gpt-oss", "vq2r", true), ("other", "native", false)] {
+        let widths = format!("--expert-format {format}");
+        setting
+            .waste(&format!("convert {source} {STORED} {widths} --effort fast --layers 0"))
+            .exits(3);
+        let written = || dir.join("experts-L0.bin").metadata().unwrap().modified().unwrap();
+        let first_written = written();
+        setting.waste(&format!("pull gpt-oss {widths} --replace")).succeeds();
+        assert_eq!(written() == first_written, is_kept);
+        setting.waste("rm gpt-oss:20b").succeeds();
+    }
+}
+
+#[test]
+fn a_model_that_the_disk_has_no_room_for_is_refused_before_any_weights_are_read() {
+    let (setting, mut config) = (Setting::new(), Shape::TinyGranite.config());
+    // These experts take hundreds of terabytes.
+    (config["intermediate_size"], config["hidden_size"]) = (65_536.into(), 24_576.into());
+    (config["num_local_experts"], config["num_hidden_layers"]) = (4096.into(), 64.into());
+    fs::write(setting.sandbox.path("src/config.json"), config.to_string()).unwrap();
+    for command in ["pull gpt-oss --yes", "run gpt-oss Hi"] {
+        setting.waste(command).fails(1, "free; `waste pull gpt-oss:20b --fit SIZE`");
+    }
+    assert!(!setting.sandbox.path(STORED).exists());
 }

@@ -30,6 +30,9 @@ pub(super) const ENTRIES: &[CatalogueEntry] = &[
     entry("qwen3:235b", "Qwen/Qwen3-235B-A22B-FP8", qwen3_235b),
     entry("deepseek-v4-flash", "deepseek-ai/DeepSeek-V4-Flash", deepseek_v4_flash),
     entry("glm-5.3-flash", "zai-org/GLM-5.3-Flash", glm_5_3_flash),
+    entry("glm-4.5", "zai-org/GLM-4.5", || glm_4_5(131_072)),
+    entry("glm-4.6", "zai-org/GLM-4.6", || glm_4_5(202_752)),
+    entry("glm-4.7", "zai-org/GLM-4.7", || glm_4_5(202_752)),
     entry("qwen3.5:397b", "Qwen/Qwen3.5-397B-A17B", qwen3_5_397b),
     entry("qwen3-coder:480b", "Qwen/Qwen3-Coder-480B-A35B-Instruct", qwen3_coder),
     entry("deepseek-v4.1-flash", "deepseek-ai/DeepSeek-V4.1-Flash", deepseek_v4_1_flash),
@@ -140,6 +143,16 @@ fn glm_4_5_air() -> Shape {
         .with("attention_bias", true)
         .dense(1, 10_944)
         .experts_and_shared(128, 8, 1408, 1)
+}
+
+fn glm_4_5(context: usize) -> Shape {
+    Shape::new("glm4_moe", 92, 5120, 151_552)
+        .context(context)
+        .gqa(96, 8, 128)
+        .with("attention_bias", true)
+        .with("use_qk_norm", true)
+        .dense(3, 12_288)
+        .experts_and_shared(160, 8, 1536, 1)
 }
 
 fn glm_4_7_flash() -> Shape {

@@ -7,6 +7,9 @@ use waste_model::{Estimate, Fit, Plan};
 use super::CatalogueEntry;
 use crate::{Options, Result, State, Store, job};
 
+/// A reply of this many tokens a second comes about as fast as it is read.
+const READING_SPEED: f64 = 5.0;
+
 /// What each model of the catalogue would take on this machine. It needs no network, and times nothing.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -43,9 +46,6 @@ pub struct Candidate {
 }
 
 impl Survey {
-    /// A reply of this many tokens a second comes about as fast as it is read.
-    pub const READING_SPEED: f64 = 5.0;
-
     /// Plans every model with `options`, and looks for it in `store`.
     pub fn new(options: &waste_model::Options, store: Option<&Store>) -> Result<Self> {
         let free_bytes = store.and_then(|store| waste_io::free_bytes(store.root()));
@@ -61,9 +61,9 @@ impl Survey {
         fitting.min_by_key(|model| (model.state != Some(State::Ready), model.download_bytes))
     }
 
-    /// The model with the most parameters that fits and reaches [`READING_SPEED`](Self::READING_SPEED).
+    /// The model with the most parameters that fits and should reach 5 tokens a second.
     pub fn largest_at_reading_speed(&self) -> Option<&Candidate> {
-        let is_fast = |model: &&Candidate| model.estimate.decode >= Some(Self::READING_SPEED);
+        let is_fast = |model: &&Candidate| model.estimate.decode >= Some(READING_SPEED);
         let fitting = self.models.iter().filter(|model| model.fits());
         fitting.filter(is_fast).max_by_key(|model| model.params_total)
     }

@@ -87,7 +87,7 @@ pub struct Estimate {
 
 impl Estimate {
     /// The bytes a second of the drive that an estimate assumes.
-    pub const TYPICAL_DISK: f64 = typical::DISK;
+    pub(super) const TYPICAL_DISK: f64 = typical::DISK;
 
     /// The estimate for `plan`, which was made for `manifest` with `options`.
     pub fn new(manifest: &Manifest, plan: &Plan, options: &Options) -> Self {
