@@ -3,9 +3,10 @@
 use std::fs;
 
 use serde_json::{Value, json};
+use waste_model::format::synth::Shape;
 use waste_server::Settings;
 
-use crate::support::{CHAT, Client, Response, Running, chat, exact, prose, with};
+use crate::support::{CHAT, Client, Response, Running, chat, container, exact, prose, with};
 use crate::{cached, tiny, tiny_with, tiny_with_fixed_context, wait_for};
 
 fn path(id: usize) -> String {
@@ -160,6 +161,31 @@ fn the_oldest_finished_reply_is_forgotten_and_a_running_one_never() {
     // Its age counts from its end.
     stop(client, 0);
     assert_eq!(known(), [true, false, false, true]);
+}
+
+#[test]
+fn a_reply_ends_when_it_fills_the_store_and_is_kept_whole() {
+    const TOKEN_BYTES: usize = 48 << 10;
+    // The tokenizer's last token becomes a long one, which the request then forces.
+    let (dir, state) = (container(Shape::Tiny), tempfile::tempdir().unwrap());
+    let [tokens, manifest] = ["tokenizer.model", "manifest.json"].map(|name| dir.path().join(name));
+    let text = fs::read_to_string(&tokens).unwrap();
+    let (others, last) = text.trim_end().rsplit_once('\n').unwrap();
+    let id = last.split_once(' ').unwrap().1;
+    fs::write(tokens, format!("{others}\n{} {id}\n", "YWFh".repeat(TOKEN_BYTES / 3))).unwrap();
+    let mut json: Value = serde_json::from_slice(&fs::read(&manifest).unwrap()).unwrap();
+    json.as_object_mut().unwrap().remove("checksums");
+    fs::write(manifest, json.to_string()).unwrap();
+
+    let start = || Running::start(&dir, &exact(), Settings::default().state_dir(state.path()));
+    let server = start();
+    put(server.client, 1, &with(endless(), json!({"logit_bias": {id: 100}})));
+    let (text, end) = read(follow(server.client, 1), "text");
+    assert!(end["reason"] == "length" && text == "a".repeat((2 << 20) / TOKEN_BYTES * TOKEN_BYTES));
+    wait_for(server.client, "replies_running", |replies| replies == 0.0);
+    drop(server);
+    let server = start();
+    assert!(read(follow(server.client, 1), "text") == (text, end));
 }
 
 #[test]
