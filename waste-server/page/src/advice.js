@@ -7,6 +7,9 @@ import { isEmpty } from "./messages.js";
 /** @import { Phase } from "./follower.js" */
 /** @import { Reply } from "./messages.js" */
 
+/** How the server names a part of a message. Only one with images has parts, and they come first. */
+const IMAGE_FIELD = /^messages\[\d+\]\.content\[(\d+)\]: /;
+
 /** @param {string} text */
 export function sentence(text) {
   // The name of a field, as in `top_k: …`, keeps its case.
@@ -18,12 +21,13 @@ export function sentence(text) {
  * @param {Failure} failure
  * @param {string} again How to go on: by retrying or by continuing.
  */
-function remedy({ status, code }, again) {
+function remedy({ status, code, message }, again) {
   if (code === "reply_lost") return `It was restarted, or has made room for newer ones. ${again}.`;
   if (code === "context_length_exceeded") {
     return "Edit the message to shorten it, or start a new conversation.";
   }
   if (code === "vision_disabled") return "Edit the message to remove its images.";
+  if (IMAGE_FIELD.test(message)) return "Edit the message to remove that image.";
   if (status === 413) return "Edit a message to remove a file, or start a new conversation.";
   if (status === 403) return "Open the address that “waste serve” printed.";
   if (status === 429) return `${again} in a moment.`;
@@ -42,8 +46,10 @@ export function explainEnding(reply) {
   if (failure) {
     const canContinue = started && failure.code !== "context_length_exceeded";
     const advice = remedy(failure, canContinue ? "Continue from the text so far" : "Retry");
-    const cause = sentence(failure.message.replace(/^messages: /, ""));
-    return { text: `${cause} ${advice}`, canContinue };
+    const cause = failure.message
+      .replace(/^messages: /, "")
+      .replace(IMAGE_FIELD, (_, part) => `Image ${Number(part) + 1}: `);
+    return { text: `${sentence(cause)} ${advice}`, canContinue };
   }
   switch (end?.reason) {
     case "stopped":
@@ -74,6 +80,8 @@ export function explainPhase(phase) {
       return "Thinking";
     case "text":
       return "Writing";
+    case "unstored":
+      return "This reply has ended, but the browser cannot store it yet. Copy it, or make room.";
     case "queued":
       return phase.ahead > 0 ? `Waiting behind ${plural(phase.ahead, "request")}` : "Next in line";
     case "prefill": {

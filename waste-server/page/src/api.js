@@ -46,6 +46,9 @@ import { apiKey } from "./key.js";
  *   | ({type: "error"} & Failure)} ReplyEvent
  */
 
+/** The server sends something every few seconds, so a connection that is silent this long is dead. */
+const SILENCE_MS = 30_000;
+
 /** A response with an error status. */
 export class ApiError extends Error {
   /**
@@ -62,6 +65,16 @@ export class ApiError extends Error {
 /** @param {unknown} error */
 export function needsKey(error) {
   return error instanceof ApiError && error.failure.status === 401;
+}
+
+/**
+ * Whether a request has been refused for good. One that lacks the key, or that a proxy could not
+ * pass on, is sent again.
+ * @param {unknown} error
+ */
+export function isRefusal(error) {
+  if (!(error instanceof ApiError) || needsKey(error)) return false;
+  return error.fromServer || error.failure.status < 500;
 }
 
 /** @param {Response} response */
@@ -92,7 +105,7 @@ async function call(path, options = {}) {
 /** @returns {Promise<Info>} */
 export async function fetchInfo() {
   /** @type {unknown} */
-  const info = await (await call("info")).json();
+  const info = await (await call("info", { signal: AbortSignal.timeout(SILENCE_MS) })).json();
   return /** @type {Info} */ (info);
 }
 
@@ -121,12 +134,35 @@ export async function stopReply(id) {
   await call(`replies/${id}/stop`, { method: "POST", signal: AbortSignal.timeout(5000) });
 }
 
+/** @param {string} id */
+export async function deleteReply(id) {
+  const signal = AbortSignal.timeout(SILENCE_MS);
+  await call(`replies/${id}`, { method: "DELETE", keepalive: true, signal });
+}
+
 /**
- * Stops and forgets a reply. A failure does not matter, since the server forgets old ones itself.
- * @param {string} id
+ * Yields the text of a response as it comes, and throws if the connection falls silent.
+ * @param {string} path
+ * @param {AbortSignal} signal
  */
-export async function forgetReply(id) {
-  await call(`replies/${id}`, { method: "DELETE", keepalive: true }).catch(() => undefined);
+async function* streamText(path, signal) {
+  const silence = new AbortController();
+  /** @type {<T>(step: Promise<T>) => Promise<T>} */
+  const inTime = (step) => {
+    const timer = setTimeout(() => {
+      silence.abort();
+    }, SILENCE_MS);
+    return step.finally(() => {
+      clearTimeout(timer);
+    });
+  };
+  const { body } = await inTime(call(path, { signal: AbortSignal.any([signal, silence.signal]) }));
+  const reader = body?.pipeThrough(new TextDecoderStream()).getReader();
+  while (reader) {
+    const chunk = await inTime(reader.read());
+    if (chunk.done) return;
+    yield chunk.value;
+  }
 }
 
 /**
@@ -135,11 +171,9 @@ export async function forgetReply(id) {
  * @param {AbortSignal} signal
  */
 export async function* replyEvents(id, signal) {
-  const { body } = await call(`replies/${id}`, { signal });
-  const reader = body?.pipeThrough(new TextDecoderStream()).getReader();
   let rest = "";
-  for (let chunk = await reader?.read(); chunk?.done === false; chunk = await reader?.read()) {
-    const lines = (rest + chunk.value).split("\n");
+  for await (const text of streamText(`replies/${id}`, signal)) {
+    const lines = (rest + text).split("\n");
     rest = lines.pop() ?? "";
     for (const line of lines.filter((line) => line.startsWith("data:"))) {
       /** @type {unknown} */

@@ -1,7 +1,8 @@
 // Starts one reply on the server, follows it through broken connections, and stores it.
 
-import { ApiError, forgetReply, replyEvents, startReply, stopReply } from "./api.js";
+import { ApiError, isRefusal, replyEvents, startReply, stopReply } from "./api.js";
 import { furthest, loadConversation, updateReply } from "./conversations.js";
+import { forgetReply } from "./forgetting.js";
 import { formatSize } from "./format.js";
 import { isUnfinished, threadTo } from "./messages.js";
 import { chatRequest } from "./request.js";
@@ -10,7 +11,10 @@ import { checkConnection, connect, server } from "./server.js";
 /** @import { Failure, Prefill, Queued } from "./api.js" */
 /** @import { Output, Reply } from "./messages.js" */
 /** @typedef {Pick<Reply, "end" | "failure">} Outcome */
-/** @typedef {Queued | (Prefill & {at: number}) | {type: "starting" | "thinking" | "text"}} Phase */
+/**
+ * @typedef {Queued | (Prefill & {at: number})
+ *   | {type: "starting" | "thinking" | "text" | "unstored"}} Phase
+ */
 
 const SAVE_MS = 1000;
 const RECONNECT_MS = 1000;
@@ -28,6 +32,9 @@ export class Follower {
 
   #reply;
   #onProgress;
+  #started;
+  /** @type {Outcome | undefined} How the reply has ended. */
+  #outcome;
   #watched = false;
   #closed = false;
   #saveTimer = 0;
@@ -42,6 +49,7 @@ export class Follower {
   constructor(reply, onProgress) {
     this.#reply = reply;
     this.#onProgress = onProgress;
+    this.#started = reply.state === "running";
     this.output = { text: reply.text, thinking: reply.thinking };
   }
 
@@ -71,22 +79,16 @@ export class Follower {
       this.#wake?.();
     } catch {
       // The server is away or has no such reply yet, so no last event will come.
-      await this.#finish({ end: { reason: "stopped" } });
+      await this.#finish((this.#outcome ??= { end: { reason: "stopped" } }));
     }
   }
 
-  /** Resolves when the reply is stored or the follower is closed. Only the storage can fail it. */
+  /** Resolves when the reply is stored or the follower is closed. It fails if storage cannot be read. */
   async run() {
-    let started = this.#reply.state === "running";
     while (!this.#closed) {
-      let outcome;
-      if (server.connection === "online" && !started) {
-        const start = await this.#start();
-        started = start === true;
-        if (typeof start === "object") outcome = { failure: start };
-      }
-      if (server.connection === "online" && started) outcome = await this.#read();
-      if (outcome) return this.#finish(outcome);
+      const outcome = this.#outcome ?? (await this.#advance());
+      this.#outcome ??= outcome;
+      if (this.#outcome && (await this.#finish(this.#outcome))) return;
       await new Promise((resolve) => {
         this.#wake = () => {
           resolve(null);
@@ -99,6 +101,16 @@ export class Follower {
   /** Tries again now, since the server is back. */
   resume() {
     this.#wake?.();
+  }
+
+  /** @returns {Promise<Outcome | undefined>} Nothing if the reply has not ended. */
+  async #advance() {
+    if (server.connection === "online" && !this.#started) {
+      const start = await this.#start();
+      if (typeof start === "object") return { failure: start };
+      this.#started = start;
+    }
+    return server.connection === "online" && this.#started ? this.#read() : undefined;
   }
 
   /** @returns {Promise<boolean | Failure>} Whether the reply runs, or why it never will. */
@@ -127,8 +139,10 @@ export class Follower {
       checkConnection();
       return false;
     }
-    const wanted = await updateReply(this.#reply, { state: "running", model: info.model });
-    if (!wanted) await forgetReply(attempt.id);
+    const running = updateReply(this.#reply, { state: "running", model: info.model });
+    // A reply for which there is no room is still shown, and can be stopped.
+    const wanted = await running.catch(() => true);
+    if (!wanted) void forgetReply(attempt.id);
     return wanted;
   }
 
@@ -173,18 +187,20 @@ export class Follower {
     }, SAVE_MS);
   }
 
-  /** @param {Outcome} outcome */
+  /**
+   * @param {Outcome} outcome
+   * @returns {Promise<boolean>} False if the storage has failed. The server then keeps its copy.
+   */
   async #finish(outcome) {
-    const stored = await updateReply(this.#reply, { ...this.output, ...outcome, state: "ended" });
-    if (stored) await forgetReply(this.#reply.attempt.id);
+    try {
+      const stored = await updateReply(this.#reply, { ...this.output, ...outcome, state: "ended" });
+      if (stored) void forgetReply(this.#reply.attempt.id);
+      return true;
+    } catch (error) {
+      if (this.phase.type !== "unstored") reportError(error);
+      this.phase = { type: "unstored" };
+      this.#onProgress();
+      return false;
+    }
   }
-}
-
-/**
- * Whether a request has been refused for good. One that lacks the key, or that a proxy could not
- * pass on, is sent again.
- * @param {ApiError} error
- */
-function isRefusal({ failure, fromServer }) {
-  return failure.status !== 401 && (fromServer || failure.status < 500);
 }

@@ -5,7 +5,12 @@ import { SCOPE, recall, remember } from "./preferences.js";
 const NAME = "key";
 
 export function apiKey() {
-  return sessionStorage.getItem(SCOPE + NAME) ?? recall(NAME);
+  try {
+    return sessionStorage.getItem(SCOPE + NAME) ?? recall(NAME);
+  } catch {
+    // The browser blocks the site's data, which must not look as if the server were away.
+    return null;
+  }
 }
 
 /**

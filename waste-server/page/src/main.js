@@ -2,6 +2,7 @@
 
 import { loadConversation, loadOverview } from "./conversations.js";
 import { onStored } from "./database.js";
+import { resumeForgetting } from "./forgetting.js";
 import { isUnfinished, threadTo } from "./messages.js";
 import { follow } from "./replies.js";
 import { currentId, watchRoute } from "./route.js";
@@ -50,3 +51,4 @@ watchRoute(() => {
 });
 focusComposer();
 await connect();
+resumeForgetting();

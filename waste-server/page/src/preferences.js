@@ -16,6 +16,19 @@ export function recall(name) {
 }
 
 /**
+ * @param {string} prefix
+ * @returns {string[]} The rest of each name that starts with it.
+ */
+export function recallNames(prefix) {
+  try {
+    const keys = Object.keys(localStorage).filter((key) => key.startsWith(SCOPE + prefix));
+    return keys.map((key) => key.slice((SCOPE + prefix).length));
+  } catch {
+    return [];
+  }
+}
+
+/**
  * @param {string} name
  * @param {string | null} value Null removes the entry.
  * @returns {boolean} False if the browser's storage is full or blocked.

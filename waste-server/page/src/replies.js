@@ -51,7 +51,7 @@ export function follow(unfinished, inView) {
     if (known) continue;
     followers.set(reply.attempt.id, follower);
     follower.run().catch((/** @type {unknown} */ error) => {
-      // The storage has failed. Its next change, which may make room, starts a new follower.
+      // The storage has failed. Its next change starts a new follower.
       followers.delete(reply.attempt.id);
       reportError(error);
     });

@@ -83,6 +83,60 @@ test("a message stays in the box if the browser cannot store it", async ({
   expect(script.replies.size).toBe(0);
 });
 
+test("a reply for which there is no room is shown, can be stopped, and is stored later", async ({
+  page,
+  script,
+  expectErrors,
+}) => {
+  expectErrors(/QuotaExceededError|no room/);
+  await page.evaluate(() => {
+    // eslint-disable-next-line @typescript-eslint/unbound-method -- It is called on a store.
+    const { put } = IDBObjectStore.prototype;
+    IDBObjectStore.prototype.put = function (/** @type {{state?: string}} */ value) {
+      const isFull =
+        !document.body.dataset.room && ["running", "ended"].includes(value.state ?? "");
+      if (isFull) throw new DOMException("no room", "QuotaExceededError");
+      return put.call(this, value);
+    };
+  });
+  await send(page, "Hi");
+  const reply = await script.next();
+  reply.send({ type: "text", text: "Precious" });
+  await expect(answers(page)).toHaveText("Precious");
+  await button(page, "Stop").click();
+  await expect(page.getByText("the browser cannot store it yet")).toBeVisible();
+  await expect(page.getByText("storage is full")).toBeVisible();
+  expect(reply.forgotten).toBe(false);
+
+  await page.evaluate(() => (document.body.dataset.room = "yes"));
+  await expect.poll(() => reply.forgotten).toBe(true);
+  await page.reload();
+  await expect(answers(page)).toHaveText("Precious");
+});
+
+test("a browser that blocks site data is told so, and keeps the message", async ({
+  page,
+  script,
+  expectErrors,
+}) => {
+  expectErrors(/SecurityError|blocked/);
+  await page.addInitScript(() => {
+    const refuse = () => {
+      throw new DOMException("blocked", "SecurityError");
+    };
+    IDBFactory.prototype.open = refuse;
+    Object.defineProperty(window, "localStorage", { get: refuse });
+    Object.defineProperty(window, "sessionStorage", { get: refuse });
+  });
+  await open(page, script.url);
+  await button(page, "Dismiss").click();
+  await messageBox(page).fill("Precious");
+  await button(page, "Send").click();
+  await expect(page.getByText("Let it store site data")).toBeVisible();
+  await expect(page.getByText("The server cannot be reached")).toBeHidden();
+  await expect(messageBox(page)).toHaveValue("Precious");
+});
+
 test("exports hold the thread, and the JSON also every version", async ({ page, script }) => {
   await page
     .locator("#picker")

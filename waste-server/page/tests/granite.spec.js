@@ -3,13 +3,16 @@
 import { answers, button, ended, expect, inThread, open, send, test } from "./support/fixtures.js";
 
 const model = process.env.WASTE_PAGE_MODEL;
-/** This budget caches only some of the experts. */
+/**
+ * This budget caches only some of the experts. So a limit on reads keeps each stage of a reply on
+ * the screen for seconds, however fast the machine is.
+ */
 const FLAGS = ["--budget=520M", "--ctx=1024", "--chunk=64", "--temp=0", "--precision=fast"];
 
 test.skip(!model, "WASTE_PAGE_MODEL is not set");
 
 test("a long prompt shows its progress, and its file is understood", async ({ page, start }) => {
-  await open(page, (await start(FLAGS, model)).url);
+  await open(page, (await start([...FLAGS, "--read-limit=400M"], model)).url);
   const filler = "The weather was mild, and nothing happened in the village that day.\n".repeat(16);
   const buffer = Buffer.from(`\ufeff${filler}The mayor's cat is called Biscuit.`, "utf16le");
   await page.locator("#picker").setInputFiles({ name: "diary.txt", mimeType: "", buffer });
@@ -24,7 +27,7 @@ test("a reply goes on through a reload and a closed tab, and lights the map", as
   context,
   start,
 }) => {
-  const { url } = await start(FLAGS, model);
+  const { url } = await start([...FLAGS, "--read-limit=800M"], model);
   await open(page, url);
   await button(page, "Engine").click();
   await send(page, "Count from 1 to 40, with commas between the numbers.");

@@ -13,11 +13,22 @@ import {
   send,
   test,
 } from "./support/fixtures.js";
+import { slowFlags, writeVisionModel } from "./support/waste.js";
 
-/** The tiny model never ends a reply, and its thoughts are folded, which spares the browser. */
-const ENDLESS = ["--ctx=32768", "--max-tokens=30000", "--thinking"];
+/** @import { Page } from "@playwright/test" */
 
-/** @param {import("@playwright/test").Page} page */
+/**
+ * Makes each token of a reply an "a", so that no random weights can end it early.
+ * @param {Page} page
+ */
+async function forceLetters(page) {
+  await page.addInitScript(() => {
+    const sampling = { logit_bias: { 97: 100 } };
+    localStorage.setItem("waste:/settings", JSON.stringify({ sampling }));
+  });
+}
+
+/** @param {Page} page */
 async function storedMessages(page) {
   /** @type {unknown} */
   const file = JSON.parse((await exported(page, "JSON")).text);
@@ -80,6 +91,7 @@ test("a full context and a prompt that is too long say what to do", async ({
   expectErrors,
 }) => {
   expectErrors(/status of 400/);
+  await forceLetters(page);
   await open(page, (await start(["--ctx=128", "--no-thinking"])).url);
   await send(page, "x y ".repeat(200));
   await expect(inThread(page, "Edit the message to shorten it")).toBeVisible();
@@ -93,10 +105,13 @@ test("a full context and a prompt that is too long say what to do", async ({
 test("a reply outlasts a reload, and keeps its text when stopped or killed", async ({
   page,
   start,
+  tinyModel,
   expectErrors,
 }) => {
   expectErrors(/ERR_CONNECTION|ERR_INCOMPLETE|ERR_EMPTY|status of 404/);
-  const server = await start(ENDLESS);
+  const flags = [...slowFlags(tinyModel), "--thinking"];
+  const server = await start(flags);
+  await forceLetters(page);
   await open(page, server.url);
   await send(page, "Go on");
   await expect(inThread(page, "Thinking")).toBeVisible();
@@ -111,7 +126,7 @@ test("a reply outlasts a reload, and keeps its text when stopped or killed", asy
   await expect(inThread(page, "Thinking")).toBeVisible();
   await server.kill();
   await expect(page.getByText("The server cannot be reached")).toBeVisible();
-  await start([...ENDLESS, `--port=${server.port}`]);
+  await start([...flags, `--port=${server.port}`]);
   await expect(inThread(page, "no longer has this reply")).toBeVisible();
   await expect(page.getByText("The server cannot be reached")).toBeHidden();
   await expect(button(page, "Continue")).toBeVisible();
@@ -128,12 +143,53 @@ test("a message that is sent while the server is away starts when it is back", a
   expectErrors(/ERR_CONNECTION|ERR_EMPTY/);
   const flags = ["--ctx=256", "--max-tokens=8", "--no-thinking"];
   const server = await start(flags);
+  await forceLetters(page);
   await open(page, server.url);
   await server.kill();
   await send(page, "Anyone there?");
   await expect(page.getByText("Waiting for the server")).toBeVisible();
   await start([...flags, `--port=${server.port}`]);
   await expect(page.getByText("8 tokens")).toBeVisible();
+});
+
+test("a model that can see gets an image, and a damaged one can be edited away", async ({
+  page,
+  start,
+  tinyModel,
+  expectErrors,
+}, testInfo) => {
+  expectErrors(/status of 400/);
+  const model = testInfo.outputPath("vision");
+  writeVisionModel(tinyModel, model);
+  const flags = ["--vision", "--ctx=512", "--max-patches=64", "--max-tokens=4", "--no-thinking"];
+  const { url } = await start(flags, model);
+  await forceLetters(page);
+  await open(page, url);
+  const buffer = await page.screenshot();
+  await page.locator("#picker").setInputFiles([
+    { name: "whole.png", mimeType: "image/png", buffer },
+    { name: "cut.png", mimeType: "image/png", buffer: buffer.subarray(0, 20) },
+  ]);
+  await send(page, "Look");
+  await expect(inThread(page, "Image 2: cannot read this PNG image")).toContainText(
+    "Edit the message to remove that image.",
+  );
+  await button(page, "Edit").click();
+  await button(page, "Remove cut.png").click();
+  await button(page, "Send edit").click();
+  await expect(answers(page)).toHaveText("aaaa");
+  await ended(page);
+
+  /** @param {string} name */
+  const metric = async (name) => {
+    const metrics = await (await fetch(`${url}metrics`)).text();
+    return Number(new RegExp(`^waste_${name} (\\d+)`, "m").exec(metrics)?.[1]);
+  };
+  const firstPrompt = await metric("prompt_tokens_total");
+  await send(page, "More");
+  await expect(answers(page)).toHaveText(["aaaa", "aaaa"]);
+  // The next turn reuses all but the last token of the reply, and so the image too.
+  expect(await metric("cached_tokens_total")).toBe(firstPrompt + 3);
 });
 
 test("on plain HTTP away from localhost, it asks for the key and still copies", async ({

@@ -120,3 +120,36 @@ test("the view follows new text until the user scrolls up", async ({ page, scrip
   await button(page, "Go to the latest message").click();
   await expect(page.getByText("Bottom")).toBeInViewport();
 });
+
+test("a connection that falls silent is replaced", async ({ page, script }) => {
+  await page.clock.install();
+  await open(page, script.url);
+  await send(page, "Count");
+  const reply = await script.next();
+  reply.send({ type: "text", text: "One, " });
+  await expect(answers(page)).toHaveText("One,");
+  reply.followers.clear();
+  reply.finish("two.");
+  await page.clock.fastForward(31_000);
+  await expect(answers(page)).toHaveText("One, two.");
+});
+
+test("a stop that does not reach the server is sent again, also after a reload", async ({
+  page,
+  script,
+  expectErrors,
+}) => {
+  expectErrors(/status of 502/);
+  await send(page, "Count");
+  const reply = await script.next();
+  reply.send({ type: "text", text: "One" });
+  await expect(answers(page)).toHaveText("One");
+  script.losesStops = true;
+  await button(page, "Stop").click();
+  await expect(inThread(page, "You stopped this reply.")).toBeVisible();
+  await page.reload();
+  await expect(answers(page)).toHaveText("One");
+  expect(reply.forgotten).toBe(false);
+  script.losesStops = false;
+  await expect.poll(() => reply.forgotten).toBe(true);
+});

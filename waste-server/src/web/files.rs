@@ -24,6 +24,7 @@ const FILES: &[PageFile] = files![
     "src/drafts.js",
     "src/export.js",
     "src/follower.js",
+    "src/forgetting.js",
     "src/format.js",
     "src/key.js",
     "src/main.js",

@@ -1,10 +1,10 @@
 // The open conversation's title, and its menu for export and deletion.
 
-import { forgetReply } from "../api.js";
 import { NEW, deleteConversation, loadConversation } from "../conversations.js";
 import { byId, setText } from "../dom.js";
 import { saveDraft } from "../drafts.js";
 import { exportJson, exportMarkdown } from "../export.js";
+import { forgetReply } from "../forgetting.js";
 import { isUnfinished } from "../messages.js";
 import { currentId, navigate } from "../route.js";
 import { focusComposer } from "./composer.js";
@@ -24,11 +24,11 @@ async function exportAs(save) {
 /** @param {string} id */
 async function remove(id) {
   const messages = await deleteConversation(id);
+  for (const { attempt } of messages.filter(isUnfinished)) void forgetReply(attempt.id);
   for (const draft of [id, ...messages.map((message) => message.id)]) saveDraft(draft, null);
   navigate(NEW);
   focusComposer();
   announce("Deleted.");
-  await Promise.all(messages.filter(isUnfinished).map(({ attempt }) => forgetReply(attempt.id)));
 }
 
 export function setUpHeader() {

@@ -16,10 +16,15 @@ const caption = byId("map-caption", HTMLElement);
 /** @param {Snapshot["map"]} map */
 function unpack({ layers, experts, cells }) {
   const bytes = atob(cells);
-  return Uint8Array.from(
-    { length: layers.length * experts },
-    (_, at) => (bytes.charCodeAt(at >> 2) >> ((at & 3) * 2)) & 3,
-  );
+  const states = new Uint8Array(layers.length * experts);
+  return states.map((_, at) => (bytes.charCodeAt(at >> 2) >> ((at & 3) * 2)) & 3);
+}
+
+/** @param {number} state Its colour in the legend is returned as one pixel of an image. */
+function pixelOf(state) {
+  const { backgroundColor } = getComputedStyle(byId(`swatch-${state}`, HTMLElement));
+  const channels = (backgroundColor.match(/\d+/g) ?? []).slice(0, 3).map(Number);
+  return new DataView(Uint8Array.of(...channels, 255).buffer).getUint32(0, true);
 }
 
 /**
@@ -49,20 +54,26 @@ export function drawMap(map) {
   canvas.width = width;
   canvas.height = layers.length * lines * cellHeight;
 
+  // A call to the canvas for each of 80,000 experts would take a core from the model.
+  const image = context.createImageData(width, canvas.height);
+  const pixels = new Uint32Array(image.data.buffer);
   const counts = STATES.map((name, state) => {
-    context.fillStyle = getComputedStyle(byId(`swatch-${state}`, HTMLElement)).backgroundColor;
+    const pixel = pixelOf(state);
     let count = 0;
     for (let at = states.indexOf(state); at >= 0; at = states.indexOf(state, at + 1)) {
       const expert = at % experts;
       const line = Math.floor(at / experts) * lines + Math.floor(expert / columns);
       const left = Math.round((expert % columns) * cellWidth);
       const right = Math.round(((expert % columns) + 1) * cellWidth);
-      context.fillRect(left, line * cellHeight, right - left - gap, cellHeight - gap);
+      for (let y = line * cellHeight; y < (line + 1) * cellHeight - gap; y++) {
+        pixels.fill(pixel, y * width + left, y * width + right - gap);
+      }
       count += 1;
     }
     setText(byId(`count-${state}`, HTMLElement), formatCount(count));
     return `${formatCount(count)} ${name}`;
   });
+  context.putImageData(image, 0, 0);
 
   const shape = `${plural(layers.length, "layer")} by ${plural(experts, "expert")}`;
   canvas.ariaLabel = `A map of ${shape}: ${counts.join(", ")}`;

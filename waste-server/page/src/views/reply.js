@@ -93,7 +93,8 @@ export class ReplyView {
     this.#copy.hidden = text === "";
 
     const phase = follower?.phase ?? { type: "starting" };
-    const away = server.connection === "offline" || server.connection === "locked";
+    const unreachable = server.connection === "offline" || server.connection === "locked";
+    const away = unreachable && phase.type !== "unstored";
     this.#progress.hidden = ended;
     setText(this.#phase, away ? "Waiting for the server" : explainPhase(phase));
     this.#bar.hidden = away || phase.type !== "prefill";

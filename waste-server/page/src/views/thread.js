@@ -40,6 +40,8 @@ function scrollToEnd() {
 }
 
 function showProgress() {
+  // The whole thread is shown anew when the tab comes back.
+  if (document.hidden) return;
   paint ||= window.setTimeout(() => {
     const start = performance.now();
     running?.showProgress();

@@ -69,6 +69,8 @@ export class Script {
   refusal;
   /** Whether the answer to the next request to start a reply is lost on its way. */
   losesAnswer = false;
+  /** Whether requests to stop or forget a reply are lost on their way. */
+  losesStops = false;
 
   #taken = 0;
   #upstream;
@@ -139,7 +141,8 @@ export class Script {
     } else if (request.method === "GET") {
       if (reply && !reply.forgotten) reply.follow(response);
       else response.writeHead(404).end(JSON.stringify({ error: { message: "no such reply" } }));
-    } else {
+    } else if (this.losesStops) response.writeHead(502).end();
+    else {
       reply?.finish("", "stopped");
       if (reply && request.method === "DELETE") reply.forgotten = true;
       response.writeHead(204).end();
