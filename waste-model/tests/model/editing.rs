@@ -182,6 +182,31 @@ fn the_parts_of_a_continued_reply_add_up_to_the_whole() {
 }
 
 #[test]
+fn a_reply_that_ends_with_the_context_goes_on_after_a_drop() {
+    let dir = granite(None);
+    let model = open(&dir, 140);
+    let fill = |conversation: &mut Conversation| {
+        let room = conversation.room();
+        ask(conversation, Ask::Continue, &only_m(room));
+        assert_eq!(conversation.room(), 0);
+        conversation.tokens().to_vec()
+    };
+    let mut parts = after(begin(CHAT, &model), &["A", "B"]);
+    let (room, full) = (parts.room(), fill(&mut parts));
+    let stopped = parts.ask(Ask::Continue, &only_m(3), &mut Cancel, go_on);
+    assert!(matches!(stopped, Err(Error::Cancelled)) && parts.tokens() == full, "{stopped:?}");
+    assert_eq!(ask(&mut parts, Ask::Continue, &only_m(3)).text, "mmm");
+    let mut whole = after(begin(CHAT, &model), &["A"]);
+    ask(&mut whole, Ask::Message("B"), &only_m(2 + room + 3));
+    assert_same(&model, &parts, &whole);
+
+    // Now no older turn is left to make room.
+    let full = fill(&mut parts);
+    let refusal = parts.ask(Ask::Continue, &only_m(3), &mut (), go_on);
+    assert!(matches!(refusal, Err(Error::ContextFull { .. })) && parts.tokens() == full);
+}
+
+#[test]
 fn thinking_changes_for_later_replies_and_for_a_retry() {
     let dir = granite(None);
     let model = open(&dir, 900);

@@ -9,7 +9,7 @@ use super::format::Format;
 use super::history::{Contents, Prompt, Turn};
 #[cfg(feature = "grammar")]
 use crate::Grammars;
-use crate::{Error, Generation, Observer, Reply, ReplyDelta, ReplyInProgress, Result};
+use crate::{Error, Finish, Generation, Observer, Reply, ReplyDelta, ReplyInProgress, Result};
 
 /// What a [`Conversation`] is asked for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -236,8 +236,18 @@ impl<'m> Conversation<'m> {
             let reasoning = without_shown(&mut shown_reasoning, delta.reasoning);
             on_delta(ReplyDelta { text, reasoning, ..delta })
         };
-        let reply = self.generator.drive(&[], &mut in_progress, observer, &mut on_delta)?;
+        // A reply that has ended at the very end of the context needs room before its first token.
+        let reply = match in_progress.waits_for_room() {
+            true => Reply::empty(),
+            false => self.generator.drive(&[], &mut in_progress, observer, &mut on_delta)?,
+        };
         let mut reply = self.complete_reply(reply, &mut in_progress, observer, on_delta)?;
+        if reply.tokens.is_empty() {
+            return Err(match reply.finish {
+                Finish::Stopped => Error::Cancelled,
+                _ => Error::ContextFull { needed: 1, room: 0, context: self.context() },
+            });
+        }
         reply.text = without_shown(&mut &text[..], &reply.text).into();
         reply.reasoning = without_shown(&mut &reasoning[..], &reply.reasoning).into();
         Ok(reply)
