@@ -45,13 +45,12 @@ pub fn batch(args: &args::Batch) -> Result<()> {
     if let Some(model) = batch.model() {
         observer.announce(model);
         if args.vision && !model.takes_images() {
-            notice("warning: --vision has no effect, since the model has no vision tower");
+            notice("warning: --vision has no effect, since the model takes no images");
         }
         serve::warn_of_unused_defaults(model, flags)?;
         conversation::announce_budget(model, flags);
-        let Status { earlier, lines, .. } = *batch.status();
-        if earlier > 0 && !flags.quiet {
-            notice(format_args!("resuming: {earlier} of {lines} lines have their rows"));
+        if !flags.quiet {
+            announce_resuming(batch.status());
         }
     }
 
@@ -73,6 +72,16 @@ pub fn batch(args: &args::Batch) -> Result<()> {
         notice(summary(&status));
     }
     conclude(&status, is_stopped, args)
+}
+
+/// Says what earlier runs have left for this one, if anything.
+fn announce_resuming(status: &Status) {
+    let rows = format!("resuming: {} of {} lines have their rows", status.earlier, status.lines);
+    match status.resumed_lines {
+        0 if status.earlier == 0 => {}
+        0 => notice(rows),
+        count => notice(format_args!("{rows}, and saved replies go on for {}", lines(count))),
+    }
 }
 
 /// Turns whatever keeps a batch from being a full success into its exit code.

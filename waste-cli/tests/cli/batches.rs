@@ -119,6 +119,14 @@ fn unfinished_replies_outlast_a_kill_and_a_signal_and_a_second_process_is_refuse
     assert_eq!((child.0.wait().unwrap().code(), &summary["remaining"]), (Some(130), &json!(2)));
     assert!(summary["resumed_tokens"].as_u64().unwrap() >= before.len() as u64);
     assert!(saved().starts_with(&before) && read(&sandbox, "out").is_empty());
+
+    // The notice comes before any work, so the run need not reach its end.
+    let mut child = Process(batch(&sandbox, "out", &[]).stderr(Stdio::piped()).spawn().unwrap());
+    let notices = std::io::BufReader::new(child.0.stderr.take().unwrap());
+    let mut notices = std::io::BufRead::lines(notices).map(Result::unwrap);
+    let notice = notices.find(|line| line.starts_with("resuming") || line.contains("running"));
+    let expected = "resuming: 0 of 2 lines have their rows, and saved replies go on for 2 lines";
+    assert_eq!(notice.unwrap(), expected);
 }
 
 #[test]
@@ -143,6 +151,23 @@ fn the_exit_code_tells_bad_lines_from_bad_files() {
     let mut piped = assert_cmd::Command::from_std(batch(&sandbox, "out", &["--file=-", "-q"]));
     piped.write_stdin(line(1, 1) + "\n" + &line(3, 1)).assert().success().stderr("").stdout("");
     assert!(answers(&sandbox, "out").iter().all(|(_, text)| text.is_string()));
+}
+
+#[test]
+fn each_misspelt_field_gets_one_warning() {
+    let sandbox = Sandbox::new();
+    let bare = json!({"prompt": "a", "max_token": 9, "min_tokens": 0, "top_a": 0, "colour": 1});
+    let wrapped = json!({"customId": "b", "body": {"prompt": "a", "max_token": 9, "Seed": 1}});
+    fs::write(sandbox.path("in"), format!("{bare}\n{bare}\n{wrapped}\n")).unwrap();
+    let notices = String::from_utf8(batch(&sandbox, "out", &["-n=1"]).exits(0).stderr).unwrap();
+    assert_eq!(
+        Vec::from_iter(notices.lines().filter(|line| line.contains("the field"))),
+        [
+            r#"warning: line 1: the field "max_token" is ignored; did you mean "max_tokens"?"#,
+            r#"warning: line 3: the field "customId" is ignored; did you mean "custom_id"?"#,
+            r#"warning: line 3: the field "Seed" is ignored; did you mean "seed"?"#,
+        ]
+    );
 }
 
 #[test]

@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
 use crossbeam_channel::Receiver;
+use serde_json::Value;
 use tokio::sync::mpsc::Sender;
 
 use super::Error;
@@ -13,6 +14,7 @@ use super::estimate::Work;
 use super::partial::PartialReplies;
 use super::routes::{Route, Routes};
 use super::row::Fault;
+use super::slips::Misspellings;
 use super::spool::{Entry, Spool};
 use super::stamp::Stamper;
 use crate::api::{ApiError, ErrorKind};
@@ -90,12 +92,13 @@ impl Feeder<'_> {
     pub fn run(mut self, mut spool: Spool) -> Result<(), Error> {
         let (routes, shared, mut flushed) = (Routes::new(), self.shared, Instant::now());
         let make_room = |len| shared.request_memory.cover(Purpose::Reading, len);
+        let mut misspellings = Misspellings::default();
         while !self.fed.is_closed()
             && let Some((entry, text)) = spool.next(make_room)?
         {
             let prepare = || match entry.fault.clone() {
                 Some(fault) => Err(Setback::Refused(fault)),
-                None => self.prepare(&routes, text),
+                None => self.prepare(&routes, text, |json| misspellings.warn_of(json, entry.line)),
             };
             let panicked = |_| Err(Setback::Failed("checking the request failed".into()));
             match catch_unwind(AssertUnwindSafe(prepare)).unwrap_or_else(panicked) {
@@ -115,8 +118,9 @@ impl Feeder<'_> {
         &mut self,
         routes: &'r Routes,
         text: Vec<u8>,
+        inspect: impl FnMut(&Value),
     ) -> Result<(&'r Route, PreparedRequest, WholeEncoder), Setback> {
-        let (route, body) = routes.find(self.shared, text).map_err(Setback::Refused)?;
+        let (route, body) = routes.find(self.shared, text, inspect).map_err(Setback::Refused)?;
         let setback = |error| Setback::of(error, route.conventions);
         let (mut request, grammar, encoder) = route.prepare(self.shared, body).map_err(setback)?;
         if let Some(source) = grammar {

@@ -37,6 +37,7 @@ mod row;
 mod run;
 mod scan;
 mod shard;
+mod slips;
 mod spool;
 mod stamp;
 mod status;

@@ -74,9 +74,12 @@ impl PartialReplies {
     }
 
     /// Keeps what was loaded for a line that needs a row. What is not kept is never saved again.
-    pub fn keep(&mut self, line: u64) {
-        let found = self.loaded.remove_entry(&line);
-        self.logs().extend(found);
+    ///
+    /// It returns the digest of the request that those replies were for, if there are any.
+    pub fn keep(&mut self, line: u64) -> Option<Digest> {
+        let (request, log) = self.loaded.remove(&line)?;
+        self.logs().insert(line, (request, log));
+        Some(request)
     }
 
     /// The log for the replies to a `line`. It has the tokens of an earlier run, if those were for a

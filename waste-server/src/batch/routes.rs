@@ -5,6 +5,7 @@ use std::sync::Arc;
 use serde_json::Value;
 
 use super::row::Fault;
+use super::slips;
 use crate::api::{ApiError, Result};
 use crate::http;
 use crate::memory::Purpose;
@@ -41,10 +42,16 @@ impl Routes {
         Self(routes.filter(|route| PATHS.contains(&route.path)).collect())
     }
 
-    /// Parses a line, and gives its route and its body.
-    pub fn find(&self, shared: &Shared, text: Vec<u8>) -> Result<(&Route, Value), Fault> {
+    /// Parses a line, and gives its route and its body. `inspect` sees the line, and the request in it.
+    pub fn find(
+        &self,
+        shared: &Shared,
+        text: Vec<u8>,
+        mut inspect: impl FnMut(&Value),
+    ) -> Result<(&Route, Value), Fault> {
         let mut line = http::parse_body(shared, text)
             .map_err(|error| Fault::of_json(&error.message.replacen("the body", "the line", 1)))?;
+        inspect(&line);
         let take = |key: &str| remove(&mut line, key).filter(|value| !value.is_null());
         let [_, method, url, body, params] =
             ["custom_id", "method", "url", "body", "params"].map(take);
@@ -56,7 +63,7 @@ impl Routes {
         // A line of Anthropic's batches has its request in `params`.
         let implied = (body.is_none() && params.is_some()).then_some(MESSAGES);
         let is_bare = body.is_none() && params.is_none();
-        let mut body = body.or(params).unwrap_or(line);
+        let mut body = body.or(params).inspect(inspect).unwrap_or(line);
         let telling = TELLING_MEMBERS.iter().find(|(key, _)| body.get(key).is_some());
         if !body.is_object() || (telling.is_none() && (is_bare || url.is_none())) {
             let message = "the line needs a request with `messages`, `prompt` or `input`, either as \
@@ -71,6 +78,11 @@ impl Routes {
             let message = format!("url: must be one of {}", PATHS.join(", "));
             return Err(Fault::new("invalid_url", Some("url"), message));
         };
+        match route.path {
+            CHAT | MESSAGES => slips::require_content(&body, "messages")?,
+            RESPONSES => slips::require_content(&body, "input")?,
+            _ => {}
+        }
         // A row holds a whole response, and no later request could name one that is stored.
         remove(&mut body, "stream");
         remove(&mut body, "stream_options");

@@ -14,6 +14,8 @@ pub struct Status {
     pub refused: u64,
     /// The lines that had their row before this run.
     pub earlier: u64,
+    /// The lines whose unfinished replies an earlier run has saved, and this one goes on from.
+    pub resumed_lines: u64,
     /// The lines on which the engine has failed in this run. They have no row, so the next run tries
     /// them again.
     pub failed: u64,

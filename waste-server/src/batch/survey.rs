@@ -58,7 +58,10 @@ impl Survey {
                 Some(row) if stands(&row) => status.answered += 1,
                 row => {
                     row.into_iter().for_each(|row| stale.add(row));
-                    partial.keep(entry.line);
+                    let saved = partial.keep(entry.line);
+                    if saved.is_some_and(|request| request == stamper.reply_digest(&entry)) {
+                        status.resumed_lines += 1;
+                    }
                     spool.push(&entry, line.text)?;
                 }
             }

@@ -137,3 +137,40 @@ fn damaged_utf16_costs_only_its_line_and_other_encodings_are_refused_as_a_whole(
         job.is_refused(words);
     }
 }
+
+#[test]
+fn a_message_that_has_lost_its_text_is_refused_though_the_server_takes_it() {
+    let question = json!({"role": "user", "content": "Hi"});
+    let call = json!({"id": "c", "type": "function", "function": {"name": "f", "arguments": "{}"}});
+    let calls = json!({"role": "assistant", "content": null, "tool_calls": [call]});
+    let result = json!({"role": "tool", "tool_call_id": "c", "content": "1"});
+    let part = |kind: &str| json!([{"role": "user", "content": [{"type": kind, "txt": "Hi"}]}]);
+    let cases = [
+        (CHAT, json!([{"role": "user", "contents": "Hi"}]), Some("messages[0].content")),
+        (CHAT, json!([question, {"role": "user", "content": null}]), Some("messages[1].content")),
+        (CHAT, json!([{"role": "system", "Content": "S"}, question]), Some("messages[0].content")),
+        (CHAT, part("text"), Some("messages[0].content[0].text")),
+        ("/v1/messages", json!([{"role": "user"}]), Some("messages[0].content")),
+        ("/v1/responses", json!([{"role": "user"}]), Some("input[0].content")),
+        ("/v1/responses", part("input_text"), Some("input[0].content[0].text")),
+        (CHAT, json!([question, calls, result]), None),
+    ];
+    let body = |url: &str, messages: &Value| match url {
+        "/v1/responses" => json!({"input": messages, "max_output_tokens": 1}),
+        _ => json!({"messages": messages, "max_tokens": 1}),
+    };
+    let line = |(id, (url, messages, _)): (usize, &(&str, Value, Option<&str>))| {
+        envelope(&id.to_string(), url, body(url, messages))
+    };
+    let job = Job::new(cases.iter().enumerate().map(line).collect::<String>());
+    assert_eq!(job.run().answered, 1);
+    let rows = job.rows();
+    for ((.., param), row) in cases.iter().zip(rows.values()) {
+        assert_eq!(row["error"]["param"].as_str(), *param, "{row}");
+    }
+    let message = rows[&1]["error"]["message"].as_str().unwrap();
+    assert!(message.starts_with("messages[0].content: ") && message.contains("\"contents\""));
+
+    let server = Running::start(&job.model, &exact(), waste_server::Settings::default());
+    assert_eq!(server.client.post(CHAT, &body(CHAT, &cases[0].1)).status, 200);
+}
