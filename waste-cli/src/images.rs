@@ -26,7 +26,7 @@ pub fn options(dir: &Path, options: Options, flags: &Shared) -> Result<Options> 
     }
     let options = options.vision(true);
     if Plan::for_container(dir, &options)?.vision_bytes == 0 {
-        bail!("{}: the model has no vision tower, so it takes no --image", dir.display());
+        bail!("{}: the model takes no images, so leave out --image", dir.display());
     }
     Ok(options)
 }

@@ -13,6 +13,8 @@ static BAR: Mutex<Option<ProgressBar>> = Mutex::new(None);
 #[derive(Clone, Copy)]
 pub enum Unit {
     Bytes,
+    /// Bytes of a download or a conversion, which are shown in powers of 1,000.
+    DiskBytes,
     Steps,
     /// Steps that differ in length, with the caller's own estimate of the time left.
     Estimated(Option<Duration>),
@@ -30,6 +32,9 @@ pub fn show(label: &str, unit: Unit, done: u64, total: u64) {
     let bar = current.get_or_insert_with(|| {
         let template = match unit {
             Unit::Bytes => "{msg} [{wide_bar}] {bytes}/{total_bytes}, {bytes_per_sec}, {eta} left",
+            Unit::DiskBytes => {
+                "{msg} [{wide_bar}] {decimal_bytes}/{decimal_total_bytes}, {decimal_bytes_per_sec}, {eta} left"
+            }
             Unit::Steps => "{msg} [{wide_bar}] {percent}%, {eta} left",
             Unit::Estimated(_) => "{msg} [{wide_bar}] {percent}%{prefix}",
         };

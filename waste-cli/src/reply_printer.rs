@@ -88,6 +88,14 @@ impl<'a> ReplyPrinter<'a> {
     }
 }
 
+/// Prints a notice of our own words, dimmed if the terminal takes styles.
+pub fn dim_notice(text: &str) {
+    let dims = takes_styles(io::stderr().is_terminal(), Term::stderr);
+    let (on, off) = if dims { (DIM, NORMAL) } else { ("", "") };
+    progress::clear();
+    let _ = io::stderr().write_all([on, text, off, "\n"].concat().as_bytes());
+}
+
 fn takes_styles(is_terminal: bool, term: fn() -> Term) -> bool {
     // A console of Windows has to be switched to escape sequences, which asking for its colours does.
     is_terminal

@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::io::Read;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use clap::Args;
 use waste_model::Sampling;
 
@@ -11,6 +11,7 @@ use waste_model::Sampling;
 pub const REPLY: &str = "Reply";
 
 const MAX_GRAMMAR_BYTES: u64 = 1 << 20;
+const EXPECTED_WHOLE: &str = "expected a whole number from 0, or -1";
 
 #[derive(Clone, Copy, Debug, Args)]
 pub struct SamplingFlags {
@@ -97,18 +98,18 @@ impl GrammarFlags {
 /// A parser for a number that the library accepts as the value of `setter`.
 fn checked(setter: fn(Sampling, f32) -> Sampling) -> impl Fn(&str) -> Result<f32> + Clone {
     move |text| {
-        let value = text.parse()?;
+        let value = text.parse().ok().context("expected a number, such as 0.7")?;
         setter(Sampling::new(), value).validate()?;
         Ok(value)
     }
 }
 
 fn count_or(text: &str, for_minus_one: usize) -> Result<usize> {
-    Ok(if text == "-1" { for_minus_one } else { text.parse()? })
+    Ok(if text == "-1" { for_minus_one } else { text.parse().ok().context(EXPECTED_WHOLE)? })
 }
 
 fn seed(text: &str) -> Result<Seed> {
-    Ok(Seed(if text == "-1" { None } else { Some(text.parse()?) }))
+    Ok(Seed(if text == "-1" { None } else { Some(text.parse().ok().context(EXPECTED_WHOLE)?) }))
 }
 
 fn read_grammar(path: &str) -> Result<String> {

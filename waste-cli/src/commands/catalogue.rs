@@ -8,7 +8,7 @@ use waste_model::{Estimate, Fit, Options};
 
 use crate::args::Models;
 use crate::failure::usage;
-use crate::units::{exact_size, rounded};
+use crate::units::{disk_size, exact_size, rounded};
 use crate::{environment, models, output};
 
 const HEADINGS: [&str; 7] = ["NAME", "PARAMS", "DOWNLOAD", "DISK", "TOKENS/S", "FITS", "STORE"];
@@ -76,8 +76,8 @@ fn row(model: &Candidate) -> [String; 7] {
     [
         model.entry.name().to_owned(),
         format!("{:.0}B", model.params_total as f64 / 1e9),
-        format_size(model.download_bytes),
-        format_size(model.disk_bytes),
+        disk_size(model.download_bytes),
+        disk_size(model.disk_bytes),
         speed.unwrap_or_else(|| "-".to_owned()),
         fits,
         model.state.map_or("", State::name).to_owned(),
@@ -105,15 +105,16 @@ fn legend(survey: &Survey, args: &Models) -> String {
         (0, None) => "this machine".to_owned(),
         (budget, _) => format!("a budget of {}", format_size(budget)),
     };
-    let disk = survey.free_bytes.map(|free| format!(", and {} of free disk", format_size(free)));
+    let disk = survey.free_bytes.map(|free| format!(", and {} of free disk", disk_size(free)));
     let mut lines = vec![
         format!("This is for {ram}{}.", disk.unwrap_or_default()),
+        "A model is converted as it downloads, so it needs only the space under DISK.".into(),
         "Speeds are estimates, for a typical NVMe SSD; `waste plan NAME --measure` times yours."
             .into(),
     ];
     if survey.models.iter().any(|model| !model.fits_disk) {
         lines.push(
-            "A download takes no disk. `waste pull NAME --fit SIZE` makes a model smaller.".into(),
+            "If the disk is too small, `waste pull NAME --fit SIZE` makes a model smaller.".into(),
         );
     }
     let could_stream = |model: &Candidate| {
@@ -142,7 +143,7 @@ fn advice(survey: &Survey, args: &Models) -> String {
     };
     let wait = |model: &Candidate| match model.state {
         Some(State::Ready) => "it is in the store".to_owned(),
-        _ => format!("it downloads {}", format_size(model.download_bytes)),
+        _ => format!("it downloads {}", disk_size(model.download_bytes)),
     };
     let mut text = format!("Start here ({}):\n    {}", wait(first), command(first));
     let is_larger = |model: &&Candidate| model.params_total > first.params_total;

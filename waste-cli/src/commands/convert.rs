@@ -5,11 +5,11 @@ use serde_json::json;
 use waste_convert::{Error, Experts, TrunkBits};
 use waste_model::format::synth::{self, Shape};
 use waste_model::format::{self, Container, Manifest};
-use waste_model::io::format_size;
 
 use crate::args::{Convert, Synth};
 use crate::failure::usage;
 use crate::progress::{self, Unit};
+use crate::units::disk_size;
 use crate::{interrupt, models, output};
 
 pub fn convert(args: &Convert) -> Result<()> {
@@ -94,6 +94,6 @@ fn report(container: &Container, json: bool) -> Result<()> {
     }
     output::line(format_args!(
         "{path}: {arch}, {quantization}, {}",
-        format_size(manifest.disk_bytes())
+        disk_size(manifest.disk_bytes())
     ))
 }

@@ -5,9 +5,9 @@ use std::path::Path;
 use anyhow::{Result, ensure};
 use serde_json::json;
 use waste_convert::{Download, RemoteFile};
-use waste_model::io::format_size;
 
 use crate::output::{self, notice};
+use crate::units::disk_size;
 use crate::{args, interrupt, models};
 
 pub fn download(args: &args::Download) -> Result<()> {
@@ -35,7 +35,7 @@ pub fn download(args: &args::Download) -> Result<()> {
     }
     download.check_space()?;
     let sizes =
-        format!("{id}: {} to download into {}", format_size(summary.remaining), dir.display());
+        format!("{id}: {} to download into {}", disk_size(summary.remaining), dir.display());
     models::announce(&sizes, summary.remaining, args.yes, args.report.quiet)?;
     interrupt::allow(|| download.run(models::progress_callback(args.report.quiet)))?;
     (summary.remaining, summary.free, summary.incomplete) = (0, None, Vec::new());
@@ -83,10 +83,10 @@ impl Summary {
         }
         let mut rows = vec![
             ("folder", dir.display().to_string()),
-            ("files", format!("{}, {}", self.files, format_size(self.bytes))),
-            ("to download", format_size(self.remaining)),
+            ("files", format!("{}, {}", self.files, disk_size(self.bytes))),
+            ("to download", disk_size(self.remaining)),
         ];
-        rows.extend(self.free.map(|bytes| ("free", format_size(bytes))));
+        rows.extend(self.free.map(|bytes| ("free", disk_size(bytes))));
         output::table(&rows)
     }
 }

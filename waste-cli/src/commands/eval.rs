@@ -29,7 +29,10 @@ pub fn eval(args: &Eval) -> Result<()> {
     let TextArgs { shared: flags, text } = &args.prompt;
     let mut prompt = match &args.ids {
         Some(ids) => Prompt::Ids(input::ids(ids)?),
-        None => Prompt::Text(Text::open_prompt(text.as_deref(), flags.file.as_deref())?),
+        None => Prompt::Text(
+            Text::open_prompt(text.as_deref(), flags.file.as_deref())
+                .map_err(|error| models::blame_missing(error, "eval", flags, text.as_deref()))?,
+        ),
     };
     let options = flags.engine.options()?;
     let file = args.dump_logits.as_deref().map(create).transpose()?;

@@ -14,7 +14,7 @@ use super::version;
 use crate::args::Shared;
 use crate::models::{self, Description};
 use crate::output;
-use crate::units::rounded;
+use crate::units::{disk_size_in_both, rounded};
 
 pub fn info(flags: &Shared) -> Result<()> {
     let options = flags.engine.options()?.vision(!flags.image.is_empty());
@@ -69,7 +69,7 @@ pub fn info(flags: &Shared) -> Result<()> {
         ("vocabulary", model.vocab.to_string()),
         ("parameters", format!("{}, {} active", count(total), count(active))),
         ("quantization", manifest.quantization()),
-        ("on disk", format_size(manifest.disk_bytes())),
+        ("on disk", disk_size_in_both(manifest.disk_bytes())),
         ("expert cache", format_size(cache)),
         ("context length", features.context_length()),
         ("context", context_text(&plan)),

@@ -14,7 +14,7 @@ use super::verdict;
 use crate::args::{self, Shared};
 use crate::models::{self, Description};
 use crate::output;
-use crate::units::percent;
+use crate::units::{disk_size_in_both, percent};
 
 pub fn plan(args: &args::Plan) -> Result<()> {
     let flags = &args.shared;
@@ -152,9 +152,9 @@ fn print(plan: &Plan, manifest: &Manifest, download: Option<u64>, has_budget: bo
             widths.map(|(name, layers)| format!("{name} in {}", Layers::from_iter(layers)));
         rows.push(("widths by layer", Vec::from_iter(widths).join("; ")));
     }
-    rows.extend(download.map(|bytes| ("download", format_size(bytes))));
+    rows.extend(download.map(|bytes| ("download", disk_size_in_both(bytes))));
     rows.extend([
-        ("on disk", format_size(manifest.disk_bytes())),
+        ("on disk", disk_size_in_both(manifest.disk_bytes())),
         (
             "expert record",
             format!("{} bytes{}", plan.record_bytes, if is_mixed { " at most" } else { "" }),

@@ -5,10 +5,10 @@ use std::path::Path;
 use anyhow::{Result, anyhow};
 use serde_json::json;
 use waste_convert::Error;
-use waste_model::io::format_size;
 
 use crate::args::Pull;
 use crate::output::{self, notice};
+use crate::units::disk_size;
 use crate::{environment, models};
 
 pub fn pull(args: &Pull) -> Result<()> {
@@ -43,7 +43,7 @@ pub fn pull(args: &Pull) -> Result<()> {
         "{id} is {}in the store: {}, {}",
         if was_stored { "already " } else { "" },
         manifest.quantization(),
-        format_size(manifest.disk_bytes())
+        disk_size(manifest.disk_bytes())
     ))?;
     if !args.report.quiet {
         notice(format_args!("to talk to it: waste chat {}", models::to_type(&id)));

@@ -10,7 +10,8 @@ use crate::input::{Newlines, Text};
 use crate::{models, output};
 
 pub fn render(TextArgs { shared: flags, text }: &TextArgs) -> Result<()> {
-    let text = Text::open("request", text.as_deref(), flags.file.as_deref(), Newlines::Exact)?;
+    let text = Text::open("request", text.as_deref(), flags.file.as_deref(), Newlines::Exact)
+        .map_err(|error| models::blame_missing(error, "render", flags, text.as_deref()))?;
     let json: Value = serde_json::from_str(&text.into_whole()?)
         .map_err(|cause| usage(format_args!("the request is not valid JSON: {cause}")))?;
     let mut request = Request::new(&json).placeholders(true);

@@ -7,10 +7,12 @@ use super::conversation::{self, ConversationRunner};
 use crate::args::TextArgs;
 use crate::failure::{EarlyExit, is_cancelled, with_advice};
 use crate::input::Text;
+use crate::models;
 use crate::output::notice;
 
 pub fn run(TextArgs { shared: flags, text }: &TextArgs) -> Result<()> {
-    let mut prompt = Text::open_prompt(text.as_deref(), flags.file.as_deref())?;
+    let mut prompt = Text::open_prompt(text.as_deref(), flags.file.as_deref())
+        .map_err(|error| models::blame_missing(error, "run", flags, text.as_deref()))?;
     let (model, observer) = conversation::open(flags, |dir, options| {
         // Advice that left out these other parts of the sequence would fall short.
         let is_resumed = flags.session.as_ref().is_some_and(|path| path.exists());

@@ -1,8 +1,9 @@
 //! The `waste serve` command.
 
+use std::io::ErrorKind;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
 
-use anyhow::{Context, Result};
+use anyhow::{Result, anyhow};
 use waste_model::Model;
 use waste_model::format::Manifest;
 use waste_server::{Error, Server, Settings};
@@ -28,9 +29,7 @@ pub fn serve(args: &Serve) -> Result<()> {
 
     // The port is bound first, so that a busy one is reported before a long download or load.
     let host = args.host.trim_start_matches('[').trim_end_matches(']');
-    let listener = TcpListener::bind((host, args.port));
-    let listener =
-        listener.with_context(|| format!("cannot listen on {host} port {}", args.port))?;
+    let listener = listen(host, args.port)?;
     let address = listener.local_addr()?;
     if !address.ip().to_canonical().is_loopback() && key(args).is_none() {
         notice(format_args!("warning: anyone who can reach {address} can use it; set --api-key"));
@@ -42,7 +41,7 @@ pub fn serve(args: &Serve) -> Result<()> {
     let server = observer.run(open)?.map_err(unwrap_model_error)?;
     observer.announce(server.model());
     if args.vision && !server.model().takes_images() {
-        notice("warning: --vision has no effect, since the model has no vision tower");
+        notice("warning: --vision has no effect, since the model takes no images");
     }
     warn_of_unused_defaults(server.model(), flags)?;
     conversation::announce_budget(server.model(), flags);
@@ -57,6 +56,18 @@ pub fn serve(args: &Serve) -> Result<()> {
         server.run(listener, || interrupt::check().is_break())
     })?;
     Ok(())
+}
+
+fn listen(host: &str, port: u16) -> Result<TcpListener> {
+    TcpListener::bind((host, port)).map_err(|cause| {
+        let remedy = match cause.kind() {
+            ErrorKind::AddrInUse | ErrorKind::PermissionDenied => {
+                "--port sets another, and --port 0 takes any that is free"
+            }
+            _ => "--host takes an address of this machine, such as 127.0.0.1",
+        };
+        anyhow!("cannot listen on {host} port {port}: {cause}; {remedy}")
+    })
 }
 
 /// The page's address on this machine. Browsers refuse the addresses that stand for all interfaces.

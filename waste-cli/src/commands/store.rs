@@ -5,11 +5,11 @@ use std::path::Path;
 use anyhow::{Result, bail};
 use serde_json::{Value, json};
 use waste_convert::{CatalogueEntry, HubId, Stored};
-use waste_model::io::format_size;
 
 use crate::args::{List, Remove};
 use crate::failure::usage;
 use crate::output::{self, notice};
+use crate::units::disk_size;
 use crate::{environment, models};
 
 pub fn list(args: &List) -> Result<()> {
@@ -23,7 +23,7 @@ pub fn list(args: &List) -> Result<()> {
     }
     let ids: Vec<_> = models.iter().map(|model| model.id.to_string()).collect();
     let row = |model: &Stored| {
-        let (size, state) = (format_size(model.bytes), model.state.name());
+        let (size, state) = (disk_size(model.bytes), model.state.name());
         let row = format!("{size:>10}  {state:10}  {}", short_name(model).unwrap_or_default());
         row.trim_end().to_owned()
     };
@@ -37,7 +37,7 @@ pub fn remove(args: &Remove) -> Result<()> {
         None => bail!("{id} is not in {}; see `waste list`", store.root().display()),
         Some(model) if args.json => output::line(to_json(&model)),
         Some(model) => {
-            output::line(format_args!("removed {}, {}", model.id, format_size(model.bytes)))
+            output::line(format_args!("removed {}, {}", model.id, disk_size(model.bytes)))
         }
     }
 }

@@ -10,7 +10,8 @@ use crate::{models, output};
 
 pub fn tokenize(args: &Tokenize) -> Result<()> {
     let TextArgs { shared: flags, text } = &args.input;
-    let text = Text::open("text", text.as_deref(), flags.file.as_deref(), Newlines::Exact)?
+    let text = Text::open("text", text.as_deref(), flags.file.as_deref(), Newlines::Exact)
+        .map_err(|error| models::blame_missing(error, "tokenize", flags, text.as_deref()))?
         .into_whole()?;
     let tokenizer = Tokenizer::open(models::folder(&flags.model, flags)?)?;
     let ids = tokenizer.encode(&text, if args.plain { Mode::Text } else { Mode::Markup })?;
@@ -21,8 +22,9 @@ pub fn tokenize(args: &Tokenize) -> Result<()> {
 }
 
 pub fn detokenize(Detokenize { shared: flags, ids }: &Detokenize) -> Result<()> {
-    let text =
-        Text::open("ids", ids.as_deref(), flags.file.as_deref(), Newlines::Exact)?.into_whole()?;
+    let text = Text::open("ids", ids.as_deref(), flags.file.as_deref(), Newlines::Exact)
+        .map_err(|error| models::blame_missing(error, "detokenize", flags, ids.as_deref()))?
+        .into_whole()?;
     let ids = input::ids(&text)?;
     let tokenizer = Tokenizer::open(models::folder(&flags.model, flags)?)?;
     if let Some(id) = ids.iter().find(|&&id| tokenizer.token_bytes(id).is_none()) {

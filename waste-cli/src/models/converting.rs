@@ -17,6 +17,7 @@ use super::names::{suggestion, to_type};
 use crate::failure::usage;
 use crate::output::notice;
 use crate::progress::{self, Unit};
+use crate::units::{disk_size, disk_size_rounded};
 use crate::{environment, interrupt};
 
 /// The user is asked before a download that is larger than this.
@@ -74,7 +75,8 @@ pub fn pull(id: &HubId, options: &Options, yes: bool, quiet: bool) -> Result<(Co
         let (needed, free) = (estimate.manifest.disk_bytes(), free_bytes(pull.dir()));
         // The conversion checks this too, but only after the question and every shard's header.
         if let Some(free) = free.filter(|&free| free < needed && !pull.dir().exists()) {
-            let (needed, free) = (format_size_up(needed), format_size_down(free));
+            let (needed, free) =
+                (disk_size_rounded(needed, f64::ceil), disk_size_rounded(free, f64::floor));
             let root = store.root().display();
             bail!("{id} needs {needed} of disk, and {root} has {free} free; {}", space_advice(id));
         }
@@ -111,8 +113,7 @@ fn warn_of_ram(manifest: &Manifest) {
 }
 
 fn sizes(action: &str, id: &HubId, estimate: &Estimate, out: &Path) -> String {
-    let [download, disk] =
-        [estimate.download_bytes, estimate.manifest.disk_bytes()].map(format_size);
+    let [download, disk] = [estimate.download_bytes, estimate.manifest.disk_bytes()].map(disk_size);
     let extent = if action == "resuming" { " in all" } else { "" };
     format!("{action} {id}: {download} to download{extent}, {disk} on disk in {}", out.display())
 }
@@ -139,7 +140,7 @@ pub fn progress_callback(quiet: bool) -> impl FnMut(&Progress) -> ControlFlow<()
             Stage::Done => progress::clear(),
             _ if quiet => {}
             stage if *progress::VISIBLE && now.total > 0 => {
-                progress::show(&stage.to_string(), Unit::Bytes, now.done, now.total);
+                progress::show(&stage.to_string(), Unit::DiskBytes, now.done, now.total);
             }
             stage if now.total > 0 && (is_new || printed.elapsed() >= LINE_INTERVAL) => {
                 let percent = (100.0 * now.done as f64 / now.total as f64).floor();

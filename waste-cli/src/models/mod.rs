@@ -16,12 +16,32 @@ use self::names::{Location, locate};
 pub use self::names::{hub_id, not_found, resolve, served_name, source, suggestion, to_type};
 use crate::args::{Formats, Shared};
 use crate::environment;
+use crate::failure::usage;
 use crate::output::notice;
 
 const CONFIG_FILE: &str = "config.json";
 
 fn is_checkpoint(dir: &Path) -> bool {
     !dir.join(MANIFEST_FILE).exists() && dir.join(CONFIG_FILE).exists()
+}
+
+/// Replaces the `error` of a `command` that has found no text, if its only argument is no model. That
+/// argument is then the text, and the model is what is missing.
+pub fn blame_missing(
+    error: anyhow::Error,
+    command: &str,
+    flags: &Shared,
+    text: Option<&str>,
+) -> anyhow::Error {
+    let name = &flags.model;
+    let is_model = name.symlink_metadata().is_ok() || hub_id(name).is_some();
+    if is_model || text.is_some() || flags.file.is_some() {
+        return error;
+    }
+    usage(format_args!(
+        "no model: name one first, as in `waste {command} granite:1b TEXT` ({})",
+        not_found(name)
+    ))
 }
 
 /// Returns a model's folder, converting a hub model first. The folder need not hold weights.

@@ -53,6 +53,11 @@ fn models_are_listed_for_a_budget_with_no_network() {
     assert!(
         text.contains("estimates") && text.contains("\n    waste chat granite:1b --budget 1030M\n")
     );
+    // These are the figures of docs/models.md.
+    for (name, sizes) in [("granite:1b ", "2.7 GB 0.6 GB"), ("qwen3-next:80b ", "159 GB 32 GB")] {
+        let row = text.lines().find(|line| line.starts_with(name)).unwrap();
+        assert!(Vec::from_iter(row.split_whitespace()).join(" ").contains(sizes), "{row}");
+    }
     assert!(text.lines().all(|line| line.len() <= 100) && output.stderr.is_empty(), "{text}");
     assert_eq!(hub.requests(), 0);
 }

@@ -66,9 +66,14 @@ fn set_means_what_the_options_do_and_a_bad_value_changes_nothing() {
                  /set temp -1\n/set top-p x\n/set n 0\n/set sede 1\n/set a b c\n/think hard\nA\n";
     let (found, notices) = replies(&sandbox, input, &[]);
     assert_eq!(found, expected);
-    for part in
-        ["0 or more", "top-p cannot be `x`", "above 0", "mean seed?", "a name and", "one of"]
-    {
+    for part in [
+        "0 or more",
+        "top-p cannot be `x`: expected a number",
+        "above 0",
+        "mean seed?",
+        "a name and",
+        "one of",
+    ] {
         assert!(notices.contains(part), "{part}: {notices}");
     }
     // Every setting that is shown can be set, and is then shown with that value.

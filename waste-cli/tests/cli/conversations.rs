@@ -35,7 +35,14 @@ fn run_prints_the_reply_and_echoes_only_a_raw_prompt() {
             format!("{echo}{}\n", reply["text"].as_str().unwrap()).as_bytes()
         );
         let notices = String::from_utf8(output.stderr).unwrap();
-        for part in ["RAM budget", "prefill", "decode 5 tokens", "hit rate", "read"] {
+        for part in [
+            "RAM budget: at most",
+            "only as needed",
+            "prefill",
+            "decode 5 tokens",
+            "hit rate",
+            "read",
+        ] {
             assert!(notices.contains(part), "{notices}");
         }
     }

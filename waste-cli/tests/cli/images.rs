@@ -45,7 +45,7 @@ fn a_bad_image_is_named_with_its_cause() {
     ] {
         sandbox.waste(&["run", "m", "Hi"]).args(options).fails(1, naming);
     }
-    Sandbox::new().waste(&["run", "m", "Hi", "--image=m/chat.json"]).fails(1, "no vision tower");
+    Sandbox::new().waste(&["run", "m", "Hi", "--image=m/chat.json"]).fails(1, "takes no images");
 }
 
 #[test]

@@ -22,6 +22,7 @@ fn a_taken_port_or_an_unusable_folder_is_named() {
     let (sandbox, taken) = (Sandbox::new(), TcpListener::bind("127.0.0.1:0").unwrap());
     let port = taken.local_addr().unwrap().port().to_string();
     sandbox.waste(&["serve", "m", "--port", &port]).fails(1, &port);
+    sandbox.waste(&["serve", "m", "--port", &port]).fails(1, "; --port sets another");
     sandbox.waste(&["serve", "m", "--port=0", "--state-dir=m/trunk.bin"]).fails(1, "m/trunk.bin");
 }
 

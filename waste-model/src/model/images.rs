@@ -15,7 +15,7 @@ use crate::{Error, Result};
 impl Model {
     pub(super) fn image_encoder(&self) -> Result<&ImageEncoder> {
         let reason = match images::is_present(self.manifest()) {
-            false => "the model has no vision tower",
+            false => "the model takes no images",
             true => "the model was opened without vision",
         };
         self.image_encoder.as_ref().ok_or(Error::NoVision { reason })

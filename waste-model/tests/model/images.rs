@@ -65,7 +65,7 @@ fn the_tower_joins_the_floor_only_with_vision() {
     assert!(Model::open(&dir, &options().vision(false)).is_ok());
     synth::write(&dir, &Shape::Tiny.config(), &Shape::Tiny.settings(), 1).unwrap();
     let refusal = Model::open(&dir, &options()).unwrap().read_image("a.png").unwrap_err();
-    assert_eq!(refusal.to_string(), "the model has no vision tower");
+    assert_eq!(refusal.to_string(), "the model takes no images");
 }
 
 #[test]

@@ -39,7 +39,7 @@ impl<'a> Decoder<'a> {
         let shared = self.shared;
         if !shared.model.takes_images() {
             let reason = match shared.model.manifest().model().vision[..] {
-                [] => "the model has no vision tower",
+                [] => "the model takes no images",
                 _ => "the server takes images only with --vision",
             };
             return Err(invalid(param, reason).with_kind(ErrorKind::VisionDisabled));

@@ -68,8 +68,12 @@ pub fn chat(args: &Chat) -> Result<()> {
         totals: Totals::default(),
     };
     let raw = if chat.runner.conversation.is_raw() { ", no chat format" } else { "" };
-    let (arch, context) = (&model.manifest().model().arch, model.plan().ctx);
-    chat.show(&format!("{arch}, context {context}{raw}. /help lists the commands."))?;
+    let name = match chat.runner.reporter.is_interactive {
+        true => flags.model.display().to_string(),
+        false => model.manifest().model().arch.to_string(),
+    };
+    let context = model.plan().ctx;
+    chat.show(&format!("{name}, context {context}{raw}. /help lists the commands."))?;
     if !chat.files.is_empty() && !flags.quiet {
         notice("the text of --file goes with the first message");
     }
@@ -157,8 +161,10 @@ impl ChatLoop<'_> {
     fn statistics(&self) -> String {
         let (model, Totals { prefill, decode, generated }) = (self.runner.model, &self.totals);
         let stats = model.stats();
+        let last = self.runner.reporter.withheld.as_ref();
         format!(
-            "{}\n{} hits, {} misses; {} of {} positions in use",
+            "{}{}\n{} hits, {} misses; {} of {} positions in use",
+            last.map_or(String::new(), |last| format!("last reply: {last}\nin all: ")),
             conversation::summary(*prefill, *decode, *generated, &stats),
             stats.hits,
             stats.misses,

@@ -75,6 +75,24 @@ fn the_history_is_private_and_has_what_every_chat_has_typed() {
 }
 
 #[test]
+fn a_terminal_gets_the_model_s_name_and_a_short_line_and_a_pipe_gets_all_statistics() {
+    let sandbox = sandbox();
+    let mut pty = Pty::start(chat(&sandbox, &[]).env("NO_COLOR", "1"));
+    assert!(pty.until(", context ").ends_with("another\ng"));
+    pty.answer("");
+    let reply = pty.enter("A");
+    assert!(reply.contains("\n1 token\n") && !reply.contains("hit rate"), "{reply:?}");
+    pty.expect("/stats", "hit rate");
+    pty.leave();
+
+    let mut piped = assert_cmd::Command::from_std(chat(&sandbox, &[]));
+    let output = piped.write_stdin("A\n/stats\n").output().unwrap();
+    let [text, notices] = [&output.stdout, &output.stderr].map(|out| String::from_utf8_lossy(out));
+    assert!(text.starts_with("GraniteMoe") && !text.contains("last reply"), "{text}");
+    assert!(notices.contains("hit rate"), "{notices}");
+}
+
+#[test]
 fn a_message_may_have_several_lines() {
     let sandbox = sandbox();
     let mut pty = Pty::chat(&chat(&sandbox, &[]));
@@ -111,14 +129,16 @@ fn each_command_works_and_tab_completes_it() {
         ("/think", "thinking is off"),
         ("/fi\t~/m\t\t", "go with the next message"),
         ("A", "cut at the limit of 2 tokens; /continue"),
-        ("/continue", "prefill 1 tokens"),
-        ("/retry", "prefill 0 tokens"),
+        ("/continue", "\x1b[2m2 tokens, "),
+        ("/stats", "last reply: prefill 1 tokens"),
+        ("/retry", " tokens/s\x1b[22m\n"),
+        ("/stats", "last reply: prefill 0 tokens"),
         ("/save \"~/my\tsaved\"", "my notes/saved"),
         ("/think on", "thinking is on"),
         ("/set n 9", "max-tokens 9"),
         ("B", "[thinking]\n\x1b[2m"),
         ("/undo", "took back \"B\""),
-        ("/image ~/m\ti\t", "error: "),
+        ("/image ~/m\ti\t", "error: the model takes no images"),
         ("/reset", "forgotten"),
         ("/stats", " 0 of "),
         ("/load ~/my\ts\t", "going on after"),
@@ -137,7 +157,8 @@ fn ctrl_c_stops_a_reply_or_a_prompt_and_the_commands_know_which() {
     pty.until("[thinking]");
     assert!(pty.answer(CTRL_C).contains("/continue goes on"));
     pty.enter("/set n 1");
-    pty.expect("/continue", "prefill 1 tokens");
+    pty.enter("/continue");
+    pty.expect("/stats", "last reply: prefill 1 tokens");
     pty.enter("/file long");
     for keys in ["B\r", "/retry\r"] {
         pty.press(keys);
@@ -145,7 +166,8 @@ fn ctrl_c_stops_a_reply_or_a_prompt_and_the_commands_know_which() {
         assert!(pty.answer(CTRL_C).contains("that message is dropped"));
     }
     pty.expect("/undo", "\"B\", which had no reply");
-    pty.expect("/retry", "prefill 0 tokens");
+    pty.enter("/retry");
+    pty.expect("/stats", "last reply: prefill 0 tokens");
     assert_eq!(messages(pty, &sandbox), ["A"]);
 }
 

@@ -1,64 +1,34 @@
 //! Runs a conversation and prints its replies. Both `run` and `chat` are built on this.
 
+mod opening;
+mod report;
+
 use std::ops::ControlFlow;
 use std::path::Path;
 
 use anyhow::{Result, bail};
-use serde_json::json;
-use waste_model::format::Manifest;
-use waste_model::io::{format_size, format_size_up};
 use waste_model::tokenizer::ChatOptions;
 use waste_model::{
-    Ask, ContextAdvice, Conversation, Error, Finish, Grammars, Image, Model, Options, Reply,
-    ReplyDelta, SessionFile, Stats, Timing, tokenizer,
+    Ask, Conversation, Error, Grammars, Image, Model, Reply, ReplyDelta, SessionFile, tokenizer,
 };
 
-use super::plan::cached_share;
+use self::opening::CONSTRAINT_BYTES;
+pub use self::opening::{announce_budget, open};
+pub use self::report::{Reporter, summary};
 use super::reply_settings::ReplySettings;
 use super::session_saver::SessionSaver;
 use crate::args::Shared;
 use crate::observer::{ProgressObserver, report_profile};
-use crate::output::{self, notice};
+use crate::output::notice;
 use crate::reply_printer::ReplyPrinter;
-use crate::units::{percent, rounded};
-use crate::{images, input, interrupt, models};
-
-/// The memory that is reserved for compiling and following a grammar.
-const CONSTRAINT_BYTES: u64 = 16 << 20;
-
-/// Opens the model. `adjust` may change the options or refuse, once the container's folder is known.
-pub fn open(
-    flags: &Shared,
-    adjust: impl FnOnce(&Path, Options) -> Result<Options>,
-) -> Result<(Model, ProgressObserver)> {
-    let mut options = flags.engine.options()?;
-    let mut observer = ProgressObserver::new(flags.quiet)?;
-    let dir = models::container(&flags.model, flags)?;
-    if flags.reply.grammar.text().is_some() {
-        let vocab = Manifest::load(&dir).map_err(Error::from)?.model().vocab;
-        options = options.reserve(Grammars::memory_estimate(vocab) + CONSTRAINT_BYTES);
-    }
-    let model = observer.open(&dir, &adjust(&dir, images::options(&dir, options, flags)?)?)?;
-    announce_budget(&model, flags);
-    Ok((model, observer))
-}
-
-pub fn announce_budget(model: &Model, flags: &Shared) {
-    if flags.engine.budget == 0 && !flags.quiet {
-        let plan = model.plan();
-        notice(format_args!(
-            "RAM budget {}, which caches {} of the experts; --budget sets another",
-            format_size_up(plan.budget_bytes),
-            cached_share(plan, model.manifest()),
-        ));
-    }
-}
+use crate::{images, input, interrupt};
 
 /// A conversation on the command line. It prints each reply, and keeps the `--session` file current.
 pub struct ConversationRunner<'a> {
     pub conversation: Conversation<'a>,
     pub model: &'a Model,
     pub settings: ReplySettings,
+    pub reporter: Reporter<'a>,
     observer: ProgressObserver,
     flags: &'a Shared,
     /// The text of `--grammar`, with the index that it is compiled against.
@@ -145,6 +115,7 @@ impl<'a> ConversationRunner<'a> {
             conversation,
             model,
             settings,
+            reporter: Reporter::new(model, flags, is_chat),
             observer,
             flags,
             grammar,
@@ -286,70 +257,9 @@ impl<'a> ConversationRunner<'a> {
             self.last_text.clear();
         }
         self.last_text += &reply.text;
-        self.report(&reply, &self.model.stats().since(&before))?;
+        let stats = self.model.stats().since(&before);
+        self.reporter.report(&reply, &stats, self.settings.limit(is_raw))?;
         Ok(reply)
-    }
-
-    fn report(&self, reply: &Reply, stats: &Stats) -> Result<()> {
-        if self.flags.json {
-            output::line(json!({
-                "text": reply.text,
-                "reasoning": reply.reasoning,
-                "ids": reply.tokens,
-                "finish": reply.finish.name(),
-                "prompt_tokens": reply.prefill.tokens,
-                "prefill_tok_per_s": rounded(reply.prefill.rate(), 4),
-                "decode_tok_per_s": rounded(reply.decode.rate(), 4),
-                "drafted_tokens": reply.drafted,
-                "experts_hit": stats.hits,
-                "experts_missed": stats.misses,
-                "bytes_read": stats.bytes_read,
-            }))?;
-        }
-        if reply.finish == Finish::ContextFull {
-            let context = self.model.plan().ctx;
-            let advice = match self.model.context_advice(context + 1) {
-                ContextAdvice::Budget { .. } => "a larger --budget makes it longer".into(),
-                other => other.to_string(),
-            };
-            notice(format_args!(
-                "the reply was cut, since the context of {context} is full; {advice}"
-            ));
-        }
-        if !self.flags.quiet {
-            let ending = match reply.finish {
-                Finish::MaxTokens => " (cut by -n)",
-                Finish::Stopped => " (stopped)",
-                _ => "",
-            };
-            let line = summary(reply.prefill, reply.decode, reply.tokens.len(), stats);
-            match reply.drafted {
-                0 => notice(format_args!("{line}{ending}")),
-                drafted => notice(format_args!("{line}, {drafted} tokens from drafts{ending}")),
-            }
-            if reply.finish == Finish::MaxTokens {
-                self.explain_limit(reply);
-            }
-        }
-        Ok(())
-    }
-
-    /// Says that `reply` has reached the limit of tokens, and how to get more.
-    fn explain_limit(&self, reply: &Reply) {
-        let is_in_thought = reply.text.is_empty() && !reply.reasoning.is_empty();
-        let place = if is_in_thought { ", before the model had finished thinking" } else { "" };
-        let advice = match &self.saver {
-            _ if self.is_chat => {
-                "/continue goes on with it, and /set max-tokens -1 lifts the limit"
-            }
-            Some(_) => {
-                "-n -1 lifts the limit, and /continue in `waste chat --session` goes on with it"
-            }
-            None => "-n sets another limit, and -n -1 lifts it",
-        };
-        let limit = self.settings.limit(self.conversation.is_raw());
-        let tokens = if limit == 1 { "token" } else { "tokens" };
-        notice(format_args!("the reply was cut at the limit of {limit} {tokens}{place}; {advice}"));
     }
 
     /// Prints the profile, retries a failed save, and saves the hot experts, as far as each applies.
@@ -363,19 +273,4 @@ impl<'a> ConversationRunner<'a> {
         }
         Ok(())
     }
-}
-
-pub fn summary(prefill: Timing, decode: Timing, generated: usize, stats: &Stats) -> String {
-    let speed = |timing: Timing| match timing.tokens {
-        0 => String::new(),
-        _ => format!(" at {:.2} tok/s", timing.rate()),
-    };
-    format!(
-        "prefill {} tokens{}, decode {generated} tokens{}, hit rate {}, read {}",
-        prefill.tokens,
-        speed(prefill),
-        speed(decode),
-        percent(stats.hit_rate()),
-        format_size(stats.bytes_read),
-    )
 }
