@@ -67,6 +67,13 @@ impl ProgressObserver {
                 plan.experts_per_token,
             ));
         }
+        if plan.prefer_cached() > 0.0 {
+            notice(format_args!(
+                "warning: --prefer-cached {} is lossy: answers are worse, and depend on which \
+                 experts are cached, so they vary from run to run",
+                plan.prefer_cached(),
+            ));
+        }
         if plan.streamed_bytes > 0 && !self.quiet {
             notice(format_args!(
                 "streaming the trunk: every token reads {} of it, and a budget of {} would hold it all",

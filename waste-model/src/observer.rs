@@ -124,7 +124,8 @@ pub struct Route<'a> {
     pub position: usize,
     /// The layer, from 0.
     pub layer: usize,
-    /// The experts, best first. A hash router gives them in the order of its table.
+    /// The experts, best first after any [bonus](crate::Options::prefer_cached). A hash router gives them
+    /// in the order of its table.
     pub experts: &'a [u32],
     /// The weight of each.
     pub weights: &'a [f32],

@@ -35,7 +35,8 @@ fn main() {
             run(&model, budget, emulator);
         }
     }
-    sparse_families::NAMES.into_iter().for_each(decode);
+    sparse_families::NAMES.into_iter().for_each(|family| decode(family, 0.0));
+    decode("deepseek_v32", 0.5);
     grow(emulator);
 }
 
@@ -86,10 +87,11 @@ fn grow(emulator: u64) {
 }
 
 /// No pass allocates, through whole blocks and past the budget of every indexer.
-fn decode(family: &str) {
+fn decode(family: &str, bonus: f32) {
     let dir = tempfile::tempdir().unwrap();
     synth::write(&dir, &sparse_families::config(family), &Settings::default(), 1).unwrap();
-    let model = Model::open(&dir, &Options::default().context(100).threads(2)).unwrap();
+    let options = Options::default().context(100).threads(2).prefer_cached(bonus);
+    let model = Model::open(&dir, &options).unwrap();
     let (ids, mut session) = (Vec::from_iter(3..63), model.session().unwrap());
     model.eval(&mut session, &ids[..20], &mut ()).unwrap();
 

@@ -121,6 +121,17 @@ impl<S: Source> ExpertCache<S> {
         reads
     }
 
+    /// Sets `cached[e]` to whether expert `e` of `layer` is in a slot or being read into one.
+    ///
+    /// # Panics
+    /// If `cached` is longer than a layer has experts.
+    pub fn mark_cached(&self, layer: usize, cached: &mut [bool]) {
+        let state = self.shared.state.lock();
+        for (expert, is_cached) in (0..).zip(cached) {
+            *is_cached = state.usage.slot(state.usage.key(layer, expert)).is_some();
+        }
+    }
+
     /// How many ranks of a prediction are considered; 0 if lookahead is off.
     pub fn lookahead(&self) -> usize {
         self.lookahead

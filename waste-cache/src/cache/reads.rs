@@ -32,6 +32,11 @@ impl<'a, S: Source> Reads<'a, S> {
         self.cache.remaining
     }
 
+    /// See [`ExpertCache::mark_cached`].
+    pub fn mark_cached(&self, layer: usize, cached: &mut [bool]) {
+        self.cache.mark_cached(layer, cached);
+    }
+
     /// See [`ExpertCache::wants_prediction`].
     pub fn wants_prediction(&self, layer: usize) -> bool {
         self.cache.wants_prediction(layer)

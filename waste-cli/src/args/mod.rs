@@ -198,6 +198,9 @@ pub struct Perplexity {
     /// Compare with this model, run at exact precision
     #[arg(long, value_name = "MODEL")]
     pub base: Option<PathBuf>,
+    /// Keep the model's expert cache within this size, and report the bytes that it reads
+    #[arg(long, value_name = "SIZE", value_parser = crate::units::parse_size)]
+    pub expert_cache: Option<u64>,
 }
 
 #[derive(Debug, Args)]

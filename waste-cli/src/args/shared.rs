@@ -103,6 +103,10 @@ pub struct Engine {
     /// Run fewer experts than the model was trained with: faster, and worse
     #[arg(long, value_name = "N", value_parser = positive, help_heading = ENGINE)]
     pub experts_per_token: Option<usize>,
+    /// Let near ties go to cached experts, by a bonus such as 0.5: fewer reads, and worse answers that vary
+    #[arg(long, value_name = "X", value_parser = cache_bonus)]
+    #[arg(allow_negative_numbers = true, help_heading = ENGINE)]
+    pub prefer_cached: Option<f32>,
     /// Give each token a pass of its own, even where a reply repeats earlier text
     #[arg(long, help_heading = ENGINE)]
     pub no_drafts: bool,
@@ -161,6 +165,7 @@ impl Engine {
             .budget(self.budget)
             .stream_trunk(self.stream_trunk)
             .experts_per_token(self.experts_per_token.unwrap_or(0))
+            .prefer_cached(self.prefer_cached.unwrap_or(0.0))
             // A rejected draft would put a position in the route dump twice.
             .drafts(!self.no_drafts && environment::route_file().is_none())
             .context(self.ctx.unwrap_or(0))
@@ -238,6 +243,11 @@ fn read_limit(text: &str) -> Result<u64, String> {
         rate if rate == 0 || rate >= 1 << 20 => Ok(rate),
         _ => Err("expected at least 1M, or 0 for no limit".into()),
     }
+}
+
+fn cache_bonus(text: &str) -> Result<f32, &'static str> {
+    let bonus = text.parse::<f32>().ok().filter(|&x| x == 0.0 || (0.001..=10.0).contains(&x));
+    bonus.ok_or("expected a number from 0.001 to 10, or 0 for none")
 }
 
 fn kv_bits(text: &str) -> Result<KvBits, &'static str> {

@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 use serde_json::json;
 use waste_model::io::format_size;
 use waste_model::tokenizer::{Mode, Tokenizer};
-use waste_model::{KvBits, Perplexity, Plan, Score};
+use waste_model::{KvBits, Options, Perplexity, Plan, Score};
 
 use crate::failure::usage;
 use crate::input::{self, Newlines, Text};
@@ -21,7 +21,12 @@ pub fn perplexity(args: &args::Perplexity) -> Result<()> {
         return Err(usage("--ctx must be at least 3, or no token is scored"));
     }
     let mut text = Text::open("text", None, flags.file.as_deref(), Newlines::Unix)?;
-    let options = flags.engine.options()?.context(window).drafts(false);
+    let mut options = flags.engine.options()?.context(window).drafts(false);
+    options = args.expert_cache.into_iter().fold(options, Options::expert_cache_limit);
+    if flags.engine.chunk.is_none() && flags.engine.prefer_cached.is_some_and(|bonus| bonus > 0.0) {
+        // A whole window reads every expert, so the preference would go unmeasured.
+        options = options.chunk(1);
+    }
     let measure = Perplexity::new().window(window).max_windows(args.chunks.unwrap_or(usize::MAX));
 
     let mut observer = ProgressObserver::new(flags.quiet)?;
@@ -65,10 +70,15 @@ pub fn perplexity(args: &args::Perplexity) -> Result<()> {
     let score = observer
         .run(|observer| measure.measure(&model, base.as_ref(), text.as_str(), observer, so_far))?;
     report_profile(&model);
-    if flags.json { print_json(&score, model.plan().kv_bits) } else { print(&score) }
+    let bytes_read = args.expert_cache.map(|_| model.stats().bytes_read);
+    if flags.json {
+        print_json(&score, model.plan().kv_bits, bytes_read)
+    } else {
+        print(&score, bytes_read)
+    }
 }
 
-fn print_json(score: &Score, kv_bits: KvBits) -> Result<()> {
+fn print_json(score: &Score, kv_bits: KvBits, bytes_read: Option<u64>) -> Result<()> {
     let mut object = json!({ "tokens": score.tokens, "perplexity": rounded(score.perplexity, 6) });
     if let Some(base) = score.base {
         object["base_perplexity"] = rounded(base.perplexity, 6).into();
@@ -76,10 +86,13 @@ fn print_json(score: &Score, kv_bits: KvBits) -> Result<()> {
         object["top1"] = rounded(base.top1, 6).into();
     }
     object["kv_bits"] = kv_bits.bits().into();
+    if let Some(bytes) = bytes_read {
+        object["bytes_read"] = bytes.into();
+    }
     output::line(object)
 }
 
-fn print(score: &Score) -> Result<()> {
+fn print(score: &Score, bytes_read: Option<u64>) -> Result<()> {
     let mut rows = vec![
         ("tokens scored", score.tokens.to_string()),
         ("perplexity", format!("{:.4}", score.perplexity)),
@@ -91,5 +104,6 @@ fn print(score: &Score) -> Result<()> {
             ("same top token", percent(Some(base.top1))),
         ]);
     }
+    rows.extend(bytes_read.map(|bytes| ("bytes read", format_size(bytes))));
     output::table(&rows)
 }

@@ -187,6 +187,23 @@ fn the_base_of_a_perplexity_keeps_32_bits_whatever_the_model_has() {
 }
 
 #[test]
+fn a_preference_for_cached_experts_is_announced_and_measured_against_a_base_without_it() {
+    let sandbox = Sandbox::new();
+    sandbox
+        .waste(&["run", "m", "Hi", "-n=1", "-q", "--prefer-cached=0.5"])
+        .fails(0, "0.5 is lossy");
+    sandbox.waste(&["synth", "tiny-granite", "g"]).succeeds();
+    fs::write(sandbox.path("text"), "The tide comes in twice a day. ".repeat(3)).unwrap();
+    let args = ["perplexity", "g", "--file=text", "--ctx=32", "--base=g", "--precision=exact"];
+    let [plain, preferring] = ["--chunk=1", "--prefer-cached=10"]
+        .map(|how| sandbox.waste(&args).args(["--json", "--expert-cache=150K", how]).json());
+    assert_eq!(preferring["base_perplexity"], plain["base_perplexity"]);
+    assert!(plain["kl"].as_f64() < preferring["kl"].as_f64(), "{plain} {preferring}");
+    let whole = sandbox.waste(&args).args(["--json", "--expert-cache=1G", "--chunk=1"]).json();
+    assert!(whole["bytes_read"].as_u64() < plain["bytes_read"].as_u64(), "{whole} {plain}");
+}
+
+#[test]
 fn variables_ask_for_routes_and_a_profile() {
     let sandbox = Sandbox::new();
     let mut run = sandbox.waste(&["run", "m", "ab", "--raw", "-n", "2"]);

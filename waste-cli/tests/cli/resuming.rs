@@ -42,9 +42,13 @@ impl Case {
 
     /// Sends `signal` to a run once it has saved a batch, and returns how it ends and its notices.
     fn interrupt(&self, signal: &str) -> (ExitStatus, String) {
+        self.interrupt_with(signal, &[])
+    }
+
+    fn interrupt_with(&self, signal: &str, more: &[&str]) -> (ExitStatus, String) {
         let ((mut reader, mut writer), saves) = (io::pipe().unwrap(), self.saves());
         let mut run = self.run(&["--session=s"]);
-        run.env("WASTE_DUMP_ROUTE", "/dev/stdout").stderr(Stdio::piped());
+        run.args(more).env("WASTE_DUMP_ROUTE", "/dev/stdout").stderr(Stdio::piped());
         run.stdout(writer.try_clone().unwrap());
         thread::spawn(move || writer.write_all(&vec![0; PIPE_BYTES]));
         let mut child = run.spawn().unwrap();
@@ -111,6 +115,20 @@ fn work_that_is_not_used_is_named_with_the_cause() {
             format!("tokens of unfinished work are not used, since they were computed {cause}");
         assert!(notices.contains(&warning), "{notices}");
         assert!(!notices.contains("resuming") && !notices.contains("going on"), "{notices}");
+    }
+}
+
+#[test]
+fn work_with_a_preference_for_cached_experts_goes_on_only_with_the_same() {
+    let case = Case::new("tiny-granite");
+    case.interrupt_with("KILL", &["--prefer-cached=0.5"]);
+    let saved = fs::read(case.0.path("s")).unwrap();
+    for (bonus, goes_on) in [("0", false), ("0.5", true)] {
+        fs::write(case.0.path("s"), &saved).unwrap();
+        let mut run = case.run(&["--session=s", "--prefer-cached", bonus]);
+        let notices = String::from_utf8(run.exits(0).stderr).unwrap();
+        assert_eq!(notices.contains("resuming"), goes_on, "{notices}");
+        assert_eq!(notices.contains("computed with --prefer-cached 0.5"), !goes_on, "{notices}");
     }
 }
 

@@ -199,6 +199,7 @@ fn start_compute(
         .filter(|_| is_granted(sizes.engine.memory(plan.threads)));
     let mut scratch = scratch.ok_or_else(refused)?;
     scratch.moe.top_k = plan.experts_per_token;
+    scratch.moe.preference.deviations = plan.prefer_cached();
     let engine = Engine::new(backend, plan.threads, sizes.engine, bind);
     Ok((engine.map_err(|cause| waste_io::Error::Spawn { cause })?, scratch))
 }

@@ -15,9 +15,6 @@ use super::scratch::Scratch;
 use crate::compute::{Context, MAX_DECODE_TOKENS};
 use crate::weights::banks::Banks;
 
-/// With this many choices for each expert, a batch leaves out so few that all are read ahead.
-const DENSE_CHOICES: usize = 4;
-
 /// Starts reading the experts that hash routers in `layers` will give to the tokens of `batch`.
 pub(super) fn announce_hashed(
     layers: &[Layer],
@@ -48,11 +45,11 @@ impl Layer {
         let Some(moe) = self.guessed_moe().filter(|_| cache.wants_prediction(self.number)) else {
             return;
         };
-        let (experts, top_k) = (moe.experts(), s.moe.top_k);
         if cx.tokens <= MAX_DECODE_TOKENS {
-            let count = cache.lookahead().min(cx.tokens * top_k);
+            let count = cache.lookahead().min(cx.tokens * s.moe.top_k);
+            s.moe.preference.look(self.number, |cached| cache.mark_cached(self.number, cached));
             cache.predict(self.number, self.guess(moe, Distance::Near, cx, count, s));
-        } else if cx.tokens * top_k >= DENSE_CHOICES * experts {
+        } else if s.moe.reads_every_expert(cx.tokens) {
             cache.read_ahead(self.number);
         }
     }
@@ -69,6 +66,8 @@ impl Layer {
             cx.tokens <= MAX_DECODE_TOKENS && previous.reads.wants_early_prediction(self.number);
         if let Some(moe) = self.guessed_moe().filter(|_| wanted) {
             let count = previous.lookahead.min((cx.tokens * s.moe.top_k).div_ceil(2));
+            let mark = |cached: &mut [bool]| previous.reads.mark_cached(self.number, cached);
+            s.moe.preference.look(self.number, mark);
             previous.reads.predict(self.number, self.guess(moe, Distance::Far, cx, count, s));
         }
     }

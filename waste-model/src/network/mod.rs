@@ -16,6 +16,7 @@ mod moe;
 mod ngram;
 mod norm;
 mod pause;
+mod preference;
 pub mod probe;
 mod residual;
 mod router;
@@ -172,6 +173,7 @@ impl Network {
             if first == 0 {
                 cache.advance(tokens);
             }
+            scratch.moe.start_batch(tokens);
             lookahead::announce_hashed(&self.layers[first..], &batch, scratch.moe.top_k, cache);
             if first == 0 {
                 let ids =

@@ -3,6 +3,7 @@
 use waste_format::model as spec;
 use waste_kernels::Backend;
 
+use super::preference::Bonus;
 use crate::weights::trunk::TrunkLoader;
 use crate::{Error, Result};
 
@@ -109,6 +110,16 @@ impl Router {
         ratings
     }
 
+    /// Lets cached experts gain on the others in the `ratings` that [`rate`](Self::rate) gave for
+    /// `scores`. The groups have been chosen by then.
+    pub fn prefer(&self, bonus: Bonus, scores: &[f32], ratings: &mut [f32]) {
+        // A selection bias is added to the scores, so beside one the bonus is in their units too.
+        match (self.kind, &self.bias) {
+            (RouterKind::Softmax, None) => bonus.apply_to_logits(scores, ratings),
+            _ => bonus.apply(scores, ratings),
+        }
+    }
+
     /// The weight of each chosen expert, from the scores that [`rate`](Self::rate) left.
     pub fn weigh(&self, backend: Backend, scores: &[f32], chosen: &[u32], weights: &mut [f32]) {
         for (weight, &expert) in weights.iter_mut().zip(chosen) {
@@ -213,6 +224,52 @@ mod tests {
                 prop_assert_eq!(chosen[i], expert);
                 prop_assert!((f64::from(weights[i]) - weight).abs() < 1e-5);
             }
+        }
+    }
+
+    /// The choice of three experts, and their weights, if only the last expert is cached.
+    fn preferring(router: &Router, logits: &[f32], deviations: f32) -> ([u32; 3], [f32; 3]) {
+        let cached = Vec::from_iter((1..=logits.len()).map(|number| number == logits.len()));
+        let (mut scores, mut scratch) = (logits.to_vec(), vec![0.0; 2 * logits.len()]);
+        let (mut chosen, mut weights) = ([0; 3], [0.0; 3]);
+        let ratings = router.rate(Backend::best(), &mut scores, &mut scratch);
+        router.prefer(Bonus { deviations, cached: &cached }, &scores, ratings);
+        best(ratings, &mut chosen);
+        router.weigh(Backend::best(), &scores, &chosen, &mut weights);
+        (chosen, weights)
+    }
+
+    fn plain(kind: RouterKind) -> Router {
+        Router { kind, logit_bias: None, bias: None, groups: None, renormalize: false, scale: 1.0 }
+    }
+
+    #[test]
+    fn a_cached_expert_wins_within_its_bonus_and_keeps_its_true_weight() {
+        let (logits, total) = ([3.0, 2.0, 1.0, 0.0], (0..4).map(|l| (l as f32).exp()).sum::<f32>());
+        let biased = |kind| Router { bias: Some(vec![0.0, 0.0, 0.0, -0.01]), ..plain(kind) };
+        // Each gap is that between the last two ratings, over the standard deviation, worked by hand.
+        for (router, gap, weight) in [
+            (plain(RouterKind::Softmax), 1.0 / 1.118, 1.0 / total),
+            (plain(RouterKind::TopKSoftmax), 1.0 / 1.118, 1.0 / (total - 1f32.exp())),
+            (biased(RouterKind::Softmax), 0.0651 / 0.2394, 1.0 / total),
+            (biased(RouterKind::Sigmoid), 0.2411 / 0.1732, 0.5),
+            (plain(RouterKind::SqrtSoftplus), 0.3134 / 0.3414, 2f32.ln().sqrt()),
+        ] {
+            assert_eq!(preferring(&router, &logits, 0.98 * gap).0, [0, 1, 2]);
+            for deviations in [1.02 * gap, 10.0] {
+                let (chosen, weights) = preferring(&router, &logits, deviations);
+                assert_eq!(chosen, [0, 1, 3]);
+                assert!((weights[2] - weight).abs() < 1e-5);
+            }
+        }
+    }
+
+    #[test]
+    fn no_bonus_opens_an_excluded_group() {
+        for kind in [RouterKind::Softmax, RouterKind::Sigmoid] {
+            let router = Router { groups: Some(Groups { count: 2, keep: 1 }), ..plain(kind) };
+            let (chosen, _) = preferring(&router, &[1.0, 3.0, 2.0, -200.0, -200.0, 0.9], 10.0);
+            assert_eq!(chosen, [1, 2, 0]);
         }
     }
 

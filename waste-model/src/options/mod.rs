@@ -32,12 +32,25 @@ pub(crate) enum CheckPolicy {
     EveryRead,
 }
 
+/// The bonus of cached experts, in thousandths of a standard deviation, as stored state names it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct CacheBonus(pub u16);
+
+impl CacheBonus {
+    pub const OFF: Self = Self(0);
+
+    pub fn deviations(self) -> f32 {
+        f32::from(self.0) / 1000.0
+    }
+}
+
 /// How a model is opened.
 ///
 /// Only [`precision`](Self::precision), [`kv_bits`](Self::kv_bits), [`backend`](Self::backend) and
 /// [`chunk`](Self::chunk) can change a logit, and only by rounding. The others leave every bit as
 /// it is, except that [`max_patches`](Self::max_patches) changes what is seen of an image, and
-/// [`experts_per_token`](Self::experts_per_token) what is used of the model.
+/// [`experts_per_token`](Self::experts_per_token) and [`prefer_cached`](Self::prefer_cached) what is
+/// used of the model.
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct Options {
@@ -64,6 +77,7 @@ pub struct Options {
     pub(crate) mirrors: Vec<PathBuf>,
     pub(crate) no_drafts: bool,
     experts_per_token: usize,
+    prefer_cached: f32,
     read_timeout: Option<Duration>,
     pub(crate) read_limit: u64,
     pub(crate) most_cache: Option<u64>,
@@ -100,6 +114,16 @@ impl Options {
     /// as many as the model was trained with. A hash router runs the first experts of the token's row.
     pub fn experts_per_token(self, experts_per_token: usize) -> Self {
         Self { experts_per_token, ..self }
+    }
+
+    /// Lets a router's near ties go to experts that are already cached, which reads less and gives worse
+    /// answers. **The output then depends on the cache**, and so differs from run to run.
+    ///
+    /// For the choice alone, a cached expert gains so many standard deviations of the token's router
+    /// scores: from 0.001 to 10, to three decimals. The default, 0, is off. A token's best two experts
+    /// always stay. Hash routers, and batches that read every expert anyway, are left as they are.
+    pub fn prefer_cached(self, deviations: f32) -> Self {
+        Self { prefer_cached: deviations, ..self }
     }
 
     /// Bytes of the budget that the caller keeps for data of its own. They raise the floor.
@@ -286,6 +310,15 @@ impl Options {
                 ),
             }),
         }
+    }
+
+    pub(crate) fn cache_bonus(&self) -> Result<CacheBonus> {
+        let given = self.prefer_cached;
+        if given == 0.0 || (0.001..=10.0).contains(&given) {
+            return Ok(CacheBonus((given * 1000.0).round() as u16));
+        }
+        let reason = format!("is {given}; use a number from 0.001 to 10, or 0 for none");
+        Err(Error::Option { name: "prefer_cached", reason })
     }
 
     /// The options that decide how fast a layer runs, for timing a slice in place of the model.

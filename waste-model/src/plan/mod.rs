@@ -18,6 +18,7 @@ use self::context::ContextLimits;
 use self::shares::{MemoryDemand, TokenCount};
 use crate::compute::MAX_DECODE_TOKENS;
 use crate::network::{Architecture, Scratch};
+use crate::options::CacheBonus;
 use crate::state::Footprint;
 use crate::weights::trunk::{self, Splits};
 use crate::{Error, KvBits, Options, Result, Sampler, images};
@@ -118,6 +119,7 @@ pub struct Plan {
     pub row_cache_bytes: u64,
     /// The positions whose embeddings fit beside a full session. With vision they are at least the floor's.
     pub(crate) image_positions: usize,
+    pub(crate) cache_bonus: CacheBonus,
     may_stream: bool,
     limits: ContextLimits,
     /// Which of the [`Splits`] of the trunk is in force.
@@ -138,6 +140,11 @@ impl Plan {
         let tokenizer = typical_tokenizer_bytes(manifest);
         let tower = images::predicted_config(manifest, options);
         Self::new(manifest, tokenizer, tower.as_ref(), options, Ram::detect())
+    }
+
+    /// How far routers [prefer cached experts](Options::prefer_cached); 0 if they do not.
+    pub fn prefer_cached(&self) -> f32 {
+        self.cache_bonus.deviations()
     }
 
     pub(crate) fn new(
@@ -262,6 +269,7 @@ impl Plan {
             batch_tokens: shares.batch_tokens,
             draft_tokens: shares.draft_tokens,
             experts_per_token: top_k,
+            cache_bonus: options.cache_bonus()?,
             threads,
             spare_bytes: ceiling.saturating_sub(floor_bytes),
             surplus_bytes: ceiling.saturating_sub(everything),

@@ -14,6 +14,7 @@ mod growth;
 mod images;
 mod integrity;
 mod placement;
+mod preference;
 mod prefixes;
 mod qwen3_moe;
 mod qwen3_next;

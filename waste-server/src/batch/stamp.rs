@@ -59,13 +59,18 @@ impl Stamper {
         let Settings { system, template_variables, thinking, effort, parse_special, .. } = settings;
         let sampling = (settings.sampling)(Sampling::default());
         let defaults = (sampling, system, template_variables, thinking, effort, parse_special);
+        let mut defaults = format!("{defaults:?}");
+        // So no run goes on from replies that were begun with another preference for cached experts.
+        if budget.plan.prefer_cached() > 0.0 {
+            defaults += &format!(" {}", budget.plan.prefer_cached());
+        }
         let (limits, takes_images) = (budget.limits, budget.plan.decoding_bytes > 0);
         let sizes = (limits.context, limits.body_bytes(), limits.constraint_bytes);
         let all = (sizes, settings.max_tokens, takes_images, env!("CARGO_PKG_VERSION"));
         Ok(Self {
             model,
             shard,
-            defaults: Digest::of(format!("{defaults:?}")),
+            defaults: Digest::of(defaults),
             line_bytes: limits.body_bytes(),
             reads_files: settings.local_images,
             limits: Digest::of(format!("{all:?}")),

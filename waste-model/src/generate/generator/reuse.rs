@@ -1,6 +1,7 @@
 //! How a prompt is cut into batches, and how much of the work on an earlier one it can use.
 
 use crate::compute::MAX_DECODE_TOKENS;
+use crate::options::CacheBonus;
 use crate::persist::session_file::layout::Rounding;
 use crate::persist::session_file::unfinished::{Outline, SavedWork};
 use crate::state::ImagePlace;
@@ -37,7 +38,12 @@ impl<'a> Prompt<'a> {
             start,
             tokens,
             images: session.image_places(start),
-            rounding: Rounding { is_exact, experts_per_token: plan.experts_per_token, step },
+            rounding: Rounding {
+                is_exact,
+                experts_per_token: plan.experts_per_token,
+                cache_bonus: plan.cache_bonus,
+                step,
+            },
             batch_tokens: plan.batch_tokens,
             can_rewind: session.can_rewind(),
         }
@@ -91,13 +97,18 @@ impl<'a> Prompt<'a> {
             0 if !reuse.with_pause => work.paused.len(),
             finished => finished,
         };
-        let Rounding { is_exact, experts_per_token, .. } = work.rounding;
+        let Rounding { is_exact, experts_per_token, cache_bonus, .. } = work.rounding;
         let cause = if is_exact != self.rounding.is_exact {
             format!("with --precision {}", if is_exact { "exact" } else { "fast" })
         } else if saved.bits() != bits {
             format!("with --kv-bits {}", saved.bits().bits())
         } else if experts_per_token != self.rounding.experts_per_token {
             format!("with --experts-per-token {experts_per_token}")
+        } else if cache_bonus != self.rounding.cache_bonus {
+            match cache_bonus {
+                CacheBonus::OFF => "without --prefer-cached".into(),
+                bonus => format!("with --prefer-cached {}", bonus.deviations()),
+            }
         } else if saved.suits && self.continues(work) && self.tokens.len() > work.done.len() {
             "in batches of another size, which --chunk and --budget set".into()
         } else {

@@ -18,12 +18,16 @@ use super::architecture::Architecture;
 use super::batch::Batch;
 use super::mlp::Mlp;
 use super::norm::RmsNorm;
+use super::preference::Preference;
 use super::router::{ExpertTable, Router, RouterKind, best};
 use crate::compute::{Arena, Context, MAX_DECODE_TOKENS, Phase, ScratchSizes};
 use crate::weights::banks::Banks;
 use crate::weights::formats::{ExpertFormat, ExpertViewer};
 use crate::weights::trunk::{TrunkLoader, Weight};
 use crate::{Observer, Result, Route};
+
+/// With this many choices for each expert, a batch leaves out so few that all are read ahead.
+const DENSE_CHOICES: usize = 4;
 
 /// What the routed experts of a layer are given, token by token.
 #[derive(Debug, Default)]
@@ -64,6 +68,8 @@ struct Latent {
 pub(crate) struct MoeScratch {
     /// The experts that a token uses, which may be lowered from the model's.
     pub top_k: usize,
+    pub preference: Preference,
+    experts: usize,
     /// For each token, its experts and their weights.
     chosen: Vec<u32>,
     weights: Vec<f32>,
@@ -75,13 +81,15 @@ pub(crate) struct MoeScratch {
 
 impl MoeScratch {
     pub fn bytes(moe: &spec::Moe, format: &dyn ExpertFormat, tokens: usize) -> usize {
-        let lists = 16 * tokens * moe.top_k + (32 + size_of::<Demand>()) * moe.experts;
+        let lists = 16 * tokens * moe.top_k + (33 + size_of::<Demand>()) * moe.experts;
         lists + ExpertBuffers::bytes(moe, format, tokens)
     }
 
     pub fn new(moe: &spec::Moe, format: &dyn ExpertFormat, tokens: usize) -> Self {
         Self {
             top_k: moe.top_k,
+            preference: Preference::new(moe.experts),
+            experts: moe.experts,
             chosen: vec![0; tokens * moe.top_k],
             weights: vec![0.0; tokens * moe.top_k],
             guesses: Vec::with_capacity(moe.experts),
@@ -89,6 +97,15 @@ impl MoeScratch {
             assignments: Assignments::new(moe, tokens),
             buffers: ExpertBuffers::new(moe, format, tokens),
         }
+    }
+
+    pub fn start_batch(&mut self, tokens: usize) {
+        self.preference.start_batch(self.reads_every_expert(tokens));
+    }
+
+    /// Whether a batch of `tokens` needs so many experts that each layer is read whole.
+    pub fn reads_every_expert(&self, tokens: usize) -> bool {
+        tokens > MAX_DECODE_TOKENS && tokens * self.top_k >= DENSE_CHOICES * self.experts
     }
 
     pub fn forget_guesses(&mut self) {
@@ -169,6 +186,9 @@ impl Moe {
         arena: &mut Arena,
         s: &mut MoeScratch,
     ) -> ExpertReads<'c> {
+        if self.table.is_none() {
+            s.preference.look(self.layer, |cached| cache.mark_cached(self.layer, cached));
+        }
         self.route(cx, batch, x, arena, s);
         // Waves free their slots as a whole, so large ones would leave the readers without any.
         let kind = request_kind(cx.tokens);
@@ -273,21 +293,21 @@ impl Moe {
                 chosen.copy_from_slice(table.experts(token.id(), s.top_k));
             }
         }
+        let bonus = s.preference.bonus(self.layer);
         let routes = s.chosen.chunks_mut(s.top_k).zip(s.weights.chunks_mut(s.top_k));
         cx.engine.for_each(logits.chunks_mut(experts).zip(routes), |worker, (scores, route)| {
             let (chosen, weights) = route;
             let ratings = self.router.rate(backend, scores, &mut worker.floats);
             if self.table.is_none() {
+                if let Some(bonus) = bonus {
+                    self.router.prefer(bonus, scores, ratings);
+                }
                 best(ratings, chosen);
             }
             self.router.weigh(backend, scores, chosen, weights);
         });
         s.assignments.group(&s.chosen[..cx.tokens * s.top_k], s.top_k);
         cx.profiler.lap(Phase::Routing);
-    }
-
-    pub fn experts(&self) -> usize {
-        self.logits.rows()
     }
 
     /// The table of a hash router, whose choices need no guess.
@@ -310,8 +330,11 @@ impl Moe {
         let (highest, room) = s.ratings.split_at_mut(experts);
         highest.fill(f32::NEG_INFINITY);
         for scores in logits.chunks_mut(experts) {
-            for (highest, rating) in highest.iter_mut().zip(self.router.rate(backend, scores, room))
-            {
+            let ratings = self.router.rate(backend, scores, room);
+            if let Some(bonus) = s.preference.bonus(self.layer) {
+                self.router.prefer(bonus, scores, ratings);
+            }
+            for (highest, rating) in highest.iter_mut().zip(ratings) {
                 *highest = highest.max(*rating);
             }
         }

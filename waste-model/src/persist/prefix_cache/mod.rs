@@ -26,6 +26,7 @@ pub use self::key::PrefixKey;
 pub use self::pending::PendingSave;
 use self::store::{Content, EntryStore};
 use crate::images::ImageEncoder;
+use crate::options::CacheBonus;
 use crate::state::{Identity, StateSnapshot};
 use crate::{Error, KvBits, Loan, Logits, Model, Observer, Plan, Precision, Result, Session};
 
@@ -120,6 +121,9 @@ impl Prefixes {
         let mut seed = key::hash(&[&fingerprint, &[is_exact.into()]]);
         if top_k < model.manifest().model().moe().top_k {
             seed = key::hash(&[&seed, &(top_k as u64).to_le_bytes()]);
+        }
+        if let CacheBonus(bonus @ 1..) = model.plan().cache_bonus {
+            seed = key::hash(&[&seed, &bonus.to_le_bytes()]);
         }
         let mut store = EntryStore::default();
         (store.folder, store.entries) = (Some(folder), entries);

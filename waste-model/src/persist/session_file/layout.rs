@@ -8,6 +8,7 @@ use std::ops::Range;
 
 use super::MAGIC;
 use crate::KvBits;
+use crate::options::CacheBonus;
 use crate::persist::invalid;
 use crate::state::{Digest, ImagePlace};
 
@@ -90,6 +91,7 @@ pub(super) struct Unfinished {
 pub(crate) struct Rounding {
     pub is_exact: bool,
     pub experts_per_token: usize,
+    pub cache_bonus: CacheBonus,
     /// The size of the batches if that changes the bits, and else 1.
     pub step: usize,
 }
@@ -117,8 +119,10 @@ impl Index {
             self.unfinished.as_slice(),
             |out, Unfinished { record, start, rounding, pause }| {
                 out.record(record);
-                let Rounding { is_exact, experts_per_token, step } = *rounding;
-                out.counts(&[*start, is_exact.into(), experts_per_token, step]);
+                let Rounding { is_exact, experts_per_token, cache_bonus, step } = *rounding;
+                // A reader that knows of no bonus sees other experts a token, and starts over.
+                let routing = experts_per_token | (usize::from(cache_bonus.0) << 16);
+                out.counts(&[*start, is_exact.into(), routing, step]);
                 out.blob(pause);
             },
         );
@@ -130,9 +134,11 @@ impl Index {
         let mut source = Decoder { rest, file_len };
         let turn = source.record()?;
         let mut unfinished = source.list(|source| {
-            let (record, [start, is_exact, experts_per_token, step]) =
-                (source.record()?, source.counts()?);
-            let rounding = Rounding { is_exact: is_exact == 1, experts_per_token, step };
+            let (record, [start, is_exact, routing, step]) = (source.record()?, source.counts()?);
+            let (experts_per_token, cache_bonus) =
+                (routing & 0xFFFF, CacheBonus((routing >> 16) as u16));
+            let rounding =
+                Rounding { is_exact: is_exact == 1, experts_per_token, cache_bonus, step };
             Ok(Unfinished { record, start, rounding, pause: source.blob()? })
         })?;
         let is_whole = unfinished.len() < 2 && source.rest.is_empty();

@@ -74,6 +74,16 @@ fn files(dir: &Path) -> Vec<PathBuf> {
     all.filter(|path| path.extension().is_some_and(|end| end == "prefix")).collect()
 }
 
+#[test]
+fn checkpoints_are_tied_to_the_preference_for_cached_experts() {
+    let ((dir, _), folder, tokens) = (exact(Shape::TinyGranite), tempdir().unwrap(), ids(9, 1));
+    let reused = [0.5, 0.0, 0.25, 0.5, 0.0].map(|bonus| {
+        let model = Model::open(&dir, &Options::default().threads(1).prefer_cached(bonus)).unwrap();
+        run(&model, &mut on_disk(&model, &folder), &tokens, &[]).0
+    });
+    assert_eq!(reused, [0, 0, 0, 9, 9]);
+}
+
 /// Lets one layer through.
 struct OneLayer(usize);
 

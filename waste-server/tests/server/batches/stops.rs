@@ -51,6 +51,16 @@ fn unfinished_replies_outlast_another_model_another_shard_and_an_empty_input() {
 }
 
 #[test]
+fn replies_begun_with_a_preference_for_cached_experts_start_anew_without_it() {
+    let mut job = job_without_limits();
+    job.options = exact().prefer_cached(0.5);
+    stop(&job);
+    assert_eq!(job.open().unwrap().status().resumed_lines, 2);
+    job.options = exact();
+    assert_eq!(job.open().unwrap().status().resumed_lines, 0);
+}
+
+#[test]
 fn a_folder_of_checkpoints_spares_a_stopped_batch_its_prompts() {
     let mut job = job_without_limits();
     job.settings = job.settings.clone().state_dir(job.path("state"));
