@@ -35,6 +35,7 @@ fn main() {
     for (name, layers, experts, slots, readers) in [
         ("hits", 26, 256, 26 * 256, 3),
         ("misses among 100,000 slots", 128, 1024, 100_000, 0),
+        ("misses among 50,000 slots", 93, 896, 50_000, 0),
         ("misses through readers", 26, 256, 208, 3),
     ] {
         let shape = Shape { layers, experts, record_bytes: 4096, slots };

@@ -27,8 +27,9 @@ pub struct Shape {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Policy {
-    /// Evict the expert that is chosen least often. A choice loses half its weight every 8 tokens,
-    /// and an expert's count is kept after it is evicted.
+    /// Evict the expert that is chosen least often, going by both the last few tokens and the last
+    /// few dozen. An expert counts up to double if its layer comes soon, and its history is kept
+    /// after it is evicted.
     #[default]
     Frequency,
     /// Evict the expert that was chosen longest ago.

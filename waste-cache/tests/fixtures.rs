@@ -44,7 +44,8 @@ fn kimi_routing_gives_the_hit_rates_of_an_independent_simulation() {
     let layers = |line| serde_json::from_str::<serde_json::Value>(line).unwrap()["layers"].take();
     let trace: Vec<_> =
         text.lines().map(|line| serde_json::from_value(layers(line)).unwrap()).collect();
-    let expected = [(Policy::Frequency, [22., 33., 45., 53.]), (Policy::Lru, [0., 23., 42., 53.])];
+    let expected =
+        [(Policy::Frequency, [22.0, 32.3, 46.2, 54.7]), (Policy::Lru, [0., 23., 42., 53.])];
     for (policy, percents) in expected {
         // Half, one, two and three times the 26 × 8 experts that a token uses.
         for (slots, percent) in [104, 208, 416, 624].into_iter().zip(percents) {

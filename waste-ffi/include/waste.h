@@ -213,7 +213,7 @@ typedef struct waste_sampling {
 // Another process has the container open exclusively.
 #define WASTE_E_BUSY -8
 
-// Evicts the least frequently used expert, and among equals the least recently used.
+// Evicts the least frequently used expert, with recent uses counting most.
 #define WASTE_CACHE_LFRU 0
 
 // Evicts the least recently used expert.

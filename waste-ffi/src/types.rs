@@ -9,7 +9,7 @@ use crate::boundary::Out;
 
 /// How the cache chooses an expert to evict.
 pub type waste_cache_policy = c_int;
-/// Evicts the least frequently used expert, and among equals the least recently used.
+/// Evicts the least frequently used expert, with recent uses counting most.
 pub const WASTE_CACHE_LFRU: waste_cache_policy = 0;
 /// Evicts the least recently used expert.
 pub const WASTE_CACHE_LRU: waste_cache_policy = 1;

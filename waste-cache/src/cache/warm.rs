@@ -7,8 +7,8 @@ use crate::state::Phase;
 use crate::{ExpertCache, Fault, HotEntry, Hotlist, Reads, Source};
 
 /// The hottest listed expert starts as if this many tokens had just chosen it, so that the live
-/// conversation outweighs the list within a few half-lives.
-const TOP_HEAT: f64 = 4.0;
+/// conversation outweighs the list within a few dozen tokens.
+const TOP_TOKENS: usize = 4;
 
 impl<S: Source> ExpertCache<S> {
     /// Lists the experts that are in the cache and that some token has chosen, hottest first. For
@@ -60,8 +60,7 @@ impl<S: Source> ExpertCache<S> {
         // Coldest first, so that the hottest is also the most recent.
         wanted.sort_by_key(|&(key, hits)| (hits, Reverse(key)));
         for &(key, hits) in &wanted {
-            let (layer, _) = state.usage.layer_and_expert(key);
-            state.usage.credit(layer, key, TOP_HEAT * f64::from(hits) / f64::from(top), hits);
+            state.usage.credit(key, hits as f32 / top as f32, TOP_TOKENS, hits);
         }
         drop(state);
 

@@ -4,10 +4,12 @@
 //! evicted nothing, and withdrawing it costs nothing.
 
 mod announced;
+mod chances;
 mod in_flight;
 mod lending;
 mod lookahead;
 mod prefetch;
+mod ranking;
 mod request;
 mod slots;
 mod usage;
@@ -15,19 +17,21 @@ mod usage;
 use waste_io::AlignedBuf;
 
 use self::announced::Announced;
+use self::chances::Chances;
 use self::in_flight::InFlight;
 pub(crate) use self::in_flight::{Job, TIMEOUT_STEPS};
 use self::lending::Lending;
 use self::lookahead::Lookahead;
 use self::prefetch::Prefetch;
+use self::ranking::Ranking;
 pub(crate) use self::request::Delivery;
 use self::request::Request;
 pub use self::request::{Demand, Kind};
 pub(crate) use self::slots::Phase;
 use self::slots::Slots;
-use self::usage::{ExpertUsage, Key, Usage};
+use self::usage::{ExpertUsage, Key, Usage, priority_of};
 use crate::sync::Instant;
-use crate::{Options, Shape, Stats};
+use crate::{Options, Policy, Shape, Stats};
 
 /// The whole state of a cache. `E` is the error of its source.
 pub(crate) struct State<E> {
@@ -62,7 +66,10 @@ impl<E> State<E> {
         let readers = options.reader_count(shape.record_bytes);
         Self {
             usage: Usage::new(&shape, options.policy),
-            slots: Slots::new(memory.split(shape.record_bytes)),
+            slots: Slots::new(
+                memory.split(shape.record_bytes),
+                Ranking::new(&shape, options.policy),
+            ),
             stats: Stats::default(),
             readers,
             closing: false,
@@ -83,8 +90,27 @@ impl<E> State<E> {
     }
 
     pub fn advance(&mut self, tokens: usize) {
-        if self.usage.advance(tokens) {
-            self.slots.rerank(&self.usage);
+        // A layer that the last batch did not reach has not aged for it yet.
+        (0..self.shape.layers).for_each(|layer| self.age(layer));
+        self.usage.chances.advance(tokens);
+    }
+
+    /// Brings the order of eviction up to date for a request of this layer.
+    fn visit(&mut self, layer: usize) {
+        assert!(layer < self.shape.layers, "the cache has no layer {layer}");
+        self.slots.ranking.visit(layer);
+        self.age(layer);
+        if self.usage.renew_epoch() {
+            for layer in 0..self.shape.layers {
+                let keys = (0..self.shape.experts as u32).map(|id| self.usage.key(layer, id));
+                self.slots.ranking.rerank(layer, keys.map(|key| self.usage.priority(key)));
+            }
+        }
+    }
+
+    fn age(&mut self, layer: usize) {
+        if self.usage.chances.age(layer) && self.usage.policy == Policy::Frequency {
+            self.slots.ranking.rerank(layer, self.usage.chances.of_layer(layer).map(priority_of));
         }
     }
 
@@ -128,11 +154,46 @@ impl Shape {
         // Each expert of a layer may have an entry in the request's lists of misses and of
         // arrivals, in the wave, and among the guesses.
         const PER_REQUESTED: usize = 32 + size_of::<(usize, u32, AlignedBuf)>();
-        const PER_EXPERT: usize = size_of::<ExpertUsage>() + size_of::<Key>();
-        let per_layer = self.experts.saturating_mul(PER_EXPERT).saturating_add(16);
+        const PER_EXPERT: usize =
+            size_of::<ExpertUsage>() + size_of::<Key>() + Chances::BYTES_PER_EXPERT;
+        let per_layer = self
+            .experts
+            .saturating_mul(PER_EXPERT)
+            .saturating_add(size_of::<u32>() + Chances::BYTES_PER_LAYER)
+            .saturating_add(Ranking::bytes_per_layer(self.experts));
         [(self.layers, per_layer), (self.slots, Slots::BYTES_EACH), (self.experts, PER_REQUESTED)]
             .into_iter()
             .map(|(count, each)| (count as u64).saturating_mul(each as u64))
             .fold(FIXED as u64, u64::saturating_add)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn lru_keeps_its_order_when_the_clock_outgrows_a_priority() {
+        // In tests, the state asks the model checker for its thread and its time.
+        shuttle::check_random(run_lru_past_the_range_of_a_priority, 1);
+    }
+
+    fn run_lru_past_the_range_of_a_priority() {
+        let shape = Shape { layers: 2, experts: 40, record_bytes: 4096, slots: 3 };
+        let options = Options::default().policy(Policy::Lru);
+        let mut state = State::<()>::new(shape, &options, AlignedBuf::zeroed(3 * 4096).unwrap());
+        let mut keys = std::collections::VecDeque::new();
+        for turn in 0..60 {
+            state.usage.clock += 1 << 27;
+            let (layer, expert) = (turn % 2, 39 - turn as u32 / 2);
+            state.open(layer, &[Demand { expert, tokens: 1 }], Kind::Decode);
+            let job = state.start().unwrap();
+            state.finish(job, Ok(()));
+            state.close();
+            keys.push_back(state.usage.key(layer, expert));
+            if keys.len() == 3 {
+                assert_eq!(state.slots.victim(&state.usage), keys.pop_front(), "turn {turn}");
+            }
+        }
     }
 }

@@ -12,8 +12,8 @@ use super::usage::Key;
 use crate::sync::{ThreadId, current_thread};
 use crate::{Fault, ReadError};
 
-/// How many times hotter than the victim a long prompt's expert must be to stay. The victim may
-/// belong to a later layer, whose heat this batch has halved and not yet renewed.
+/// How many times hotter than the victim a long prompt's expert must be to stay. The prompt's
+/// choices say less about the reply than the reply's own did.
 const ADMISSION_RATIO: f64 = 2.0;
 
 /// One expert of a request.
@@ -73,6 +73,7 @@ impl<E> Request<E> {
 
 impl<E> State<E> {
     pub fn open(&mut self, layer: usize, demands: &[Demand], kind: Kind) {
+        self.visit(layer);
         let start = self.usage.clock;
         (self.request.kind, self.request.thread) = (kind, Some(current_thread()));
         for (index, demand) in (0..).zip(demands) {

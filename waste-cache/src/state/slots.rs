@@ -1,11 +1,12 @@
 //! The slots that hold records, and the order in which they are evicted.
 
 use std::cmp::Reverse;
-use std::collections::{BinaryHeap, VecDeque};
+use std::collections::VecDeque;
 use std::ops::{Index, IndexMut};
 
 use waste_io::AlignedBuf;
 
+use super::ranking::Ranking;
 use super::usage::{Key, Usage};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -48,7 +49,6 @@ pub(crate) struct Slot {
     /// Whether it holds a wrong guess, or a record that a long prompt used once. Spare slots are
     /// evicted first.
     pub spare: bool,
-    in_ranking: bool,
     in_spares: bool,
 }
 
@@ -61,26 +61,28 @@ impl Slot {
 /// All slots, with two eviction queues: `spares` in order of arrival, and `ranking` by priority.
 ///
 /// A hit touches neither queue, so their entries may be out of date. An entry is corrected when it
-/// comes to the front. Since a priority only rises, the true minimum is never hidden.
+/// comes to the front. Since a choice only raises a priority, the true minimum is never hidden.
 pub(crate) struct Slots {
     slots: Vec<Slot>,
     free: Vec<u32>,
     spares: VecDeque<u32>,
-    ranking: BinaryHeap<Reverse<(u64, u32)>>,
+    pub(super) ranking: Ranking,
 }
 
 impl Slots {
-    pub const BYTES_EACH: usize =
-        size_of::<Slot>() + 2 * size_of::<u32>() + size_of::<(u64, u32)>();
+    pub const BYTES_EACH: usize = size_of::<Slot>() + 2 * size_of::<u32>();
 
-    pub fn new(records: impl ExactSizeIterator<Item = AlignedBuf>) -> Self {
+    pub(super) fn new(
+        records: impl ExactSizeIterator<Item = AlignedBuf>,
+        ranking: Ranking,
+    ) -> Self {
         let count = records.len();
         Self {
             slots: records.map(|record| Slot { record, ..Slot::default() }).collect(),
             // Used from the lowest address up, so that huge pages are committed one by one.
             free: (0..count as u32).rev().collect(),
             spares: VecDeque::with_capacity(count),
-            ranking: BinaryHeap::with_capacity(count),
+            ranking,
         }
     }
 
@@ -139,9 +141,8 @@ impl Slots {
         if slot.spare && !slot.in_spares {
             slot.in_spares = true;
             self.spares.push_back(id);
-        } else if !slot.spare && !slot.in_ranking {
-            slot.in_ranking = true;
-            self.ranking.push(Reverse((usage.priority(slot.key), id)));
+        } else if !slot.spare {
+            self.ranking.set(slot.key, usage.priority(slot.key));
         }
     }
 
@@ -174,34 +175,21 @@ impl Slots {
     /// The expert that the policy would evict next, not counting spare slots.
     pub fn victim(&mut self, usage: &Usage) -> Option<Key> {
         loop {
-            let &Reverse((listed, id)) = self.ranking.peek()?;
-            let slot = &mut self.slots[id as usize];
-            let (evictable, priority) = (slot.is_idle() && !slot.spare, usage.priority(slot.key));
-            if evictable && priority == listed {
-                return Some(slot.key);
-            }
-            self.ranking.pop();
-            slot.in_ranking = evictable;
-            if evictable {
-                self.ranking.push(Reverse((priority, id)));
+            let (key, listed) = self.ranking.first()?;
+            if !usage.slot(key).is_some_and(|id| self[id].is_idle() && !self[id].spare) {
+                self.ranking.remove(key);
+            } else if usage.priority(key) != listed {
+                self.ranking.set(key, usage.priority(key));
+            } else {
+                return Some(key);
             }
         }
     }
 
     pub fn take_victim(&mut self, usage: &Usage) -> Option<u32> {
-        self.victim(usage)?;
-        let Reverse((_, id)) = self.ranking.pop()?;
-        self[id].in_ranking = false;
-        Some(id)
-    }
-
-    /// Recomputes every priority, in place.
-    pub fn rerank(&mut self, usage: &Usage) {
-        let mut entries = std::mem::take(&mut self.ranking).into_vec();
-        for Reverse((priority, id)) in &mut entries {
-            *priority = usage.priority(self[*id].key);
-        }
-        self.ranking = entries.into();
+        let key = self.victim(usage)?;
+        self.ranking.remove(key);
+        usage.slot(key)
     }
 }
 

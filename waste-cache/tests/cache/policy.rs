@@ -8,15 +8,19 @@ fn victims_are_those_of_a_plain_model() {
     for policy in [Policy::Frequency, Policy::Lru] {
         let (mut cache, _) = cache(12, readers(0).policy(policy));
         let (mut score, mut held, mut random) = ([0f64; 40], Vec::new(), 1u64);
-        // Long enough for the weights to be rescaled three times.
+        let (mut fast, mut slow, decay) = ([0f64; 40], [0f64; 40], 0.5f64.powf(1.0 / 32.0));
         for token in 1..3000 {
             random = random.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
             let expert = ((random >> 33) % 40).min((random >> 48) % 40) as usize;
             if policy == Policy::Lru {
                 score[expert] = f64::from(token);
             } else {
-                score.iter_mut().for_each(|score| *score *= 0.5f64.powf(1.0 / 8.0));
-                score[expert] += 1.0;
+                for other in 0..40 {
+                    let chosen = f64::from(other == expert);
+                    fast[other] = 0.5 * fast[other] + 0.5 * chosen;
+                    slow[other] = decay * slow[other] + (1.0 - decay) * chosen;
+                    score[other] = 0.25 * fast[other] + 0.75 * slow[other];
+                }
             }
             let hit = held.contains(&expert);
             if !hit {
@@ -27,6 +31,19 @@ fn victims_are_those_of_a_plain_model() {
             cache.advance(1);
             assert_eq!(decode(&mut cache, 0, [expert as u32]), u64::from(hit), "token {token}");
         }
+    }
+}
+
+#[test]
+fn among_equals_the_expert_whose_layer_comes_last_is_evicted() {
+    for current in 0..4 {
+        let (mut cache, _) = cache(4, readers(0));
+        cache.advance(1);
+        (0..4).for_each(|layer| assert_eq!(decode(&mut cache, layer, [7]), 0));
+        decode(&mut cache, current, [8]);
+        let map = cache.monitor().map(0);
+        let kept = [0, 1, 2, 3].map(|ahead| map.layer((current + ahead) % 4)[7].is_cached);
+        assert_eq!(kept, [false, true, true, true], "at layer {current}");
     }
 }
 
