@@ -29,7 +29,7 @@ fn plan_previews_what_synth_writes() {
     sandbox.waste(&["verify", "mixed"]).succeeds();
     sandbox.waste(&["run", "mixed", "hello", "--raw", "-n", "2", "--learn"]).succeeds();
     let run = sandbox.waste(&["run", "mixed", "hello", "--raw", "-n", "2"]).output().unwrap();
-    assert!(String::from_utf8_lossy(&run.stderr).contains("caches 100.0% of the experts"));
+    assert!(String::from_utf8_lossy(&run.stderr).contains("room for 100.0% of the experts"));
     sandbox.waste(&["plan", "mixed", "--fit", "1K"]).fails(1, "the least that it fits in is");
 }
 
