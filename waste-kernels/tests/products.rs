@@ -7,7 +7,7 @@ mod tile_rounding;
 use proptest::prelude::*;
 use proptest::sample::select;
 use proptest::test_runner::RngSeed;
-use support::{Format, Q4G, Q8G, Random, Stored, T2, T3, T4, VQ2R, VQ3R, VQ4P};
+use support::{Format, Q3G, Q4G, Q8G, Random, Stored, T2, T3, T4, VQ2R, VQ3R, VQ4P};
 use waste_kernels::{Backend, Engine, Form, Matrix, Method, Sizes};
 
 const METHODS: [Method; 3] = [Method::Exact, Method::Vector, Method::Tile];
@@ -15,11 +15,11 @@ const FORMATS: [Format; 16] = [
     Format::F32,
     Format::Bf16,
     Format::Mxfp4,
-    Format::Grouped { bits: 3, group: 128 },
     Format::Grouped { bits: 4, group: 6 },
     Format::Grouped { bits: 8, group: 96 },
     Format::Rvq { stages: 6, entries: 16, bits: 8 },
     Format::Rvq { stages: 3, entries: 128, bits: 8 },
+    Q3G,
     Q4G,
     Q8G,
     VQ2R,
@@ -121,6 +121,25 @@ fn long_rows_and_tall_matrices_are_summed_whole() {
     }
 }
 
+/// The number of tokens chooses between kernels with panels, without them, and on AMX. The rows cross a
+/// band, and each width ends a span in another way.
+#[test]
+fn every_kernel_for_trellis_tiles_gives_the_same_bits() {
+    let mut random = Random::new(13);
+    for (format, cols) in [(T2, 288), (T3, 160), (T4, 512)] {
+        let stored = Stored::random(format, 275, cols, &mut random);
+        let x = random.floats(70 * cols);
+        check(&stored, format, &x[..20 * cols]);
+        for backend in Backend::available().into_iter().filter(|&b| b != Backend::portable()) {
+            let all = product(backend, 1, Method::Tile, stored.matrix(), &x);
+            for tokens in (1..=17).chain([33, 64]) {
+                let some = product(backend, 2, Method::Tile, stored.matrix(), &x[..tokens * cols]);
+                assert!(all.starts_with(&some), "{backend:?} {format:?} with {tokens} tokens");
+            }
+        }
+    }
+}
+
 #[test]
 fn few_long_rows_are_shared_among_threads_without_changing_a_bit() {
     let mut random = Random::new(12);
@@ -140,7 +159,7 @@ fn few_long_rows_are_shared_among_threads_without_changing_a_bit() {
 fn no_width_of_a_released_model_leaves_the_integer_kernels() {
     let mut random = Random::new(10);
     for cols in [512, 576, 768, 1408, 1536, 2880, 7168, 10_944, 18_432] {
-        for format in [Q4G, Q8G, Format::Mxfp4, VQ2R, VQ3R, VQ4P, T2, T3, T4] {
+        for format in [Q3G, Q4G, Q8G, Format::Mxfp4, VQ2R, VQ3R, VQ4P, T2, T3, T4] {
             let stored = Stored::random(format, 1, cols, &mut random);
             assert_eq!(stored.matrix().cols(), cols);
             for backend in Backend::available() {

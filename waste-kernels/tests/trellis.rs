@@ -125,3 +125,27 @@ fn no_sum_overflows_on_the_worst_input() {
         }
     }
 }
+
+/// A block of the rotation spreads a massive activation over its own columns only. Those of the other
+/// blocks must keep their precision.
+#[test]
+fn a_massive_activation_coarsens_only_its_own_block() {
+    let (rows, cols, kept) = (16, 2880, 2816);
+    let mut random = Random::new(4);
+    let mut weights = random.floats(rows * cols);
+    weights.chunks_mut(cols).for_each(|row| row[kept..].fill(0.0));
+    let (values, scales) = encode(Backend::best(), 4, cols, &weights);
+    let matrix = Matrix::trellis([rows, cols], 4, &values, &scales);
+    let mut engine = Engine::new(Backend::best(), 1, Sizes::for_columns(cols), |_| {}).unwrap();
+    let mut product = |x: &[f32]| {
+        let mut out = vec![0.0; rows];
+        engine.matmul(Method::Tile, x, [(matrix, &mut out)]);
+        out
+    };
+    let (mut x, mut massive) = (random.floats(cols), vec![0.0; cols]);
+    x[kept..].fill(0.0);
+    let alone: Vec<f64> = product(&x).into_iter().map(f64::from).collect();
+    (x[cols - 1], massive[cols - 1]) = (3000.0, 3000.0);
+    let rest: Vec<f32> = product(&x).iter().zip(product(&massive)).map(|(a, b)| a - b).collect();
+    assert!(relative_error(&rest, &alone) < 1e-4);
+}

@@ -9,9 +9,12 @@ use crate::backends::portable;
 use crate::backends::trellis::Bytes;
 use crate::formats::codebooks::Codebooks;
 use crate::formats::{BLOCK, GROUP, Grouped, Rvq, Trellis};
+use crate::memory::{GridMut, Upcoming};
 
 /// The most tokens that one call of [`Isa::tile_product`] takes.
 pub(crate) const TILE_TOKENS: usize = 6;
+/// The most that [`Isa::trellis_tile_tokens`] may be.
+pub(crate) const MAX_TILE_TOKENS: usize = 16;
 
 /// Sixteen floats at a time, however many registers that takes.
 ///
@@ -57,6 +60,17 @@ pub(crate) trait Simd: Copy {
         self.load(&from.map(|byte| f32::from(byte as i8)))
     }
 
+    /// Widens 16 nibbles that are offset by 8. The low nibble of each byte comes first.
+    #[inline(always)]
+    fn load_nibbles(self, from: [u8; 8]) -> Self::V {
+        let mut pairs = [0; 8];
+        for i in 0..8 {
+            pairs[i] = ((u16::from(from[i]) | u16::from(from[i]) << 4) & 0x0f0f).to_le();
+        }
+        let nibbles = self.load_signed_bytes(&bytemuck::cast(pairs));
+        self.mul_add(nibbles, self.splat(1.0), self.splat(-8.0))
+    }
+
     /// Loads a vector from two halves that lie apart in memory.
     #[inline(always)]
     fn join(self, low: &[f32; 8], high: &[f32; 8]) -> Self::V {
@@ -99,7 +113,7 @@ pub(crate) trait Isa: Simd + Bytes {
     /// Whether looking up partial products beats [`Isa::direct_product`] for one token.
     const TABLES: bool;
 
-    /// Multiplies rows of Q4G, Q8G or MXFP4 by one token.
+    /// Multiplies rows of Q3G, Q4G, Q8G or MXFP4 by one token.
     fn lanes_product(self, m: &Grouped, x: &[Lanes], out: &mut [f32]) {
         portable::lanes::product(m, x, out);
     }
@@ -168,8 +182,33 @@ pub(crate) trait Isa: Simd + Bytes {
         self.tile_product(panels, x, sums);
     }
 
-    /// As [`Isa::tile_product`], for panels of trellis codes, whose levels take six bits.
-    fn trellis_tile_product(self, panels: &[Panel], x: &[&[Group]], sums: &mut [[f32; BLOCK]]) {
+    /// Writes the whole product of trellis codes and rotated groups, if the back end has a faster way
+    /// than panels for so few tokens, and says whether it has. The bits are those that panels give.
+    fn trellis_product_without_panels(
+        self,
+        _m: &Trellis,
+        _x: &[&[Group]],
+        _scratch: &mut [f32],
+        _out: &mut GridMut,
+    ) -> bool {
+        false
+    }
+
+    /// The most tokens that one call of [`Isa::trellis_tile_product`] takes.
+    fn trellis_tile_tokens(self) -> usize {
+        TILE_TOKENS
+    }
+
+    /// As [`Isa::tile_product`], for panels of trellis codes and rotated groups that share one scale.
+    /// Meanwhile it prefetches some of `upcoming`.
+    fn trellis_tile_product(
+        self,
+        panels: &[Panel],
+        x: &[&[Group]],
+        sums: &mut [[f32; BLOCK]],
+        upcoming: &mut Upcoming,
+    ) {
+        upcoming.prefetch(32);
         self.tile_product(panels, x, sums);
     }
 

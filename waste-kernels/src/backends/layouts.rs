@@ -14,6 +14,9 @@ pub(crate) const OUTLIERS: usize = 2;
 /// An outlier's high byte counts `1 << HIGH_SHIFT` times as much as its low one.
 pub(crate) const HIGH_SHIFT: u32 = 7;
 
+/// How many [`Group`]s of rotated activations share a scale.
+pub(crate) const ROTATED_GROUPS: usize = 2;
+
 /// One cache line of a lookup table.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C, align(64))]
@@ -22,7 +25,7 @@ pub(crate) struct Line(pub [u8; 64]);
 /// 128 activations for [`Method::Vector`](crate::Method::Vector), as 16 lanes of eight int8 that share a scale.
 ///
 /// Lane `l` is bytes `4l..4l + 4` of both halves. For Q8G the halves are the group's halves. For
-/// 4-bit codes they are its even and its odd columns, so that weights need no shuffling.
+/// narrower codes they are its even and its odd columns, so that weights need no shuffling.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C, align(64))]
 pub(crate) struct Lanes {
@@ -62,6 +65,14 @@ impl TrellisLanes {
 /// The first two bytes of a run add up to at most ±128, and so do the last two. Their products with
 /// unsigned weights therefore add up within 16 bits, and AVX2 need not move the weights' signs over
 /// to the activations.
+///
+/// Rotated activations have no outliers, and their groups follow other rules:
+///
+/// - Their values are in order, and their high bytes are zero.
+/// - Each [`ROTATED_GROUPS`] of them share a scale, so their products add up as integers.
+/// - Take every fourth run, and of those the first two bytes or the last two. The positive ones add up
+///   to at most 520, and so do the negative ones. Their products with weights from 0 to 63 therefore
+///   add up within 16 bits.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
 pub(crate) struct Group {

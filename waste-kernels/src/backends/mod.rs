@@ -67,6 +67,8 @@ impl Backend {
 
     fn detected() -> impl Iterator<Item = Self> {
         let tokens = [
+            #[cfg(all(target_arch = "x86_64", target_os = "linux"))]
+            Avx512::detect().and_then(Avx512::with_amx).map(Token::Avx512),
             #[cfg(target_arch = "x86_64")]
             Avx512::detect().map(Token::Avx512),
             #[cfg(target_arch = "x86_64")]
@@ -103,14 +105,14 @@ impl Backend {
         Self::available().into_iter().find(|backend| plain(backend.name()) == wanted)
     }
 
-    /// One of `avx512`, `avxvnni`, `avx2`, `neon-i8mm`, `neon-dotprod`, `neon` and `portable`.
+    /// One of `amx`, `avx512`, `avxvnni`, `avx2`, `neon-i8mm`, `neon-dotprod`, `neon` and `portable`.
     pub fn name(self) -> &'static str {
         match self.0 {
             Token::Portable(_) => "portable",
             #[cfg(target_arch = "x86_64")]
             Token::Avx2(isa) => isa.name(),
             #[cfg(target_arch = "x86_64")]
-            Token::Avx512(_) => "avx512",
+            Token::Avx512(isa) => isa.name(),
             #[cfg(target_arch = "aarch64")]
             Token::Neon(isa) => isa.name(),
         }

@@ -6,11 +6,23 @@ use std::time::Instant;
 use crate::attention::peak_int16_loop;
 use crate::backends::dispatch;
 use crate::backends::isa::{Isa, Simd};
+use crate::backends::trellis::Bytes;
 use crate::engine::Engine;
-use crate::memory::prefetch;
+use crate::memory::{prefetch, stream};
 
 /// Each figure is the best of this many tries, since other work on the machine can only lower it.
 const TRIES: usize = 7;
+/// The tries for each [`Hint`].
+const MEMORY_TRIES: usize = 3;
+
+/// How a loop that only reads helps the prefetcher. Which way is fastest depends on the CPU.
+#[derive(Clone, Copy)]
+enum Hint {
+    None,
+    TwoStreams,
+    Near,
+    Far,
+}
 
 /// Rates that an engine's threads reach together when nothing else holds them back.
 #[derive(Clone, Copy, Debug)]
@@ -27,21 +39,28 @@ pub struct Limits {
 }
 
 impl Engine {
-    /// Measures the limits in under a second. `memory` must have been written, and should be
+    /// Measures the limits by reading `memory` a dozen times, and in a fraction of a second more. It must have been written, and should be
     /// several times the size of the CPU's caches.
     pub fn measure_limits(&mut self, memory: &[u8]) -> Limits {
         const ROUNDS: usize = 50_000;
         let (backend, tasks) = (self.backend(), 32 * self.threads());
         let chunks = memory.chunks(memory.len().div_ceil(tasks).max(1));
-        let int16 =
-            self.best_rate(0..tasks, |_| dispatch!(backend, |isa| peak_int16_loop(isa, ROUNDS)));
+        let int16 = self
+            .best_rate(0..tasks, TRIES, |_| dispatch!(backend, |isa| peak_int16_loop(isa, ROUNDS)));
+        let mut memory = 0f64;
+        for hint in [Hint::None, Hint::TwoStreams, Hint::Near, Hint::Far] {
+            let work = |chunk| dispatch!(backend, |isa| read(isa, chunk, hint));
+            memory = memory.max(self.best_rate(chunks.clone(), MEMORY_TRIES, work));
+        }
         Limits {
-            memory: self.best_rate(chunks, |chunk| dispatch!(backend, |_isa| read(chunk))),
-            int8: self
-                .best_rate(0..tasks, |_| dispatch!(backend, |isa| isa.peak_int8_loop(ROUNDS))),
+            memory,
+            int8: self.best_rate(0..tasks, TRIES, |_| {
+                dispatch!(backend, |isa| isa.peak_int8_loop(ROUNDS))
+            }),
             int16: (int16 > 0.0).then_some(int16),
-            float: self
-                .best_rate(0..tasks, |_| dispatch!(backend, |isa| peak_float_loop(isa, ROUNDS))),
+            float: self.best_rate(0..tasks, TRIES, |_| {
+                dispatch!(backend, |isa| peak_float_loop(isa, ROUNDS))
+            }),
         }
     }
 
@@ -49,6 +68,7 @@ impl Engine {
     fn best_rate<I: Iterator + Clone + Send>(
         &mut self,
         items: I,
+        tries: usize,
         work: impl Fn(I::Item) -> usize + Sync,
     ) -> f64 {
         let rate = |_| {
@@ -59,18 +79,28 @@ impl Engine {
             });
             units.into_inner() as f64 / start.elapsed().as_secs_f64()
         };
-        (0..TRIES).map(rate).fold(0.0, f64::max)
+        (0..tries).map(rate).fold(0.0, f64::max)
     }
 }
 
 #[inline(always)]
-fn read(bytes: &[u8]) -> usize {
-    let (lines, mut sum) = (bytes.as_chunks::<64>().0, [0u64; 8]);
-    for line in lines {
-        prefetch(line, 2048);
-        let words: [u64; 8] = bytemuck::cast(*line);
-        for i in 0..8 {
-            sum[i] ^= words[i];
+fn read<S: Bytes>(s: S, bytes: &[u8], hint: Hint) -> usize {
+    let (pairs, mut sum) = (bytes.as_chunks::<64>().0.as_chunks::<2>().0, s.repeat(0));
+    let (lines, half) = (pairs.as_flattened(), pairs.len());
+    for (number, pair) in pairs.iter().enumerate() {
+        let pair = match hint {
+            Hint::TwoStreams => [&lines[number], &lines[half + number]],
+            _ => [&pair[0], &pair[1]],
+        };
+        for line in pair {
+            match hint {
+                Hint::Near => prefetch(line, 2048),
+                Hint::Far => stream(line, 0),
+                Hint::None | Hint::TwoStreams => {}
+            }
+            for register in line.chunks_exact(S::WIDTH) {
+                sum = s.xor(sum, bytemuck::pod_read_unaligned(register));
+            }
         }
     }
     black_box(sum);

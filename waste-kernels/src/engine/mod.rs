@@ -4,6 +4,8 @@ mod alone;
 mod block_diagonal;
 mod limits;
 
+use std::time::Duration;
+
 pub use self::limits::Limits;
 use crate::backends::Backend;
 use crate::formats::{BLOCK, Matrix};
@@ -16,6 +18,8 @@ const TOKENS_PER_PASS: usize = 512;
 /// The amount of work, in floats, below which a second thread costs more than it saves.
 const MIN_PARALLEL_FLOATS: usize = 8192;
 
+/// The fewest bytes of weights that are worth handing to a thread, unless they are a whole block of rows.
+const LEAST_BYTES: usize = 32 << 10;
 /// The fewest multiply-adds in a part of a block of rows.
 const MIN_PART_WORK: usize = 1 << 16;
 /// The fewest tokens that are worth another expansion of the same weights.
@@ -102,6 +106,11 @@ impl Engine {
     /// The number of threads, the caller's included.
     pub fn threads(&self) -> usize {
         self.workers.len()
+    }
+
+    /// The time so far of the work that came in several items, so that threads could share it.
+    pub fn parallel_time(&self) -> Duration {
+        self.team.parallel_time
     }
 
     /// Calls `work` on every item, on all threads. Items are started in order.
@@ -269,7 +278,18 @@ impl<'a, I: Iterator<Item = Product<'a>>> Iterator for RowChunks<'a, I> {
 
     fn next(&mut self) -> Option<Self::Item> {
         let Product { matrix, x, out } = self.current.take().or_else(|| self.products.next())?;
-        let share = (self.rows_left / (2 * self.threads)).max(1).next_multiple_of(BLOCK);
+        // A tile costs as much with a few rows as with a whole block, and so does widening for a batch.
+        let is_batch = x.is_for_tiles() || out.rows() >= 4;
+        let step = if is_batch {
+            BLOCK
+        } else {
+            matrix
+                .row_step()
+                .max(LEAST_BYTES * matrix.rows() / matrix.bytes())
+                .next_power_of_two()
+                .min(BLOCK)
+        };
+        let share = (self.rows_left / (2 * self.threads)).max(1).next_multiple_of(step);
         self.rows_left -= share.min(matrix.rows());
         if share >= matrix.rows() {
             return Some(Product { matrix, x, out });

@@ -62,7 +62,7 @@ pub(crate) struct Trellis<'a> {
     pub column_scales: &'a [[u8; 2]],
 }
 
-impl Trellis<'_> {
+impl<'a> Trellis<'a> {
     #[inline(always)]
     pub fn row_bytes(&self) -> usize {
         self.bits * self.plane_bytes
@@ -71,6 +71,13 @@ impl Trellis<'_> {
     #[inline(always)]
     pub fn rows(&self) -> usize {
         self.scales.len()
+    }
+
+    /// The codes of some rows in view.
+    #[inline(always)]
+    pub fn codes(&self, rows: Range<usize>) -> &'a [u8] {
+        &self.values[(self.first_row + rows.start) * self.row_bytes()..]
+            [..rows.len() * self.row_bytes()]
     }
 
     pub fn slice_rows(&self, rows: Range<usize>) -> Self {

@@ -9,4 +9,4 @@ pub use buffer::Floats;
 pub(crate) use buffer::LINE;
 pub use grid::{Grid, GridMut};
 pub use pages::PagedBytes;
-pub(crate) use prefetch::{prefetch, prefetch_all};
+pub(crate) use prefetch::{Upcoming, prefetch, prefetch_all, prefetch_far, stream};

@@ -2,6 +2,7 @@
 
 use crate::backends::isa::Simd;
 use crate::backends::{Backend, dispatch};
+use crate::memory::{prefetch_far, stream};
 
 /// One token's inputs to [`Backend::delta_rule_step`], for one head. The value may have another
 /// length than the other slices.
@@ -108,6 +109,15 @@ impl Step<'_> {
             change[n] = s.load(&v[n]);
         }
         for i in 0..rows {
+            // A decoded token finds both copies of the state in memory, and not in the cache.
+            if column == 0 && self.from != self.to {
+                for line in (i * d..(i + 1) * d).step_by(16) {
+                    // SAFETY: `i < rows`, and nothing writes the state in this pass.
+                    let (from, to) = unsafe { (&*self.from.add(line), &*self.to.add(line)) };
+                    stream(from, 0);
+                    prefetch_far(to, 0);
+                }
+            }
             let weight = s.splat(-self.k[i] * self.decay[i]);
             for n in 0..N {
                 // SAFETY: `i < rows`, and slicing `v` showed that these columns are below `d`.

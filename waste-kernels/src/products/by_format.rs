@@ -4,15 +4,17 @@
 //! only call into the format's own module.
 
 use super::exact::DEPTH;
+use super::floats::Float;
 use super::operand::OperandKind;
-use super::{Form, Method, Tile, Tokens, grouped, rvq, trellis};
-use crate::backends::isa::Isa;
-use crate::backends::layouts::{Group, Panel};
+use super::tile::PANELS;
+use super::{Form, Method, Tile, Tokens, floats, grouped, rvq, trellis};
+use crate::backends::isa::{Isa, TILE_TOKENS};
+use crate::backends::layouts::{Group, Panel, ROTATED_GROUPS};
 use crate::backends::{Backend, dispatch};
 use crate::formats::trellis::LEVEL_UNIT;
 use crate::formats::{BLOCK, Code, Matrix, Weights};
 use crate::math::widen;
-use crate::memory::GridMut;
+use crate::memory::{GridMut, Upcoming};
 
 /// Chooses the form in which `matrix` takes its input, and with it the loop that multiplies them.
 /// A format with no kernel for `method` asks for floats, and is multiplied exactly.
@@ -43,11 +45,11 @@ pub(super) fn decode<S: Isa>(
     match &matrix.data {
         Weights::F32(values) => out.copy_from_slice(&values[start..][..out.len()]),
         Weights::Bf16(values) => {
-            for (out, &bytes) in out.iter_mut().zip(&values.as_chunks().0[start..]) {
-                *out = f32::from_bits(u32::from(u16::from_le_bytes(bytes)) << 16);
+            for (out, bytes) in out.iter_mut().zip(&values.as_chunks::<2>().0[start..]) {
+                *out = bytes.widen();
             }
         }
-        Weights::Grouped(m) => grouped::decode(m, row, first, scratch, out),
+        Weights::Grouped(m) => grouped::decode(s, m, row, first, scratch, out),
         Weights::Rvq(m) => rvq::decode(s, m, row, first, out),
         Weights::Trellis(m) => trellis::decode(s, m, row, first, scratch, out),
     }
@@ -65,6 +67,17 @@ pub(super) fn decode_row<I: Isa>(isa: I, matrix: &Matrix, row: usize, out: &mut 
             }
         }
     }
+}
+
+/// Multiplies the weights where they lie if they are floats, and says whether they are.
+#[inline(always)]
+pub(super) fn float_product<I: Isa>(isa: I, m: &Matrix, x: Tokens, out: &mut GridMut) -> bool {
+    match m.data {
+        Weights::F32(values) => floats::product(isa, values, x, out),
+        Weights::Bf16(values) => floats::product(isa, values.as_chunks::<2>().0, x, out),
+        Weights::Grouped(_) | Weights::Rvq(_) | Weights::Trellis(_) => return false,
+    }
+    true
 }
 
 /// Runs the format's own product for [`Method::Vector`].
@@ -94,12 +107,17 @@ pub(super) fn vector_product(
     }
 }
 
-/// Sets whatever all panels of one block of rows have in common, for [`Method::Tile`].
+/// Sets whatever all panels of one block of rows have in common, for [`Method::Tile`]. `late` is
+/// the part of the block that has not been prefetched.
 #[inline(always)]
-pub(super) fn start_panels(block: &Matrix, panels: &mut [Panel]) {
+pub(super) fn start_panels(block: &Matrix, panels: &mut [Panel], mut late: Upcoming) {
     match &block.data {
         Weights::Rvq(m) => scale_panels(m.scales, m.books.byte_step, panels),
-        Weights::Trellis(m) => scale_panels(m.scales, LEVEL_UNIT, panels),
+        Weights::Trellis(m) => {
+            // Unlike the other formats, it does no prefetching of its own while it is expanded.
+            late.prefetch(usize::MAX);
+            scale_panels(m.scales, LEVEL_UNIT, panels);
+        }
         Weights::F32(_) | Weights::Bf16(_) | Weights::Grouped(_) => {}
     }
 }
@@ -127,6 +145,43 @@ pub(super) fn pack_panels<I: Isa>(isa: I, block: &Matrix, first: usize, panels: 
     }
 }
 
+/// Writes the product for [`Method::Tile`] without panels if that is faster, and says whether it has.
+#[inline(always)]
+pub(super) fn product_without_panels<I: Isa>(
+    isa: I,
+    matrix: &Matrix,
+    x: &[&[Group]],
+    out: &mut GridMut,
+    tile: &mut Tile,
+) -> bool {
+    match &matrix.data {
+        Weights::Trellis(m) => isa.trellis_product_without_panels(m, x, &mut tile.0, out),
+        Weights::F32(_) | Weights::Bf16(_) | Weights::Grouped(_) | Weights::Rvq(_) => false,
+    }
+}
+
+/// How many panels, and how many tokens, one call of [`tile_product`] takes.
+#[inline(always)]
+pub(super) fn tile_shape<I: Isa>(isa: I, matrix: &Matrix) -> [usize; 2] {
+    match &matrix.data {
+        Weights::Trellis(_) => [ROTATED_GROUPS, isa.trellis_tile_tokens()],
+        Weights::F32(_) | Weights::Bf16(_) | Weights::Grouped(_) | Weights::Rvq(_) => {
+            [PANELS, TILE_TOKENS]
+        }
+    }
+}
+
+/// The codes of the block of rows from `top` on, if prefetching them pays.
+#[inline(always)]
+pub(super) fn upcoming<'a>(matrix: &Matrix<'a>, top: usize) -> Upcoming<'a> {
+    let rows = top.min(matrix.rows())..matrix.rows().min(top + BLOCK);
+    match &matrix.data {
+        Weights::Trellis(m) => Upcoming(m.codes(rows)),
+        Weights::Grouped(m) => Upcoming(m.slice_rows(rows).values),
+        Weights::F32(_) | Weights::Bf16(_) | Weights::Rvq(_) => Upcoming::default(),
+    }
+}
+
 /// Multiplies panels of `matrix` by the kernel that suits the range of its weights.
 #[inline(always)]
 pub(super) fn tile_product<I: Isa>(
@@ -135,13 +190,18 @@ pub(super) fn tile_product<I: Isa>(
     panels: &[Panel],
     x: &[&[Group]],
     sums: &mut [[f32; BLOCK]],
+    upcoming: &mut Upcoming,
 ) {
     match &matrix.data {
-        Weights::Grouped(m) if m.code == Code::Q4 => isa.q4_tile_product(panels, x, sums),
-        Weights::Trellis(_) => isa.trellis_tile_product(panels, x, sums),
-        Weights::F32(_) | Weights::Bf16(_) | Weights::Grouped(_) | Weights::Rvq(_) => {
-            isa.tile_product(panels, x, sums);
+        Weights::Trellis(_) => isa.trellis_tile_product(panels, x, sums, upcoming),
+        Weights::Grouped(m) => {
+            upcoming.prefetch(8);
+            match m.code {
+                Code::Q4 => isa.q4_tile_product(panels, x, sums),
+                Code::Q3 | Code::Q8 | Code::Mx => isa.tile_product(panels, x, sums),
+            }
         }
+        Weights::F32(_) | Weights::Bf16(_) | Weights::Rvq(_) => isa.tile_product(panels, x, sums),
     }
 }
 

@@ -13,6 +13,9 @@ pub(super) const PITCH: usize = DEPTH + 16;
 
 #[inline(always)]
 pub(super) fn product<S: Isa>(s: S, m: &Matrix, x: Tokens, out: &mut GridMut, tile: &mut Tile) {
+    if out.rows() < 4 && by_format::float_product(s, m, x, out) {
+        return;
+    }
     // For few tokens, a tile of few rows stays in the nearest cache. For many, a tile of more rows
     // means fewer passes over the tokens.
     let (height, scratch) = (if out.rows() < 4 { 4 } else { BLOCK }, &mut [0; DEPTH]);

@@ -3,7 +3,7 @@
 use super::exact::DEPTH;
 use super::operand::OperandKind;
 use super::{Form, Method, Tokens};
-use crate::backends::isa::Isa;
+use crate::backends::isa::{Isa, Simd};
 use crate::formats::{Code, GROUP, Grouped, MX_GROUP};
 use crate::math::{power_of_two, widen};
 use crate::memory::GridMut;
@@ -13,7 +13,6 @@ pub(super) fn form(method: Method, m: &Grouped, cols: usize) -> Form<'static> {
     let kind = match (method, m.code) {
         (_, Code::Q3 | Code::Q4 | Code::Q8) if m.group != GROUP => OperandKind::Floats,
         (Method::Tile, _) => OperandKind::Groups,
-        (_, Code::Q3) => OperandKind::Floats,
         (_, code) => OperandKind::Lanes(code),
     };
     Form::of_kind(kind, cols)
@@ -37,7 +36,8 @@ pub(super) fn vector_product<I: Isa>(isa: I, m: &Grouped, x: Tokens, out: &mut G
 
 /// Writes the weights of `row` as floats, from column `first` on.
 #[inline(always)]
-pub(super) fn decode(
+pub(super) fn decode<S: Simd>(
+    s: S,
     m: &Grouped,
     row: usize,
     first: usize,
@@ -45,6 +45,13 @@ pub(super) fn decode(
     out: &mut [f32],
 ) {
     let (values, scales) = m.row(row);
+    if matches!(m.code, Code::Q4 | Code::Q8) && m.group == GROUP && out.len().is_multiple_of(GROUP)
+    {
+        for (group, out) in (first / GROUP..).zip(out.as_chunks_mut().0) {
+            decode_group(s, m.code, values, group, s.splat_half(scales.as_chunks().0[group]), out);
+        }
+        return;
+    }
     let mut codes = unpack(m.code, values, first, out.len(), scratch);
     if m.code == Code::Mx {
         let blocks = codes.as_chunks::<MX_GROUP>().0.iter().zip(&scales[first / MX_GROUP..]);
@@ -77,6 +84,26 @@ pub(super) fn decode(
             break;
         }
         (codes, len) = (&codes[len..], m.group);
+    }
+}
+
+/// Widens one whole group of a Q4G or Q8G row, without a trip through memory. Routers and the keys of
+/// MLA are widened for every token.
+#[inline(always)]
+fn decode_group<S: Simd>(
+    s: S,
+    code: Code,
+    values: &[u8],
+    group: usize,
+    scale: S::V,
+    out: &mut [f32; GROUP],
+) {
+    for (number, out) in (group * GROUP / 16..).zip(out.as_chunks_mut::<16>().0) {
+        let codes = match code {
+            Code::Q8 => s.load_signed_bytes(&values.as_chunks().0[number]),
+            _ => s.load_nibbles(values.as_chunks().0[number]),
+        };
+        *out = s.store(s.mul(codes, scale));
     }
 }
 

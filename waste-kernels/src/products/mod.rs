@@ -3,7 +3,8 @@
 //! Tokens are first prepared into an [`Operand`], in the [`Form`] that the matrix and the
 //! [`Method`] call for. [`Backend::multiply`] then runs one of three loops:
 //!
-//! - [`exact`] widens the weights to floats, and serves every format.
+//! - [`exact`] widens the weights to floats, and serves every format. For a few tokens, [`floats`]
+//!   stands in for it if the weights are floats already.
 //! - [`tile`] expands the weights to int8, and serves every quantized format.
 //! - The `vector_product` of [`grouped`], [`rvq`] or [`trellis`] multiplies the weights as they are stored.
 //!
@@ -11,6 +12,7 @@
 
 mod by_format;
 mod exact;
+mod floats;
 mod grouped;
 mod operand;
 mod quantize;

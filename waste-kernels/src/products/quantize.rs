@@ -88,7 +88,8 @@ pub(crate) fn to_lanes<S: Simd>(s: S, code: Code, x: &[f32; GROUP], out: &mut La
     let offset = match code {
         Code::Q8 => -128,
         Code::Mx => -12,
-        Code::Q3 | Code::Q4 => -8,
+        Code::Q4 => -8,
+        Code::Q3 => -4,
     };
     let (first, second, mut words) = (runs(s, first), runs(s, second), [[0; 16]; 2]);
     for lane in 0..16 {

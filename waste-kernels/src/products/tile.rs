@@ -5,14 +5,14 @@ use bytemuck::cast_slice_mut;
 
 use super::exact::PITCH;
 use super::{Tokens, by_format};
-use crate::backends::isa::{Isa, TILE_TOKENS};
+use crate::backends::isa::{Isa, MAX_TILE_TOKENS};
 use crate::backends::layouts::{Group, Panel};
 use crate::formats::{BLOCK, GROUP, Matrix};
-use crate::memory::{Floats, GridMut, prefetch_all};
+use crate::memory::{Floats, GridMut, Upcoming, prefetch_all};
 
-/// How many panels are expanded at a time. They stay in the nearest cache while all tokens are
+/// The most panels that are expanded at a time. They stay in the nearest cache while all tokens are
 /// multiplied.
-const PANELS: usize = 4;
+pub(super) const PANELS: usize = 3;
 /// The most tokens that are multiplied by one expansion of the weights.
 const TOKENS: usize = 512;
 
@@ -45,57 +45,92 @@ impl Default for Tile {
 
 #[inline(always)]
 pub(super) fn product<I: Isa>(isa: I, m: &Matrix, x: Tokens, out: &mut GridMut, tile: &mut Tile) {
-    let groups = m.cols().div_ceil(GROUP);
-    let (panels, sums) = tile.panels();
-    for (token, mut out) in out.reborrow().split_rows(TOKENS) {
-        let sums = &mut sums[..out.rows()];
-        for top in (0..m.rows()).step_by(BLOCK) {
-            let rows = top..m.rows().min(top + BLOCK);
-            let block = m.slice_rows(rows.clone());
-            sums.fill([0.0; BLOCK]);
-            by_format::start_panels(&block, panels);
-            for first in (0..groups).step_by(PANELS) {
-                let panels = &mut panels[..PANELS.min(groups - first)];
+    let (groups, [depth, width]) = (m.cols().div_ceil(GROUP), by_format::tile_shape(isa, m));
+    let mut tokens = [&[][..]; TOKENS];
+    for (first_token, mut out) in out.reborrow().split_rows(TOKENS) {
+        let tokens = &mut tokens[..out.rows()];
+        for (token, number) in tokens.iter_mut().zip(first_token..) {
+            *token = x.get(number, groups);
+        }
+        if by_format::product_without_panels(isa, m, tokens, &mut out, tile) {
+            continue;
+        }
+        let (panels, sums) = tile.panels();
+        let (panels, sums) = (&mut panels[..depth], &mut sums[..tokens.len()]);
+        let mut pass = Pass::new(tokens, width, by_format::upcoming(m, 0));
+        sums.fill([0.0; BLOCK]);
+        for (top, mut out) in out.split_cols(BLOCK) {
+            let block = m.slice_rows(top..top + out.cols());
+            by_format::start_panels(&block, panels, pass.upcoming);
+            pass.upcoming = by_format::upcoming(m, top + BLOCK);
+            for first in (0..groups).step_by(depth) {
+                let panels = &mut panels[..depth.min(groups - first)];
                 by_format::pack_panels(isa, &block, first, panels);
-                add_panels(isa, m, panels, first, x, token, sums);
-            }
-            for (token, sums) in sums.iter().enumerate() {
-                let out = &mut out.row(token)[rows.clone()];
-                match out.as_mut_array() {
-                    Some(whole) => *whole = *sums,
-                    None => out.copy_from_slice(&sums[..rows.len()]),
-                }
+                let out = (first + depth >= groups).then_some(&mut out);
+                pass.add_panels(isa, m, panels, first, sums, out);
             }
         }
     }
 }
 
-/// Adds the panels, which start at group `first`, times the tokens from `token` on to their sums.
-#[inline(always)]
-fn add_panels<I: Isa>(
-    isa: I,
-    m: &Matrix,
-    panels: &[Panel],
-    first: usize,
-    x: Tokens,
-    mut token: usize,
-    mut sums: &mut [[f32; BLOCK]],
-) {
-    // The tokens are shared evenly between calls, since a last call with one token would run at a
-    // fraction of the speed.
-    let tiles = sums.len().div_ceil(TILE_TOKENS);
-    let (least, longer) = (sums.len() / tiles, sums.len() % tiles);
-    for tile in 0..tiles {
-        let count = least + usize::from(tile < longer);
-        let mut tokens = [&[][..]; TILE_TOKENS];
-        for t in 0..count {
-            tokens[t] = &x.get(token + t, first + panels.len())[first..];
+/// The tokens of one pass over a matrix, shared evenly between calls of the kernel. A last call with one
+/// token would run at a fraction of the speed.
+struct Pass<'a> {
+    tokens: &'a [&'a [Group]],
+    calls: usize,
+    /// The tokens of each call, and the number of calls that take one more.
+    least: usize,
+    longer: usize,
+    upcoming: Upcoming<'a>,
+}
+
+impl<'a> Pass<'a> {
+    #[inline(always)]
+    fn new(tokens: &'a [&'a [Group]], width: usize, upcoming: Upcoming<'a>) -> Self {
+        let calls = tokens.len().div_ceil(width);
+        Self { tokens, calls, least: tokens.len() / calls, longer: tokens.len() % calls, upcoming }
+    }
+
+    /// Adds the products of the panels, which start at group `first`, to the sums of every token.
+    ///
+    /// After a block's last panels the sums move to `out`, and are zero again. That is done call by call,
+    /// so that the stores wait for memory while the next tokens are multiplied.
+    #[inline(always)]
+    fn add_panels<I: Isa>(
+        &mut self,
+        isa: I,
+        m: &Matrix,
+        panels: &[Panel],
+        first: usize,
+        sums: &mut [[f32; BLOCK]],
+        mut out: Option<&mut GridMut>,
+    ) {
+        let (groups, mut x) = (first..first + panels.len(), [&[][..]; MAX_TILE_TOKENS]);
+        let mut tokens = 0..0;
+        for call in 0..self.calls {
+            tokens = tokens.end..tokens.end + self.least + usize::from(call < self.longer);
+            for (x, token) in x.iter_mut().zip(&self.tokens[tokens.clone()]) {
+                *x = &token[groups.clone()];
+            }
+            for token in self.tokens[tokens.end..].iter().take(tokens.len()) {
+                prefetch_all(&token[groups.clone()]);
+            }
+            if let Some(out) = &mut out {
+                for token in tokens.clone() {
+                    prefetch_all(out.row(token));
+                }
+            }
+            let (x, sums) = (&x[..tokens.len()], &mut sums[tokens.clone()]);
+            by_format::tile_product(isa, m, panels, x, sums, &mut self.upcoming);
+            let Some(out) = &mut out else { continue };
+            for (token, sums) in tokens.clone().zip(sums) {
+                let out = out.row(token);
+                match out.as_mut_array() {
+                    Some(whole) => *whole = *sums,
+                    None => out.copy_from_slice(&sums[..out.len()]),
+                }
+                *sums = [0.0; BLOCK];
+            }
         }
-        let (these, rest) = sums.split_at_mut(count);
-        for next in 0..rest.len().min(TILE_TOKENS) {
-            prefetch_all(&x.get::<Group>(token + count + next, first + panels.len())[first..]);
-        }
-        by_format::tile_product(isa, m, panels, &tokens[..count], these);
-        (token, sums) = (token + count, rest);
     }
 }

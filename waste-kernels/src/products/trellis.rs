@@ -2,18 +2,17 @@
 
 use std::array::from_fn;
 
-use bytemuck::cast_slice_mut;
+use bytemuck::{cast, cast_slice_mut};
 
 use super::exact::DEPTH;
 use super::operand::OperandKind;
-use super::quantize::{padded, to_group};
 use super::{Form, Method, Tokens};
 use crate::backends::isa::{Isa, Simd};
-use crate::backends::layouts::{Group, TrellisLanes};
+use crate::backends::layouts::{Group, ROTATED_GROUPS, TrellisLanes};
 use crate::backends::trellis::row_levels;
 use crate::formats::trellis::{CHUNK, LEVEL_LIMIT, LEVEL_UNIT};
-use crate::formats::{GROUP, Trellis, VECTOR};
-use crate::math::{round, step, widen};
+use crate::formats::{GROUP, Trellis};
+use crate::math::{peak, round, step, widen};
 use crate::memory::GridMut;
 use crate::ops::rotation::{SPAN, rotate, rotate_back};
 
@@ -52,12 +51,14 @@ pub(super) fn prepare<S: Simd>(
                 }
             }
             OperandKind::Groups => {
+                let len = rotate(s, x, factors, buffer).len();
+                let whole = len.next_multiple_of(GROUP);
+                buffer[len..whole].fill(0.0);
                 let floats = size_of::<Group>() / 4;
-                let groups = &mut out[first / GROUP * floats..][..x.len().div_ceil(GROUP) * floats];
-                for (x, group) in
-                    rotate(s, x, factors, buffer).chunks(GROUP).zip(cast_slice_mut(groups))
-                {
-                    to_group(s, &interleaved(padded(x, &mut [0.0; GROUP])), group);
+                let groups = &mut out[first / GROUP * floats..][..whole / GROUP * floats];
+                let runs = buffer[..whole].as_chunks().0.chunks(ROTATED_GROUPS);
+                for (x, groups) in runs.zip(cast_slice_mut(groups).chunks_mut(ROTATED_GROUPS)) {
+                    to_groups(s, x, groups);
                 }
             }
             _ => _ = rotate(s, x, factors, &mut out[first..]),
@@ -65,17 +66,41 @@ pub(super) fn prepare<S: Simd>(
     }
 }
 
-/// A run of the tile is the even or the odd ones of eight activations, and a run of trellis codes is
-/// four in a row. This moves the activations so that the two agree.
+/// Rounds rotated activations that share a scale, for the tile. [`Group`] has the rules.
 #[inline(always)]
-fn interleaved(x: &[f32; GROUP]) -> [f32; GROUP] {
-    let mut out = [0.0; GROUP];
-    for (out, &[a, b, c, d, e, f, g, h]) in
-        out.as_chunks_mut::<VECTOR>().0.iter_mut().zip(x.as_chunks().0)
-    {
-        *out = [a, e, b, f, c, g, d, h];
+fn to_groups<S: Simd>(s: S, x: &[[f32; GROUP]], out: &mut [Group]) {
+    // Rounding sixteen values adds at most 8 to their sum, which may be 520.
+    const SUM_SHARE: f32 = 127.0 / 511.0;
+    let (one, mut largest) = (s.splat(1.0), 0);
+    for x in x {
+        let (mut sums, mut sizes) = (s.splat(0.0), s.splat(0.0));
+        for vector in x.as_chunks::<16>().0 {
+            let mut magnitudes = [0.0; 16];
+            for i in 0..16 {
+                magnitudes[i] = vector[i].abs();
+            }
+            sums = s.mul_add(s.load(vector), one, sums);
+            sizes = s.mul_add(s.load(&magnitudes), one, sizes);
+        }
+        // The larger of the positive and the negative part is half of `|Σx| + Σ|x|`.
+        let [even, odd] = s.unzip(sums, sizes);
+        let (pairs, mut masses) = (s.store(s.mul_add(even, one, odd)), [0.0; 8]);
+        for i in 0..8 {
+            masses[i] = SUM_SHARE / 2.0 * (pairs[i].abs() + pairs[8 + i]);
+        }
+        // The bits of magnitudes order as the floats do, and NaN counts as the largest.
+        largest = largest.max(peak(x).to_bits()).max(peak(&masses).to_bits());
     }
-    out
+    let (scale, inverse) = step(f32::from_bits(largest), 127.0);
+    for (x, out) in x.iter().zip(out) {
+        let (mut values, mut sum) = ([0; GROUP], 0i32);
+        for i in 0..GROUP {
+            let whole = round(x[i] * inverse);
+            (values[i], sum) = (whole as i8, sum.wrapping_add(whole));
+        }
+        let (values, bias) = (cast::<[i8; GROUP], _>(values), sum.wrapping_mul(-128));
+        *out = Group { values, outliers: [0; _], high: [[0; 4]; _], scale, bias };
+    }
 }
 
 /// Rounds 512 rotated activations for the vector product.

@@ -50,6 +50,8 @@ unsafe impl Sync for Shared {}
 pub(crate) struct Team {
     shared: Arc<Shared>,
     threads: Vec<JoinHandle<()>>,
+    /// The time of all jobs so far that had more than one item.
+    pub parallel_time: Duration,
 }
 
 impl Team {
@@ -66,7 +68,7 @@ impl Team {
             panic: Mutex::new(None),
         });
         let on_start = Arc::new(on_start);
-        let mut team = Self { shared, threads: Vec::new() };
+        let mut team = Self { shared, threads: Vec::new(), parallel_time: Duration::ZERO };
         for number in 1..size {
             let (shared, on_start) = (team.shared.clone(), on_start.clone());
             let builder = thread::Builder::new().name(format!("waste-compute-{number}"));
@@ -88,7 +90,8 @@ impl Team {
         if items.size_hint().1.is_some_and(|most| most <= 1) {
             return items.for_each(|item| work(&mut states[0], item));
         }
-        let queues = Mutex::new((states.iter_mut(), items.fuse()));
+        let (start, mut count) = (Instant::now(), 0usize);
+        let queues = Mutex::new((states.iter_mut(), items.fuse().inspect(|_| count += 1)));
         self.run(&|| {
             let Some(state) = queues.lock().0.next() else { return };
             let next = || queues.lock().1.next();
@@ -96,6 +99,10 @@ impl Team {
                 work(state, item);
             }
         });
+        drop(queues);
+        if count > 1 {
+            self.parallel_time = self.parallel_time.saturating_add(start.elapsed());
+        }
     }
 
     /// How many threads are asleep, or about to be.

@@ -2,6 +2,7 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::thread;
+use std::time::Duration;
 
 use super::Team;
 
@@ -42,4 +43,14 @@ fn a_panic_reaches_the_caller_and_the_team_goes_on() {
     let mut sums = [0; 3];
     team.for_each(&mut sums, 1..=10, |sum, item| *sum += item);
     assert_eq!(sums.iter().sum::<i32>(), 55);
+}
+
+#[test]
+fn only_a_job_of_several_items_counts_as_parallel() {
+    let mut team = Team::new(2, |_| {}).unwrap();
+    let pause = |_: &mut (), _| thread::sleep(Duration::from_millis(1));
+    team.for_each(&mut [(); 2], (0..9).filter(|&item| item == 4), pause);
+    assert_eq!(team.parallel_time, Duration::ZERO);
+    team.for_each(&mut [(); 2], 0..2, pause);
+    assert_ne!(team.parallel_time, Duration::ZERO);
 }

@@ -44,6 +44,7 @@ pub enum Format {
     Trellis { bits: usize, has_column_scales: bool },
 }
 
+pub const Q3G: Format = Format::Grouped { bits: 3, group: 128 };
 pub const Q4G: Format = Format::Grouped { bits: 4, group: 128 };
 pub const Q8G: Format = Format::Grouped { bits: 8, group: 128 };
 pub const VQ3R: Format = Format::Rvq { stages: 3, entries: 256, bits: 8 };

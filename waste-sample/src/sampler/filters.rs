@@ -33,6 +33,7 @@ impl Filters {
 
     /// The candidates that pass every filter, of which there is at least one. The highest logit must
     /// be finite.
+    #[inline(always)]
     pub fn keep(&mut self, logits: &[f32], scale: Scale) -> &mut [Candidate] {
         // Min-p and top-p both keep the likeliest tokens, so it does not matter which cuts first, as
         // long as top-p takes its share of the weight from before either cut.
@@ -52,6 +53,7 @@ impl Filters {
     }
 
     /// Lists those of the `k` likeliest tokens that pass min-p, and returns the weight of all `k`.
+    #[inline(always)]
     fn gather_top_k(&mut self, logits: &[f32], scale: Scale, k: usize) -> f64 {
         let (candidates, floor) = (&mut self.candidates, self.min_p.max(f32::MIN_POSITIVE));
         candidates.resize(ranking::buffer_len(k, logits.len()), Candidate::default());
@@ -64,6 +66,7 @@ impl Filters {
     }
 
     /// Lists the tokens that pass min-p and may pass top-p, and returns the weight of all tokens.
+    #[inline(always)]
     fn gather_all(&mut self, logits: &[f32], scale: Scale) -> f64 {
         scale.fill(logits, &mut self.weights);
         let total = weights::total(&self.weights);

@@ -11,6 +11,8 @@ mod settings;
 mod tests;
 mod weights;
 
+use multiversion::multiversion;
+
 use self::adjustments::Adjustments;
 use self::filters::Filters;
 use self::nucleus::Nucleus;
@@ -51,7 +53,7 @@ struct Picker {
 #[derive(Debug)]
 enum Method {
     Greedy,
-    WholeVocabulary { weights: Vec<f32> },
+    WholeVocabulary { masses: Vec<f64> },
     TopK { k: usize, candidates: Vec<Candidate> },
     TopP(Nucleus),
     Filtered(Filters),
@@ -79,7 +81,7 @@ impl Sampler {
         } else if top_p < 1.0 {
             Method::TopP(Nucleus::new(vocab))
         } else {
-            Method::WholeVocabulary { weights: vec![0.0; vocab] }
+            Method::WholeVocabulary { masses: vec![0.0; vocab.div_ceil(weights::BLOCK)] }
         };
         let (top_p, random) = (top_p.into(), Random::new(seed));
         let picker = Picker { method, temperature, top_p, random, vocab };
@@ -97,7 +99,7 @@ impl Sampler {
         let is_cut = top_k > 0 || top_p < 1.0 || min_p > 0.0 || typical_p < 1.0;
         let picker = match (temperature == 0.0, is_cut) {
             (true, _) => 0,
-            (false, false) => size_of::<f32>() * vocab,
+            (false, false) => size_of::<f64>() * vocab.div_ceil(weights::BLOCK),
             (false, true) => Nucleus::bytes(vocab),
         };
         (picker + Adjustments::bytes_for(sampling, vocab, is_masked)) as u64
@@ -123,7 +125,7 @@ impl Sampler {
     /// allowed. The first call with a mask may allocate.
     pub(crate) fn sample_among(&mut self, logits: &[f32], allowed: Option<&[u32]>) -> u32 {
         assert_eq!(logits.len(), self.picker.vocab, "one logit per token");
-        let token = self.picker.pick(self.adjustments.apply(logits, allowed));
+        let token = pick(&mut self.picker, self.adjustments.apply(logits, allowed));
         self.adjustments.count(token);
         token
     }
@@ -136,32 +138,32 @@ impl Sampler {
     }
 }
 
-impl Picker {
-    fn pick(&mut self, logits: &[f32]) -> u32 {
-        let (share, max) = (self.random.fraction(), weights::max(logits));
-        let scale = Scale::new(max, self.temperature);
-        match &mut self.method {
-            Method::WholeVocabulary { weights } if max.is_finite() => {
-                scale.fill(logits, weights);
-                weights::pick_in_order(weights, share)
-            }
-            Method::TopK { k, candidates } if max.is_finite() => {
-                let top = ranking::top_k(logits, *k, candidates);
-                top.iter_mut().for_each(|candidate| candidate.weigh(scale));
-                let total = ranking::mass(top);
-                cut_and_pick(total, self.top_p, share, |target| ranking::reach(top, target))
-            }
-            Method::TopP(nucleus) if max.is_finite() => {
-                let total = nucleus.weigh(logits, scale, self.top_p);
-                cut_and_pick(total, self.top_p, share, |target| nucleus.reach(logits, target))
-            }
-            Method::Filtered(filters) if max.is_finite() => {
-                let kept = filters.keep(logits, scale);
-                ranking::reach(kept, share * ranking::mass(kept)).0
-            }
-            _ if max == f32::NEG_INFINITY => 0,
-            _ => weights::position(logits, max),
+/// Picks a token. Sampling has only one thread, so this is compiled for each width of vector, with all
+/// passes over the vocabulary inlined. None of them changes the order of its sums with that width.
+#[multiversion(targets("x86_64+avx512f+avx512bw+avx512vl+avx512dq", "x86_64+avx2"))]
+fn pick(picker: &mut Picker, logits: &[f32]) -> u32 {
+    let (share, max) = (picker.random.fraction(), weights::max(logits));
+    let scale = Scale::new(max, picker.temperature);
+    match &mut picker.method {
+        Method::WholeVocabulary { masses } if max.is_finite() => {
+            weights::pick_in_order(logits, scale, masses, share)
         }
+        Method::TopK { k, candidates } if max.is_finite() => {
+            let top = ranking::top_k(logits, *k, candidates);
+            top.iter_mut().for_each(|candidate| candidate.weigh(scale));
+            let total = ranking::mass(top);
+            cut_and_pick(total, picker.top_p, share, |target| ranking::reach(top, target))
+        }
+        Method::TopP(nucleus) if max.is_finite() => {
+            let total = nucleus.weigh(logits, scale, picker.top_p);
+            cut_and_pick(total, picker.top_p, share, |target| nucleus.reach(logits, target))
+        }
+        Method::Filtered(filters) if max.is_finite() => {
+            let kept = filters.keep(logits, scale);
+            ranking::reach(kept, share * ranking::mass(kept)).0
+        }
+        _ if max == f32::NEG_INFINITY => 0,
+        _ => weights::position(logits, max),
     }
 }
 

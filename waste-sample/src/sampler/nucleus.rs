@@ -37,6 +37,7 @@ impl Nucleus {
     }
 
     /// Fills the histogram as far as `top_p` needs it, and gives the total weight.
+    #[inline(always)]
     pub fn weigh(&mut self, logits: &[f32], scale: Scale, top_p: f64) -> f64 {
         scale.fill(logits, self.weights.as_flattened_mut());
         let total = total(self.weights.as_flattened());

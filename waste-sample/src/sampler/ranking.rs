@@ -34,6 +34,7 @@ pub(super) fn buffer_len(k: usize, vocab: usize) -> usize {
 }
 
 /// The `k` likeliest candidates, in no order and without weights. Logits of −∞ and NaN are left out.
+#[inline(always)]
 pub(super) fn top_k<'a>(
     logits: &[f32],
     k: usize,

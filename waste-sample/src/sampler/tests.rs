@@ -115,7 +115,9 @@ fn masked_and_broken_logits_are_not_chosen() {
 #[test]
 fn the_ends_of_the_random_range_choose_tokens_with_weight() {
     let (weights, highest) = ([0.0, 1.0, 0.25, 0.0], 1.0 - f64::EPSILON / 2.0);
-    assert_eq!([0.0, highest].map(|share| weights::pick_in_order(&weights, share)), [1, 2]);
+    let (logits, scale) = (weights.map(f32::ln), Scale::new(0.0, 1.0));
+    let pick = |share| weights::pick_in_order(&logits, scale, &mut [0.0], share);
+    assert_eq!([0.0, highest].map(pick), [1, 2]);
     let mut candidates = [0, 1, 2, 3].map(|id| Candidate::new(id, weights[id].ln(), weights[id]));
     assert_eq!([0.0, 1.3].map(|target| ranking::reach(&mut candidates, target).0), [1, 2]);
 }

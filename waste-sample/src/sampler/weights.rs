@@ -7,7 +7,7 @@ pub(super) const LANES: usize = 32;
 
 /// This many weights are summed in single precision, eight to a lane. The sums of such blocks are
 /// added in double precision.
-const BLOCK: usize = 8 * LANES;
+pub(super) const BLOCK: usize = 8 * LANES;
 
 /// A token this many halvings below the likeliest weighs nothing. Even a million of them hold less
 /// than 2⁻⁴⁴ of the total, far below the rounding of the weights themselves.
@@ -29,7 +29,7 @@ impl Scale {
     }
 
     /// `−log₂ weight`. A lower logit never has a smaller depth.
-    #[inline]
+    #[inline(always)]
     pub fn depth(self, logit: f32) -> f32 {
         let depth = (self.max - logit) * self.halvings_per_logit;
         if depth < MAX_DEPTH { depth } else { MAX_DEPTH }
@@ -37,7 +37,7 @@ impl Scale {
 
     /// The weight `2^−depth`, to within 3e-7. Unlike `f32::exp`, this vectorises, and gives the same
     /// bits on every system.
-    #[inline]
+    #[inline(always)]
     pub fn weight(self, logit: f32) -> f32 {
         let depth = self.depth(logit);
         let rounded = depth + ROUNDER;
@@ -48,6 +48,7 @@ impl Scale {
         if depth < MAX_DEPTH { power * series } else { 0.0 }
     }
 
+    #[inline(always)]
     pub fn fill(self, logits: &[f32], weights: &mut [f32]) {
         for (weight, &logit) in weights.iter_mut().zip(logits) {
             *weight = self.weight(logit);
@@ -56,6 +57,7 @@ impl Scale {
 }
 
 /// The highest logit that is not NaN, or −∞.
+#[inline(always)]
 pub(super) fn max(logits: &[f32]) -> f32 {
     let higher = |best: f32, logit: f32| if logit > best { logit } else { best };
     let (blocks, rest) = logits.as_chunks::<LANES>();
@@ -69,23 +71,32 @@ pub(super) fn max(logits: &[f32]) -> f32 {
 }
 
 /// Whether any value passes, without the early exit that keeps `Iterator::any` scalar.
-#[inline]
+#[inline(always)]
 pub(super) fn any<T: Copy>(values: &[T], test: impl Fn(T) -> bool) -> bool {
     values.iter().fold(false, |found, &value| found | test(value))
 }
 
 /// The first id that has this logit.
+#[inline(always)]
 pub(super) fn position(logits: &[f32], logit: f32) -> u32 {
     let block = logits.chunks(4 * LANES).position(|block| any(block, |other| other == logit));
     let start = block.unwrap_or(0) * 4 * LANES;
     (start + logits[start..].iter().position(|&other| other == logit).unwrap_or(0)) as u32
 }
 
-/// The first id whose cumulative weight reaches `share` of the total.
-pub(super) fn pick_in_order(weights: &[f32], share: f64) -> u32 {
-    let target = share * total(weights);
-    let (block, before) = locate(weights.chunks(BLOCK).map(sum), target);
-    let within = weights[block * BLOCK..].iter().take(BLOCK).map(|&weight| f64::from(weight));
+/// The first id whose cumulative weight reaches `share` of the total. `masses` gets the weight of each
+/// block, and only the block of the pick is weighed a second time.
+#[inline(always)]
+pub(super) fn pick_in_order(logits: &[f32], scale: Scale, masses: &mut [f64], share: f64) -> u32 {
+    let mut weights = [0.0; BLOCK];
+    for (mass, logits) in masses.iter_mut().zip(logits.chunks(BLOCK)) {
+        scale.fill(logits, &mut weights);
+        *mass = sum(&weights[..logits.len()]);
+    }
+    let target = share * masses.iter().sum::<f64>();
+    let (block, before) = locate(masses.iter().copied(), target);
+    let within =
+        logits[block * BLOCK..].iter().take(BLOCK).map(|&logit| scale.weight(logit).into());
     (block * BLOCK + locate(within, target - before).0) as u32
 }
 
@@ -109,10 +120,16 @@ pub(super) fn cut_off(total: f64, share: f64, count: usize) -> f32 {
     ((1.0 - share) * total / count as f64) as f32
 }
 
+#[inline(always)]
 pub(super) fn total(weights: &[f32]) -> f64 {
-    weights.chunks(BLOCK).map(sum).sum()
+    let mut total = 0.0;
+    for block in weights.chunks(BLOCK) {
+        total += sum(block);
+    }
+    total
 }
 
+#[inline(always)]
 fn sum(weights: &[f32]) -> f64 {
     let (blocks, rest) = weights.as_chunks::<LANES>();
     let mut lanes = [0.0; LANES];
@@ -121,5 +138,15 @@ fn sum(weights: &[f32]) -> f64 {
             *lane += weight;
         }
     }
-    lanes.iter().chain(rest).map(|&weight| f64::from(weight)).sum()
+    // Halving the lanes keeps the additions independent of each other.
+    let mut wide = [0.0; LANES / 2];
+    for (lane, wide) in wide.iter_mut().enumerate() {
+        *wide = f64::from(lanes[lane]) + f64::from(lanes[LANES / 2 + lane]);
+    }
+    for width in [8, 4, 2, 1] {
+        for lane in 0..width {
+            wide[lane] += wide[width + lane];
+        }
+    }
+    rest.iter().fold(wide[0], |sum, &weight| sum + f64::from(weight))
 }

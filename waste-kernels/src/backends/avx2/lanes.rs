@@ -1,16 +1,14 @@
-//! The product of one token and rows of Q4G, Q8G or MXFP4.
+//! The product of one token and rows of Q3G, Q4G, Q8G or MXFP4.
 
 use std::arch::x86_64::*;
 
-use bytemuck::cast;
+use bytemuck::{cast, pod_read_unaligned};
 
 use super::{Dot, add_pairs, nibbles, prefetch};
 use crate::backends::layouts::Lanes;
-use crate::backends::portable::lanes::MX_LEVELS;
+use crate::backends::portable::lanes::{MX_LEVELS, Q3_BYTES};
 use crate::formats::{Code, Grouped, mx_blocks};
-
-/// How far ahead weights are prefetched. Hardware prefetchers stop at each 4 KiB page.
-const PREFETCH_BYTES: usize = 2048;
+use crate::memory::stream;
 
 #[target_feature(enable = "avx2,fma,f16c")]
 pub(super) fn product<const VNNI: bool>(dot: Dot<VNNI>, m: &Grouped, x: &[Lanes], out: &mut [f32]) {
@@ -20,7 +18,8 @@ pub(super) fn product<const VNNI: bool>(dot: Dot<VNNI>, m: &Grouped, x: &[Lanes]
         let [low, high] = match m.code {
             Code::Q8 => q8(dot, values, scales, x),
             Code::Mx => mxfp4(dot, values, scales, x),
-            Code::Q3 | Code::Q4 => q4(dot, values, scales, x),
+            Code::Q3 => q3(dot, values, scales, x),
+            Code::Q4 => q4(dot, values, scales, x),
         };
         let [low, high]: [__m128; 2] = cast(_mm256_add_ps(low, high));
         let four = _mm_add_ps(low, high);
@@ -35,8 +34,8 @@ fn q8<const VNNI: bool>(dot: Dot<VNNI>, values: &[u8], scales: &[u8], x: &[Lanes
     let mut sums = [_mm256_setzero_ps(); 2];
     for ((codes, &scale), x) in values.as_chunks::<128>().0.iter().zip(scales.as_chunks().0).zip(x)
     {
-        prefetch(codes, PREFETCH_BYTES);
-        prefetch(codes, PREFETCH_BYTES + 64);
+        stream(codes, 0);
+        stream(codes, 64);
         let codes: [[__m256i; 2]; 2] = cast(*codes);
         let halves: [[__m256i; 2]; 2] = cast(x.halves);
         let mut dots: [__m256i; 2] = cast(if VNNI { x.bias } else { [0; 16] });
@@ -65,10 +64,38 @@ fn q8<const VNNI: bool>(dot: Dot<VNNI>, values: &[u8], scales: &[u8], x: &[Lanes
 fn q4<const VNNI: bool>(dot: Dot<VNNI>, values: &[u8], scales: &[u8], x: &[Lanes]) -> [__m256; 2] {
     let mut sums = [_mm256_setzero_ps(); 2];
     for ((codes, &scale), x) in values.as_chunks::<64>().0.iter().zip(scales.as_chunks().0).zip(x) {
-        prefetch(codes, PREFETCH_BYTES);
+        stream(codes, 0);
         let codes: [__m256i; 2] = cast(*codes);
         for i in 0..2 {
             sums[i] = _mm256_fmadd_ps(small(dot, nibbles(codes[i]), x, i), spread(scale), sums[i]);
+        }
+    }
+    sums
+}
+
+#[inline]
+#[target_feature(enable = "avx2,fma,f16c")]
+fn q3<const VNNI: bool>(dot: Dot<VNNI>, values: &[u8], scales: &[u8], x: &[Lanes]) -> [__m256; 2] {
+    // The upper half of a register is loaded four bytes early, so that no load leaves the group.
+    let places = _mm256_add_epi8(cast([Q3_BYTES; 2]), cast([[0u8; 16], [4; 16]]));
+    let (factors, mask) = (_mm256_set1_epi32(0x0001_0010), _mm256_set1_epi8(7));
+    let mut sums = [_mm256_setzero_ps(); 2];
+    for ((codes, &scale), x) in values.as_chunks::<48>().0.iter().zip(scales.as_chunks().0).zip(x) {
+        stream(codes, 0);
+        for i in 0..2 {
+            let (lower, upper) = (&codes[24 * i..][..16], &codes[24 * i + 8..][..16]);
+            let bytes = _mm256_set_m128i(pod_read_unaligned(upper), pod_read_unaligned(lower));
+            let bytes = _mm256_shuffle_epi8(bytes, places);
+            // Now all halves have their codes from bit 4 on, and each byte gets two of them.
+            let fours = _mm256_mullo_epi16(bytes, factors);
+            let low = _mm256_and_si256(_mm256_srli_epi16::<4>(fours), _mm256_set1_epi16(63));
+            let pairs =
+                _mm256_or_si256(low, _mm256_slli_epi16::<8>(_mm256_srli_epi16::<10>(fours)));
+            let weights = [
+                _mm256_and_si256(pairs, mask),
+                _mm256_and_si256(_mm256_srli_epi16::<3>(pairs), mask),
+            ];
+            sums[i] = _mm256_fmadd_ps(small(dot, weights, x, i), spread(scale), sums[i]);
         }
     }
     sums
@@ -88,7 +115,7 @@ fn mxfp4<const VNNI: bool>(
     let mut sums = [_mm256_setzero_ps(); 2];
     let spare = &mut [0; 64];
     for (group, x) in x.iter().enumerate() {
-        prefetch(values, group * 64 + PREFETCH_BYTES);
+        stream(values, group * 64);
         let (codes, scale) = mx_blocks((values, scales), group, spare);
         let codes: [__m256i; 2] = cast(*codes);
         let bytes = _mm256_set1_epi32(i32::from_le_bytes(scale));

@@ -4,6 +4,7 @@
 mod lanes;
 mod pack;
 mod pairs;
+mod rotated;
 mod rvq;
 mod tile;
 mod trellis;
@@ -13,11 +14,11 @@ use std::arch::x86_64::*;
 
 use bytemuck::cast;
 
-use self::tile::{BYTES, NIBBLES, SIX_BITS};
+use self::tile::{BYTES, NIBBLES};
 use crate::backends::isa::{Isa, Simd};
 use crate::backends::layouts::{Group, Lanes, Panel, TrellisLanes};
 use crate::formats::{BLOCK, Grouped, Rvq, Trellis};
-use crate::memory::prefetch;
+use crate::memory::{Upcoming, prefetch};
 
 /// Proof that this CPU has AVX2, FMA and F16C, and AVX-VNNI if `vnni` is set.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -277,11 +278,19 @@ impl Isa for Avx2 {
         }
     }
 
-    fn trellis_tile_product(self, panels: &[Panel], x: &[&[Group]], sums: &mut [[f32; BLOCK]]) {
-        match self.vnni {
-            true => self.tile_product(panels, x, sums),
-            // SAFETY: `self` proves the features.
-            false => unsafe { tile::product::<false, SIX_BITS>(Dot(()), panels, x, sums) },
+    fn trellis_tile_product(
+        self,
+        panels: &[Panel],
+        x: &[&[Group]],
+        sums: &mut [[f32; BLOCK]],
+        upcoming: &mut Upcoming,
+    ) {
+        // SAFETY: `self` proves the features.
+        unsafe {
+            match self.vnni {
+                true => rotated::product(Dot::<true>(()), panels, x, sums, upcoming),
+                false => rotated::product(Dot::<false>(()), panels, x, sums, upcoming),
+            }
         }
     }
 }

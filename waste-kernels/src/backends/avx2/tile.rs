@@ -15,8 +15,6 @@ const RUNS: usize = GROUP / 4;
 pub(super) const BYTES: usize = 8;
 /// The bits of Q4G's weights, which are offset by 8.
 pub(super) const NIBBLES: usize = 4;
-/// The bits of a trellis code's weights, which are `(level + 63) / 2`.
-pub(super) const SIX_BITS: usize = 6;
 
 /// Picks as many strips at a time as the 16 registers have room for.
 #[target_feature(enable = "avx2,fma,f16c")]
@@ -77,11 +75,6 @@ fn tokens<const VNNI: bool, const BITS: usize, const R: usize, const T: usize>(
             }
             for t in 0..T {
                 for r in 0..R {
-                    if BITS == SIX_BITS {
-                        let bias = _mm256_set1_epi32((groups[t].bias >> 7).wrapping_mul(63));
-                        dots[t][r] =
-                            _mm256_add_epi32(_mm256_add_epi32(dots[t][r], dots[t][r]), bias);
-                    }
                     let scale = cast(panel.scale.as_chunks::<8>().0[part * R + r]);
                     let scale = _mm256_mul_ps(scale, _mm256_set1_ps(groups[t].scale));
                     let sums = &mut sums[t].as_chunks_mut::<8>().0[part * R + r];
@@ -110,11 +103,7 @@ fn start<const VNNI: bool, const BITS: usize, const R: usize>(
             dots[r] = dot.add(dots[r], strips[r][run], high);
         }
     }
-    let bias = _mm256_set1_epi32(match BITS {
-        NIBBLES => x.bias >> 4,
-        SIX_BITS => 0,
-        _ => x.bias,
-    });
+    let bias = _mm256_set1_epi32(if BITS == NIBBLES { x.bias >> 4 } else { x.bias });
     for r in 0..R {
         dots[r] = _mm256_add_epi32(_mm256_slli_epi32::<{ HIGH_SHIFT as i32 }>(dots[r]), bias);
     }

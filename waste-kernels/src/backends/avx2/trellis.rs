@@ -8,7 +8,7 @@ use super::pack::Strips;
 use super::{Avx2, Dot, add_pairs};
 use crate::backends::isa::Simd;
 use crate::backends::layouts::{Panel, TrellisLanes};
-use crate::backends::trellis::{Accumulator, Bytes};
+use crate::backends::trellis::{Accumulator, Bytes, ROWS};
 
 impl Bytes for Avx2 {
     type B = __m256i;
@@ -79,12 +79,7 @@ impl Bytes for Avx2 {
     #[inline(always)]
     fn store_runs(self, weights: [__m256i; 2], panel: &mut Panel, row: usize, run: usize) {
         for i in 0..2 {
-            // Without VNNI the weights keep their six bits. With it they become `level + 128`.
-            cast_mut::<_, Strips>(&mut panel.values)[row / 8][run + i] = match self.vnni {
-                // SAFETY: `self` proves the features.
-                true => unsafe { _mm256_add_epi8(self.double(weights[i]), self.repeat(65)) },
-                false => weights[i],
-            };
+            cast_mut::<_, Strips>(&mut panel.values)[row / 8][run + i] = weights[i];
         }
     }
 }
@@ -126,7 +121,9 @@ impl<const VNNI: bool> Accumulator<__m256i> for (Avx2, Dot<VNNI>) {
     }
 
     #[inline(always)]
-    fn total(self, sums: __m256) -> f32 {
-        self.0.sum([sums, cast([-0.0f32; 8])])
+    fn totals(self, sums: [__m256; ROWS]) -> [f32; ROWS] {
+        let [a, b, c, d] = sums;
+        let nothing = cast([-0.0f32; 8]);
+        self.0.sum_each([[a, nothing], [b, nothing], [c, nothing], [d, nothing]])
     }
 }

@@ -1,8 +1,12 @@
-//! The kernels for AVX-512 with VBMI and VNNI, which Ice Lake, Zen 4 and later CPUs have.
+//! The kernels for AVX-512 with VBMI and VNNI, which Ice Lake, Zen 4 and later CPUs have. On Linux
+//! they also use AMX where it is present, as on Sapphire Rapids and later.
 
+#[cfg(target_os = "linux")]
+mod amx;
 mod lanes;
 mod pairs;
 mod rvq;
+mod strips;
 mod tile;
 mod trellis;
 
@@ -10,15 +14,18 @@ use std::arch::x86_64::*;
 
 use bytemuck::cast;
 
-use crate::backends::isa::{Isa, Simd};
+use crate::backends::isa::{Isa, MAX_TILE_TOKENS, Simd, TILE_TOKENS};
 use crate::backends::layouts::{Group, Lanes, Line, Panel, Segment, TrellisLanes};
 use crate::formats::codebooks::Codebooks;
-use crate::formats::{BLOCK, Grouped, Rvq, Trellis};
-use crate::memory::prefetch;
+use crate::formats::{BLOCK, Code, Grouped, Rvq, Trellis};
+use crate::memory::{GridMut, Upcoming, prefetch};
 
-/// Proof that this CPU has AVX-512 F, BW, VL, DQ, VBMI and VNNI.
+/// Proof that this CPU has AVX-512 F, BW, VL, DQ, VBMI and VNNI, and that AMX may be used if `amx` is set.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Avx512(());
+pub(crate) struct Avx512 {
+    amx: bool,
+    is_amd: bool,
+}
 
 impl Avx512 {
     pub fn detect() -> Option<Self> {
@@ -28,7 +35,17 @@ impl Avx512 {
             && is_x86_feature_detected!("avx512dq")
             && is_x86_feature_detected!("avx512vbmi")
             && is_x86_feature_detected!("avx512vnni");
-        found.then_some(Self(()))
+        // The maker's name starts in this register.
+        found.then(|| Self { amx: false, is_amd: __cpuid(0).ebx.to_le_bytes() == *b"Auth" })
+    }
+
+    #[cfg(target_os = "linux")]
+    pub fn with_amx(self) -> Option<Self> {
+        amx::is_usable(self).then_some(Self { amx: true, ..self })
+    }
+
+    pub fn name(self) -> &'static str {
+        if self.amx { "amx" } else { "avx512" }
     }
 }
 
@@ -68,6 +85,17 @@ impl Simd for Avx512 {
     fn load_signed_bytes(self, from: &[u8; 16]) -> __m512 {
         // SAFETY: `self` proves the features.
         unsafe { _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(cast(*from))) }
+    }
+
+    #[inline(always)]
+    fn load_nibbles(self, from: [u8; 8]) -> __m512 {
+        let values = cast(std::array::from_fn::<_, 16, _>(|nibble| nibble as f32 - 8.0));
+        let starts = cast(std::array::from_fn::<_, 16, _>(|lane| 4 * lane as u32));
+        // SAFETY: `self` proves the features.
+        unsafe {
+            let nibbles = _mm512_multishift_epi64_epi8(starts, _mm512_set1_epi64(cast(from)));
+            _mm512_permutexvar_ps(nibbles, values)
+        }
     }
 
     #[inline(always)]
@@ -152,7 +180,12 @@ impl Isa for Avx512 {
 
     fn lanes_product(self, m: &Grouped, x: &[Lanes], out: &mut [f32]) {
         // SAFETY: `self` proves the features.
-        unsafe { lanes::product(m, [x], [out]) }
+        unsafe {
+            match self.is_amd && m.code == Code::Q8 {
+                true => lanes::q8_in_two_streams(m, x, out),
+                false => lanes::product(m, [x], [out]),
+            }
+        }
     }
 
     fn lanes_pair_product(self, m: &Grouped, x: [&[Lanes]; 2], out: [&mut [f32]; 2]) {
@@ -193,6 +226,43 @@ impl Isa for Avx512 {
     fn tile_product(self, panels: &[Panel], x: &[&[Group]], sums: &mut [[f32; BLOCK]]) {
         // SAFETY: `self` proves the features.
         unsafe { tile::product(panels, x, sums) }
+    }
+
+    fn trellis_product_without_panels(
+        self,
+        m: &Trellis,
+        x: &[&[Group]],
+        scratch: &mut [f32],
+        out: &mut GridMut,
+    ) -> bool {
+        let most = if self.amx { TILE_TOKENS } else { strips::MAX_TOKENS };
+        let suits = x.len() <= most && x.len() * strips::token_floats(m) <= scratch.len();
+        if suits {
+            // SAFETY: `self` proves the features.
+            unsafe { strips::product(self, m, x, scratch, out) };
+        }
+        suits
+    }
+
+    fn trellis_tile_tokens(self) -> usize {
+        if self.amx { MAX_TILE_TOKENS } else { TILE_TOKENS }
+    }
+
+    fn trellis_tile_product(
+        self,
+        panels: &[Panel],
+        x: &[&[Group]],
+        sums: &mut [[f32; BLOCK]],
+        upcoming: &mut Upcoming,
+    ) {
+        // Both kernels give the same bits, so the number of tokens may choose between them.
+        #[cfg(target_os = "linux")]
+        if self.amx && x.len() > TILE_TOKENS {
+            // SAFETY: `self` proves the features, and that the system allows AMX.
+            return unsafe { amx::product(panels, x, sums, upcoming) };
+        }
+        // SAFETY: `self` proves the features.
+        unsafe { tile::rotated_product(panels, x, sums, upcoming) }
     }
 
     fn peak_int8_loop(self, rounds: usize) -> usize {

@@ -7,9 +7,10 @@ use bytemuck::cast;
 
 use super::lanes::nibbles;
 use super::prefetch;
-use crate::backends::layouts::{Group, HIGH_SHIFT, OUTLIERS, Panel};
+use crate::backends::layouts::{Group, HIGH_SHIFT, OUTLIERS, Panel, ROTATED_GROUPS};
 use crate::backends::portable::tile::{self, mx_group};
 use crate::formats::{BLOCK, Code, GROUP, Grouped, mx_blocks};
+use crate::memory::Upcoming;
 
 /// Gathers the even bytes of two registers.
 const EVEN_BYTES: [u8; 64] = {
@@ -179,15 +180,83 @@ fn tokens<const T: usize>(panels: &[Panel], x: &[&[Group]], sums: &mut [[f32; BL
                 add_run(&mut dots[t], weights, groups[t].values[run]);
             }
         }
-        let scales: [__m512; 4] = cast(panel.scale);
         for t in 0..T {
-            let sums = sums[t].as_chunks_mut::<16>().0;
-            for i in 0..4 {
-                let scale = _mm512_mul_ps(scales[i], _mm512_set1_ps(groups[t].scale));
-                sums[i] =
-                    cast(_mm512_fmadd_ps(_mm512_cvtepi32_ps(dots[t][i]), scale, cast(sums[i])));
+            add_scaled(&mut sums[t], dots[t], cast(panel.scale), groups[t].scale);
+        }
+    }
+}
+
+/// The product for trellis codes, whose panels share their scales.
+#[target_feature(enable = "avx512vbmi,avx512vnni,avx512vl,avx512dq")]
+pub(super) fn rotated_product(
+    panels: &[Panel],
+    x: &[&[Group]],
+    sums: &mut [[f32; BLOCK]],
+    upcoming: &mut Upcoming,
+) {
+    match x.len() {
+        1 => rotated_tokens::<1>(panels, x, sums, upcoming),
+        2 => rotated_tokens::<2>(panels, x, sums, upcoming),
+        3 => rotated_tokens::<3>(panels, x, sums, upcoming),
+        4 => rotated_tokens::<4>(panels, x, sums, upcoming),
+        5 => rotated_tokens::<5>(panels, x, sums, upcoming),
+        _ => rotated_tokens::<6>(panels, x, sums, upcoming),
+    }
+}
+
+#[inline(never)]
+#[target_feature(enable = "avx512vbmi,avx512vnni,avx512vl,avx512dq")]
+fn rotated_tokens<const T: usize>(
+    panels: &[Panel],
+    x: &[&[Group]],
+    sums: &mut [[f32; BLOCK]],
+    upcoming: &mut Upcoming,
+) {
+    let (x, sums, mut ahead) = (&x[..T], &mut sums[..T], *upcoming);
+    let mut dots = [[_mm512_setzero_si512(); 4]; T];
+    for t in 0..T {
+        dots[t] = [_mm512_set1_epi32(total_bias(x[t])); 4];
+    }
+    for (number, panel) in panels.iter().enumerate() {
+        let mut groups = [&x[0][number]; T];
+        for t in 1..T {
+            groups[t] = &x[t][number];
+        }
+        for run in 0..GROUP / 4 {
+            ahead.prefetch(1);
+            let weights = cast(panel.values[run]);
+            for t in 0..T {
+                add_run(&mut dots[t], weights, groups[t].values[run]);
             }
         }
+    }
+    let scales = cast(panels[0].scale);
+    for t in 0..T {
+        add_scaled(&mut sums[t], dots[t], scales, x[t][0].scale);
+    }
+    *upcoming = ahead;
+}
+
+/// The sum of the biases of one token's rotated groups.
+#[inline(always)]
+pub(super) fn total_bias(groups: &[Group]) -> i32 {
+    const { assert!(ROTATED_GROUPS == 2) };
+    groups[0].bias.wrapping_add(groups.get(1).map_or(0, |group| group.bias))
+}
+
+/// Adds one token's integer products with 64 rows to its sums, with the scales of both.
+#[inline]
+#[target_feature(enable = "avx512vbmi,avx512vnni,avx512vl,avx512dq")]
+pub(super) fn add_scaled(
+    sums: &mut [f32; BLOCK],
+    dots: [__m512i; 4],
+    row_scales: [__m512; 4],
+    scale: f32,
+) {
+    let sums = sums.as_chunks_mut::<16>().0;
+    for i in 0..4 {
+        let scale = _mm512_mul_ps(row_scales[i], _mm512_set1_ps(scale));
+        sums[i] = cast(_mm512_fmadd_ps(_mm512_cvtepi32_ps(dots[i]), scale, cast(sums[i])));
     }
 }
 

@@ -1,12 +1,12 @@
-//! The product of one token and rows of Q4G, Q8G or MXFP4.
+//! The product of one token and rows of Q3G, Q4G, Q8G or MXFP4.
 
 use std::arch::aarch64::*;
 
-use bytemuck::cast;
+use bytemuck::{cast, pod_read_unaligned};
 
 use super::{Dotprod, nibbles, pair_products, prefetch, widen};
 use crate::backends::layouts::Lanes;
-use crate::backends::portable::lanes::MX_LEVELS;
+use crate::backends::portable::lanes::{MX_LEVELS, Q3_BYTES};
 use crate::formats::{Code, Grouped, mx_blocks};
 
 /// How far ahead weights are prefetched.
@@ -56,9 +56,8 @@ fn product(
         let [a, b, c, d] = match m.code {
             Code::Q8 => q8(values, scales, x, |weights, x, i| quarter(weights, false, x, i)),
             Code::Mx => mxfp4(values, scales, x, |weights, x, i| quarter(weights, true, x, i)),
-            Code::Q3 | Code::Q4 => {
-                q4(values, scales, x, |weights, x, i| quarter(weights, true, x, i))
-            }
+            Code::Q3 => q3(values, scales, x, |weights, x, i| quarter(weights, true, x, i)),
+            Code::Q4 => q4(values, scales, x, |weights, x, i| quarter(weights, true, x, i)),
         };
         *out = vaddvq_f32(vaddq_f32(vaddq_f32(a, c), vaddq_f32(b, d)));
     }
@@ -101,6 +100,32 @@ fn q4(
         let scale = widen(vdup_n_u16(u16::from_le_bytes(scale)));
         for i in 0..4 {
             sums[i] = vfmaq_f32(sums[i], quarter(cast(nibbles(codes[i])), x, i), scale);
+        }
+    }
+    sums
+}
+
+#[inline]
+#[target_feature(enable = "neon")]
+fn q3(
+    values: &[u8],
+    scales: &[u8],
+    x: &[Lanes],
+    quarter: impl Fn(Quarter, &Lanes, usize) -> float32x4_t,
+) -> [float32x4_t; 4] {
+    let (mut sums, shifts, mask) = ([vdupq_n_f32(0.0); 4], cast([[0i16, -4]; 4]), vdupq_n_u8(7));
+    for ((codes, &scale), x) in values.as_chunks::<48>().0.iter().zip(scales.as_chunks().0).zip(x) {
+        prefetch(codes, PREFETCH_BYTES);
+        let scale = widen(vdup_n_u16(u16::from_le_bytes(scale)));
+        for i in 0..4 {
+            // The last quarter is loaded four bytes early, so that no load leaves the group.
+            let early = if i == 3 { 4 } else { 0 };
+            let places = vaddq_u8(cast(Q3_BYTES), vdupq_n_u8(early as u8));
+            let bytes = vqtbl1q_u8(pod_read_unaligned(&codes[12 * i - early..][..16]), places);
+            let fours = vshlq_u16(cast(bytes), shifts);
+            let pairs = cast(vsliq_n_u16::<8>(fours, vshrq_n_u16::<6>(fours)));
+            let weights = cast([vandq_u8(pairs, mask), vandq_u8(vshrq_n_u8::<3>(pairs), mask)]);
+            sums[i] = vfmaq_f32(sums[i], quarter(weights, x, i), scale);
         }
     }
     sums

@@ -7,7 +7,7 @@ use bytemuck::{cast, cast_mut, cast_ref};
 use super::pack::Strips;
 use super::{Dotprod, Level, Neon};
 use crate::backends::layouts::{Panel, TrellisLanes};
-use crate::backends::trellis::{Accumulator, Bytes};
+use crate::backends::trellis::{Accumulator, Bytes, ROWS};
 
 impl Bytes for Neon {
     type B = uint8x16_t;
@@ -112,9 +112,10 @@ impl<D: LaneDots> Accumulator<uint8x16_t> for (Neon, D) {
     }
 
     #[inline(always)]
-    fn total(self, sums: float32x4_t) -> f32 {
+    fn totals(self, sums: [float32x4_t; ROWS]) -> [f32; ROWS] {
+        let [a, b, c, d] = sums;
         // SAFETY: `self` proves the features.
-        unsafe { vaddvq_f32(sums) }
+        unsafe { cast(vpaddq_f32(vpaddq_f32(a, b), vpaddq_f32(c, d))) }
     }
 }
 

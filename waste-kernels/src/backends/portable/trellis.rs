@@ -7,7 +7,7 @@ use bytemuck::cast;
 use super::Portable;
 use crate::backends::isa::Simd;
 use crate::backends::layouts::{Panel, TrellisLanes};
-use crate::backends::trellis::{Accumulator, Bytes};
+use crate::backends::trellis::{Accumulator, Bytes, ROWS};
 
 type Register = [u8; 64];
 
@@ -86,7 +86,7 @@ impl Accumulator<Register> for Portable {
         self.mul_add(dots.map(|dot| dot as f32), x.scale, sums)
     }
 
-    fn total(self, sums: [f32; 16]) -> f32 {
-        self.sum(sums)
+    fn totals(self, sums: [[f32; 16]; ROWS]) -> [f32; ROWS] {
+        self.sum_each(sums)
     }
 }

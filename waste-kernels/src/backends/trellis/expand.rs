@@ -1,28 +1,26 @@
 //! From the planes of a row to a byte for each weight.
 
-use std::ops::Range;
-
 use bytemuck::{Pod, bytes_of, bytes_of_mut};
 
 use super::{Bytes, by_bits};
 use crate::formats::Trellis;
 use crate::formats::trellis::{BAND_ROWS, CHUNK, LEVEL_LIMIT, MEMORY, level, magnitudes};
 
-/// Reads the planes of a matrix. Unless it is `CAREFUL`, it may be used only on the rows for which
-/// [`Reader::is_easy`] holds.
+/// Reads the planes of a matrix. Unless it is `CAREFUL`, it may be used only on
+/// [easy rows](Reader::easy_rows).
 #[derive(Clone, Copy)]
-pub(super) struct Reader<'a, const CAREFUL: bool>(pub &'a Trellis<'a>);
+pub(crate) struct Reader<'a, const CAREFUL: bool>(pub &'a Trellis<'a>);
 
 impl<const CAREFUL: bool> Reader<'_, CAREFUL> {
-    /// Whether all of `rows`, which are fewer than a band, are in view, have five rows of their band
-    /// above them, and can be read in steps of `width` bytes without leaving the matrix.
+    /// How many rows from `row` on are *easy*: they are in view, have five rows of their band above
+    /// them, and can be read in steps of `width` bytes without leaving the matrix.
     #[inline(always)]
-    pub fn is_easy(self, rows: Range<usize>, width: usize) -> bool {
-        let (m, in_band) = (self.0, (self.0.first_row + rows.start) % BAND_ROWS);
+    pub fn easy_rows(self, row: usize, width: usize) -> usize {
+        let (m, in_band) = (self.0, (self.0.first_row + row) % BAND_ROWS);
         let overrun = m.plane_bytes.next_multiple_of(width) - m.plane_bytes;
-        rows.end <= m.rows()
-            && (MEMORY..=BAND_ROWS - rows.len()).contains(&in_band)
-            && (m.first_row + rows.end) * m.row_bytes() + overrun <= m.values.len()
+        let readable = m.values.len().saturating_sub(overrun) / m.row_bytes();
+        let end = m.rows().min(readable.saturating_sub(m.first_row));
+        if in_band < MEMORY { 0 } else { end.saturating_sub(row).min(BAND_ROWS - in_band) }
     }
 
     /// The bytes from `at` on of a plane of the row that is `above` rows above `row`. Those past the
@@ -56,14 +54,14 @@ fn padded<T: Pod>(bytes: &[u8]) -> T {
 
 /// A plane of a weight's own row, or of one above it.
 #[derive(Clone, Copy)]
-pub(super) struct Source {
-    above: usize,
-    plane: usize,
+pub(crate) struct Source {
+    pub above: usize,
+    pub plane: usize,
 }
 
 /// What decides the weights at some bytes of a row.
 #[derive(Clone, Copy)]
-pub(super) struct Planes<B> {
+pub(crate) struct Planes<B> {
     /// The low bit of each weight's subset.
     pub low: B,
     /// The high bit of each weight's subset.
@@ -85,9 +83,9 @@ impl<B: Pod> Planes<B> {
         }
     }
 
-    /// For each bit `j` of a byte, the weights at that bit, as `(level + 63) / 2`.
+    /// Does [`Bytes::expand`] with tables of 16 bytes.
     #[inline(always)]
-    pub fn expand<S: Bytes<B = B>, const BITS: usize>(self, s: S) -> [B; 8] {
+    pub(super) fn expand<S: Bytes<B = B>, const BITS: usize>(self, s: S) -> [B; 8] {
         let (Self { mut low, mut high, plain }, tables) = (self, const { tables(BITS) });
         // Four bits are a sign and a magnitude, and negation reverses the order of the subsets.
         let mut signs = plain[2];
@@ -121,7 +119,7 @@ impl<B: Pod> Planes<B> {
 
 /// The weight for each nibble, by the parity of the weight's bit and by the half of the nibble that has
 /// its subset. For four bits it is the negative weight of that magnitude.
-const fn tables(bits: usize) -> [[[u8; 16]; 2]; 2] {
+pub(crate) const fn tables(bits: usize) -> [[[u8; 16]; 2]; 2] {
     let (mut tables, mut i) = ([[[0; 16]; 2]; 2], 0);
     while i < 64 {
         let (odd, half, nibble) = (i / 32, i / 16 % 2, i % 16);
@@ -145,7 +143,7 @@ pub(crate) fn row_levels<S: Bytes>(s: S, m: &Trellis, row: usize, first: usize, 
     for (out, at) in out.chunks_mut(8 * S::WIDTH).zip((first / 8..).step_by(S::WIDTH)) {
         // SAFETY: the reader is careful.
         let read = |source| unsafe { Reader::<true>(m).read(row, source, at) };
-        let weights = by_bits!(m, |BITS| Planes::read::<S, BITS>(s, read).expand::<S, BITS>(s));
+        let weights = by_bits!(m, |BITS| s.expand::<BITS>(Planes::read::<S, BITS>(s, read)));
         for (word, chunk) in out.as_chunks_mut::<CHUNK>().0.iter_mut().enumerate() {
             for (run, weights) in chunk.as_chunks_mut::<4>().0.iter_mut().zip(&weights) {
                 *run = bytes_of(weights).as_chunks().0[word];

@@ -9,9 +9,11 @@ mod vector;
 
 use bytemuck::Pod;
 
-pub(crate) use self::expand::row_levels;
+pub(crate) use self::expand::{Planes, row_levels};
+#[cfg(target_arch = "x86_64")]
+pub(crate) use self::expand::{Reader, tables};
 pub(crate) use self::panels::pack;
-pub(crate) use self::vector::product;
+pub(crate) use self::vector::{ROWS, product};
 use crate::backends::isa::Simd;
 use crate::backends::layouts::{Panel, TrellisLanes};
 
@@ -36,12 +38,24 @@ pub(crate) trait Bytes: Simd {
     /// Transposes the 4 × 4 words that the registers have in each part.
     fn transpose(self, a: [Self::B; 4]) -> [Self::B; 4];
     /// Stores the runs `run` and `run + 1` of a panel, for as many rows from `row` on as a register has
-    /// words. The weights come as `(level + 63) / 2`.
+    /// words. The weights come from [`Bytes::expand_for_panel`].
     fn store_runs(self, weights: [Self::B; 2], panel: &mut Panel, row: usize, run: usize);
 
     #[inline(always)]
     fn repeat(self, byte: u8) -> Self::B {
         self.join_parts(|_| [byte; 16])
+    }
+
+    /// For each bit `j` of a byte, the weights at that bit, as `(level + 63) / 2`.
+    #[inline(always)]
+    fn expand<const BITS: usize>(self, planes: Planes<Self::B>) -> [Self::B; 8] {
+        planes.expand::<Self, BITS>(self)
+    }
+
+    /// As [`Bytes::expand`], unless another offset and step save [`Bytes::store_runs`] some work.
+    #[inline(always)]
+    fn expand_for_panel<const BITS: usize>(self, planes: Planes<Self::B>) -> [Self::B; 8] {
+        self.expand::<BITS>(planes)
     }
 }
 
@@ -58,7 +72,9 @@ pub(crate) trait Accumulator<B>: Copy {
         x: &TrellisLanes,
         at: usize,
     ) -> Self::Sums;
-    fn total(self, sums: Self::Sums) -> f32;
+
+    /// Adds up the sums of each row, in an order that is the same for all.
+    fn totals(self, sums: [Self::Sums; ROWS]) -> [f32; ROWS];
 }
 
 /// Calls a function that is generic over the bits of a code, among other things.
@@ -80,4 +96,4 @@ macro_rules! by_bits {
         }
     };
 }
-use by_bits;
+pub(crate) use by_bits;

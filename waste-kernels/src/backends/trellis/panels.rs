@@ -3,16 +3,14 @@
 //! A panel has a word for each row side by side. The planes are transposed into that order before they
 //! are decoded, while they are still a fraction of the size.
 
-use super::expand::{Planes, Reader};
+use super::expand::{Planes, Reader, Source};
 use super::{Bytes, by_bits};
 use crate::backends::layouts::Panel;
+use crate::formats::trellis::MEMORY;
 use crate::formats::{BLOCK, GROUP, Trellis};
-use crate::memory::prefetch;
 
 /// The bytes of a plane that one panel takes.
 const PANEL_BYTES: usize = GROUP / 8;
-/// How many rows ahead codes are prefetched. The hardware prefetcher misses streams this short.
-const PREFETCH_ROWS: usize = 16;
 
 /// Expands the first 64 rows, from column group `first` on, and leaves the panels' scales to the
 /// caller. Rows and columns past the end of the matrix may hold any level.
@@ -29,11 +27,7 @@ pub(crate) fn pack<S: Bytes>(s: S, m: &Trellis, first: usize, panels: &mut [Pane
 fn strips<S: Bytes, const BITS: usize>(s: S, m: &Trellis, first: usize, panels: &mut [Panel]) {
     let (m, height) = (&Trellis { bits: BITS, ..*m }, S::WIDTH / 4);
     for top in (0..m.rows().min(BLOCK)).step_by(height) {
-        let ahead = (m.first_row + top + PREFETCH_ROWS) * m.row_bytes() + first * PANEL_BYTES;
-        for plane in 0..height * BITS {
-            prefetch(m.values, ahead + plane * m.plane_bytes + panels.len() * PANEL_BYTES - 1);
-        }
-        let is_easy = Reader::<false>(m).is_easy(top..top + height, PANEL_BYTES);
+        let is_easy = Reader::<false>(m).easy_rows(top, PANEL_BYTES) >= height;
         for (panel, group) in panels.iter_mut().zip(first..) {
             // SAFETY: the hasty reader gets only easy rows, and `pack` has checked the groups.
             unsafe {
@@ -58,28 +52,32 @@ unsafe fn strip<S: Bytes, const BITS: usize, const CAREFUL: bool>(
     group: usize,
     panel: &mut Panel,
 ) {
+    // Part `p` of register `r` is row `top + 4p + r`. The coded planes start five rows earlier.
     let zero = s.repeat(0);
-    let (mut low, mut high, mut plain) = ([zero; 4], [zero; 4], [[zero; 4]; 3]);
+    let (mut coded, mut plain) = ([zero; MEMORY + 4], [[zero; 4]; 3]);
+    for (r, coded) in coded.iter_mut().enumerate() {
+        let source = Source { above: MEMORY.saturating_sub(r), plane: 0 };
+        // SAFETY: the caller vouches for the rows and the group.
+        *coded = unsafe { gather(s, reader, top + r.saturating_sub(MEMORY), source, group) };
+    }
+    for plane in 1..BITS {
+        let mut rows = [zero; 4];
+        for r in 0..4 {
+            // SAFETY: the caller vouches for the rows and the group.
+            rows[r] = unsafe { gather(s, reader, top + r, Source { above: 0, plane }, group) };
+        }
+        plain[plane - 1..].fill(s.transpose(rows));
+    }
+    let (mut low, mut high) = ([zero; 4], [zero; 4]);
     for r in 0..4 {
-        let planes = Planes::read::<S, BITS>(
-            s,
-            #[inline(always)]
-            |source| {
-                // SAFETY: the caller vouches for the rows and the group.
-                s.join_parts(
-                    #[inline(always)]
-                    |part| unsafe { reader.read(top + 4 * part + r, source, group * PANEL_BYTES) },
-                )
-            },
-        );
-        (low[r], high[r]) = (planes.low, planes.high);
-        [plain[0][r], plain[1][r], plain[2][r]] = planes.plain;
+        let read = |source: Source| coded[MEMORY + r - source.above];
+        Planes { low: low[r], high: high[r], .. } = Planes::read::<S, BITS>(s, read);
     }
     let (low, high) = (s.transpose(low), s.transpose(high));
-    let plain = [s.transpose(plain[0]), s.transpose(plain[1]), s.transpose(plain[2])];
     for chunk in 0..4 {
         let plain = [plain[0][chunk], plain[1][chunk], plain[2][chunk]];
-        let weights = Planes { low: low[chunk], high: high[chunk], plain }.expand::<S, BITS>(s);
+        let weights =
+            s.expand_for_panel::<BITS>(Planes { low: low[chunk], high: high[chunk], plain });
         for pair in 0..4 {
             s.store_runs(
                 [weights[2 * pair], weights[2 * pair + 1]],
@@ -89,4 +87,23 @@ unsafe fn strip<S: Bytes, const BITS: usize, const CAREFUL: bool>(
             );
         }
     }
+}
+
+/// Reads one group of a plane for `row` and for every fourth row after it, each into a part.
+///
+/// # Safety
+/// As for [`strip`].
+#[inline(always)]
+unsafe fn gather<S: Bytes, const CAREFUL: bool>(
+    s: S,
+    reader: Reader<CAREFUL>,
+    row: usize,
+    source: Source,
+    group: usize,
+) -> S::B {
+    s.join_parts(
+        #[inline(always)]
+        // SAFETY: the caller vouches for the rows and the group.
+        |part| unsafe { reader.read(row + 4 * part, source, group * PANEL_BYTES) },
+    )
 }
