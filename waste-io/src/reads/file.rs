@@ -2,6 +2,7 @@
 
 use std::fs::{self, File};
 use std::io;
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -115,6 +116,14 @@ impl DirectFile {
             io::ErrorKind::UnexpectedEof => Error::Short { path: path(), offset, len },
             _ => Error::Read { path: path(), offset, cause },
         })
+    }
+
+    /// Hints that `range` is about to be read through the page cache, so that the system can fetch it
+    /// together with others. It does nothing for direct reads.
+    pub fn read_ahead(&self, range: Range<u64>) {
+        if self.access == Access::Buffered {
+            sys::read_ahead(&self.file, range.start, range.end.saturating_sub(range.start));
+        }
     }
 
     fn read_range(&self, buf: &mut [u8], offset: u64) -> io::Result<()> {

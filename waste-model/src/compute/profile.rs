@@ -82,30 +82,41 @@ pub struct Work {
 
 /// The work of every phase since a model was opened.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Profile([Work; Phase::ALL.len()]);
+pub struct Profile {
+    phases: [Work; Phase::ALL.len()],
+    pub(crate) parallel_time: Duration,
+}
 
 impl Profile {
     /// The work of one phase.
     pub fn get(&self, phase: Phase) -> Work {
-        self.0[phase as usize]
+        self.phases[phase as usize]
     }
 
     /// The time of all phases.
     pub fn time(&self) -> Duration {
-        self.0.iter().map(|work| work.time).sum()
+        self.phases.iter().map(|work| work.time).sum()
+    }
+
+    /// The share of `total` for which only one thread could work. `total` is the time on the clock for
+    /// these passes and all between them, such as sampling. Waiting for experts does not count.
+    pub fn one_thread_share(&self, total: Duration) -> f64 {
+        let others = self.parallel_time + self.get(Phase::Waiting).time;
+        total.saturating_sub(others).as_secs_f64() / total.as_secs_f64().max(f64::MIN_POSITIVE)
     }
 
     /// What has been added since an earlier snapshot.
     pub fn since(&self, earlier: &Self) -> Self {
-        Self(std::array::from_fn(|phase| {
-            let (now, then) = (self.0[phase], earlier.0[phase]);
+        let phases = std::array::from_fn(|phase| {
+            let (now, then) = (self.phases[phase], earlier.phases[phase]);
             Work {
                 time: now.time.saturating_sub(then.time),
                 bytes: now.bytes.wrapping_sub(then.bytes),
                 multiply_adds: now.multiply_adds.wrapping_sub(then.multiply_adds),
                 int16_multiply_adds: now.int16_multiply_adds.wrapping_sub(then.int16_multiply_adds),
             }
-        }))
+        });
+        Self { phases, parallel_time: self.parallel_time.saturating_sub(earlier.parallel_time) }
     }
 }
 
@@ -128,11 +139,11 @@ impl Profiler {
     /// Charges the time since the last lap to `phase`.
     pub fn lap(&mut self, phase: Phase) {
         let before = std::mem::replace(&mut self.last, Instant::now());
-        self.profile.0[phase as usize].time += self.last - before;
+        self.profile.phases[phase as usize].time += self.last - before;
     }
 
     pub fn count(&mut self, phase: Phase, bytes: usize, multiply_adds: usize) {
-        let work = &mut self.profile.0[phase as usize];
+        let work = &mut self.profile.phases[phase as usize];
         work.bytes = work.bytes.wrapping_add(bytes as u64);
         work.multiply_adds = work.multiply_adds.wrapping_add(multiply_adds as u64);
     }
@@ -140,7 +151,7 @@ impl Profiler {
     pub fn count_attention(&mut self, bytes: usize, multiply_adds: usize, in_integers: bool) {
         self.count(Phase::Attention, bytes, multiply_adds);
         if in_integers {
-            let count = &mut self.profile.0[Phase::Attention as usize].int16_multiply_adds;
+            let count = &mut self.profile.phases[Phase::Attention as usize].int16_multiply_adds;
             *count = count.wrapping_add(multiply_adds as u64);
         }
     }

@@ -127,6 +127,13 @@ impl DiskTable {
                 offset: start + u64::from(id) * bytes.len() as u64,
                 bytes,
             });
+        // A check reads the row's whole block in pieces, each of which would wait for the disk in turn.
+        if let Some(blocks) = &self.blocks
+            && let block = blocks.block_of(id as usize)
+            && self.checks.is_due(block)
+        {
+            blocks.ranges(block).into_iter().for_each(|range| file.read_ahead(range));
+        }
         parts.iter_mut().try_for_each(|part| file.read_exact_at(part.bytes, part.offset))?;
         self.check_row(id as usize, &parts)?;
         let row = StoredMatrix { rows: 1, cols: entry.cols, values, scales };

@@ -22,7 +22,10 @@ mod residual;
 mod router;
 mod scratch;
 
+use std::iter::repeat_with;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use waste_attn::{RowWindow, WindowCache};
 use waste_cache::ExpertCache;
@@ -166,6 +169,7 @@ impl Network {
                 session.make_room(session.tokens().len() + span.tokens.end)?;
             }
             let mut batch = Batch { segments, spans, texts: None };
+            let parallel_time = engine.parallel_time();
             let tokens = batch.tokens();
             let resident = self.trunk.with(&[]);
             let size = tokens * self.head.cols();
@@ -207,6 +211,7 @@ impl Network {
             let cx = &mut Context::new(engine, profiler, resident, arithmetic, tokens);
             self.head(cx, head_method, &mut batch, scratch, observer)?;
             profiler.lap(Phase::Other);
+            profiler.profile.parallel_time += engine.parallel_time() - parallel_time;
         }
         // The work is done, so a request to stop comes too late to save any.
         let _ = report(observer, Stage::Forward, work, work);
@@ -243,7 +248,7 @@ impl Network {
         s: &mut Scratch,
         observer: &mut dyn Observer,
     ) -> Result<()> {
-        let (backend, width, vocab) = (cx.engine.backend(), self.head.cols(), self.head.rows());
+        let (width, vocab) = (self.head.cols(), self.head.rows());
         let mut rows = batch.rows().enumerate().peekable();
         while rows.peek().is_some() {
             let (mut picked, mut places) = ([0; MAX_HEAD_ROWS], [(0, 0); MAX_HEAD_ROWS]);
@@ -261,29 +266,50 @@ impl Network {
             self.head_input.read(cx, method, &picked[..count], s);
             let [logits] = s.arena.take([count * vocab]);
             cx.multiply(Phase::Head, method, &s.input[..count * width], [(&self.head, logits)]);
-            backend.scale(logits, self.logit_multiplier);
-            check_finite(&self.dir, logits, self.layers.len())?;
 
-            for (logits, (number, token)) in logits.chunks(vocab).zip(places) {
+            for (logits, (number, token)) in logits.chunks_mut(vocab).zip(places) {
                 let position = batch.position(number, token);
                 let segment = &mut batch.segments[number];
+                let is_last = token + 1 == segment.tokens.len();
+                let copy = if is_last { &mut segment.session.next_logits[..] } else { &mut [] };
+                self.finish_logits(cx.engine, logits, copy)?;
                 if segment.logits == Logits::All {
                     observer.logits(number, position, logits);
-                }
-                if token + 1 == segment.tokens.len() {
-                    segment.session.next_logits.copy_from_slice(logits);
                 }
             }
         }
         Ok(())
     }
+
+    /// Scales and checks the `logits` of one position, and writes them to `copy` unless that is empty.
+    /// A large vocabulary makes this worth sharing between the threads.
+    fn finish_logits(
+        &self,
+        engine: &mut Engine,
+        logits: &mut [f32],
+        copy: &mut [f32],
+    ) -> Result<()> {
+        const PART: usize = 8192;
+        let (backend, is_sound) = (engine.backend(), AtomicBool::new(true));
+        let copies = copy.chunks_mut(PART).map(Some).chain(repeat_with(|| None));
+        engine.for_each(logits.chunks_mut(PART).zip(copies), |_, (logits, copy)| {
+            backend.scale(logits, self.logit_multiplier);
+            is_sound.fetch_and(all_finite(logits), Relaxed);
+            copy.into_iter().for_each(|copy| copy.copy_from_slice(logits));
+        });
+        match is_sound.into_inner() {
+            true => Ok(()),
+            false => Err(Error::NotFinite { path: self.dir.clone(), layer: self.layers.len() }),
+        }
+    }
 }
 
 /// Fails unless the `values` that `layer` of the container in `dir` gave are all finite.
 fn check_finite(dir: &Path, values: &[f32], layer: usize) -> Result<()> {
+    all_finite(values).then_some(()).ok_or_else(|| Error::NotFinite { path: dir.to_owned(), layer })
+}
+
+fn all_finite(values: &[f32]) -> bool {
     // Without an early exit, the loop compiles to vector code.
-    match values.iter().fold(true, |all, value| all & value.is_finite()) {
-        true => Ok(()),
-        false => Err(Error::NotFinite { path: dir.to_owned(), layer }),
-    }
+    values.iter().fold(true, |all, value| all & value.is_finite())
 }

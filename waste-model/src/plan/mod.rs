@@ -376,6 +376,7 @@ fn overhead(architecture: &Architecture, options: &Options) -> u64 {
         + (layers * viewers + descriptions) as u64
         + Sampler::memory_estimate(model.vocab)
         + manifest.codebook_bytes()
+        + trunk::padding_bytes(manifest)
         + cache.bookkeeping_bytes()
         + options.cache.stack_bytes(record_bytes)
 }

@@ -22,6 +22,15 @@ impl ReadChecks {
         Self { policy, passed: (0..parts).map(|_| false.into()).collect() }
     }
 
+    /// Whether the next read of `part` is checked even if the file has not changed.
+    pub fn is_due(&self, part: usize) -> bool {
+        match self.policy {
+            CheckPolicy::Never => false,
+            CheckPolicy::FirstRead => !self.passed[part].load(Ordering::Relaxed),
+            CheckPolicy::EveryRead => true,
+        }
+    }
+
     /// Calls `check` with the file's stamp, if the read of `part` that has just ended needs it.
     pub fn after_read<E: From<waste_io::Error>>(
         &self,
@@ -31,12 +40,7 @@ impl ReadChecks {
     ) -> Result<(), E> {
         // The stamp is taken after the read, because a write sets it before it changes any byte.
         let stamp = file.stamp()?;
-        let is_due = match self.policy {
-            CheckPolicy::Never => false,
-            CheckPolicy::FirstRead => !self.passed[part].load(Ordering::Relaxed),
-            CheckPolicy::EveryRead => true,
-        };
-        if is_due || stamp != file.opened_stamp() {
+        if self.is_due(part) || stamp != file.opened_stamp() {
             check(stamp)?;
             self.passed[part].store(true, Ordering::Relaxed);
         }

@@ -6,7 +6,9 @@ use anyhow::Result;
 use serde_json::{Value, json};
 use waste_model::io::{Resident, format_size};
 use waste_model::tokenizer::Mode;
-use waste_model::{Error, Finish, Generation, Generator, Model, Plan, Profile, Reply, Stats};
+use waste_model::{
+    Error, Finish, Generation, Generator, Model, Plan, Profile, Reply, Stats, Timing,
+};
 
 use crate::args::Bench;
 use crate::observer::{ProgressObserver, report_profile};
@@ -112,16 +114,16 @@ fn measure(
 impl Measurement {
     fn parts(&self) -> [profile::Part<'_>; 2] {
         let Self { reply, whole, decode, prefill_profile, decode_profile, .. } = self;
-        let part =
-            |name, tokens, profile, bytes_read| profile::Part { name, tokens, profile, bytes_read };
+        let part = |name, Timing { tokens, time, .. }, profile, bytes_read| profile::Part {
+            name,
+            tokens,
+            profile,
+            bytes_read,
+            time,
+        };
         [
-            part(
-                "prefill",
-                reply.prefill.tokens,
-                prefill_profile,
-                whole.bytes_read - decode.bytes_read,
-            ),
-            part("decode", reply.decode.tokens, decode_profile, decode.bytes_read),
+            part("prefill", reply.prefill, prefill_profile, whole.bytes_read - decode.bytes_read),
+            part("decode", reply.decode, decode_profile, decode.bytes_read),
         ]
     }
 

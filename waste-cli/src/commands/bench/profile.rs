@@ -1,5 +1,7 @@
 //! `waste bench --profile`: compares each phase with the hardware limit that bounds it.
 
+use std::time::Duration;
+
 use anyhow::Result;
 use serde_json::{Map, Value, json};
 use waste_model::{Limit, Limits, Phase, Profile};
@@ -13,6 +15,8 @@ pub struct Part<'a> {
     pub tokens: usize,
     pub profile: &'a Profile,
     pub bytes_read: u64,
+    /// The time on the clock, which includes what happens between passes.
+    pub time: Duration,
 }
 
 /// How long one phase took.
@@ -64,8 +68,8 @@ pub fn add_json(report: &mut Value, limits: &Limits, parts: &[Part]) {
             (phase.name().to_owned(), fields)
         };
         let phases: Map<_, _> = part.phases(limits).map(phase).collect();
-        report[part.name] =
-            json!({ "phases": phases, "disk_share": rounded(part.disk_share(limits), 3) });
+        report[part.name] = json!({ "phases": phases, "disk_share": rounded(part.disk_share(limits), 3),
+ "one_thread_share": rounded(part.profile.one_thread_share(part.time), 4) });
     }
 }
 
@@ -94,6 +98,8 @@ pub fn print(limits: &Limits, parts: &[Part]) -> Result<()> {
         let time = part.profile.time().as_secs_f64() * 1e3 / part.tokens as f64;
         let share = percent(Some(part.disk_share(limits)));
         output::line(format_args!("{:10} {time:10.3} {:10}  {share:>6} of disk", "all", ""))?;
+        let share = percent(Some(part.profile.one_thread_share(part.time)));
+        output::line(format_args!("{share} of the time is on one thread"))?;
     }
     Ok(())
 }

@@ -31,6 +31,12 @@ pub fn drop_cached(file: &File, offset: u64, len: usize) {
     }
 }
 
+pub fn read_ahead(file: &File, offset: u64, len: u64) {
+    if let Some(len) = NonZeroU64::new(len) {
+        let _ = fadvise(file, offset, Some(len), Advice::WillNeed);
+    }
+}
+
 pub fn is_external(path: &Path) -> bool {
     // NFS, SMB, CIFS and SMB2, as statfs(2) numbers them.
     const NETWORKS: [u32; 4] = [0x6969, 0x517b, 0xff53_4d42, 0xfe53_4d42];

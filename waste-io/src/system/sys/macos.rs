@@ -33,6 +33,9 @@ pub fn reopen_buffered(file: &File) -> io::Result<File> {
 /// macOS has no call for this.
 pub fn drop_cached(_: &File, _: u64, _: usize) {}
 
+/// Only Linux is given this hint.
+pub fn read_ahead(_: &File, _: u64, _: u64) {}
+
 /// Reads the value called `name` into the start of `N` zeroed bytes.
 fn sysctl_bytes<const N: usize>(name: &CStr) -> Option<[u8; N]> {
     let (mut value, mut len) = ([0; N], N);

@@ -71,6 +71,9 @@ pub fn reopen_buffered(file: &File) -> io::Result<File> {
 /// Windows has no call for this.
 pub fn drop_cached(_: &File, _: u64, _: usize) {}
 
+/// Only Linux is given this hint.
+pub fn read_ahead(_: &File, _: u64, _: u64) {}
+
 /// Whether the error is a file system's way of declining direct access.
 pub fn is_refusal(error: &io::Error) -> bool {
     is(error, ERROR_INVALID_PARAMETER) || is(error, ERROR_NOT_SUPPORTED)

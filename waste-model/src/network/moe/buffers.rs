@@ -18,6 +18,8 @@ pub(super) struct ExpertBuffers {
     /// The batch's input for [`Method::Vector`], for gate and for up. A format may prepare it
     /// differently for each.
     pub vectors: [Operand; 2],
+    /// Whether the first of those serves both.
+    pub up_shares_input: bool,
     /// The batch's input for any other method.
     pub batched: Operand,
     pub gate: Floats,
@@ -50,7 +52,7 @@ impl ExpertBuffers {
             BufferSizes::new(moe, format, tokens);
         let [gate, up] = [rows * moe.inner; 2].map(Floats::zeros);
         let (vectors, batched) = ([vector_bytes; 2].map(Operand::new), Operand::new(batched_bytes));
-        Self { vectors, batched, gate, up, jobs: Vec::with_capacity(rows) }
+        Self { vectors, up_shares_input: false, batched, gate, up, jobs: Vec::with_capacity(rows) }
     }
 
     /// The memory that [`new`](Self::new) takes.

@@ -7,7 +7,7 @@ use waste_kernels::{Activation, Form, Grid, Method};
 use super::assignments::Assignments;
 use super::biases::{BiasTables, Biases};
 use super::buffers::{ExpertBuffers, JOB_TOKENS};
-use super::tasks::{Job, best_parts, split_jobs};
+use super::tasks::{Cuts, Job, ROW_STEP, split_jobs};
 use crate::compute::{Arithmetic, Context, Phase};
 use crate::weights::banks::Banks;
 use crate::weights::formats::ExpertViewer;
@@ -109,8 +109,13 @@ impl Experts {
             cx.engine.prepare(x, [(form(most, Part::Gate), &mut p.batched)]);
         }
         if least == Method::Vector {
-            let [gate, up] = &mut p.vectors;
-            cx.engine.prepare(x, [(form(least, Part::Gate), gate), (form(least, Part::Up), up)]);
+            let ([gate, up], forms) =
+                (&mut p.vectors, [form(least, Part::Gate), form(least, Part::Up)]);
+            p.up_shares_input = forms[0] == forms[1];
+            match p.up_shares_input {
+                true => cx.engine.prepare(x, [(forms[0], gate)]),
+                false => cx.engine.prepare(x, [(forms[0], gate), (forms[1], up)]),
+            }
         }
     }
 
@@ -123,33 +128,32 @@ impl Experts {
         buffers: &mut ExpertBuffers,
         outputs: &mut &mut [f32],
     ) {
-        let ExpertBuffers { vectors, batched, gate, up, jobs } = buffers;
+        let ExpertBuffers { vectors, up_shares_input, batched, gate, up, jobs } = buffers;
+        let vectors = [&vectors[0], &vectors[usize::from(!*up_shares_input)]];
         let (backend, threads) = (cx.engine.backend(), cx.engine.threads());
         let matrix = |job: &Job, part| self.viewer.matrix(wave.get(job.record).1, part);
 
-        let parts = best_parts(2 * jobs.len(), threads, 0.03);
-        let tasks = [(Part::Gate, &mut **gate), (Part::Up, &mut **up)].into_iter().flat_map(
-            |(part, rows)| split_jobs(jobs, rows, self.inner, parts).map(move |task| (part, task)),
-        );
+        let matrices = [(Part::Gate, &mut **gate, 1), (Part::Up, &mut **up, 0)];
+        let tasks = matrices.into_iter().flat_map(|(part, rows, later_matrices)| {
+            let cuts = Cuts { threads, least: ROW_STEP, later_matrices };
+            split_jobs(jobs, rows, self.inner, cuts).map(move |task| (part, task))
+        });
         cx.engine.for_each(tasks, |worker, (part, task)| {
             let is_vector = task.job.method == Method::Vector;
-            let x = if is_vector { &vectors[part as usize] } else { &*batched };
+            let x = if is_vector { vectors[part as usize] } else { &*batched };
             let (weights, x) =
                 (task.weights(matrix(task.job, part)), x.pick(&tokens[task.job.tokens.clone()]));
             backend.multiply(&weights, x, task.out, &mut worker.tile);
         });
 
-        // Each part of a job prepares the whole inner activation for itself.
-        let parts = best_parts(
-            jobs.len(),
-            threads,
-            if jobs[0].method == Method::Vector { 0.2 } else { 0.05 },
-        );
+        // Each task prepares the whole inner activation for itself, which takes as long as a hundred
+        // outputs or more.
+        let cuts = Cuts { threads, least: 256.max(self.width / 8), later_matrices: 0 };
         let rows: usize = jobs.iter().map(|job| job.tokens.len()).sum();
         let out = outputs.split_off_mut(..rows * self.width).expect("a row for each choice");
         let (gate, up) = (Grid::new(gate, self.inner), Grid::new(up, self.inner));
         let biases = self.biases(cx);
-        cx.engine.for_each(split_jobs(jobs, out, self.width, parts), |worker, mut task| {
+        cx.engine.for_each(split_jobs(jobs, out, self.width, cuts), |worker, mut task| {
             let (weights, expert) =
                 (task.weights(matrix(task.job, Part::Down)), task.job.expert as usize);
             let form = Form::new(backend, task.job.method, &weights);

@@ -28,6 +28,8 @@ use crate::{Observer, Result, Route};
 
 /// With this many choices for each expert, a batch leaves out so few that all are read ahead.
 const DENSE_CHOICES: usize = 4;
+/// How many of a single token's outputs a thread sums at a time.
+const SUM_COLS: usize = 512;
 
 /// What the routed experts of a layer are given, token by token.
 #[derive(Debug, Default)]
@@ -230,15 +232,17 @@ impl Moe {
 
         // Routing order, not arrival order: the timing of the disk must not reach the logits.
         let MoeScratch { top_k, chosen, weights, assignments, .. } = &*s;
-        cx.engine.for_rows(narrow, self.width, |token, sum| {
+        // A single token is shared out by columns, since its outputs lie in the caches of all threads.
+        let step = if cx.tokens == 1 { SUM_COLS } else { self.width };
+        let tokens = narrow.chunks_mut(self.width).enumerate();
+        let parts = tokens.flat_map(|(token, sum)| {
+            sum.chunks_mut(step).zip((0..).step_by(step)).map(move |part| (token, part))
+        });
+        cx.engine.for_each(parts, |_, (token, (sum, first))| {
             sum.fill(0.0);
             for choice in token * top_k..(token + 1) * top_k {
-                let row = assignments.output_row(choice, chosen[choice]);
-                backend.add_scaled(
-                    sum,
-                    weights[choice],
-                    &outputs[row * self.width..][..self.width],
-                );
+                let start = assignments.output_row(choice, chosen[choice]) * self.width + first;
+                backend.add_scaled(sum, weights[choice], &outputs[start..][..sum.len()]);
             }
         });
 

@@ -6,7 +6,7 @@ use std::ops::Range;
 use crc32fast::Hasher;
 use parking_lot::Mutex;
 use waste_format::{Manifest, Tensor, TrunkEntry};
-use waste_io::{AlignedBuf, DirectFile};
+use waste_io::{ALIGN, AlignedBuf, DirectFile};
 use waste_kernels::{Backend, Engine, Sizes};
 
 use super::check::is_finite;
@@ -15,11 +15,23 @@ use crate::Result;
 use crate::observer::{Observer, Stage, report};
 use crate::weights::formats::{FloatLayout, TrunkFormat};
 
-/// Threads that read the trunk, each through a buffer of one chunk.
+/// Threads that read the trunk, a chunk at a time.
 const READERS: usize = 4;
 const CHUNK: usize = 2 << 20;
 /// Chunks between two reports of progress.
 const ROUND: usize = 128;
+
+/// Whether a range of the file gets a place with the same offset within a page, so that it can be read
+/// without a copy. Small ones are not worth the padding.
+fn is_read_in_place(file: &Range<u64>) -> bool {
+    file.end - file.start >= CHUNK as u64 && file.start.is_multiple_of(64)
+}
+
+/// The most bytes that lie unused between the resident matrices.
+pub(crate) fn padding_bytes(manifest: &Manifest) -> u64 {
+    let parts = manifest.trunk().iter().flat_map(|entry| [&entry.values, &entry.scales]);
+    (parts.filter(|part| is_read_in_place(part)).count() * ALIGN) as u64
+}
 
 /// A range of the file that goes to the next free place in memory.
 struct Section<'a> {
@@ -111,7 +123,10 @@ impl<'a> TrunkLoader<'a> {
         file: Range<u64>,
         floats: Option<FloatLayout>,
     ) -> Range<usize> {
-        let start = self.end;
+        let mut start = self.end;
+        if is_read_in_place(&file) {
+            start += (file.start as usize).wrapping_sub(start) % ALIGN;
+        }
         let end = start + (file.end - file.start) as usize;
         self.sections.push(Section { entry, file, start, floats });
         self.end = end.next_multiple_of(64);
@@ -124,11 +139,17 @@ impl<'a> TrunkLoader<'a> {
         let (mut rest, mut chunks) = (&mut memory[..], Vec::new());
         for (number, section) in self.sections.iter().enumerate().rev() {
             let bytes = rest.split_off_mut(section.start..).expect("sections lie in order");
-            let bytes = &mut bytes[..(section.file.end - section.file.start) as usize];
-            let parts = bytes.chunks_mut(CHUNK).zip((section.file.start..).step_by(CHUNK));
-            let chunk =
-                |(bytes, offset)| Chunk { section: number, offset, bytes, crc: Hasher::new() };
-            chunks.extend(parts.map(chunk));
+            let mut bytes = &mut bytes[..(section.file.end - section.file.start) as usize];
+            let mut offset = section.file.start;
+            // The first chunk ends on a page, so that the later ones are a single read each.
+            let skew = if is_read_in_place(&section.file) { section.start % ALIGN } else { 0 };
+            let mut len = CHUNK - skew;
+            while !bytes.is_empty() {
+                let bytes =
+                    bytes.split_off_mut(..len.min(bytes.len())).expect("within the section");
+                chunks.push(Chunk { section: number, offset, bytes, crc: Hasher::new() });
+                (offset, len) = (offset + len as u64, CHUNK);
+            }
         }
         chunks.sort_unstable_by_key(|chunk| chunk.offset);
 

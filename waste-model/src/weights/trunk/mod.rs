@@ -13,7 +13,7 @@ use waste_io::AlignedBuf;
 use waste_kernels::Matrix;
 
 pub(crate) use self::check::not_finite;
-pub(crate) use self::load::TrunkLoader;
+pub(crate) use self::load::{TrunkLoader, padding_bytes};
 pub(crate) use self::split::{Split, Splits, trunk_bytes};
 pub(crate) use self::stream::{StreamedLayer, TrunkStream};
 use crate::weights::formats::{StoredMatrix, TrunkFormat};
