@@ -53,6 +53,7 @@ pub use measure::forecast::{Forecast, Speed};
 pub use measure::limits::{Limit, Limits};
 pub use measure::perplexity::{Comparison, Perplexity, Score};
 pub use measure::routes::RouteLog;
+pub use measure::scorecard::{Measured, Scorecard};
 pub use measure::time_left::{PrefillCost, TimeLeft};
 pub use measure::verdict::{Advice, Assessment, Change, Shortfall, Verdict};
 pub use model::{ImageEncoding, Model};

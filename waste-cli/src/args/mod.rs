@@ -13,6 +13,7 @@ mod unused;
 use std::path::PathBuf;
 
 use anyhow::Result;
+use clap::builder::RangedU64ValueParser;
 use clap::error::{ContextKind, ErrorKind};
 use clap::{Args, CommandFactory, FromArgMatches, Parser};
 
@@ -26,6 +27,7 @@ pub use self::serve::Serve;
 use self::shared::positive;
 pub use self::shared::{Shared, token_limit};
 use self::unused::hide_unused;
+use crate::environment::MAX_THREADS;
 use crate::failure::usage;
 use crate::input::is_stdin;
 use crate::output::notice;
@@ -63,6 +65,8 @@ pub enum Command {
     Info(ModelArgs),
     /// Measure the speed of prefill and decode
     Bench(Bench),
+    /// Measure how near each phase comes to this machine's limits, on random weights
+    Scorecard(Scorecard),
     /// Score a text, alone or against a base model
     Perplexity(Perplexity),
     /// Write a container with random weights, for tests and benchmarks
@@ -186,6 +190,25 @@ pub struct Bench {
     /// Also time each phase, and compare it with this machine's measured limits
     #[arg(long)]
     pub profile: bool,
+}
+
+#[derive(Debug, Args)]
+pub struct Scorecard {
+    /// Names from `waste models`, or anything else that `plan` takes; no weights are downloaded
+    #[arg(value_name = "MODEL", default_values = ["kimi-k3", "qwen3-next:80b", "gpt-oss:120b"])]
+    pub models: Vec<PathBuf>,
+    /// A folder on the drive to time, which needs up to 10 GB [default: the store]
+    #[arg(long, value_name = "DIR")]
+    pub drive: Option<PathBuf>,
+    /// Compute threads; 0 is one per core
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(..=MAX_THREADS as u64))]
+    pub threads: usize,
+    /// Also compare the prefill of the K3 slice with that of this older `waste`, which runs VQ3R
+    #[arg(long, value_name = "PROGRAM")]
+    pub baseline: Option<PathBuf>,
+    #[command(flatten)]
+    pub report: Report,
 }
 
 #[derive(Debug, Args)]

@@ -45,21 +45,13 @@ impl Report {
     ) -> Result<Self> {
         let dir = match (&args.drive, model) {
             (Some(dir), _) | (None, Description::Container(dir)) => dir.clone(),
-            (None, Description::Predicted(_)) => {
-                let root = environment::store()?.root().to_owned();
-                std::fs::create_dir_all(&root).with_context(|| root.display().to_string())?;
-                root
-            }
+            (None, Description::Predicted(_)) => store_folder()?,
         };
         interrupt::stop_before_termination()?;
         let measure =
             |observer: &mut ProgressObserver| Forecast::measure(manifest, &dir, options, observer);
-        let forecast = ProgressObserver::new(args.shared.quiet)?.run(measure).map_err(|error| {
-            let is_about_files =
-                matches!(error.downcast_ref(), Some(waste_model::Error::Format(_)));
-            let hint = "measuring writes to a folder, which --drive may name";
-            if is_about_files { error.context(hint) } else { error }
-        })?;
+        let forecast =
+            ProgressObserver::new(args.shared.quiet)?.run(measure).map_err(hint_at_drive)?;
         warn(&forecast, &dir, manifest.record_layout().record_bytes());
 
         let plan = model.plan(options)?;
@@ -107,6 +99,20 @@ impl Report {
             output::line(format_args!("{budget:>11} {decode:9.2} {prefill:9.2}  {name}{note}"))
         })
     }
+}
+
+/// The folder of the store, which is where a measurement writes by default.
+pub fn store_folder() -> Result<PathBuf> {
+    let root = environment::store()?.root().to_owned();
+    std::fs::create_dir_all(&root).with_context(|| root.display().to_string())?;
+    Ok(root)
+}
+
+/// Adds a hint to the `error` of a measurement, if it is about files.
+pub fn hint_at_drive(error: anyhow::Error) -> anyhow::Error {
+    let is_about_files = matches!(error.downcast_ref(), Some(waste_model::Error::Format(_)));
+    let hint = "measuring writes to a folder, which --drive may name";
+    if is_about_files { error.context(hint) } else { error }
 }
 
 fn warn(forecast: &Forecast, dir: &Path, record_bytes: usize) {

@@ -17,6 +17,7 @@ mod pull;
 mod render;
 mod reply_settings;
 mod run;
+mod scorecard;
 mod seal;
 mod serve;
 mod session_saver;
@@ -54,6 +55,7 @@ fn execute(command: Command) -> Result<()> {
         Command::Plan(args) => plan::plan(&args),
         Command::Info(args) => info::info(&args.shared),
         Command::Bench(args) => bench::bench(&args),
+        Command::Scorecard(args) => scorecard::scorecard(&args),
         Command::Perplexity(args) => perplexity::perplexity(&args),
         Command::Synth(args) => convert::synth(&args),
         Command::Convert(args) => convert::convert(&args),

@@ -119,6 +119,14 @@ pub fn describe(name: &Path, formats: &Formats) -> Result<Description> {
     Ok(Description::Predicted(predict(&options, &model, name)?.into()))
 }
 
+/// Like [`describe`], for a caller that needs only sizes. A short name then needs no network.
+pub fn sizes(name: &Path) -> Result<Manifest> {
+    match name.to_str().and_then(CatalogueEntry::named).filter(|_| !name.exists()) {
+        Some(entry) => predict(&waste_convert::Options::default(), &entry.model(), name),
+        None => describe(name, &Formats::default())?.manifest(),
+    }
+}
+
 fn predict(
     options: &waste_convert::Options,
     model: &format::Model,

@@ -250,6 +250,28 @@ fn measuring_predicts_a_speed_for_each_budget_and_leaves_nothing_behind() {
 }
 
 #[test]
+fn a_scorecard_has_every_row_and_leaves_nothing_behind() {
+    let (sandbox, mut config) = (Sandbox::new(), Shape::TinyGranite.config());
+    // This shortens the prompt.
+    config["max_position_embeddings"] = 60.into();
+    fs::write(sandbox.path("config.json"), config.to_string()).unwrap();
+    let report = sandbox.waste(&["scorecard", "config.json", "--threads=1", "--json"]).json();
+    let slice = &report["slices"][0];
+    assert!(slice["model"] == "config.json" && slice["layers"] == 3 && slice["experts"] == 8);
+    for work in ["cached", "streamed", "throttled", "prefill"] {
+        assert!(slice[work]["tok_per_s"].as_f64() > Some(0.0), "{work}: {report}");
+        assert!(slice[work]["share"].is_f64(), "{work}: {report}");
+    }
+    assert!(slice["throttled"]["disk_gb_per_s"].as_f64() <= Some(0.5));
+    assert!((0.0..=1.0).contains(&slice["one_thread_share"].as_f64().unwrap()));
+    assert!(report["threads"] == 1 && report["baseline"].is_null());
+    assert_eq!(fs::read_dir(sandbox.path("store")).unwrap().count(), 0);
+
+    sandbox.waste(&["scorecard", "config.json", "--drive=absent"]).fails(1, "absent");
+    sandbox.waste(&["scorecard", "--baseline=./absent"]).fails(1, "--baseline");
+}
+
+#[test]
 fn a_streamed_trunk_a_lost_mirror_and_fewer_experts_are_announced_once() {
     let sandbox = Sandbox::new();
     let budget =

@@ -75,24 +75,34 @@ impl Limits {
 }
 
 impl Model {
-    /// Measures the limits, in about two seconds. Meanwhile it holds a few experts beyond the budget.
+    /// Measures the limits, in a few seconds. Meanwhile it holds a few experts beyond the budget.
     pub fn measure_limits(&self) -> Result<Limits> {
-        let _bound = self.bind()?;
-        let mut runtime = self.runtime.lock();
-        runtime.cache.settle();
-        let record = self.plan().record_bytes as usize;
-        let files: Vec<_> = runtime.cache.source().files().map(|file| file.path()).collect();
-        let readers = waste_io::default_readers(record).max(4);
-        let disk = waste_io::measure_disk(&files, record, readers, DISK_TIME)?.gb_per_s() * 1e9;
-        let cpu = runtime.engine.measure_limits(self.network.trunk.bytes());
+        let (disk, cpu) = (self.measure_disk(DISK_TIME)?, self.measure_cores()?);
         Ok(Limits {
             disk,
             memory: cpu.memory,
             int8: cpu.int8,
             int16: cpu.int16,
             float: cpu.float,
-            precision: runtime.precision,
+            precision: self.runtime.lock().precision,
         })
+    }
+
+    /// Measures [`Limits::disk`] for about this long.
+    pub(super) fn measure_disk(&self, time: Duration) -> Result<f64> {
+        let _bound = self.bind()?;
+        let mut runtime = self.runtime.lock();
+        runtime.cache.settle();
+        let record = self.plan().record_bytes as usize;
+        let files: Vec<_> = runtime.cache.source().files().map(|file| file.path()).collect();
+        let readers = waste_io::default_readers(record).max(4);
+        Ok(waste_io::measure_disk(&files, record, readers, time)?.gb_per_s() * 1e9)
+    }
+
+    /// Measures the limits of the memory bus and of the multipliers.
+    pub(super) fn measure_cores(&self) -> Result<waste_kernels::Limits> {
+        let _bound = self.bind()?;
+        Ok(self.runtime.lock().engine.measure_limits(self.network.trunk.bytes()))
     }
 }
 

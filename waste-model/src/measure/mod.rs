@@ -5,6 +5,8 @@ pub(crate) mod forecast;
 pub(crate) mod limits;
 pub(crate) mod perplexity;
 pub(crate) mod routes;
+pub(crate) mod scorecard;
+mod scratch;
 pub(crate) mod time_left;
 pub(crate) mod verdict;
 mod workload;

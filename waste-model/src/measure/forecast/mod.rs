@@ -4,7 +4,6 @@
 //! once from the drive. Their times are then scaled to the whole model.
 
 mod bench;
-mod temp_folder;
 
 use std::path::Path;
 use std::time::Duration;
@@ -12,9 +11,10 @@ use std::time::Duration;
 use waste_format::{Container, Manifest, synth};
 
 use self::bench::{BATCHES, Bench, Times};
+use super::scratch;
 use super::workload::{ReadCosts, Reads, Size};
 use crate::observer::{Stage, report};
-use crate::{Error, Observer, Options, Plan, Result};
+use crate::{Observer, Options, Plan, Result};
 
 /// The stand-in has at least this many bytes, so that it does not fit the CPU's caches.
 const STAND_IN_BYTES: u64 = 600 << 20;
@@ -101,16 +101,9 @@ impl Forecast {
         observer: &mut dyn Observer,
     ) -> Result<Self> {
         let dir = dir.as_ref();
-        let scratch = temp_folder::create(dir).map_err(waste_format::Error::io(dir))?;
         let stand_in = synth::stand_in(manifest, STAND_IN_BYTES);
         let stand_in = stand_in.map_err(|fault| fault.in_file(waste_format::MANIFEST_FILE))?;
-        let progress = |done, total| {
-            observer.progress(crate::Progress { stage: Stage::Measuring, done, total: 2 * total })
-        };
-        let written = match synth::write_manifest(&scratch, stand_in, 1, progress) {
-            Err(waste_format::Error::Cancelled) => return Err(Error::Cancelled),
-            other => other?,
-        };
+        let (scratch, written) = scratch::write(dir, stand_in, observer)?;
         let stand_in = written.manifest();
 
         let options = options.for_stand_in().context(CONTEXT.min(context_limit(stand_in)));

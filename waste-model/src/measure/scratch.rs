@@ -1,18 +1,37 @@
-//! The folder that holds the stand-in while it is measured.
+//! A container of random weights, in a folder that lasts while it is measured.
 
 use std::path::Path;
 use std::time::Duration;
 use std::{fs, io};
 
 use tempfile::TempDir;
+use waste_format::{Container, Manifest, synth};
+
+use crate::{Error, Observer, Progress, Result, Stage};
 
 const PREFIX: &str = ".waste-measure-";
 const RANDOM_CHARS: usize = 6;
 /// A measurement takes minutes, so a folder that has not changed for a day is a killed one's.
 const IDLE_LIMIT: Duration = Duration::from_secs(24 * 3600);
 
+/// Writes a random container to a new folder in `dir`, as the first half of a measurement's progress.
+pub(super) fn write(
+    dir: &Path,
+    manifest: Manifest,
+    observer: &mut dyn Observer,
+) -> Result<(TempDir, Container)> {
+    let folder = create(dir).map_err(waste_format::Error::io(dir))?;
+    let progress = |done, total| {
+        observer.progress(Progress { stage: Stage::Measuring, done, total: 2 * total })
+    };
+    match synth::write_manifest(&folder, manifest, 1, progress) {
+        Err(waste_format::Error::Cancelled) => Err(Error::Cancelled),
+        other => Ok((folder, other?)),
+    }
+}
+
 /// Makes a folder in `dir` that is deleted when dropped, and deletes those of killed measurements.
-pub(super) fn create(dir: &Path) -> io::Result<TempDir> {
+fn create(dir: &Path) -> io::Result<TempDir> {
     for entry in fs::read_dir(dir).into_iter().flatten().flatten().filter(is_abandoned) {
         let _ = fs::remove_dir_all(entry.path());
     }
