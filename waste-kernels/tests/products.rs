@@ -141,6 +141,23 @@ fn every_kernel_for_trellis_tiles_gives_the_same_bits() {
 }
 
 #[test]
+fn trellis_codes_may_be_cut_before_any_row() {
+    let mut random = Random::new(14);
+    let (stored, x) = (Stored::random(T3, 290, 64, &mut random), random.floats(70 * 64));
+    for (backend, method) in Backend::available().into_iter().flat_map(|b| METHODS.map(|m| (b, m)))
+    {
+        for x in [&x[..64], &x] {
+            let whole = product(backend, 1, method, stored.matrix(), x);
+            for first in [225, 242, 251, 258] {
+                let part = product(backend, 1, method, stored.matrix().slice_rows(first..290), x);
+                let expected = whole.chunks(290).flat_map(|token| &token[first..]);
+                assert!(part.iter().eq(expected), "{backend:?} {method:?} from row {first}");
+            }
+        }
+    }
+}
+
+#[test]
 fn few_long_rows_are_shared_among_threads_without_changing_a_bit() {
     let mut random = Random::new(12);
     for format in FORMATS {

@@ -126,8 +126,8 @@ fn no_sum_overflows_on_the_worst_input() {
     }
 }
 
-/// A block of the rotation spreads a massive activation over its own columns only. Those of the other
-/// blocks must keep their precision.
+/// A block of the rotation spreads a massive activation over its own columns only. Those of other blocks
+/// must keep their precision, unless both blocks are so small that they share 256 columns.
 #[test]
 fn a_massive_activation_coarsens_only_its_own_block() {
     let (rows, cols, kept) = (16, 2880, 2816);

@@ -20,7 +20,7 @@ use serde_json::Value;
 use crate::random::Random;
 use crate::{Container, Error, MANIFEST_FILE, Manifest, Model, Settings, Tensor, write_atomic};
 pub use shapes::Shape;
-pub use slices::{slice, stand_in};
+pub use slices::{slice, small_slice, stand_in};
 
 /// Marks a folder whose content can be replaced without loss.
 const MARKER_FILE: &str = "random-weights.txt";

@@ -21,12 +21,30 @@ pub fn stand_in(manifest: &Manifest, bytes: u64) -> Result<Manifest, FieldError>
 /// The manifest of a text model like that of `manifest`, in the same encodings, but with this many
 /// layers. All of them have routed experts, this many each.
 pub fn slice(manifest: &Manifest, layers: usize, experts: usize) -> Result<Manifest, FieldError> {
+    cut(manifest, layers, experts, true)
+}
+
+/// Like [`slice()`], but any n-gram tables are small. Whole ones take tens of gigabytes.
+pub fn small_slice(
+    manifest: &Manifest,
+    layers: usize,
+    experts: usize,
+) -> Result<Manifest, FieldError> {
+    cut(manifest, layers, experts, false)
+}
+
+fn cut(
+    manifest: &Manifest,
+    layers: usize,
+    experts: usize,
+    has_whole_tables: bool,
+) -> Result<Manifest, FieldError> {
     let (most, vocab) = (manifest.model().layers.len(), manifest.model().vocab);
     if layers > most {
         let reason = format!("is {most}, so a slice cannot have {layers} layers");
         return Err(FieldError::invalid("num_hidden_layers", reason));
     }
-    lay_out(manifest, SliceSize { layers, experts, vocab, has_whole_tables: true })
+    lay_out(manifest, SliceSize { layers, experts, vocab, has_whole_tables })
 }
 
 fn lay_out(manifest: &Manifest, size: SliceSize) -> Result<Manifest, FieldError> {

@@ -39,8 +39,8 @@ pub struct Limits {
 }
 
 impl Engine {
-    /// Measures the limits by reading `memory` a dozen times, and in a fraction of a second more. It must have been written, and should be
-    /// several times the size of the CPU's caches.
+    /// Measures the limits, in the time to read `memory` a dozen times and a fraction of a second. It must
+    /// have been written, and should be several times the size of the CPU's caches.
     pub fn measure_limits(&mut self, memory: &[u8]) -> Limits {
         const ROUNDS: usize = 50_000;
         let (backend, tasks) = (self.backend(), 32 * self.threads());

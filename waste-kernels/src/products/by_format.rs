@@ -114,7 +114,7 @@ pub(super) fn start_panels(block: &Matrix, panels: &mut [Panel], mut late: Upcom
     match &block.data {
         Weights::Rvq(m) => scale_panels(m.scales, m.books.byte_step, panels),
         Weights::Trellis(m) => {
-            // Unlike the other formats, it does no prefetching of its own while it is expanded.
+            // The expansion of the other formats prefetches for itself, but this one does not.
             late.prefetch(usize::MAX);
             scale_panels(m.scales, LEVEL_UNIT, panels);
         }

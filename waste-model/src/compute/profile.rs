@@ -98,8 +98,9 @@ impl Profile {
         self.phases.iter().map(|work| work.time).sum()
     }
 
-    /// The share of `total` for which only one thread could work. `total` is the time on the clock for
-    /// these passes and all between them, such as sampling. Waiting for experts does not count.
+    /// The share of `total` that no number of threads could share. `total` is the time on the clock for
+    /// these passes and all between them, such as sampling. Waiting for experts does not count, and
+    /// neither does waiting for the last thread of a parallel step.
     pub fn one_thread_share(&self, total: Duration) -> f64 {
         let others = self.parallel_time + self.get(Phase::Waiting).time;
         total.saturating_sub(others).as_secs_f64() / total.as_secs_f64().max(f64::MIN_POSITIVE)

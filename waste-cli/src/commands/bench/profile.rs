@@ -68,8 +68,11 @@ pub fn add_json(report: &mut Value, limits: &Limits, parts: &[Part]) {
             (phase.name().to_owned(), fields)
         };
         let phases: Map<_, _> = part.phases(limits).map(phase).collect();
-        report[part.name] = json!({ "phases": phases, "disk_share": rounded(part.disk_share(limits), 3),
- "one_thread_share": rounded(part.profile.one_thread_share(part.time), 4) });
+        report[part.name] = json!({
+            "phases": phases,
+            "disk_share": rounded(part.disk_share(limits), 3),
+            "one_thread_share": rounded(part.profile.one_thread_share(part.time), 4),
+        });
     }
 }
 
@@ -99,7 +102,7 @@ pub fn print(limits: &Limits, parts: &[Part]) -> Result<()> {
         let share = percent(Some(part.disk_share(limits)));
         output::line(format_args!("{:10} {time:10.3} {:10}  {share:>6} of disk", "all", ""))?;
         let share = percent(Some(part.profile.one_thread_share(part.time)));
-        output::line(format_args!("{share} of the time is on one thread"))?;
+        output::line(format_args!("{share} of the time can use only one thread"))?;
     }
     Ok(())
 }

@@ -33,7 +33,11 @@ pub fn check(program: &Path) -> Result<()> {
 /// Times this program on trellis codes and `theirs` on VQ3R in turn, and returns the median round.
 pub fn compare(theirs: &Path, dir: &Path, threads: usize) -> Result<Speeds> {
     let ours = &std::env::current_exe().context("the path of this program")?;
-    let folder = || tempfile::tempdir_in(dir).with_context(|| dir.display().to_string());
+    // A later measurement deletes folders of this name, if a killed one has left them.
+    let folder = || {
+        let folder = tempfile::Builder::new().prefix(".waste-measure-").tempdir_in(dir);
+        folder.with_context(|| dir.display().to_string())
+    };
     let (our_slice, their_slice) = (folder()?, folder()?);
     let with_slice = |program, before: &str, slice: &Path, after: &str| {
         let [before, after] = [before, after].map(|words| words.split(' ').map(OsStr::new));

@@ -3,10 +3,14 @@
 mod baseline;
 mod table;
 
+use std::fmt::Display;
+use std::path::Path;
+
 use anyhow::Result;
 use serde_json::{Value, json};
-use waste_model::{Measured, Options, Scorecard};
+use waste_model::{Backend, Measured, Options, Scorecard};
 
+use self::baseline::Speeds;
 use super::forecast::{hint_at_drive, store_folder};
 use crate::observer::ProgressObserver;
 use crate::output::{self, notice};
@@ -23,34 +27,65 @@ pub fn scorecard(args: &args::Scorecard) -> Result<()> {
     let dir = args.drive.clone().map_or_else(store_folder, Ok)?;
     interrupt::stop_before_termination()?;
 
-    let announce = |what: &str| {
-        if !args.report.quiet {
-            notice(format_args!("measuring {what}"));
+    // If something fails, the minutes of work before it are still reported.
+    let (mut cards, mut prefill) = (Vec::new(), None);
+    let mut measure_all = || {
+        for (name, manifest) in args.models.iter().zip(&manifests) {
+            let name = name.display().to_string();
+            announce(args, format_args!("a slice of {name}"));
+            let card = ProgressObserver::new(args.report.quiet)?
+                .run(|observer| Scorecard::measure(manifest, &dir, &options, observer))
+                .map_err(hint_at_drive)?;
+            warn(&name, &card, &dir);
+            cards.push((name, card));
         }
+        if let Some(program) = &args.baseline {
+            announce(args, "the baseline");
+            let threads = cards[0].1.threads;
+            prefill = Some(interrupt::allow(|| baseline::compare(program, &dir, threads))?);
+        }
+        Ok(())
     };
-    let mut cards = Vec::new();
-    for (name, manifest) in args.models.iter().zip(&manifests) {
-        let name = name.display().to_string();
-        announce(&format!("a slice of {name}"));
-        let measure = |observer: &mut ProgressObserver| {
-            Scorecard::measure(manifest, &dir, &options, observer)
-        };
-        let card = ProgressObserver::new(args.report.quiet)?.run(measure).map_err(hint_at_drive)?;
-        cards.push((name, card));
+    let outcome = measure_all();
+    if !cards.is_empty() {
+        print(args, backend, &cards, prefill)?;
     }
-    let threads = cards[0].1.threads;
-    let compare = |program| {
-        announce("the baseline");
-        interrupt::allow(|| baseline::compare(program, &dir, threads))
-    };
-    let prefill = args.baseline.as_deref().map(compare).transpose()?;
+    outcome
+}
+
+fn announce(args: &args::Scorecard, what: impl Display) {
+    if !args.report.quiet {
+        notice(format_args!("measuring {what}"));
+    }
+}
+
+fn warn(name: &str, card: &Scorecard, dir: &Path) {
+    if !card.direct_io {
+        let dir = dir.display();
+        notice(format_args!(
+            "warning: the drive of {dir} refuses direct reads, so its figures may be the page cache's"
+        ));
+    }
+    if !card.is_cached {
+        notice(format_args!(
+            "warning: no slice of {name} fits the RAM, so all its figures include reads"
+        ));
+    }
+}
+
+fn print(
+    args: &args::Scorecard,
+    backend: Backend,
+    cards: &[(String, Scorecard)],
+    prefill: Option<Speeds>,
+) -> Result<()> {
     if !args.report.json {
-        return output::write(table::render(backend, &cards, prefill));
+        return output::write(table::render(backend, cards, prefill));
     }
     output::line(json!({
         "version": env!("CARGO_PKG_VERSION"),
         "kernels": backend.name(),
-        "threads": threads,
+        "threads": cards[0].1.threads,
         "slices": Vec::from_iter(cards.iter().map(|(name, card)| to_json(name, card))),
         "baseline": prefill.map(|speeds| json!({
             "prefill_tok_per_s": rounded(speeds.ours, 4),
@@ -75,6 +110,7 @@ fn to_json(name: &str, card: &Scorecard) -> Value {
         "streamed": measured(card.streamed, "disk_gb_per_s", 1.0),
         "throttled": measured(card.throttled, "disk_gb_per_s", 1.0),
         "prefill": measured(card.prefill, "int8_gop_per_s", 2.0),
+        "wasted_shares": ([card.streamed, card.throttled].map(|reads| rounded(reads.wasted, 3))),
         "one_thread_share": rounded(card.one_thread, 4),
         "start_s": rounded(card.start.as_secs_f64(), 3),
         "start_reads_s": rounded(card.start_reads.as_secs_f64(), 3),

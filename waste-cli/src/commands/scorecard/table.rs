@@ -28,7 +28,14 @@ pub fn render(backend: Backend, cards: &[(String, Scorecard)], prefill: Option<S
             of_bytes(card.streamed) + if is_held_by_cores(card) { " *" } else { "" }
         }),
         row("The same, on a slow drive", "90%", &|card| of_bytes(card.throttled)),
-        row("Prefill's products, of int8", "65%", &|card| {
+        row("Wrong guesses in those reads", "", &|card| {
+            format!(
+                "{:.0}% and {:.0}%",
+                100.0 * card.streamed.wasted,
+                100.0 * card.throttled.wasted
+            )
+        }),
+        row("Prefill's products, of vector int8", "65%", &|card| {
             share(card.prefill, format!("{:.0} GOP/s", 2.0 * card.prefill.limit / 1e9))
         }),
         row("A token's time on one thread", "under 2%", &|card| {
@@ -47,8 +54,8 @@ pub fn render(backend: Backend, cards: &[(String, Scorecard)], prefill: Option<S
     if let Some(speeds @ Speeds { ours, theirs }) = prefill {
         let (ratio, goal) = (speeds.ratio(), if backend.name() == "amx" { 2.0 } else { 1.3 });
         text += &format!(
-            "\nK3 prefill: {ours:.1} tok/s against the baseline's {theirs:.1}, so {ratio:.2} times as \
-             fast. The goal against release e3e01e2 is {goal}.\n"
+            "\nK3 prefill: {ours:.1} tok/s in T3 against the baseline's {theirs:.1} in VQ3R, so \
+             {ratio:.2} times as fast. The goal against release e3e01e2 is {goal}.\n"
         );
     }
     text

@@ -27,15 +27,32 @@ static CONFIG: [u8; 64] = {
     config
 };
 
-/// Whether the CPU has AMX, the system allows it, and it gives the results of the vector units.
-pub(super) fn is_usable(_: Avx512) -> bool {
+/// The bit of the tiles' contents among the parts of a thread's state.
+const XFEATURE_XTILEDATA: libc::c_long = 18;
+
+/// Whether the CPU and the kernel have AMX. This changes nothing in the process.
+pub(super) fn is_present() -> bool {
     const TILE_AND_INT8: u32 = 3 << 24;
+    const ARCH_GET_XCOMP_SUPP: libc::c_long = 0x1021;
+    static PRESENT: OnceLock<bool> = OnceLock::new();
+    *PRESENT.get_or_init(|| {
+        let mut parts = 0u64;
+        __cpuid_count(7, 0).edx & TILE_AND_INT8 == TILE_AND_INT8
+            // SAFETY: this call writes 64 bits to `parts`.
+            && unsafe { libc::syscall(libc::SYS_arch_prctl, ARCH_GET_XCOMP_SUPP, &raw mut parts) } == 0
+            && parts >> XFEATURE_XTILEDATA & 1 == 1
+    })
+}
+
+/// Whether the system allows AMX, and it gives the results of the vector units.
+///
+/// The permission is the whole process's, and makes the kernel refuse signal stacks that are too small
+/// for the tiles. So only a product asks for it, and only once.
+pub(super) fn is_usable(_: Avx512) -> bool {
     const ARCH_REQ_XCOMP_PERM: libc::c_long = 0x1023;
-    const XFEATURE_XTILEDATA: libc::c_long = 18;
-    // The permission is the whole process's, so it is asked for once.
     static USABLE: OnceLock<bool> = OnceLock::new();
     *USABLE.get_or_init(|| {
-        __cpuid_count(7, 0).edx & TILE_AND_INT8 == TILE_AND_INT8
+        is_present()
             // SAFETY: this call takes no pointer.
             && unsafe { libc::syscall(libc::SYS_arch_prctl, ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA) } == 0
             // SAFETY: the token proves AVX-512, and the lines above prove AMX.

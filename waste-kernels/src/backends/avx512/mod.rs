@@ -11,6 +11,7 @@ mod tile;
 mod trellis;
 
 use std::arch::x86_64::*;
+use std::sync::LazyLock;
 
 use bytemuck::cast;
 
@@ -20,7 +21,7 @@ use crate::formats::codebooks::Codebooks;
 use crate::formats::{BLOCK, Code, Grouped, Rvq, Trellis};
 use crate::memory::{GridMut, Upcoming, prefetch};
 
-/// Proof that this CPU has AVX-512 F, BW, VL, DQ, VBMI and VNNI, and that AMX may be used if `amx` is set.
+/// Proof that this CPU has AVX-512 F, BW, VL, DQ, VBMI and VNNI, and AMX if `amx` is set.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Avx512 {
     amx: bool,
@@ -35,13 +36,23 @@ impl Avx512 {
             && is_x86_feature_detected!("avx512dq")
             && is_x86_feature_detected!("avx512vbmi")
             && is_x86_feature_detected!("avx512vnni");
-        // The maker's name starts in this register.
-        found.then(|| Self { amx: false, is_amd: __cpuid(0).ebx.to_le_bytes() == *b"Auth" })
+        // The maker's name starts in this register. Asking traps in a virtual machine.
+        static IS_AMD: LazyLock<bool> = LazyLock::new(|| __cpuid(0).ebx.to_le_bytes() == *b"Auth");
+        found.then(|| Self { amx: false, is_amd: *IS_AMD })
     }
 
     #[cfg(target_os = "linux")]
     pub fn with_amx(self) -> Option<Self> {
-        amx::is_usable(self).then_some(Self { amx: true, ..self })
+        amx::is_present().then_some(Self { amx: true, ..self })
+    }
+
+    /// Whether products may use AMX. The first call asks the system.
+    fn uses_amx(self) -> bool {
+        #[cfg(target_os = "linux")]
+        if self.amx {
+            return amx::is_usable(self);
+        }
+        false
     }
 
     pub fn name(self) -> &'static str {
@@ -235,7 +246,7 @@ impl Isa for Avx512 {
         scratch: &mut [f32],
         out: &mut GridMut,
     ) -> bool {
-        let most = if self.amx { TILE_TOKENS } else { strips::MAX_TOKENS };
+        let most = if self.uses_amx() { TILE_TOKENS } else { strips::MAX_TOKENS };
         let suits = x.len() <= most && x.len() * strips::token_floats(m) <= scratch.len();
         if suits {
             // SAFETY: `self` proves the features.
@@ -245,7 +256,7 @@ impl Isa for Avx512 {
     }
 
     fn trellis_tile_tokens(self) -> usize {
-        if self.amx { MAX_TILE_TOKENS } else { TILE_TOKENS }
+        if self.uses_amx() { MAX_TILE_TOKENS } else { TILE_TOKENS }
     }
 
     fn trellis_tile_product(
@@ -257,8 +268,8 @@ impl Isa for Avx512 {
     ) {
         // Both kernels give the same bits, so the number of tokens may choose between them.
         #[cfg(target_os = "linux")]
-        if self.amx && x.len() > TILE_TOKENS {
-            // SAFETY: `self` proves the features, and that the system allows AMX.
+        if x.len() > TILE_TOKENS && self.uses_amx() {
+            // SAFETY: `self` proves the features, and the system has allowed AMX.
             return unsafe { amx::product(panels, x, sums, upcoming) };
         }
         // SAFETY: `self` proves the features.

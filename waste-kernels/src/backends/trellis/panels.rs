@@ -70,8 +70,16 @@ unsafe fn strip<S: Bytes, const BITS: usize, const CAREFUL: bool>(
     }
     let (mut low, mut high) = ([zero; 4], [zero; 4]);
     for r in 0..4 {
-        let read = |source: Source| coded[MEMORY + r - source.above];
-        Planes { low: low[r], high: high[r], .. } = Planes::read::<S, BITS>(s, read);
+        // If a band starts within a part, its rows do not agree on what lies above them.
+        Planes { low: low[r], high: high[r], .. } = Planes::read::<S, BITS>(
+            s,
+            #[inline(always)]
+            |source| match CAREFUL {
+                // SAFETY: the caller vouches for the rows and the group.
+                true => unsafe { gather(s, reader, top + r, source, group) },
+                false => coded[MEMORY + r - source.above],
+            },
+        );
     }
     let (low, high) = (s.transpose(low), s.transpose(high));
     for chunk in 0..4 {

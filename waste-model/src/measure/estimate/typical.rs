@@ -24,38 +24,37 @@ const READ_SECONDS: f64 = 0.2e-9;
 pub(super) struct KernelRates {
     /// Grouped integers and floats. With SIMD, this is what one core can read from memory.
     plain: f64,
+    /// Trellis codes, and Q3G, which takes about as long to unpack.
     trellis: f64,
     /// The formats with codebooks.
     codebook: f64,
-    /// The formats of a few bits where they have to be widened to floats.
-    widened: f64,
 }
 
 impl KernelRates {
-    pub const AVX512: Self = Self { plain: 16e9, trellis: 12e9, codebook: 10e9, widened: 2e9 };
-    pub const AVX2: Self = Self { plain: 14e9, trellis: 12e9, codebook: 3.2e9, widened: 2e9 };
-    const PORTABLE: Self = Self { plain: 1.6e9, trellis: 0.25e9, codebook: 1e9, widened: 0.25e9 };
+    pub const AVX512: Self = Self { plain: 16e9, trellis: 12e9, codebook: 10e9 };
+    pub const AVX2: Self = Self { plain: 14e9, trellis: 12e9, codebook: 3.2e9 };
+    const PORTABLE: Self = Self { plain: 1.6e9, trellis: 0.25e9, codebook: 1e9 };
 
     pub fn of(options: &Options) -> Self {
         // NEON has not been timed, and is taken to be like AVX2.
         let rates = match options.backend.unwrap_or_else(Backend::best).name() {
-            "avx512" => Self::AVX512,
+            "amx" | "avx512" => Self::AVX512,
             "portable" => Self::PORTABLE,
             _ => Self::AVX2,
         };
         match options.precision {
             Precision::Fast => rates,
             Precision::Exact => {
-                let widened = rates.widened;
-                Self { plain: 3.5 * widened, trellis: widened, codebook: widened, widened }
+                // Formats of a few bits have to be widened to floats.
+                let widened = rates.trellis.min(2e9);
+                Self { plain: 3.5 * widened, trellis: widened, codebook: widened }
             }
         }
     }
 
     fn trunk(&self, storage: Storage) -> f64 {
         match storage {
-            Storage::T4 => self.trellis,
-            Storage::Q3G => self.widened,
+            Storage::T4 | Storage::Q3G => self.trellis,
             _ => self.plain,
         }
     }

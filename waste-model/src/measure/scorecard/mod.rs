@@ -12,7 +12,7 @@ use waste_format::{MANIFEST_FILE, Manifest, synth};
 
 use self::run::{Progress, Run};
 use super::scratch;
-use crate::{Model, Observer, Options, Phase, Plan, Result};
+use crate::{Observer, Options, Phase, Plan, Result, Stats};
 
 const LAYERS: usize = 4;
 const ROUNDS: usize = 3;
@@ -35,6 +35,8 @@ pub struct Measured {
     pub rate: f64,
     /// Those of a plain loop that does nothing else.
     pub limit: f64,
+    /// The share of the rate that went to wrong guesses of experts. It is 0 unless the work is reading.
+    pub wasted: f64,
 }
 
 impl Measured {
@@ -52,6 +54,10 @@ pub struct Scorecard {
     pub slice: Manifest,
     /// The number of compute threads.
     pub threads: usize,
+    /// False if the drive refused direct reads, so that its figures may be the page cache's.
+    pub direct_io: bool,
+    /// False if even the smallest slice did not fit the RAM, so that cached work had to read.
+    pub is_cached: bool,
     /// Decoding with every expert in RAM, in bytes of weights and state, against the memory bus.
     pub cached: Measured,
     /// Decoding with an eighth of the experts in RAM, in bytes read, against the drive.
@@ -63,7 +69,7 @@ pub struct Scorecard {
     /// with every expert in RAM, against the int8 rate of the vector units. Its speed is that of the
     /// whole prompt.
     pub prefill: Measured,
-    /// The share of cached decoding, sampling included, for which only one thread can work.
+    /// The share of cached decoding, sampling included, that no number of threads could share.
     pub one_thread: f64,
     /// The time from opening the slice to the first token after a prompt of one.
     pub start: Duration,
@@ -79,7 +85,8 @@ impl Scorecard {
 
     /// Measures four layers of the model with the threads and the kernels that `options` choose.
     ///
-    /// They keep their width and the vocabulary. Their experts are halved until they take at most 7 GB,
+    /// They keep their width and the vocabulary, but not the size of any n-gram tables.
+    /// Their experts are halved until they take at most 7 GB,
     /// and fit this machine's RAM. The slice is held in the folder `dir` for a minute or so.
     pub fn measure(
         manifest: &Manifest,
@@ -94,9 +101,8 @@ impl Scorecard {
         let slice = fitting_slice(manifest, &options)?;
         let (folder, _) = scratch::write(dir.as_ref(), slice.clone(), observer)?;
         let mut progress = Progress::new(observer, 4 * ROUNDS + 3);
-        let open = |options: &Options| Model::open(&folder, options);
 
-        let model = open(&options)?;
+        let model = progress.open(folder.path(), &options)?;
         let (threads, prompt) = (model.threads(), context.saturating_sub(REPLY_TOKENS).max(1));
         // This reads the experts, and makes all memory resident.
         progress.run(&model, prompt, REPLY_TOKENS)?;
@@ -109,13 +115,15 @@ impl Scorecard {
             cached.push(reply.memory_traffic(limits.memory));
             one_thread.push(reply.profile.one_thread_share(reply.timing.time));
         }
+        let is_cached = model.plan().expert_cache_bytes >= Some(expert_bytes(&slice));
+        let direct_io = model.direct_io();
         drop(model);
         // The multipliers have one speed, which a round can only have measured too low.
         let int8 = prefill.iter().map(|round| round.limit).fold(0.0, f64::max);
         prefill.iter_mut().for_each(|round| round.limit = int8);
 
         let streaming = options.clone().expert_cache_limit(expert_bytes(&slice) / CACHED_PART);
-        let (model, mut streamed) = (open(&streaming)?, Vec::new());
+        let (model, mut streamed) = (progress.open(folder.path(), &streaming)?, Vec::new());
         progress.run(&model, SHORT_PROMPT, REPLY_TOKENS)?;
         for _ in 0..ROUNDS {
             let (_, reply) = progress.run(&model, SHORT_PROMPT, REPLY_TOKENS)?;
@@ -124,7 +132,7 @@ impl Scorecard {
         drop(model);
         let streamed = median(streamed, Measured::share);
 
-        let model = open(&streaming.read_limit(Self::SLOW_DRIVE))?;
+        let model = progress.open(folder.path(), &streaming.read_limit(Self::SLOW_DRIVE))?;
         let (_, reply) = progress.run(&model, 1, REPLY_TOKENS / 4)?;
         let throttled = reply.reads(streamed.limit.min(Self::SLOW_DRIVE as f64));
         drop(model);
@@ -132,7 +140,7 @@ impl Scorecard {
         let (mut starts, mut bytes) = (Vec::new(), 0);
         for _ in 0..ROUNDS {
             let started = Instant::now();
-            let model = open(&options)?;
+            let model = progress.open(folder.path(), &options)?;
             progress.run(&model, 1, 1)?;
             starts.push(started.elapsed());
             bytes = model.plan().trunk_bytes + model.plan().working_set_bytes;
@@ -140,6 +148,8 @@ impl Scorecard {
         Ok(Self {
             slice,
             threads,
+            direct_io,
+            is_cached,
             cached: median(cached, Measured::share),
             streamed,
             throttled,
@@ -153,7 +163,12 @@ impl Scorecard {
 
 impl Run {
     fn measured(&self, amount: u64, time: Duration, limit: f64) -> Measured {
-        Measured { speed: self.timing.rate(), rate: amount as f64 / time.as_secs_f64(), limit }
+        Measured {
+            speed: self.timing.rate(),
+            rate: amount as f64 / time.as_secs_f64(),
+            limit,
+            wasted: 0.0,
+        }
     }
 
     fn memory_traffic(&self, limit: f64) -> Measured {
@@ -162,7 +177,10 @@ impl Run {
     }
 
     fn reads(&self, limit: f64) -> Measured {
-        self.measured(self.bytes_read, self.timing.time, limit)
+        let Stats { bytes_read, misses, guesses_issued, guesses_right, .. } = self.stats;
+        let wrong = guesses_issued.saturating_sub(guesses_right);
+        let wasted = wrong as f64 / (wrong + misses).max(1) as f64;
+        Measured { wasted, ..self.measured(bytes_read, self.timing.time, limit) }
     }
 
     fn products(&self, limit: f64) -> Measured {
@@ -186,7 +204,7 @@ fn fitting_slice(manifest: &Manifest, options: &Options) -> Result<Manifest> {
     let (layers, moe) = (LAYERS.min(manifest.model().layers.len()), manifest.model().moe());
     let mut experts = moe.experts;
     loop {
-        let slice = synth::slice(manifest, layers, experts);
+        let slice = synth::small_slice(manifest, layers, experts);
         let slice = slice.map_err(|fault| fault.in_file(MANIFEST_FILE))?;
         let cache = Plan::for_manifest(&slice, options)?.expert_cache_bytes.unwrap_or(0);
         if expert_bytes(&slice) <= cache.min(EXPERT_BYTES) || experts / 2 < moe.top_k {
