@@ -197,7 +197,7 @@ pub struct Scorecard {
     /// Names from `waste models`, or anything else that `plan` takes; no weights are downloaded
     #[arg(value_name = "MODEL", default_values = ["kimi-k3", "qwen3-next:80b", "gpt-oss:120b"])]
     pub models: Vec<PathBuf>,
-    /// A folder on the drive to time, which needs up to 10 GB [default: the store]
+    /// A folder on the drive to time, which needs about 10 GB, or 16 with --baseline [default: the store]
     #[arg(long, value_name = "DIR")]
     pub drive: Option<PathBuf>,
     /// Compute threads; 0 is one per core

@@ -107,17 +107,12 @@ pub(super) fn vector_product(
     }
 }
 
-/// Sets whatever all panels of one block of rows have in common, for [`Method::Tile`]. `late` is
-/// the part of the block that has not been prefetched.
+/// Sets whatever all panels of one block of rows have in common, for [`Method::Tile`].
 #[inline(always)]
-pub(super) fn start_panels(block: &Matrix, panels: &mut [Panel], mut late: Upcoming) {
+pub(super) fn start_panels(block: &Matrix, panels: &mut [Panel]) {
     match &block.data {
         Weights::Rvq(m) => scale_panels(m.scales, m.books.byte_step, panels),
-        Weights::Trellis(m) => {
-            // The expansion of the other formats prefetches for itself, but this one does not.
-            late.prefetch(usize::MAX);
-            scale_panels(m.scales, LEVEL_UNIT, panels);
-        }
+        Weights::Trellis(m) => scale_panels(m.scales, LEVEL_UNIT, panels),
         Weights::F32(_) | Weights::Bf16(_) | Weights::Grouped(_) => {}
     }
 }
@@ -171,14 +166,15 @@ pub(super) fn tile_shape<I: Isa>(isa: I, matrix: &Matrix) -> [usize; 2] {
     }
 }
 
-/// The codes of the block of rows from `top` on, if prefetching them pays.
+/// The codes of the block of rows from `top` on, unless expanding them does its own prefetching.
 #[inline(always)]
 pub(super) fn upcoming<'a>(matrix: &Matrix<'a>, top: usize) -> Upcoming<'a> {
     let rows = top.min(matrix.rows())..matrix.rows().min(top + BLOCK);
     match &matrix.data {
         Weights::Trellis(m) => Upcoming(m.codes(rows)),
-        Weights::Grouped(m) => Upcoming(m.slice_rows(rows).values),
-        Weights::F32(_) | Weights::Bf16(_) | Weights::Rvq(_) => Upcoming::default(),
+        Weights::F32(_) | Weights::Bf16(_) | Weights::Grouped(_) | Weights::Rvq(_) => {
+            Upcoming::default()
+        }
     }
 }
 
@@ -193,15 +189,11 @@ pub(super) fn tile_product<I: Isa>(
     upcoming: &mut Upcoming,
 ) {
     match &matrix.data {
+        Weights::Grouped(m) if m.code == Code::Q4 => isa.q4_tile_product(panels, x, sums),
         Weights::Trellis(_) => isa.trellis_tile_product(panels, x, sums, upcoming),
-        Weights::Grouped(m) => {
-            upcoming.prefetch(8);
-            match m.code {
-                Code::Q4 => isa.q4_tile_product(panels, x, sums),
-                Code::Q3 | Code::Q8 | Code::Mx => isa.tile_product(panels, x, sums),
-            }
+        Weights::F32(_) | Weights::Bf16(_) | Weights::Grouped(_) | Weights::Rvq(_) => {
+            isa.tile_product(panels, x, sums);
         }
-        Weights::F32(_) | Weights::Bf16(_) | Weights::Rvq(_) => isa.tile_product(panels, x, sums),
     }
 }
 

@@ -12,7 +12,7 @@ use crate::memory::{Floats, GridMut, Upcoming, prefetch_all};
 
 /// The most panels that are expanded at a time. They stay in the nearest cache while all tokens are
 /// multiplied.
-pub(super) const PANELS: usize = 3;
+pub(super) const PANELS: usize = 4;
 /// The most tokens that are multiplied by one expansion of the weights.
 const TOKENS: usize = 512;
 
@@ -61,7 +61,8 @@ pub(super) fn product<I: Isa>(isa: I, m: &Matrix, x: Tokens, out: &mut GridMut, 
         sums.fill([0.0; BLOCK]);
         for (top, mut out) in out.split_cols(BLOCK) {
             let block = m.slice_rows(top..top + out.cols());
-            by_format::start_panels(&block, panels, pass.upcoming);
+            by_format::start_panels(&block, panels);
+            pass.upcoming.prefetch(usize::MAX);
             pass.upcoming = by_format::upcoming(m, top + BLOCK);
             for first in (0..groups).step_by(depth) {
                 let panels = &mut panels[..depth.min(groups - first)];

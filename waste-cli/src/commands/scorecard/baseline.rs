@@ -43,8 +43,8 @@ pub fn compare(theirs: &Path, dir: &Path, threads: usize) -> Result<Speeds> {
         let [before, after] = [before, after].map(|words| words.split(' ').map(OsStr::new));
         run(program, before.chain([slice.as_os_str()]).chain(after))
     };
-    with_slice(ours, "synth k3-slice", our_slice.path(), "--experts 64 --expert-format t3")?;
-    with_slice(theirs, "synth k3-slice", their_slice.path(), "--experts 64")?;
+    with_slice(ours, "synth k3-slice", our_slice.path(), "--quiet --expert-format t3")?;
+    with_slice(theirs, "synth k3-slice", their_slice.path(), "--quiet")?;
 
     let tokens = Scorecard::PROMPT_TOKENS;
     let flags = format!("--budget 3G --prompt-tokens {tokens} -n 1 --threads {threads}");
