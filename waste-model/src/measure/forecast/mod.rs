@@ -46,6 +46,8 @@ struct Costs {
     batched_expert: f64,
     /// What each byte read adds, by waiting or by slowing the arithmetic.
     read: f64,
+    /// The part of that which slows the arithmetic. A batch has other work while it waits.
+    batched_read: f64,
 }
 
 /// The times that were measured on the stand-in.
@@ -66,14 +68,15 @@ impl Costs {
         let per_choice = slope.clamp(0.0, many.experts / choices[1]);
         let layers = whole.layers / ours.layers;
         let batch = many.matrices * whole.layer_bytes / ours.layer_bytes + many.rest * layers;
-        let added = (streamed.busy() + streamed.waiting - cached.busy()).max(0.0);
+        let per_byte = |added: f64| if *bytes > 0.0 { added.max(0.0) / bytes } else { 0.0 };
         Self {
             decode: cached.matrices * whole.matrix_bytes() / ours.matrix_bytes()
                 + cached.experts * whole.moe_layers / ours.moe_layers
                 + cached.rest * layers,
             batched_token: batch / BATCHES[1] as f64 + per_choice * top_k * whole.moe_layers,
             batched_expert: (many.experts - per_choice * choices[1]) / ours.all_experts(),
-            read: if *bytes > 0.0 { added / bytes } else { 0.0 },
+            read: per_byte(streamed.busy() + streamed.waiting - cached.busy()),
+            batched_read: per_byte(streamed.busy() - cached.busy()),
         }
     }
 }
@@ -152,7 +155,8 @@ impl Forecast {
         let work = prompt as f64 * costs.batched_token + batches * used * costs.batched_expert;
         let bytes = used * record * (1.0 + (batches - 1.0) * uncached);
         let reads = Reads { trunk: batches * plan.streamed_bytes as f64, experts: bytes };
-        let prefill = self.read_costs().time(work, reads).seconds();
+        let read_costs = ReadCosts { added: costs.batched_read, ..self.read_costs() };
+        let prefill = read_costs.time(work, reads).seconds();
         Some(Speed { decode: decode.recip(), prefill: prompt as f64 / prefill })
     }
 
