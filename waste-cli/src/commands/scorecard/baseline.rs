@@ -1,7 +1,7 @@
 //! Comparing prefill with that of another `waste`, which may be too old to have a scorecard.
 
 use std::ffi::OsStr;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
@@ -25,9 +25,12 @@ impl Speeds {
     }
 }
 
-/// Fails unless `program` runs and prints JSON as a `waste` does.
-pub fn check(program: &Path) -> Result<()> {
-    run(program, ["version"]).map(drop).context("--baseline")
+/// Returns `program` as it can be started, if it runs and prints JSON as a `waste` does.
+pub fn check(program: &Path) -> Result<PathBuf> {
+    // A bare name would be looked for only in `PATH`.
+    let path = if program.is_file() { Path::new(".").join(program) } else { program.to_owned() };
+    run(&path, ["version"]).context("--baseline has to be a `waste` program")?;
+    Ok(path)
 }
 
 /// Times this program on trellis codes and `theirs` on VQ3R in turn, and returns the median round.
@@ -67,6 +70,6 @@ fn run(program: &Path, arguments: impl IntoIterator<Item: AsRef<OsStr>>) -> Resu
     let output = output.with_context(|| name.to_string())?;
     ensure!(interrupt::check().is_continue(), Error::Cancelled);
     let (status, message) = (output.status, String::from_utf8_lossy(&output.stderr));
-    ensure!(status.success(), "{name} failed with {status}: {}", message.trim());
+    ensure!(status.success(), "{}", format!("{name} failed ({status})\n{message}").trim());
     serde_json::from_slice(&output.stdout).with_context(|| format!("{name} printed no JSON"))
 }

@@ -23,7 +23,7 @@ pub fn scorecard(args: &args::Scorecard) -> Result<()> {
     // A mistake in the last argument should not show only after minutes.
     let manifests = args.models.iter().map(|name| models::sizes(name));
     let manifests = manifests.collect::<Result<Vec<_>>>()?;
-    args.baseline.as_deref().map(baseline::check).transpose()?;
+    let older = args.baseline.as_deref().map(baseline::check).transpose()?;
     let dir = args.drive.clone().map_or_else(store_folder, Ok)?;
     interrupt::stop_before_termination()?;
 
@@ -39,7 +39,7 @@ pub fn scorecard(args: &args::Scorecard) -> Result<()> {
             warn(&name, &card, &dir);
             cards.push((name, card));
         }
-        if let Some(program) = &args.baseline {
+        if let Some(program) = &older {
             announce(args, "the baseline");
             let threads = cards[0].1.threads;
             prefill = Some(interrupt::allow(|| baseline::compare(program, &dir, threads))?);

@@ -21,7 +21,7 @@ pub fn render(backend: Backend, cards: &[(String, Scorecard)], prefill: Option<S
     };
     let names = ["Work", "Goal"].into_iter().chain(cards.iter().map(|(name, _)| name.as_str()));
     let rows = [
-        names.map(str::to_owned).collect(),
+        names.map(|name| name.replace('|', "\\|")).collect(),
         row("Experts in a layer", "", &|card| card.slice.model().moe().experts.to_string()),
         row("Cached decode, of memory", memory_goal, &|card| of_bytes(card.cached)),
         row("Streamed decode, of the drive", "90%", &|card| {
@@ -30,7 +30,7 @@ pub fn render(backend: Backend, cards: &[(String, Scorecard)], prefill: Option<S
         row("The same, on a slow drive", "90%", &|card| of_bytes(card.throttled)),
         row("Wrong guesses in those reads", "", &|card| {
             format!(
-                "{:.0}% and {:.0}%",
+                "{:.0}%; on a slow drive {:.0}%",
                 100.0 * card.streamed.wasted,
                 100.0 * card.throttled.wasted
             )
@@ -38,7 +38,7 @@ pub fn render(backend: Backend, cards: &[(String, Scorecard)], prefill: Option<S
         row("Prefill's products, of vector int8", "65%", &|card| {
             share(card.prefill, format!("{:.0} GOP/s", 2.0 * card.prefill.limit / 1e9))
         }),
-        row("A token's time on one thread", "under 2%", &|card| {
+        row("A token's time that threads cannot share", "under 2%", &|card| {
             format!("{:.1}%", 100.0 * card.one_thread)
         }),
         row("Start to the first token", "1.2 × reads + 0.3 s", &|card| {
@@ -47,9 +47,9 @@ pub fn render(backend: Backend, cards: &[(String, Scorecard)], prefill: Option<S
         }),
     ];
     let (line, threads) = (waste_model::build_line(backend), cards[0].1.threads);
-    let mut text = format!("{line}, {threads} threads\n\n{}", markdown(&rows));
+    let mut text = format!("{line}, threads: {threads}\n\n{}", markdown(&rows));
     if cards.iter().any(|(_, card)| is_held_by_cores(card)) {
-        text += "\n\\* The cores take longer than the reads, so the drive is not the limit.\n";
+        text += "\n\\* A cached token takes longer than a streamed token's reads, so the drive is not the limit.\n";
     }
     if let Some(speeds @ Speeds { ours, theirs }) = prefill {
         let (ratio, goal) = (speeds.ratio(), if backend.name() == "amx" { 2.0 } else { 1.3 });

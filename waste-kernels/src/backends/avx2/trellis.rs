@@ -78,9 +78,7 @@ impl Bytes for Avx2 {
 
     #[inline(always)]
     fn store_runs(self, weights: [__m256i; 2], panel: &mut Panel, row: usize, run: usize) {
-        for i in 0..2 {
-            cast_mut::<_, Strips>(&mut panel.values)[row / 8][run + i] = weights[i];
-        }
+        cast_mut::<_, Strips>(&mut panel.values)[row / 8][run..][..2].copy_from_slice(&weights);
     }
 }
 

@@ -1,6 +1,6 @@
 use serde_json::{Value, json};
 use waste_format::synth::Shape;
-use waste_format::{ExpertFormat, Model, Settings, Trellis, Vq};
+use waste_format::{ExpertFormat, Model, Settings, Trellis};
 
 use super::typical::KernelRates;
 use super::*;
@@ -47,31 +47,28 @@ fn qwen3_next() -> Manifest {
         "moe_intermediate_size": 512, "shared_expert_intermediate_size": 512, "num_experts": 512,
         "num_experts_per_tok": 10, "vocab_size": 151936, "partial_rotary_factor": 0.25,
     });
-    predict(&config, &Settings::default().with_experts(ExpertFormat::Vq(Vq::VQ3R)))
+    predict(&config, &Settings::default().with_experts(ExpertFormat::Trellis(Trellis::T3)))
 }
 
 /// Each row is a measurement of docs/performance.md, on two cores and with that machine's disk.
 #[test]
 fn estimates_are_near_the_measured_speeds() {
-    let zen3 = machine(64 * GIB, 2, KernelRates::AVX2, 4.7e9);
-    let zen5 = machine(64 * GIB, 2, KernelRates::AVX512, 6.5e9);
-    let (t3, vq3r) = (ExpertFormat::Trellis(Trellis::T3), ExpertFormat::Vq(Vq::VQ3R));
-    let k3_in_t3 = Shape::K3Slice.settings().with_experts(t3);
-    let k3_in_t3 = k3_in_t3.with_trunk(k3_in_t3.four_bit_trunk());
-    let k3_in_t3 = predict(&Shape::K3Slice.config_with_experts(16), &k3_in_t3);
+    let zen4 = machine(64 * GIB, 2, KernelRates::AVX512, 4.7e9);
+    let t3 = ExpertFormat::Trellis(Trellis::T3);
+    let k3_in_t3 = |experts| {
+        let settings = Shape::K3Slice.settings().with_experts(t3);
+        let settings = settings.with_trunk(settings.four_bit_trunk());
+        predict(&Shape::K3Slice.config_with_experts(experts), &settings)
+    };
     let rows = [
-        ("Granite in T3", granite(t3), zen3, 2 * GIB, 80.3),
-        ("Granite in VQ3R", granite(vq3r), zen3, 2 * GIB, 37.8),
-        ("Granite, streamed", granite(vq3r), zen3, 350 * MIB, 21.8),
-        ("Granite on Zen 5", granite(vq3r), zen5, 2 * GIB, 105.0),
-        ("Qwen3-Next", qwen3_next(), zen3, 4 * GIB, 3.2),
-        ("K3 in T3", k3_in_t3, zen3, 4 * GIB, 11.0),
-        ("K3", slice(Shape::K3Slice, 16), zen3, 4 * GIB, 6.0),
-        ("K3, streamed", slice(Shape::K3Slice, 128), zen3, 3 * GIB, 3.5),
-        ("K3 on Zen 5", slice(Shape::K3Slice, 16), zen5, 4 * GIB, 13.0),
-        ("K3 on Zen 5, streamed", slice(Shape::K3Slice, 128), zen5, 3 * GIB, 10.5),
-        ("Linear", slice(Shape::LinearSlice, 8), zen3, GIB, 45.5),
-        ("Linear, streamed", slice(Shape::LinearSlice, 256), zen3, 700 * MIB, 30.5),
+        ("Granite", granite(t3), zen4, 700 * MIB, 97.5),
+        ("Granite, streamed", granite(t3), zen4, 350 * MIB, 42.3),
+        ("Granite at its floor", granite(t3), zen4, 245 * MIB, 33.4),
+        ("Qwen3-Next", qwen3_next(), zen4, 4 * GIB, 5.3),
+        ("K3", k3_in_t3(16), zen4, 4 * GIB, 15.3),
+        ("K3, streamed", k3_in_t3(128), zen4, 3 * GIB, 5.7),
+        ("K3 in VQ3R", slice(Shape::K3Slice, 16), zen4, 4 * GIB, 11.1),
+        ("K3 in VQ3R, streamed", slice(Shape::K3Slice, 128), zen4, 3 * GIB, 6.2),
     ];
     let ratios = rows.map(|(name, manifest, hardware, budget, measured)| {
         let options = Options::default().budget(budget).context(256);
