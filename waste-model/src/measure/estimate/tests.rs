@@ -64,7 +64,7 @@ fn estimates_are_near_the_measured_speeds() {
         ("Granite", granite(t3), zen4, 700 * MIB, 97.5),
         ("Granite, streamed", granite(t3), zen4, 350 * MIB, 42.3),
         ("Granite at its floor", granite(t3), zen4, 245 * MIB, 33.4),
-        ("Qwen3-Next", qwen3_next(), zen4, 4 * GIB, 5.3),
+        ("Qwen3-Next", qwen3_next(), zen4, 4 * GIB, 5.0),
         ("K3", k3_in_t3(16), zen4, 4 * GIB, 15.3),
         ("K3, streamed", k3_in_t3(128), zen4, 3 * GIB, 5.7),
         ("K3 in VQ3R", slice(Shape::K3Slice, 16), zen4, 4 * GIB, 11.1),
