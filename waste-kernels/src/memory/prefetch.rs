@@ -6,16 +6,33 @@ const STREAM_DISTANCE: usize = 6 << 10;
 /// Prefetches the cache line that lies `ahead` bytes past `at`. The address need not be valid.
 #[inline(always)]
 pub(crate) fn prefetch<T: ?Sized>(at: &T, ahead: usize) {
+    hint::<false, T>(at, ahead);
+}
+
+/// As [`prefetch`], but only as far as the second cache.
+#[inline(always)]
+pub(crate) fn prefetch_far<T: ?Sized>(at: &T, ahead: usize) {
+    hint::<true, T>(at, ahead);
+}
+
+#[inline(always)]
+fn hint<const FAR: bool, T: ?Sized>(at: &T, ahead: usize) {
     let line = std::ptr::from_ref(at).cast::<i8>().wrapping_add(ahead);
     // SAFETY: a prefetch changes nothing and cannot fault, and every x86-64 CPU has it.
     #[cfg(target_arch = "x86_64")]
     unsafe {
-        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(line);
+        use std::arch::x86_64::{_MM_HINT_T0, _MM_HINT_T1, _mm_prefetch};
+        if FAR { _mm_prefetch::<_MM_HINT_T1>(line) } else { _mm_prefetch::<_MM_HINT_T0>(line) }
     }
     // SAFETY: a prefetch changes nothing and cannot fault.
     #[cfg(target_arch = "aarch64")]
     unsafe {
-        std::arch::asm!("prfm pldl1keep, [{}]", in(reg) line, options(nostack, readonly, preserves_flags));
+        std::arch::asm!(
+            "prfm pldl{level}keep, [{line}]",
+            level = const 1 + FAR as u8,
+            line = in(reg) line,
+            options(nostack, readonly, preserves_flags),
+        );
     }
     let _ = line;
 }
@@ -26,23 +43,6 @@ pub(crate) fn prefetch_all<T>(data: &[T]) {
     for offset in (0..size_of_val(data)).step_by(64) {
         prefetch(data, offset);
     }
-}
-
-/// As [`prefetch`], but only as far as the second cache.
-#[inline(always)]
-pub(crate) fn prefetch_far<T: ?Sized>(at: &T, ahead: usize) {
-    let line = std::ptr::from_ref(at).cast::<i8>().wrapping_add(ahead);
-    // SAFETY: a prefetch changes nothing and cannot fault, and every x86-64 CPU has it.
-    #[cfg(target_arch = "x86_64")]
-    unsafe {
-        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(line);
-    }
-    // SAFETY: a prefetch changes nothing and cannot fault.
-    #[cfg(target_arch = "aarch64")]
-    unsafe {
-        std::arch::asm!("prfm pldl2keep, [{}]", in(reg) line, options(nostack, readonly, preserves_flags));
-    }
-    let _ = line;
 }
 
 /// Prefetches for a product that reads its weights in order, and has come to `offset` bytes past `at`.

@@ -55,8 +55,8 @@ fn padded<T: Pod>(bytes: &[u8]) -> T {
 /// A plane of a weight's own row, or of one above it.
 #[derive(Clone, Copy)]
 pub(crate) struct Source {
-    pub above: usize,
-    pub plane: usize,
+    pub(super) above: usize,
+    pub(super) plane: usize,
 }
 
 /// What decides the weights at some bytes of a row.

@@ -55,10 +55,12 @@ unsafe fn strip<S: Bytes, const BITS: usize, const CAREFUL: bool>(
     // Part `p` of register `r` is row `top + 4p + r`. The coded planes start five rows earlier.
     let zero = s.repeat(0);
     let (mut coded, mut plain) = ([zero; MEMORY + 4], [[zero; 4]; 3]);
-    for (r, coded) in coded.iter_mut().enumerate() {
-        let source = Source { above: MEMORY.saturating_sub(r), plane: 0 };
-        // SAFETY: the caller vouches for the rows and the group.
-        *coded = unsafe { gather(s, reader, top + r.saturating_sub(MEMORY), source, group) };
+    if !CAREFUL {
+        for (r, coded) in coded.iter_mut().enumerate() {
+            let source = Source { above: MEMORY.saturating_sub(r), plane: 0 };
+            // SAFETY: the caller vouches for the rows and the group.
+            *coded = unsafe { gather(s, reader, top + r.saturating_sub(MEMORY), source, group) };
+        }
     }
     for plane in 1..BITS {
         let mut rows = [zero; 4];
