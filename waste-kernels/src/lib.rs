@@ -55,6 +55,8 @@ pub use engine::{Engine, Limits, Sizes, Worker};
 pub use formats::Matrix;
 pub use formats::codebooks::Codebooks;
 pub use formats::kv::KvBits;
+pub use formats::layout::{Encoding, Layout};
 pub use memory::{Floats, Grid, GridMut, PagedBytes};
+pub use ops::rotation::rotation_signs;
 pub use ops::{Activation, DeltaRuleInputs, Gathered, KvBlock};
 pub use products::{Form, Method, Operand, Tile, Tokens};

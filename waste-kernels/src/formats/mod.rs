@@ -4,7 +4,7 @@
 //!
 //! 1. `formats/NAME.rs` gets the view of its bytes, with `bytes` and `slice_rows`, and a constructor
 //!    of [`Matrix`] that checks their lengths. Add the view to [`Weights`] below. The compiler then
-//!    shows every `match` that needs an arm, all in this file and in `products/by_format.rs`.
+//!    shows every `match` that needs an arm, in this file, `layout.rs` and `products/by_format.rs`.
 //! 2. `products/NAME.rs` gets `decode`, which widens a row to floats, and `form`, which says how the
 //!    input is prepared. With `decode` and a form of plain floats the format already works, exactly
 //!    and slowly, on every CPU.
@@ -22,6 +22,7 @@
 pub(crate) mod codebooks;
 mod grouped;
 pub(crate) mod kv;
+pub(crate) mod layout;
 mod rvq;
 pub(crate) mod trellis;
 

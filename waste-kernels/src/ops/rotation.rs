@@ -28,6 +28,11 @@ static SIGNS: [f32; SPAN] = {
     signs
 };
 
+/// The sign, 1 or −1, that each value of a span gets before a trellis matrix's input is rotated.
+pub fn rotation_signs() -> &'static [f32; SPAN] {
+    &SIGNS
+}
+
 /// Rotates one span `x`, whose values are first multiplied by the f16 `factors`, as far as there are
 /// any. Returns the padded result, which is at the start of `out`.
 #[inline(always)]
