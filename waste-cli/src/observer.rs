@@ -177,13 +177,21 @@ impl Observer for ProgressObserver {
     }
 }
 
+/// The phases to report. The GPU is among them only if it has worked.
+pub fn phases_of(profile: &waste_model::Profile) -> impl Iterator<Item = Phase> {
+    Phase::ALL
+        .iter()
+        .copied()
+        .filter(|&phase| phase != Phase::Gpu || !profile.get(phase).time.is_zero())
+}
+
 /// Prints the time of each phase, if `WASTE_PROFILE` asks.
 pub fn report_profile(model: &Model) {
     if !environment::profile() {
         return;
     }
     let profile = model.profile();
-    for &phase in Phase::ALL {
+    for phase in phases_of(&profile) {
         let (work, total) = (profile.get(phase), profile.time());
         let share = (!total.is_zero()).then(|| work.time.div_duration_f64(total));
         notice(format_args!(

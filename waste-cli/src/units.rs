@@ -1,39 +1,7 @@
-//! Parses and writes sizes, and formats percentages and JSON numbers.
+//! Formats sizes, percentages and JSON numbers.
 
 use waste_model::io::format_size;
-
-/// Reads a size such as `4096`, `1.5G` or `700 mb`. Units are powers of 1,024.
-pub fn parse_size(text: &str) -> Result<u64, String> {
-    parse_with_kilobyte(text, 1024)
-}
-
-/// Like [`parse_size`], but `KB`, `MB`, `GB` and `TB` are powers of 1,000, as on a drive's label. What
-/// fits in `300GB` then does so whichever was meant.
-pub fn parse_disk_size(text: &str) -> Result<u64, String> {
-    parse_with_kilobyte(text, 1000)
-}
-
-fn parse_with_kilobyte(text: &str, kilobyte: u64) -> Result<u64, String> {
-    let lower = text.trim().to_ascii_lowercase();
-    let digits = lower.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(lower.len());
-    let (number, unit) = lower.split_at(digits);
-    let invalid = || "expected a size such as 700M or 1.5G".to_owned();
-    let unit = unit.trim_start();
-    let power = match unit {
-        "" | "b" => 0,
-        "k" | "kb" | "kib" => 1,
-        "m" | "mb" | "mib" => 2,
-        "g" | "gb" | "gib" => 3,
-        "t" | "tb" | "tib" => 4,
-        _ => return Err(invalid()),
-    };
-    let base = if unit.len() == 2 { kilobyte } else { 1024 };
-    let bytes = number.parse::<f64>().map_err(|_| invalid())? * base.pow(power) as f64;
-    if bytes > 0.0 && bytes < 1.0 {
-        return Err("less than one byte; add a unit, as in 0.5G".to_owned());
-    }
-    if bytes < i64::MAX as f64 { Ok(bytes as u64) } else { Err("too large".to_owned()) }
-}
+pub use waste_model::io::{parse_disk_size, parse_size};
 
 /// Writes a size so that [`parse_size`] reads the very same one.
 pub fn exact_size(bytes: u64) -> String {

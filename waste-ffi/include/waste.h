@@ -241,6 +241,16 @@ waste_status waste_open_with_kv_bits(const char *model_path,
                                      uint32_t kv_bits,
                                      struct waste_ctx **out);
 
+// As `waste_open_with_kv_bits`, with a GPU. `gpu` is `off`, `auto` or a part of a GPU's name, and
+// `gpu_budget_bytes` is the ceiling on its memory. Null and 0 leave them to `WASTE_GPU` and
+// `WASTE_GPU_BUDGET`, whose defaults are no GPU and as much memory as is free.
+waste_status waste_open_with_gpu(const char *model_path,
+                                 const struct waste_cfg *cfg,
+                                 uint32_t kv_bits,
+                                 const char *gpu,
+                                 uint64_t gpu_budget_bytes,
+                                 struct waste_ctx **out);
+
 // Frees a context, which may be null.
 void waste_close(struct waste_ctx *ctx);
 
@@ -256,6 +266,10 @@ waste_status waste_set_progress(struct waste_ctx *ctx,
 // Returns why the last `waste_eval` or `waste_generate` failed or was cut short, or null if it was
 // not. The text is valid until the next call of either.
 const char *waste_error_detail(const struct waste_ctx *ctx);
+
+// Returns the name of the GPU that the context uses, or null if it has none or that has failed. The text
+// is valid until the context is closed.
+const char *waste_gpu_name(const struct waste_ctx *ctx);
 
 // Gets the memory plan of the open model. Its `min_expert_cache` is the size of the actual cache.
 waste_status waste_memory_used(const struct waste_ctx *ctx, struct waste_memplan *out);

@@ -40,6 +40,7 @@ pub struct waste_ctx {
     pub(crate) generating: Duration,
     arch: CString,
     quantization: CString,
+    gpu_name: Option<CString>,
 }
 
 /// Passes progress to the caller's callback, and writes the route dump.
@@ -131,13 +132,29 @@ pub unsafe extern "C" fn waste_open_with_kv_bits(
     kv_bits: u32,
     out: *mut *mut waste_ctx,
 ) -> waste_status {
+    // SAFETY: the contract is the same.
+    unsafe { waste_open_with_gpu(model_path, cfg, kv_bits, ptr::null(), 0, out) }
+}
+
+/// As `waste_open_with_kv_bits`, with a GPU. `gpu` is `off`, `auto` or a part of a GPU's name, and
+/// `gpu_budget_bytes` is the ceiling on its memory. Null and 0 leave them to `WASTE_GPU` and
+/// `WASTE_GPU_BUDGET`, whose defaults are no GPU and as much memory as is free.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn waste_open_with_gpu(
+    model_path: *const c_char,
+    cfg: *const waste_cfg,
+    kv_bits: u32,
+    gpu: *const c_char,
+    gpu_budget_bytes: u64,
+    out: *mut *mut waste_ctx,
+) -> waste_status {
     // SAFETY: the crate's contract, which covers the strings of `cfg` too.
-    let (cfg, out, [dir, cpus, usage]) = unsafe {
+    let (cfg, out, [dir, cpus, usage, gpu]) = unsafe {
         let cfg = cfg.as_ref().copied().unwrap_or_default();
         (
             cfg,
             Out::new(out),
-            [model_path, cfg.cpu_list, cfg.usage_path].map(|text| boundary::bytes(text)),
+            [model_path, cfg.cpu_list, cfg.usage_path, gpu].map(|text| boundary::bytes(text)),
         )
     };
     guard(|| {
@@ -157,6 +174,12 @@ pub unsafe extern "C" fn waste_open_with_kv_bits(
                 || failure(WASTE_E_ARG, format_args!("kv_bits is {kv_bits}; use 32, 16 or 8"));
             options = options.kv_bits(KvBits::from_bits(kv_bits).ok_or_else(wrong)?);
         }
+        if gpu.is_some() {
+            options = options.gpu(boundary::text(gpu, "gpu")?.parse()?);
+        }
+        if gpu_budget_bytes != 0 {
+            options = options.gpu_budget(gpu_budget_bytes);
+        }
         let model = Model::open(&dir, &options)?;
         let context = waste_ctx {
             session: model.session()?,
@@ -170,6 +193,7 @@ pub unsafe extern "C" fn waste_open_with_kv_bits(
             generating: Duration::ZERO,
             arch: c_string(&model.manifest().model().arch),
             quantization: c_string(model.manifest().quantization()),
+            gpu_name: model.plan().gpu.as_ref().map(|gpu| c_string(&gpu.device.name)),
             model,
         };
         out.set(Box::into_raw(context.into()));
@@ -217,6 +241,17 @@ pub unsafe extern "C" fn waste_error_detail(ctx: *const waste_ctx) -> *const c_c
     // SAFETY: the crate's contract.
     unsafe { ctx.as_ref() }
         .and_then(|context| context.detail.as_deref())
+        .map_or(ptr::null(), CStr::as_ptr)
+}
+
+/// Returns the name of the GPU that the context uses, or null if it has none or that has failed. The text
+/// is valid until the context is closed.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn waste_gpu_name(ctx: *const waste_ctx) -> *const c_char {
+    // SAFETY: the crate's contract.
+    unsafe { ctx.as_ref() }
+        .filter(|context| context.model.gpu_stats().is_some_and(|stats| !stats.has_failed))
+        .and_then(|context| context.gpu_name.as_deref())
         .map_or(ptr::null(), CStr::as_ptr)
 }
 

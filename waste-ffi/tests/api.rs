@@ -225,6 +225,24 @@ fn a_context_of_0_grows_further_at_a_narrower_width_and_the_default_does_not() {
 }
 
 #[test]
+fn a_context_names_the_gpu_that_it_was_asked_to_use() {
+    let open = |gpu: &str, budget| {
+        let dir = testing::vision_container();
+        let (gpu, mut ctx) = (CString::new(gpu).unwrap(), null_mut());
+        let status = unsafe {
+            waste_open_with_gpu(c(&dir).as_ptr(), null(), 0, gpu.as_ptr(), budget, &mut ctx)
+        };
+        (status == WASTE_OK).then(|| Context(ctx, dir))
+    };
+    assert!(unsafe { waste_gpu_name(open("off", 0).unwrap().0) }.is_null());
+    assert!(open("no such device", 0).is_none() && string(waste_last_error()).contains("gpu"));
+    let Some(name) = testing::gpu_name(std::env::var("WASTE_TEST_GPU").ok()) else { return };
+    let context = open(&name, 0).unwrap();
+    assert!(string(unsafe { waste_gpu_name(context.0) }).contains(&name));
+    assert!(open(&name, 1).is_none() && string(waste_last_error()).contains("gpu_budget"));
+}
+
+#[test]
 fn a_bad_or_cancelled_prompt_changes_nothing_and_a_full_context_is_noted() {
     unsafe extern "C" fn halfway(done: u64, total: u64, _: *mut c_void) -> c_int {
         (2 * done >= total).into()

@@ -116,5 +116,5 @@ fn the_shared_library_exports_the_header_s_functions_and_no_others() {
     let mut declared: Vec<_> = names.filter(|name| name.starts_with("waste_")).collect();
     exported.sort_unstable();
     declared.sort_unstable();
-    assert_eq!((exported.len(), exported), (36, declared));
+    assert_eq!((exported.len(), exported), (38, declared));
 }

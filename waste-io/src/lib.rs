@@ -31,7 +31,7 @@ pub use reads::queue::{Arrival, ReadQueue, SmallRead};
 pub use reads::ring::Ring;
 pub use reads::stamp::FileStamp;
 pub use reads::window::Window;
-pub use size::{format_size, format_size_down, format_size_up};
+pub use size::{format_size, format_size_down, format_size_up, parse_disk_size, parse_size};
 pub use system::Access;
 pub use system::buffer::AlignedBuf;
 pub use system::cpu::{AffinityGuard, CpuList};

@@ -19,10 +19,11 @@
 //! The library never prints or reads the environment. Warnings go to [`tracing`].
 
 // Each module uses only those that come before it in this order: error, observer, options, weights,
-// compute, state, images, network, plan, model, persist, generate, measure.
+// gpu, compute, state, images, network, plan, model, persist, generate, measure.
 mod compute;
 mod error;
 mod generate;
+mod gpu;
 mod images;
 mod measure;
 mod model;
@@ -48,6 +49,7 @@ pub use generate::output::{
 };
 pub use generate::reply::{ReplyInProgress, StopFilter};
 pub use generate::settings::Generation;
+pub use gpu::{GpuInfo, GpuPlan, GpuStats, gpus};
 pub use measure::estimate::{Bottleneck, Estimate, Fit};
 pub use measure::forecast::{Forecast, Speed};
 pub use measure::limits::{Limit, Limits};
@@ -60,7 +62,7 @@ pub use model::{ImageEncoding, Model};
 #[doc(hidden)]
 pub use network::probe;
 pub use observer::{DroppedTurns, Observer, Prefill, Progress, Route, Stage};
-pub use options::{Options, Precision};
+pub use options::{GpuChoice, Options, Precision};
 pub use persist::prefix_cache::{PendingSave, PrefixKey, Prefixes};
 pub use persist::session_file::save::SessionFile;
 pub use plan::{ContextAdvice, Plan};

@@ -1,4 +1,4 @@
-//! A tiny random model with a vision tower, and images for it.
+//! A tiny random model with a vision tower, images for it, and faults of a GPU.
 //!
 //! The tests of several crates need these, and a crate's package cannot include another's test
 //! files. This module is not part of the stable API, and its functions panic on failure.
@@ -34,4 +34,25 @@ pub fn bitmap([width, height]: [u16; 2], salt: usize) -> Vec<u8> {
     let head = [&[0, 0, 3][..], &[0; 9], &width.to_le_bytes(), &height.to_le_bytes(), &[8, 0]];
     let pixels = (0..usize::from(width) * usize::from(height)).map(|i| (i * salt / 7 + salt) as u8);
     head.concat().into_iter().chain(pixels).collect()
+}
+
+/// The name of the GPU to test, which is the one `given` or else the first. A test is skipped without any,
+/// and fails if the one given does not exist.
+pub fn gpu_name(given: Option<String>) -> Option<String> {
+    given.filter(|_| cfg!(feature = "gpu")).or_else(|| Some(crate::gpus().first()?.name.clone()))
+}
+
+/// Makes the GPU that `options` have chosen count as a separate card, and perhaps fail while a model opens.
+#[cfg(feature = "gpu")]
+pub fn pretend_card(mut options: crate::Options, fails_to_open: bool) -> crate::Options {
+    let findings =
+        crate::options::gpu::Findings { pretends_card: true, fails_to_open, ..Default::default() };
+    options.gpu.findings = findings.into();
+    options
+}
+
+/// Destroys the model's GPU device once it has been given so many more submissions.
+#[cfg(feature = "gpu")]
+pub fn lose_gpu_after(model: &crate::Model, submissions: u64) {
+    model.runtime.lock().gpu.as_mut().expect("the model has a GPU").lose_after(submissions);
 }

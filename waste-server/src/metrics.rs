@@ -63,6 +63,9 @@ impl Metrics {
         let (stats, plan) = (model.stats(), model.plan());
         let seconds = model.profile().time().as_secs_f64();
         let peak = waste_model::io::Resident::detect().map_or(0, |resident| resident.peak);
+        let gpu = model.gpu_stats();
+        let gpu_works = u8::from(gpu.is_some_and(|gpu| !gpu.has_failed));
+        let gpu_products = gpu.map_or(0, |gpu| gpu.products + 3 * gpu.experts);
         let all: [(&str, &dyn Display, &str); _] = [
             ("replies_running", &self.running.get(), "Replies being computed"),
             ("replies_waiting", &self.waiting.get(), "Replies in the queue"),
@@ -81,6 +84,8 @@ impl Metrics {
             ("expert_misses_total", &stats.misses, "Experts that had to be read"),
             ("expert_read_bytes_total", &stats.bytes_read, "Bytes of experts read"),
             ("expert_cache_bytes", &model.expert_cache_bytes(), "Size of the cache now"),
+            ("gpu_in_use", &gpu_works, "1 if a GPU is used and has not failed, else 0"),
+            ("gpu_products_total", &gpu_products, "Matrices that it has multiplied"),
             ("borrowed_bytes", &model.borrowed_bytes(), "RAM lent to state and to long requests"),
             ("state_bytes", &self.state_bytes.get(), "RAM held for replies"),
             ("checkpoint_bytes", &self.checkpoint_bytes.get(), "RAM held by checkpoints"),

@@ -1,6 +1,6 @@
 //! A request in progress, and its waves.
 
-use crate::{ExpertCache, ReadError, Source};
+use crate::{Demand, ExpertCache, Kind, ReadError, Source};
 
 /// An open request. Dropping it unpins everything and withdraws the reads that have not started.
 #[must_use = "dropping a request cancels it"]
@@ -25,6 +25,12 @@ impl<'a, S: Source> Reads<'a, S> {
         }
         self.cache.collect(max.max(1))?;
         Ok(Some(Wave { cache: self.cache }))
+    }
+
+    /// Gives up this request and opens another, as [`ExpertCache::request`] does.
+    pub fn replace(&mut self, layer: usize, experts: &[Demand], kind: Kind) {
+        // Dropping the new value would close the request that this one now stands for.
+        std::mem::forget(self.cache.request(layer, experts, kind));
     }
 
     /// How many experts are still to come.

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 use clap::{Args, ValueEnum};
 use serde_json::{Map, Value};
-use waste_model::{CachePolicy, Error, KvBits, Options};
+use waste_model::{CachePolicy, Error, GpuChoice, KvBits, Options};
 
 use super::sampling::{GrammarFlags, REPLY, SamplingFlags};
 use crate::environment::{self, MAX_THREADS};
@@ -122,6 +122,13 @@ pub struct Engine {
     /// Bind the compute threads to these CPUs, such as 0-2,6-8
     #[arg(long, value_name = "LIST", help_heading = ENGINE)]
     pub cpus: Option<String>,
+    /// Share the work with a GPU: off, auto, or a part of a name that `waste version` lists [default: off]
+    #[arg(long, value_name = "GPU", value_parser = gpu, help_heading = ENGINE)]
+    pub gpu: Option<GpuChoice>,
+    /// The ceiling on the GPU's memory, such as 6G; 0 takes what is free
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    #[arg(allow_hyphen_values = true, help_heading = ENGINE)]
+    pub gpu_budget: Option<u64>,
     /// The most prompt positions in one batch [default: as the budget allows]
     #[arg(long, value_name = "N", value_parser = positive, help_heading = ENGINE)]
     pub chunk: Option<usize>,
@@ -181,6 +188,11 @@ impl Engine {
         }
         options = self.mirror.iter().fold(options, Options::mirror);
         options = self.kv_bits.into_iter().fold(options, Options::kv_bits);
+        options = self.gpu.iter().cloned().fold(options, Options::gpu);
+        options = self.gpu_budget.into_iter().fold(options, Options::gpu_budget);
+        if let Ok(store) = environment::store() {
+            options = options.gpu_timings(store.root().join("gpu-timings.json"));
+        }
         if let Some(patches) = self.max_patches {
             options = options.max_patches(patches);
         }
@@ -248,6 +260,10 @@ fn read_limit(text: &str) -> Result<u64, String> {
 fn cache_bonus(text: &str) -> Result<f32, &'static str> {
     let bonus = text.parse::<f32>().ok().filter(|&x| x == 0.0 || (0.001..=10.0).contains(&x));
     bonus.ok_or("expected a number from 0.001 to 10, or 0 for none")
+}
+
+fn gpu(text: &str) -> Result<GpuChoice, &'static str> {
+    text.parse().map_err(|_| "expected off, auto or a part of a GPU's name")
 }
 
 fn kv_bits(text: &str) -> Result<KvBits, &'static str> {

@@ -8,6 +8,7 @@ use clap::{Arg, ArgMatches, Command};
 
 use super::sampling::REPLY;
 use super::shared::ENGINE;
+use crate::environment;
 
 /// Keeps the options that `command` has no use for out of its help.
 pub fn hide_unused(command: Command) -> Command {
@@ -56,6 +57,7 @@ fn uses(command: &str, arg: &Arg) -> bool {
         ("session" | "stop" | "raw" | "learn", _) => converses,
         ("grammar" | "grammar_file" | "ignore_eos", _) => converses,
         ("budget" | "ctx" | "threads" | "cpus" | "chunk", _) => runs || describes,
+        ("gpu" | "gpu_budget", _) => runs || describes,
         ("stream_trunk" | "experts_per_token" | "kv_bits" | "precision", _) => runs || describes,
         ("no_direct_io" | "verify" | "no_verify" | "mirror", _) => runs || command == "plan",
         ("no_drafts", _) => converses || describes || matches!(command, "eval" | "serve"),
@@ -103,6 +105,7 @@ impl Invocation<'_> {
             _ if has_shared_options(self.command) && !uses(name, arg) => {
                 Some(format!("in `waste {name}`"))
             }
+            (_, "gpu_budget") if environment::text("WASTE_GPU").is_none() => without("gpu"),
             ("run" | "eval", "max_patches") => without("image"),
             ("plan", "no_direct_io" | "verify" | "no_verify") => without("measure"),
             ("serve", "json") => without("plan"),

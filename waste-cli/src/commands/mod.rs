@@ -10,6 +10,7 @@ mod download;
 mod eval;
 mod features;
 mod forecast;
+mod gpu;
 mod info;
 mod perplexity;
 mod plan;

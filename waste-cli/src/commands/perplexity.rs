@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 use serde_json::json;
 use waste_model::io::format_size;
 use waste_model::tokenizer::{Mode, Tokenizer};
-use waste_model::{KvBits, Options, Perplexity, Plan, Score};
+use waste_model::{Model, Options, Perplexity, Plan, Score};
 
 use crate::failure::usage;
 use crate::input::{self, Newlines, Text};
@@ -71,21 +71,20 @@ pub fn perplexity(args: &args::Perplexity) -> Result<()> {
         .run(|observer| measure.measure(&model, base.as_ref(), text.as_str(), observer, so_far))?;
     report_profile(&model);
     let bytes_read = args.expert_cache.map(|_| model.stats().bytes_read);
-    if flags.json {
-        print_json(&score, model.plan().kv_bits, bytes_read)
-    } else {
-        print(&score, bytes_read)
-    }
+    if flags.json { print_json(&score, &model, bytes_read) } else { print(&score, bytes_read) }
 }
 
-fn print_json(score: &Score, kv_bits: KvBits, bytes_read: Option<u64>) -> Result<()> {
+fn print_json(score: &Score, model: &Model, bytes_read: Option<u64>) -> Result<()> {
     let mut object = json!({ "tokens": score.tokens, "perplexity": rounded(score.perplexity, 6) });
     if let Some(base) = score.base {
         object["base_perplexity"] = rounded(base.perplexity, 6).into();
         object["kl"] = rounded(base.kl, 8).into();
         object["top1"] = rounded(base.top1, 6).into();
     }
-    object["kv_bits"] = kv_bits.bits().into();
+    object["kv_bits"] = model.plan().kv_bits.bits().into();
+    if let Some(stats) = model.gpu_stats() {
+        object["gpu"] = super::gpu::stats_json(&stats);
+    }
     if let Some(bytes) = bytes_read {
         object["bytes_read"] = bytes.into();
     }

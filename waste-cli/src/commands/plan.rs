@@ -10,7 +10,7 @@ use waste_model::io::{format_size, format_size_up};
 use waste_model::{Plan, Verdict};
 
 use super::forecast::Report;
-use super::verdict;
+use super::{gpu, verdict};
 use crate::args::{self, Shared};
 use crate::models::{self, Description};
 use crate::output;
@@ -28,6 +28,11 @@ pub fn plan(args: &args::Plan) -> Result<()> {
     let is_trunk_wide = manifest.trunk().iter().all(|entry| entry.storage != Storage::T4);
     if args.formats.leaves_trunk_to_fit() && is_trunk_wide && !flags.quiet {
         output::notice("this has an 8-bit trunk for less error; --trunk-bits 4 needs less RAM");
+    }
+    if plan.gpu.is_some() && !flags.quiet {
+        output::notice(
+            "the speeds here are those of the CPU alone; `waste bench` measures the GPU",
+        );
     }
     let report = report.transpose()?;
     let forecast = report.as_ref().map(|report| &report.forecast);
@@ -136,6 +141,7 @@ fn to_json(plan: &Plan, manifest: &Manifest, download: Option<u64>, has_budget: 
     add_context_json(&mut object, plan);
     object["floor_ctx"] = plan.floor_ctx.into();
     object["lendable_bytes"] = plan.lendable_bytes.into();
+    gpu::add_plan_json(&mut object, plan);
     if let Some(bytes) = download {
         object["download_bytes"] = bytes.into();
     }
@@ -203,5 +209,6 @@ fn print(plan: &Plan, manifest: &Manifest, download: Option<u64>, has_budget: bo
             rows.push(("streamed trunk", format!("{} a token", format_size(plan.streamed_bytes))));
         }
     }
+    rows.extend(gpu::plan_rows(plan));
     output::table(&rows)
 }

@@ -6,6 +6,7 @@ use anyhow::Result;
 use serde_json::json;
 use waste_model::format::NEWEST_VERSION as CONTAINER;
 
+use super::gpu::device_json;
 use crate::args::Version;
 use crate::{environment, output};
 
@@ -16,11 +17,14 @@ pub fn line() -> Result<String> {
 }
 
 pub fn version(args: &Version) -> Result<()> {
+    let gpus = waste_model::gpus();
     if !args.json {
-        return output::line(line()?);
+        output::line(line()?)?;
+        return gpus.iter().try_for_each(|gpu| output::line(format_args!("GPU: {gpu}")));
     }
-    let kernels = environment::backend()?.name();
+    let (kernels, gpus) =
+        (environment::backend()?.name(), Vec::from_iter(gpus.iter().map(device_json)));
     output::line(
-        json!({ "engine": NUMBER, "container": CONTAINER, "kernels": kernels, "cpu": ARCH }),
+        json!({ "engine": NUMBER, "container": CONTAINER, "kernels": kernels, "cpu": ARCH, "gpus": gpus }),
     )
 }

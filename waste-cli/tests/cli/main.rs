@@ -10,6 +10,7 @@ mod conversations;
 mod converting;
 mod dropping;
 mod fit;
+mod gpu;
 mod growing;
 #[cfg(unix)]
 mod images;

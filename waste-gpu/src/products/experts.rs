@@ -91,6 +91,8 @@ pub struct ExpertBatch<'a> {
     /// The group of experts that are uploaded but not dispatched, each with its range of `tokens`.
     waiting: Vec<([Place; 3], Range<usize>)>,
     tokens: Vec<u32>,
+    /// For each of those tokens, the place of its down projection's column scales, if there are any.
+    factors: Vec<u32>,
     /// The rows of outputs that earlier groups have taken.
     written: usize,
 }
@@ -119,6 +121,7 @@ impl Gpu {
             shapes: None,
             waiting,
             tokens,
+            factors: Vec::new(),
             written: 0,
         })
     }
@@ -128,7 +131,7 @@ impl ExpertBatch<'_> {
     /// Has `expert` run on some `tokens`, and returns the row of its output for the first. Those of the others
     /// follow. The weights have been copied when this returns, and the device may still be at work.
     ///
-    /// All experts of a batch have the same formats, and none has column scales.
+    /// All experts of a batch have the same formats, and only down projections may have column scales.
     pub fn add(&mut self, expert: Expert, mut tokens: &[u32]) -> Result<u32> {
         let ExpertSizes { shape, inner_rows, output_rows, .. } = self.buffers.sizes;
         let first_row = self.written + self.tokens.len();
@@ -137,11 +140,13 @@ impl ExpertBatch<'_> {
             expert.matrices.map(|matrix| [matrix.rows(), matrix.cols()]),
             [[shape.inner, shape.width], [shape.inner, shape.width], [shape.width, shape.inner]]
         );
-        let places = self.upload(&expert, 3 * tokens.len() * shape.width * shape.inner)?;
+        let (places, factors) =
+            self.upload(&expert, 3 * tokens.len() * shape.width * shape.inner)?;
         while !tokens.is_empty() {
             let (start, count) =
                 (self.tokens.len(), tokens.len().min(inner_rows - self.tokens.len()));
             self.tokens.extend(tokens.split_off(..count).expect("there are that many"));
+            factors.inspect(|&place| self.factors.resize(start + count, place));
             self.waiting.push((places, start..start + count));
             if self.tokens.len() == inner_rows {
                 self.dispatch_waiting();
@@ -192,8 +197,13 @@ impl ExpertBatch<'_> {
         Ok(())
     }
 
-    /// Adds an expert to a submission that has room for it and for its `multiply_adds`.
-    fn upload(&mut self, expert: &Expert, multiply_adds: usize) -> Result<[Place; 3]> {
+    /// Adds an expert to a submission that has room for it and for its `multiply_adds`. It returns the
+    /// places of its matrices, and of the down projection's column scales.
+    fn upload(
+        &mut self,
+        expert: &Expert,
+        multiply_adds: usize,
+    ) -> Result<([Place; 3], Option<u32>)> {
         let [gate, up, down] = expert.matrices.each_ref().map(RowShape::of);
         let parts = [gate?, up?, down?];
         let (shapes, layouts) = (parts.map(|(shape, _)| shape), parts.map(|(_, layout)| layout));
@@ -201,7 +211,7 @@ impl ExpertBatch<'_> {
             self.gpu.set_operand(&self.form(&shapes[0]), self.x, &mut [])?;
         }
         let is_like_first = *self.shapes.get_or_insert(shapes) == shapes;
-        let has_column_scales = layouts.iter().any(|layout| !layout.column_scales.is_empty());
+        let has_column_scales = shapes[0].has_column_scales || shapes[1].has_column_scales;
         if !is_like_first || has_column_scales || self.form(&shapes[0]) != self.form(&shapes[1]) {
             return Err(Error::Unsupported("experts whose inputs differ in form"));
         }
@@ -209,7 +219,7 @@ impl ExpertBatch<'_> {
         let biases = expert.biases.map(|biases| biases.map(bytemuck::cast_slice::<_, u8>));
         let sections = layouts
             .iter()
-            .flat_map(|it| [it.values, it.scales])
+            .flat_map(|it| [it.values, it.scales, it.column_scales])
             .chain(biases.into_iter().flatten());
         let upload_bytes = sections.map(|bytes| bytes.len().next_multiple_of(UPLOAD_ALIGN)).sum();
         if self.gpu.stream.room().count(Room { upload_bytes, result_floats: 0, multiply_adds }) == 0
@@ -225,10 +235,11 @@ impl ExpertBatch<'_> {
             }
             Ok(place)
         });
+        let factors = stream.upload(layouts[2].column_scales)? as u32;
         stream.charge(multiply_adds);
         stream.counters.experts += 1;
         stream.counters.expert_bytes += upload_bytes as u64;
-        Ok([gate?, up?, down?])
+        Ok(([gate?, up?, down?], shapes[2].has_column_scales.then_some(factors)))
     }
 
     fn form(&self, shape: &RowShape) -> Form<'static> {
@@ -254,8 +265,9 @@ impl ExpertBatch<'_> {
             }
             tiles.dispatch(stream, [&uploads, &self.gpu.operand, inner]);
         }
-        let up = Some((up_start, self.joining));
-        let source = Source { buffer: inner.clone(), start: 0, rows: self.tokens.len(), up };
+        let (up, factors) = (Some((up_start, self.joining)), std::mem::take(&mut self.factors));
+        let source =
+            Source { buffer: inner.clone(), start: 0, rows: self.tokens.len(), up, factors };
         down_form.prepare(stream, source, inner_operand, 0);
         for (slab, cols) in self.buffers.slabs() {
             let mut tiles = Tiles::new(kernels[2], shapes[2], cols.clone());

@@ -8,7 +8,7 @@ use super::weights::RowShape;
 use crate::device::{Buffers, Room, Stream};
 use crate::shaders::records::{ABSENT, ActivationKind, Preparation};
 use crate::shaders::{Format, Kernel, Shader};
-use crate::sizes::MOST_WORKGROUPS;
+use crate::sizes::{MOST_WORKGROUPS, UPLOAD_ALIGN};
 use crate::{Error, Result};
 
 /// The columns that one workgroup prepares.
@@ -30,6 +30,8 @@ pub(super) struct Source {
     pub rows: usize,
     /// If the rows are a gate, this has the place of the up projection and the way to join the two.
     pub up: Option<(usize, Joining)>,
+    /// For each row, the place of its column scales among the uploads. It is empty if there are none.
+    pub factors: Vec<u32>,
 }
 
 /// An activation as the shader takes it.
@@ -87,17 +89,13 @@ impl<'a> Form<'a> {
             activation: activation as u32,
             constants,
             is_rotated: self.is_rotated.into(),
-            factors: if self.column_scales.is_empty() {
-                ABSENT
-            } else {
-                stream.list(self.column_scales)
-            },
+            factors: if source.factors.is_empty() { ABSENT } else { stream.list(&source.factors) },
             is_packed: self.is_packed.into(),
             output: (first * self.row_words()) as u32,
             output_words: self.row_words() as u32,
         };
         let buffers = Buffers {
-            weights: source.buffer.clone(),
+            weights: stream.uploads.clone(),
             input: source.buffer,
             output: operand.clone(),
         };
@@ -119,16 +117,18 @@ impl Gpu {
         targets: &mut [&mut [f32]],
     ) -> Result<()> {
         let stream = &mut self.stream;
-        let height = (stream.capacity().upload_bytes / (4 * form.cols)).min(MOST_WORKGROUPS);
-        for (rows, first) in x.chunks(height * form.cols).zip((0..).step_by(height)) {
-            stream.make_room(Room { upload_bytes: 4 * rows.len(), ..Room::default() }, targets)?;
-            let start = stream.upload(bytemuck::cast_slice(rows))? / 4;
-            let source = Source {
-                buffer: stream.uploads.clone(),
-                start,
-                rows: rows.len() / form.cols,
-                up: None,
-            };
+        let factor_bytes = form.column_scales.len().next_multiple_of(UPLOAD_ALIGN);
+        let height = ((stream.capacity().upload_bytes - factor_bytes) / (4 * form.cols))
+            .min(MOST_WORKGROUPS);
+        for (x, first) in x.chunks(height * form.cols).zip((0..).step_by(height)) {
+            stream.make_room(
+                Room { upload_bytes: factor_bytes + 4 * x.len(), ..Room::default() },
+                targets,
+            )?;
+            let (rows, place) = (x.len() / form.cols, stream.upload(form.column_scales)? as u32);
+            let factors = vec![place; if factor_bytes > 0 { rows } else { 0 }];
+            let start = stream.upload(bytemuck::cast_slice(x))? / 4;
+            let source = Source { buffer: stream.uploads.clone(), start, rows, up: None, factors };
             form.prepare(stream, source, &self.operand, first);
         }
         Ok(())

@@ -52,6 +52,7 @@ pub(super) struct RowShape {
     pub scale_bytes: usize,
     pub group_blocks: usize,
     pub band_row: usize,
+    pub has_column_scales: bool,
 }
 
 /// Where the parts of a matrix start in their buffer.
@@ -75,6 +76,7 @@ impl RowShape {
             scale_bytes: layout.scales.len() / matrix.rows(),
             group_blocks: group / BLOCK,
             band_row: layout.band_row,
+            has_column_scales: !layout.column_scales.is_empty(),
         };
         Ok((shape, layout))
     }

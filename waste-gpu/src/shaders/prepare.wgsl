@@ -21,6 +21,7 @@ struct Preparation {
 
 @group(0) @binding(0) var<uniform> job: Preparation;
 @group(0) @binding(1) var<storage, read> table: array<u32>;
+@group(0) @binding(2) var<storage, read> words: array<u32>;
 @group(0) @binding(4) var<storage, read> input: array<f32>;
 @group(0) @binding(5) var<storage, read_write> output: array<u32>;
 
@@ -32,8 +33,14 @@ fn load_four(start: u32, cols: vec4<u32>) -> vec4<f32> {
     return vec4(input[at.x], input[at.y], input[at.z], input[at.w]);
 }
 
-fn load_factor(col: u32) -> f32 {
-    return widen_half(table[job.factors + col / 2u], col);
+fn load_factors(start: u32, cols: vec4<u32>) -> vec4<f32> {
+    let at = start / 4u + cols / 2u;
+    return vec4(
+        widen_half(words[at.x], cols.x),
+        widen_half(words[at.y], cols.y),
+        widen_half(words[at.z], cols.z),
+        widen_half(words[at.w], cols.w),
+    );
 }
 
 // Multiplies the span by the Hadamard matrices of its blocks, whose sizes are the binary digits of its
@@ -77,7 +84,7 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
         x = activate(job.activation, job.first_constant, job.second_constant, x, up);
     }
     if job.factors != ABSENT {
-        x *= vec4(load_factor(cols.x), load_factor(cols.y), load_factor(cols.z), load_factor(cols.w));
+        x *= load_factors(table[job.factors + group.y], cols);
     }
     x = select(vec4(0.0), x, cols == wanted);
     if job.is_rotated != 0u {

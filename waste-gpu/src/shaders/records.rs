@@ -63,7 +63,7 @@ pub struct Preparation {
     pub activation: u32,
     pub constants: [f32; 2],
     pub is_rotated: u32,
-    /// The place in the table of an f16 factor for each column, or [`ABSENT`].
+    /// Where the table lists the place of each row's f16 column scales among the weights, or [`ABSENT`].
     pub factors: u32,
     pub is_packed: u32,
     /// The place of the operand's first row, and the length of a row.

@@ -39,7 +39,8 @@ impl Layer {
         let shapes = [[inner, width], [inner, width], [width, inner]];
         let expert =
             |_| [0, 1, 2].map(|part| Stored::random(encodings[part], shapes[part], random));
-        let experts = (0..EXPERTS).map(expert).collect();
+        let mut experts: Vec<_> = (0..EXPERTS).map(expert).collect();
+        experts.iter_mut().for_each(|[_, _, down]| down.add_column_scales(random));
         let biases = |_| shapes.map(|[rows, _]| random.floats(rows));
         let biases = seed.is_multiple_of(2).then(|| (0..EXPERTS).map(biases).collect());
         let weights = random.floats(tokens * TOP_K);
@@ -144,7 +145,10 @@ fn each_expert_is_uploaded_once_and_only_the_sums_return() {
     layer.run(&mut gpu, Method::Tile, [0, 1, 2, 3, 4]).unwrap();
     let packed: usize = layer.experts.iter().flatten().map(|stored| stored.matrix().bytes()).sum();
     let counters = gpu.counters();
-    assert_eq!([counters.experts, counters.expert_bytes], [EXPERTS as u64, packed as u64]);
+    assert_eq!(
+        [counters.experts, counters.expert_bytes],
+        [EXPERTS as u64, (packed + EXPERTS * 2 * SHAPE[1]) as u64]
+    );
     assert_eq!(counters.returned_bytes, 4 * layer.x.len() as u64);
     assert!(counters.submissions <= 2 && counters.waits <= 2, "{counters:?}");
 }

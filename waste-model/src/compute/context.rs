@@ -3,11 +3,13 @@
 use waste_kernels::{Engine, Method};
 
 use super::{Arithmetic, Phase, Profiler};
+use crate::gpu::Offload;
 use crate::weights::trunk::{TrunkView, Weight};
 
 /// The threads, the weights and the arithmetic with which one layer runs one batch.
 pub(crate) struct Context<'a> {
     pub engine: &'a mut Engine,
+    pub gpu: Option<&'a mut Offload>,
     pub profiler: &'a mut Profiler,
     pub trunk: TrunkView<'a>,
     pub arithmetic: Arithmetic,
@@ -28,7 +30,17 @@ impl<'a> Context<'a> {
         arithmetic: Arithmetic,
         tokens: usize,
     ) -> Self {
-        Self { engine, profiler, trunk, arithmetic, tokens, hook: None }
+        Self { engine, gpu: None, profiler, trunk, arithmetic, tokens, hook: None }
+    }
+
+    /// Lets a GPU take its share of the products.
+    pub fn with_gpu(self, gpu: &'a mut Option<Offload>) -> Self {
+        Self { gpu: gpu.as_mut(), ..self }
+    }
+
+    /// Fails if a product has not been done, because its GPU failed and its weights could not be read again.
+    pub fn check_products(&mut self) -> crate::Result<()> {
+        self.gpu.as_mut().map_or(Ok(()), |gpu| gpu.check())
     }
 
     /// The method for a matrix that every token of the batch multiplies.
@@ -57,9 +69,16 @@ impl<'a> Context<'a> {
             hook(&[&weight.name], x);
         }
         self.profiler.lap(Phase::Other);
-        let matrix = self.trunk.matrix(weight);
+        let (matrix, method) = (self.trunk.matrix(weight), self.method());
+        if self
+            .gpu
+            .as_mut()
+            .is_some_and(|gpu| gpu.try_block_diagonal(method, matrix, groups, x, out))
+        {
+            return self.profiler.lap(Phase::Gpu);
+        }
         self.profiler.count_product(Phase::Trunk, &matrix, self.tokens);
-        self.engine.block_diagonal_matmul(self.method(), matrix, groups, x, out);
+        self.engine.block_diagonal_matmul(method, matrix, groups, x, out);
         self.profiler.lap(Phase::Trunk);
     }
 
@@ -86,6 +105,29 @@ impl<'a> Context<'a> {
         products: [(&Weight, &mut [f32]); N],
     ) {
         self.profiler.lap(Phase::Other);
+        // Routers stay on the CPU, so that the reads of experts start without a wait.
+        let gpu = self.gpu.as_deref_mut().filter(|_| phase != Phase::Routing);
+        let trunk = self.trunk;
+        match gpu.filter(|gpu| products.iter().any(|(weight, _)| gpu.takes(trunk, weight))) {
+            None => self.multiply_on_cpu(phase, method, x, products),
+            Some(gpu) => {
+                let (taken, left): (_, Vec<_>) =
+                    products.into_iter().partition(|(weight, _)| gpu.takes(trunk, weight));
+                gpu.multiply(self.engine, trunk, method, x, taken);
+                self.profiler.lap(if gpu.stats().has_failed { phase } else { Phase::Gpu });
+                left.into_iter()
+                    .for_each(|product| self.multiply_on_cpu(phase, method, x, [product]));
+            }
+        }
+    }
+
+    fn multiply_on_cpu<const N: usize>(
+        &mut self,
+        phase: Phase,
+        method: Method,
+        x: &[f32],
+        products: [(&Weight, &mut [f32]); N],
+    ) {
         let products = products.map(|(weight, out)| (self.trunk.matrix(weight), out));
         for (matrix, _) in &products {
             self.profiler.count_product(phase, matrix, x.len() / matrix.cols());

@@ -30,6 +30,8 @@ pub enum Phase {
     Rows,
     /// The indexers of sparse attention, without their projections.
     Indexer,
+    /// Products on a GPU, with their transfers. Only their time is counted.
+    Gpu,
 }
 
 impl Phase {
@@ -42,6 +44,7 @@ impl Phase {
         Self::Indexer,
         Self::Routing,
         Self::Experts,
+        Self::Gpu,
         Self::Waiting,
         Self::Rows,
         Self::Head,
@@ -58,6 +61,7 @@ impl Phase {
             Self::Indexer => "indexer",
             Self::Routing => "routing",
             Self::Experts => "experts",
+            Self::Gpu => "gpu",
             Self::Waiting => "waiting",
             Self::Rows => "rows",
             Self::Head => "head",
@@ -99,10 +103,10 @@ impl Profile {
     }
 
     /// The share of `total` that no number of threads could share. `total` is the time on the clock for
-    /// these passes and all between them, such as sampling. Waiting for experts does not count, and
-    /// neither does waiting for the last thread of a parallel step.
+    /// these passes and all between them, such as sampling. Waiting for experts or a GPU does not count,
+    /// and neither does waiting for the last thread of a parallel step.
     pub fn one_thread_share(&self, total: Duration) -> f64 {
-        let others = self.parallel_time + self.get(Phase::Waiting).time;
+        let others = self.parallel_time + self.get(Phase::Waiting).time + self.get(Phase::Gpu).time;
         total.saturating_sub(others).as_secs_f64() / total.as_secs_f64().max(f64::MIN_POSITIVE)
     }
 

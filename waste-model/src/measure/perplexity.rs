@@ -84,13 +84,17 @@ impl Perplexity {
     ///
     /// Both have the context of a window. The base model is [exact](Precision::Exact), keeps its
     /// attention caches at 32 bits, and runs all its experts in batches as large as fit, with no
-    /// preference for cached ones and no limit of its own on the cache. The budget of
+    /// preference for cached ones and no limit of its own on the cache, on the CPU. The budget of
     /// `options`, given or automatic, covers the two models and the logits that
     /// [`measure`](Self::measure) holds.
     pub fn share(&self, model: &Path, base: &Path, options: &Options) -> Result<[Options; 2]> {
         self.validate()?;
         let ours = options.clone().context(self.window).budget(0).drafts(false);
-        let exact = ours.clone().precision(Precision::Exact).kv_bits(KvBits::F32);
+        let exact = ours
+            .clone()
+            .gpu(crate::GpuChoice::Off)
+            .precision(Precision::Exact)
+            .kv_bits(KvBits::F32);
         let mut theirs = exact.chunk(0).reserve(0).experts_per_token(0).prefer_cached(0.0);
         theirs.most_cache = None;
         theirs.mirrors.clear();

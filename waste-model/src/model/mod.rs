@@ -24,12 +24,13 @@ use self::exclusive::ExclusiveLock;
 pub use self::image_encoding::ImageEncoding;
 use self::live::LiveView;
 use self::loans::PlanInputs;
+use crate::gpu::Offload;
 use crate::images::ImageEncoder;
 use crate::network::{Network, Runtime};
 use crate::options::CheckPolicy;
 use crate::state::{Identity, Session, SessionLoan};
 use crate::weights::banks::hotlist;
-use crate::{Error, Plan, Profile, Result, Sampling};
+use crate::{Error, GpuStats, Plan, Profile, Result, Sampling};
 
 /// A container's weights, with the threads and the memory to run them.
 ///
@@ -75,6 +76,7 @@ struct Snapshot {
     /// The part of `stats` that comes from n-gram tables.
     row_stats: Stats,
     profile: Profile,
+    gpu_stats: Option<GpuStats>,
     direct_io: bool,
 }
 
@@ -87,7 +89,8 @@ impl Snapshot {
         scratch.tables.iter().for_each(|tables| tables.add_stats(&mut stats));
         let mut row_stats = Stats::default();
         scratch.tables.iter().for_each(|tables| tables.add_stats(&mut row_stats));
-        Self { stats, row_stats, profile: profiler.profile.clone(), direct_io }
+        let gpu_stats = runtime.gpu.as_ref().map(Offload::stats);
+        Self { stats, row_stats, profile: profiler.profile.clone(), gpu_stats, direct_io }
     }
 }
 
@@ -202,6 +205,11 @@ impl Model {
     /// Where the time of all forward passes has gone.
     pub fn profile(&self) -> Profile {
         self.snapshot().profile
+    }
+
+    /// What the [plan's GPU](Plan::gpu) has done, if there is one. During a pass it answers as of its start.
+    pub fn gpu_stats(&self) -> Option<GpuStats> {
+        self.snapshot().gpu_stats
     }
 
     fn snapshot(&self) -> Snapshot {

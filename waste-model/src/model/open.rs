@@ -14,6 +14,7 @@ use super::exclusive::ExclusiveLock;
 use super::loans::PlanInputs;
 use super::{Model, Snapshot};
 use crate::compute::{Profiler, is_granted};
+use crate::gpu::Offload;
 use crate::images::{self, ImageEncoder};
 use crate::network::{Architecture, Network, Runtime, Scratch};
 use crate::observer::{Progress, Stage};
@@ -21,7 +22,7 @@ use crate::state::Identity;
 use crate::weights::banks::Banks;
 use crate::weights::tables::TableReader;
 use crate::weights::trunk::{Splits, StreamedLayer, TrunkStream};
-use crate::{Error, Observer, Options, Plan, Result};
+use crate::{Error, GpuChoice, Observer, Options, Plan, Result};
 
 impl Model {
     /// Opens the container in `dir`, and reads its trunk.
@@ -36,19 +37,32 @@ impl Model {
         observer: &mut dyn Observer,
     ) -> Result<Self> {
         let (dir, ram) = (dir.as_ref(), Ram::detect());
-        let container = Container::open(dir)?;
+        let (container, options) = (Container::open(dir)?, &options.in_container(dir));
         let lock = if options.exclusive { ExclusiveLock::take(dir)? } else { None };
         let (manifest, tokenizer_bytes) = (container.manifest(), Tokenizer::memory_estimate(dir));
         let tower = images::config(dir, manifest, options)?;
         let plan = Plan::new(manifest, tokenizer_bytes, tower.as_ref(), options, ram)?;
         let tower = tower.filter(|_| options.vision);
         let slots = plan.admit(options, ram)?;
+        let gpu = match start_gpu(&container, &plan, options, observer)? {
+            Ok(gpu) => gpu,
+            Err(reason) => {
+                tracing::warn!("using the CPU alone: {reason}");
+                // The budget may have counted on the card's memory.
+                let options = options.clone().gpu(GpuChoice::Off).stream_trunk(true);
+                let mut model = Self::open_with(dir, &options, observer)?;
+                model.plan.why_no_gpu = Some(reason);
+                return Ok(model);
+            }
+        };
+        let (on_gpu, on_card) =
+            plan.gpu.as_ref().map(|gpu| (&gpu.held[..], gpu.on_card())).unwrap_or_default();
         let tokenizer = open_tokenizer(&container)?.map(Arc::new);
         let generation_config = GenerationConfig::read(dir)?;
         let eos_ids = eos_ids(&container, &generation_config, tokenizer.as_deref());
         let (access, layers) = (options.access(), container.model().layers.len());
         let architecture = Architecture::of(manifest)?;
-        let streamed = Splits::of(manifest).streamed(plan.kept_matrices, layers);
+        let streamed = Splits::of(manifest, on_card).streamed(plan.kept_matrices, layers);
         let streamed: Vec<_> = streamed.into_iter().map(StreamedLayer::new).collect();
         let trunk = || DirectFile::open(container.trunk_path(), access);
         let banks = Banks::open(&container, options)?;
@@ -63,6 +77,7 @@ impl Model {
         scratch.tables = TableReader::open(&container, plan.batch_tokens, row_cache, options)?;
         let mut runtime = Runtime {
             engine,
+            gpu,
             cache,
             trunk_stream,
             scratch,
@@ -73,8 +88,15 @@ impl Model {
         };
 
         let check_policy = options.check_policy();
-        let network =
-            Network::load(&container, &architecture, &trunk()?, &streamed, check_policy, observer)?;
+        let network = Network::load(
+            &container,
+            &architecture,
+            &trunk()?,
+            &streamed,
+            on_gpu,
+            check_policy,
+            observer,
+        )?;
         if options.lock_trunk
             && let Err(error) = network.trunk.lock()
         {
@@ -115,6 +137,26 @@ impl Model {
         model.warn_of_fallback(&model.runtime.lock());
         Ok(model)
     }
+}
+
+/// Starts the plan's GPU if it has one, or gives the reason why that has failed.
+fn start_gpu(
+    container: &Container,
+    plan: &Plan,
+    options: &Options,
+    observer: &mut dyn Observer,
+) -> Result<Result<Option<Offload>, String>> {
+    if let Some(reason) = &plan.why_no_gpu {
+        tracing::info!("using the CPU alone: {reason}");
+    }
+    let Some(gpu) = &plan.gpu else { return Ok(Ok(None)) };
+    if !gpu.left_to_cpu.is_empty() {
+        tracing::warn!(
+            "the GPU cannot multiply {}, which stay on the CPU",
+            gpu.left_to_cpu.join(" or ")
+        );
+    }
+    Ok(Offload::start(container, plan, gpu, options, observer)?.map(Some))
 }
 
 /// The container's tokenizer, if it has one.

@@ -5,7 +5,7 @@
 //! Everything else matches on the exhaustive enums here, so the compiler shows every place that a new
 //! kind has to touch.
 
-use waste_format::{Manifest, model as spec};
+use waste_format::{Manifest, Tensor, model as spec};
 use waste_kernels::Activation;
 
 use super::attention::AttentionKind;
@@ -79,6 +79,12 @@ impl<'a> Architecture<'a> {
     /// The attention of each layer.
     pub fn attention(&self) -> impl Iterator<Item = AttentionKind<'a>> {
         self.layers.iter().map(|layer| layer.attention)
+    }
+
+    /// The projections that blocks view for themselves, and so cannot live on a GPU. All others are only
+    /// ever multiplied through a `Context`.
+    pub fn viewed_matrices(&self) -> Vec<&'a Tensor> {
+        self.attention().filter_map(AttentionKind::viewed_matrix).collect()
     }
 
     /// The earlier blocks of the residual stream that a token has by the end of the pass.

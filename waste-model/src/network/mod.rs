@@ -42,6 +42,7 @@ use self::residual::HeadInput;
 use self::scratch::MAX_HEAD_ROWS;
 pub(crate) use self::scratch::Scratch;
 use crate::compute::{Arithmetic, Context, MAX_DECODE_TOKENS, Phase, Profiler};
+use crate::gpu::Offload;
 use crate::observer::{Stage, report};
 use crate::options::CheckPolicy;
 use crate::state::{LayerShape, LayerState, Logits, Segment, Session};
@@ -53,6 +54,7 @@ use crate::{Error, Observer, Precision, Result};
 /// Everything that a pass changes, other than sessions.
 pub(crate) struct Runtime {
     pub engine: Engine,
+    pub gpu: Option<Offload>,
     pub cache: ExpertCache<Banks>,
     pub trunk_stream: TrunkStream,
     pub scratch: Scratch,
@@ -84,17 +86,20 @@ pub(crate) struct Network {
 }
 
 impl Network {
-    /// Reads the trunk from `file`, except for the matrices that each layer has `streamed`.
+    /// Reads the trunk from `file`, except for the matrices that each layer has `streamed`, and those
+    /// that are `on_gpu`.
     pub fn load(
         container: &Container,
         architecture: &Architecture,
         file: &DirectFile,
         streamed: &[StreamedLayer],
+        on_gpu: &[String],
         policy: CheckPolicy,
         observer: &mut dyn Observer,
     ) -> Result<Self> {
         let model = container.model();
         let mut loader = TrunkLoader::new(container.manifest(), file)?;
+        loader.on_gpu = on_gpu;
         let layers = streamed.iter().enumerate().map(|(layer, streamed)| {
             loader.streamed = Some(streamed);
             let layout = container.manifest().layout_of(layer);
@@ -135,6 +140,7 @@ impl Network {
     ) -> Result<()> {
         let Runtime {
             engine,
+            gpu,
             cache,
             trunk_stream,
             scratch,
@@ -144,8 +150,8 @@ impl Network {
             batch_tokens,
         } = runtime;
         let total: usize = segments.iter().map(|segment| segment.tokens.len()).sum();
-        let wanted: usize = segments.iter().map(|segment| segment.wanted().len()).sum();
-        let wanted = wanted.min(*batch_tokens);
+        let all_wanted: usize = segments.iter().map(|segment| segment.wanted().len()).sum();
+        let wanted = all_wanted.min(*batch_tokens);
         let is_draft = segments[0].replay_log.is_some();
         let choose = |tokens| match precision {
             Precision::Fast if is_draft => Arithmetic::Draft,
@@ -154,6 +160,10 @@ impl Network {
         let whole = total.max(segments[0].prompt_tokens);
         let (head_method, arithmetic) =
             (choose(wanted).method(wanted), choose(whole.min(*batch_tokens)));
+        let start_on_gpu = |gpu: &mut Option<Offload>, tokens: usize| {
+            let is_prompt = tokens.min(*batch_tokens) > MAX_DECODE_TOKENS;
+            gpu.iter_mut().for_each(|gpu| gpu.start_pass(if is_prompt { tokens } else { 0 }));
+        };
         // Every batch reads its experts anew, so none should be much smaller than the others.
         let limit = total.div_ceil(total.div_ceil(*batch_tokens));
         let can_pause = total <= *batch_tokens && segments.iter().all(|segment| segment.pausable);
@@ -178,6 +188,7 @@ impl Network {
                 cache.advance(tokens);
             }
             scratch.moe.start_batch(tokens);
+            start_on_gpu(gpu, whole);
             lookahead::announce_hashed(&self.layers[first..], &batch, scratch.moe.top_k, cache);
             if first == 0 {
                 let ids =
@@ -195,7 +206,8 @@ impl Network {
                 profiler.lap(Phase::Other);
                 let weights = self.trunk.with(trunk_stream.get(number)?);
                 profiler.lap(Phase::Waiting);
-                let cx = &mut Context::new(engine, profiler, weights, arithmetic, tokens);
+                let cx =
+                    &mut Context::new(engine, profiler, weights, arithmetic, tokens).with_gpu(gpu);
                 layer.forward(
                     self.layers.get(number + 1),
                     cx,
@@ -204,11 +216,14 @@ impl Network {
                     scratch,
                     observer,
                 )?;
+                cx.check_products()?;
                 trunk_stream.release();
                 check_finite(&self.dir, scratch.residual(tokens, self.head.cols()), number)?;
                 done += tokens;
             }
-            let cx = &mut Context::new(engine, profiler, resident, arithmetic, tokens);
+            start_on_gpu(gpu, all_wanted);
+            let cx =
+                &mut Context::new(engine, profiler, resident, arithmetic, tokens).with_gpu(gpu);
             self.head(cx, head_method, &mut batch, scratch, observer)?;
             profiler.lap(Phase::Other);
             profiler.profile.parallel_time += engine.parallel_time() - parallel_time;
@@ -266,6 +281,7 @@ impl Network {
             self.head_input.read(cx, method, &picked[..count], s);
             let [logits] = s.arena.take([count * vocab]);
             cx.multiply(Phase::Head, method, &s.input[..count * width], [(&self.head, logits)]);
+            cx.check_products()?;
 
             for (logits, (number, token)) in logits.chunks_mut(vocab).zip(places) {
                 let position = batch.position(number, token);

@@ -1,5 +1,6 @@
 //! How a model is opened.
 
+pub(crate) mod gpu;
 mod variables;
 
 use std::path::PathBuf;
@@ -10,6 +11,7 @@ use waste_format::model as spec;
 use waste_io::{Access, CpuList};
 use waste_kernels::{Backend, KvBits};
 
+pub use self::gpu::GpuChoice;
 use crate::{Error, Result};
 
 /// How much rounding the kernels may do.
@@ -46,8 +48,9 @@ impl CacheBonus {
 
 /// How a model is opened.
 ///
-/// Only [`precision`](Self::precision), [`kv_bits`](Self::kv_bits), [`backend`](Self::backend) and
-/// [`chunk`](Self::chunk) can change a logit, and only by rounding. The others leave every bit as
+/// Only [`precision`](Self::precision), [`kv_bits`](Self::kv_bits), [`backend`](Self::backend),
+/// [`chunk`](Self::chunk) and the work that goes to a [`gpu`](Self::gpu) can change a logit, and only by
+/// rounding. The others leave every bit as
 /// it is, except that [`max_patches`](Self::max_patches) changes what is seen of an image, and
 /// [`experts_per_token`](Self::experts_per_token) and [`prefer_cached`](Self::prefer_cached) what is
 /// used of the model.
@@ -81,6 +84,7 @@ pub struct Options {
     read_timeout: Option<Duration>,
     pub(crate) read_limit: u64,
     pub(crate) most_cache: Option<u64>,
+    pub(crate) gpu: gpu::GpuOptions,
 }
 
 impl Options {

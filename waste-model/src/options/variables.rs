@@ -7,7 +7,7 @@ use crate::{Error, Options, Precision, Result};
 impl Options {
     /// Applies the `WASTE_*` variables that `docs/cli.md` lists, whose values `variable` gives.
     ///
-    /// Threads, CPUs and a width that are set already stay. `WASTE_VERIFY` can only turn verifying on, and
+    /// Threads, CPUs, a width, a GPU and its budget that are set already stay. `WASTE_VERIFY` can only turn verifying on, and
     /// `WASTE_DIRECT` can only turn direct reads off. A blank variable counts as unset.
     ///
     /// ```
@@ -61,6 +61,15 @@ impl Options {
         if let Some(bits) = text("WASTE_KV_BITS").filter(|_| self.kv_bits.is_none()) {
             let width = bits.parse().ok().and_then(KvBits::from_bits);
             self.kv_bits = Some(width.ok_or_else(|| wrong("WASTE_KV_BITS", &bits, "32, 16 or 8"))?);
+        }
+        if let Some(choice) = text("WASTE_GPU").filter(|_| self.gpu.choice.is_none()) {
+            self = self.gpu(choice.parse()?);
+        }
+        if let Some(size) = text("WASTE_GPU_BUDGET").filter(|_| self.gpu.budget.is_none()) {
+            let bytes = waste_io::parse_size(&size);
+            self = self.gpu_budget(
+                bytes.map_err(|_| wrong("WASTE_GPU_BUDGET", &size, "a size such as 6G"))?,
+            );
         }
         self = match text("WASTE_MLOCK").map(|text| text.to_ascii_lowercase()).as_deref() {
             None | Some("0" | "off") => self,

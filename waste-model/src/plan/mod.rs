@@ -17,11 +17,12 @@ pub use self::advice::ContextAdvice;
 use self::context::ContextLimits;
 use self::shares::{MemoryDemand, TokenCount};
 use crate::compute::MAX_DECODE_TOKENS;
+use crate::gpu::{GpuDemand, GpuInputs};
 use crate::network::{Architecture, Scratch};
 use crate::options::CacheBonus;
 use crate::state::Footprint;
 use crate::weights::trunk::{self, Splits};
-use crate::{Error, KvBits, Options, Result, Sampler, images};
+use crate::{Error, GpuChoice, GpuPlan, KvBits, Options, Result, Sampler, images};
 
 const MAX_THREADS: usize = 1024;
 /// The floor includes a batch of this many tokens.
@@ -54,7 +55,7 @@ pub struct Plan {
     /// The width of its attention caches.
     pub kv_bits: KvBits,
     /// The weights that every token needs. An embedding table that is not also the head is left out,
-    /// and stays on disk.
+    /// and stays on disk. So is whatever a GPU holds in memory of its own.
     pub trunk_bytes: u64,
     /// One session of [`floor_ctx`](Self::floor_ctx) positions.
     pub state_bytes: u64,
@@ -117,6 +118,11 @@ pub struct Plan {
     pub row_reader_bytes: u64,
     /// The cache of their rows, which grows with the budget.
     pub row_cache_bytes: u64,
+    /// The work of the [GPU](Options::gpu), if one is used. Its RAM for a small batch is part of
+    /// [`scratch_bytes`](Self::scratch_bytes).
+    pub gpu: Option<GpuPlan>,
+    /// Why no GPU is used, if one was asked for.
+    pub why_no_gpu: Option<String>,
     /// The positions whose embeddings fit beside a full session. With vision they are at least the floor's.
     pub(crate) image_positions: usize,
     pub(crate) cache_bonus: CacheBonus,
@@ -132,6 +138,7 @@ impl Plan {
         let tokenizer = Tokenizer::memory_estimate(&dir);
         let manifest = Manifest::load(&dir)?;
         let tower = images::config(dir.as_ref(), &manifest, options)?;
+        let options = &options.in_container(dir.as_ref());
         Self::new(&manifest, tokenizer, tower.as_ref(), options, Ram::detect())
     }
 
@@ -163,15 +170,29 @@ impl Plan {
         let records = |count: usize| record_bytes.saturating_mul(count as u64);
         let all_experts = records(model.moe_layers().count() * moe.experts);
 
-        let (trunk_bytes, splits) = (trunk::trunk_bytes(manifest), Splits::of(manifest));
         let state_bytes = footprint.bytes(floor_ctx);
 
         let largest =
             floor_ctx.min(if options.chunk > 0 { options.chunk } else { DEFAULT_LARGEST_BATCH });
         let smallest = largest.min(LEAST_BATCH);
+        let (gpu, why_no_gpu) = match options.gpu.choice {
+            None | Some(GpuChoice::Off) => (None, None),
+            Some(_) => {
+                let (viewed, batch_tokens) = (architecture.viewed_matrices(), [smallest, largest]);
+                let prompt_tokens = MAX_DECODE_TOKENS + 1;
+                let inputs = GpuInputs { viewed, batch_tokens, prompt_tokens, threads, top_k, ram };
+                let found = GpuDemand::find(manifest, options, inputs)?;
+                found.map_or_else(|reason| (None, Some(reason)), |gpu| (Some(gpu), None))
+            }
+        };
+        let largest = gpu.as_ref().map_or(largest, GpuDemand::most_tokens);
+        let on_card = gpu.as_ref().map_or(&[][..], GpuDemand::on_card);
+        let (trunk_bytes, splits) =
+            (trunk::trunk_bytes(manifest, on_card), Splits::of(manifest, on_card));
         let batch_bytes = |tokens| {
             Scratch::bytes(architecture, tokens, threads) as u64
                 + rows::reader_bytes(manifest, tokens)
+                + gpu.as_ref().map_or(0, |gpu| gpu.ram_bytes(tokens))
         };
         let [least_row_cache, most_row_cache] = rows::cache_bytes(manifest);
         let vision_bytes = tower.map_or(0, |tower| {
@@ -280,6 +301,8 @@ impl Plan {
             decoding_bytes: with_vision * LEAST_DECODING_BYTES + shares.decoding,
             row_reader_bytes: rows::reader_bytes(manifest, smallest) + least_row_cache,
             row_cache_bytes: least_row_cache + shares.rows,
+            gpu: gpu.as_ref().map(|gpu| gpu.plan(shares.batch_tokens, split.streamed > 0)),
+            why_no_gpu,
             image_positions,
             may_stream,
             limits,

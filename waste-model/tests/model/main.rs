@@ -10,6 +10,8 @@ mod editing_files;
 mod failures;
 mod families;
 mod generation;
+#[cfg(feature = "gpu")]
+mod gpu;
 mod growth;
 mod images;
 mod integrity;

@@ -7,9 +7,10 @@ use serde_json::{Value, json};
 use waste_model::io::{Resident, format_size};
 use waste_model::tokenizer::Mode;
 use waste_model::{
-    Error, Finish, Generation, Generator, Model, Plan, Profile, Reply, Stats, Timing,
+    Error, Finish, Generation, Generator, GpuStats, Model, Plan, Profile, Reply, Stats, Timing,
 };
 
+use super::gpu;
 use crate::args::Bench;
 use crate::observer::{ProgressObserver, report_profile};
 use crate::units::{percent, rounded};
@@ -27,6 +28,8 @@ struct Measurement {
     decode: Stats,
     prefill_profile: Profile,
     decode_profile: Profile,
+    /// What the GPU did in prefill and in decode, if there is one.
+    gpu: Option<[GpuStats; 2]>,
     peak_resident: u64,
 }
 
@@ -92,14 +95,15 @@ fn measure(
 ) -> waste_model::Result<Measurement> {
     let (start, mut after_prefill) = (model.stats(), None);
     let reply = Generator::new(model)?.generate(prompt, generation, observer, |_| {
-        after_prefill.get_or_insert_with(|| (model.stats(), model.profile()));
+        after_prefill.get_or_insert_with(|| (model.stats(), model.profile(), model.gpu_stats()));
         interrupt::check()
     })?;
     if reply.finish == Finish::Stopped {
         return Err(Error::Cancelled);
     }
     let end = model.stats();
-    let (middle, prefill) = after_prefill.unwrap_or_else(|| (end, model.profile()));
+    let (middle, prefill, gpu) =
+        after_prefill.unwrap_or_else(|| (end, model.profile(), model.gpu_stats()));
     let decode = model.profile().since(&prefill);
     Ok(Measurement {
         reply,
@@ -107,6 +111,7 @@ fn measure(
         decode: end.since(&middle),
         prefill_profile: prefill,
         decode_profile: decode,
+        gpu: gpu.zip(model.gpu_stats()).map(|(prefill, all)| [prefill, all.since(&prefill)]),
         peak_resident: Resident::detect().map_or(0, |resident| resident.peak),
     })
 }
@@ -163,6 +168,11 @@ fn to_json(model: &Model, measurement: &Measurement) -> Value {
         report["rows_hit"] = whole.row_hits.into();
         report["rows_missed"] = whole.row_misses.into();
     }
+    gpu::add_plan_json(&mut report, model.plan());
+    if let Some([prefill, decode]) = &measurement.gpu {
+        report["gpu"]["prefill"] = gpu::stats_json(prefill);
+        report["gpu"]["decode"] = gpu::stats_json(decode);
+    }
     report
 }
 
@@ -197,6 +207,13 @@ fn print(model: &Model, measurement: &Measurement) -> Result<()> {
             "n-gram rows",
             format!("{read} read; hit rate {rate}, {decode_rate} in decode"),
         ));
+    }
+    rows.extend(gpu::plan_rows(model.plan()));
+    if let Some([prefill, decode]) = &measurement.gpu {
+        rows.extend([
+            ("GPU in prefill", gpu::stats_text(prefill)),
+            ("GPU in decode", gpu::stats_text(decode)),
+        ]);
     }
     output::table(&rows)
 }

@@ -6,6 +6,7 @@ use anyhow::Result;
 use serde_json::{Map, Value, json};
 use waste_model::{Limit, Limits, Phase, Profile};
 
+use crate::observer::phases_of;
 use crate::output;
 use crate::units::{percent, rounded};
 
@@ -32,7 +33,7 @@ struct PhaseTime {
 
 impl Part<'_> {
     fn phases(&self, limits: &Limits) -> impl Iterator<Item = PhaseTime> {
-        Phase::ALL.iter().map(|&phase| {
+        phases_of(self.profile).map(|phase| {
             let work = self.profile.get(phase);
             let time = work.time.as_secs_f64() * 1e3 / self.tokens as f64;
             let bytes = work.bytes / self.tokens as u64;

@@ -11,7 +11,7 @@ mod mla;
 use std::ops::Range;
 
 use waste_attn::{KdaState, Rope, Yarn};
-use waste_format::model as spec;
+use waste_format::{Tensor, model as spec};
 use waste_kernels::Engine;
 
 use super::batch::Batch;
@@ -68,6 +68,15 @@ impl<'a> AttentionKind<'a> {
             spec::Attention::Gqa(gqa) => Ok(Self::Gqa(gqa)),
             spec::Attention::Compressed(attention) => Ok(Self::Compressed(attention)),
             other => Err(Error::unsupported("attention", other)),
+        }
+    }
+
+    /// The projection that it needs in RAM, if there is one.
+    pub fn viewed_matrix(self) -> Option<&'a Tensor> {
+        match self {
+            Self::Mla(mla) => Some(&mla.kv_b),
+            Self::Compressed(attention) => Some(&attention.out_a),
+            Self::Kda(_) | Self::DeltaNet(_) | Self::Gqa(_) => None,
         }
     }
 

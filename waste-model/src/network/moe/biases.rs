@@ -63,6 +63,18 @@ impl BiasTables<'_> {
         }
     }
 
+    /// The biases of an expert's gate, up projection and down projection.
+    #[cfg(feature = "gpu")]
+    pub fn of_expert(&self, expert: usize) -> [Vec<f32>; 3] {
+        let [pairs, down] = [&self.gate_up, &self.down].map(|table| {
+            let mut row = vec![0.0; table.cols()];
+            self.backend.decode_row(table, expert, &mut row);
+            row
+        });
+        let (gate, up) = pairs.as_chunks().0.iter().map(|&[gate, up]| (gate, up)).unzip();
+        [gate, up, down]
+    }
+
     /// The biases of the gate and the up projection of every expert, in pairs.
     pub fn all_gate_up(&self) -> Vec<[f32; 2]> {
         let inner = self.gate_up.cols() / 2;

@@ -4,6 +4,7 @@ use waste_cache::{Demand, ReadError, Reads, Wave};
 use waste_format::{Part, model as spec};
 use waste_kernels::{Activation, Form, Grid, Method};
 
+use super::MoeScratch;
 use super::assignments::Assignments;
 use super::biases::{BiasTables, Biases};
 use super::buffers::{ExpertBuffers, JOB_TOKENS};
@@ -12,6 +13,9 @@ use crate::compute::{Arithmetic, Context, Phase};
 use crate::weights::banks::Banks;
 use crate::weights::formats::ExpertViewer;
 use crate::weights::trunk::TrunkLoader;
+
+/// How many of a single token's outputs a thread sums at a time.
+const SUM_COLS: usize = 512;
 
 /// The reads of the experts that a layer has chosen.
 pub(crate) struct ExpertReads<'c> {
@@ -24,30 +28,71 @@ pub(crate) struct ExpertReads<'c> {
 
 /// The routed experts of one layer.
 pub(super) struct Experts {
-    viewer: ExpertViewer,
+    #[cfg_attr(not(feature = "gpu"), expect(dead_code))]
+    pub layer: usize,
+    pub viewer: ExpertViewer,
     biases: Option<Biases>,
-    activation: Activation,
-    width: usize,
-    inner: usize,
+    pub activation: Activation,
+    pub width: usize,
+    pub inner: usize,
 }
 
 impl Experts {
     pub fn bind(
+        layer: usize,
         viewer: ExpertViewer,
         moe: &spec::Moe,
         activation: Activation,
         loader: &mut TrunkLoader,
     ) -> Self {
         let biases = moe.biases.as_ref().map(|biases| Biases::bind(biases, loader));
-        Self { viewer, biases, activation, width: moe.width, inner: moe.inner }
+        Self { layer, viewer, biases, activation, width: moe.width, inner: moe.inner }
     }
 
     pub fn biases<'a>(&self, cx: &Context<'a>) -> Option<BiasTables<'a>> {
         self.biases.as_ref().map(|biases| biases.tables(cx))
     }
 
+    /// Writes the weighted sum of each token's experts to `sums`. Their input is `x`, or else what `sums`
+    /// holds at first. `outputs` has room for a row for each choice.
+    #[cfg_attr(not(feature = "gpu"), expect(unused_mut))]
+    pub fn forward(
+        &self,
+        cx: &mut Context,
+        x: Option<&[f32]>,
+        mut request: ExpertReads,
+        s: &mut MoeScratch,
+        [sums, outputs]: [&mut [f32]; 2],
+    ) -> Result<(), ReadError<String>> {
+        let x = x.unwrap_or(sums);
+        // A GPU that fails may have written anything, so it must not write to the input.
+        #[cfg(feature = "gpu")]
+        if self.try_on_gpu(cx, x, &mut request, s, &mut outputs[..x.len()])? {
+            sums.copy_from_slice(&outputs[..sums.len()]);
+            return Ok(());
+        }
+        self.run(cx, x, request, &mut s.assignments, &mut s.buffers, outputs)?;
+
+        // Routing order, not arrival order: the timing of the disk must not reach the logits.
+        let (backend, MoeScratch { top_k, chosen, weights, assignments, .. }) =
+            (cx.engine.backend(), &*s);
+        // A single token is shared out by columns, since its outputs lie in the caches of all threads.
+        let step = if cx.tokens == 1 { SUM_COLS } else { self.width };
+        let parts = sums.chunks_mut(self.width).enumerate().flat_map(|(token, sum)| {
+            sum.chunks_mut(step).zip((0..).step_by(step)).map(move |part| (token, part))
+        });
+        cx.engine.for_each(parts, |_, (token, (sum, first))| {
+            sum.fill(0.0);
+            for choice in token * top_k..(token + 1) * top_k {
+                let start = assignments.output_row(choice, chosen[choice]) * self.width + first;
+                backend.add_scaled(sum, weights[choice], &outputs[start..][..sum.len()]);
+            }
+        });
+        Ok(())
+    }
+
     /// Writes each expert's output for each of its tokens.
-    pub fn run(
+    fn run(
         &self,
         cx: &mut Context,
         x: &[f32],

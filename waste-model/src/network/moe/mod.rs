@@ -4,6 +4,8 @@ mod assignments;
 mod biases;
 mod buffers;
 mod experts;
+#[cfg(feature = "gpu")]
+mod on_gpu;
 mod tasks;
 
 use waste_cache::{Demand, ExpertCache, Kind, ReadError};
@@ -28,8 +30,6 @@ use crate::{Observer, Result, Route};
 
 /// With this many choices for each expert, a batch leaves out so few that all are read ahead.
 const DENSE_CHOICES: usize = 4;
-/// How many of a single token's outputs a thread sums at a time.
-const SUM_COLS: usize = 512;
 
 /// What the routed experts of a layer are given, token by token.
 #[derive(Debug, Default)]
@@ -174,7 +174,7 @@ impl Moe {
                 }),
                 None => None,
             },
-            experts: Experts::bind(viewer, moe, activation, loader),
+            experts: Experts::bind(layer, viewer, moe, activation, loader),
         })
     }
 
@@ -226,25 +226,8 @@ impl Moe {
         if let Some(latent) = &self.latent {
             cx.project(x, [(&latent.down, narrow)]);
         }
-        let input = if self.latent.is_some() { &*narrow } else { x };
-
-        self.experts.run(cx, input, request, &mut s.assignments, &mut s.buffers, outputs)?;
-
-        // Routing order, not arrival order: the timing of the disk must not reach the logits.
-        let MoeScratch { top_k, chosen, weights, assignments, .. } = &*s;
-        // A single token is shared out by columns, since its outputs lie in the caches of all threads.
-        let step = if cx.tokens == 1 { SUM_COLS } else { self.width };
-        let tokens = narrow.chunks_mut(self.width).enumerate();
-        let parts = tokens.flat_map(|(token, sum)| {
-            sum.chunks_mut(step).zip((0..).step_by(step)).map(move |part| (token, part))
-        });
-        cx.engine.for_each(parts, |_, (token, (sum, first))| {
-            sum.fill(0.0);
-            for choice in token * top_k..(token + 1) * top_k {
-                let start = assignments.output_row(choice, chosen[choice]) * self.width + first;
-                backend.add_scaled(sum, weights[choice], &outputs[start..][..sum.len()]);
-            }
-        });
+        let input = self.latent.is_none().then_some(x);
+        self.experts.forward(cx, input, request, s, [narrow, outputs])?;
 
         let [sum, widened] = arena.take([cx.tokens * self.width, out.len()]);
         let Some(latent) = &self.latent else {

@@ -10,7 +10,7 @@ use waste_io::{ALIGN, AlignedBuf, DirectFile};
 use waste_kernels::{Backend, Engine, Sizes};
 
 use super::check::is_finite;
-use super::{StreamedLayer, Trunk, Weight, not_finite};
+use super::{Home, StreamedLayer, Trunk, Weight, not_finite};
 use crate::Result;
 use crate::observer::{Observer, Stage, report};
 use crate::weights::formats::{FloatLayout, TrunkFormat};
@@ -58,6 +58,8 @@ pub(crate) struct TrunkLoader<'a> {
     formats: HashMap<&'a str, TrunkFormat>,
     /// The matrices of the layer being bound that stay on disk.
     pub streamed: Option<&'a StreamedLayer>,
+    /// The names of the matrices that the GPU holds, in ascending order.
+    pub on_gpu: &'a [String],
     sections: Vec<Section<'a>>,
     end: usize,
 }
@@ -68,7 +70,15 @@ impl<'a> TrunkLoader<'a> {
         let entries = tensors.filter_map(|tensor| manifest.find(&tensor.name));
         let formats = entries.map(|entry| Ok((entry.name.as_str(), TrunkFormat::of(entry)?)));
         let formats = formats.collect::<Result<_>>()?;
-        Ok(Self { manifest, file, formats, streamed: None, sections: Vec::new(), end: 0 })
+        Ok(Self {
+            manifest,
+            file,
+            formats,
+            streamed: None,
+            on_gpu: &[],
+            sections: Vec::new(),
+            end: 0,
+        })
     }
 
     /// Reads a small F32 tensor at once.
@@ -102,16 +112,21 @@ impl<'a> TrunkLoader<'a> {
         let format = self.formats[entry.name.as_str()];
         let parts = [entry.values.clone(), entry.scales.clone()];
         let streamed = self.streamed.filter(|layer| layer.entries.contains(entry));
-        let [values, scales] = [0, 1].map(|part| match streamed {
-            Some(layer) => layer.window.place(&parts[part]),
-            None => self.place(entry, parts[part].clone(), format.floats()[part]),
-        });
+        let (home, [values, scales]) = match (self.on_gpu.binary_search(&entry.name), streamed) {
+            (Ok(number), _) => (Home::Gpu(number), [0..0, 0..0]),
+            (_, Some(layer)) => (Home::Window, parts.map(|part| layer.window.place(&part))),
+            (_, None) => {
+                let place =
+                    |part: usize| self.place(entry, parts[part].clone(), format.floats()[part]);
+                (Home::Resident, [0, 1].map(place))
+            }
+        };
         Weight {
             name: tensor.name.as_str().into(),
             format,
             rows: entry.rows,
             cols: entry.cols,
-            is_streamed: streamed.is_some(),
+            home,
             values,
             scales,
         }

@@ -1,8 +1,10 @@
-//! The trunk: the matrices that every token needs. They are resident in RAM as far as they fit, and
-//! the rest are streamed from disk on every pass.
+//! The trunk: the matrices that every token needs. They are resident in RAM or on a GPU as far as they
+//! fit, and the rest are streamed from disk on every pass.
 
 mod check;
 mod load;
+#[cfg(feature = "gpu")]
+pub(crate) mod pieces;
 mod split;
 mod stream;
 
@@ -25,10 +27,19 @@ pub(crate) struct Weight {
     format: TrunkFormat,
     rows: usize,
     cols: usize,
-    /// Whether `values` and `scales` lie in its layer's streamed window, and not in resident memory.
-    is_streamed: bool,
+    pub home: Home,
     values: Range<usize>,
     scales: Range<usize>,
+}
+
+/// Where the bytes of a [`Weight`] are.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Home {
+    Resident,
+    /// In its layer's streamed window.
+    Window,
+    /// On the GPU, by its number among the matrices there.
+    Gpu(usize),
 }
 
 impl Weight {
@@ -71,8 +82,15 @@ pub(crate) struct TrunkView<'a> {
 }
 
 impl<'a> TrunkView<'a> {
+    /// # Panics
+    /// If the matrix is on the GPU. One that a block views for itself has to be among its
+    /// [`viewed_matrices`](crate::network::Architecture::viewed_matrices).
     pub fn matrix(self, weight: &Weight) -> Matrix<'a> {
-        let bytes = if weight.is_streamed { self.window } else { self.resident };
+        let bytes = match weight.home {
+            Home::Resident => self.resident,
+            Home::Window => self.window,
+            Home::Gpu(_) => panic!("{} is on the GPU", weight.name),
+        };
         let (values, scales) = (&bytes[weight.values.clone()], &bytes[weight.scales.clone()]);
         weight.format.view(StoredMatrix { rows: weight.rows, cols: weight.cols, values, scales })
     }

@@ -32,18 +32,20 @@ pub(crate) fn window(entries: &[&TrunkEntry]) -> Window {
 }
 
 /// The bytes of the trunk when all of it is resident. An embedding table that is not also the head
-/// stays on disk.
-pub(crate) fn trunk_bytes(manifest: &Manifest) -> u64 {
+/// stays on disk, and the matrices that are `on_card` need no RAM. Their names are in ascending order.
+pub(crate) fn trunk_bytes(manifest: &Manifest, on_card: &[String]) -> u64 {
     let model = manifest.model();
     let resident = model.tensors().into_iter().skip(usize::from(model.head.is_some()));
-    resident.map(|tensor| manifest.entry(tensor).bytes()).sum()
+    let entries = resident.map(|tensor| manifest.entry(tensor));
+    entries.filter(|entry| on_card.binary_search(&entry.name).is_err()).map(TrunkEntry::bytes).sum()
 }
 
 impl<'a> Splits<'a> {
-    pub fn of(manifest: &'a Manifest) -> Self {
+    pub fn of(manifest: &'a Manifest, on_card: &[String]) -> Self {
         // Routers stay for lookahead. Floats are used in place, so they have to be aligned.
         let can_stream = |entry: &&TrunkEntry| {
-            entry.storage != Storage::F32 || entry.values.start.is_multiple_of(4)
+            (entry.storage != Storage::F32 || entry.values.start.is_multiple_of(4))
+                && on_card.binary_search(&entry.name).is_err()
         };
         let mut layers: Vec<Vec<_>> = Vec::new();
         for layer in &manifest.model().layers {
@@ -54,7 +56,8 @@ impl<'a> Splits<'a> {
         let size = |entries: &[&TrunkEntry]| window(entries).bytes() as u64;
         let mut sizes: BinaryHeap<_> = layers.iter().map(|layer| size(layer)).zip(0..).collect();
         let mut streamed: u64 = layers.iter().flatten().map(|entry| entry.bytes()).sum();
-        let (all, mut splits, mut matrices) = (trunk_bytes(manifest), Vec::new(), Vec::new());
+        let (all, mut splits, mut matrices) =
+            (trunk_bytes(manifest, on_card), Vec::new(), Vec::new());
         while let Some((largest, layer)) = sizes.pop() {
             let memory = (all - streamed).saturating_add(Ring::BUFFERS as u64 * largest);
             splits.push(Split { kept: matrices.len(), memory, streamed });
