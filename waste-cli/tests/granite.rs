@@ -64,6 +64,18 @@ fn granite_converts_and_answers_within_its_bounds() {
     }
     let narrow = "perplexity model --base model --kv-bits 8 --ctx 768 --chunks 1 --json --file";
     assert!(numbers(&waste(dir, narrow, &text))("kl") <= 0.01);
+    // A software adapter needs half a minute for 256 tokens, so these windows are short.
+    if let Some(name) = waste_model::testing::gpu_name(std::env::var("WASTE_TEST_GPU").ok()) {
+        std::fs::copy(&text, dir.join("text")).unwrap();
+        for (how, has_experts) in [("--ctx 256", true), ("--ctx 64 --chunk 1", false)] {
+            let command =
+                format!("perplexity model --base model --chunks 1 --json --file text {how} --gpu");
+            let report = waste(dir, &command, &name);
+            let gpu = &serde_json::from_str::<Value>(&report).unwrap()["gpu"];
+            assert!(numbers(&report)("kl") <= 0.005 && gpu["failed"] == false, "{how}");
+            assert!(gpu["products"] != 0 && (gpu["experts"] != 0) == has_experts, "{how}");
+        }
+    }
     for (budget, positions) in [("700M", 7_000.0), ("1500M", 21_000.0)] {
         assert!(numbers(&waste(dir, "plan model --json --budget", budget))("ctx") >= positions);
     }

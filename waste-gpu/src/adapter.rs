@@ -4,12 +4,17 @@ use std::fmt;
 
 use pollster::block_on;
 
+/// The buffers for transfers have this much more than their size says, for the receipt of a submission.
+pub(crate) const RECEIPT_BYTES: usize = 16;
 /// No buffer is larger, so that every place in one fits the 32 bits that shaders count in.
 const LARGEST_BUFFER: u64 = 1 << 30;
 /// Free memory is found by allocating this much at a time.
 const PROBE_BYTES: u64 = 128 << 20;
 /// That stops at this percentage of what the system offers the process, which leaves room for the desktop.
 const PROBE_PERCENT: u8 = 90;
+
+/// Metal grants more than a card has, so this much is taken to be free there.
+const METAL_CARD_BYTES: u64 = 2 << 30;
 
 /// What kind of device an adapter is. The kinds are in order of preference.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -65,7 +70,7 @@ impl Adapter {
             _ => false,
         };
         let largest = limits.max_buffer_size.min(limits.max_storage_buffer_binding_size);
-        let largest_buffer = largest.min(LARGEST_BUFFER) as usize / 16 * 16;
+        let largest_buffer = largest.min(LARGEST_BUFFER) as usize / 16 * 16 - RECEIPT_BYTES;
         can_compute.then_some(Self {
             inner,
             info,
@@ -102,8 +107,11 @@ impl Adapter {
     /// How many of `wanted` bytes the device has room for now.
     ///
     /// wgpu has no call for this, so the memory is allocated for a moment and never touched. Vulkan and
-    /// DirectX refuse it near the system's budget for the process. Metal does not refuse.
+    /// DirectX refuse it near the system's budget for the process. Metal does not, and is not asked.
     pub fn free_bytes(&self, wanted: u64) -> u64 {
+        if self.info.backend == wgpu::Backend::Metal {
+            return wanted.min(METAL_CARD_BYTES);
+        }
         // The threshold would also apply to a card's small window for uploads, so only this device has it.
         let twin = enumerate(Some(PROBE_PERCENT)).into_iter().find(|it| it.get_info() == self.info);
         let descriptor = wgpu::DeviceDescriptor::default();

@@ -44,7 +44,7 @@ mod sizes;
 mod timing;
 
 pub use adapter::{Adapter, Kind};
-pub use device::Counters;
+pub use device::{Counters, Fault};
 pub use error::{Error, Result};
 pub use products::{Choice, Expert, ExpertBatch, Gpu, Resident, Weights};
 pub use sizes::{Sizes, Workload};

@@ -9,6 +9,8 @@ pub(crate) const UPLOAD_ALIGN: usize = 16;
 pub(crate) const SLOTS: usize = 2;
 /// Smaller buffers share blocks of this size, and larger ones get memory of their own.
 pub(crate) const MEMORY_BLOCK: usize = 4 << 20;
+/// Resident pieces that are smaller than a block lie side by side on shelves of this size.
+pub(crate) const SHELF_BYTES: usize = 8 * MEMORY_BLOCK;
 
 /// What a submission may upload, and what it may return, for each token of the largest batch. Small batches
 /// come of small budgets, and so get small buffers.
@@ -169,8 +171,9 @@ impl Sizes {
         let experts = self.experts.iter().flat_map(|sizes| {
             [sizes.inner_bytes(), sizes.inner_operand_bytes()].into_iter().chain(sizes.slab_bytes())
         });
-        // The last is for the table of records, and for the unused end of a block.
-        let own = [self.upload_bytes, self.result_bytes, self.operand_bytes, 2 * MEMORY_BLOCK];
+        // The rest is for the table of records, and for the unused ends of a block and of a shelf.
+        let rest = 2 * MEMORY_BLOCK + SHELF_BYTES;
+        let own = [self.upload_bytes, self.result_bytes, self.operand_bytes, rest];
         own.into_iter().chain(experts).map(allocated).sum::<usize>() as u64
     }
 }

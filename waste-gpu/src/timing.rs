@@ -38,7 +38,7 @@ pub struct Crossovers {
 }
 
 impl Crossovers {
-    /// Times both with random weights, in a few seconds and under 300 MB. The CPU runs `backend` on so many
+    /// Times both with random weights, in a few seconds and about 500 MB. The CPU runs `backend` on so many
     /// `threads`. The disk is not involved.
     pub fn measure(adapter: &Adapter, backend: Backend, threads: usize) -> Result<Self> {
         let engine = Engine::new(backend, threads, waste_kernels::Sizes::for_columns(COLS), |_| {});
@@ -173,12 +173,13 @@ impl Race {
 
     fn resident(&mut self, rows: usize) -> Result<[Duration; 2]> {
         let Self { gpu, engine, pool, turn, x, out } = self;
-        let (x, out, mut resident) = (&x[..COLS], &mut out[..rows], Resident::default());
-        gpu.extend(&mut resident, pool.q8(rows, turn))?;
+        let (x, out) = (&x[..COLS], &mut out[..rows]);
+        // Each run has a matrix of its own, since one would stay in the cache of a large GPU.
+        let mut residents: [Resident; RUNS] = Default::default();
+        residents.iter_mut().try_for_each(|resident| gpu.extend(resident, pool.q8(rows, turn)))?;
+        let mut weights = residents.iter().map(Weights::Resident);
         Ok([
-            best_time(|| {
-                gpu.matmul(Method::Vector, x, [(Weights::Resident(&resident), &mut *out)])
-            })?,
+            best_time(|| gpu.matmul(Method::Vector, x, weights.next().map(|it| (it, &mut *out))))?,
             best_time(|| {
                 engine.matmul(Method::Vector, x, [(pool.q8(rows, turn), out)]);
                 Ok(())

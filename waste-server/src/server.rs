@@ -53,9 +53,9 @@ impl Server {
         settings: Settings,
         observer: &mut dyn Observer,
     ) -> Result<Self, Error> {
-        let dir = dir.as_ref();
-        let budget = Budget::for_container(dir, options, &settings)?;
-        let model = Model::open_with(dir, &budget.options, observer)?;
+        let (dir, mut options) = (dir.as_ref(), options.clone());
+        let mut budget = Budget::for_container(dir, &options, &settings)?;
+        let model = budget.open_model(dir, &mut options, &settings, observer)?;
         model.tokenizer()?;
         let mut prefixes = match &settings.state_dir {
             Some(folder) => Prefixes::open(&model, folder, settings.state_limit, observer)?,
@@ -67,7 +67,7 @@ impl Server {
         let model_id = settings.model_id.clone().unwrap_or_else(|| default_model_id(dir));
         let (seed, capacity) = (prefixes.key().digest(0), budget.limits.bytes(Purpose::Replies));
         let replies = ReplyStore::open(seed, capacity, settings.state_dir.as_deref());
-        let shared = Shared::new(model, model_id, settings, options.clone(), &budget, replies);
+        let shared = Shared::new(model, model_id, settings, options, &budget, replies);
         Sampler::new(&shared.sampling(), shared.vocab()).map_err(waste_model::Error::from)?;
         Ok(Self { shared: shared.into(), prefixes, budget })
     }

@@ -53,7 +53,9 @@ fn prompts_text(gpu: &GpuPlan) -> String {
     let texts = parts
         .into_iter()
         .filter_map(|(what, from)| Some(format!("{what} from {} tokens on", from?)));
-    Vec::from_iter(texts).join(", ")
+    texts
+        .reduce(|first, second| format!("{first}, {second}"))
+        .unwrap_or("only what it holds".into())
 }
 
 pub fn stats_json(stats: &GpuStats) -> Value {

@@ -19,6 +19,16 @@ const TIMEOUT: Duration = Duration::from_secs(60);
 /// The same for a driver that runs on the CPU, which is a hundred times slower.
 const SOFTWARE_TIMEOUT: Duration = Duration::from_secs(1200);
 
+/// A way in which a test makes a device fail.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[doc(hidden)]
+pub enum Fault {
+    /// The device is destroyed while a submission runs.
+    Destroyed,
+    /// A submission runs no shader, and nothing reports that.
+    Silent,
+}
+
 /// What a GPU has done since it was opened.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
@@ -51,6 +61,8 @@ pub(crate) struct Device {
     pipelines: HashMap<Shader, wgpu::ComputePipeline>,
     failure: Arc<OnceLock<Error>>,
     timeout: Duration,
+    /// Whether a wait has failed, so that the device may never be idle.
+    is_stuck: bool,
 }
 
 impl Device {
@@ -88,7 +100,16 @@ impl Device {
             ..Default::default()
         });
         let timeout = if adapter.kind() == Kind::Software { SOFTWARE_TIMEOUT } else { TIMEOUT };
-        Ok(Self { inner, queue, bindings, layout, pipelines: HashMap::new(), failure, timeout })
+        Ok(Self {
+            inner,
+            queue,
+            bindings,
+            layout,
+            pipelines: HashMap::new(),
+            failure,
+            timeout,
+            is_stuck: false,
+        })
     }
 
     pub fn check(&self) -> Result<()> {
@@ -141,18 +162,30 @@ impl Device {
     }
 
     /// Waits until a submission has ended, or all of them have.
-    pub fn wait(&self, submission: Option<wgpu::SubmissionIndex>) -> Result<()> {
+    pub fn wait(&mut self, submission: Option<wgpu::SubmissionIndex>) -> Result<()> {
         let wait =
             wgpu::PollType::Wait { submission_index: submission, timeout: Some(self.timeout) };
         // wgpu panics if the driver reports the loss of the device during the wait.
-        match catch_unwind(AssertUnwindSafe(|| self.inner.poll(wait))) {
-            Ok(Ok(_)) => self.check(),
-            Ok(Err(error)) => {
-                // Dropping the queue would wait for the device again, with no limit.
-                std::mem::forget(self.queue.clone());
-                Err(self.lose(error))
-            }
-            Err(_) => Err(self.lose("the driver reported an error")),
+        let cause = match catch_unwind(AssertUnwindSafe(|| self.inner.poll(wait))) {
+            Ok(Ok(_)) => return self.check(),
+            Ok(Err(error)) => error.to_string(),
+            Err(_) => "the driver reported an error".to_owned(),
+        };
+        self.is_stuck = true;
+        Err(self.lose(cause))
+    }
+}
+
+impl Drop for Device {
+    /// When wgpu drops a queue, it waits for the device with no limit, and aborts the process on most
+    /// errors. So the queue of a device that will not become idle is never dropped.
+    fn drop(&mut self) {
+        if !self.is_stuck {
+            // Only its effect on `is_stuck` matters.
+            let _ = self.wait(None);
+        }
+        if self.is_stuck {
+            std::mem::forget(self.queue.clone());
         }
     }
 }

@@ -2,17 +2,24 @@
 //!
 //! A submission copies its uploads to the buffer [`Stream::uploads`], runs its dispatches, and copies
 //! [`Stream::results`] back. What lies in either buffer lasts only for that submission.
+//!
+//! On Metal, wgpu does not report a submission that the system has cut short, and the results would then be
+//! those of an earlier one. So each submission uploads its number, which its last dispatch returns as a receipt.
 
 use bytemuck::Pod;
 use wgpu::{Buffer, BufferUsages};
 
-use super::{Counters, Device};
+use super::{Counters, Device, Fault};
+use crate::adapter::RECEIPT_BYTES;
 use crate::shaders::Shader;
+use crate::shaders::records::Combination;
 use crate::sizes::{SLOTS, UPLOAD_ALIGN};
-use crate::{Result, Sizes};
+use crate::{Kind, Result, Sizes};
 
-/// The multiply-adds after which a submission takes no more. A slow GPU needs about a second for them.
+/// The multiply-adds after which a submission takes no more, since some systems limit the time of a whole
+/// one. The slowest card needs a fraction of a second for the first, and the slowest integrated GPU for the second.
 const SUBMISSION_WORK: usize = 1 << 37;
+const INTEGRATED_SUBMISSION_WORK: usize = 1 << 35;
 /// The bytes of a dispatch's record that a shader may read.
 const RECORD_BYTES: usize = 64;
 
@@ -79,6 +86,8 @@ struct Slot {
     readback: Buffer,
     deliveries: Vec<Delivery>,
     running: Option<wgpu::SubmissionIndex>,
+    /// The receipt that is due, with its place among the results.
+    receipt: (f32, usize),
 }
 
 /// The submissions to one device.
@@ -87,8 +96,8 @@ pub(crate) struct Stream {
     pub uploads: Buffer,
     pub results: Buffer,
     pub counters: Counters,
-    /// A test may have the device destroyed once it has had this many submissions.
-    pub last_submission: Option<u64>,
+    /// A test may have a fault occur in the submission of this number.
+    pub fault: Option<(Fault, u64)>,
     /// The first is being filled.
     slots: Vec<Slot>,
     commands: Vec<Command>,
@@ -101,8 +110,18 @@ pub(crate) struct Stream {
 }
 
 impl Stream {
-    pub fn new(device: Device, sizes: &Sizes) -> Result<Self> {
-        let Sizes { upload_bytes, result_bytes, .. } = *sizes;
+    pub fn new(device: Device, kind: Kind, sizes: &Sizes) -> Result<Self> {
+        let capacity = Room {
+            upload_bytes: sizes.upload_bytes,
+            result_floats: sizes.result_bytes / 4,
+            multiply_adds: if kind == Kind::Shared {
+                INTEGRATED_SUBMISSION_WORK
+            } else {
+                SUBMISSION_WORK
+            },
+        };
+        let [upload_bytes, result_bytes] =
+            [sizes.upload_bytes, sizes.result_bytes].map(|bytes| bytes + RECEIPT_BYTES);
         let slot = |_| {
             Ok(Slot {
                 staging: device
@@ -111,6 +130,7 @@ impl Stream {
                     .buffer(result_bytes, BufferUsages::MAP_READ | BufferUsages::COPY_DST)?,
                 deliveries: Vec::new(),
                 running: None,
+                receipt: (0.0, 0),
             })
         };
         Ok(Self {
@@ -118,17 +138,13 @@ impl Stream {
                 .storage(upload_bytes, BufferUsages::COPY_DST | BufferUsages::COPY_SRC)?,
             results: device.storage(result_bytes, BufferUsages::COPY_SRC)?,
             counters: Counters::default(),
-            last_submission: None,
+            fault: None,
             slots: (0..SLOTS).map(slot).collect::<Result<_>>()?,
             commands: Vec::new(),
             table: Vec::new(),
             table_buffer: table_buffer(&device, RECORD_BYTES)?,
             record_align: device.inner.limits().min_uniform_buffer_offset_alignment as usize,
-            capacity: Room {
-                upload_bytes,
-                result_floats: result_bytes / 4,
-                multiply_adds: SUBMISSION_WORK,
-            },
+            capacity,
             used: Room::default(),
             device,
         })
@@ -169,12 +185,13 @@ impl Stream {
 
     /// Adds bytes to the uploads, and returns their place.
     pub fn upload(&mut self, bytes: &[u8]) -> Result<usize> {
+        assert!(bytes.len() <= self.room().upload_bytes, "the upload exceeds the workload");
+        self.write(bytes)
+    }
+
+    fn write(&mut self, bytes: &[u8]) -> Result<usize> {
         let start = self.used.upload_bytes;
         self.used.upload_bytes += bytes.len().next_multiple_of(UPLOAD_ALIGN);
-        assert!(
-            self.used.upload_bytes <= self.capacity.upload_bytes,
-            "the upload exceeds the workload"
-        );
         if !bytes.is_empty() {
             let range = start as u64..self.used.upload_bytes as u64;
             let view = self.slots[0].staging.get_mapped_range_mut(range);
@@ -242,6 +259,12 @@ impl Stream {
         if self.commands.is_empty() {
             return Ok(());
         }
+        self.counters.submissions += 1;
+        let fault = self.fault.filter(|&(_, number)| number == self.counters.submissions);
+        self.ask_for_receipt()?;
+        if matches!(fault, Some((Fault::Silent, _))) {
+            self.commands.clear();
+        }
         let commands = self.encode()?;
         let slot = &mut self.slots[0];
         slot.staging.unmap();
@@ -253,10 +276,9 @@ impl Stream {
         // A mapping that fails shows when its bytes are asked for.
         slot.staging.map_async(wgpu::MapMode::Write, .., drop);
         slot.readback.map_async(wgpu::MapMode::Read, .., drop);
-        self.counters.submissions += 1;
         self.counters.uploaded_bytes += (self.used.upload_bytes + 4 * self.table.len()) as u64;
         self.counters.returned_bytes += 4 * self.used.result_floats as u64;
-        if self.last_submission.is_some_and(|last| last <= self.counters.submissions) {
+        if matches!(fault, Some((Fault::Destroyed, _))) {
             self.device.inner.destroy();
         }
         self.clear();
@@ -268,6 +290,25 @@ impl Stream {
     pub fn finish(&mut self, targets: &mut [&mut [f32]]) -> Result<()> {
         self.submit(targets)?;
         (0..SLOTS).try_for_each(|slot| self.retire(slot, targets))
+    }
+
+    /// The receipt is a sum whose one term is the uploaded number. That is offset to look like no result.
+    fn ask_for_receipt(&mut self) -> Result<()> {
+        let (number, place) =
+            ((self.counters.submissions % (1 << 22) + (3 << 22)) as f32, self.used.result_floats);
+        let row = self.write(&number.to_le_bytes())? / 4;
+        self.used.result_floats += 1;
+        self.slots[0].receipt = (number, place);
+        let choices = self.list(&[row as u32, 1f32.to_bits()]);
+        let record = Combination { choices, top_k: 1, cols: 1, output: place as u32 };
+        let (input, output) = (self.uploads.clone(), self.results.clone());
+        self.dispatch(
+            Shader::Combine,
+            record,
+            Buffers { weights: input.clone(), input, output },
+            [1; 3],
+        );
+        Ok(())
     }
 
     fn encode(&mut self) -> Result<wgpu::CommandBuffer> {
@@ -319,11 +360,15 @@ impl Stream {
 
     /// Waits for a slot's submission if it has one, and writes its results to `targets`.
     fn retire(&mut self, slot: usize, targets: &mut [&mut [f32]]) -> Result<()> {
-        let Slot { readback, deliveries, running, .. } = &mut self.slots[slot];
+        let Slot { readback, deliveries, running, receipt: (number, place), .. } =
+            &mut self.slots[slot];
         let Some(submission) = running.take() else { return Ok(()) };
         self.counters.waits += 1;
         self.device.wait(Some(submission))?;
         let view = readback.get_mapped_range(..).map_err(|error| self.device.lose(error))?;
+        if view[4 * *place..][..4] != number.to_le_bytes() {
+            return Err(self.device.lose("it did not finish its work"));
+        }
         let mut rest = &view[..];
         for Delivery { target, start, stride, rows, cols } in deliveries.drain(..) {
             for row in targets[target][start..].chunks_mut(stride).take(rows) {

@@ -16,7 +16,7 @@ pub use self::experts::{Choice, Expert, ExpertBatch};
 pub use self::weights::{Resident, Weights};
 use crate::device::{Device, Stream};
 use crate::shaders::{Format, Kernel};
-use crate::{Adapter, Counters, Result, Sizes};
+use crate::{Adapter, Counters, Fault, Result, Sizes};
 
 /// An open GPU, with the buffers for a [`Workload`](crate::Workload).
 ///
@@ -28,6 +28,8 @@ pub struct Gpu {
     /// The prepared input of the present product.
     operand: Buffer,
     experts: Option<ExpertBuffers>,
+    /// The buffer that small resident pieces share, and the bytes of it that are taken.
+    shelf: Option<(Buffer, usize)>,
     adapter: Adapter,
 }
 
@@ -38,7 +40,8 @@ impl Gpu {
         Ok(Self {
             operand: device.storage(sizes.operand_bytes, BufferUsages::empty())?,
             experts: sizes.experts.map(|sizes| ExpertBuffers::new(&device, sizes)).transpose()?,
-            stream: Stream::new(device, &sizes)?,
+            stream: Stream::new(device, adapter.kind(), &sizes)?,
+            shelf: None,
             sizes,
             adapter: adapter.clone(),
         })
@@ -54,10 +57,10 @@ impl Gpu {
         self.stream.counters
     }
 
-    /// For tests: destroys the device once it has been given so many more submissions.
+    /// For tests: has the device fail in the last of so many more submissions.
     #[doc(hidden)]
-    pub fn lose_after(&mut self, submissions: u64) {
-        self.stream.last_submission = Some(self.stream.counters.submissions + submissions);
+    pub fn fail_after(&mut self, submissions: u64, fault: Fault) {
+        self.stream.fault = Some((fault, self.stream.counters.submissions + submissions));
     }
 
     fn kernel(&self, method: Method, format: Format) -> Kernel {

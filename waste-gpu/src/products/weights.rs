@@ -9,7 +9,7 @@ use super::Gpu;
 use crate::device::Stream;
 use crate::shaders::records::ABSENT;
 use crate::shaders::{BLOCK, Format};
-use crate::sizes::{UPLOAD_ALIGN, allocated};
+use crate::sizes::{MEMORY_BLOCK, SHELF_BYTES, UPLOAD_ALIGN, allocated};
 use crate::{Error, Result};
 
 /// The most that a matrix's upload takes besides its rows: five earlier rows of a trellis code, and padding.
@@ -107,7 +107,11 @@ impl Place {
 impl Resident {
     /// The memory that the GPU needs for a piece of so many bytes.
     pub fn device_bytes(piece_bytes: usize) -> u64 {
-        allocated(piece_bytes + EXTRA_BYTES) as u64
+        match piece_bytes + EXTRA_BYTES {
+            // Up to an eighth of a shelf is left empty.
+            bytes @ ..MEMORY_BLOCK => (bytes + bytes / 6) as u64,
+            bytes => allocated(bytes) as u64,
+        }
     }
 
     fn rows(&self) -> usize {
@@ -150,19 +154,34 @@ impl Gpu {
         for top in (0..rows.rows()).step_by(height) {
             let part = rows.slice_rows(top..rows.rows().min(top + height));
             let (shape, layout) = RowShape::of(&part)?;
-            let scales = layout.values.len().next_multiple_of(UPLOAD_ALIGN);
-            let buffer =
-                self.stream.device.storage(scales + layout.scales.len(), BufferUsages::COPY_DST)?;
-            self.stream.keep(layout.values, &buffer, 0)?;
+            let value_bytes = layout.values.len().next_multiple_of(UPLOAD_ALIGN);
+            let (buffer, start) =
+                self.allocate(value_bytes + layout.scales.len().next_multiple_of(UPLOAD_ALIGN))?;
+            let scales = start + value_bytes;
+            self.stream.keep(layout.values, &buffer, start)?;
             self.stream.keep(layout.scales, &buffer, scales)?;
             let rows = matrix.rows()..matrix.rows() + part.rows();
             matrix.pieces.push(Piece {
                 buffer,
                 rows,
                 shape,
-                place: Place::new(&layout, 0, scales),
+                place: Place::new(&layout, start, scales),
             });
         }
         self.stream.finish(&mut [])
+    }
+
+    /// Finds a buffer and a place in it for a resident piece.
+    fn allocate(&mut self, bytes: usize) -> Result<(Buffer, usize)> {
+        let (device, size) = (&self.stream.device, SHELF_BYTES.min(self.adapter.largest_buffer));
+        if bytes >= MEMORY_BLOCK.min(size) {
+            return Ok((device.storage(bytes, BufferUsages::COPY_DST)?, 0));
+        }
+        let (shelf, start) = match self.shelf.take().filter(|(_, taken)| taken + bytes <= size) {
+            Some(last) => last,
+            None => (device.storage(size, BufferUsages::COPY_DST)?, 0),
+        };
+        self.shelf = Some((shelf.clone(), start + bytes));
+        Ok((shelf, start))
     }
 }

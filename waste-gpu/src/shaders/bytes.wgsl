@@ -7,7 +7,7 @@ const ONES = 0x01010101u;
 fn widen_half(word: u32, index: u32) -> f32 {
     let bits = word >> (16u * (index & 1u));
     let rest = bits & 0x7fffu;
-    let normal = bitcast<f32>((rest << 13u) + (112u << 23u));
+    let normal = bitcast<f32>((rest << 13u) + (select(112u, 224u, rest >= 0x7c00u) << 23u));
     let magnitude = select(normal, f32(rest) / 16777216.0, rest < 0x400u);
     return select(magnitude, -magnitude, (bits & 0x8000u) != 0u);
 }

@@ -149,7 +149,8 @@ fn each_expert_is_uploaded_once_and_only_the_sums_return() {
         [counters.experts, counters.expert_bytes],
         [EXPERTS as u64, (packed + EXPERTS * 2 * SHAPE[1]) as u64]
     );
-    assert_eq!(counters.returned_bytes, 4 * layer.x.len() as u64);
+    // Each submission also returns a receipt.
+    assert_eq!(counters.returned_bytes, 4 * (layer.x.len() as u64 + counters.submissions));
     assert!(counters.submissions <= 2 && counters.waits <= 2, "{counters:?}");
 }
 

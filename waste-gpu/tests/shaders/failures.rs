@@ -1,6 +1,6 @@
 //! A GPU that cannot do its work says so, and neither panics nor returns a wrong result.
 
-use waste_gpu::{Error, Sizes, Weights, Workload};
+use waste_gpu::{Error, Fault, Sizes, Weights, Workload};
 use waste_kernels::{Activation, Encoding, Method};
 
 use crate::experts::{Layer, workload};
@@ -15,12 +15,15 @@ fn a_device_that_is_lost_at_any_point_fails_from_then_on() {
     layer.run(&mut gpu, Method::Exact, order).unwrap();
     let submissions = gpu.counters().submissions;
     assert!(submissions >= 3);
-    for last in [1, 2, submissions] {
+    let faults = [Fault::Destroyed, Fault::Silent];
+    for (last, fault) in
+        [1, 2, submissions].into_iter().flat_map(|last| faults.map(|it| (last, it)))
+    {
         let mut gpu = open(&adapter, workload());
-        gpu.lose_after(last);
+        gpu.fail_after(last, fault);
         for _ in 0..2 {
             let result = layer.run(&mut gpu, Method::Exact, order).map(drop);
-            assert!(matches!(result, Err(Error::Lost(_))), "after {last}: {result:?}");
+            assert!(matches!(result, Err(Error::Lost(_))), "{fault:?} after {last}: {result:?}");
         }
     }
 }

@@ -1,5 +1,5 @@
 //! Planning a GPU's share of a model. Its memory goes first to the buffers of the largest batch, and then to
-//! the trunk. Neither depends on the RAM budget.
+//! the trunk. The RAM budget has no say in that, unless the memory is shared and the trunk has to stream.
 
 use std::cmp::Reverse;
 use std::collections::BTreeSet;
@@ -21,6 +21,8 @@ pub(crate) struct GpuDemand {
     adapter: Adapter,
     workload: Workload,
     most_tokens: usize,
+    /// The fewest tokens that count as a prompt.
+    prompt_tokens: usize,
     trunk_from_tokens: Option<usize>,
     experts_from_tokens: Option<usize>,
     left_to_cpu: Vec<String>,
@@ -53,7 +55,9 @@ impl GpuDemand {
         let mut demand = Self::unlimited(manifest, adapter, crossovers, &inputs);
         let candidates = candidates(manifest, crossovers, &inputs);
         let name = demand.adapter.to_string();
-        if demand.trunk_from_tokens.or(demand.experts_from_tokens).is_none() {
+        if demand.trunk_from_tokens.or(demand.experts_from_tokens).is_none()
+            && candidates.is_empty()
+        {
             return Ok(Err(format!("{name} is no faster than the CPU for this model")));
         }
         let least_bytes = match Sizes::new(&demand.adapter, &demand.workload.tokens(least_tokens)) {
@@ -118,7 +122,6 @@ impl GpuDemand {
         let others = Vec::from_iter(formats.filter(|&format| !fit || !has_expert_shader(format)));
         left_to_cpu.extend(others.iter().map(|format| format!("experts in {}", format.name())));
 
-        // A prompt that is longer than a batch gives an expert no more tokens at a time.
         let prompt =
             |tokens: usize| (tokens <= most_tokens).then_some(tokens.max(inputs.prompt_tokens));
         let expert_prompt =
@@ -129,6 +132,7 @@ impl GpuDemand {
             adapter,
             workload: if experts_from_tokens.is_some() { with_experts } else { workload },
             most_tokens,
+            prompt_tokens: inputs.prompt_tokens,
             trunk_from_tokens: crossovers.matrix_tokens.and_then(prompt),
             experts_from_tokens,
             left_to_cpu: Vec::from_iter(left_to_cpu),
@@ -170,13 +174,15 @@ impl GpuDemand {
     pub fn plan(&self, tokens: usize, streams: bool) -> GpuPlan {
         let (sizes, nothing) = (self.sizes(tokens), Held::default());
         let held = if streams && !self.is_card() { &nothing } else { &self.held };
+        // However long a prompt is, the GPU gets no more than a batch of it at a time.
+        let is_reached = |least: &usize| *least <= tokens.max(self.prompt_tokens);
         GpuPlan {
             device: selection::describe(&self.adapter),
             trunk_bytes: held.bytes,
             work_bytes: work_bytes(&sizes),
             ram_bytes: self.ram_bytes(tokens),
-            trunk_from_tokens: self.trunk_from_tokens,
-            experts_from_tokens: self.experts_from_tokens,
+            trunk_from_tokens: self.trunk_from_tokens.filter(is_reached),
+            experts_from_tokens: self.experts_from_tokens.filter(is_reached),
             left_to_cpu: self.left_to_cpu.clone(),
             held: held.names.clone(),
             sizes,

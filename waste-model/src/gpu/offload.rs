@@ -1,7 +1,7 @@
 //! A model's GPU at work: which products it takes, and what happens when it fails.
 
 use waste_format::Container;
-use waste_gpu::{Counters, Gpu, Resident, Weights};
+use waste_gpu::{Counters, Fault, Gpu, Resident, Weights};
 use waste_io::DirectFile;
 use waste_kernels::{Engine, Matrix, Method};
 
@@ -12,7 +12,7 @@ use crate::weights::trunk::{Home, TrunkView, Weight, pieces};
 use crate::{Observer, Options, Plan, Result};
 
 /// The device, for as long as it works.
-struct Device {
+struct LiveGpu {
     gpu: Gpu,
     /// By their numbers in [`Home::Gpu`].
     held: Vec<Resident>,
@@ -20,7 +20,7 @@ struct Device {
 
 /// Does the products that a plan gives to its GPU.
 pub(crate) struct Offload {
-    device: Option<Device>,
+    device: Option<LiveGpu>,
     plan: GpuPlan,
     /// The tokens of the prompt that the present pass belongs to, or 0 if it decodes.
     prompt_tokens: usize,
@@ -47,7 +47,7 @@ impl Offload {
             Err(error) => return failed(error),
         };
         if options.gpu.findings.fails_to_open {
-            gpu.lose_after(1);
+            gpu.fail_after(1, Fault::Destroyed);
         }
         let entry = |name: &String| container.manifest().find(name).expect("the plan has found it");
         let entries = Vec::from_iter(gpu_plan.held.iter().map(entry));
@@ -70,7 +70,7 @@ impl Offload {
             entries,
             freed_by_failure + plan.surplus_bytes,
         )?;
-        let (device, stats) = (Some(Device { gpu, held }), GpuStats::default());
+        let (device, stats) = (Some(LiveGpu { gpu, held }), GpuStats::default());
         Ok(Ok(Self { device, plan: gpu_plan.clone(), prompt_tokens: 0, stats, stand_in }))
     }
 
@@ -80,12 +80,13 @@ impl Offload {
         (self.prompt_tokens, self.stand_in.outcome) = (prompt_tokens, Ok(()));
     }
 
-    fn uploads(&self, from_tokens: Option<usize>) -> bool {
+    /// Whether the GPU works, and the pass is a prompt of at least so many tokens.
+    fn is_long_enough(&self, from_tokens: Option<usize>) -> bool {
         self.device.is_some() && from_tokens.is_some_and(|least| self.prompt_tokens >= least)
     }
 
     fn uploads_matrix(&self, matrix: Matrix) -> bool {
-        self.uploads(self.plan.trunk_from_tokens)
+        self.is_long_enough(self.plan.trunk_from_tokens)
             && matrix.layout().is_some_and(|it| Gpu::supports(it.encoding))
     }
 
@@ -104,7 +105,7 @@ impl Offload {
         x: &[f32],
         mut products: Vec<(&Weight, &mut [f32])>,
     ) {
-        let done = self.attempt(|Device { gpu, held }| {
+        let done = self.attempt(|LiveGpu { gpu, held }| {
             let products = products.iter_mut().map(|(weight, out)| match weight.home {
                 Home::Gpu(number) => (Weights::Resident(&held[number]), &mut **out),
                 Home::Resident | Home::Window => (Weights::Host(trunk.matrix(weight)), &mut **out),
@@ -130,7 +131,7 @@ impl Offload {
         x: &[f32],
         out: &mut [f32],
     ) -> bool {
-        let work = |device: &mut Device| {
+        let work = |device: &mut LiveGpu| {
             device.gpu.block_diagonal_matmul(method, Weights::Host(matrix), blocks, x, out)
         };
         self.uploads_matrix(matrix) && self.attempt(work).is_some()
@@ -138,7 +139,7 @@ impl Offload {
 
     /// Whether the routed experts of this pass are for [`run_experts`](Self::run_experts).
     pub fn takes_experts(&self) -> bool {
-        self.uploads(self.plan.experts_from_tokens)
+        self.is_long_enough(self.plan.experts_from_tokens)
     }
 
     /// Gives the result of `work`, unless the GPU fails in it.
@@ -153,7 +154,7 @@ impl Offload {
     }
 
     /// Runs `work` if the device is still there, and gives the device up if that fails.
-    fn attempt<T>(&mut self, work: impl FnOnce(&mut Device) -> waste_gpu::Result<T>) -> Option<T> {
+    fn attempt<T>(&mut self, work: impl FnOnce(&mut LiveGpu) -> waste_gpu::Result<T>) -> Option<T> {
         let device = self.device.as_mut()?;
         let before = device.gpu.counters();
         let result = work(device);
@@ -186,7 +187,9 @@ impl Offload {
 
     /// For tests: destroys the device once it has been given so many more submissions.
     pub fn lose_after(&mut self, submissions: u64) {
-        self.device.iter_mut().for_each(|device| device.gpu.lose_after(submissions));
+        self.device
+            .iter_mut()
+            .for_each(|device| device.gpu.fail_after(submissions, Fault::Destroyed));
     }
 }
 

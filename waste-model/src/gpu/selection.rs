@@ -5,6 +5,7 @@ use waste_io::Ram;
 use waste_kernels::Backend;
 
 use super::{GpuInfo, timings};
+use crate::options::gpu::FreeMemory;
 use crate::{Error, GpuChoice, Options, Result};
 
 pub(crate) fn all() -> Vec<GpuInfo> {
@@ -65,10 +66,10 @@ fn fastest(
     options: &Options,
     threads: usize,
 ) -> Result<(Adapter, Crossovers), String> {
-    let has_software = !adapters.is_empty();
+    let has_any = !adapters.is_empty();
     let Some(adapter) = adapters.into_iter().find(|adapter| adapter.kind() != Kind::Software)
     else {
-        return Err(match has_software {
+        return Err(match has_any {
             true => "this machine has only a software adapter".to_owned(),
             false => "this machine has no GPU with a driver".to_owned(),
         });
@@ -89,9 +90,10 @@ pub(super) fn memory(adapter: &Adapter, options: &Options, ram: Ram, wanted: u64
         // Windows and Linux let a GPU have about half of the RAM, and macOS a little more.
         return wanted.min(ram.physical.map_or(u64::MAX, |bytes| bytes / 2));
     }
-    let [asked, free] = &mut *options.gpu.findings.memory.lock();
+    let FreeMemory { asked, free } = &mut *options.gpu.findings.memory.lock();
     if wanted > *asked && free == asked {
-        (*asked, *free) = (wanted, adapter.free_bytes(wanted));
+        // By now a model may hold what was free before.
+        (*asked, *free) = (wanted, adapter.free_bytes(wanted).max(*free));
     }
     wanted.min(*free)
 }

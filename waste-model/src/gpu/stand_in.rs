@@ -78,3 +78,36 @@ fn multiply_piece(engine: &mut Engine, method: Method, piece: &Piece, x: &[f32],
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use waste_format::Storage;
+    use waste_format::synth::{self, Shape};
+    use waste_kernels::{Backend, Layout, Sizes};
+
+    use super::*;
+
+    #[test]
+    fn a_matrix_in_pieces_gives_the_bits_of_the_whole() {
+        let mut engine = Engine::new(Backend::best(), 1, Sizes::for_columns(128), |_| {}).unwrap();
+        let (mut config, tokens) = (Shape::Tiny.config(), PIECE_TOKENS + 3);
+        config["intermediate_size"] = 600.into();
+        let x = Vec::from_iter((0..tokens * 128).map(|i| (i as f32).sin()));
+        for storage in [Storage::T4, Storage::Q3G, Storage::Bf16] {
+            let (dir, settings) =
+                (tempfile::tempdir().unwrap(), Shape::Tiny.settings().with_trunk(storage));
+            let container = synth::write(&dir, &config, &settings, 1).unwrap();
+            let entry =
+                container.manifest().trunk().iter().find(|entry| entry.rows == 600).unwrap();
+            let file = DirectFile::open(container.trunk_path(), Access::Buffered).unwrap();
+            let [whole, pieced] = [entry.rows, Layout::BAND_ROWS].map(|height| {
+                let mut out = vec![f32::NAN; tokens * entry.rows];
+                let multiply =
+                    |piece| multiply_piece(&mut engine, Method::Tile, &piece, &x, &mut out);
+                pieces::read_by_height(&file, entry, height, multiply).unwrap();
+                out
+            });
+            assert!(entry.storage == storage && whole == pieced, "{storage:?}");
+        }
+    }
+}

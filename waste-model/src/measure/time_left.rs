@@ -36,7 +36,9 @@ impl PrefillCost {
             }
             _ => 0,
         });
-        let weights = WEIGHTS_PER_BYTE * (plan.trunk_bytes + plan.working_set_bytes) as f64;
+        let card = plan.gpu.iter().filter(|gpu| !gpu.device.shares_memory);
+        let trunk_bytes = plan.trunk_bytes + card.map(|gpu| gpu.trunk_bytes).sum::<u64>();
+        let weights = WEIGHTS_PER_BYTE * (trunk_bytes + plan.working_set_bytes) as f64;
         Self { layers: layers.len(), growth: multiply_adds.sum::<usize>() as f64 / weights }
     }
 

@@ -56,12 +56,19 @@ pub(crate) struct GpuOptions {
 pub(crate) struct Findings {
     /// The adapter with the sizes of work that it takes, or the reason why there is none.
     pub adapter: std::sync::OnceLock<Result<(waste_gpu::Adapter, waste_gpu::Crossovers), String>>,
-    /// How much of a card's memory has been asked for, and how much of that was free.
-    pub memory: parking_lot::Mutex<[u64; 2]>,
+    pub memory: parking_lot::Mutex<FreeMemory>,
     /// For tests: whether a software adapter counts as a separate card.
     pub pretends_card: bool,
     /// For tests: whether the device is destroyed while the model opens.
     pub fails_to_open: bool,
+}
+
+/// How many bytes of a card have been asked for, and how many of those were free.
+#[cfg(feature = "gpu")]
+#[derive(Debug, Default)]
+pub(crate) struct FreeMemory {
+    pub asked: u64,
+    pub free: u64,
 }
 
 impl Options {
@@ -76,6 +83,8 @@ impl Options {
 
     /// The most bytes of a GPU's memory to use. The default, 0, is what is free on a separate card, and half
     /// of the RAM for a GPU that shares it. Shared memory also counts in the [budget](Self::budget).
+    ///
+    /// It decides which matrices the GPU decodes with, and so may change a logit by rounding.
     pub fn gpu_budget(mut self, bytes: u64) -> Self {
         self.gpu.budget = Some(bytes);
         self

@@ -12,7 +12,8 @@ use std::path::Path;
 
 use waste_model::format::Manifest;
 use waste_model::{
-    ContextAdvice, Error, Grammars, Model, Options, Plan, Prefixes, Result, Sampler,
+    ContextAdvice, Error, GpuChoice, Grammars, Model, Observer, Options, Plan, Prefixes, Result,
+    Sampler,
 };
 
 use super::RequestLimits;
@@ -71,6 +72,25 @@ impl Budget {
     pub fn for_container(dir: &Path, options: &Options, settings: &Settings) -> Result<Self> {
         let plan_for = |options: &Options| Plan::for_container(dir, options);
         Division { manifest: &Manifest::load(dir)?, plan_for: &plan_for, settings }.of(options)
+    }
+
+    /// Opens the model that this was divided for. If its GPU fails to start, the budget no longer holds, so
+    /// both it and `options` are changed for the CPU.
+    pub fn open_model(
+        &mut self,
+        dir: &Path,
+        options: &mut Options,
+        settings: &Settings,
+        observer: &mut dyn Observer,
+    ) -> Result<Model> {
+        let model = Model::open_with(dir, &self.options, observer)?;
+        if self.plan.gpu.is_some() == model.plan().gpu.is_some() {
+            return Ok(model);
+        }
+        drop(model);
+        *options = options.clone().gpu(GpuChoice::Off).stream_trunk(true);
+        *self = Self::for_container(dir, options, settings)?;
+        Model::open_with(dir, &self.options, observer)
     }
 
     /// What would let a server of `model` with these `options` and `settings` hold so many `positions`.

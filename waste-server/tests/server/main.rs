@@ -9,6 +9,8 @@ mod bodies;
 mod completions;
 mod context;
 mod dialects;
+#[cfg(feature = "gpu")]
+mod gpu;
 mod grammars;
 mod histories;
 mod images;

@@ -53,9 +53,15 @@ pub(crate) fn reading_bytes(entry: &TrunkEntry) -> u64 {
 
 /// Gives `take` each piece in turn. The checksum covers the whole matrix, so nothing that was made of the
 /// pieces may be used unless this succeeds.
-pub(crate) fn read(
+pub(crate) fn read(file: &DirectFile, entry: &TrunkEntry, take: impl FnMut(Piece)) -> Result<()> {
+    read_by_height(file, entry, height(entry), take)
+}
+
+/// As [`read`], in pieces of `height` rows.
+pub(crate) fn read_by_height(
     file: &DirectFile,
     entry: &TrunkEntry,
+    height: usize,
     mut take: impl FnMut(Piece),
 ) -> Result<()> {
     let (format, mut crc) = (TrunkFormat::of(entry)?, Hasher::new());
@@ -67,7 +73,7 @@ pub(crate) fn read(
     };
     let mut all_scales = vec![0; (entry.scales.end - entry.scales.start) as usize];
     read_part(&mut all_scales, entry.scales.start, 1)?;
-    let (height, scale_bytes) = (height(entry), row_scale_bytes(entry));
+    let scale_bytes = row_scale_bytes(entry);
     let (row_scales, column_scales) = all_scales.split_at(entry.rows * scale_bytes);
     for first_row in (0..entry.rows).step_by(height) {
         let rows = height.min(entry.rows - first_row);

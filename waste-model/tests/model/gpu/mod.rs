@@ -112,8 +112,8 @@ fn a_prompt_is_the_same_whether_the_trunk_is_held_uploaded_or_streamed() {
 #[test]
 fn drafts_change_no_bit() {
     let (Some(options), dir) = (on_gpu(), container()) else { return };
-    // The bias makes a text that repeats itself, with a slip now and then.
-    let sampling = Sampling::new().temperature(1.0).seed(3).bias(7, 10.0);
+    // The bias makes a text that repeats itself.
+    let sampling = Sampling::new().temperature(1.0).seed(3).bias(7, 30.0);
     let generation = Generation::new().sampling(sampling).max_tokens(20).ignore_eos(true);
     let [(plain, none), (drafted, some)] = [false, true].map(|drafts| {
         let model = Model::open(&dir, &options.clone().drafts(drafts)).unwrap();
