@@ -57,7 +57,7 @@ impl ProgressObserver {
         Ok(model)
     }
 
-    /// Tells the user about settings that make the model slower or its answers worse.
+    /// Tells the user about the GPU, and about settings that make the model slower or its answers worse.
     pub fn announce(&self, model: &Model) {
         let (plan, trained) = (model.plan(), model.manifest().model().moe().top_k);
         if plan.experts_per_token < trained {
@@ -73,6 +73,11 @@ impl ProgressObserver {
                  experts are cached, so they vary from run to run",
                 plan.prefer_cached(),
             ));
+        }
+        if let Some(gpu) = plan.gpu.as_ref().filter(|_| !self.quiet) {
+            let caveat =
+                if gpu.device.is_software { ", which is far slower than the CPU" } else { "" };
+            notice(format_args!("using {}{caveat}", gpu.device.name));
         }
         if plan.streamed_bytes > 0 && !self.quiet {
             notice(format_args!(

@@ -55,7 +55,7 @@ impl Adapter {
                 .max_compute_invocations_per_workgroup
                 .min(limits.max_compute_workgroup_size_x)
                 >= 256
-            && limits.max_storage_buffers_per_shader_stage >= 5;
+            && limits.max_storage_buffers_per_shader_stage >= 6;
         let kind = match info.device_type {
             wgpu::DeviceType::DiscreteGpu => Kind::Separate,
             wgpu::DeviceType::Cpu => Kind::Software,

@@ -125,7 +125,7 @@ pub struct Engine {
     /// Share the work with a GPU: off, auto, or a part of a name that `waste version` lists [default: off]
     #[arg(long, value_name = "GPU", value_parser = gpu, help_heading = ENGINE)]
     pub gpu: Option<GpuChoice>,
-    /// The ceiling on the GPU's memory, such as 6G; 0 takes what is free
+    /// The ceiling on the GPU's memory, such as 6G; 0 chooses one
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     #[arg(allow_hyphen_values = true, help_heading = ENGINE)]
     pub gpu_budget: Option<u64>,

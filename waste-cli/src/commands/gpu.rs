@@ -36,11 +36,12 @@ pub fn plan_rows(plan: &Plan) -> Vec<(&'static str, String)> {
         return Vec::from_iter(plan.why_no_gpu.iter().map(|why| ("GPU", format!("none: {why}"))));
     };
     let [trunk, work, ram] = [gpu.trunk_bytes, gpu.work_bytes, gpu.ram_bytes].map(format_size);
+    let buffers = if gpu.device.shares_memory { "those buffers" } else { "its transfers" };
     let mut rows = vec![
         ("GPU", gpu.device.to_string()),
         ("GPU memory", format!("{trunk} of the trunk, and {work} of buffers")),
-        ("RAM for the GPU", format!("{ram} for its driver and buffers")),
-        ("GPU prompts", prompts_text(gpu)),
+        ("RAM for the GPU", format!("{ram} of the budget, for its driver and {buffers}")),
+        ("sent to the GPU", prompts_text(gpu)),
     ];
     if !gpu.left_to_cpu.is_empty() {
         rows.push(("left to the CPU", gpu.left_to_cpu.join(", ")));
@@ -52,10 +53,10 @@ fn prompts_text(gpu: &GpuPlan) -> String {
     let parts = [("the trunk", gpu.trunk_from_tokens), ("experts", gpu.experts_from_tokens)];
     let texts = parts
         .into_iter()
-        .filter_map(|(what, from)| Some(format!("{what} from {} tokens on", from?)));
+        .filter_map(|(what, from)| Some(format!("{what} for prompts of {} tokens or more", from?)));
     texts
         .reduce(|first, second| format!("{first}, {second}"))
-        .unwrap_or("only what it holds".into())
+        .unwrap_or("no weights but those that it holds".into())
 }
 
 pub fn stats_json(stats: &GpuStats) -> Value {

@@ -47,12 +47,6 @@ pub fn serve(args: &Serve) -> Result<()> {
     conversation::announce_budget(server.model(), flags);
     if !flags.quiet {
         notice(format_args!("a prompt and its reply may have up to {} tokens", server.context()));
-        server
-            .model()
-            .plan()
-            .gpu
-            .iter()
-            .for_each(|gpu| notice(format_args!("using {}", gpu.device)));
     }
 
     interrupt::stop_before_termination()?;

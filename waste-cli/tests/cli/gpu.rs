@@ -15,6 +15,8 @@ fn version_plan_and_bench_show_the_device() {
     let off =
         sandbox.waste(&["plan", "m", "--json", "--gpu", "off"]).env("WASTE_GPU", &name).json();
     assert!(off["gpu"].is_null());
+    let tight = sandbox.waste(&["plan", "m", "--gpu", &name, "--budget", "100M"]).exits(1);
+    assert!(String::from_utf8_lossy(&tight.stdout).contains("--gpu off"));
 
     let bench = ["bench", "m", "--json", "-n", "3", "--prompt-tokens", "20", "--gpu", &name];
     let output = sandbox.waste(&bench).exits(0);
@@ -28,6 +30,19 @@ fn version_plan_and_bench_show_the_device() {
         .waste(&["plan", "m", "--gpu", &name])
         .env("WASTE_GPU_BUDGET", "1M")
         .fails(1, "at least");
+}
+
+#[test]
+fn many_batches_stay_within_the_least_budget() {
+    let Some(name) = gpu_name(std::env::var("WASTE_TEST_GPU").ok()) else { return };
+    let sandbox = Sandbox::new();
+    sandbox.waste(&["synth", "tiny", "t3", "--expert-format", "t3"]).succeeds();
+    let flags = ["t3", "--json", "--gpu", &name, "--chunk", "20"];
+    let floor = sandbox.waste(&["plan"]).args(flags).json()["floor_bytes"].as_u64().unwrap();
+    let bench = ["bench", "-n", "4", "--prompt-tokens", "200", "--budget", &floor.to_string()];
+    let report = sandbox.waste(&bench).args(flags).json();
+    assert!(report["peak_rss_bytes"].as_u64().unwrap() <= floor, "{report}");
+    assert!(report["gpu"]["prefill"]["experts"].as_u64() > Some(100), "{report}");
 }
 
 #[cfg(target_os = "linux")]

@@ -191,15 +191,15 @@ impl Drop for Device {
 }
 
 /// The bindings are a record, the table, the weights twice, the input and the output.
+///
+/// The record is no uniform buffer, because Mesa 22's software driver then compiles a shader anew for each
+/// dispatch, and never frees it.
 fn binding_layout(device: &wgpu::Device) -> wgpu::BindGroupLayout {
     let entries = [0, 1, 2, 3, 4, 5].map(|binding| wgpu::BindGroupLayoutEntry {
         binding,
         visibility: wgpu::ShaderStages::COMPUTE,
         ty: wgpu::BindingType::Buffer {
-            ty: match binding {
-                0 => wgpu::BufferBindingType::Uniform,
-                _ => wgpu::BufferBindingType::Storage { read_only: binding != 5 },
-            },
+            ty: wgpu::BufferBindingType::Storage { read_only: binding != 5 },
             has_dynamic_offset: false,
             min_binding_size: None,
         },

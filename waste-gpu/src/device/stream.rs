@@ -143,7 +143,7 @@ impl Stream {
             commands: Vec::new(),
             table: Vec::new(),
             table_buffer: table_buffer(&device, RECORD_BYTES)?,
-            record_align: device.inner.limits().min_uniform_buffer_offset_alignment as usize,
+            record_align: device.inner.limits().min_storage_buffer_offset_alignment as usize,
             capacity,
             used: Room::default(),
             device,
@@ -383,5 +383,5 @@ impl Stream {
 }
 
 fn table_buffer(device: &Device, bytes: usize) -> Result<Buffer> {
-    device.storage(bytes, BufferUsages::UNIFORM | BufferUsages::COPY_DST)
+    device.storage(bytes, BufferUsages::COPY_DST)
 }

@@ -8,7 +8,7 @@ struct Combination {
     output: u32,
 }
 
-@group(0) @binding(0) var<uniform> job: Combination;
+@group(0) @binding(0) var<storage, read> job: Combination;
 @group(0) @binding(1) var<storage, read> table: array<u32>;
 @group(0) @binding(4) var<storage, read> input: array<f32>;
 @group(0) @binding(5) var<storage, read_write> output: array<f32>;

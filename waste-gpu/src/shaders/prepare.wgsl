@@ -19,7 +19,7 @@ struct Preparation {
     output_words: u32,
 }
 
-@group(0) @binding(0) var<uniform> job: Preparation;
+@group(0) @binding(0) var<storage, read> job: Preparation;
 @group(0) @binding(1) var<storage, read> table: array<u32>;
 @group(0) @binding(2) var<storage, read> words: array<u32>;
 @group(0) @binding(4) var<storage, read> input: array<f32>;

@@ -40,7 +40,7 @@ struct Floats {
     scale: f32,
 }
 
-@group(0) @binding(0) var<uniform> product: Product;
+@group(0) @binding(0) var<storage, read> record: Product;
 @group(0) @binding(1) var<storage, read> table: array<u32>;
 // These two are the same buffer.
 @group(0) @binding(2) var<storage, read> words: array<u32>;
@@ -48,13 +48,19 @@ struct Floats {
 @group(0) @binding(4) var<storage, read> operand: array<vec4<u32>>;
 @group(0) @binding(5) var<storage, read_write> output: array<f32>;
 
+// A copy of the record, which a compiler can keep in registers.
+var<private> product: Product;
+
+// Every kernel calls this first.
 fn load_tile(number: u32) -> Tile {
+    product = record;
     let at = product.tiles + number * (5u + TILE_TOKENS);
     return Tile(table[at], table[at + 1u], table[at + 2u], table[at + 3u], table[at + 4u], at + 5u);
 }
 
+// Loops with barriers depend on this, so it reads the record, which is the same in all threads by definition.
 fn blocks_in_row() -> u32 {
-    return (product.cols + 31u) / 32u;
+    return (record.cols + 31u) / 32u;
 }
 
 // The stored row that gives an output. Outputs past the last repeat it, and are never written.

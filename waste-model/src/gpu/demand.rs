@@ -21,8 +21,6 @@ pub(crate) struct GpuDemand {
     adapter: Adapter,
     workload: Workload,
     most_tokens: usize,
-    /// The fewest tokens that count as a prompt.
-    prompt_tokens: usize,
     trunk_from_tokens: Option<usize>,
     experts_from_tokens: Option<usize>,
     left_to_cpu: Vec<String>,
@@ -132,7 +130,6 @@ impl GpuDemand {
             adapter,
             workload: if experts_from_tokens.is_some() { with_experts } else { workload },
             most_tokens,
-            prompt_tokens: inputs.prompt_tokens,
             trunk_from_tokens: crossovers.matrix_tokens.and_then(prompt),
             experts_from_tokens,
             left_to_cpu: Vec::from_iter(left_to_cpu),
@@ -175,7 +172,7 @@ impl GpuDemand {
         let (sizes, nothing) = (self.sizes(tokens), Held::default());
         let held = if streams && !self.is_card() { &nothing } else { &self.held };
         // However long a prompt is, the GPU gets no more than a batch of it at a time.
-        let is_reached = |least: &usize| *least <= tokens.max(self.prompt_tokens);
+        let is_reached = |least: &usize| *least <= tokens;
         GpuPlan {
             device: selection::describe(&self.adapter),
             trunk_bytes: held.bytes,

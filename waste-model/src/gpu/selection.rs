@@ -48,12 +48,9 @@ fn named(adapters: Vec<Adapter>, name: &str) -> Result<(Adapter, Crossovers), St
     let names = Vec::from_iter(adapters.iter().map(Adapter::to_string));
     let Some(place) = names.iter().position(|it| it.to_lowercase().contains(&name.to_lowercase()))
     else {
-        return Err(match names.is_empty() {
-            true => {
-                format!("is {name:?}, but this machine has no GPU with a driver; use off or auto")
-            }
-            false => format!("is {name:?}; use off, auto or a part of {}", names.join(" or ")),
-        });
+        let known =
+            if names.is_empty() { "no GPU with a driver".into() } else { names.join(" and ") };
+        return Err(format!("no GPU has {name:?} in its name; this machine has {known}"));
     };
     let mut always = Crossovers::default();
     (always.matrix_tokens, always.expert_tokens, always.resident_bytes) =

@@ -8,6 +8,9 @@ use crate::{Error, Options, Result};
 /// The file of timings in a container, unless [`Options::gpu_timings`] names another.
 const TIMINGS_FILE: &str = "gpu-timings.json";
 
+/// What a choice may be, for messages.
+pub(super) const CHOICES: &str = "off, auto or a part of a GPU's name";
+
 /// Which GPU a model uses. It parses from `off`, `auto` or a name.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
@@ -27,11 +30,14 @@ impl FromStr for GpuChoice {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        match text.trim().to_lowercase().as_str() {
-            "" => Err(Error::Option {
-                name: "gpu",
-                reason: "is empty; use off, auto or a part of a GPU's name".into(),
-            }),
+        let name = text.trim().to_lowercase();
+        // These would match some adapter by chance, and are meant as a switch or an index.
+        let is_no_name = ["on", "no", "yes", "true", "false", "none"].contains(&&*name)
+            || (name.len() <= 2 && name.bytes().all(|byte| byte.is_ascii_digit()));
+        match name.as_str() {
+            _ if is_no_name => {
+                Err(Error::Option { name: "gpu", reason: format!("is {text:?}; use {CHOICES}") })
+            }
             "off" => Ok(Self::Off),
             "auto" => Ok(Self::Auto),
             _ => Ok(Self::Named(text.trim().to_owned())),

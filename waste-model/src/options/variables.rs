@@ -63,7 +63,8 @@ impl Options {
             self.kv_bits = Some(width.ok_or_else(|| wrong("WASTE_KV_BITS", &bits, "32, 16 or 8"))?);
         }
         if let Some(choice) = text("WASTE_GPU").filter(|_| self.gpu.choice.is_none()) {
-            self = self.gpu(choice.parse()?);
+            self = self
+                .gpu(choice.parse().map_err(|_| wrong("WASTE_GPU", &choice, super::gpu::CHOICES))?);
         }
         if let Some(size) = text("WASTE_GPU_BUDGET").filter(|_| self.gpu.budget.is_none()) {
             let bytes = waste_io::parse_size(&size);

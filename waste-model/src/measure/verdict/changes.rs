@@ -58,6 +58,8 @@ pub enum Change {
     FasterDrive(u64),
     /// One more drive of the same speed, as a [mirror](crate::Options::mirror).
     SecondDrive,
+    /// No [GPU](crate::Options::gpu), whose driver and buffers take RAM.
+    NoGpu,
 }
 
 impl Change {
@@ -75,6 +77,7 @@ impl Change {
             Self::Ram(bytes) => ("ram", Some(bytes)),
             Self::Cores(cores) => ("cores", Some(cores as u64)),
             Self::FasterDrive(rate) => ("faster_drive", Some(rate)),
+            Self::NoGpu => ("no_gpu", None),
             Self::SecondDrive => ("second_drive", None),
         }
     }
@@ -105,6 +108,8 @@ fn fastest(tried: &[Advice], least: f64) -> Option<Advice> {
 /// The changes that take only another flag.
 fn flags(scenario: &Scenario, now: &Outcome) -> Vec<Change> {
     let (options, hardware, mut all) = (&scenario.options, &scenario.hardware, Vec::new());
+    // Speeds leave the GPU out, so only a model that does not fit is advised against it.
+    all.extend((now.plan.gpu.is_some() && now.speed().is_none()).then_some(Change::NoGpu));
     if options.budget > 0 {
         let limit = plan::automatic_limit(hardware.ram).unwrap_or(0);
         // The budgets are round: 256M, 384M, 512M, 768M, 1G and so on.

@@ -111,6 +111,7 @@ impl<'a> Scenario<'a> {
             }
             Change::Cores(cores) => (hardware.cores, options.threads) = (cores, cores),
             Change::FasterDrive(rate) => hardware.disk = rate as f64,
+            Change::NoGpu => *options = options.clone().gpu(crate::GpuChoice::Off),
             Change::SecondDrive => *options = options.clone().mirror(""),
         }
         Some(changed)

@@ -89,6 +89,7 @@ impl Display for Change {
             }
             Self::Budget(bytes) => write!(f, "--budget {}M", bytes.div_ceil(1 << 20)),
             Self::AutomaticBudget => f.write_str("the automatic budget (no --budget)"),
+            Self::NoGpu => f.write_str("--gpu off"),
             Self::StreamTrunk => f.write_str("--stream-trunk"),
             Self::Context(positions) => write!(f, "--ctx {positions}"),
             Self::Threads(threads) => write!(f, "--threads {threads}"),

@@ -19,6 +19,25 @@ fn a_name_that_no_gpu_has_is_refused_with_the_names_that_there_are() {
 }
 
 #[test]
+fn a_switch_or_an_index_is_no_name() {
+    assert!(["", "0", "1", "On", "none"].iter().all(|text| text.parse::<GpuChoice>().is_err()));
+    assert_eq!("4090".parse().ok(), Some(GpuChoice::Named("4090".into())));
+}
+
+#[test]
+fn batches_that_are_too_small_for_a_prompt_send_the_gpu_nothing() {
+    let (Some(options), dir) = (on_gpu(), container()) else { return };
+    let from = |chunk| {
+        Plan::for_container(&dir, &options.clone().chunk(chunk))
+            .unwrap()
+            .gpu
+            .unwrap()
+            .experts_from_tokens
+    };
+    assert_eq!([from(16), from(17)], [None, Some(17)]);
+}
+
+#[test]
 fn the_automatic_choice_never_takes_a_software_adapter() {
     if waste_model::gpus().iter().any(|gpu| !gpu.is_software) {
         return;
