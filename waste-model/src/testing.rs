@@ -47,7 +47,7 @@ pub fn gpu_name(given: Option<String>) -> Option<String> {
 pub fn pretend_card(mut options: crate::Options, fails_to_open: bool) -> crate::Options {
     let findings =
         crate::options::gpu::Findings { pretends_card: true, fails_to_open, ..Default::default() };
-    options.gpu.findings = findings.into();
+    options.gpu.findings = std::panic::AssertUnwindSafe(findings).into();
     options
 }
 

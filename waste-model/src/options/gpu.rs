@@ -51,8 +51,9 @@ pub(crate) struct GpuOptions {
     pub choice: Option<GpuChoice>,
     pub budget: Option<u64>,
     pub timings: Option<PathBuf>,
+    /// Each finding is set in one step, so a panic cannot leave it half done.
     #[cfg(feature = "gpu")]
-    pub findings: std::sync::Arc<Findings>,
+    pub findings: std::sync::Arc<std::panic::AssertUnwindSafe<Findings>>,
 }
 
 /// What has been found out about the machine's GPU. Copies of options share it, since many plans are made
