@@ -1,4 +1,4 @@
-//! Remembering from which sizes of work a GPU is faster than the CPU. `docs/format.md` has the file.
+//! Remembering from which sizes of work a GPU is faster than the CPU. `docs/gpu.md` describes the file.
 
 use std::path::Path;
 
